@@ -1,0 +1,1 @@
+"""Map, flip, measure, compare and mend the bits of GGUF model files."""

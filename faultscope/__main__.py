@@ -1,0 +1,3 @@
+from faultscope.cli.main import main
+
+main()

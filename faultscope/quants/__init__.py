@@ -1,0 +1,16 @@
+"""Each ggml type's block as a table of fields. No I/O."""
+
+from faultscope.quants.layout import Bit, BitClass, BlockLayout, FloatFormat, Number
+from faultscope.quants.types import LIVE_TYPES, GgmlType, type_by_id, type_by_name
+
+__all__ = [
+    "LIVE_TYPES",
+    "Bit",
+    "BitClass",
+    "BlockLayout",
+    "FloatFormat",
+    "GgmlType",
+    "Number",
+    "type_by_id",
+    "type_by_name",
+]
