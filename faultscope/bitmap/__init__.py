@@ -1,0 +1,24 @@
+"""From an address to its meaning and back; roles; the census; sets of bits to draw from."""
+
+from faultscope.bitmap.addresses import parse_address
+from faultscope.bitmap.groups import BitGroup, BitSet, Run, Selection, bit_groups, census, select
+from faultscope.bitmap.locate import BitMap, Site
+from faultscope.bitmap.regions import Region, regions
+from faultscope.bitmap.roles import layer_of, role_of
+
+__all__ = [
+    "BitGroup",
+    "BitMap",
+    "BitSet",
+    "Region",
+    "Run",
+    "Selection",
+    "Site",
+    "bit_groups",
+    "census",
+    "layer_of",
+    "parse_address",
+    "regions",
+    "role_of",
+    "select",
+]

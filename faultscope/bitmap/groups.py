@@ -1,0 +1,146 @@
+"""Bits in bulk: counted, selected and drawn by arithmetic, without ever being listed."""
+
+import bisect
+import fnmatch
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from faultscope.bitmap.regions import Region, regions
+from faultscope.bitmap.roles import layer_of, role_of
+from faultscope.container import Model, Tensor
+from faultscope.errors import InputError
+from faultscope.quants import BitClass, GgmlType
+
+
+@dataclass(frozen=True)
+class Run:
+    """The addresses from `start` to `end` that lie at one of `positions` in each `period` from `origin`."""
+
+    start: int
+    end: int
+    origin: int = 0
+    period: int = 1
+    positions: tuple[int, ...] = (0,)
+
+    def _count_below(self, address: int) -> int:
+        periods, rest = divmod(address - self.origin, self.period)
+        return periods * len(self.positions) + bisect.bisect_left(self.positions, rest)
+
+    @property
+    def size(self) -> int:
+        return self._count_below(self.end) - self._count_below(self.start)
+
+    def address(self, index: int) -> int:
+        periods, which = divmod(self._count_below(self.start) + index, len(self.positions))
+        return self.origin + periods * self.period + self.positions[which]
+
+
+class BitSet:
+    """Disjoint runs, numbered through from 0."""
+
+    def __init__(self, runs: Iterable[Run]) -> None:
+        self.runs = tuple(runs)
+        self._firsts = [0, *itertools.accumulate(run.size for run in self.runs)]
+        self.size = self._firsts[-1]
+
+    def address(self, index: int) -> int:
+        which = bisect.bisect_right(self._firsts, index) - 1
+        return self.runs[which].address(index - self._firsts[which])
+
+    def draw(self, *, n: int, rng: np.random.Generator) -> list[int]:
+        """`n` different addresses, each as likely as any other."""
+        if n > self.size:
+            raise InputError(f"{n:,} different bits were asked for, but the selection holds {self.size:,}.")
+        return [self.address(int(index)) for index in rng.choice(self.size, n, replace=False)]
+
+
+@dataclass(frozen=True)
+class BitGroup:
+    """The bits of one region that have the same class, field and rank."""
+
+    run: Run
+    bit_class: BitClass
+    role: str
+    """The tensor's role; outside tensor data, the kind of region."""
+    tensor: Tensor | None = None
+    """Set only for tensor data."""
+    layer: int | None = None
+    field: str | None = None
+    rank: int | None = None
+
+
+@cache
+def _positions(ggml_type: GgmlType, big_endian: bool) -> dict[tuple[BitClass, str, int], tuple[int, ...]]:
+    found = defaultdict(list)
+    layout = ggml_type.layout
+    for position, bit in enumerate(layout.bits):
+        found[bit.bit_class, bit.field, bit.rank].append(layout.position(position, big_endian=big_endian))
+    return {kind: tuple(sorted(positions)) for kind, positions in found.items()}
+
+
+def _groups_of(region: Region) -> Iterator[BitGroup]:
+    start, end = 8 * region.start, 8 * region.end
+    tensor = region.tensor if region.kind == "tensor" else None
+    role, layer = (role_of(tensor.name), layer_of(tensor.name)) if tensor else (region.kind, None)
+    if region.bit_class:
+        yield BitGroup(Run(start, end), region.bit_class, role, tensor, layer)
+    elif tensor:
+        for (bit_class, field, rank), positions in _positions(tensor.type, tensor.big_endian).items():
+            run = Run(start, end, 8 * tensor.byte_offset, 8 * tensor.type.layout.n_bytes, positions)
+            if run.size:
+                yield BitGroup(run, bit_class, role, tensor, layer, field, rank)
+
+
+def bit_groups(model: Model) -> Iterator[BitGroup]:
+    """Groups that hold every bit of the model exactly once."""
+    for region in regions(model):
+        yield from _groups_of(region)
+
+
+def census(model: Model) -> dict[str, int]:
+    """How many bits each class has. The counts add up to the model's bits."""
+    counts = {bit_class.value: 0 for bit_class in BitClass}
+    for group in bit_groups(model):
+        counts[group.bit_class] += group.run.size
+    return counts
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which bits to draw from. A bit must meet every condition that is given, by any of its values."""
+
+    tensors: tuple[str, ...] = ()
+    """Globs over tensor names."""
+    roles: tuple[str, ...] = ()
+    layers: tuple[int, ...] = ()
+    classes: tuple[str, ...] = ()
+
+
+def select(model: Model, selection: Selection) -> list[BitGroup]:
+    """The groups that a selection names. One that names nothing is an error that says what there is."""
+    groups = list(bit_groups(model))
+    if selection.tensors:
+        names = {name for glob in selection.tensors for name in fnmatch.filter(model.by_name, glob)}
+        groups = [group for group in groups if group.tensor and group.tensor.name in names]
+        if not groups:
+            globs = ", ".join(selection.tensors)
+            raise InputError(f"No tensor of {model.name} matches {globs}. `inspect --tensors` lists them.")
+    for attribute, what, wanted in (
+        ("role", "role", selection.roles),
+        ("layer", "layer", selection.layers),
+        ("bit_class", "class", selection.classes),
+    ):
+        present = dict.fromkeys(getattr(group, attribute) for group in groups)
+        groups = [group for group in groups if not wanted or getattr(group, attribute) in wanted]
+        if not groups:
+            choices = ", ".join(str(value) for value in present if value is not None) or "none"
+            raise InputError(
+                f"No selected bit of {model.name} has the {what} {' or '.join(map(str, wanted))}. "
+                f"The choices are: {choices}."
+            )
+    return groups

@@ -1,0 +1,62 @@
+"""Options and output that several commands share."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import click
+
+from faultscope.quants import BitClass
+from faultscope.report.jsonout import to_json
+from faultscope.report.text import Line, show
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# A plain string, since it may be an `hf:` name, that shells complete as a file name.
+FILE = click.Path(readable=False)
+BIT_CLASS = click.Choice([bit_class.value for bit_class in BitClass], case_sensitive=False)
+
+
+def together(*options: Callable[[F], F]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def examples(*commands: str) -> str:
+    """An epilog that click leaves unwrapped."""
+    return "\b\nExamples:\n" + "\n".join(f"  faultscope {command}" for command in commands)
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document instead.")
+force_option = click.option("--force", is_flag=True, help="Replace an output that exists.")
+html_option = click.option("--html", type=FILE, metavar="FILE", help="Also write a page that opens offline.")
+
+# These give None when absent, so that a command can tell a choice from a default.
+probe_options = together(
+    click.option(
+        "--text", type=FILE, metavar="FILE", help="The probe's text.  [default: a built-in passage]"
+    ),
+    click.option("--tokens", type=int, metavar="N", help="Tokens in the probe.  [default: 128]"),
+)
+engine_options = together(
+    click.option("--threads", type=int, metavar="N", help="Threads for llama.cpp.  [default: all cores]"),
+    click.option("--gpu-layers", type=int, metavar="N", help="Layers on the GPU, -1 for all.  [default: 0]"),
+)
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that the user set, so that the API's defaults hold for the rest."""
+    return {name: value for name, value in options.items() if value is not None and value != ()}
+
+
+def emit(result: object, lines: Iterable[str | Line], *, as_json: bool, found: bool = False) -> None:
+    """Print a result in the form asked for. `found` means differences or damage, and exit status 1."""
+    if as_json:
+        click.echo(to_json(result))
+    else:
+        show(lines)
+    if found:
+        raise click.exceptions.Exit(1)

@@ -1,0 +1,227 @@
+"""A parsed GGUF. Every offset is absolute, counted through the shards in order; spans are half-open."""
+
+import enum
+import hashlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from faultscope.errors import FormatError, SourceError
+from faultscope.quants import GgmlType
+from faultscope.quants.labels import LABELS, Label
+from faultscope.sources import Source
+
+CHUNK_BYTES = 4 << 20
+
+
+class ValueType(enum.IntEnum):
+    UINT8 = 0
+    INT8 = 1
+    UINT16 = 2
+    INT16 = 3
+    UINT32 = 4
+    INT32 = 5
+    FLOAT32 = 6
+    BOOL = 7
+    STRING = 8
+    ARRAY = 9
+    UINT64 = 10
+    INT64 = 11
+    FLOAT64 = 12
+
+
+@dataclass(frozen=True)
+class Array:
+    """An array value. Its items stay in the file until `read_array` is asked for them."""
+
+    item_type: ValueType
+    count: int
+
+
+Value = int | float | bool | str | Array
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One metadata key. Bytes that aren't UTF-8 show as backslash escapes."""
+
+    key: str
+    value_type: ValueType
+    value: Value
+    start: int
+    value_start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    shape: tuple[int, ...]
+    """In ggml's order: the row length first."""
+    type: GgmlType
+    byte_offset: int
+    n_bytes: int
+    """As declared, without padding; for an unknown type, the distance to the next tensor."""
+    n_bytes_present: int
+    """Less than `n_bytes` when the file is cut short."""
+    big_endian: bool
+    entry_start: int
+    entry_end: int
+    """With `entry_start`, its span in the tensor table."""
+
+    @property
+    def end(self) -> int:
+        return self.byte_offset + self.n_bytes
+
+    @property
+    def n_weights(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def n_rows(self) -> int:
+        return math.prod(self.shape[1:])
+
+    @property
+    def n_blocks(self) -> int:
+        """The whole blocks that are present. The type must be known."""
+        return self.n_bytes_present // self.type.layout.n_bytes
+
+
+@dataclass(frozen=True)
+class Shard:
+    source: Source
+    start: int
+    version: int
+    big_endian: bool
+    alignment: int
+    entries: tuple[Entry, ...]
+    tensors: tuple[Tensor, ...]
+    table_end: int
+    data_start: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.source.n_bytes
+
+    def get(self, key: str) -> Value | None:
+        return next((entry.value for entry in self.entries if entry.key == key), None)
+
+
+class Problem(msgspec.Struct, frozen=True):
+    """Damage that the header alone shows."""
+
+    kind: str
+    message: str
+    tensor: str | None = None
+    byte_offset: int | None = None
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    shards: tuple[Shard, ...]
+    problems: tuple[Problem, ...]
+
+    @property
+    def n_bytes(self) -> int:
+        return self.shards[-1].end
+
+    @property
+    def big_endian(self) -> bool:
+        return self.shards[0].big_endian
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        """The shards' files, for work that needs more than a remote header."""
+        paths = tuple(shard.source.path for shard in self.shards if shard.source.path)
+        if len(paths) < len(self.shards):
+            raise SourceError(f"Only the header of {self.name} can be read remotely. Download it first.")
+        return paths
+
+    @cached_property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return tuple(tensor for shard in self.shards for tensor in shard.tensors)
+
+    @cached_property
+    def by_name(self) -> dict[str, Tensor]:
+        return {tensor.name: tensor for tensor in self.tensors}
+
+    @cached_property
+    def metadata(self) -> dict[str, Entry]:
+        """The first entry of each key."""
+        first: dict[str, Entry] = {}
+        for shard in self.shards:
+            for entry in shard.entries:
+                first.setdefault(entry.key, entry)
+        return first
+
+    def get(self, key: str) -> Value | None:
+        entry = self.metadata.get(key)
+        return entry.value if entry else None
+
+    @property
+    def architecture(self) -> str | None:
+        value = self.get("general.architecture")
+        return value if isinstance(value, str) else None
+
+    def hyperparameter(self, name: str) -> int | None:
+        """An integer such as `block_count`, under the architecture's own prefix."""
+        value = self.get(f"{self.architecture}.{name}")
+        return value if isinstance(value, int) else None
+
+    @property
+    def label(self) -> Label | None:
+        value = self.get("general.file_type")
+        if not isinstance(value, int):
+            return None
+        return LABELS.get(value) or Label(value, f"FTYPE_{value}", "")
+
+    @property
+    def head(self) -> Tensor | None:
+        """The tensor that turns the last activations into logits: the embedding, when it is tied."""
+        return self.by_name.get("output.weight") or self.by_name.get("token_embd.weight")
+
+    @property
+    def head_tied(self) -> bool | None:
+        return self.head.name == "token_embd.weight" if self.head else None
+
+    def require_sound(self) -> None:
+        """Refuse a model whose structure is damaged."""
+        if self.problems:
+            raise FormatError(self.problems[0].message)
+
+    def read(self, byte_offset: int, n_bytes: int) -> bytes:
+        """Bytes as stored. Fewer come back only at the end of the model."""
+        end = byte_offset + n_bytes
+        return b"".join(
+            shard.source.read(max(byte_offset - shard.start, 0), end - max(byte_offset, shard.start))
+            for shard in self.shards
+            if shard.start < end and byte_offset < shard.end
+        )
+
+    def chunks(self, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+        end = self.n_bytes if end is None else min(end, self.n_bytes)
+        for byte_offset in range(start, end, CHUNK_BYTES):
+            yield self.read(byte_offset, min(CHUNK_BYTES, end - byte_offset))
+
+    def read_blocks(self, tensor: Tensor, first: int = 0, count: int | None = None) -> NDArray[np.uint8]:
+        """A tensor's blocks, one a row, little-endian whatever the file is. Stops at the last whole one."""
+        layout = tensor.type.layout
+        left = max(tensor.n_blocks - first, 0)
+        count = left if count is None else min(count, left)
+        data = self.read(tensor.byte_offset + first * layout.n_bytes, count * layout.n_bytes)
+        blocks = np.frombuffer(data, np.uint8).reshape(count, layout.n_bytes)
+        return np.ascontiguousarray(blocks[:, layout.byte_swap]) if tensor.big_endian else blocks
+
+    def sha256(self) -> str:
+        """The digest of all the shards in order. For a single file it is the file's own."""
+        digest = hashlib.sha256()
+        for chunk in self.chunks():
+            digest.update(chunk)
+        return digest.hexdigest()

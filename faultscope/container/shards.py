@@ -1,0 +1,88 @@
+"""From any one file to the whole model that it belongs to."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from faultscope.container.header import read_shard
+from faultscope.container.model import Model, Problem, Shard
+from faultscope.container.problems import find_problems
+from faultscope.errors import FormatError
+from faultscope.files import StrPath
+from faultscope.sources import Source, open_source
+
+MAX_SHARDS = 1 << 13
+
+_SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<index>\d{5})-of-(?P<count>\d{5})(?P<suffix>(\.\w+)?)", re.DOTALL)
+
+
+def shard_names(file_name: str) -> list[str]:
+    """The names of the set that a file's name makes it part of. A plain name is a set of one."""
+    match = _SHARD_NAME.fullmatch(file_name)
+    if not match or not 1 <= int(match["index"]) <= int(match["count"]) <= MAX_SHARDS:
+        return [file_name]
+    indices = range(1, int(match["count"]) + 1)
+    return [f"{match['stem']}-{index:05}-of-{match['count']}{match['suffix']}" for index in indices]
+
+
+def open_model(name: StrPath, *, header_only: bool = False) -> Model:
+    """Parse a path or an `hf:` name. With `header_only` it may be a URL, and nothing is downloaded."""
+    return load_model(open_source(name, header_only=header_only))
+
+
+def load_model(source: Source) -> Model:
+    """Parse a file and its sibling shards. Damage that leaves a header readable goes into `problems`."""
+    entered = read_shard(source)
+    count = entered.get("split.count")
+    names = shard_names(source.file_name) if isinstance(count, int) and count > 1 else [source.file_name]
+    shards: list[Shard] = []
+    problems: list[Problem] = []
+    for index, name in enumerate(names):
+        start = shards[-1].end if shards else 0
+        sibling = source if name == source.file_name else source.sibling(name)
+        if sibling is None:
+            problems.append(
+                Problem("missing_shard", f"The shard {name} is missing. Put it beside {source.name}.")
+            )
+            continue
+        try:
+            shard = entered if sibling is source and start == 0 else read_shard(sibling, start)
+        except FormatError as error:
+            problems.append(Problem("unreadable_shard", f"The shard {error}"))
+            continue
+        shards.append(shard)
+        problems.extend(find_problems(shard))
+        if len(names) > 1 and (shard.get("split.no"), shard.get("split.count")) != (index, len(names)):
+            message = f"{sibling.name} is not shard {index + 1} of {len(names)} by its own header."
+            problems.append(Problem("wrong_shard", f"{message} Download it again.", byte_offset=start))
+    if not problems:
+        problems.extend(_set_problems(entered, shards))
+    problems.extend(_duplicate_tensors(source, shards))
+    return Model(source.name, tuple(shards), tuple(problems))
+
+
+def _set_problems(entered: Shard, shards: list[Shard]) -> Iterator[Problem]:
+    name, count = entered.source.name, entered.get("split.count")
+    if not isinstance(count, int) or count < 2:
+        return
+    expected, found = entered.get("split.tensors.count"), sum(len(shard.tensors) for shard in shards)
+    if len(shards) == 1:
+        advice = f"Name the files NAME-00001-of-{count:05}.gguf and so on, in one folder."
+        yield Problem(
+            "missing_shard", f"{name} is one of {count} shards, and the others are missing. {advice}"
+        )
+    elif isinstance(expected, int) and expected != found:
+        message = (
+            f"The shards of {name} hold {found:,} tensors instead of {expected:,}, so they are of two sets."
+        )
+        yield Problem("wrong_shard", f"{message} Download them again.")
+
+
+def _duplicate_tensors(source: Source, shards: list[Shard]) -> Iterator[Problem]:
+    tensors = [tensor for shard in shards for tensor in shard.tensors]
+    seen = Counter(tensor.name for tensor in tensors)
+    for name, tensor in {tensor.name: tensor for tensor in tensors if seen[tensor.name] > 1}.items():
+        message = f"{source.name} has a duplicate tensor: {name} appears {seen[name]} times."
+        yield Problem(
+            "duplicate_tensor", f"{message} Download or convert it again.", name, tensor.entry_start
+        )

@@ -1,0 +1,39 @@
+"""Faulty copies. The source is only ever read."""
+
+from pathlib import Path
+from typing import IO
+
+from faultscope.container import Model, Shard
+from faultscope.container.model import CHUNK_BYTES
+from faultscope.errors import OutputError
+from faultscope.faults.fault import Fault
+from faultscope.files import StrPath, atomic_outputs
+
+
+def copy_targets(model: Model, output: StrPath) -> list[Path]:
+    """The files that a copy consists of. For a shard set, `output` is their folder."""
+    if len(model.shards) == 1:
+        return [Path(output)]
+    if Path(output).exists() and not Path(output).is_dir():
+        raise OutputError(
+            f"{model.name} is a set of shards, so the output must be a folder; {output} is not."
+        )
+    return [Path(output) / shard.source.file_name for shard in model.shards]
+
+
+def copy_shard(model: Model, shard: Shard, fault: Fault, file: IO[bytes]) -> None:
+    for start in range(shard.start, shard.end, CHUNK_BYTES):
+        chunk = model.read(start, min(CHUNK_BYTES, shard.end - start))
+        file.write(fault.applied(chunk, start).data if fault.within(start, start + len(chunk)) else chunk)
+
+
+def write_copy(
+    model: Model, fault: Fault, output: StrPath, *, force: bool = False, protect: tuple[StrPath, ...] = ()
+) -> list[Path]:
+    """Write a copy that differs from the model in exactly the fault's bits: whole, or not at all."""
+    targets = copy_targets(model, output)
+    with atomic_outputs(targets, force=force, inputs=(*model.paths, *protect)) as drafts:
+        for shard, draft in zip(model.shards, drafts, strict=True):
+            with draft.open("wb") as file:
+                copy_shard(model, shard, fault, file)
+    return targets

@@ -1,0 +1,145 @@
+"""Fault models: how an upset at one site, or a rate of them, becomes flipped bits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from faultscope.container import Model
+from faultscope.errors import InputError
+from faultscope.faults.fault import Fault
+
+MAX_FAULT_BITS = 1 << 24
+
+Bits = NDArray[np.int64]
+
+
+class _Upset(NamedTuple):
+    model: Model
+    site: int
+    rng: np.random.Generator
+
+    def clipped(self, bits: Bits) -> Bits:
+        return bits[bits < 8 * self.model.n_bytes]
+
+    def aligned(self, n_bytes: int) -> Bits:
+        """The bits of the aligned span around the site. Each shard's pages count from its own start."""
+        shard = next(shard for shard in self.model.shards if self.site // 8 < shard.end)
+        start = self.site // 8 - (self.site // 8 - shard.start) % n_bytes
+        return np.arange(8 * start, 8 * min(start + n_bytes, shard.end))
+
+    def holding(self, value: int, bits: Bits) -> Bits:
+        """Those of some consecutive bits that hold a value."""
+        first = int(bits[0]) // 8
+        data = np.frombuffer(self.model.read(first, int(bits[-1]) // 8 - first + 1), np.uint8)
+        return np.extract(np.unpackbits(data, bitorder="little")[bits - 8 * first] == value, bits)
+
+
+def _burst(upset: _Upset, n_bits: int) -> Bits:
+    return upset.clipped(upset.site + np.arange(n_bits))
+
+
+def _multi(upset: _Upset, n_bits: int, n_bytes: int) -> Bits:
+    others = np.setdiff1d(upset.aligned(n_bytes), upset.site)
+    return np.append(upset.rng.choice(others, min(n_bits - 1, len(others)), replace=False), upset.site)
+
+
+def _garble(upset: _Upset, n_bytes: int) -> Bits:
+    page = upset.aligned(n_bytes)
+    return page[upset.rng.random(len(page)) < 0.5]
+
+
+def _row(upset: _Upset, n_bytes: int, stride_bytes: int) -> Bits:
+    row = upset.aligned(n_bytes)
+    return row[(upset.site - row[0]) % (8 * stride_bytes) :: 8 * stride_bytes]
+
+
+def _column(upset: _Upset, n_rows: int, stride_bytes: int) -> Bits:
+    return upset.clipped(upset.site + 8 * stride_bytes * np.arange(n_rows))
+
+
+def _error_rate(upset: _Upset, rate: float) -> Bits:
+    n_bits = 8 * upset.model.n_bytes
+    if rate * n_bits > MAX_FAULT_BITS:
+        raise InputError(
+            f"A rate of {rate:g} flips about {rate * n_bits:,.0f} bits of {upset.model.name}, "
+            f"and the limit for one fault is {MAX_FAULT_BITS:,}."
+        )
+    return upset.rng.choice(n_bits, upset.rng.binomial(n_bits, rate), replace=False, shuffle=False)
+
+
+class _Kind(NamedTuple):
+    bits: Callable[..., Bits]
+    defaults: dict[str, int]
+    meaning: str
+
+
+KINDS = {
+    "flip": _Kind(lambda upset: np.array([upset.site]), {}, "the site's bit flips"),
+    "multi": _Kind(_multi, {"BITS": 2, "BYTES": 8}, "BITS bits flip within the site's aligned word of BYTES"),
+    "burst": _Kind(_burst, {"BITS": 8}, "BITS adjacent bits flip, from the site on"),
+    "stuck0": _Kind(
+        lambda upset, n: upset.holding(1, _burst(upset, n)), {"BITS": 1}, "BITS bits from the site on read 0"
+    ),
+    "stuck1": _Kind(
+        lambda upset, n: upset.holding(0, _burst(upset, n)), {"BITS": 1}, "BITS bits from the site on read 1"
+    ),
+    "zero-page": _Kind(
+        lambda upset, n: upset.holding(1, upset.aligned(n)), {"BYTES": 4096}, "the site's page reads zeros"
+    ),
+    "garble-page": _Kind(_garble, {"BYTES": 4096}, "the site's page reads random bytes"),
+    "row": _Kind(
+        _row, {"BYTES": 8192, "STRIDE": 8}, "one bit every STRIDE bytes flips across the site's memory row"
+    ),
+    "column": _Kind(
+        _column, {"ROWS": 64, "STRIDE": 8192}, "the same bit flips in ROWS memory rows, STRIDE bytes apart"
+    ),
+    "ber": _Kind(_error_rate, {"RATE": 0}, "every bit of the file flips with probability RATE"),
+}
+
+
+def usage(kind: str) -> str:
+    return ":".join(filter(None, (kind, ",".join(KINDS[kind].defaults))))
+
+
+@dataclass(frozen=True)
+class FaultModel:
+    kind: str = "flip"
+    arguments: tuple[float, ...] = ()
+
+    def __str__(self) -> str:
+        """The form that `parse_fault_model` reads, with every default spelled out."""
+        return ":".join(filter(None, (self.kind, ",".join(map(str, self.arguments)))))
+
+    @property
+    def has_site(self) -> bool:
+        """False for a fault over the whole file, which ignores its site."""
+        return self.kind != "ber"
+
+    def strike(self, model: Model, site: int, *, rng: np.random.Generator) -> Fault:
+        """The bits that change. There may be none: a bit can be stuck at the value it has."""
+        return Fault.of(KINDS[self.kind].bits(_Upset(model, site, rng), *self.arguments))
+
+
+def parse_fault_model(text: str) -> FaultModel:
+    """Read `KIND` or `KIND:ARGUMENT,...`, such as `burst:16` or `ber:1e-7`."""
+    kind, _, rest = text.strip().lower().replace("_", "-").partition(":")
+    if kind not in KINDS:
+        raise InputError(f"{text!r} is no fault model. The models are {', '.join(map(usage, KINDS))}.")
+    given = [part.strip() for part in rest.split(",")] if rest else []
+    defaults = tuple(KINDS[kind].defaults.values())
+    try:
+        numbers = (*map(float if kind == "ber" else int, given), *defaults[len(given) :])
+    except ValueError:
+        numbers = (0,)
+    largest = 1 if kind == "ber" else MAX_FAULT_BITS // 8
+    if len(numbers) != len(defaults) or not all(0 < number <= largest for number in numbers):
+        allowed = "a rate above 0 and at most 1" if kind == "ber" else f"whole numbers from 1 to {largest:,}"
+        raise InputError(
+            f"{text!r} doesn't fit {usage(kind)}, which takes {allowed if defaults else 'nothing'}."
+        )
+    if kind == "multi" and numbers[0] > 8 * numbers[1]:
+        raise InputError(f"{text!r} asks for more bits than a word of {numbers[1]} bytes has.")
+    return FaultModel(kind, numbers)

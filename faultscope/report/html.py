@@ -1,0 +1,60 @@
+"""What every HTML report is made of: one file that opens offline, with every value escaped."""
+
+import io
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from faultscope.report import text
+
+if TYPE_CHECKING:
+    from markupsafe import Markup
+    from matplotlib.figure import Figure
+
+COLOURS = ("#2563a8", "#d1495b", "#2a9d8f", "#e9a03b", "#7b5ea7", "#66727f", "#8c5a3c", "#d46fb0")
+
+_STYLE = {
+    # Labels come from models: they stay text, and a dollar sign in one is no formula.
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "svg.hashsalt": "faultscope",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#66727f",
+    "legend.frameon": False,
+}
+
+
+def render(template: str, **values: Any) -> str:
+    """Fill a template that extends `base.html`. Its filters are the terminal's number formats."""
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("faultscope.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    for format_ in (text.number, text.percent, text.size, text.duration, text.printable):
+        environment.filters[format_.__name__] = format_
+    environment.filters["commas"] = "{:,}".format
+    return environment.get_template(template).render(**values)
+
+
+def svg(draw: "Callable[[Figure], None]", *, width: float = 7.5, height: float = 3.0) -> "Markup":
+    """A figure as inline SVG. Mathtext is off, so a log axis needs a plain tick formatter."""
+    import matplotlib
+    from markupsafe import Markup
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        matplotlib.rcParams.update(_STYLE)  # type: ignore[arg-type]
+        matplotlib.rcParams["axes.prop_cycle"] = f"cycler(color={list(COLOURS)})"
+        figure = Figure((width, height), layout="constrained")
+        draw(figure)
+        out = io.StringIO()
+        figure.savefig(out, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return Markup(out.getvalue()[out.getvalue().index("<svg") :])

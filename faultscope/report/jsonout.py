@@ -1,0 +1,22 @@
+"""Strict JSON."""
+
+import json
+import math
+import os
+from typing import Any
+
+import msgspec
+
+
+def to_json(result: object, *, indent: int | None = 2) -> str:
+    """One ASCII document, in which a number that is not finite is null."""
+    plain = msgspec.to_builtins(result, enc_hook=os.fspath, str_keys=True)
+    return json.dumps(_finite(plain), indent=indent, allow_nan=False)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,91 @@
+"""What every terminal report is made of. A presenter yields lines and tables, and `show` prints them."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+
+class Line(NamedTuple):
+    text: str
+    style: str
+
+
+Lines = Iterator[str | Line]
+
+
+def printable(text: str) -> str:
+    """Text that can't move the cursor, change the terminal or pass for another line."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def show(lines: Iterable[str | Line], *, stderr: bool = False) -> None:
+    """Print lines as they are: no markup, no wrapping, and colour only on a terminal."""
+    console = Console(stderr=stderr, soft_wrap=True)
+    encoding = console.encoding
+    page = Text()
+    for line in lines:
+        text, style = line if isinstance(line, Line) else (line, "")
+        page.append(printable(text).encode(encoding, "backslashreplace").decode(encoding) + "\n", style)
+    if console.is_terminal:
+        console.print(page, end="")
+    else:
+        console.file.write(page.plain)
+        console.file.flush()
+
+
+def headline(text: str, *, good: bool | None = None) -> Line:
+    """The answer that a report leads with."""
+    return Line(text, {True: "bold green", False: "bold red", None: "bold"}[good])
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, align: str = "") -> Lines:
+    """Aligned columns. `align` has an `l` or `r` for each; by default only the first is on the left."""
+    cells = [[printable(cell) for cell in row] for row in (headers, *rows)]
+    widths = [min(max(map(cell_len, column)), 80) for column in zip(*cells, strict=True)]
+    for index, row in enumerate(cells):
+        padded = []
+        for cell, width, side in zip(row, widths, align or "l" + "r" * len(widths), strict=False):
+            space = " " * (width - cell_len(cell))
+            padded.append(cell + space if side == "l" else space + cell)
+        text = ("  " + "  ".join(padded)).rstrip()
+        if index or any(headers):
+            yield text if index else Line(text, "dim")
+
+
+def number(value: float | None, digits: int = 3) -> str:
+    """At least `digits` significant digits, without an exponent for everyday sizes."""
+    if value is None:
+        return "-"
+    if value == 0 or not math.isfinite(value):
+        return f"{value:g}"
+    if not 1e-4 <= abs(value) < 1e9:
+        return f"{value:.{digits - 1}e}"
+    return f"{value:,.{max(digits - 1 - math.floor(math.log10(abs(value))), 0)}f}"
+
+
+def percent(share: float | None, digits: int = 3) -> str:
+    return "-" if share is None else f"{number(100 * share, digits)}%"
+
+
+def size(n_bytes: float) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if abs(n_bytes) >= scale:
+            return f"{number(n_bytes / scale)} {unit}"
+    return f"{n_bytes:,.0f} B"
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 1.5 * scale:
+            return f"{number(seconds / scale, 2)} {unit}"
+    return f"{number(seconds, 2)} s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

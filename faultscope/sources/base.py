@@ -1,0 +1,27 @@
+"""What the rest of faultscope needs from a file, wherever it lies."""
+
+from pathlib import Path
+from typing import Protocol
+
+
+class Source(Protocol):
+    @property
+    def name(self) -> str:
+        """What messages call it."""
+
+    @property
+    def file_name(self) -> str:
+        """The last part of its name, from which its sibling shards are named."""
+
+    @property
+    def n_bytes(self) -> int: ...
+
+    @property
+    def path(self) -> Path | None:
+        """Where it lies on this machine, if it does."""
+
+    def read(self, byte_offset: int, n_bytes: int) -> bytes:
+        """That many bytes, or fewer only at the end of the file."""
+
+    def sibling(self, file_name: str) -> "Source | None":
+        """The file of that name beside this one, if there is one."""
