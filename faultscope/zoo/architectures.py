@@ -1,0 +1,168 @@
+"""How each supported architecture's configuration and weights look in llama.cpp.
+
+A setting that llama.cpp would ignore is typed as the one value it assumes, so any other value is refused.
+"""
+
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal
+
+import gguf
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from faultscope.errors import InputError
+from faultscope.zoo.checkpoint import Count, read_json
+
+Weights = NDArray[np.float32]
+Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e30)]
+Layers = Annotated[int, msgspec.Meta(ge=1, le=512)]
+
+
+class _Rope(msgspec.Struct):
+    rope_type: Literal["default", "linear", "llama3"] | None = None
+    type: Literal["default", "linear", "llama3"] | None = None
+    rope_theta: Positive | None = None
+    factor: Positive = 1.0
+    low_freq_factor: Positive = 1.0
+    high_freq_factor: Positive = 4.0
+    original_max_position_embeddings: Count = 8192
+    partial_rotary_factor: float = 1.0
+
+    @property
+    def kind(self) -> str:
+        return self.rope_type or self.type or "default"
+
+
+class Llama(msgspec.Struct, kw_only=True):
+    arch: ClassVar = gguf.MODEL_ARCH.LLAMA
+    buffers: ClassVar = (".rotary_emb.inv_freq",)
+
+    vocab_size: Count
+    hidden_size: Count
+    intermediate_size: Count
+    n_layers: Layers = msgspec.field(name="num_hidden_layers")
+    num_attention_heads: Count
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    max_position_embeddings: Count = 2048
+    rms_norm_eps: Positive = 1e-6
+    rope_theta: Positive = 10000.0
+    rope_scaling: _Rope | None = None
+    rope_parameters: _Rope | None = None
+    rope_interleaved: bool = False
+    partial_rotary_factor: float = 1.0
+    hidden_act: Literal["silu"] = "silu"
+    tie_word_embeddings: bool = False
+    quantization_config: None = None
+
+    def __post_init__(self) -> None:
+        if self.rope_interleaved or {self.partial_rotary_factor, self._rope.partial_rotary_factor} != {1}:
+            raise ValueError("interleaved or partial rotary embeddings")
+
+    @property
+    def _rope(self) -> _Rope:
+        return self.rope_scaling or self.rope_parameters or _Rope()
+
+    @property
+    def _theta(self) -> float:
+        return self._rope.rope_theta or self.rope_theta
+
+    @property
+    def _head_width(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    def describe(self, writer: gguf.GGUFWriter) -> None:
+        writer.add_context_length(self.max_position_embeddings)
+        writer.add_embedding_length(self.hidden_size)
+        writer.add_feed_forward_length(self.intermediate_size)
+        writer.add_head_count(self.num_attention_heads)
+        writer.add_head_count_kv(self.num_key_value_heads or self.num_attention_heads)
+        writer.add_rope_freq_base(self._theta)
+        writer.add_layer_norm_rms_eps(self.rms_norm_eps)
+        writer.add_key_length(self._head_width)
+        writer.add_value_length(self._head_width)
+        writer.add_vocab_size(self.vocab_size)
+        writer.add_rope_dimension_count(self._head_width)
+        if self._rope.kind == "linear":
+            writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+            writer.add_rope_scaling_factor(self._rope.factor)
+
+    def arrange(self, name: str, values: Weights) -> Weights:
+        """Rotary pairs are a head's two halves in the checkpoint, and neighbours in llama.cpp."""
+        if ".attn_q." not in name and ".attn_k." not in name:
+            return values
+        halves = values.reshape(-1, 2, self._head_width // 2, *values.shape[1:])
+        return halves.swapaxes(1, 2).reshape(values.shape)
+
+    def shape_of(self, name: str, stored: tuple[int, ...]) -> tuple[int, ...]:
+        return stored
+
+    def derived_tensors(self) -> dict[str, Weights]:
+        """Llama 3 slows each rotary frequency by a factor that depends on its turns in the first context."""
+        rope = self._rope
+        if rope.kind != "llama3":
+            return {}
+        frequencies = self._theta ** (-np.arange(0, self._head_width, 2) / self._head_width)
+        turns = rope.original_max_position_embeddings * frequencies / (2 * np.pi)
+        speed = np.interp(turns, (rope.low_freq_factor, rope.high_freq_factor), (1 / rope.factor, 1))
+        return {"rope_freqs.weight": (1 / speed).astype(np.float32)}
+
+
+class Gpt2(msgspec.Struct, kw_only=True):
+    arch: ClassVar = gguf.MODEL_ARCH.GPT2
+    buffers: ClassVar = (".attn.bias", ".attn.masked_bias")
+
+    vocab_size: Count = 50257
+    n_embd: Count = 768
+    n_inner: Count | None = None
+    n_layers: Layers = msgspec.field(name="n_layer", default=12)
+    n_head: Count = 12
+    n_positions: Count = 1024
+    layer_norm_epsilon: Positive = 1e-5
+    activation_function: Literal["gelu_new", "gelu_pytorch_tanh", "gelu_fast"] = "gelu_new"
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+    tie_word_embeddings: bool = True
+    quantization_config: None = None
+
+    def __post_init__(self) -> None:
+        if not self.scale_attn_weights or self.scale_attn_by_inverse_layer_idx:
+            raise ValueError("attention that is scaled in another way than GPT-2's")
+
+    def describe(self, writer: gguf.GGUFWriter) -> None:
+        writer.add_context_length(self.n_positions)
+        writer.add_embedding_length(self.n_embd)
+        writer.add_feed_forward_length(self.n_inner or 4 * self.n_embd)
+        writer.add_head_count(self.n_head)
+        writer.add_layer_norm_eps(self.layer_norm_epsilon)
+
+    def arrange(self, name: str, values: Weights) -> Weights:
+        """The layers are stored as convolutions, inputs first."""
+        return values.T if name.startswith("blk.") else values
+
+    def shape_of(self, name: str, stored: tuple[int, ...]) -> tuple[int, ...]:
+        return stored[::-1] if name.startswith("blk.") else stored
+
+    def derived_tensors(self) -> dict[str, Weights]:
+        return {}
+
+
+Architecture = Llama | Gpt2
+
+_BY_CLASS: dict[str, type[Architecture]] = {"LlamaForCausalLM": Llama, "GPT2LMHeadModel": Gpt2}
+
+
+class _Kind(msgspec.Struct):
+    architectures: list[str] | None = None
+
+
+def read_architecture(folder: Path) -> Architecture:
+    config = folder / "config.json"
+    found = next(iter(read_json(config, _Kind).architectures or ()), "not named")
+    if found not in _BY_CLASS:
+        raise InputError(
+            f"The architecture in {config} is {found}, and the zoo converts only {' and '.join(_BY_CLASS)}. "
+            "Convert it with llama.cpp's convert_hf_to_gguf.py, and pass that GGUF by its path."
+        )
+    return read_json(config, _BY_CLASS[found])

@@ -1,0 +1,132 @@
+"""Built files, each beside a record of how it was made. Any number of processes may share the cache."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from faultscope.errors import OutputError
+from faultscope.files import atomic_output, cache_dir
+from faultscope.progress import log
+from faultscope.zoo.checkpoint import identity
+from faultscope.zoo.manifest import Entry
+from faultscope.zoo.recipe import Recipe
+
+# A change to the bytes that any recipe gives needs a new number here.
+_LAYOUT = "v1"
+_TOOLS = ("faultscope-gguf", "gguf", "llama-cpp-python")
+
+
+class BuildRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """How a file was made."""
+
+    version: Literal[1] = 1
+    model: str
+    checkpoint: Entry
+    recipe: Recipe
+    made_from: dict[str, str]
+    """The cached files that it was made from, and their SHA-256. Empty if it came from the checkpoint."""
+    n_bytes: int
+    sha256: str
+    tools: dict[str, str]
+    built_at: str
+
+
+class Built(msgspec.Struct, frozen=True):
+    path: Path
+    record: BuildRecord
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def fingerprint(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:12]
+
+
+class Shelf:
+    """The cache's folder for one checkpoint."""
+
+    def __init__(self, name: str, entry: Entry) -> None:
+        self.name, self.entry = name, entry
+        key = fingerprint((identity(entry), metadata.version("llama-cpp-python")))
+        self.folder = cache_dir() / "zoo" / _LAYOUT / f"{name}-{key}"
+
+    def contents(self) -> list[Built]:
+        """What the records list. The files are not read."""
+        records = ((path, _read_record(path)) for path in sorted(self.folder.glob("*.gguf")))
+        return [Built(path, record) for path, record in records if record]
+
+    def get(self, file_name: str, recipe: Recipe, make: Callable[[Path], list[Built]]) -> Built:
+        """The file, made again unless it still has its recorded digest.
+
+        `make` writes a draft, and returns the cached files that it used.
+        """
+        path = self.folder / file_name
+        if built := _intact(path):
+            return built
+        with _locked(path):
+            if built := _intact(path):
+                return built
+            log.info("Building %s", file_name)
+            # Under the lock one name will do, and a draft left by a killed build is written over.
+            draft = path.with_suffix(".part")
+            try:
+                inputs = make(draft)
+                record = self._record(draft, recipe, inputs)
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+            with atomic_output(path.with_suffix(".json"), force=True) as note:
+                note.write_bytes(msgspec.json.format(msgspec.json.encode(record)))
+        return Built(path, record)
+
+    def _record(self, draft: Path, recipe: Recipe, inputs: list[Built]) -> BuildRecord:
+        return BuildRecord(
+            model=self.name,
+            checkpoint=self.entry,
+            recipe=recipe,
+            made_from={built.path.name: built.record.sha256 for built in inputs},
+            n_bytes=draft.stat().st_size,
+            sha256=file_sha256(draft),
+            tools={tool: metadata.version(tool) for tool in _TOOLS},
+            built_at=datetime.now(UTC).isoformat(timespec="seconds"),
+        )
+
+
+def _read_record(path: Path) -> BuildRecord | None:
+    with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
+        return msgspec.json.decode(path.with_suffix(".json").read_bytes(), type=BuildRecord)
+    return None
+
+
+def _intact(path: Path) -> Built | None:
+    record = _read_record(path)
+    return Built(path, record) if record and path.is_file() and file_sha256(path) == record.sha256 else None
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    from filelock import FileLock, Timeout
+
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path.with_suffix(".lock"))
+        try:
+            held = lock.acquire(timeout=1)
+        except Timeout:
+            log.info("Waiting for another process to build %s", path.name)
+            held = lock.acquire()
+        with held:
+            yield
+    except OSError as error:
+        raise OutputError(
+            f"Can't build {path}: {error.strerror or error}. FAULTSCOPE_CACHE chooses another folder."
+        ) from error

@@ -1,0 +1,84 @@
+"""A checkpoint to an unquantized GGUF, a tensor at a time and without torch."""
+
+import contextlib
+import math
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from faultscope.errors import InputError
+from faultscope.progress import progress_bar
+from faultscope.quants.labels import Label
+from faultscope.zoo.architectures import Architecture, Weights, read_architecture
+from faultscope.zoo.checkpoint import StoredTensor, stored_tensors
+from faultscope.zoo.vocabulary import add_vocabulary
+
+_Type = gguf.GGMLQuantizationType
+_EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
+
+
+def convert(folder: Path, output: Path, *, name: str, label: Label, untie: bool) -> None:
+    """Write F32, F16 or BF16. `untie` gives a tied model a head of its own, equal to its embedding."""
+    model = read_architecture(folder)
+    tensors = _named(model, folder, untie)
+    derived = model.derived_tensors()
+    with contextlib.closing(gguf.GGUFWriter(output, gguf.MODEL_ARCH_NAMES[model.arch])) as writer:
+        writer.add_type("model")
+        writer.add_name(name)
+        writer.add_block_count(model.n_layers)
+        model.describe(writer)
+        writer.add_file_type(label.id)
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        add_vocabulary(writer, folder, model.vocab_size)
+        shapes = {key: values.shape for key, values in derived.items()}
+        shapes |= {key: model.shape_of(key, stored.shape) for key, stored in tensors.items()}
+        # llama.cpp adds and scales by these element-wise, which it does only in F32.
+        types = {
+            key: _Type.F32 if len(shape) < 2 or key == "position_embd.weight" else _Type[label.base_type]
+            for key, shape in shapes.items()
+        }
+        for key, shape in shapes.items():
+            n_bytes = math.prod(shape) * gguf.GGML_QUANT_SIZES[types[key]][1]
+            writer.add_tensor_info(key, shape, np.dtype(np.float32), n_bytes, raw_dtype=types[key])
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        with progress_bar(f"converting {name}", total=len(shapes), unit="tensor") as bar:
+            for key, kind in types.items():
+                values = derived[key] if key in derived else _weights(model, key, tensors[key], kind)
+                writer.write_tensor_data(gguf.quantize(np.ascontiguousarray(values), kind))
+                bar.update()
+
+
+def _named(model: Architecture, folder: Path, untie: bool) -> dict[str, StoredTensor]:
+    """The checkpoint's tensors under llama.cpp's names."""
+    names = gguf.get_tensor_name_map(model.arch, model.n_layers)
+    tensors = {}
+    for stored in stored_tensors(folder):
+        if stored.name.endswith(model.buffers):
+            continue
+        key = names.get_name(stored.name, try_suffixes=(".weight", ".bias"))
+        if key is None or key in tensors:
+            raise InputError(f"{stored.path} holds {stored.name}, for which its architecture has no place.")
+        tensors[key] = stored
+    if model.tie_word_embeddings and _HEAD in tensors:
+        # Saving keeps either name of a shared tensor, or both.
+        tensors.setdefault(_EMBEDDING, tensors.pop(_HEAD))
+    for key in (_EMBEDDING,) if model.tie_word_embeddings else (_EMBEDDING, _HEAD):
+        if key not in tensors:
+            raise InputError(f"{folder} has no tensor for {key}. Download it again.")
+    if untie and _HEAD in tensors:
+        raise InputError(f"The head of {folder} is untied already. Leave out that variant.")
+    return tensors | {_HEAD: tensors[_EMBEDDING]} if untie else tensors
+
+
+def _weights(model: Architecture, key: str, stored: StoredTensor, kind: _Type) -> Weights:
+    values = stored.load()
+    largest = float(np.finfo(np.float16 if kind is _Type.F16 else np.float32).max)
+    if not -largest <= values.min(initial=0) <= values.max(initial=0) <= largest:
+        raise InputError(f"{stored.path}: {stored.name} holds values that are not finite in {kind.name}.")
+    try:
+        return model.arrange(key, values)
+    except ValueError as error:
+        raise InputError(f"{stored.path}: the shape of {stored.name} doesn't fit config.json.") from error

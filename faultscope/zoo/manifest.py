@@ -1,0 +1,75 @@
+"""Which checkpoints the zoo knows: its own, and those that users add."""
+
+import os
+import re
+from importlib import resources
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from faultscope.errors import InputError
+from faultscope.files import StrPath, read_text
+
+MANIFEST_VARIABLE = "FAULTSCOPE_ZOO_MANIFEST"
+
+# Names become file names.
+_NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,79}")
+
+
+class Entry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A checkpoint: a Hugging Face repository at one commit, or a folder on this machine."""
+
+    repo: str | None = None
+    revision: str | None = None
+    path: str | None = None
+    description: str = ""
+
+
+class _Manifest(msgspec.Struct, forbid_unknown_fields=True):
+    version: Literal[1] = 1
+    models: dict[str, Entry] = {}
+
+
+def read_manifests(manifest: StrPath | None = None) -> dict[str, Entry]:
+    """The built-in entries, then the environment's, then `manifest`'s. A later entry replaces its namesake."""
+    built_in = resources.files("faultscope.zoo") / "manifest.toml"
+    entries = msgspec.toml.decode(built_in.read_bytes(), type=_Manifest).models
+    for path in (*os.environ.get(MANIFEST_VARIABLE, "").split(os.pathsep), manifest):
+        if path:
+            entries |= _read(Path(path).expanduser())
+    return entries
+
+
+def find_entry(name: str, manifest: StrPath | None) -> tuple[str, Entry]:
+    """A model's name as the zoo spells it, and its entry."""
+    entries = read_manifests(manifest)
+    if name.lower() not in entries:
+        raise InputError(
+            f"The zoo has no model {name!r}. It has {', '.join(entries)}; add your own with --manifest."
+        )
+    return name.lower(), entries[name.lower()]
+
+
+def _read(path: Path) -> dict[str, Entry]:
+    try:
+        models = msgspec.toml.decode(read_text(path), type=_Manifest).models
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InputError(f"{path} is no zoo manifest: {error}.") from error
+    return {name.lower(): _checked(path, name.lower(), entry) for name, entry in models.items()}
+
+
+def _checked(manifest: Path, name: str, entry: Entry) -> Entry:
+    where = f"{manifest}: the model {name!r}"
+    if not _NAME.fullmatch(name):
+        raise InputError(f"{where} needs a name of up to 80 letters, digits, dots, dashes and underscores.")
+    if bool(entry.path) == bool(entry.repo) or (entry.path and entry.revision):
+        raise InputError(f"{where} needs either `repo` and `revision`, or `path`.")
+    if entry.path:
+        folder = manifest.parent / os.path.expanduser(entry.path)  # noqa: PTH111 (pathlib's can raise)
+        return msgspec.structs.replace(entry, path=str(folder.absolute()))
+    if not re.fullmatch("[0-9a-f]{40}", entry.revision or ""):
+        raise InputError(
+            f"{where} needs a `revision` of 40 hexadecimal digits, since branches and tags move."
+        )
+    return entry

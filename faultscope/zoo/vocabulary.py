@@ -1,0 +1,93 @@
+"""A checkpoint's tokenizer as GGUF metadata."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import gguf
+import msgspec
+
+from faultscope.errors import InputError
+from faultscope.zoo.checkpoint import read_json
+
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+# llama.cpp knows ways of splitting text only by name, and a wrong name tokenizes differently without a word.
+_SPLITTERS = {
+    ("ByteLevel words",): "gpt-2",
+    ("Digits singly", "ByteLevel words"): "smollm",
+    (f"Split Isolated {_WORDS}\\p{{N}}{{1,3}}{_REST}", "ByteLevel"): "llama-bpe",
+}
+
+
+class _Step(msgspec.Struct):
+    type: str
+    pretokenizers: "list[_Step]" = []
+    add_prefix_space: bool = False
+    use_regex: bool = True
+    individual_digits: bool = False
+    pattern: dict[str, str] = {}
+    behavior: str = ""
+    invert: bool = False
+
+    def signature(self) -> tuple[str, ...]:
+        """What it does to text, in the words of `_SPLITTERS`."""
+        if self.type == "Sequence":
+            return tuple(part for step in self.pretokenizers for part in step.signature())
+        details = {
+            "words": self.type == "ByteLevel" and self.use_regex,
+            "spaced": self.add_prefix_space,
+            "singly": self.individual_digits,
+            "inverted": self.invert,
+            f"{self.behavior} {self.pattern.get('Regex')}": self.type == "Split",
+        }
+        return (" ".join((self.type, *(word for word, holds in details.items() if holds))),)
+
+
+class _Bpe(msgspec.Struct):
+    vocab: dict[str, int]
+    type: Literal["BPE"] = "BPE"
+    byte_fallback: bool = False
+    continuing_subword_prefix: Literal[""] | None = None
+    end_of_word_suffix: Literal[""] | None = None
+
+
+class _Added(msgspec.Struct):
+    id: int
+    content: str
+    special: bool = False
+
+
+class _Tokenizer(msgspec.Struct):
+    model: _Bpe
+    added_tokens: list[_Added] = []
+    normalizer: Any = None
+    pre_tokenizer: _Step | None = None
+
+
+def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, n_tokens: int) -> None:
+    path = folder / "tokenizer.json"
+    tokenizer = read_json(path, _Tokenizer)
+    splitter = _SPLITTERS.get(tokenizer.pre_tokenizer.signature() if tokenizer.pre_tokenizer else ())
+    if splitter is None or tokenizer.normalizer or tokenizer.model.byte_fallback:
+        raise InputError(
+            f"{path} is no tokenizer that the zoo converts: byte-level BPE that splits text as GPT-2, SmolLM "
+            "or Llama 3 does. Use llama.cpp's convert_hf_to_gguf.py, and pass that GGUF by its path."
+        )
+    tokens = {index: (text, gguf.TokenType.NORMAL) for text, index in tokenizer.model.vocab.items()}
+    for added in tokenizer.added_tokens:
+        control = added.special or (added.content.startswith("<|") and added.content.endswith("|>"))
+        tokens[added.id] = added.content, gguf.TokenType.CONTROL if control else gguf.TokenType.USER_DEFINED
+    if not tokens or min(tokens) < 0 or max(tokens) >= n_tokens:
+        raise InputError(f"The token ids in {path} don't fit the model's vocabulary of {n_tokens:,}.")
+    listed = [tokens.get(index, (f"[PAD{index}]", gguf.TokenType.UNUSED)) for index in range(n_tokens)]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(splitter)
+    writer.add_token_list([text for text, _ in listed])
+    writer.add_token_types([kind for _, kind in listed])
+    try:
+        special = gguf.SpecialVocab(folder, load_merges=True, n_vocab=n_tokens)
+    except (ValueError, AttributeError, TypeError) as error:
+        raise InputError(f"The tokenizer's settings in {folder} can't be read: {error}.") from error
+    # Left unsaid, llama.cpp would guess from the splitter's name.
+    special.add_special_token.setdefault("bos", False)
+    special.add_to_gguf(writer, quiet=True)
