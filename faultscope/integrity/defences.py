@@ -1,0 +1,188 @@
+"""Which defences would notice a fault. Each runs its real check on the faulty bytes, without a copy."""
+
+import contextlib
+import dataclasses
+import hashlib
+import os
+import threading
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from faultscope.container import Model, Tensor, load_model
+from faultscope.engine.codec import passes_check_tensors
+from faultscope.errors import FormatError
+from faultscope.faults import Fault
+from faultscope.integrity.findings import Finding
+from faultscope.integrity.floats import form_of, magnitudes
+from faultscope.integrity.geometry import PAGE_BYTES, frame_allowance, plan
+from faultscope.integrity.scan import Scanner, structure_findings
+from faultscope.integrity.tiles import Tile, tiles
+from faultscope.integrity.zeros import MIN_RUN_BYTES
+from faultscope.quants import FloatFormat
+from faultscope.sources import Source
+
+_STDERR_LOCK = threading.Lock()
+
+
+@dataclasses.dataclass(frozen=True)
+class _FaultyFile:
+    """A shard that reads as its faulty copy would."""
+
+    clean: Source
+    start: int
+    fault: Fault
+    model: Model
+
+    @property
+    def name(self) -> str:
+        return self.clean.name
+
+    @property
+    def file_name(self) -> str:
+        return self.clean.file_name
+
+    @property
+    def n_bytes(self) -> int:
+        return self.clean.n_bytes
+
+    @property
+    def path(self) -> Path | None:
+        return None
+
+    def read(self, byte_offset: int, n_bytes: int) -> bytes:
+        return self.fault.applied(self.clean.read(byte_offset, n_bytes), self.start + byte_offset).tobytes()
+
+    def sibling(self, file_name: str) -> "_FaultyFile | None":
+        named = (shard for shard in self.model.shards if shard.source.file_name == file_name)
+        return next((_FaultyFile(shard.source, shard.start, self.fault, self.model) for shard in named), None)
+
+
+class Defences:
+    """The verdicts of four defences on faults in one clean model.
+
+    An alarm is something that the defence reports of the faulty file and not of the clean one. A header
+    that can't be parsed is an alarm of `check` and `seal` only: the other two look at tensor data alone.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._scanner = Scanner(model)
+        frame_bytes = frame_allowance(model)
+        scaled = {tensor.type for tensor in model.tensors if tensor.type.quantized}
+        self.overhead_bytes = {
+            "check_tensors": 0,
+            "max_exponent": len({form_of(number) for kind in scaled for number in kind.layout.floats}),
+            "check": 0,
+            "seal": frame_bytes + plan(model.n_bytes, frame_bytes=frame_bytes).body_bytes,
+        }
+
+    def alarms(self, fault: Fault) -> dict[str, bool]:
+        verdicts = dict.fromkeys(self.overhead_bytes, False)
+        if not len(fault):
+            return verdicts
+        try:
+            faulty = self._with(fault)
+        except FormatError:
+            return verdicts | {"check": True, "seal": self._digest_differs(fault)}
+        changed = self._changed_tiles(faulty, fault)
+        return {
+            "check_tensors": any(self._fails_validation(faulty, tile) for tile in changed),
+            "max_exponent": any(self._passes_maximum(faulty, tile) for tile in changed),
+            "check": self._check_objects(faulty, changed),
+            "seal": self._digest_differs(fault),
+        }
+
+    def _with(self, fault: Fault) -> Model:
+        model = self._model
+        files = [_FaultyFile(shard.source, shard.start, fault, model) for shard in model.shards]
+        if any(fault.within(shard.start, shard.table_end) for shard in model.shards):
+            return load_model(files[0])
+        shards = (dataclasses.replace(s, source=file) for s, file in zip(model.shards, files, strict=True))
+        return dataclasses.replace(model, shards=tuple(shards))
+
+    def _changed_tiles(self, faulty: Model, fault: Fault) -> list[Tile]:
+        """The tiles whose bytes or meaning changed, and those that a changed run of zeros could reach."""
+
+        def near_fault(start: int, end: int) -> bool:
+            return bool(fault.within(start - MIN_RUN_BYTES, end + MIN_RUN_BYTES))
+
+        def redefined(tensor: Tensor) -> bool:
+            clean = self._model.by_name.get(tensor.name)
+            return clean is not tensor and clean != tensor
+
+        first, last = int(fault.bits[0]) // 8 - MIN_RUN_BYTES, int(fault.bits[-1]) // 8 + MIN_RUN_BYTES
+        changed: list[Tile] = []
+        for tensor in sorted(faulty.tensors, key=lambda tensor: tensor.byte_offset):
+            if redefined(tensor):
+                changed += tiles(tensor)
+            elif tensor.byte_offset <= last and first < tensor.end:
+                changed += (tile for tile in tiles(tensor) if near_fault(tile.start, tile.end))
+        return changed
+
+    def _fails_validation(self, faulty: Model, tile: Tile) -> bool:
+        with _stderr_discarded():
+            if passes_check_tensors(tile.tensor.type, tile.read(faulty)):
+                return False
+            redefined = self._model.by_name.get(tile.tensor.name) != tile.tensor
+            return redefined or passes_check_tensors(tile.tensor.type, tile.read(self._model))
+
+    @cached_property
+    def _maximum_exponents(self) -> dict[FloatFormat, int]:
+        maxima: dict[FloatFormat, int] = {}
+        for tile in self._scanner.all_tiles():
+            for form, exponent in _largest_exponents(self._model, tile):
+                maxima[form] = max(maxima.get(form, 0), exponent)
+        return maxima
+
+    def _passes_maximum(self, faulty: Model, tile: Tile) -> bool:
+        stored = self._maximum_exponents
+        return any(found > stored.get(form, found) for form, found in _largest_exponents(faulty, tile))
+
+    def _check_objects(self, faulty: Model, changed: list[Tile]) -> bool:
+        def keys(findings: Iterator[Finding]) -> Iterator[tuple[object, ...]]:
+            return ((finding.kind, finding.tensor, finding.byte_offset) for finding in findings)
+
+        if set(keys(structure_findings(faulty))) - self._clean_structure:
+            return True
+        scanner = Scanner(faulty)
+        for tile in changed:
+            if found := set(keys(scanner.findings([tile]))):
+                same = self._model.by_name.get(tile.tensor.name) == tile.tensor
+                if not same or found - set(keys(self._scanner.findings([tile]))):
+                    return True
+        return False
+
+    @cached_property
+    def _clean_structure(self) -> set[tuple[object, ...]]:
+        return {(found.kind, found.tensor, found.byte_offset) for found in structure_findings(self._model)}
+
+    def _digest_differs(self, fault: Fault) -> bool:
+        """A seal holds the SHA-256 of every byte. One page that differs settles it, short of a collision."""
+        start = int(fault.bits[0]) // 8
+        page = self._model.read(start, PAGE_BYTES)
+        return hashlib.sha256(fault.applied(page, start).data).digest() != hashlib.sha256(page).digest()
+
+
+def _largest_exponents(model: Model, tile: Tile) -> Iterator[tuple[FloatFormat, int]]:
+    """Of block scales only, as in the published check."""
+    if tile.tensor.type.quantized:
+        blocks: NDArray[np.uint8] = tile.read(model)
+        for number in tile.tensor.type.layout.floats:
+            yield form_of(number), int(magnitudes(number, blocks).max()) >> form_of(number).mantissa_bits
+
+
+@contextlib.contextmanager
+def _stderr_discarded() -> Iterator[None]:
+    """ggml's validator prints from C, past Python's streams and llama.cpp's log callback."""
+    with _STDERR_LOCK, Path(os.devnull).open("wb") as sink:
+        saved = os.dup(2)
+        os.dup2(sink.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)

@@ -1,0 +1,162 @@
+"""Block scales that are implausible among their neighbours.
+
+A quantizer sets a scale from the block's largest weight. So a real outlier gives a large scale with small
+codes, and leaves the block's *body* (the mean size of its smaller three quarters) as it was, while a flipped
+scale lifts the body too. Scales are cheap to read, so they pick the suspects, and only those are decoded.
+All sizes here are base-2 logarithms.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from faultscope.bitmap import role_of
+from faultscope.engine.codec import decode
+from faultscope.integrity.floats import form_of, log_sizes
+from faultscope.integrity.tiles import Tile
+from faultscope.quants import Number
+
+# The rows of these matrices run along the residual stream or the feed-forward neurons. Training gives those
+# no order, so nothing makes a run of adjacent weights large together. Elsewhere it can: a row of attn_output
+# runs along attention heads, and one head may write far more strongly to one channel than the others do.
+_UNORDERED_ROLES = frozenset(
+    {"token_embd", "output", "attn_q", "attn_k", "attn_v", "attn_qkv"}
+    | {f"ffn_{part}{kind}" for part in ("up", "gate", "down") for kind in ("", "_exps", "_shexp")}
+)
+# Exponent bits multiply by 2, 4, 16, 256 and 65,536. Each limit lies below one of those steps.
+_GROSS_LIFT = 6.5
+_ABSURD_PEAK = 13.5
+_GROSS_DROP = 6.0
+# Dead rows hold only rounding noise, against which any live weight would look enormous.
+_SMALLEST_BODY = -10.0
+# A format with no code for zero raises the small weights beside an outlier by up to this share of it.
+_ROUNDING_SHARE = 1 / 32
+_MIN_BLOCKS = 8
+
+Sizes = NDArray[np.float32]
+
+
+class Suspect(NamedTuple):
+    block: int
+    """Counted within its tile."""
+    number: Number
+    lift: float
+    """The base-2 logarithm of how much larger it is than expected."""
+
+
+def lift_limit(tile: Tile, number: Number) -> float:
+    """How far a sound block's body can rise. Chance moves the mean of n weights by about 1 / sqrt(n)."""
+    # A Q1_0 scale is the mean weight, so there a real outlier does lift the body.
+    if role_of(tile.tensor.name) not in _UNORDERED_ROLES or tile.tensor.type.name == "Q1_0":
+        return _GROSS_LIFT
+    return 1 + 11 / float(np.sqrt(len(number.weights)))
+
+
+def implausible_scales(
+    tile: Tile, blocks: NDArray[np.uint8], number: Number, patterns: NDArray[Any]
+) -> Iterator[Suspect]:
+    """The blocks of a tile whose scale `number`, with these magnitude patterns, doesn't fit."""
+    if tile.n_blocks < _MIN_BLOCKS:
+        return
+    scales = log_sizes(form_of(number)).take(patterns).reshape(-1, tile.n_columns)
+    residuals = _residuals(scales).ravel()
+    limit = lift_limit(tile, number)
+    raised = np.flatnonzero(residuals > 0.75 * limit)
+    if len(raised):
+        yield from _confirmed(tile, blocks, number, raised, limit)
+    if limit < _GROSS_LIFT and number.field in ("d", "e") and residuals.min() < -_GROSS_DROP:
+        for index, drop in _dropped(scales, (residuals < -_GROSS_DROP) & (patterns > 0)):
+            yield Suspect(index, number, drop)
+
+
+def _residuals(scales: Sizes) -> Sizes:
+    """How far each scale is from what the rest of its row and column predict."""
+    residuals = scales
+    if (n_rows := len(scales)) > 1:
+        residuals = residuals - np.full(n_rows, 1 / n_rows, np.float32) @ residuals
+    if (n_columns := scales.shape[1]) > 1:
+        residuals = residuals - np.einsum("rc->r", residuals)[:, None] / np.float32(n_columns)
+    # A scale pulls the means that it is part of towards itself.
+    residuals *= n_rows / max(n_rows - 1, 1) * n_columns / max(n_columns - 1, 1)
+    return residuals
+
+
+def _dropped(scales: Sizes, low: NDArray[np.bool_]) -> Iterator[tuple[int, float]]:
+    """Of the low scales, those that are far below all the others of their row and most of their column."""
+    if min(scales.shape) < 3:
+        return
+    rows, columns = np.divmod(np.flatnonzero(low), scales.shape[1])
+    floors = np.minimum(np.partition(scales, 1, axis=1)[rows, 1], np.quantile(scales, 0.1, axis=0)[columns])
+    for row, column, floor in zip(rows, columns, floors, strict=True):
+        if scales[row, column] < floor - _GROSS_DROP:
+            yield int(row * scales.shape[1] + column), float(scales[row, column] - np.median(scales[row]))
+
+
+def _shape(tile: Tile, blocks: NDArray[np.uint8], number: Number) -> tuple[Sizes, Sizes]:
+    """The body and the peak of the weights that a scale reaches, in each block. Not yet logarithms."""
+    weights = decode(tile.tensor.type, blocks)[:, number.weights[0] : number.weights[-1] + 1]
+    sizes = np.fmin(np.abs(weights), np.float32(1e30))
+    sizes.sort(axis=1)
+    return sizes[:, : 3 * sizes.shape[1] // 4].mean(axis=1), sizes[:, -1]
+
+
+def _log(sizes: Sizes) -> Sizes:
+    logs: Sizes = np.log2(np.maximum(sizes, np.float32(2.0**_SMALLEST_BODY)))
+    return logs
+
+
+def _confirmed(
+    tile: Tile, blocks: NDArray[np.uint8], number: Number, raised: NDArray[np.intp], limit: float
+) -> Iterator[Suspect]:
+    # The two nearest blocks of the row clear nearly every sound suspect, at little cost.
+    column = raised % tile.n_columns
+    step = np.where(column == 0, 1, -1), np.where(column == tile.n_columns - 1, -1, 1)
+    near = np.concatenate([raised, *(raised + side for side in step)])
+    bodies, peaks = _shape(tile, blocks.take(near, axis=0, mode="wrap"), number)
+    n = len(raised)
+    body, peak, beside = _log(bodies[:n]), _log(peaks[:n]), _log(bodies[n:]).reshape(2, n)
+    sure_body = _log(bodies[:n] - _ROUNDING_SHARE * peaks[:n])
+
+    def excess(expected: Sizes) -> Sizes:
+        margins = sure_body - limit, body - _GROSS_LIFT, peak - _ABSURD_PEAK
+        over: Sizes = np.maximum.reduce(margins) - expected
+        return over
+
+    kept = excess(beside.min(axis=0)) > -0.25 * limit
+    if not kept.any():
+        return
+    raised, body, peak, sure_body, beside = (
+        raised[kept],
+        body[kept],
+        peak[kept],
+        sure_body[kept],
+        beside[:, kept],
+    )
+    expected = _expected_bodies(tile, blocks, number, raised)
+    # Structure that spans several blocks, as an attention head does, lifts a neighbour too.
+    alone = body - beside.max(axis=0) > 0.5 * limit
+    found = (excess(expected) > 0) & (alone | (peak - expected > _ABSURD_PEAK))
+    lifts = np.where(body > _SMALLEST_BODY, body, peak - 4) - expected
+    for index, lift in zip(raised[found], lifts[found], strict=True):
+        yield Suspect(int(index), number, float(lift))
+
+
+def _expected_bodies(tile: Tile, blocks: NDArray[np.uint8], number: Number, at: NDArray[np.intp]) -> Sizes:
+    """The largest body that a block's row, its column or the two together would explain."""
+    grid = blocks.reshape(-1, tile.n_columns, blocks.shape[1])
+    rows, columns = np.divmod(at, tile.n_columns)
+
+    def bodies(chosen: NDArray[np.uint8]) -> Sizes:
+        return _log(_shape(tile, chosen, number)[0]).reshape(-1, tile.n_columns)
+
+    sample = bodies(grid[:: max(len(grid) // 24, 1)])
+    whole = np.median(sample)
+    by_column = np.median(sample, axis=0)[columns] if len(sample) > 2 else whole
+    distinct, which = np.unique(rows, return_inverse=True)
+    # The block itself is among the largest of its row, so the lower median is that of the others.
+    own_rows = np.quantile(bodies(grid[distinct]), 0.5, axis=1, method="lower")
+    by_row = own_rows[which] if tile.n_columns > 1 else np.full(len(at), whole)
+    expected: Sizes = np.maximum(np.maximum(by_row, by_column), by_row + by_column - whole)
+    return expected

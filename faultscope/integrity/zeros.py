@@ -1,0 +1,113 @@
+"""Runs of zero bytes, and whether a lost write or the model itself put them there.
+
+A model's own zeros follow its shape: unused embedding rows, pruned neurons, padded columns, biases. Lost
+data follows the disk's pages or a download's progress, and so starts or stops in the middle of a row.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from faultscope.bitmap.roles import LOOKUP_TABLES
+from faultscope.container import Model, Tensor
+from faultscope.integrity.findings import Finding
+
+MIN_RUN_BYTES = 1024
+_PAGE_BYTES = 4096
+# Any run of the least length holds a whole one of these, even where it straddles two tiles.
+_PROBE_BYTES = MIN_RUN_BYTES // 4
+# Sound data beside a run can start or end with a few zero bytes of its own.
+_SLACK_BYTES = 4
+_BORDER_BYTES = 64
+
+
+class Run(NamedTuple):
+    start: int
+    end: int
+
+
+def zero_runs(model: Model, data: NDArray[np.uint8], start: int, *, after: int = 0) -> Iterator[Run]:
+    """The whole of each long run that shows in `data`, the bytes at `start`, and lies beyond `after`."""
+    probes = data[: len(data) - len(data) % _PROBE_BYTES].view(np.uint64).reshape(-1, _PROBE_BYTES // 8)
+    maybe = np.flatnonzero(probes[:, 0] == 0)
+    for index in maybe[~probes[maybe].any(axis=1)].tolist():
+        at = start + index * _PROBE_BYTES
+        if at >= after:
+            run = Run(at - _zeros_from(model, at, -1), after := at + _zeros_from(model, at, 1))
+            if run.end - run.start >= MIN_RUN_BYTES:
+                yield run
+
+
+def _zeros_from(model: Model, at: int, direction: int) -> int:
+    count, step = 0, _PAGE_BYTES
+    while True:
+        if direction > 0:
+            data = model.read(at + count, step)
+        else:
+            data = model.read(max(at - count - step, 0), min(step, at - count))[::-1]
+        if len(data) < step or data != bytes(step):
+            return count + len(data) - len(data.lstrip(b"\0"))
+        count, step = count + step, min(4 * step, 1 << 22)
+
+
+def zero_findings(model: Model, run: Run, tensors: list[Tensor]) -> Iterator[Finding]:
+    """A finding for each of the tensors that a run touches, if it is out of place in any of them."""
+    parts = [(t, Run(max(run.start, t.byte_offset), min(run.end, t.end))) for t in tensors]
+    if not any(_out_of_place(model, tensor, run, part) for tensor, part in parts):
+        return
+    for tensor, (start, end) in parts:
+        block = (start - tensor.byte_offset) // tensor.type.layout.n_bytes if tensor.type.known else None
+        extent = "all its" if end - start == tensor.n_bytes else f"from block {block or 0:,} on,"
+        cause = "an unfinished download" if run.end == model.n_bytes else "a lost write"
+        yield Finding(
+            kind="zeroed",
+            message=f"{tensor.name} at byte {start:,}: {extent} {end - start:,} bytes are zero, as {cause} "
+            "leaves them. Download the file again, or mend it from a seal.",
+            tensor=tensor.name,
+            block=block,
+            byte_offset=start,
+            n_bytes=end - start,
+        )
+
+
+def _out_of_place(model: Model, tensor: Tensor, run: Run, part: Run) -> bool:
+    if not tensor.type.known or not tensor.type.layout.floats or "lora" in tensor.name:
+        return False
+    is_matrix = tensor.n_rows > 1 and tensor.name.endswith("weight")
+    is_norm = tensor.name.endswith("norm.weight") and model.hyperparameter("block_count") is not None
+    if part.end - part.start == tensor.n_bytes and (is_matrix or is_norm):
+        return True
+    has_unused_rows = tensor.name in LOOKUP_TABLES or tensor is model.head
+    if _fills_pages(model, run) and not has_unused_rows and part.end - part.start < tensor.n_bytes:
+        return True
+    return (is_matrix or is_norm) and _tears_a_row(model, tensor, part)
+
+
+def _fills_pages(model: Model, run: Run) -> bool:
+    origin = next(shard.start for shard in model.shards if run.start < shard.end)
+    overhang = max((origin - run.start) % _PAGE_BYTES, (run.end - origin) % _PAGE_BYTES)
+    return overhang <= _SLACK_BYTES
+
+
+def _tears_a_row(model: Model, tensor: Tensor, part: Run) -> bool:
+    layout = tensor.type.layout
+    row_bytes = max(tensor.shape[0] // layout.n_weights, 1) * layout.n_bytes
+    n_bytes = part.end - part.start
+    if n_bytes < row_bytes and tensor.n_rows > 1:
+        beside = part.start + (row_bytes if part.end + row_bytes <= tensor.end else -row_bytes)
+        if model.read(beside, n_bytes).count(0) >= n_bytes - 2 * _SLACK_BYTES:
+            return False
+    # The quantizers of 256-weight blocks write plain zeros for any one block that is nearly zero.
+    unit = layout.n_bytes if layout.n_weights == 256 else row_bytes
+    slack = max(_SLACK_BYTES, layout.n_bytes // 8)
+    edges = (
+        ((tensor.byte_offset - part.start) % unit, part.start - _BORDER_BYTES),
+        ((part.end - tensor.byte_offset) % unit, part.end),
+    )
+    # Where the data beside a run is mostly zero as well, the tensor is just sparse.
+    return any(
+        overhang > slack and model.read(max(border, 0), _BORDER_BYTES).count(0) < 0.6 * _BORDER_BYTES
+        for overhang, border in edges
+    )
