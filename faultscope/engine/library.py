@@ -113,6 +113,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_buffer_name": (c_char_p, pointer),
     "backend_buffer_clear": (None, pointer, ctypes.c_uint8),
     "backend_buffer_free": (None, pointer),
+    "backend_tensor_copy": (None, pointer, pointer),
     "backend_tensor_get": (None, pointer, pointer, c_size_t, c_size_t),
     "backend_tensor_set": (None, pointer, pointer, c_size_t, c_size_t),
 }

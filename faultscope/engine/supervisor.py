@@ -1,4 +1,4 @@
-"""The engine as its callers see it: faults go in, measurements come out, and llama.cpp's deaths are values."""
+"""The engine as callers see it: faults go in, measurements come out, and llama.cpp's deaths are values."""
 
 import contextlib
 import hashlib

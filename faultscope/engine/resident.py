@@ -1,0 +1,186 @@
+"""A model that stays loaded, and the cheapest exact way to run each fault on it."""
+
+import hashlib
+import time
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from faultscope.container import Model
+from faultscope.engine.backend import Backend
+from faultscope.engine.device_scoring import DeviceScorer
+from faultscope.engine.graph import Node, TracedContext, as_array, read_array
+from faultscope.engine.head import MAX_ROWS, HeadShortcut, find_head, is_columnwise
+from faultscope.engine.library import GgmlTensor, llama, versions
+from faultscope.engine.machine import describe_device, usable_cores
+from faultscope.engine.records import Baseline, Method, Probe, Settings
+from faultscope.engine.replay import Recording, Replay
+from faultscope.engine.runtime import LoadedModel
+from faultscope.engine.scoring import Reference, TokenScores, pooled
+from faultscope.engine.weights import Hits, Weight, Weights
+from faultscope.engine.windows import token_windows
+from faultscope.errors import EngineError
+from faultscope.faults import Fault
+
+_BY_COST: tuple[Method, ...] = ("unread", "head", "replay", "full_pass")
+
+
+@dataclass(frozen=True)
+class Window:
+    tokens: list[int]
+    reference: Reference
+    inputs: dict[int, NDArray[np.uint8]]
+    recording: Recording | None
+
+
+class Resident:
+    def __init__(self, model: Model, probe: Probe, settings: Settings) -> None:
+        self.model, self.probe = model, probe
+        self.loaded = LoadedModel(model.paths, settings)
+        texts = token_windows(self.loaded, probe.text, probe.tokens, probe.windows, at_least=probe.windows)
+        self.context = TracedContext(self.loaded, probe.tokens)
+        self.windows: list[Window] = []
+        self._pass_s = 0.0
+        for tokens in texts:
+            started = time.perf_counter()
+            trace, logits = self.context.trace(tokens)
+            self._pass_s += time.perf_counter() - started
+            if not np.isfinite(logits).all():
+                raise EngineError(
+                    "its logits are not finite even without a fault. Run `faultscope check` on it."
+                )
+            if not self.windows:
+                self.nodes = trace.nodes
+                self.head_index = find_head(self.nodes, model.head)
+                self.backend = Backend(self.nodes[-1].device, settings.threads or usable_cores())
+                self._replay = Replay(self.nodes, self.backend, self.context.clear, self.head_index)
+            recording = self._replay.record(trace, logits)
+            self.windows.append(Window(tokens, Reference(logits, tokens[1:]), trace.inputs, recording))
+        self.weights = Weights(model, self.nodes)
+        self._replays = all(window.recording for window in self.windows)
+        self._head = self._proven_head()
+        self._scorer = None
+        if self._replays and not self.backend.on_host:
+            self._scorer = self.device_scorer()
+
+    def device_scorer(self) -> DeviceScorer:
+        return DeviceScorer(
+            self.nodes[-1].address, [window.reference for window in self.windows], self.backend
+        )
+
+    def trial(self, hits: Hits) -> tuple[list[TokenScores | None], Method]:
+        """Each window's scores, and the costliest method that any of them needed."""
+        done: list[tuple[Method, TokenScores | None]] = []
+        pending = {}
+        for index, window in enumerate(self.windows):
+            first = min((self._first_reader(window, *hit) for hit in hits), default=len(self.nodes))
+            if first == self.head_index and self._takes_shortcut(hits):
+                done.append(("head", self._by_shortcut(window, hits)))
+            else:
+                done.append(("unread", window.reference.clean))
+                if first < len(self.nodes):
+                    pending[index] = first
+        with self.weights.patched(hits if pending else ()):
+            for index, first in pending.items():
+                done[index] = self._recompute(index, first)
+        return [scores for _, scores in done], max((method for method, _ in done), key=_BY_COST.index)
+
+    def _first_reader(self, window: Window, weight: Weight, fault: Fault) -> int:
+        """The first node whose result a fault can change. A lookup sees only the rows that it fetches."""
+        for index in weight.readers:
+            node = self.nodes[index]
+            if not (self._replays and node.op == "GET_ROWS" and node.sources[0] in weight.copies):
+                return index
+            ids = node.sources[1].address
+            if (
+                ids not in window.inputs
+                or np.isin(weight.rows(fault), as_array(ids, window.inputs[ids])).any()
+            ):
+                return index
+        return len(self.nodes)
+
+    def _recompute(self, index: int, first_node: int) -> tuple[Method, TokenScores | None]:
+        window = self.windows[index]
+        cut = self._replay.cut_before(first_node) if self._replays else None
+        if cut is None or window.recording is None:
+            logits = self.context.decode(window.tokens)
+            return "full_pass", self._scorer.score(index) if self._scorer else window.reference.score(logits)
+        self._replay.run(window.recording, cut)
+        if self._scorer:
+            return "replay", self._scorer.score(index)
+        memory = np.ctypeslib.as_ctypes_type(np.float32) * window.reference.logits.size
+        in_place = np.ctypeslib.as_array(
+            memory.from_address(GgmlTensor.from_address(self.nodes[-1].address).data)
+        )
+        return "replay", window.reference.score(in_place.reshape(window.reference.logits.shape))
+
+    def _head_input(self, window: Window) -> NDArray[np.uint8] | None:
+        if self.head_index not in self._replay.cuts or window.recording is None:
+            return None
+        live = window.recording[self._replay.cuts.index(self.head_index)]
+        return live.get(self.nodes[self.head_index].sources[1].address)
+
+    def _proven_head(self) -> HeadShortcut | None:
+        if not self._replays or self.head_index is None or self.model.head is None:
+            return None
+        activations, tail = self._head_input(self.windows[0]), self.nodes[self.head_index :]
+        if activations is None or not is_columnwise(tail):
+            return None
+        head = HeadShortcut(self.model, self.model.head, tail, self.backend)
+        return head if head.agrees(activations, self.windows[0].reference.logits) else None
+
+    def _takes_shortcut(self, hits: Hits) -> bool:
+        in_head = (weight.rows(fault) for weight, fault in hits if weight.tensor is self.model.head)
+        return self._head is not None and len(next(in_head)) <= MAX_ROWS
+
+    def _by_shortcut(self, window: Window, hits: Hits) -> TokenScores | None:
+        weight, fault = next(hit for hit in hits if hit[0].tensor is self.model.head)
+        activations, rows = self._head_input(window), weight.rows(fault)
+        assert self._head is not None and activations is not None
+        return window.reference.score_columns(rows, self._head.change(activations, rows, fault))
+
+    def baseline(self) -> Baseline:
+        digest = hashlib.sha256()
+        for window in self.windows:
+            digest.update(window.reference.logits.data)
+        nll = pooled([window.reference.clean for window in self.windows], "unread").nll
+        assert nll is not None
+        backend, device = describe_device(self.backend.device)
+        experts, experts_used = self._count_experts()
+        notes = []
+        if not self._replays:
+            notes.append("Replay does not reproduce this model's logits, so every trial takes a full pass.")
+        if self.probe.tokens > (self.model.hyperparameter("context_length") or self.probe.tokens):
+            notes.append("The probe is longer than the context that the model was trained on.")
+        return Baseline(
+            nll=nll,
+            tokens_scored=len(self.windows) * (self.probe.tokens - 1),
+            logits_sha256=digest.hexdigest(),
+            backend=backend,
+            device=device,
+            cpu_features=llama().llama_print_system_info().decode().strip(" |"),
+            versions=versions(),
+            replay=self._replays,
+            head_shortcut=self._head is not None,
+            pass_s=self._pass_s,
+            vocabulary_size=self.loaded.vocabulary_size,
+            tokens_used=len({token for window in self.windows for token in window.tokens}),
+            experts=experts,
+            experts_used=experts_used,
+            notes=notes,
+        )
+
+    def _count_experts(self) -> tuple[int, int]:
+        """A layer's products share one choice of experts, so one product a layer is watched."""
+        routed = {node.sources[2]: node for node in self.nodes if node.computed and node.op == "MUL_MAT_ID"}
+        used: set[tuple[int, int]] = set()
+
+        def see(node: Node) -> None:
+            used.update(
+                (node.address, expert) for expert in read_array(node.sources[2].address).ravel().tolist()
+            )
+
+        for window in self.windows if routed else ():
+            self.context.observe(window.tokens, list(routed.values()), see)
+        return sum(node.sources[0].shape[2] for node in routed.values()), len(used)

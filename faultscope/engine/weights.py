@@ -1,0 +1,82 @@
+"""The file's tensors as they lie in llama.cpp's memory: who reads them, and writing faults into them."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from faultscope.container import Model, Tensor
+from faultscope.engine.graph import Node, write_bytes
+from faultscope.engine.library import ggml
+from faultscope.faults import Fault
+
+
+@dataclass(frozen=True)
+class Weight:
+    tensor: Tensor
+    copies: tuple[Node, ...]
+    """A tied embedding is there twice when the head lives in another kind of buffer."""
+    readers: tuple[int, ...]
+    """Indices of the nodes that read it, ascending."""
+
+    def rows(self, fault: Fault) -> NDArray[np.int64]:
+        row_bits = 8 * self.tensor.n_bytes // self.tensor.n_rows
+        return np.unique((fault.bits - 8 * self.tensor.byte_offset) // row_bits)
+
+
+Hits = Sequence[tuple[Weight, Fault]]
+
+
+class Weights:
+    def __init__(self, model: Model, nodes: Sequence[Node]) -> None:
+        self._model = model
+        reads: dict[str, list[tuple[int, Node]]] = defaultdict(list)
+        for index, node in enumerate(nodes):
+            for source in node.sources if node.computed else ():
+                if source.base.is_weight:
+                    reads[source.base.name].append((index, source.base))
+        self.all: list[Weight] = []
+        for tensor in sorted(model.tensors, key=lambda tensor: tensor.byte_offset):
+            copies = tuple(dict.fromkeys(copy for _, copy in reads[tensor.name]))
+            if copies and all(ggml().nbytes(copy.address) == tensor.n_bytes for copy in copies):
+                self.all.append(Weight(tensor, copies, tuple(index for index, _ in reads[tensor.name])))
+        self._spans = 8 * np.array(
+            [(w.tensor.byte_offset, w.tensor.end) for w in self.all], np.int64
+        ).reshape(-1, 2)
+
+    def hit_by(self, fault: Fault) -> Hits | None:
+        """Each weight's share of a fault. None if any bit lies elsewhere, where only a real load can tell."""
+        bounds = np.searchsorted(fault.bits, self._spans)
+        counts = bounds[:, 1] - bounds[:, 0]
+        if counts.sum() < len(fault):
+            return None
+        return [(self.all[i], Fault(fault.bits[bounds[i, 0] : bounds[i, 1]])) for i in np.flatnonzero(counts)]
+
+    @contextlib.contextmanager
+    def patched(self, hits: Hits) -> Iterator[None]:
+        try:
+            for weight, fault in hits:
+                self._write(weight, fault, faulty=True)
+            yield
+        finally:
+            for weight, fault in hits:
+                self._write(weight, fault, faulty=False)
+
+    def _write(self, weight: Weight, fault: Fault, *, faulty: bool) -> None:
+        tensor = weight.tensor
+        for copy in weight.copies:
+            start, end = tensor.byte_offset, tensor.end
+            if _keeps_file_layout(copy.buffer):
+                start, end = int(fault.bits[0]) // 8, int(fault.bits[-1]) // 8 + 1
+            clean = self._model.read(start, end - start)
+            data = fault.applied(clean, start) if faulty else np.frombuffer(clean, np.uint8)
+            write_bytes(copy.address, data, start - tensor.byte_offset)
+
+
+def _keeps_file_layout(buffer: int) -> bool:
+    """Other buffers may rearrange a tensor, and then take only a write of the whole of it."""
+    name: bytes = ggml().backend_buffer_name(buffer)
+    return bool(ggml().backend_buffer_is_host(buffer)) or name.removeprefix(b"CUDA").isdigit()

@@ -1,0 +1,32 @@
+"""From a text to windows of tokens."""
+
+from faultscope.engine.runtime import LoadedModel
+from faultscope.errors import InputError
+
+# Tokens this far from where a text is cut off don't depend on the cut.
+_MARGIN_TOKENS = 64
+
+
+def leading_tokens(model: LoadedModel, text: str, n_tokens: int | None) -> list[int]:
+    """The first tokens of a text, or all of them. A long text is tokenized only as far as needed."""
+    n_characters = len(text) if n_tokens is None else 8 * (n_tokens + _MARGIN_TOKENS)
+    while True:
+        tokens = model.tokenize(text[:n_characters])
+        if n_characters >= len(text) or len(tokens) >= (n_tokens or 0) + _MARGIN_TOKENS:
+            return tokens[:n_tokens]
+        n_characters *= 2
+
+
+def token_windows(
+    model: LoadedModel, text: str, length: int, count: int | None, *, at_least: int
+) -> list[list[int]]:
+    """Up to `count` consecutive windows. As in llama-perplexity, BOS replaces each one's first token."""
+    tokens = leading_tokens(model, text, None if count is None else length * count)
+    if len(tokens) < length * at_least:
+        wanted = f"{length:,}" if at_least == 1 else f"{at_least:,} windows of {length:,}"
+        raise InputError(
+            f"The text is too short: it has {len(tokens):,} tokens, and {wanted} are needed. "
+            "Give a longer --text, or ask for fewer tokens."
+        )
+    windows = [tokens[start : start + length] for start in range(0, len(tokens) - length + 1, length)]
+    return windows if model.bos is None else [[model.bos, *window[1:]] for window in windows]
