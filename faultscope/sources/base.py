@@ -3,6 +3,24 @@
 from pathlib import Path
 from typing import Protocol
 
+from faultscope.errors import SourceError
+
+
+class NotFoundError(SourceError):
+    """A server says that it has no such file."""
+
+
+class UnreachableError(SourceError):
+    """A server gave no usable answer, and might on another try."""
+
+
+def root_cause(error: BaseException) -> str:
+    """The first failure under an HTTP library's wrappers, which repeat the URL with any secret in it."""
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return text.strip().partition("\n")[0].rstrip(".")[:300]
+
 
 class Source(Protocol):
     @property

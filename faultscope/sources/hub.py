@@ -1,10 +1,103 @@
-"""Files on Hugging Face, downloaded into its own cache."""
+"""Files on Hugging Face, downloaded by its own client into its own cache."""
 
-from collections.abc import Sequence
-from pathlib import Path
+import contextlib
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+
+from faultscope.errors import SourceError
+from faultscope.sources.base import NotFoundError, UnreachableError, root_cause
+from faultscope.sources.local import LocalFile
+
+SIGN_IN = "If it is private or gated, ask for access and set HF_TOKEN."
+
+_NAME = re.compile(r"hf:(//)?(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>[\w.-]+))?/(?P<file>.+)", re.ASCII)
+
+
+@dataclass(frozen=True)
+class HubName:
+    repo: str
+    revision: str | None
+    file: str
+
+    @staticmethod
+    def parse(text: str) -> "HubName":
+        match = _NAME.fullmatch(text)
+        if not match or {"", ".", ".."} & {match["revision"], *f"{match['repo']}/{match['file']}".split("/")}:
+            raise SourceError(
+                f"{text} names no file. Write hf:owner/repo/file.gguf or hf:owner/repo@revision/file.gguf."
+            )
+        return HubName(match["repo"], match["revision"], match["file"])
+
+    def __str__(self) -> str:
+        return f"hf:{self.repo}{f'@{self.revision}' if self.revision else ''}/{self.file}"
+
+    def url(self) -> str:
+        from huggingface_hub import hf_hub_url
+
+        with _explained(str(self)):
+            return hf_hub_url(self.repo, self.file, revision=self.revision)
+
+
+@dataclass(frozen=True)
+class HubFile(LocalFile):
+    """A downloaded file, whose sibling shards are downloaded when they are asked for."""
+
+    hub_name: HubName
+    cached_only: bool
+
+    def sibling(self, file_name: str) -> "HubFile | None":
+        beside = replace(self.hub_name, file=str(PurePosixPath(self.hub_name.file).with_name(file_name)))
+        with contextlib.suppress(NotFoundError):
+            return download_file(beside, cached_only=self.cached_only)
+        return None
+
+
+def download_file(name: HubName, *, cached_only: bool = False) -> HubFile:
+    from huggingface_hub import hf_hub_download
+
+    with _explained(str(name)):
+        path = hf_hub_download(name.repo, name.file, revision=name.revision, local_files_only=cached_only)
+    local = LocalFile.open(path)
+    return HubFile(str(name), local.path, local.n_bytes, name, cached_only)
 
 
 def download_snapshot(repo: str, revision: str, patterns: Sequence[str]) -> Path:
+    """The folder that holds a commit's files of those patterns."""
     from huggingface_hub import snapshot_download
 
-    return Path(snapshot_download(repo, revision=revision, allow_patterns=list(patterns)))
+    with _explained(f"hf:{repo}@{revision}"):
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=list(patterns)))
+
+
+@contextlib.contextmanager
+def _explained(name: str) -> Iterator[None]:
+    """Our errors for the client's, and its progress bars only on a terminal."""
+    from huggingface_hub import errors
+    from huggingface_hub.utils.tqdm import (
+        are_progress_bars_disabled,
+        disable_progress_bars,
+        enable_progress_bars,
+    )
+
+    hidden = not sys.stderr.isatty() and not are_progress_bars_disabled()
+    if hidden:
+        disable_progress_bars()
+    try:
+        yield
+    except errors.RepositoryNotFoundError as error:
+        status = error.response.status_code
+        raise SourceError(f"Can't open the repository of {name} (HTTP {status}). {SIGN_IN}") from error
+    except (errors.RevisionNotFoundError, errors.RemoteEntryNotFoundError) as error:
+        raise NotFoundError(f"{name} was not found (HTTP 404). Check its name and revision.") from error
+    except errors.LocalEntryNotFoundError as error:
+        message = f"{name} is not cached and can't be fetched: {root_cause(error)}."
+        raise UnreachableError(message) from error
+    # The client lets through the errors of its HTTP library, which changes between its releases.
+    except Exception as error:
+        raise SourceError(f"Can't fetch {name}: {root_cause(error)}.") from error
+    finally:
+        if hidden:
+            enable_progress_bars()

@@ -1,10 +1,45 @@
 """From what a user types to a source."""
 
+import contextlib
+import os
+
+from faultscope.errors import SourceError
 from faultscope.files import StrPath
-from faultscope.sources.base import Source
+from faultscope.progress import log
+from faultscope.sources.base import Source, UnreachableError
+from faultscope.sources.hub import HubName, download_file
 from faultscope.sources.local import LocalFile
 
 
 def open_source(name: StrPath, *, header_only: bool = False) -> Source:
     """Open a model by name. With `header_only`, a remote file is read in ranges instead of downloaded."""
-    return LocalFile.open(name)
+    text = os.fspath(name)
+    if text.startswith("hf:"):
+        return _hub_header(HubName.parse(text)) if header_only else download_file(HubName.parse(text))
+    if not text.lower().startswith(("http://", "https://")):
+        return LocalFile.open(name)
+    from faultscope.sources.remote import open_url, public_name
+
+    if not header_only:
+        raise SourceError(
+            f"{public_name(text)} is a URL, of which only the header is read, and this job needs the whole "
+            "file. Download it first, or name it as hf:owner/repo/file.gguf."
+        )
+    return open_url(text, public_name(text))
+
+
+def _hub_header(name: HubName) -> Source:
+    from huggingface_hub import is_offline_mode
+
+    from faultscope.sources.remote import open_url
+
+    if is_offline_mode():
+        return download_file(name, cached_only=True)
+    try:
+        return open_url(name.url(), str(name))
+    except UnreachableError:
+        with contextlib.suppress(SourceError):
+            cached = download_file(name, cached_only=True)
+            log.warning("Hugging Face can't be reached, so this is the cached copy of %s", name)
+            return cached
+        raise

@@ -48,7 +48,7 @@ class Builder:
     def build(self, recipe: Recipe) -> Built:
         file_name = recipe.file_name(self.shelf.name)
         if recipe.tensor_types or recipe.imatrix_text_sha256:
-            file_name = file_name.replace(".gguf", f"-{fingerprint(recipe)}.gguf")
+            file_name = f"{file_name.removesuffix('.gguf')}-{fingerprint(recipe)}.gguf"
         direct = recipe.quant in UNQUANTIZED and "requantized" not in recipe.variants
         make = self._convert if direct else self._quantize
         try:
@@ -85,7 +85,7 @@ class Builder:
         for name, kind in chosen.items():
             if (tensor := made.by_name[name]).type.name != kind:
                 raise InputError(
-                    f"llama.cpp stores {name}, whose rows are {tensor.shape[0]:,} long, as {tensor.type.name} "
+                    f"llama.cpp stores {name}, with rows of {tensor.shape[0]:,}, as {tensor.type.name} "
                     f"and not as {kind}. Choose a type whose blocks divide its rows, or a narrower pattern."
                 )
         return [source, imatrix] if imatrix else [source]

@@ -59,11 +59,6 @@ class Shelf:
         key = fingerprint((identity(entry), metadata.version("llama-cpp-python")))
         self.folder = cache_dir() / "zoo" / _LAYOUT / f"{name}-{key}"
 
-    def contents(self) -> list[Built]:
-        """What the records list. The files are not read."""
-        records = ((path, _read_record(path)) for path in sorted(self.folder.glob("*.gguf")))
-        return [Built(path, record) for path, record in records if record]
-
     def get(self, file_name: str, recipe: Recipe, make: Callable[[Path], list[Built]]) -> Built:
         """The file, made again unless it still has its recorded digest.
 
@@ -101,15 +96,12 @@ class Shelf:
         )
 
 
-def _read_record(path: Path) -> BuildRecord | None:
-    with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
-        return msgspec.json.decode(path.with_suffix(".json").read_bytes(), type=BuildRecord)
-    return None
-
-
 def _intact(path: Path) -> Built | None:
-    record = _read_record(path)
-    return Built(path, record) if record and path.is_file() and file_sha256(path) == record.sha256 else None
+    with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
+        record = msgspec.json.decode(path.with_suffix(".json").read_bytes(), type=BuildRecord)
+        if file_sha256(path) == record.sha256:
+            return Built(path, record)
+    return None
 
 
 @contextlib.contextmanager

@@ -22,6 +22,7 @@ def convert(folder: Path, output: Path, *, name: str, label: Label, untie: bool)
     """Write F32, F16 or BF16. `untie` gives a tied model a head of its own, equal to its embedding."""
     model = read_architecture(folder)
     tensors = _named(model, folder, untie)
+    matrix_type = gguf.GGMLQuantizationType[label.base_type]
     derived = model.derived_tensors()
     with contextlib.closing(gguf.GGUFWriter(output, gguf.MODEL_ARCH_NAMES[model.arch])) as writer:
         writer.add_type("model")
@@ -35,7 +36,7 @@ def convert(folder: Path, output: Path, *, name: str, label: Label, untie: bool)
         shapes |= {key: model.shape_of(key, stored.shape) for key, stored in tensors.items()}
         # llama.cpp adds and scales by these element-wise, which it does only in F32.
         types = {
-            key: _Type.F32 if len(shape) < 2 or key == "position_embd.weight" else _Type[label.base_type]
+            key: _Type.F32 if len(shape) < 2 or key == "position_embd.weight" else matrix_type
             for key, shape in shapes.items()
         }
         for key, shape in shapes.items():

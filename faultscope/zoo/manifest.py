@@ -32,7 +32,7 @@ class _Manifest(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def read_manifests(manifest: StrPath | None = None) -> dict[str, Entry]:
-    """The built-in entries, then the environment's, then `manifest`'s. A later entry replaces its namesake."""
+    """The built-in entries, then the environment's, then `manifest`'s. The last of one name holds."""
     built_in = resources.files("faultscope.zoo") / "manifest.toml"
     entries = msgspec.toml.decode(built_in.read_bytes(), type=_Manifest).models
     for path in (*os.environ.get(MANIFEST_VARIABLE, "").split(os.pathsep), manifest):

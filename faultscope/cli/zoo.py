@@ -1,0 +1,74 @@
+from typing import Any
+
+import click
+
+from faultscope.api import zoo as api
+from faultscope.cli.options import FILE, emit, examples, force_option, given, json_option
+from faultscope.report.zoo import build_lines, listing_lines
+from faultscope.zoo import VARIANTS
+from faultscope.zoo.manifest import MANIFEST_VARIABLE
+
+_manifest_option = click.option(
+    "--manifest", type=FILE, metavar="FILE", help=f"More models, besides those of ${MANIFEST_VARIABLE}."
+)
+
+
+def _pairs(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for value in values:
+        pattern, _, type_name = value.rpartition("=")
+        if not pattern:
+            raise click.BadParameter(f"{value!r} is not GLOB=TYPE, such as '*.ffn_up.weight=Q8_0'.")
+        pairs.setdefault(pattern, type_name)
+    return pairs
+
+
+@click.group(epilog=examples("zoo list", "zoo build smollm2-135m --quant Q4_0,Q4_K_M --out models"))
+def zoo() -> None:
+    """Build real models of known history."""
+
+
+@zoo.command("list", epilog=examples("zoo list", "zoo list --manifest mine.toml --json"))
+@_manifest_option
+@json_option
+def list_models(manifest: str | None, as_json: bool) -> None:
+    """Show the models, formats and variants, and what is cached."""
+    listing = api.zoo_list(manifest=manifest)
+    emit(listing, listing_lines(listing), as_json=as_json)
+
+
+@zoo.command(
+    epilog=examples(
+        "zoo build smollm2-135m --quant Q4_0,Q4_K_M --out models",
+        "zoo build gpt2 --quant Q4_K_M --variant plain,requantized,imatrix+pure --out models",
+        "zoo build gpt2 --quant Q4_0 --tensor-type 'blk.0.*=Q8_0'",
+    )
+)
+@click.argument("name")
+@click.option("--quant", multiple=True, metavar="LIST", help="Formats, with commas.  [default: Q4_0]")
+@click.option(
+    "--variant",
+    multiple=True,
+    metavar="LIST",
+    help=f"Of plain, {', '.join(VARIANTS)}. Commas give a file each; + joins them in one.",
+)
+@click.option("-o", "--out", type=FILE, metavar="DIR", help="Copy the files here from the cache.")
+@click.option(
+    "--tensor-type",
+    "tensor_types",
+    multiple=True,
+    metavar="GLOB=TYPE",
+    callback=_pairs,
+    help="Give some tensors another type. Repeatable; the first match holds.",
+)
+@click.option(
+    "--imatrix-text", type=FILE, metavar="FILE", help="Compute an importance matrix from this text."
+)
+@click.option("--threads", type=int, metavar="N", help="Threads for llama.cpp.  [default: all cores]")
+@_manifest_option
+@force_option
+@json_option
+def build(name: str, as_json: bool, **options: Any) -> None:
+    """Fetch, convert and quantize a model, or take it from the cache."""
+    built = api.zoo_build(name, **given(options))
+    emit(built, build_lines(built), as_json=as_json)

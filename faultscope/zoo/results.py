@@ -1,0 +1,43 @@
+"""What the zoo's commands return."""
+
+import contextlib
+
+import msgspec
+
+from faultscope.errors import SourceError
+from faultscope.zoo.cache import BuildRecord, Shelf
+from faultscope.zoo.manifest import Entry
+from faultscope.zoo.recipe import QUANTS, VARIANTS
+
+
+class ZooModel(msgspec.Struct, frozen=True):
+    name: str
+    checkpoint: Entry
+    files: list[str]
+    """Those in the cache."""
+
+
+class ZooListing(msgspec.Struct, frozen=True):
+    models: list[ZooModel]
+    files: list[str]
+    """Every model's cached files."""
+    quants: list[str]
+    variants: dict[str, str]
+
+
+class ZooBuild(msgspec.Struct, frozen=True):
+    files: list[str]
+    records: list[BuildRecord]
+    """How each of `files` was made."""
+
+
+def list_models(entries: dict[str, Entry]) -> ZooListing:
+    models = [ZooModel(name, entry, _cached(name, entry)) for name, entry in entries.items()]
+    return ZooListing(models, [file for m in models for file in m.files], list(QUANTS), dict(VARIANTS))
+
+
+def _cached(name: str, entry: Entry) -> list[str]:
+    # A checkpoint folder that is gone should not hide the other models.
+    with contextlib.suppress(SourceError):
+        return [str(path) for path in sorted(Shelf(name, entry).folder.glob(f"{name}-*.gguf"))]
+    return []
