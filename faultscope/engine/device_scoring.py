@@ -20,7 +20,7 @@ class DeviceScorer:
         op, space = ggml(), Workspace()
         at = space.context
         # A leaf over the same memory: naming the node itself would pull in the whole model's graph.
-        logits = space.matrix(F32, width, n_rows)
+        logits = self._logits = space.matrix(F32, width, n_rows)
         alias, real = GgmlTensor.from_address(logits), GgmlTensor.from_address(logits_address)
         alias.data, alias.buffer = real.data, real.buffer
         self._current = self._clean_side(space, width, n_rows)
@@ -79,8 +79,13 @@ class DeviceScorer:
         flat = bool((peak_share * reference.logits.shape[1] < 1 + 1e-6).all())
         log_total = peak - np.log(peak_share)
         return reference.scores(
-            log_total, _fetch(self._lowered), target[reference.scored], clean_top < peak, flat
+            log_total, _fetch(self._lowered), target[reference.scored], clean_top < peak, flat, self._row
         )
+
+    def _row(self, index: int) -> Floats:
+        row = np.empty(self._references[0].logits.shape[1], np.float32)
+        ggml().backend_tensor_get(self._logits, row.ctypes.data, index * row.nbytes, row.nbytes)
+        return row.astype(np.float64)
 
 
 def _fetch(address: int) -> Floats:

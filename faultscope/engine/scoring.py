@@ -1,6 +1,6 @@
 """Scoring logits against the clean ones, on the host."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,8 @@ from faultscope.engine.records import Measurement, Method
 
 # Logits are scored in pieces that stay in the processor's cache through all the passes over them.
 _PIECE_VALUES = 1 << 16
+# KL is a sum of two terms. Where they are this much larger than it, float32 has too few digits for them.
+_CANCELLATION = 32
 
 Floats = NDArray[np.float64]
 
@@ -42,19 +44,31 @@ class Reference:
         self.clean = TokenScores(nll, np.zeros(len(nll)), np.zeros(len(nll), bool), identical=True)
 
     def scores(
-        self, log_total: Floats, lowered: Floats, target: Floats, top_changed: NDArray[np.bool_], flat: bool
+        self,
+        log_total: Floats,
+        lowered: Floats,
+        target: Floats,
+        top_changed: NDArray[np.bool_],
+        flat: bool,
+        whole_row: Callable[[int], Floats],
     ) -> TokenScores:
         """From each row's log-sum-exp, its logits' expected fall, and its target's logit."""
-        kl = np.maximum(lowered + (log_total - self.log_total), 0.0)[self.scored]
+        rise = log_total - self.log_total
+        kl = lowered + rise
+        for row in np.flatnonzero(np.abs(rise) > _CANCELLATION * np.maximum(kl, 1.0)).tolist():
+            kl[row] = np.vecdot(self.probabilities[row], self.logits[row] - whole_row(row) + rise[row])
+        kl = np.maximum(kl, 0.0)[self.scored]
         return TokenScores(log_total[self.scored] - target, kl, top_changed[self.scored], flat=flat)
 
     def score(self, logits: NDArray[np.float32]) -> TokenScores | None:
         """None if any logit is not finite."""
+        if all(map(np.array_equal, logits, self.logits)):
+            return self.clean
         n_rows, width = logits.shape
         step = max(_PIECE_VALUES // width, 1)
         room = np.empty((step, width), np.float32)
         peak, total, lowered = np.empty((3, n_rows))
-        identical = flat = True
+        flat = True
         with np.errstate(all="ignore"):
             for first in range(0, n_rows, step):
                 rows = slice(first, first + step)
@@ -62,20 +76,24 @@ class Reference:
                 peak[rows] = highest = piece.max(axis=1)
                 if not np.isfinite(highest).all():
                     return None
-                identical = identical and np.array_equal(piece, self.logits[rows])
                 flat = flat and np.array_equal(highest, piece.min(axis=1))
                 total[rows] = np.exp(np.subtract(piece, highest[:, None], out=work), out=work).sum(axis=1)
                 lowered[rows] = np.vecdot(
                     self.probabilities[rows], np.subtract(self.logits[rows], piece, out=work)
                 )
-        if identical:
-            return self.clean
         if not np.isfinite(lowered).all():
             return None
         target = logits[self.scored, self.targets].astype(np.float64)
         # A tie with the clean top token is no change, whichever of them an argmax would pick.
         top_changed = logits[np.arange(n_rows), self.top] < peak
-        return self.scores(peak + np.log(total), lowered, target, top_changed, flat)
+        return self.scores(
+            peak + np.log(total),
+            lowered,
+            target,
+            top_changed,
+            flat,
+            lambda row: logits[row].astype(np.float64),
+        )
 
     def score_columns(self, columns: NDArray[np.int64], change: Floats) -> TokenScores | None:
         """Score logits that differ from the clean ones by `change` in a few ascending columns."""
@@ -86,7 +104,7 @@ class Reference:
         old = self.logits[:, columns].astype(np.float64)
         new = old + change
         shares = np.exp(old - self.log_total[:, None])
-        top_is_hit = np.isin(self.top, columns)
+        top_is_hit = (self.top[:, None] == columns).any(axis=1)
         others_peak = self.logits[np.arange(len(old)), self.top].astype(np.float64)
         others_log = self.log_total + np.log1p(-np.minimum(shares.sum(axis=1), 0.5))
         # Where the changed columns held most of the mass, subtracting it would leave only rounding error.
@@ -101,8 +119,15 @@ class Reference:
             place = np.minimum(np.searchsorted(columns, tokens), len(columns) - 1)
             return np.where(columns[place] == tokens, new[rows, place], self.logits[rows, tokens])
 
+        def whole_row(row: int) -> Floats:
+            logits: Floats = self.logits[row].astype(np.float64)
+            logits[columns] = new[row]
+            return logits
+
         top_changed = faulty(self.top) < np.maximum(others_peak, new.max(axis=1))
-        return self.scores(log_total, -np.vecdot(shares, change), faulty(self.targets), top_changed, False)
+        return self.scores(
+            log_total, -np.vecdot(shares, change), faulty(self.targets), top_changed, False, whole_row
+        )
 
 
 def pooled(

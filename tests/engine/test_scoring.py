@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from faultscope.bitmap import BitSet, Selection, select
@@ -8,11 +8,13 @@ from faultscope.container import open_model
 from faultscope.engine import Measurement, Outcome, Probe, judge, probe_text
 from faultscope.engine.scoring import Reference
 from faultscope.engine.supervisor import Engine
+from faultscope.engine.worker import run_isolated
 from faultscope.faults import Fault, parse_fault_model
 from tests.support import oracle
 
 
 @settings(max_examples=60)
+@example(94, 1e6, 20.0)
 @given(st.integers(0, 1000), st.sampled_from([1e-3, 1.0, 30.0, 1e6]), st.sampled_from([1.0, 20.0]))
 def test_scoring_whole_rows_or_changed_columns_equals_plain_float64(seed, size, sharpness):
     rng = np.random.default_rng(seed)
@@ -28,6 +30,16 @@ def test_scoring_whole_rows_or_changed_columns_equals_plain_float64(seed, size, 
         oracle.assert_close(scores.nll, nll)
         oracle.assert_close(scores.kl, kl)
         assert scores.top_changed.tolist() == changed.tolist()
+
+
+def test_device_scoring_loses_no_digits_when_every_logit_rises_alike():
+    rng = np.random.default_rng(0)
+    clean = 5 * rng.standard_normal((9, 50), np.float32)
+    tokens, faulty = rng.integers(0, 50, 9), clean + np.float32(1e6)
+    scores = run_isolated(oracle.scored_on_device, faulty, Reference(clean, tokens[1:]))
+    nll, kl, _ = oracle.plain_scores(faulty, clean, tokens)
+    oracle.assert_close(scores.nll, nll)
+    oracle.assert_close(scores.kl, kl)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])

@@ -5,7 +5,10 @@ import os
 import numpy as np
 
 from faultscope.engine import Settings
-from faultscope.engine.graph import read_array
+from faultscope.engine.backend import F32, Backend, Workspace
+from faultscope.engine.device_scoring import DeviceScorer
+from faultscope.engine.graph import read_array, write_bytes
+from faultscope.engine.machine import gpu_devices
 from faultscope.engine.runtime import Context, LoadedModel
 from faultscope.faults import write_copy
 
@@ -64,3 +67,11 @@ def scored_both_ways(resident, faults):
                 logits = read_array(resident.nodes[-1].address)[0, 0]
                 pairs.append((scorer.score(index), window.reference.score(logits)))
     return pairs
+
+
+def scored_on_device(logits, reference):
+    backend, space = Backend(gpu_devices()[0] if SETTINGS.gpu_layers else None, 1), Workspace()
+    address = space.matrix(F32, *logits.shape[::-1])
+    space.allocate(backend.buffer_type)
+    write_bytes(address, logits)
+    return DeviceScorer(address, [reference], backend).score(0)
