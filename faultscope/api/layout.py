@@ -1,14 +1,42 @@
 """What every bit of a model is."""
 
+from typing import TYPE_CHECKING, Literal, overload
+
+import msgspec
+
 from faultscope.bitmap import BitMap, Site, parse_address
 from faultscope.bitmap.summary import Summary, summarize
 from faultscope.container import open_model
+from faultscope.errors import InputError
 from faultscope.files import StrPath
 
+if TYPE_CHECKING:
+    from faultscope.compare.records import TracedSummary
 
-def inspect(model: StrPath) -> Summary:
-    """Describe a model from its header. A URL or an `hf:` name is not downloaded."""
-    return summarize(open_model(model, header_only=True))
+
+@overload
+def inspect(
+    model: StrPath, *, provenance: Literal[True], source: StrPath | None = None
+) -> "TracedSummary": ...
+@overload
+def inspect(model: StrPath, *, provenance: bool = False, source: StrPath | None = None) -> Summary: ...
+def inspect(model: StrPath, *, provenance: bool = False, source: StrPath | None = None) -> Summary:
+    """Describe a model from its header. A URL or an `hf:` name is not downloaded unless `source` is given.
+
+    `provenance` adds how the file was made, also from samples of its values if it is on this machine.
+    `source` is the unquantized model, from which the routes to those values are tried.
+    """
+    if source is not None and not provenance:
+        raise InputError("--source is for tracing where a file came from, so give --provenance too.")
+    opened = open_model(model, header_only=source is None)
+    if not provenance:
+        return summarize(opened)
+    from faultscope.compare.provenance import history
+    from faultscope.compare.records import TracedSummary
+
+    local = all(shard.source.path for shard in opened.shards)
+    traced = history(opened, read_values=local, source=None if source is None else open_model(source))
+    return TracedSummary(**msgspec.structs.asdict(summarize(opened)), provenance=traced.provenance)
 
 
 def locate(model: StrPath, bit: int | str) -> Site:

@@ -1,21 +1,33 @@
+from itertools import chain
+
 import click
 
 from faultscope.api import layout as api
 from faultscope.cli.options import FILE, emit, examples, json_option
 from faultscope.report.layout import site_lines, summary_lines
+from faultscope.report.provenance import provenance_section
 
 
-@click.command(epilog=examples("inspect model.gguf --tensors", "inspect hf:owner/repo/model.gguf --json"))
+@click.command(
+    epilog=examples(
+        "inspect model.gguf --tensors",
+        "inspect hf:owner/repo/model.gguf --json",
+        "inspect model.gguf --provenance --source model-F16.gguf",
+    )
+)
 @click.argument("model", type=FILE)
 @click.option("--tensors", is_flag=True, help="List every tensor.")
+@click.option("--provenance", is_flag=True, help="Also show how the file was made.")
+@click.option("--source", type=FILE, metavar="F16", help="With --provenance, try the routes from this model.")
 @json_option
-def inspect(model: str, tensors: bool, as_json: bool) -> None:
+def inspect(model: str, tensors: bool, provenance: bool, source: str | None, as_json: bool) -> None:
     """Show a model's label, real type mix and census of bits.
 
     Only the header is read, so MODEL may also be a URL.
     """
-    summary = api.inspect(model)
-    emit(summary, summary_lines(summary, tensors=tensors), as_json=as_json, found=bool(summary.problems))
+    summary = api.inspect(model, provenance=provenance, source=source)
+    lines = chain(summary_lines(summary, tensors=tensors), provenance_section(summary, tensors=tensors))
+    emit(summary, lines, as_json=as_json, found=bool(summary.problems))
 
 
 @click.command(epilog=examples("locate model.gguf --bit 400000014", "locate model.gguf --bit 0x2faf081:6"))

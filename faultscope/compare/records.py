@@ -1,0 +1,196 @@
+"""What a comparison and a provenance report hold. These records are the JSON."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from faultscope.bitmap import Site
+from faultscope.bitmap.summary import Summary
+from faultscope.compare.speed_records import Benchmark
+from faultscope.container import Problem
+from faultscope.engine.perplexity import Evaluation
+
+CauseKind = Literal[
+    "tokenizer",
+    "chat_template",
+    "different_weights",
+    "bit_flips",
+    "head_tying",
+    "type_mix",
+    "shape_fallback",
+    "imatrix",
+    "requantized",
+    "unexplained",
+    "metadata",
+    "order_or_alignment",
+]
+"""In the order of a report: what changes behaviour most comes first."""
+
+Change = Literal[
+    "only_a",
+    "only_b",
+    "reshaped",
+    "incomplete",
+    "retyped",
+    "flipped",
+    "rounded",
+    "overwritten",
+    "different",
+    "undecoded",
+]
+Head = Literal["tied", "copy", "separate"]
+Answer = Literal["yes", "no", "unknown"]
+
+
+class Cause(msgspec.Struct, frozen=True):
+    kind: CauseKind
+    message: str
+    evidence: dict[str, Any]
+
+
+class TensorChange(msgspec.Struct, frozen=True, kw_only=True):
+    """A tensor that is not the same in both files. What was not measured is None."""
+
+    name: str
+    role: str
+    layer: int | None
+    change: Change
+    type_a: str | None
+    type_b: str | None
+    shape_a: tuple[int, ...] | None
+    shape_b: tuple[int, ...] | None
+    bytes_a: int
+    bytes_b: int
+    blocks: int | None = None
+    differing_blocks: int | None = None
+    differing_bits: int | None = None
+    max_error: float | None = None
+    rms_error: float | None = None
+    relative_error: float | None = None
+    """The norm of the difference over the norm of A's tensor."""
+
+
+class KeyChange(msgspec.Struct, frozen=True, kw_only=True):
+    """A metadata key that is not the same in both files. An array shows as its type and length."""
+
+    key: str
+    kind: CauseKind
+    change: Literal["only_a", "only_b", "changed"]
+    a: int | float | bool | str | None
+    b: int | float | bool | str | None
+    detail: str | None = None
+    text_diff: list[str] = []
+
+
+class Flip(msgspec.Struct, frozen=True):
+    """One bit that differs, as the sounder file's header describes it."""
+
+    bit_a: int
+    bit_b: int
+    site: Site
+    value_a: float | int | None
+    value_b: float | int | None
+
+
+class Sign(msgspec.Struct, frozen=True):
+    """What the bytes show about one question."""
+
+    answer: Answer
+    evidence: str
+    tensors: list[str] = []
+
+
+class TypeChoice(msgspec.Struct, frozen=True):
+    tensor: str
+    type: str
+    expected: str
+    row_length: int
+
+
+class Recipe(msgspec.Struct, frozen=True, kw_only=True):
+    """A file's types beside those that llama.cpp chooses for its label."""
+
+    nearest: Literal["standard", "imatrix", "pure"] | None
+    """The way of running the quantizer that explains most types; None if llama.cpp can't say."""
+    message: str
+    fallbacks: list[TypeChoice] = []
+    departures: list[TypeChoice] = []
+    """From the standard recipe, or from its form with an importance matrix if that is the nearest."""
+
+
+class Route(msgspec.Struct, frozen=True, kw_only=True):
+    """How a file's sampled bytes follow from a source model."""
+
+    source: str
+    route: Literal["direct", "requantized", "other_weights", "unknown"]
+    through: list[str]
+    message: str
+    tensors: dict[str, str | None]
+    """For each matrix `direct`, or the type on the way that reproduces its bytes, or None."""
+    relative_error: float | None
+
+
+class Provenance(msgspec.Struct, frozen=True, kw_only=True):
+    """Where a file came from. `claims` is what its metadata says; the rest is what it shows."""
+
+    claims: dict[str, int | float | bool | str]
+    head: Head | None
+    recipe: Recipe
+    imatrix: Sign
+    bf16_origin: Sign
+    quantized_up: Sign
+    route: Route | None
+
+
+class TracedSummary(Summary, frozen=True, kw_only=True):
+    provenance: Provenance
+
+
+class Cell(msgspec.Struct, frozen=True):
+    """The tensors of one role in one layer."""
+
+    role: str
+    layer: int | None
+    type: str
+    bits_per_weight: float
+
+
+class Side(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    file_bytes: int
+    architecture: str | None
+    label: str | None
+    head: Head | None
+    tensor_count: int
+    types: dict[str, int]
+    bits_per_weight: float | None
+    bits_by_role: dict[str, float]
+    bits_by_layer: dict[int, float]
+    streamed_bytes_per_token: int
+    cells: list[Cell]
+    problems: list[Problem]
+    provenance: Provenance | None
+    """Worked out when types or rounding differ, or when a source is given."""
+
+
+class Comparison(msgspec.Struct, frozen=True, kw_only=True):
+    same: bool
+    verdict: str
+    layout_only: bool
+    causes: list[Cause]
+    a: Side
+    b: Side
+    size_difference: dict[str, int]
+    """B's bytes less A's, in parts that add up to the whole difference."""
+    closer_to_source: Literal["a", "b", "neither"] | None
+    identical_tensors: int | None
+    tensors: list[TensorChange]
+    metadata: list[KeyChange]
+    flipped_bits: list[int]
+    """Addresses in B."""
+    flips: list[Flip]
+    """Where each of them lies, if they are few."""
+    evaluation: Evaluation | None = None
+    """B against A."""
+    benchmark: Benchmark | None = None
+    notes: list[str] = []

@@ -1,0 +1,71 @@
+"""Small, repeatable samples of a tensor, and the test of whether two samples round the same weights."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from faultscope.container import Model, Tensor
+from faultscope.engine.codec import can_decode, decode
+from faultscope.quants import GgmlType
+
+GROUP = 16
+"""No type lets fewer adjacent weights share a scale."""
+RUN = 1024
+_RUNS = 16
+# A few flipped bits don't make a rounded tensor another one.
+_MAX_CROSSED = 0.002
+_MAX_ROUNDING_ERROR = 0.5
+# Two roundings to a 1.6-bit grid differ by this much; unrelated weights differ by 1.4.
+_MAX_GRID_ERROR = {"IQ1": 0.9, "IQ2": 0.7, "IQ3": 0.45, "TQ1": 1.0, "TQ2": 1.0, "Q1_": 1.0, "Q2_": 0.9}
+
+Floats = NDArray[np.float32]
+
+
+def readable(tensor: Tensor) -> bool:
+    """Whether all of a tensor is there and ggml can decode it."""
+    whole = 0 < tensor.n_bytes == tensor.n_bytes_present
+    return whole and can_decode(tensor.type) and tensor.shape[0] % tensor.type.layout.n_weights == 0
+
+
+def sample_blocks(model: Model, tensor: Tensor) -> NDArray[np.uint8]:
+    """Evenly spread runs of blocks. Tensors of one shape give the same weights, whatever their types."""
+    if tensor.n_weights <= RUN * _RUNS:
+        return model.read_blocks(tensor)
+    per_run, n_runs = RUN // tensor.type.layout.n_weights, tensor.n_weights // RUN
+    firsts = (i * n_runs // _RUNS * per_run for i in range(_RUNS))
+    return np.concatenate([model.read_blocks(tensor, first, per_run) for first in firsts])
+
+
+def sample_values(model: Model, tensor: Tensor) -> Floats:
+    return decode(tensor.type, sample_blocks(model, tensor)).ravel()
+
+
+def in_groups(values: NDArray[np.generic], size: int = GROUP) -> NDArray[np.generic]:
+    flat = values.ravel()
+    return flat[: flat.size // size * size].reshape(-1, size) if flat.size >= size else flat[None]
+
+
+def on_grid(ggml_type: GgmlType) -> bool:
+    """Whether a type rounds several weights at once, which can swap their order."""
+    return ggml_type.name.startswith(("IQ1", "IQ2", "IQ3"))
+
+
+def same_origin(ours: Floats, theirs: Floats, types: tuple[GgmlType, GgmlType]) -> bool:
+    """Whether both can be roundings of the same weights.
+
+    Rounding, however often and with whatever importance, never swaps the order of two weights that share a
+    scale. Training does, even when it moves them by far less than one step.
+    """
+    x, y = (in_groups(values).astype(np.float64) for values in (ours, theirs))
+    differing = (x != y).any(axis=1)
+    x, y = x[differing], y[differing]
+    if not len(x):
+        return True
+    with np.errstate(all="ignore"):
+        errors = np.sqrt(((x - y) ** 2).sum(1) / np.maximum((x * x).sum(1), (y * y).sum(1)))
+    limit = max(_MAX_GRID_ERROR.get(ggml_type.name[:3], _MAX_ROUNDING_ERROR) for ggml_type in types)
+    if np.median(np.nan_to_num(errors, nan=2.0)) > limit:
+        return False
+    if any(map(on_grid, types)):
+        return True
+    ranked = np.take_along_axis(y, np.lexsort((y, x)), axis=1)
+    return bool((ranked[:, 1:] < ranked[:, :-1]).any(axis=1).mean() <= _MAX_CROSSED)
