@@ -1,0 +1,63 @@
+from typing import Any
+
+import click
+
+from faultscope.api import inject as api
+from faultscope.cli.options import (
+    BIT_CLASS,
+    FILE,
+    emit,
+    engine_options,
+    examples,
+    force_option,
+    given,
+    json_option,
+    probe_options,
+)
+from faultscope.faults.models import KINDS, usage
+from faultscope.report.inject import injection_lines
+
+_FAULTS = "\b\nFault models:\n" + "\n".join(
+    f"  {usage(name):<20}{kind.meaning}" for name, kind in KINDS.items()
+)
+_EXAMPLES = examples(
+    "inject model.gguf --tensor blk.3.ffn_down.weight --block 7 --field d --field-bit 14",
+    'inject model.gguf --random 3 --only scale_exponent --generate "The capital of France is"',
+    "inject model.gguf --bit 0x2faf081:6 -o faulty.gguf --no-eval",
+    "inject model.gguf --fault ber:1e-7 --seed 4",
+    "inject --from run.db --trial 17",
+)
+
+
+@click.command(epilog=f"{_FAULTS}\n\n{_EXAMPLES}")
+@click.argument("model", type=FILE, required=False)
+@click.option("--bit", "bits", multiple=True, metavar="ADDR", help="8 * byte + bit, or BYTE:BIT. Repeatable.")
+@click.option("--tensor", metavar="NAME", help="The site's tensor; with --random, a glob.")
+@click.option("--block", type=int, metavar="N", help="The site's block, from 0 within the tensor.")
+@click.option("--field", metavar="NAME", help="The site's field, such as d or qs.")
+@click.option("--field-bit", type=int, metavar="N", help="The site's bit in that field, lowest first.")
+@click.option("--random", type=int, metavar="N", help="Draw N sites.")
+@click.option("--seed", type=int, metavar="S", help="For all that is random.  [default: 0]")
+@click.option("--role", metavar="ROLE", help="Draw only from this role, such as ffn_down.")
+@click.option("--layer", type=int, metavar="N", help="Draw only from this layer.")
+@click.option("--only", type=BIT_CLASS, metavar="CLASS", help="Draw only from this class of bits.")
+@click.option("--fault", metavar="KIND", help="What happens at each site (see below).  [default: flip]")
+@click.option("--from", "run", type=FILE, metavar="RUN", help="Replay a trial of this campaign.")
+@click.option("--trial", type=int, metavar="ID", help="The trial to replay, with its probe and settings.")
+@click.option(
+    "-o", "--output", type=FILE, metavar="COPY", help="Write the faulty copy; for shards, a folder."
+)
+@force_option
+@click.option("--no-eval", is_flag=True, help="Don't run the model.")
+@click.option("--generate", metavar="PROMPT", help="Show the clean and the faulty greedy continuation.")
+@click.option("--generate-tokens", type=int, metavar="N", help="Their length.  [default: 32]")
+@probe_options
+@engine_options
+@json_option
+def inject(model: str | None, no_eval: bool, as_json: bool, **options: Any) -> None:
+    """Flip bits and measure the drift. MODEL itself is never changed.
+
+    With --from, MODEL may be left out: the campaign knows where it was.
+    """
+    result = api.inject(model, evaluate=not no_eval, **given(options))
+    emit(result, injection_lines(result), as_json=as_json)
