@@ -1,0 +1,70 @@
+"""What a flip does to a block's weights, and through them to a product's output."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from faultscope.engine.activations import Values
+from faultscope.engine.codec import decode
+from faultscope.quants import GgmlType, Number
+
+Blocks = NDArray[np.uint8]
+Indices = NDArray[np.int64]
+
+# Work proceeds in pieces of about this many values, which stay in the processor's cache.
+PIECE_VALUES = 1 << 19
+
+
+def pieces(n_items: int, values_each: int) -> Iterator[slice]:
+    step = max(PIECE_VALUES // values_each, 1)
+    return (slice(first, min(first + step, n_items)) for first in range(0, n_items, step))
+
+
+def weight_changes(ggml_type: GgmlType, blocks: Blocks, positions: Indices) -> Values:
+    """For each block, the change in its weights when the bit at its position flips, by ggml's decoder."""
+    faulty = blocks.copy()
+    faulty[np.arange(len(blocks)), positions // 8] ^= (1 << positions % 8).astype(np.uint8)
+    return decode(ggml_type, faulty) - decode(ggml_type, blocks)
+
+
+def output_changes(changes: Values, columns: Indices, inputs: Values) -> Values:
+    """Changes x tokens: each change times the inputs of its block's column."""
+    by_column = inputs.reshape(len(inputs), -1, changes.shape[1])
+    if changes.shape[1] == 1:
+        single: Values = changes * by_column[:, columns, 0].T
+        return single
+    outputs = np.empty((len(changes), len(inputs)), np.float32)
+    for column in np.unique(columns):
+        here = columns == column
+        outputs[here] = changes[here] @ by_column[:, column].T
+    return outputs
+
+
+def unit_outputs(ggml_type: GgmlType, blocks: Blocks, scale: Number, inputs: Values) -> Values:
+    """Rows x columns x tokens: what each block adds to its row's output for each unit of one of its scales.
+
+    Weights are linear in every scale, so this one product serves all the bits of that scale.
+    """
+    unit = blocks.copy()
+    for number in ggml_type.layout.floats:
+        form = number.float_format
+        assert form is not None
+        one = (2 ** (form.exponent_bits - 1) - 1) << form.mantissa_bits if number is scale else 0
+        for byte in {position // 8 for position in number.positions}:
+            inside = [(rank, p % 8) for rank, p in enumerate(number.positions) if p // 8 == byte]
+            kept = 0xFF - sum(1 << bit for _, bit in inside)
+            unit[:, byte] = unit[:, byte] & kept | sum((one >> rank & 1) << bit for rank, bit in inside)
+    by_column = inputs.reshape(len(inputs), -1, ggml_type.layout.n_weights).transpose(1, 2, 0)
+    weights = decode(ggml_type, unit).reshape(-1, *by_column.shape[:2])
+    outputs = np.empty((*weights.shape[:2], len(inputs)), np.float32)
+    np.matmul(weights.swapaxes(0, 1), by_column, out=outputs.swapaxes(0, 1))
+    return outputs
+
+
+def scale_steps(blocks: Blocks, scale: Number, positions: list[int]) -> Values:
+    """Positions x blocks: how much the scale changes when the bit at each position flips."""
+    assert scale.float_format is not None
+    raw = scale.raw(blocks)
+    masks = np.array([[1 << scale.positions.index(position)] for position in positions], np.uint64)
+    return (scale.float_format.decode(raw ^ masks) - scale.float_format.decode(raw)).astype(np.float32)

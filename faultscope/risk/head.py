@@ -1,0 +1,92 @@
+"""The output head needs no fitted model: a flip moves one column of logits, and the loss follows exactly."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from faultscope.container import Tensor
+from faultscope.engine.activations import Head, Values
+from faultscope.engine.records import COLLAPSE_RATIO
+from faultscope.quants import Number
+from faultscope.risk.changes import (
+    Blocks,
+    Indices,
+    output_changes,
+    pieces,
+    scale_steps,
+    unit_outputs,
+    weight_changes,
+)
+
+_COLLAPSE_NATS = math.log(COLLAPSE_RATIO)
+# The bounds below neglect the probability that a token had before the fault, so it must be small.
+_RARE_LOG_SHARE = math.log(0.01)
+
+
+class HeadRisk:
+    def __init__(self, tensor: Tensor, head: Head) -> None:
+        self._type, self._head = tensor.type, head
+        self._per_row = tensor.shape[0] // tensor.type.layout.n_weights
+        self._inputs = head.slope * _as_ggml_rounds(head.inputs, tensor)
+        self._log_total = head.log_total.astype(np.float32)
+
+    def of_bits(self, blocks: Blocks, indices: Indices, positions: Indices) -> NDArray[np.bool_]:
+        """Whether each flip is a hard failure."""
+        hard = np.empty(len(indices), bool)
+        for part in pieces(len(indices), max(len(self._inputs), self._type.layout.n_weights)):
+            rows, columns = np.divmod(indices[part], self._per_row)
+            changes = weight_changes(self._type, blocks[indices[part]], positions[part])
+            moves = output_changes(changes, columns, self._inputs)
+            hard[part] = self._collapses(rows, self._head.logits[:, rows].T, moves)
+        return hard
+
+    def of_scale(self, blocks: Blocks, scale: Number, positions: list[int]) -> NDArray[np.bool_]:
+        """Positions x blocks. Two bounds settle most flips, and the loss is computed for the rest."""
+        n_tokens, n_rows = self._head.logits.shape
+        hard = np.empty((len(positions), n_rows, self._per_row), bool)
+        for rows in pieces(n_rows, self._per_row * n_tokens):
+            own = blocks[rows.start * self._per_row : rows.stop * self._per_row]
+            unit = unit_outputs(self._type, own, scale, self._inputs)
+            steps = scale_steps(own, scale, positions).reshape(len(positions), *unit.shape[:2])
+            logits = np.ascontiguousarray(self._head.logits[:, rows].T)
+            log_shares = logits - self._log_total
+            likeliest = log_shares.max(axis=1, keepdims=True)
+            rare = (likeliest < _RARE_LOG_SHARE) & ~np.isin(np.r_[rows], self._head.targets)[:, None]
+            mean = np.full(n_tokens, 1 / n_tokens, np.float32)
+            mean_rise = (np.abs(steps) * (np.abs(unit) @ mean) + steps * (unit @ mean)) / 2
+            # The loss rises by at most the logit's mean rise, and by at least that less the token's handicap.
+            safe = rare & (mean_rise < _COLLAPSE_NATS)
+            safe |= rare & (likeliest + np.abs(steps) * np.abs(unit).max(axis=2) < 0)
+            sure = rare & (mean_rise + log_shares.mean(axis=1, keepdims=True) > _COLLAPSE_NATS + 0.02)
+            hard[:, rows] = sure = sure & (self._head.cap is None)
+            which, row, column = np.nonzero(~(safe | sure))
+            moves = steps[which, row, column, None] * unit[row, column]
+            hard[which, rows.start + row, column] = self._collapses(rows.start + row, logits[row], moves)
+        return hard.reshape(len(positions), -1)
+
+    def _collapses(self, rows: Indices, logits: Values, moves: Values) -> NDArray[np.bool_]:
+        cap = self._head.cap
+        if cap is not None:
+            moves = (
+                cap * np.tanh(np.arctanh(np.clip(logits / cap, -0.999999, 0.999999)) + moves / cap) - logits
+            )
+        log_shares = logits - self._log_total
+        risen = log_shares + moves
+        # log(others + exp(risen)), without overflow.
+        top = np.maximum(risen, 0)
+        others = np.maximum(1 - np.exp(log_shares), 1e-7)
+        loss = top + np.log(others * np.exp(-np.minimum(top, 60)) + np.exp(np.maximum(risen - top, -60)))
+        loss -= moves * (rows[:, None] == self._head.targets)
+        harmless: NDArray[np.bool_] = loss.mean(axis=1) < _COLLAPSE_NATS
+        return ~harmless
+
+
+def _as_ggml_rounds(inputs: Values, tensor: Tensor) -> Values:
+    """A quantized product first rounds its inputs to 8 bits, in blocks of 256 for K and IQ types, else 32."""
+    if not tensor.type.quantized:
+        return inputs
+    blocks = inputs.reshape(len(inputs), -1, 256 if tensor.type.layout.n_weights == 256 else 32)
+    step = np.abs(blocks).max(axis=2, keepdims=True) / 127 + 1e-30
+    rounded: Values = (np.round(blocks / step) * step).reshape(inputs.shape)
+    return rounded
