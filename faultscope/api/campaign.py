@@ -1,0 +1,175 @@
+"""Campaigns: many faults, drawn so that their rates hold for the whole file."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TypedDict, Unpack
+
+from faultscope.campaign import TrialRow, run_rows
+from faultscope.campaign.plan import CampaignPlan, plan_campaign
+from faultscope.campaign.pool import LocalPool
+from faultscope.campaign.records import RunInfo
+from faultscope.campaign.results import CampaignReport
+from faultscope.campaign.resume import begin
+from faultscope.campaign.runner import MakePool, run_campaign
+from faultscope.campaign.spec import make_spec, read_table, require_positive
+from faultscope.campaign.store import Store, read_store, write_store
+from faultscope.campaign.summary import summarize_run
+from faultscope.campaign.targets import list_targets, local_files
+from faultscope.engine.records import COLLAPSE_RATIO
+from faultscope.errors import FaultscopeError, InputError
+from faultscope.files import StrPath, atomic_output, check_output
+
+
+class CampaignOptions(TypedDict, total=False):
+    """Each overrides the spec's key of the same meaning; docs/campaigns.md describes them."""
+
+    trials: int | None
+    precision: float | None
+    seed: int | None
+    sampling: str | None
+    risk: bool | None
+    defences: bool | None
+    upset_rate: float | None
+    workers: int | None
+    text: StrPath | None
+    tokens: int | None
+    windows: int | None
+    fault: str | None
+    only: str | Sequence[str] | None
+    tensors: str | Sequence[str] | None
+    roles: str | Sequence[str] | None
+    layers: int | Sequence[int] | None
+    sweep: Sequence[float] | None
+    threads: int | None
+    gpu_layers: int | None
+    kv_type: str | None
+    generate: int | None
+    prompts: str | Sequence[str] | None
+
+
+_SPEC_KEYS = {
+    **{name: f"probe.{name}" for name in ("text", "tokens", "windows")},
+    **{name: f"faults.{name}" for name in ("only", "tensors", "roles", "layers", "sweep")},
+    **{name: f"engine.{name}" for name in ("threads", "gpu_layers", "kv_type")},
+    "fault": "faults.model",
+    "generate": "generation.tokens",
+    "prompts": "generation.prompts",
+}
+
+
+def campaign_plan(
+    source: StrPath | Sequence[StrPath],
+    *,
+    out: StrPath | None = None,
+    cluster: str | None = None,
+    force: bool = False,
+    **options: Unpack[CampaignOptions],
+) -> CampaignPlan:
+    """Work out a campaign's strata and time without flipping anything. `out` keeps them for the run."""
+    with (
+        tempfile.TemporaryDirectory(prefix="faultscope-") as scratch,
+        _opened(source, out or Path(scratch) / "plan", cluster, force, options) as campaign,
+    ):
+        plan = plan_campaign(*campaign)
+    if not plan.models:
+        raise _nothing_ran([failure.error for failure in plan.failed])
+    return plan
+
+
+def campaign_run(
+    source: StrPath | Sequence[StrPath],
+    *,
+    out: StrPath,
+    cluster: str | None = None,
+    force: bool = False,
+    **options: Unpack[CampaignOptions],
+) -> CampaignReport:
+    """Run or resume a campaign into the results file `out`. `source` is a spec file, or models.
+
+    A model that can't be run is listed in the report's `failed`. It is an error only if no model could be.
+    """
+    with _opened(source, out, cluster, force, options) as campaign:
+        run_campaign(*campaign)
+    report = campaign_report(out)
+    if not any(model.trials for model in report.models):
+        raise _nothing_ran([failure.error for failure in report.failed])
+    return report
+
+
+def campaign_report(
+    run: StrPath,
+    *,
+    html: StrPath | None = None,
+    collapse_ratio: float = COLLAPSE_RATIO,
+    upset_rate: float | None = None,
+    force: bool = False,
+) -> CampaignReport:
+    """Estimate a run's rates, finished or not. `upset_rate` is in FIT per Mbit."""
+    require_positive("collapse_ratio", collapse_ratio, above=1)
+    require_positive("upset_rate", upset_rate)
+    with read_store(run) as store:
+        inputs = [run, *local_files(store.targets())]
+        if html is not None:
+            check_output(html, force=force, inputs=inputs)
+        report = summarize_run(store, collapse_ratio=collapse_ratio, upset_rate=upset_rate)
+    if html is not None:
+        from faultscope.report.campaign_page import campaign_page
+
+        with atomic_output(html, force=force, inputs=inputs) as draft:
+            draft.write_text(campaign_page(report), "utf-8", errors="backslashreplace")
+    return report
+
+
+def campaign_export(run: StrPath, *, collapse_ratio: float = COLLAPSE_RATIO) -> Iterator[TrialRow]:
+    """Every trial of a run, with its population weight. Rows are read as they are asked for."""
+    require_positive("collapse_ratio", collapse_ratio, above=1)
+    with read_store(run):
+        return run_rows(run, collapse_ratio=collapse_ratio)
+
+
+def _nothing_ran(errors: list[str]) -> FaultscopeError:
+    return InputError(errors[0] if len(errors) == 1 else f"No model could be run. The first: {errors[0]}")
+
+
+def _is_spec(name: str) -> bool:
+    """By its name, unless its content is a model's."""
+    if ".toml" not in Path(name.lower()).suffixes or Path(name).is_dir():
+        return False
+    with contextlib.suppress(OSError), Path(name).open("rb") as file:
+        return not Path(name).is_file() or file.read(4) != b"GGUF"
+    return True
+
+
+@contextlib.contextmanager
+def _opened(
+    source: StrPath | Sequence[StrPath],
+    out: StrPath,
+    cluster: str | None,
+    force: bool,
+    options: CampaignOptions,
+) -> Iterator[tuple[Store, RunInfo, MakePool]]:
+    if unknown := options.keys() - CampaignOptions.__annotations__.keys():
+        raise TypeError(f"A campaign has no option {min(unknown)!r}.")
+    names = [os.fspath(name) for name in ([source] if isinstance(source, str | os.PathLike) else source)]
+    spec_file = next(filter(_is_spec, names), None)
+    if spec_file and len(names) > 1:
+        raise InputError(f"Give either one spec or models. {spec_file} is a spec, and came with other names.")
+    overrides = {
+        _SPEC_KEYS.get(name, name): os.fspath(value) if isinstance(value, os.PathLike) else value
+        for name, value in options.items()
+    }
+    spec = make_spec(read_table(spec_file) if spec_file else {"models": names}, overrides, origin=spec_file)
+    probe = spec.probe.load()
+    targets = list_targets(spec, Path(spec_file).parent if spec_file else Path())
+    inputs = [*filter(None, (spec_file, spec.probe.text)), *local_files(targets)]
+    with contextlib.ExitStack() as stack:
+        make_pool: MakePool = lambda model, job: LocalPool(model, job, spec.workers)  # noqa: E731
+        if cluster is not None:
+            from faultscope.campaign.cluster import connect
+
+            make_pool = stack.enter_context(connect(cluster, workers=spec.workers))
+        store = stack.enter_context(write_store(out, force=force, inputs=inputs))
+        yield store, begin(store, spec, probe, targets), make_pool

@@ -1,0 +1,205 @@
+"""A model's selected bits sorted into cells, and the share of the trials that each cell is due."""
+
+import bisect
+import itertools
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from faultscope.bitmap import BitGroup, Run
+from faultscope.container import Model
+from faultscope.quants import BitClass
+
+Scores = Callable[[BitGroup], NDArray[np.float32] | float]
+
+BAND_EDGES = (0.005, 0.05, 0.3, 0.7, 0.95)
+
+# Finding a bit in a band unpacks one chunk's mask.
+_CHUNK_BITS = 1 << 17
+# Without risk scores, these guesses steer the trials. A wrong guess costs time and never biases an estimate.
+_TOP_EXPONENT_GUESSES = (0.6, 0.2)
+_GUESSES = {
+    BitClass.SCALE_EXPONENT: 0.03,
+    BitClass.FLOAT_EXPONENT: 0.01,
+    BitClass.SCALE_SIGN: 0.03,
+    BitClass.SCALE_MANTISSA: 0.002,
+    BitClass.SUBSCALE: 0.002,
+}
+_CLASS_ORDER = {bit_class: place for place, bit_class in enumerate(BitClass)}
+# On a CPU a trial in the head is hundreds of times cheaper. This much more of them removes most of its error.
+_HEAD_BOOST = 4.0
+
+
+class Cell(msgspec.Struct, frozen=True, kw_only=True):
+    """The finest stratum: bits alike in all these ways. In a sweep, one error rate instead."""
+
+    bit_class: BitClass | None = None
+    in_head: bool = False
+    band: int | None = None
+    """How many of `BAND_EDGES` lie at or below the bits' risk score."""
+    rank: int | None = None
+    role: str | None = None
+    type: str | None = None
+    field: str | None = None
+    error_rate: float | None = None
+    population: int = 1
+    expected: float = 0.0
+    """The hard-failure rate that was assumed when sharing out the trials."""
+    share: float = 1.0
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Cells lie in this order, and strata are split by its items from first to last."""
+        place = _CLASS_ORDER[self.bit_class] if self.bit_class else 0
+        names = (self.role or "", self.type or "", self.field or "")
+        return (place, self.in_head, self.band or 0, -(self.rank or 0), *names)
+
+
+class Part(msgspec.Struct, frozen=True, array_like=True):
+    """`size` bits of a run: all from index `first` on, or those that a compressed bit mask picks."""
+
+    run: Run
+    size: int
+    first: int = 0
+    mask: bytes | None = None
+
+    def address(self, index: int) -> int:
+        if self.mask is not None:
+            picked = np.unpackbits(np.frombuffer(zlib.decompress(self.mask), np.uint8)).view(np.bool_)
+            index = int(np.flatnonzero(picked)[index])
+        return self.run.address(self.first + index)
+
+
+class Design(NamedTuple):
+    cells: list[Cell]
+    parts: list[Part]
+    """The cells' bits, one cell after another."""
+
+    def addresses(self) -> Callable[[int], int]:
+        """From a bit's place among all the cells' bits to its address."""
+        firsts = [0, *itertools.accumulate(part.size for part in self.parts)]
+
+        def address(place: int) -> int:
+            which = bisect.bisect_right(firsts, place) - 1
+            return self.parts[which].address(place - firsts[which])
+
+        return address
+
+
+def draw_up(
+    model: Model, groups: Sequence[BitGroup], scores: Scores | None, *, focused: bool, cheap_head: bool
+) -> Design:
+    """`focused` spends nearly everything on the overall rate; otherwise half goes to the tables."""
+    parts: defaultdict[Cell, list[Part]] = defaultdict(list)
+    failures: defaultdict[Cell, float] = defaultdict(float)
+    for group in groups:
+        for band, part, expected in _banded(group, scores):
+            kind = Cell(
+                bit_class=group.bit_class,
+                in_head=group.tensor is not None and group.tensor is model.head,
+                band=band,
+                rank=group.rank,
+                role=group.role,
+                type=group.tensor.type.name if group.tensor else None,
+                field=group.field,
+            )
+            parts[kind].append(part)
+            failures[kind] += expected * part.size
+    kinds = sorted(parts, key=lambda kind: kind.key)
+    sizes = [sum(part.size for part in parts[kind]) for kind in kinds]
+    cells = [
+        msgspec.structs.replace(kind, population=size, expected=failures[kind] / size)
+        for kind, size in zip(kinds, sizes, strict=True)
+    ]
+    cells = with_shares(cells, focused=focused, cheap_head=cheap_head)
+    return Design(cells, [part for kind in kinds for part in parts[kind]])
+
+
+def _banded(group: BitGroup, scores: Scores | None) -> Iterator[tuple[int | None, Part, float]]:
+    if scores is None:
+        yield None, Part(group.run, group.run.size), _guess(group)
+        return
+    predicted = np.clip(np.nan_to_num(scores(group), nan=0.5), 0, 1)
+    if not predicted.ndim:
+        yield bisect.bisect_right(BAND_EDGES, predicted), Part(group.run, group.run.size), float(predicted)
+        return
+    for first in range(0, group.run.size, _CHUNK_BITS):
+        chunk = predicted[first : first + _CHUNK_BITS]
+        lowest, highest = (bisect.bisect_right(BAND_EDGES, float(end)) for end in (chunk.min(), chunk.max()))
+        if lowest == highest:
+            yield lowest, Part(group.run, len(chunk), first), float(chunk.mean())
+            continue
+        bands = np.zeros(len(chunk), np.uint8)
+        for edge in BAND_EDGES:
+            bands += chunk >= edge
+        for band in range(int(bands.min()), int(bands.max()) + 1):
+            picked = bands == band
+            if size := int(np.count_nonzero(picked)):
+                mask = zlib.compress(np.packbits(picked).tobytes(), 1)
+                yield band, Part(group.run, size, first, mask), float(chunk.sum(where=picked)) / size
+
+
+def _guess(group: BitGroup) -> float:
+    if group.tensor and group.bit_class in (BitClass.SCALE_EXPONENT, BitClass.FLOAT_EXPONENT):
+        forms = (number.float_format for number in group.tensor.type.layout.floats)
+        from_top = max(form.exponent_bits for form in forms if form) - 1 - (group.rank or 0)
+        if from_top < len(_TOP_EXPONENT_GUESSES):
+            return _TOP_EXPONENT_GUESSES[from_top]
+    return _GUESSES.get(group.bit_class, 0.0)
+
+
+def with_shares(cells: Sequence[Cell], *, focused: bool, cheap_head: bool = False) -> list[Cell]:
+    """Neyman's allocation by expected spread, blended with even shares for classes and cells."""
+    population = np.array([cell.population for cell in cells], np.float64)
+    expected = np.array([cell.expected for cell in cells])
+    # Bits that are thought safe, or sure to fail, need trials too: their bound shrinks in no other way.
+    least = max(0.1 * float(population @ expected / population.sum()), 1e-4)
+    doubt = population * np.sqrt(np.maximum(expected * (1 - expected), 0.05 * expected) + least)
+    if cheap_head:
+        doubt *= np.where([cell.in_head for cell in cells], _HEAD_BOOST, 1.0)
+    classes = np.unique([cell.key[0] for cell in cells], return_inverse=True)[1]
+    in_class = doubt / np.bincount(classes, doubt)[classes]
+    if not focused:
+        in_class = (in_class + 1 / np.bincount(classes)[classes]) / 2
+    even = 0.1 if focused else 0.5
+    shares = (1 - even) * doubt / doubt.sum() + even * in_class / (classes.max() + 1)
+    return [msgspec.structs.replace(c, share=float(s)) for c, s in zip(cells, shares, strict=True)]
+
+
+def class_populations(cells: Sequence[Cell]) -> dict[BitClass, int]:
+    counts: Counter[BitClass] = Counter()
+    for cell in cells:
+        if cell.bit_class:
+            counts[cell.bit_class] += cell.population
+    return dict(counts)
+
+
+def describe(cells: Sequence[Cell]) -> str:
+    """What neighbouring cells have in common, and the values of the first thing in which they differ."""
+    words = []
+    for values in zip(*map(_labels, cells), strict=True):
+        distinct = list(dict.fromkeys(values))
+        words.append("|".join(filter(None, distinct)))
+        if len(distinct) > 1:
+            break
+    return " ".join(filter(None, words))
+
+
+def _labels(cell: Cell) -> tuple[str | None, ...]:
+    if cell.error_rate:
+        return (f"ber:{cell.error_rate:g}",)
+    edges = (0, *BAND_EDGES, 1)
+    return (
+        cell.bit_class,
+        ("head" if cell.in_head else "body") if cell.type else None,
+        None if cell.band is None else f"risk:{edges[cell.band]:g}-{edges[cell.band + 1]:g}",
+        None if cell.rank is None else f"bit:{cell.rank}",
+        cell.role,
+        cell.type,
+        cell.field,
+    )

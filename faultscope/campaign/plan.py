@@ -1,0 +1,142 @@
+"""What a campaign would do, worked out before anything is flipped."""
+
+import itertools
+from collections import Counter
+
+import msgspec
+import numpy as np
+
+from faultscope.campaign.design import Cell, class_populations, describe
+from faultscope.campaign.estimate import stratified_rate
+from faultscope.campaign.ledger import trial_limit
+from faultscope.campaign.records import RunInfo
+from faultscope.campaign.results import FailedModel
+from faultscope.campaign.runner import MakePool, Prepared, each_model
+from faultscope.campaign.sampler import checkpoints, draws, sample_of, stratum_starts
+from faultscope.campaign.spec import Spec
+from faultscope.campaign.station import Station
+from faultscope.campaign.store import Store
+from faultscope.engine import Baseline
+from faultscope.engine.controls import N_CONTROLS
+from faultscope.quants import BitClass
+
+THIN_TRIALS = 5
+
+# What a trial costs, in full passes over the probe. A load also takes time by the file's size.
+_REPLAY_PASSES = 0.6
+_HEAD_PASSES = 0.01
+_TOKEN_PASSES = 0.04
+_LOAD_BYTES_PER_S = 3e8
+
+
+class PlannedStratum(msgspec.Struct, frozen=True):
+    name: str
+    population: int
+    trials: int
+
+
+class ModelPlan(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    sha256: str
+    population: int
+    trials: int
+    """With a precision to reach, a prediction from the risk scores, or without them the cap."""
+    trials_done: int
+    workers: int
+    expected_seconds: float
+    """Roughly, for the trials that are left."""
+    classes: list[PlannedStratum]
+    strata: list[PlannedStratum]
+    thin_cells: list[PlannedStratum]
+    """Combinations of class, bit, role and type with too few trials for a rate of their own."""
+
+
+class CampaignPlan(msgspec.Struct, frozen=True, kw_only=True):
+    models: list[ModelPlan]
+    failed: list[FailedModel]
+    expected_seconds: float
+    spec: Spec
+
+
+def plan_campaign(store: Store, info: RunInfo, make_pool: MakePool) -> CampaignPlan:
+    models: list[ModelPlan] = []
+    each_model(store, info, make_pool, lambda prepared: models.append(_plan(store, info.spec, prepared)))
+    return CampaignPlan(
+        models=models,
+        failed=[FailedModel(target.name, target.error) for target in store.targets() if target.error],
+        expected_seconds=sum(model.expected_seconds for model in models),
+        spec=info.spec,
+    )
+
+
+def _plan(store: Store, spec: Spec, prepared: Prepared) -> ModelPlan:
+    target, model, pool = prepared
+    assert target.facts
+    cells, done = store.cells(target), store.count(target)
+    starts, counts = _rehearse(spec, cells)
+    trials = sum(counts)
+    baseline = pool.submit(Station.baseline).result()
+    costs = [_seconds(spec, cell, baseline, model.n_bytes) for cell in cells]
+    left = float(np.dot(counts, costs)) * max(1 - done / trials, 0)
+    by_class: Counter[BitClass | None] = Counter()
+    for cell, count in zip(cells, counts, strict=True):
+        by_class[cell.bit_class] += count
+    populations = class_populations(cells)
+    return ModelPlan(
+        name=target.name,
+        sha256=target.facts.sha256,
+        population=sum(populations.values()) or 8 * model.n_bytes,
+        trials=trials,
+        trials_done=done,
+        workers=pool.size(),
+        expected_seconds=left and (left + N_CONTROLS * baseline.pass_s) / pool.size(),
+        classes=[PlannedStratum(name, size, by_class[name]) for name, size in populations.items()],
+        strata=[
+            PlannedStratum(
+                describe(cells[a:b]), sum(cell.population for cell in cells[a:b]), sum(counts[a:b])
+            )
+            for a, b in itertools.pairwise([*starts, len(cells)])
+        ],
+        thin_cells=_thin(cells, counts),
+    )
+
+
+def _rehearse(spec: Spec, cells: list[Cell]) -> tuple[list[int], list[int]]:
+    """Draw as the run will, stopping where it would if the risk scores were right."""
+    order = draws(cells, seed=spec.seed, stratified=spec.sampling == "stratified")
+    limit, expected = trial_limit(spec, cells), np.array([cell.expected for cell in cells])
+    counts, cuts, drawn = [0] * len(cells), set(), 0
+    for checkpoint in checkpoints():
+        for draw in itertools.islice(order, min(checkpoint, limit) - drawn):
+            counts[draw.cell] += 1
+            cuts.add(draw.cut)
+        drawn, starts = checkpoint, stratum_starts(cuts)
+        if drawn >= limit:
+            break
+        if spec.precision and spec.uses_risk:
+            n, failures = (np.add.reduceat(counts * by, starts) for by in (np.ones(len(cells)), expected))
+            weights = sample_of(cells, starts, []).populations / n
+            if stratified_rate(weights, n, n, failures).has_precision(spec.precision):
+                break
+    return starts, counts
+
+
+def _seconds(spec: Spec, cell: Cell, baseline: Baseline, n_bytes: int) -> float:
+    generated = len(spec.generation.prompts) * spec.generation.tokens if spec.generation else 0
+    generating_s = generated * _TOKEN_PASSES * baseline.pass_s / spec.probe.windows
+    if cell.type is None:
+        return baseline.pass_s + n_bytes / _LOAD_BYTES_PER_S + generating_s
+    if cell.in_head and baseline.head_shortcut and spec.faults.model == "flip":
+        return _HEAD_PASSES * baseline.pass_s + generating_s
+    return (_REPLAY_PASSES if baseline.replay else 1) * baseline.pass_s + generating_s
+
+
+def _thin(cells: list[Cell], counts: list[int]) -> list[PlannedStratum]:
+    populations: Counter[str] = Counter()
+    trials: Counter[str] = Counter()
+    for cell, count in zip(cells, counts, strict=True):
+        name = describe([msgspec.structs.replace(cell, band=None)])
+        populations[name] += cell.population
+        trials[name] += count
+    thin = (item for item in populations.most_common() if trials[item[0]] < min(THIN_TRIALS, item[1]))
+    return [PlannedStratum(name, population, trials[name]) for name, population in thin]

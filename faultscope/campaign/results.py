@@ -1,0 +1,149 @@
+"""What `campaign report` returns. Every rate is weighted by population."""
+
+import msgspec
+
+from faultscope.campaign.estimate import Rate
+from faultscope.campaign.spec import Spec
+from faultscope.engine import Baseline, NoiseFloor, Outcome
+
+
+class ClassReport(msgspec.Struct, frozen=True, kw_only=True):
+    """One class of bits. Its breakdowns are hard-failure rates, and hold only what was sampled."""
+
+    population: int
+    hard_rate: Rate
+    loud_rate: Rate
+    degraded_rate: Rate
+    by_bit: dict[int, Rate]
+    by_role: dict[str, Rate]
+    by_layer: dict[int, Rate]
+    by_role_and_bit: dict[str, dict[int, Rate]]
+    by_role_and_layer: dict[str, dict[int, Rate]]
+    drift: dict[int, float]
+    """The share of its faults whose `kl_mean` lies from `10 ** (key / 2)` up to the next key's."""
+
+
+class WorkerKind(msgspec.Struct, frozen=True, kw_only=True):
+    """Workers that compute alike, and the controls that they passed."""
+
+    kind: str
+    trials: int
+    baseline: Baseline
+    noise_floor: NoiseFloor
+    ruinous_control: Outcome
+
+
+class DefenceScore(msgspec.Struct, frozen=True, kw_only=True):
+    recall: Rate
+    """Of hard failures, the share that raise its alarm."""
+    harmless_alarms: Rate
+    """Of masked and benign faults, the share that raise its alarm."""
+    overhead_bytes: int
+
+
+class WorstFault(msgspec.Struct, frozen=True, kw_only=True):
+    trial_id: int
+    site: int | None
+    n_bits: int
+    tensor: str | None
+    bit_class: str | None
+    rank: int | None
+    outcome: Outcome
+    ppl_ratio: float | None
+    kl_mean: float | None
+    command: str
+    """Replays it, from a POSIX shell."""
+
+
+class BlindSpots(msgspec.Struct, frozen=True, kw_only=True):
+    """What the probe never used. A fault there is masked here, and may not be on another text."""
+
+    embedding_rows: int
+    embedding_rows_unused: int
+    experts: int
+    experts_unused: int
+
+
+class GenerationReport(msgspec.Struct, frozen=True, kw_only=True):
+    """Rates among the faults with which the model ran."""
+
+    diverged: Rate
+    empty: Rate
+    loops: Rate
+    missed_by_probe: Rate
+    """Output that is empty or loops, from a fault that is no hard failure."""
+    first_divergence: dict[int, float]
+    """The share that first diverges at each token."""
+
+
+class SweepPoint(msgspec.Struct, frozen=True, kw_only=True):
+    error_rate: float
+    expected_flips: float
+    hard_rate: Rate
+    loud_rate: Rate
+    failure_rate: Rate
+    """Hard or loud."""
+    ppl_ratio_quartiles: list[float | None]
+    """Among the runs that loaded. None stands for logits that are not finite."""
+
+
+class Sweep(msgspec.Struct, frozen=True, kw_only=True):
+    points: list[SweepPoint]
+    half_failure_rate: Rate
+    """The bit-error rate at which half the runs fail. No estimate if the sweep doesn't pass that point."""
+
+
+class Expectation(msgspec.Struct, frozen=True):
+    estimate: float
+    low: float
+    high: float
+
+
+class ModelReport(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    source: str
+    sha256: str
+    n_bytes: int
+    architecture: str | None
+    label: str | None
+    head_tied: bool | None
+    type_bytes: dict[str, int]
+    trials: int
+    trial_limit: int
+    complete: bool
+    precision_reached: bool | None
+    population: int
+    """The selected bits, which the rates are rates of."""
+    strata: int
+    hard_rate: Rate
+    loud_rate: Rate
+    outcomes: dict[str, Rate]
+    by_class: dict[str, Rate]
+    classes: dict[str, ClassReport]
+    hard_failures_per_device_year: Expectation | None
+    defences: dict[str, DefenceScore]
+    generation: GenerationReport | None
+    sweep: Sweep | None
+    worst: list[WorstFault]
+    workers: list[WorkerKind]
+    blind_spots: BlindSpots | None
+    engine_seconds: float
+    notes: list[str]
+
+
+class FailedModel(msgspec.Struct, frozen=True):
+    name: str
+    error: str
+
+
+class CampaignReport(msgspec.Struct, frozen=True, kw_only=True):
+    run: str
+    schema_version: int
+    models: list[ModelReport]
+    failed: list[FailedModel]
+    pending: list[str]
+    """Models that the campaign has not come to yet."""
+    collapse_ratio: float
+    upset_rate: float | None
+    spec: Spec
+    environment: dict[str, str]

@@ -1,0 +1,118 @@
+"""Whether a results file can go on under a spec, and which of its models is which."""
+
+import importlib.metadata
+import platform
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+import psutil
+
+from faultscope.campaign.records import RunInfo, Target
+from faultscope.campaign.spec import Spec
+from faultscope.campaign.store import Store
+from faultscope.campaign.targets import open_target
+from faultscope.engine import Probe
+from faultscope.engine.machine import usable_cores
+from faultscope.errors import FaultscopeError, OutputError
+
+_LIBRARIES = ("faultscope-gguf", "llama-cpp-python", "numpy", "scipy")
+# None of these can change a trial that has been run, or which one comes next.
+_FREE_KEYS = {"models", "zoo", "trials", "precision", "upset_rate", "workers", "risk"}
+_FREE_KEYS |= {"engine.threads", "probe.text"}
+
+
+def environment() -> dict[str, str]:
+    return {
+        **{name: importlib.metadata.version(name) for name in _LIBRARIES},
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "cores": str(usable_cores()),
+        "memory_bytes": str(psutil.virtual_memory().total),
+    }
+
+
+def begin(store: Store, spec: Spec, probe: Probe, named: Sequence[Target]) -> RunInfo:
+    """Start a run, or take up the one that the store holds. A mere plan that doesn't fit is replaced."""
+    info = RunInfo(spec=spec, probe=probe, environment=environment())
+    if not store.is_blank():
+        old = store.info()
+        reasons = list(_changes(old, info))
+        if not store.has_trials() and (old.spec.uses_risk, old.spec.precision) != (
+            spec.uses_risk,
+            spec.precision,
+        ):
+            reasons.append("its strata were drawn up for another aim")
+        targets = [] if reasons else _matched(store.targets(), named, reasons)
+        if not reasons:
+            kept = msgspec.structs.replace(spec, risk=old.spec.uses_risk)
+            info = RunInfo(spec=kept, probe=probe, environment=old.environment)
+            store.begin(info, targets, afresh=False)
+            return info
+        if store.has_trials():
+            raise OutputError(
+                f"{store.path} can't be resumed: {'; '.join(reasons)}. "
+                "Name a new results file, or pass --force to start this one again."
+            )
+    store.begin(info, [msgspec.structs.replace(t, position=i) for i, t in enumerate(named)], afresh=True)
+    return info
+
+
+def _flat(spec: Spec) -> dict[str, Any]:
+    flat = {}
+    for key, value in msgspec.to_builtins(spec).items():
+        flat |= {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
+    return flat
+
+
+def _changes(old: RunInfo, new: RunInfo) -> Iterator[str]:
+    before, after = _flat(old.spec), _flat(new.spec)
+    for key in {**before, **after}:
+        if key not in _FREE_KEYS and before.get(key) != after.get(key):
+            was, now = (msgspec.json.encode(spec.get(key)).decode() for spec in (before, after))
+            yield f"{key} was {was} and is now {now}"
+    if new.spec.risk not in (None, old.spec.uses_risk):
+        yield f"its strata were made {'with' if old.spec.uses_risk else 'without'} risk scores"
+    if old.probe.text != new.probe.text:
+        yield "the probe's text has changed"
+    was, now = (info.environment["llama-cpp-python"] for info in (old, new))
+    if was != now:
+        yield f"the engine was llama-cpp-python {was} and is now {now}"
+
+
+def _digest(source: str) -> str | None:
+    try:
+        return open_target(source).sha256()
+    except FaultscopeError:
+        return None
+
+
+def _matched(held: Sequence[Target], named: Sequence[Target], reasons: list[str]) -> list[Target]:
+    """The run's models, known by digest if they moved, and then the new ones. Misfits go into `reasons`."""
+    held_sources = {target.source for target in held}
+    new = [target for target in named if target.source not in held_sources]
+    digests: dict[str, str | None] = {}
+    targets = []
+    for target in held:
+        if any(target.source == other.source for other in named):
+            digest = _digest(target.source) if target.facts else None
+            if target.facts and digest not in (None, target.facts.sha256):
+                reasons.append(
+                    f"the model {target.name} has changed (SHA-256 {digest}, was {target.facts.sha256})"
+                )
+            targets.append(target)
+        elif target.facts:
+            digests = digests or {other.source: _digest(other.source) for other in new}
+            moved = next((other for other in new if digests[other.source] == target.facts.sha256), None)
+            if moved:
+                new.remove(moved)
+                targets.append(msgspec.structs.replace(target, source=moved.source))
+            else:
+                reasons.append(
+                    f"it holds the model {target.name}, and none named now has that SHA-256 digest"
+                )
+    names = {target.name for target in targets}
+    for position, target in enumerate(new, max((target.position + 1 for target in targets), default=0)):
+        name = target.source if target.name in names else target.name
+        targets.append(msgspec.structs.replace(target, name=name, position=position))
+    return targets

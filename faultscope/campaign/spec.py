@@ -1,0 +1,232 @@
+"""What a campaign is asked to do: a TOML file, a command line, or one on top of the other."""
+
+import difflib
+import math
+import tomllib
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from faultscope.bitmap import Selection
+from faultscope.engine.records import DEFAULT_TOKENS, Probe, Settings, probe_text
+from faultscope.errors import InputError
+from faultscope.faults import parse_fault_model
+from faultscope.files import StrPath, read_text
+from faultscope.quants import BitClass
+from faultscope.quants.labels import label_by_name
+
+DEFAULT_TRIALS = 1_000
+PRECISION_TRIALS = 20_000
+MAX_TRIALS = 10_000_000
+MAX_WORKERS = 1 << 10
+MAX_GENERATED_TOKENS = 1 << 10
+SAMPLINGS = ("stratified", "uniform")
+PROMPTS = ("The three largest cities in the world are", "To make bread, first", "def fibonacci(n):")
+
+
+class _Table(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    def _set(self, key: str, value: object) -> None:
+        msgspec.structs.force_setattr(self, key, value)
+
+
+def require_between(key: str, value: int | None, least: int, most: int) -> None:
+    if value is not None and not least <= value <= most:
+        raise InputError(f"{key} must be from {least:,} to {most:,}, not {value:,}.")
+
+
+def require_positive(key: str, value: float | None, *, above: float = 0) -> None:
+    if value is not None and not above < value < math.inf:
+        raise InputError(f"{key} must be a number above {above:g}, not {value:g}.")
+
+
+class ZooEntry(_Table, frozen=True):
+    name: str
+    quants: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        if not self.quants:
+            raise InputError(f'zoo.quants names no format for {self.name}. Write, say, quants = ["Q4_0"].')
+        try:
+            self._set("quants", tuple(label_by_name(quant).name for quant in self.quants))
+        except InputError as error:
+            raise InputError(f"zoo.quants: {error}") from None
+
+
+class ProbeSpec(_Table, frozen=True):
+    text: str | None = None
+    """A file's name. None is the built-in passage."""
+    tokens: int = DEFAULT_TOKENS
+    windows: int = 1
+
+    def load(self) -> Probe:
+        return Probe(text=probe_text(self.text), tokens=self.tokens, windows=self.windows)
+
+
+class FaultSpec(_Table, frozen=True):
+    model: str = "flip"
+    only: tuple[str, ...] = ()
+    tensors: tuple[str, ...] = ()
+    roles: tuple[str, ...] = ()
+    layers: tuple[int, ...] = ()
+    sweep: tuple[float, ...] = ()
+    """Bit-error rates."""
+
+    def __post_init__(self) -> None:
+        try:
+            model = parse_fault_model(self.model)
+        except InputError as error:
+            raise InputError(f"faults.model: {error}") from None
+        self._set("model", str(model))
+        self._set("only", tuple(sorted({name.lower() for name in self.only})))
+        for key in ("tensors", "roles", "layers", "sweep"):
+            self._set(key, tuple(sorted(set(getattr(self, key)))))
+        if unknown := set(self.only) - set(BitClass):
+            raise InputError(f"faults.only takes {', '.join(BitClass)}, not {min(unknown)!r}.")
+        if not all(0 < rate <= 1 for rate in self.sweep):
+            raise InputError("faults.sweep takes bit-error rates above 0 and at most 1, such as 1e-7.")
+        if self.sweep and self.model != "flip":
+            raise InputError("faults.sweep brings its own fault model. Leave faults.model out.")
+        if self.error_rates and self.selection != Selection():
+            raise InputError(
+                "An error rate strikes the whole file. Leave out only, tensors, roles and layers."
+            )
+
+    @property
+    def selection(self) -> Selection:
+        return Selection(self.tensors, self.roles, self.layers, self.only)
+
+    @property
+    def error_rates(self) -> tuple[float, ...]:
+        """Empty when faults strike at a site."""
+        model = parse_fault_model(self.model)
+        return self.sweep if model.has_site else model.arguments
+
+
+class GenerationSpec(_Table, frozen=True):
+    prompts: tuple[str, ...] = PROMPTS
+    tokens: int = 32
+
+    def __post_init__(self) -> None:
+        require_between("generation.tokens", self.tokens, 1, MAX_GENERATED_TOKENS)
+        if not self.prompts or not all(self.prompts):
+            raise InputError("generation.prompts must hold at least one prompt, and no empty one.")
+
+
+class Spec(_Table, frozen=True):
+    models: tuple[str, ...] = ()
+    zoo: tuple[ZooEntry, ...] = ()
+    trials: int | None = None
+    precision: float | None = None
+    seed: int = 0
+    sampling: str = "stratified"
+    risk: bool | None = None
+    """None uses risk scores where they pay: for single flips, with a precision to reach."""
+    defences: bool = True
+    upset_rate: float | None = None
+    """In FIT per Mbit: upsets in 10^9 hours among 10^6 bits."""
+    workers: int | None = None
+    probe: ProbeSpec = msgspec.field(default_factory=ProbeSpec)
+    faults: FaultSpec = msgspec.field(default_factory=FaultSpec)
+    engine: Settings = msgspec.field(default_factory=Settings)
+    generation: GenerationSpec | None = None
+
+    def __post_init__(self) -> None:
+        if not self.models and not self.zoo:
+            raise InputError('No model is named. Write models = ["model.gguf"], or add a [[zoo]] table.')
+        require_between("trials", self.trials, 1, MAX_TRIALS)
+        require_between("seed", self.seed, 0, 2**63 - 1)
+        require_between("workers", self.workers, 1, MAX_WORKERS)
+        require_positive("upset_rate", self.upset_rate)
+        if self.precision is not None and not 0 < self.precision <= 1:
+            raise InputError(f"precision must be above 0 and at most 1, such as 0.1, not {self.precision:g}.")
+        self._set("sampling", self.sampling.lower())
+        if self.sampling not in SAMPLINGS:
+            raise InputError(f"sampling must be {' or '.join(SAMPLINGS)}, not {self.sampling!r}.")
+        if self.risk and (self.sampling == "uniform" or self.faults.error_rates):
+            raise InputError("risk makes strata, which uniform sampling and error rates lack. Leave it out.")
+        if self.precision and len(self.faults.sweep) > 1:
+            raise InputError("A sweep has no single rate for precision to apply to. Give trials instead.")
+
+    @property
+    def budget(self) -> int:
+        """The most trials that a model gets."""
+        return self.trials or (PRECISION_TRIALS if self.precision else DEFAULT_TRIALS)
+
+    @property
+    def uses_risk(self) -> bool:
+        pays = bool(self.precision) and self.sampling == "stratified" and self.faults.model == "flip"
+        return pays and not self.faults.sweep if self.risk is None else self.risk
+
+
+_SECTIONS: dict[str, type[msgspec.Struct]] = {
+    "zoo": ZooEntry,
+    "probe": ProbeSpec,
+    "faults": FaultSpec,
+    "engine": Settings,
+    "generation": GenerationSpec,
+}
+
+
+def read_table(path: StrPath) -> dict[str, Any]:
+    """A spec file as plain data, with its probe text's name made relative to where we are."""
+    try:
+        table = tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        escape = any(word in str(error).lower() for word in ("escape", "hex value"))
+        hint = " Put a path with backslashes in 'single quotes'." if escape else ""
+        raise InputError(f"{path} is not valid TOML: {error}.{hint}") from None
+    probe = table.get("probe")
+    if isinstance(probe, dict) and isinstance(probe.get("text"), str):
+        probe["text"] = str(Path(path).parent / Path(probe["text"]).expanduser())
+    return table
+
+
+def make_spec(table: Mapping[str, Any], overrides: Mapping[str, Any], *, origin: str | None = None) -> Spec:
+    """Check a spec. `overrides` has dotted keys, such as `probe.tokens`; None leaves a key as it is."""
+    merged = dict(table)
+    for key, value in overrides.items():
+        section, _, name = key.rpartition(".")
+        if value is not None and not section:
+            merged[name] = value
+        elif value is not None and isinstance(merged.setdefault(section, {}), dict):
+            merged[section] = {**merged[section], name: value}
+    try:
+        return msgspec.convert(_tidied(merged, Spec, ""), Spec)
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).partition(" - at `$.")
+        message = f"{place.rstrip('`')}: {problem.replace('`object', '`table').replace(' | null', '')}."
+    except InputError as error:
+        message = str(error)
+    raise InputError(f"{origin}: {message}" if origin else message)
+
+
+def _tidied(table: Any, shape: type[msgspec.Struct], prefix: str) -> Any:
+    """Name the allowed keys beside an unknown one, and let a single value stand for a list of one."""
+    if isinstance(table, list):
+        return [_tidied(item, shape, prefix) for item in table]
+    if not isinstance(table, dict):
+        return table
+    types = {field.name: field.type for field in msgspec.structs.fields(shape)}
+    tidy = {}
+    for key, value in table.items():
+        if key not in types:
+            raise InputError(
+                f"{prefix}{key} is not a key.{_hint(key, prefix)} The keys "
+                f"{f'of [{prefix[:-1]}]' if prefix else 'at the top'} are {', '.join(types)}."
+            )
+        listed = typing.get_origin(types[key]) is tuple and not isinstance(value, list | tuple)
+        value = [value] if listed else value
+        tidy[key] = _tidied(value, _SECTIONS[key], f"{key}.") if shape is Spec and key in _SECTIONS else value
+    return tidy
+
+
+def _hint(key: str, prefix: str) -> str:
+    homes = dict.fromkeys(Spec.__struct_fields__, "above the first [table]")
+    for section, shape in sorted(_SECTIONS.items(), key=lambda item: item[0] in ("probe", prefix[:-1])):
+        homes |= dict.fromkeys(shape.__struct_fields__, f"under [{section}]")
+    known = {name: home for name, home in homes.items() if prefix or name != "model"}
+    close = difflib.get_close_matches(key.lower(), known, 1)
+    return f" Did you mean {close[0]}, {known[close[0]]}?" if close else ""

@@ -1,0 +1,148 @@
+"""From the models that a spec names to files, here and on a cluster's workers."""
+
+import glob
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from faultscope.bitmap.summary import summarize
+from faultscope.campaign.records import FileFacts, Job, Target
+from faultscope.campaign.spec import Spec
+from faultscope.container import Model, open_model, shard_names
+from faultscope.errors import FaultscopeError, InputError, SourceError
+from faultscope.quants.labels import label_by_name
+
+_ZOO = "zoo:"
+_NOT_PATHS = ("hf:", "http://", "https://")
+MODEL_FOLDERS = "FAULTSCOPE_MODELS"
+
+
+def list_targets(spec: Spec, folder: Path) -> list[Target]:
+    """Each model once, in the spec's order. Relative paths start at `folder`."""
+    entries = [*spec.models, *(f"{_ZOO}{entry.name}/{quant}" for entry in spec.zoo for quant in entry.quants)]
+    sources = list(dict.fromkeys(source for entry in entries for source in _expanded(entry, folder)))
+    return [Target(name=name, source=source) for name, source in zip(_names(sources), sources, strict=True)]
+
+
+def _expanded(entry: str, folder: Path) -> list[str]:
+    if entry.startswith(_ZOO):
+        return [_zoo_source(entry)]
+    if entry.startswith(_NOT_PATHS):
+        return [entry]
+    if "\0" in entry or not entry:
+        raise InputError(f"{entry!r} is no model's name.")
+    entry = os.path.expanduser(entry)  # noqa: PTH111 (Path's raises for an unknown user)
+    path = folder / entry
+    matches = [path]
+    if not os.path.lexists(path) and any(mark in entry for mark in "*?["):
+        found = glob.glob(entry, root_dir=folder, recursive=True)  # noqa: PTH207 (the pattern may be absolute)
+        matches = [
+            folder / name
+            for name in sorted(found)
+            if not (folder / name).is_file() or _is_gguf(folder / name)
+        ]
+    files = [file for match in matches for file in (_models_in(match) if match.is_dir() else [match])]
+    if not files:
+        raise InputError(f"No GGUF file was found at {path}.")
+    sources = [os.path.abspath(_first_shard(file)) for file in files]  # noqa: PTH100 (links stay unresolved)
+    for source in sources:
+        if source.encode(errors="replace").decode() != source:
+            raise InputError(f"The name {source!r} is not UTF-8, so it can't be stored. Rename the file.")
+    return sources
+
+
+def _zoo_source(entry: str) -> str:
+    from faultscope.zoo.manifest import find_entry
+
+    name, _, quant = entry.removeprefix(_ZOO).rpartition("/")
+    if not name:
+        raise InputError(f"{entry!r} names no zoo model. Write zoo:NAME/QUANT, such as zoo:gpt2/Q4_0.")
+    find_entry(name, None)
+    return f"{_ZOO}{name.lower()}/{label_by_name(quant).name}"
+
+
+def _is_gguf(path: Path) -> bool:
+    """By content, or by name: a damaged download should be reported rather than passed over."""
+    if path.suffix.lower() == ".gguf":
+        return True
+    try:
+        with path.open("rb") as file:
+            return file.read(4) == b"GGUF"
+    except OSError:
+        return False
+
+
+def _models_in(folder: Path) -> list[Path]:
+    shown = (path for path in sorted(folder.rglob("*")) if not path.name.startswith("."))
+    return [path for path in shown if path.is_file() and _is_gguf(path)]
+
+
+def _first_shard(path: Path) -> Path:
+    first = path.with_name(shard_names(path.name)[0])
+    return first if first.exists() else path
+
+
+def _names(sources: list[str]) -> list[str]:
+    """File names, with as many of their folders as tell them apart."""
+    parts = [
+        [s.removeprefix(_ZOO).replace("/", "-")] if s.startswith(_ZOO) else s.split("/") for s in sources
+    ]
+    names = [part[-1] for part in parts]
+    for depth in range(2, max(map(len, parts)) + 1):
+        uses = Counter(names)
+        names = [
+            "/".join(p[-depth:]) if uses[name] > 1 else name for name, p in zip(names, parts, strict=True)
+        ]
+    return names
+
+
+def open_target(source: str) -> Model:
+    """Open a model, which is first downloaded or built if need be."""
+    if source.startswith(_ZOO):
+        from faultscope.zoo import build_file
+
+        return open_model(build_file(*source.removeprefix(_ZOO).rsplit("/", 1)))
+    return open_model(source)
+
+
+def facts_of(model: Model) -> FileFacts:
+    summary = summarize(model)
+    return FileFacts(
+        sha256=model.sha256(),
+        n_bytes=model.n_bytes,
+        architecture=summary.architecture,
+        label=summary.label,
+        head_tied=summary.head_tied,
+        type_bytes=summary.type_bytes,
+    )
+
+
+def find_by_digest(job: Job) -> Model:
+    """A worker's own copy of the job's model, wherever it keeps it and whatever it calls it."""
+    last_error = ""
+    for candidate in _candidates(job):
+        try:
+            model = open_target(candidate)
+            if model.n_bytes == job.n_bytes and model.sha256() == job.sha256:
+                return model
+        except FaultscopeError as error:
+            last_error = f" ({error})"
+    raise SourceError(
+        f"A worker has no copy of {job.source} with SHA-256 {job.sha256}{last_error}. Put one at {job.path}, "
+        f"or in a folder that the worker's {MODEL_FOLDERS} names."
+    )
+
+
+def _candidates(job: Job) -> Iterator[str]:
+    yield job.path
+    for folder in filter(None, os.environ.get(MODEL_FOLDERS, "").split(os.pathsep)):
+        yield from map(str, dict.fromkeys(map(_first_shard, _models_in(Path(folder)))))
+    if job.source != job.path:
+        yield job.source
+
+
+def local_files(targets: Sequence[Target]) -> list[Path]:
+    """The models' files that are known without opening them, which no output may replace."""
+    paths = [Path(target.path or target.source) for target in targets]
+    return [path.with_name(name) for path in paths for name in shard_names(path.name)]

@@ -1,0 +1,274 @@
+"""Campaigns in the terminal, and the wording that their page shares."""
+
+from collections.abc import Sequence
+
+from faultscope.campaign import Rate
+from faultscope.campaign.plan import THIN_TRIALS, CampaignPlan, PlannedStratum
+from faultscope.campaign.results import CampaignReport, FailedModel, ModelReport, WorkerKind, WorstFault
+from faultscope.campaign.spec import Spec
+from faultscope.report.text import Line, Lines, counted, duration, headline, number, percent, size, table
+
+DEFENCES = {
+    "check_tensors": "llama.cpp --check-tensors",
+    "max_exponent": "stored maximum exponent",
+    "check": "faultscope check",
+    "seal": "faultscope seal",
+}
+
+_SHOWN = 12
+_SHOWN_WORST = 3
+
+
+def interval(rate: Rate) -> str:
+    return f"{percent(rate.low, 2)} to {percent(rate.high, 2)}" if rate.estimate is not None else ""
+
+
+def point(rate: Rate) -> str:
+    return "not measured" if rate.estimate is None else percent(rate.estimate)
+
+
+def with_interval(rate: Rate) -> str:
+    return point(rate) if rate.estimate is None else f"{point(rate)} ({interval(rate)})"
+
+
+def scope(spec: Spec) -> str:
+    """What the rates are rates of, such as `random flip in scale_exponent`."""
+    faults = spec.faults
+    if faults.error_rates:
+        return (
+            f"run at a bit-error rate of {faults.error_rates[0]:g}" if len(faults.error_rates) == 1 else "run"
+        )
+    layers = [f"layer {layer}" for layer in faults.layers]
+    narrowed = [" or ".join(names) for names in (faults.only, faults.tensors, faults.roles, layers) if names]
+    what = "flip" if faults.model == "flip" else f"{faults.model} fault"
+    return f"random {what} in {', '.join(narrowed) or 'the file'}"
+
+
+def fault_place(fault: WorstFault) -> str:
+    if fault.site is None:
+        return f"{counted(fault.n_bits, 'bit')} across the file"
+    bit = f"{fault.bit_class}{'' if fault.rank is None else f' bit {fault.rank}'}"
+    more = "" if fault.n_bits == 1 else f" ({counted(fault.n_bits, 'bit')})"
+    return f"{fault.tensor or 'header'}, {bit}{more}"
+
+
+def worker_words(worker: WorkerKind) -> str:
+    clean, floor = worker.baseline, worker.noise_floor
+    return (
+        f"{counted(worker.trials, 'trial')} on {clean.backend} ({clean.device}): clean perplexity "
+        f"{number(clean.ppl)}; noise floor {number(floor.kl_mean, 2)} nats of KL and "
+        f"{percent(floor.ppl_change, 2)} of perplexity; deterministic; ruinous control {worker.ruinous_control}"
+    )
+
+
+def blind_words(model: ModelReport) -> str | None:
+    blind = model.blind_spots
+    if blind is None:
+        return None
+    words = (
+        f"The probe never reads {blind.embedding_rows_unused:,} of {blind.embedding_rows:,} embedding rows"
+    )
+    words += " as input (the tied head uses them all)" if model.head_tied else ""
+    words += (
+        f", and never routes to {blind.experts_unused:,} of {blind.experts:,} experts"
+        if blind.experts
+        else ""
+    )
+    return f"{words}. Faults there may do more harm on another text."
+
+
+def half_words(rate: Rate) -> str:
+    if rate.estimate is None:
+        return "the rates tried don't pass the point where half the runs fail"
+    return (
+        f"half the runs fail at a bit-error rate of {rate.estimate:.2e} ({rate.low:.1e} to {rate.high:.1e})"
+    )
+
+
+def quartile_words(quartiles: Sequence[float | None]) -> list[str]:
+    return ["not finite" if value is None else number(value) for value in quartiles] or ["-"] * 3
+
+
+def year_words(model: ModelReport, upset_rate: float | None) -> str | None:
+    yearly = model.hard_failures_per_device_year
+    return yearly and (
+        f"At {upset_rate:g} FIT per Mbit: {number(yearly.estimate)} hard failures per device-year "
+        f"({number(yearly.low, 2)} to {number(yearly.high, 2)})."
+    )
+
+
+def report_lines(report: CampaignReport) -> Lines:
+    if len(report.models) > 1 and len(report.spec.faults.sweep) < 2:
+        yield headline(f"Hard failures per {scope(report.spec)}")
+        yield from table(
+            ("model", "size", "trials", "hard", "95% interval", "loud"),
+            (
+                (
+                    m.name,
+                    size(m.n_bytes),
+                    f"{m.trials:,}",
+                    point(m.hard_rate),
+                    interval(m.hard_rate),
+                    point(m.loud_rate),
+                )
+                for m in report.models
+            ),
+        )
+        yield ""
+    for index, model in enumerate(report.models):
+        yield from [""] * bool(index)
+        yield from _model_lines(report, model)
+    if report.pending:
+        yield f"Not started yet: {', '.join(report.pending)}"
+    yield from _failure_lines(report.failed)
+
+
+def _failure_lines(failed: Sequence[FailedModel]) -> Lines:
+    for failure in failed:
+        yield Line(f"{failure.name} could not be run: {failure.error}", "red")
+
+
+def _model_lines(report: CampaignReport, model: ModelReport) -> Lines:
+    if model.sweep and len(model.sweep.points) > 1:
+        yield headline(f"{model.name}: {half_words(model.sweep.half_failure_rate)}")
+    else:
+        yield headline(
+            f"{model.name}: hard failures per {scope(report.spec)}: {with_interval(model.hard_rate)}"
+        )
+    strata = "1 stratum" if model.strata == 1 else f"{model.strata:,} strata"
+    reached = f"; precision {report.spec.precision:g} reached" if model.precision_reached else ""
+    trials = counted(model.trials, "trial")
+    yield f"  {trials} in {strata} over {model.population:,} bits; 95% intervals{reached}"
+    for note in model.notes:
+        yield Line(f"  {note}", "yellow")
+    if words := year_words(model, report.upset_rate):
+        yield f"  {words}"
+    for section in (_sweep_lines, _class_lines, _bit_lines, _defence_lines, _generation_lines, _worst_lines):
+        if lines := list(section(model)):
+            yield from ("", *lines)
+    if model.workers:
+        yield ""
+        yield from (Line(f"  {worker_words(worker)}", "dim") for worker in model.workers)
+        yield Line(f"  {blind_words(model)}", "dim")
+
+
+def _class_lines(model: ModelReport) -> Lines:
+    if model.classes:
+        yield from table(
+            ("class", "of bits", "trials", "hard", "95% interval", "degraded", "loud"),
+            (
+                (
+                    name,
+                    percent(found.population / model.population, 2),
+                    f"{found.hard_rate.trials:,}",
+                    point(found.hard_rate),
+                    interval(found.hard_rate),
+                    percent(found.degraded_rate.estimate, 2),
+                    percent(found.loud_rate.estimate, 2),
+                )
+                for name, found in model.classes.items()
+            ),
+        )
+
+
+def _bit_lines(model: ModelReport) -> Lines:
+    rows = [
+        (f"{name} bit {bit}", f"{rate.trials:,}", point(rate), interval(rate))
+        for name, found in model.classes.items()
+        for bit, rate in reversed(found.by_bit.items())
+        if rate.events
+    ]
+    if rows:
+        yield from table(("bits with hard failures", "trials", "hard", "95% interval"), rows)
+
+
+def _sweep_lines(model: ModelReport) -> Lines:
+    if model.sweep:
+        yield from table(
+            ("bit-error rate", "flips", "runs", "failed", "95% interval", "loud", "median perplexity ratio"),
+            (
+                (
+                    f"{at.error_rate:g}",
+                    number(at.expected_flips),
+                    f"{at.failure_rate.trials:,}",
+                    point(at.failure_rate),
+                    interval(at.failure_rate),
+                    percent(at.loud_rate.estimate, 2),
+                    quartile_words(at.ppl_ratio_quartiles)[1],
+                )
+                for at in model.sweep.points
+            ),
+        )
+
+
+def _defence_lines(model: ModelReport) -> Lines:
+    if model.defences:
+        yield from table(
+            ("defence", "hard failures caught", "alarms on harmless faults", "overhead"),
+            (
+                (
+                    DEFENCES.get(name, name),
+                    with_interval(s.recall),
+                    with_interval(s.harmless_alarms),
+                    size(s.overhead_bytes),
+                )
+                for name, s in model.defences.items()
+            ),
+        )
+
+
+def generation_rates(model: ModelReport) -> dict[str, Rate]:
+    found = model.generation
+    if found is None:
+        return {}
+    return {
+        "diverges from the clean text": found.diverged,
+        "is empty": found.empty,
+        "loops": found.loops,
+        "is empty or loops, yet no hard failure": found.missed_by_probe,
+    }
+
+
+def _generation_lines(model: ModelReport) -> Lines:
+    if rates := generation_rates(model):
+        rows = ((what, point(rate), interval(rate)) for what, rate in rates.items())
+        yield from table(("a greedy continuation", "rate", "95% interval"), rows)
+
+
+def _worst_lines(model: ModelReport) -> Lines:
+    if model.worst:
+        rows = (
+            (fault_place(f), f.outcome, number(f.ppl_ratio), f.command) for f in model.worst[:_SHOWN_WORST]
+        )
+        yield from table(("worst faults", "outcome", "perplexity ratio", "replay"), rows, align="llrl")
+
+
+def plan_lines(plan: CampaignPlan, *, everything: bool) -> Lines:
+    trials = sum(model.trials for model in plan.models)
+    bound = "" if not plan.spec.precision else "a predicted " if plan.spec.uses_risk else "at most "
+    yield headline(
+        f"{counted(len(plan.models), 'model')}, {bound}{counted(trials, 'trial')}, "
+        f"expected time about {duration(plan.expected_seconds)}"
+    )
+    for model in plan.models:
+        done = f" ({model.trials_done:,} done)" if model.trials_done else ""
+        yield ""
+        yield headline(
+            f"{model.name}: {counted(model.trials, 'trial')}{done} over {model.population:,} bits, "
+            f"about {duration(model.expected_seconds)} on {counted(model.workers, 'worker')}"
+        )
+        thin = f"thin cells (under {THIN_TRIALS} trials)"
+        for title, strata in (("classes", model.classes), ("strata", model.strata), (thin, model.thin_cells)):
+            yield from _strata_lines(title, strata, everything=everything)
+    yield from _failure_lines(plan.failed)
+
+
+def _strata_lines(title: str, strata: Sequence[PlannedStratum], *, everything: bool) -> Lines:
+    whole = everything or len(strata) <= _SHOWN
+    shown = strata if whole else sorted(strata, key=lambda stratum: -stratum.population)[:_SHOWN]
+    if shown:
+        yield ""
+        rows = ((stratum.name, f"{stratum.population:,}", f"{stratum.trials:,}") for stratum in shown)
+        yield from table((title, "population", "trials"), rows)
+    if not whole:
+        yield Line(f"  and {len(strata) - _SHOWN:,} smaller ones, which --strata lists", "dim")
