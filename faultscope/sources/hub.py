@@ -11,7 +11,7 @@ from faultscope.errors import SourceError
 from faultscope.sources.base import NotFoundError, UnreachableError, root_cause
 from faultscope.sources.local import LocalFile
 
-SIGN_IN = "If it is private or gated, ask for access and set HF_TOKEN."
+SIGN_IN = "Check its name; if it is private or gated, ask for access and set HF_TOKEN."
 
 _NAME = re.compile(r"hf:(//)?(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>[\w.-]+))?/(?P<file>.+)", re.ASCII)
 
@@ -75,7 +75,6 @@ def download_snapshot(repo: str, revision: str, patterns: Sequence[str]) -> Path
 @contextlib.contextmanager
 def _explained(name: str) -> Iterator[None]:
     """Our errors for the client's, and its progress bars only on a terminal."""
-    from huggingface_hub import errors
     from huggingface_hub.utils.tqdm import (
         are_progress_bars_disabled,
         disable_progress_bars,
@@ -87,17 +86,25 @@ def _explained(name: str) -> Iterator[None]:
         disable_progress_bars()
     try:
         yield
-    except errors.RepositoryNotFoundError as error:
-        status = error.response.status_code
-        raise SourceError(f"Can't open the repository of {name} (HTTP {status}). {SIGN_IN}") from error
-    except (errors.RevisionNotFoundError, errors.RemoteEntryNotFoundError) as error:
-        raise NotFoundError(f"{name} was not found (HTTP 404). Check its name and revision.") from error
-    except errors.LocalEntryNotFoundError as error:
-        message = f"{name} is not cached and can't be fetched: {root_cause(error)}."
-        raise UnreachableError(message) from error
     # The client lets through the errors of its HTTP library, which changes between its releases.
     except Exception as error:
-        raise SourceError(f"Can't fetch {name}: {root_cause(error)}.") from error
+        raise _our_error(name, error) from error
     finally:
         if hidden:
             enable_progress_bars()
+
+
+def _our_error(name: str, error: Exception) -> SourceError:
+    from huggingface_hub import errors
+
+    # With nothing cached to fall back on, the client wraps the server's answer.
+    not_cached = isinstance(error, errors.LocalEntryNotFoundError)
+    answer = error.__cause__ if not_cached else error
+    status = answer.response.status_code if isinstance(answer, errors.HfHubHTTPError) else None
+    if status in (401, 403):
+        return SourceError(f"Access to {name} was refused (HTTP {status}). {SIGN_IN}")
+    if status == 404:
+        return NotFoundError(f"{name} was not found (HTTP 404). Check its name.")
+    if not_cached:
+        return UnreachableError(f"{name} is not cached and can't be fetched: {root_cause(error)}.")
+    return SourceError(f"Can't fetch {name}: {root_cause(error)}.")

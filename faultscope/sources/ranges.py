@@ -13,7 +13,7 @@ from faultscope.sources.base import NotFoundError, UnreachableError, root_cause
 from faultscope.sources.hub import SIGN_IN
 
 ATTEMPTS = 3
-TIMEOUT_S = 20.0
+TIMEOUT_S = 15.0
 MIN_BYTES_PER_S = 10_000
 # A server without ranges sends every file from its start, so reading further would be a download.
 MAX_SKIPPED_BYTES = 256 << 20

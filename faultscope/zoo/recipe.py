@@ -6,7 +6,6 @@ from collections.abc import Mapping
 import msgspec
 
 from faultscope.errors import InputError
-from faultscope.quants import type_by_name
 from faultscope.quants.labels import LABELS, Label, label_by_name
 
 VARIANTS = {
@@ -22,6 +21,7 @@ _DEFAULT_OVERRIDES = {"blk.*.ffn_up.weight": "Q8_0"}
 # Labels that files carry but that llama.cpp's quantizer does not make.
 _NOT_MADE = ("Q4_0_4_4", "Q4_0_4_8", "Q4_0_8_8", "NVFP4", "F8_E4M3")
 QUANTS = tuple(label.name for label in LABELS.values() if label.name not in _NOT_MADE)
+_MATRIX_TYPES = sorted({label.base_type for label in LABELS.values() if label.name in QUANTS})
 # Labels and types for which llama.cpp refuses to work without an importance matrix.
 _NEED_IMATRIX = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M", "IQ3_XXS", "IQ3_XS", "Q2_K_S")
 
@@ -58,7 +58,7 @@ def make_recipe(
             f"The variant {min(quantizing)} is a way of quantizing, and {quant} is not quantized."
         )
     chosen = (tensor_types or _DEFAULT_OVERRIDES) if "overrides" in asked else {}
-    types = {pattern: type_by_name(name).name for pattern, name in chosen.items()}
+    types = {pattern: _matrix_type(name) for pattern, name in chosen.items()}
     weighted = "imatrix" in asked or any(name in _NEED_IMATRIX for name in (quant, *types.values()))
     return Recipe(
         quant,
@@ -66,3 +66,9 @@ def make_recipe(
         types,
         hashlib.sha256(text.encode()).hexdigest() if weighted else None,
     )
+
+
+def _matrix_type(name: str) -> str:
+    if name.strip().upper() not in _MATRIX_TYPES:
+        raise InputError(f"{name!r} is no type for a matrix. The types are {', '.join(_MATRIX_TYPES)}.")
+    return name.strip().upper()

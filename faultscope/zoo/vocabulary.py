@@ -47,6 +47,7 @@ class _Bpe(msgspec.Struct):
     vocab: dict[str, int]
     type: Literal["BPE"] = "BPE"
     byte_fallback: bool = False
+    ignore_merges: bool = False
     continuing_subword_prefix: Literal[""] | None = None
     end_of_word_suffix: Literal[""] | None = None
 
@@ -68,7 +69,9 @@ def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, n_tokens: int) -> None
     path = folder / "tokenizer.json"
     tokenizer = read_json(path, _Tokenizer)
     splitter = _SPLITTERS.get(tokenizer.pre_tokenizer.signature() if tokenizer.pre_tokenizer else ())
-    if splitter is None or tokenizer.normalizer or tokenizer.model.byte_fallback:
+    # llama.cpp looks up whole words before merging only under Llama 3's splitter.
+    other_merging = tokenizer.model.ignore_merges and splitter != "llama-bpe"
+    if splitter is None or other_merging or tokenizer.normalizer or tokenizer.model.byte_fallback:
         raise InputError(
             f"{path} is no tokenizer that the zoo converts: byte-level BPE that splits text as GPT-2, SmolLM "
             "or Llama 3 does. Use llama.cpp's convert_hf_to_gguf.py, and pass that GGUF by its path."

@@ -1,0 +1,72 @@
+import pickle
+
+import pytest
+
+from faultscope.api.layout import inspect
+from faultscope.container import open_model
+from faultscope.errors import SourceError
+from tests.support.models import build_model
+from tests.support.server import COMMIT
+
+NAME, ROUTE, TOKEN = "hf:owner/repo/m.gguf", "/owner/repo/resolve/main/m.gguf", "Bearer hf_made_up"
+
+
+def test_a_header_is_read_without_a_download(hub, tiny, tmp_path):
+    hub.files[ROUTE] = hub.files[ROUTE.replace("main", "v2")] = tiny.read_bytes()
+    for name in (NAME, "hf:owner/repo@v2/m.gguf", hub.url + ROUTE.replace("resolve", "blob")):
+        assert inspect(name).bits == inspect(tiny).bits
+    assert not (tmp_path / "hub").exists()
+
+
+def test_a_token_goes_only_to_its_own_host(hub, site, tiny):
+    site.files["/cdn"] = tiny.read_bytes()
+    hub.redirects[ROUTE] = f"{site.url}/cdn"
+    inspect(NAME)
+    inspect(f"{site.url}/cdn")
+    hub.headers = {"X-Repo-Commit": COMMIT, "X-Linked-Etag": "e" * 64, "X-Linked-Size": tiny.stat().st_size}
+    assert open_model(NAME).sha256() == open_model(tiny).sha256()
+    assert (hub.tokens_seen(), site.tokens_seen()) == ({TOKEN}, {None})
+
+
+def test_any_shard_downloads_its_whole_set(hub, tmp_path):
+    first = build_model(tmp_path / "set.gguf", shard_tensors=8)
+    hub.files = {f"/owner/repo/resolve/main/q4/{p.name}": p.read_bytes() for p in tmp_path.glob("*.gguf")}
+    model = pickle.loads(pickle.dumps(open_model("hf:owner/repo/q4/set-00002-of-00003.gguf")))
+    assert (len(model.paths), model.problems) == (3, ())
+    assert model.sha256() == open_model(first).sha256()
+
+
+def test_a_shard_that_the_hub_lacks_is_a_problem(hub, tmp_path):
+    first = build_model(tmp_path / "set.gguf", shard_tensors=12)
+    hub.files = {f"/owner/repo/resolve/main/{first.name}": first.read_bytes()}
+    assert [p.kind for p in open_model(f"hf:owner/repo/{first.name}").problems] == ["missing_shard"]
+
+
+def test_a_downloaded_file_serves_when_the_hub_is_down_or_offline(hub, tiny, monkeypatch):
+    hub.files[ROUTE] = tiny.read_bytes()
+    digest = open_model(NAME).sha256()
+    hub.status = 503
+    assert inspect(NAME).bits == inspect(tiny).bits
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    hub.requests.clear()
+    assert open_model(NAME).sha256() == open_model(NAME, header_only=True).sha256() == digest
+    with pytest.raises(SourceError, match="not cached"):
+        inspect("hf:owner/repo/other.gguf")
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("header_only", [False, True])
+@pytest.mark.parametrize(("status", "words"), [(401, "HF_TOKEN"), (403, "HF_TOKEN"), (None, "not found")])
+def test_a_refusal_says_what_to_do(hub, status, words, header_only):
+    hub.status = status
+    with pytest.raises(SourceError, match=words):
+        open_model(NAME, header_only=header_only)
+
+
+@pytest.mark.parametrize(
+    "name", ["hf:", "hf:owner/repo", "hf:owner/repo/", "hf:a/b/../c.gguf", "hf:a b/c/d.gguf"]
+)
+def test_a_malformed_name_is_refused_unasked(hub, name):
+    with pytest.raises(SourceError, match="hf:owner/repo/file"):
+        open_model(name)
+    assert hub.requests == []

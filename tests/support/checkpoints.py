@@ -1,0 +1,163 @@
+"""Tiny random Hugging Face checkpoints, and the logits that their configurations define."""
+
+import json
+
+import numpy as np
+
+WIDTH, HEADS, LAYERS, VOCABULARY = 256, 4, 2, 264
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+_CONFIGS = {
+    "llama": {
+        "architectures": ["LlamaForCausalLM"],
+        "hidden_size": WIDTH,
+        "intermediate_size": WIDTH,
+        "num_hidden_layers": LAYERS,
+        "num_attention_heads": HEADS,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 500.0,
+        "tie_word_embeddings": True,
+    },
+    "gpt2": {
+        "architectures": ["GPT2LMHeadModel"],
+        "n_embd": WIDTH,
+        "n_inner": 2 * WIDTH,
+        "n_layer": LAYERS,
+        "n_head": HEADS,
+        "n_positions": 128,
+    },
+}
+
+
+def _llama_shapes(config):
+    size = config.get("head_dim", WIDTH // HEADS)
+    yield from (("model.embed_tokens.weight", (VOCABULARY, WIDTH)), ("model.norm.weight", (WIDTH,)))
+    if not config["tie_word_embeddings"]:
+        yield "lm_head.weight", (VOCABULARY, WIDTH)
+    for layer in (f"model.layers.{index}" for index in range(LAYERS)):
+        for part, heads in (("q", HEADS), ("k", 2), ("v", 2)):
+            yield f"{layer}.self_attn.{part}_proj.weight", (heads * size, WIDTH)
+            if config.get("attention_bias"):
+                yield f"{layer}.self_attn.{part}_proj.bias", (heads * size,)
+        yield f"{layer}.self_attn.o_proj.weight", (WIDTH, HEADS * size)
+        if config.get("attention_bias"):
+            yield f"{layer}.self_attn.o_proj.bias", (WIDTH,)
+        yield from ((f"{layer}.mlp.{part}_proj.weight", (WIDTH, WIDTH)) for part in ("gate", "up", "down"))
+        yield from ((f"{layer}.{part}_layernorm.weight", (WIDTH,)) for part in ("input", "post_attention"))
+
+
+def _gpt2_shapes(_config):
+    yield from (("wte.weight", (VOCABULARY, WIDTH)), ("wpe.weight", (128, WIDTH)))
+    parts = {"ln_1": (1,), "ln_2": (1,), "attn.c_attn": (1, 3), "attn.c_proj": (1, 1)}
+    parts |= {"mlp.c_fc": (1, 2), "mlp.c_proj": (2, 1)}
+    layers = {f"h.{index}.{part}": shape for index in range(LAYERS) for part, shape in parts.items()}
+    for name, shape in (layers | {"ln_f": (1,)}).items():
+        yield f"{name}.weight", tuple(WIDTH * side for side in shape)
+        yield f"{name}.bias", (WIDTH * shape[-1],)
+    yield "h.0.attn.bias", (1, 1, 8, 8)
+
+
+def write_safetensors(path, tensors, dtype="F32"):
+    table, data = {"__metadata__": {"format": "pt"}}, b""
+    for name, values in tensors.items():
+        stored = {"BF16": (values.view("<u4") >> 16).astype("<u2"), "F16": values.astype("<f2")}
+        blob = stored.get(dtype, values).tobytes()
+        table[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": [len(data), len(data + blob)]}
+        data += blob
+    header = json.dumps(table).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + data)
+
+
+def write_checkpoint(folder, arch="llama", *, config=None, tokenizer=None, dtype="F32", shards=1, seed=0):
+    """Return its configuration and its tensors, whose values are exact in BF16."""
+    folder.mkdir(parents=True, exist_ok=True)
+    config = (
+        _CONFIGS[arch] | {"vocab_size": VOCABULARY, "bos_token_id": 258, "eos_token_id": 258} | (config or {})
+    )
+    (folder / "config.json").write_text(json.dumps(config))
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    tokens = [*map(chr, visible), *map(chr, range(256, 512 - len(visible))), "th", "the"]
+    model = {
+        "type": "BPE",
+        "vocab": {text: index for index, text in enumerate(tokens)},
+        "merges": ["t h", "th e"],
+    }
+    added = [{"id": 258, "content": "<|end|>", "special": True}]
+    described = {"model": model, "added_tokens": added, "pre_tokenizer": BYTE_LEVEL} | (tokenizer or {})
+    (folder / "tokenizer.json").write_text(json.dumps(described))
+    rng, tensors = np.random.default_rng(seed), {}
+    for name, shape in {"llama": _llama_shapes, "gpt2": _gpt2_shapes}[arch](config):
+        values = rng.standard_normal(shape, np.float32) / 16 + (len(shape) == 1 and name.endswith("weight"))
+        tensors[name] = (values.view("<u4") & 0xFFFF0000).view("<f4")
+    if shards == 1:
+        write_safetensors(folder / "model.safetensors", tensors, dtype)
+        return config, tensors
+    homes = {name: f"model-{i % shards + 1:05}-of-{shards:05}.safetensors" for i, name in enumerate(tensors)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    for home in set(homes.values()):
+        write_safetensors(folder / home, {k: v for k, v in tensors.items() if homes[k] == home}, dtype)
+    return config, tensors
+
+
+def _attend(queries, keys, values):
+    """Each is (position, head, channel)."""
+    keys, values = (np.repeat(part, HEADS // part.shape[1], axis=1) for part in (keys, values))
+    scores = np.einsum("qhc,khc->hqk", queries, keys) / np.sqrt(queries.shape[-1])
+    shares = np.tril(np.exp(scores))
+    return np.einsum("hqk,khc->qhc", shares / shares.sum(-1, keepdims=True), values).reshape(len(keys), -1)
+
+
+def _frequencies(config, size):
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    plain = rope.get("rope_theta", config["rope_theta"]) ** (-np.arange(0, size, 2) / size)
+    if rope.get("rope_type") != "llama3":
+        return plain / rope.get("factor", 1)
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    kept = np.clip(
+        (rope["original_max_position_embeddings"] * plain / (2 * np.pi) - low) / (high - low), 0, 1
+    )
+    return plain * kept + plain / rope["factor"] * (1 - kept)
+
+
+def llama_logits(config, tensors, tokens):
+    size = config.get("head_dim", WIDTH // HEADS)
+    angles = np.tile(np.outer(range(len(tokens)), _frequencies(config, size)), 2)[:, None]
+
+    def linear(name, x):
+        return x @ tensors[f"{name}.weight"].T + tensors.get(f"{name}.bias", 0)
+
+    def norm(name, x):
+        return x / np.sqrt(np.mean(x**2, -1, keepdims=True) + 1e-5) * tensors[f"{name}.weight"]
+
+    def rotate(x):
+        return x * np.cos(angles) + np.dstack([-x[..., size // 2 :], x[..., : size // 2]]) * np.sin(angles)
+
+    x = tensors["model.embed_tokens.weight"][tokens].astype(float)
+    for layer in (f"model.layers.{index}" for index in range(LAYERS)):
+        h = norm(f"{layer}.input_layernorm", x)
+        q, k, v = (linear(f"{layer}.self_attn.{p}_proj", h).reshape(len(x), -1, size) for p in "qkv")
+        x = x + linear(f"{layer}.self_attn.o_proj", _attend(rotate(q), rotate(k), v))
+        h = norm(f"{layer}.post_attention_layernorm", x)
+        gate, up = linear(f"{layer}.mlp.gate_proj", h), linear(f"{layer}.mlp.up_proj", h)
+        x = x + linear(f"{layer}.mlp.down_proj", gate / (1 + np.exp(-gate)) * up)
+    return linear("model.embed_tokens" if config["tie_word_embeddings"] else "lm_head", norm("model.norm", x))
+
+
+def gpt2_logits(_config, tensors, tokens):
+    def linear(name, x):
+        return x @ tensors[f"{name}.weight"] + tensors[f"{name}.bias"]
+
+    def norm(name, x):
+        centred = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+        return centred * tensors[f"{name}.weight"] + tensors[f"{name}.bias"]
+
+    x = tensors["wte.weight"][tokens].astype(float) + tensors["wpe.weight"][: len(tokens)]
+    for layer in (f"h.{index}" for index in range(LAYERS)):
+        fused = linear(f"{layer}.attn.c_attn", norm(f"{layer}.ln_1", x)).reshape(len(x), 3, HEADS, -1)
+        x = x + linear(f"{layer}.attn.c_proj", _attend(*fused.swapaxes(0, 1)))
+        h = linear(f"{layer}.mlp.c_fc", norm(f"{layer}.ln_2", x))
+        x = x + linear(
+            f"{layer}.mlp.c_proj", h / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (h + 0.044715 * h**3)))
+        )
+    return norm("ln_f", x) @ tensors["wte.weight"].T
