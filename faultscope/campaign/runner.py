@@ -14,6 +14,7 @@ from faultscope.campaign.design import Cell, Design, draw_up
 from faultscope.campaign.ledger import Ledger
 from faultscope.campaign.pool import Pool
 from faultscope.campaign.records import Calibration, Job, RunInfo, Target
+from faultscope.campaign.spec import Spec
 from faultscope.campaign.station import Station
 from faultscope.campaign.store import Store
 from faultscope.campaign.targets import facts_of, open_target

@@ -57,7 +57,8 @@ def worker_words(worker: WorkerKind) -> str:
     return (
         f"{counted(worker.trials, 'trial')} on {clean.backend} ({clean.device}): clean perplexity "
         f"{number(clean.ppl)}; noise floor {number(floor.kl_mean, 2)} nats of KL and "
-        f"{percent(floor.ppl_change, 2)} of perplexity; deterministic; ruinous control {worker.ruinous_control}"
+        f"{percent(floor.ppl_change, 2)} of perplexity; deterministic; "
+        f"ruinous control {worker.ruinous_control}"
     )
 
 
