@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -13,12 +14,29 @@ from faultscope.errors import InputError, OutputError
 StrPath = str | os.PathLike[str]
 
 MAX_TEXT_BYTES = 256 << 20
+MAX_SHARDS = 1 << 13
+
+_SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<index>\d{5})-of-(?P<count>\d{5})(?P<suffix>(\.\w+)?)", re.DOTALL)
+
+
+def shard_names(file_name: str) -> list[str]:
+    """The names of the set that a file's name makes it part of. A plain name is a set of one."""
+    match = _SHARD_NAME.fullmatch(file_name)
+    if not match or not 1 <= int(match["index"]) <= int(match["count"]) <= MAX_SHARDS:
+        return [file_name]
+    indices = range(1, int(match["count"]) + 1)
+    return [f"{match['stem']}-{index:05}-of-{match['count']}{match['suffix']}" for index in indices]
+
+
+def expanded(path: StrPath) -> Path:
+    """With `~` as a shell reads it: a name such as `~draft.gguf`, which is nobody's home, stays as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on such a name)
 
 
 def read_text(path: StrPath) -> str:
     """A text file as UTF-8, or as its byte order mark says, with every line ending in a plain newline."""
     try:
-        with Path(path).open("rb") as file:
+        with expanded(path).open("rb") as file:
             data = file.read(MAX_TEXT_BYTES + 1)
         if len(data) > MAX_TEXT_BYTES:
             raise InputError(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB, the limit for a text file.")
@@ -35,19 +53,33 @@ def read_text(path: StrPath) -> str:
 def cache_dir() -> Path:
     """Where built models and other things that can be made again are kept."""
     if chosen := os.environ.get("FAULTSCOPE_CACHE"):
-        return Path(chosen).expanduser().absolute()
+        return expanded(chosen).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "faultscope"
 
 
+def _with_siblings(inputs: Iterable[StrPath]) -> set[Path]:
+    """A sibling too damaged to be read as part of its model is still the user's file."""
+    paths: set[Path] = set()
+    for path in map(expanded, inputs):
+        if path not in paths:
+            paths.update(path.parent / name for name in shard_names(path.name))
+    return paths
+
+
+def _place(path: StrPath) -> Path:
+    """The one spelling of the folder entry that an output replaces."""
+    return Path(os.path.realpath(expanded(path).parent)) / expanded(path).name
+
+
 def check_output(path: StrPath, *, force: bool, inputs: Iterable[StrPath] = ()) -> None:
-    """Refuse an output that is an input under any name, or that exists without `force`."""
-    target = Path(os.path.realpath(path))
-    for source in inputs:
-        if target.exists() and Path(source).exists() and target.samefile(source):
+    """Refuse an output that is an input or its sibling shard by any name, or exists without `force`."""
+    target = Path(os.path.realpath(_place(path)))
+    for source in _with_siblings(inputs) if target.exists() else ():
+        if source.exists() and target.samefile(source):
             raise OutputError(f"{path} is the input {source}, which is never written to. Name another file.")
     if target.exists() and not target.is_file():
         raise OutputError(f"{path} is a {'folder' if target.is_dir() else 'special file'}. Name a file.")
-    if os.path.lexists(path) and not force:
+    if os.path.lexists(_place(path)) and not force:
         raise OutputError(f"{path} exists. Pass --force to replace it.")
 
 
@@ -59,7 +91,7 @@ def atomic_outputs(
     inputs = list(inputs)
     for path in paths:
         check_output(path, force=force, inputs=inputs)
-    targets = [Path(os.path.realpath(Path(path).parent)) / Path(path).name for path in paths]
+    targets = [_place(path) for path in paths]
     drafts = [target.with_name(f".faultscope-{secrets.token_hex(6)}.part") for target in targets]
     try:
         for draft in drafts:

@@ -120,7 +120,7 @@ def _header_fields(region: Region) -> list[tuple[str, int, int]]:
         value = region.entry.value_start
         starts = {"key_length": start, "key": start + 8, "value_type": value - 4, "value": value}
     elif region.kind == "tensor_table" and region.tensor:
-        shape = end - 12 - 8 * len(region.tensor.shape)
+        shape = end - 12 - 8 * region.tensor.n_dims
         starts = {"name_length": start, "name": start + 8, "n_dims": shape - 4, "shape": shape}
         starts |= {"type": end - 12, "offset": end - 8}
     else:

@@ -2,7 +2,8 @@
 
 from faultscope.container.header import read_array
 from faultscope.container.model import Array, Entry, Model, Problem, Shard, Tensor, Value, ValueType
-from faultscope.container.shards import load_model, open_model, shard_names
+from faultscope.container.shards import load_model, open_model
+from faultscope.files import shard_names
 
 __all__ = [
     "Array",

@@ -149,7 +149,7 @@ def _walk(source: Source, start: int) -> Shard:
         tensors.append(
             Tensor(
                 name=name,
-                shape=shape,
+                shape=shape or (1,),
                 type=ggml_type,
                 byte_offset=start + data_start + offset,
                 n_bytes=n_bytes,
@@ -157,6 +157,7 @@ def _walk(source: Source, start: int) -> Shard:
                 big_endian=big_endian,
                 entry_start=start + entry_start,
                 entry_end=start + entry_end,
+                n_dims=len(shape),
             )
         )
     table_end = start + cursor.offset
@@ -186,4 +187,4 @@ def _read_declared(cursor: Cursor, index: int) -> _Declared:
         cursor.fail(f"has the shape {list(shape)}, past the limit of {MAX_WEIGHTS:,} weights")
     ggml_type = type_by_id(cursor.scalar("I"))
     offset = cursor.scalar("Q")
-    return _Declared(name, shape or (1,), ggml_type, offset, entry_start, cursor.offset)
+    return _Declared(name, shape, ggml_type, offset, entry_start, cursor.offset)

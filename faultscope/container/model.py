@@ -74,6 +74,8 @@ class Tensor:
     entry_start: int
     entry_end: int
     """With `entry_start`, its span in the tensor table."""
+    n_dims: int
+    """As declared. A scalar has none, and the shape (1,)."""
 
     @property
     def end(self) -> int:

@@ -1,28 +1,16 @@
 """From any one file to the whole model that it belongs to."""
 
-import re
+import dataclasses
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 
 from faultscope.container.header import read_shard
 from faultscope.container.model import Model, Problem, Shard
 from faultscope.container.problems import find_problems
 from faultscope.errors import FormatError
-from faultscope.files import StrPath
-from faultscope.sources import Source, open_source
-
-MAX_SHARDS = 1 << 13
-
-_SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<index>\d{5})-of-(?P<count>\d{5})(?P<suffix>(\.\w+)?)", re.DOTALL)
-
-
-def shard_names(file_name: str) -> list[str]:
-    """The names of the set that a file's name makes it part of. A plain name is a set of one."""
-    match = _SHARD_NAME.fullmatch(file_name)
-    if not match or not 1 <= int(match["index"]) <= int(match["count"]) <= MAX_SHARDS:
-        return [file_name]
-    indices = range(1, int(match["count"]) + 1)
-    return [f"{match['stem']}-{index:05}-of-{match['count']}{match['suffix']}" for index in indices]
+from faultscope.files import StrPath, shard_names
+from faultscope.sources import LocalFile, Source, open_source
 
 
 def open_model(name: StrPath, *, header_only: bool = False) -> Model:
@@ -32,9 +20,11 @@ def open_model(name: StrPath, *, header_only: bool = False) -> Model:
 
 def load_model(source: Source) -> Model:
     """Parse a file and its sibling shards. Damage that leaves a header readable goes into `problems`."""
-    entered = read_shard(source)
-    count = entered.get("split.count")
-    names = shard_names(source.file_name) if isinstance(count, int) and count > 1 else [source.file_name]
+    given_name, entered = source.name, read_shard(source)
+    count, names = entered.get("split.count"), [source.file_name]
+    if isinstance(count, int) and count > 1:
+        source = _among_siblings(source)
+        entered, names = dataclasses.replace(entered, source=source), shard_names(source.file_name)
     shards: list[Shard] = []
     problems: list[Problem] = []
     for index, name in enumerate(names):
@@ -58,7 +48,30 @@ def load_model(source: Source) -> Model:
     if not problems:
         problems.extend(_set_problems(entered, shards))
     problems.extend(_duplicate_tensors(source, shards))
-    return Model(source.name, tuple(shards), tuple(problems))
+    return Model(given_name, tuple(shards), tuple(problems))
+
+
+def _among_siblings(source: Source) -> Source:
+    """A shard under whichever of its names has the most of its set beside it."""
+    if source.path is None:
+        return source
+
+    def set_size(path: Path) -> int:
+        return sum(path.with_name(name).is_file() for name in shard_names(path.name))
+
+    best = max(_names_of(source.path), key=set_size)
+    return source if best == source.path else LocalFile.open(best)
+
+
+def _names_of(path: Path) -> Iterator[Path]:
+    """Each link on the way to a file and, for a blob of Hugging Face's cache, the links to it there."""
+    yield path
+    while path.is_symlink():
+        path = path.parent.resolve() / path.readlink()
+        yield path
+    if path.parent.name == "blobs":
+        links = sorted((path.parent.parent / "snapshots").rglob("*-of-*"))
+        yield from (link for link in links if link.is_file() and link.samefile(path))
 
 
 def _set_problems(entered: Shard, shards: list[Shard]) -> Iterator[Problem]:

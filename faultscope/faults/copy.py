@@ -7,18 +7,19 @@ from faultscope.container import Model, Shard
 from faultscope.container.model import CHUNK_BYTES
 from faultscope.errors import OutputError
 from faultscope.faults.fault import Fault
-from faultscope.files import StrPath, atomic_outputs
+from faultscope.files import StrPath, atomic_outputs, expanded
 
 
 def copy_targets(model: Model, output: StrPath) -> list[Path]:
     """The files that a copy consists of. For a shard set, `output` is their folder."""
+    target = expanded(output)
     if len(model.shards) == 1:
-        return [Path(output)]
-    if Path(output).exists() and not Path(output).is_dir():
+        return [target]
+    if target.exists() and not target.is_dir():
         raise OutputError(
             f"{model.name} is a set of shards, so the output must be a folder; {output} is not."
         )
-    return [Path(output) / shard.source.file_name for shard in model.shards]
+    return [target / shard.source.file_name for shard in model.shards]
 
 
 def copy_shard(model: Model, shard: Shard, fault: Fault, file: IO[bytes]) -> None:

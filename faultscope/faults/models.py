@@ -120,6 +120,8 @@ class FaultModel:
 
     def strike(self, model: Model, site: int, *, rng: np.random.Generator) -> Fault:
         """The bits that change. There may be none: a bit can be stuck at the value it has."""
+        if not 0 <= site < 8 * model.n_bytes:
+            raise InputError(f"Bit {site:,} is outside {model.name}, which has {8 * model.n_bytes:,} bits.")
         return Fault.of(KINDS[self.kind].bits(_Upset(model, site, rng), *self.arguments))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from faultscope.errors import SourceError
-from faultscope.files import StrPath
+from faultscope.files import StrPath, expanded
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class LocalFile:
     @staticmethod
     def open(name: StrPath) -> "LocalFile":
         # Links stay unresolved: in Hugging Face's cache, a shard's siblings lie beside the link.
-        path = Path(name).expanduser().absolute()
+        path = expanded(name).absolute()
         try:
             status = path.stat()
         except OSError as error:
