@@ -1,0 +1,59 @@
+"""Whole processes, timed from outside as a user would see them."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from typing import Any, NamedTuple
+
+import psutil
+
+_SAMPLE_EVERY_S = 0.5
+
+# Linux starts a child's peak memory at its parent's, so a small process stands between us and the command.
+_LAUNCH = """
+import os, sys, time
+started = time.perf_counter()
+_, status, usage = os.wait4(os.posix_spawn(sys.executable, [sys.executable, *sys.argv[1:]], os.environ), 0)
+print(f"\\n{time.perf_counter() - started} {usage.ru_maxrss}")
+sys.exit(os.waitstatus_to_exitcode(status))
+"""
+
+
+class Timed(NamedTuple):
+    seconds: float
+    peak_bytes: int
+    """The peak of the largest process, which is a worker if there are any."""
+    samples: list[list[int]]
+    """Each process's resident bytes, twice a second."""
+    output: str
+
+    @property
+    def json(self) -> Any:
+        return json.loads(self.output)
+
+
+def timed_python(*arguments: object) -> Timed:
+    """Run Python with an empty faultscope cache, so that no run profits from an earlier one."""
+    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as output:
+        command = [sys.executable, "-c", _LAUNCH, *map(str, arguments)]
+        samples = []
+        with psutil.Popen(command, stdout=output, env=os.environ | {"FAULTSCOPE_CACHE": cache}) as process:
+            while process.poll() is None:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    samples.append([each.memory_info().rss for each in process.children(recursive=True)])
+                time.sleep(_SAMPLE_EVERY_S)
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, arguments)
+        output.seek(0)
+        text, _, figures = output.read().rstrip().rpartition("\n")
+    seconds, peak = figures.split()
+    return Timed(float(seconds), int(peak) * (1 if sys.platform == "darwin" else 1024), samples, text)
+
+
+def timed(*arguments: object) -> Timed:
+    """Run a faultscope command with `--json`."""
+    return timed_python("-m", "faultscope", *arguments, "--json")
