@@ -57,10 +57,9 @@ def diff(
     else:
         pair = pair_up(open_source(a), open_source(b))
     original = None if source is None else open_model(source)
+    # An `hf:` name has a path only now.
     models = filter(None, (pair.a, pair.b, original))
     inputs += [shard.source.path for model in models for shard in model.shards if shard.source.path]
-    if html is not None:
-        check_output(html, force=force, inputs=inputs)
     result = compare(pair, layout_only=layout_only, source=original)
 
     notes: list[str] = []

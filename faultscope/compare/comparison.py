@@ -37,9 +37,7 @@ def compare(pair: Pair, *, layout_only: bool = False, source: Model | None = Non
     flipped_bits, located = flips.gather(pair, changes, outside)
     causes = list(filter(None, [flips.flips_cause(pair, changes, outside, located)]))
     causes += value_causes.weights_causes(a, b, changes)
-    causes += value_causes.damage_causes(
-        a, b, changes, flips_explain_header=bool(pair.borrower and len(outside))
-    )
+    causes += value_causes.damage_causes(a, b, changes, flips_explain_header=bool(len(outside)))
     if related and type_causes.tying_differs(a, b) and not (a.problems or b.problems):
         causes.append(type_causes.tying_cause(a, b, heads, read_values=read_values))
     if related and histories:

@@ -19,7 +19,7 @@ def outside_tensors(pair: Pair, changes: Changes) -> Bits:
         return np.empty(0, np.int64)
     found = regions(pair.a)
     where = np.searchsorted([8 * region.start for region in found], pair.bits, side="right") - 1
-    bits = pair.bits[np.array([region.kind != "tensor" for region in found])[where]]
+    bits: Bits = pair.bits[np.array([region.kind != "tensor" for region in found])[where]]
     burst = pair.borrower is not None and len(bits) <= FEW_BITS
     alone = all(tensor.change == "flipped" for tensor in changes.tensors)
     return bits if burst or (alone and scattered(bits)) else bits[:0]
@@ -49,9 +49,11 @@ def flips_cause(pair: Pair, changes: Changes, outside: Bits, flips: list[Flip]) 
     if pair.borrower:
         side, other = "AB" if pair.borrower is pair.a else "BA"
         message += f" That changes how {side}'s header parses, so it was read through {other}'s."
-        message += "".join(f" On its own: {problem.message}" for problem in pair.borrower.problems[:1])
+
     elif any(flip.site.region in ("header", "metadata") for flip in flips):
         message += " A one-bit change of a value in the header may as well be an edit."
+    if len(outside) and len(pair.a.problems) != len(pair.b.problems):
+        message += f" {max(pair.a.problems, pair.b.problems, key=len)[0].message}"
     if n_bits > MAX_FLIPS:
         message += f" Tensors past the limit of {MAX_FLIPS:,} addresses are left out of the list."
     classes = Counter(str(flip.site.bit_class) for flip in flips)

@@ -21,10 +21,11 @@ Flags = NDArray[np.bool_]
 MAX_SAMPLED_TENSORS = 2048
 _NEEDS_IMATRIX = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS")
 _EVEN_STEPS = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
-# An importance matrix takes 3% to 40% of blocks off their anchor; flipped bits take a few.
+# An importance matrix takes 5% to 35% of blocks off their anchor; flipped bits take a few.
 _MIN_UNANCHORED_SHARE = 0.005
 _MIN_UNANCHORED = 5
-_ENOUGH = 400
+_ENOUGH_BLOCKS = 128
+_ENOUGH_STEPS = 400
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ def imatrix_sign(samples: list[Sample]) -> Sign:
     found = f"{n_off:,} of {n_of(n_blocks, 'sampled block')} have a scale that only a weighted search gives"
     if n_off >= max(_MIN_UNANCHORED, _MIN_UNANCHORED_SHARE * n_blocks):
         return Sign("yes", found, marked)
-    if n_blocks >= _ENOUGH and n_off <= n_blocks * _MIN_UNANCHORED_SHARE / 5:
+    if n_blocks >= _ENOUGH_BLOCKS and n_off <= n_blocks * _MIN_UNANCHORED_SHARE / 5:
         return Sign("no", found)
     return Sign("unknown", found if n_blocks else "the file's types keep no mark of one")
 
@@ -114,7 +115,7 @@ _BF16_MARKS = {
 
 def bf16_sign(samples: list[Sample]) -> Sign:
     """Says nothing about requantizing, since the mark survives a pass through Q8_0."""
-    marked, unmarked = [], []
+    marked, unmarked = list[Tensor](), list[Tensor]()
     for sample in samples:
         tensor = sample.tensor
         if tensor.type.name == "BF16":
@@ -137,7 +138,7 @@ def bf16_sign(samples: list[Sample]) -> Sign:
 def _levels(sample: Sample) -> NDArray[np.intp]:
     """How many different values each run of 32 weights has."""
     ordered = np.sort(in_groups(decode(sample.tensor.type, sample.blocks), 32), axis=1)
-    return 1 + np.count_nonzero(ordered[:, 1:] != ordered[:, :-1], axis=1)
+    return np.asarray(1 + np.count_nonzero(ordered[:, 1:] != ordered[:, :-1], axis=1))
 
 
 def _has_gaps(sample: Sample) -> bool | None:
@@ -152,7 +153,7 @@ def _has_gaps(sample: Sample) -> bool | None:
     steps = np.diff(np.sort(in_groups(codes.view(np.int8)).astype(np.int16), axis=1), axis=1)
     # Direct quantizing makes 6% or more of the steps between a group's codes single ones, even in Q8_0.
     n_steps = np.count_nonzero(steps)
-    return bool(np.count_nonzero(steps == 1) < 0.02 * n_steps) if n_steps >= _ENOUGH else None
+    return bool(np.count_nonzero(steps == 1) < 0.02 * n_steps) if n_steps >= _ENOUGH_STEPS else None
 
 
 def quantized_up_sign(samples: list[Sample]) -> Sign:

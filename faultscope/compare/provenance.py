@@ -1,12 +1,11 @@
 """Where one file came from: what its metadata claims, and what its types and values show."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from faultscope.compare import marks
 from faultscope.compare.layout import head_kind
 from faultscope.compare.metadata import LABEL_KEYS, shown
-from faultscope.compare.records import Provenance, Recipe, Sign, TypeChoice
+from faultscope.compare.records import PlanName, Provenance, Recipe, Sign, TypeChoice
 from faultscope.compare.routes import trace
 from faultscope.compare.wording import n_of, tally
 from faultscope.container import Model, Tensor
@@ -16,8 +15,6 @@ from faultscope.errors import EngineError
 _CLAIMS = ("quantize.", "general.quantized_by", "general.source.", "general.base_model.", *LABEL_KEYS)
 _UNREAD = Sign("unknown", "only the header was read")
 _LEFT_ALONE = "unquantized"
-
-PlanName = Literal["standard", "imatrix", "pure"]
 
 
 @dataclass(frozen=True)
@@ -78,7 +75,8 @@ def _recipe(model: Model, known: dict[str, Plan], imatrix: Sign) -> Recipe:
     misses = {name: [t for t in tensors if not _follows(known[name], t)] for name in candidates}
     # Overrides can bring a file nearer to pure by chance, so pure has to fit exactly.
     nearest = min((n for n in candidates if n != "pure" or not misses[n]), key=lambda name: len(misses[name]))
-    plan, usual = known[nearest], "standard" if nearest == "pure" else nearest
+    plan = known[nearest]
+    usual: PlanName = "standard" if nearest == "pure" else nearest
     fallbacks = [
         TypeChoice(t.name, t.type.name, plan.asked[t.name], t.shape[0])
         for t in tensors
@@ -86,7 +84,7 @@ def _recipe(model: Model, known: dict[str, Plan], imatrix: Sign) -> Recipe:
     ]
     departures = [
         TypeChoice(t.name, t.type.name, known[usual].types.get(t.name, _LEFT_ALONE), t.shape[0])
-        for t in misses[usual]  # type: ignore[index]
+        for t in misses[usual]
     ]
     label = model.label.name if model.label else None
     recipe = f"llama.cpp's recipe for {label}" + " with an importance matrix" * (nearest == "imatrix")

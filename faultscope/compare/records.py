@@ -39,6 +39,8 @@ Change = Literal[
     "undecoded",
 ]
 Head = Literal["tied", "copy", "separate"]
+RouteKind = Literal["direct", "requantized", "other_weights", "unknown"]
+PlanName = Literal["standard", "imatrix", "pure"]
 Answer = Literal["yes", "no", "unknown"]
 
 
@@ -110,7 +112,7 @@ class TypeChoice(msgspec.Struct, frozen=True):
 class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     """A file's types beside those that llama.cpp chooses for its label."""
 
-    nearest: Literal["standard", "imatrix", "pure"] | None
+    nearest: PlanName | None
     """The way of running the quantizer that explains most types; None if llama.cpp can't say."""
     message: str
     fallbacks: list[TypeChoice] = []
@@ -122,7 +124,7 @@ class Route(msgspec.Struct, frozen=True, kw_only=True):
     """How a file's sampled bytes follow from a source model."""
 
     source: str
-    route: Literal["direct", "requantized", "other_weights", "unknown"]
+    route: RouteKind
     through: list[str]
     message: str
     tensors: dict[str, str | None]

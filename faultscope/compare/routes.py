@@ -8,7 +8,7 @@ import numpy as np
 from faultscope.bitmap import layer_of
 from faultscope.compare.layout import EMBEDDING, HEAD, same_shape
 from faultscope.compare.marks import Sample
-from faultscope.compare.records import Route, Sign
+from faultscope.compare.records import Route, RouteKind, Sign
 from faultscope.compare.sample import RUN, Floats, in_groups, on_grid, readable, same_origin, sample_values
 from faultscope.compare.wording import n_of, tally
 from faultscope.container import Model, Tensor
@@ -23,6 +23,8 @@ _MIN_MATCH = 0.9
 _CLEAR_LEAD = 0.01
 # Quantizing straight from the source parts about one in a hundred such pairs, or more.
 _ENOUGH_TIES = 2000
+_TIE_STOPS = ("Q4_0", "Q4_K", "Q5_0", "Q5_K", "Q6_K", "Q8_0")
+_MAX_TIE_TESTS = 24
 
 
 @dataclass(frozen=True)
@@ -67,21 +69,19 @@ def _route_of(tensor: Tensor, original: Floats, values: Floats) -> str | None:
     return best if best_share >= _MIN_MATCH else None
 
 
-def _passed_q8(trials: list[_Trial]) -> bool | None:
-    """Whether weights that Q8_0 can't tell apart always got one value, as any importance matrix leaves so."""
+def _passed(trials: list[_Trial], stop: GgmlType) -> bool | None:
+    """Whether weights that `stop` can't tell apart always got one value, whatever the importance matrix."""
     n_ties = n_parted = 0
-    for trial in trials:
-        if (
-            trial.tensor.type.quantized
-            and not on_grid(trial.tensor.type)
-            and np.isfinite(trial.original).all()
-        ):
-            x, y = in_groups(trial.original), in_groups(trial.values)
-            order = np.argsort(x, axis=1)
-            q8 = in_groups(_requantized(trial.original, type_by_name("Q8_0")))
-            x, y, q8 = (np.diff(np.take_along_axis(v, order, axis=1), axis=1) != 0 for v in (x, y, q8))
-            n_ties += int((x & ~q8).sum())
-            n_parted += int((y & ~q8).sum())
+    for trial in trials[:: 1 + len(trials) // _MAX_TIE_TESTS]:
+        kind, fits = trial.tensor.type, trial.tensor.shape[0] % stop.layout.n_weights == 0
+        if fits and kind != stop and not on_grid(kind) and np.isfinite(trial.original).all():
+            stages = [
+                in_groups(v) for v in (trial.original, _requantized(trial.original, stop), trial.values)
+            ]
+            order = np.argsort(stages[0], axis=1)
+            first, middle, last = (np.diff(np.take_along_axis(v, order, axis=1), axis=1) != 0 for v in stages)
+            n_ties += int((first & ~middle).sum())
+            n_parted += int((last & ~middle).sum())
     if n_parted > n_ties / _ENOUGH_TIES:
         return False
     return True if n_ties >= _ENOUGH_TIES else None
@@ -121,39 +121,50 @@ def trace(model: Model, samples: list[Sample], source: Model, imatrix: Sign) -> 
             f"{source.name} has no matrix with the name and shape of one in {model.name}, so it is not its "
             "source. Give the F16, BF16 or F32 file of the same model."
         )
-    unmatched = [trial for trial in trials if trial.route is None]
-    strangers = [trial for trial in trials if not trial.related]
-    through = sorted({trial.route for trial in trials if trial.route} - {DIRECT})
-    matched = tally(t.route if t.route == DIRECT else f"through {t.route}" for t in trials if t.route)
-    message = f"ggml reproduces {len(trials) - len(unmatched):,} of {n_of(len(trials), 'sampled tensor')}"
-    message += f": {matched}" if matched else ""
-    related = [trial for trial in unmatched if trial.related]
-    passed_q8 = _passed_q8(related) if not through else None
-    if passed_q8:
-        through = ["Q8_0"]
-        message += "; in the rest, weights that Q8_0 makes equal stay equal"
-    if not unmatched:
-        imatrix = Sign("no", "quantizing the source without one reproduces every sampled tensor")
-    elif imatrix.answer == "unknown" and _only_layers_missed(trials):
-        evidence = "the plain quantizer reproduces the embedding, which takes none, but not the layers"
-        imatrix = Sign("yes", evidence, [trial.tensor.name for trial in related])
-    if len(strangers) > len(trials) / 2:
-        message = (
-            f"{len(strangers):,} of {n_of(len(trials), 'sampled tensor')} are no rounding of the source's"
-        )
-    direct = not related or (imatrix.answer == "yes" and passed_q8 is False)
+    route, through, message, imatrix = _conclude(trials, imatrix)
     return Route(
         source=source.name,
-        route=(
-            "other_weights"
-            if len(strangers) > len(trials) / 2
-            else ("requantized" if through else "direct" if direct else "unknown")
-        ),
+        route=route,
         through=through,
         message=message,
         tensors={trial.tensor.name: trial.route for trial in trials},
         relative_error=_relative_error(trials),
     ), imatrix
+
+
+def _conclude(trials: list[_Trial], imatrix: Sign) -> tuple[RouteKind, list[str], str, Sign]:
+    sampled = n_of(len(trials), "sampled tensor")
+    if (n_strangers := sum(not trial.related for trial in trials)) > len(trials) / 2:
+        return "other_weights", [], f"{n_strangers:,} of {sampled} are no rounding of the source's", imatrix
+    routes = [trial.route for trial in trials if trial.route]
+    through = sorted(set(routes) - {DIRECT})
+    message = f"ggml reproduces {len(routes):,} of {sampled}"
+    if routes:
+        message += ": " + tally(route if route == DIRECT else f"through {route}" for route in routes)
+    missed = [trial for trial in trials if trial.route is None and trial.related]
+    if len(routes) == len(trials):
+        imatrix = Sign("no", "quantizing the source without one reproduces every sampled tensor")
+    elif imatrix.answer == "unknown" and _only_layers_missed(trials):
+        evidence = "the plain quantizer reproduces the embedding, which takes none, but not the layers"
+        imatrix = Sign("yes", evidence, [trial.tensor.name for trial in missed])
+    if through or not missed:
+        return "requantized" if through else "direct", through, message, imatrix
+    passed = {stop: _passed(missed, type_by_name(stop)) for stop in _TIE_STOPS}
+    if stop := next((stop for stop, verdict in passed.items() if verdict), None):
+        return (
+            "requantized",
+            [stop],
+            f"{message}; in the rest, weights that {stop} makes equal stay equal",
+            imatrix,
+        )
+    if imatrix.answer == "yes" and passed["Q8_0"] is False:
+        return (
+            "direct",
+            [],
+            f"{message}; the rest took an importance matrix and show no stop on the way",
+            imatrix,
+        )
+    return "unknown", [], message, imatrix
 
 
 def _only_layers_missed(trials: list[_Trial]) -> bool:

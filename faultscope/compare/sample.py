@@ -1,5 +1,7 @@
 """Small, repeatable samples of a tensor, and the test of whether two samples round the same weights."""
 
+from typing import TypeVar
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,6 +20,7 @@ _MAX_ROUNDING_ERROR = 0.5
 _MAX_GRID_ERROR = {"IQ1": 0.9, "IQ2": 0.7, "IQ3": 0.45, "TQ1": 1.0, "TQ2": 1.0, "Q1_": 1.0, "Q2_": 0.9}
 
 Floats = NDArray[np.float32]
+S = TypeVar("S", bound=np.generic)
 
 
 def readable(tensor: Tensor) -> bool:
@@ -39,7 +42,7 @@ def sample_values(model: Model, tensor: Tensor) -> Floats:
     return decode(tensor.type, sample_blocks(model, tensor)).ravel()
 
 
-def in_groups(values: NDArray[np.generic], size: int = GROUP) -> NDArray[np.generic]:
+def in_groups(values: NDArray[S], size: int = GROUP) -> NDArray[S]:
     flat = values.ravel()
     return flat[: flat.size // size * size].reshape(-1, size) if flat.size >= size else flat[None]
 
@@ -55,12 +58,11 @@ def same_origin(ours: Floats, theirs: Floats, types: tuple[GgmlType, GgmlType]) 
     Rounding, however often and with whatever importance, never swaps the order of two weights that share a
     scale. Training does, even when it moves them by far less than one step.
     """
-    x, y = (in_groups(values).astype(np.float64) for values in (ours, theirs))
-    differing = (x != y).any(axis=1)
-    x, y = x[differing], y[differing]
-    if not len(x):
-        return True
     with np.errstate(all="ignore"):
+        differing = (in_groups(ours) != in_groups(theirs)).any(axis=1)
+        if not differing.any():
+            return True
+        x, y = (in_groups(values)[differing].astype(np.float64) for values in (ours, theirs))
         errors = np.sqrt(((x - y) ** 2).sum(1) / np.maximum((x * x).sum(1), (y * y).sum(1)))
     limit = max(_MAX_GRID_ERROR.get(ggml_type.name[:3], _MAX_ROUNDING_ERROR) for ggml_type in types)
     if np.median(np.nan_to_num(errors, nan=2.0)) > limit:

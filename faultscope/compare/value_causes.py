@@ -8,7 +8,7 @@ from faultscope.compare.metadata import IMATRIX_KEYS
 from faultscope.compare.provenance import History
 from faultscope.compare.records import Cause, Provenance
 from faultscope.compare.routes import DIRECT, reproduced_share
-from faultscope.compare.sample import readable, sample_values
+from faultscope.compare.sample import sample_values
 from faultscope.compare.tensors import Changes
 from faultscope.compare.type_causes import tying_differs
 from faultscope.compare.wording import n_of, some
@@ -63,7 +63,7 @@ def rounding_causes(
     """`by_imatrix` names the tensors whose types are those of a recipe with an importance matrix."""
     sides = histories[0].provenance, histories[1].provenance
     rounded = changes.named("rounded")
-    weighted = _imatrix_cause(changes, sides, by_imatrix)
+    weighted = _imatrix_cause(changes, sides, by_imatrix, _embedding_is_witness(a, changes))
     requantized = _route_cause(changes, sides) or _gaps_cause(changes, sides) or _derived_cause(a, b, changes)
     yield from filter(None, (weighted, requantized))
     if rounded and not weighted and not requantized:
@@ -74,8 +74,15 @@ def _claims(side: Provenance) -> dict[str, object]:
     return {key: value for key, value in side.claims.items() if key.startswith(IMATRIX_KEYS)}
 
 
+def _embedding_is_witness(a: Model, changes: Changes) -> bool:
+    """Whether the embedding is the same in both, in a type that a pass through Q8_0 would have changed."""
+    embedding = a.by_name.get(EMBEDDING)
+    unchanged = all(tensor.name != EMBEDDING for tensor in changes.tensors)
+    return unchanged and embedding is not None and embedding.type.name != "Q8_0"
+
+
 def _imatrix_cause(
-    changes: Changes, sides: tuple[Provenance, Provenance], retyped: list[str]
+    changes: Changes, sides: tuple[Provenance, Provenance], retyped: list[str], witness: bool
 ) -> Cause | None:
     answers = [side.imatrix.answer for side in sides]
     claims = [_claims(side) for side in sides]
@@ -103,12 +110,7 @@ def _imatrix_cause(
         and routes[0][0] != "unknown"
     ):
         message = "Both took one route from the source with an importance matrix, so the matrices differ."
-    elif (
-        rounded
-        and claims[0] != claims[1]
-        and "no" not in answers
-        and EMBEDDING not in changes.named("rounded")
-    ):
+    elif rounded and claims[0] != claims[1] and "no" not in answers and witness:
         basis = "metadata"
         named = (
             "different importance matrices"
@@ -164,9 +166,7 @@ def _gaps_cause(changes: Changes, sides: tuple[Provenance, Provenance]) -> Cause
 
 def _derived_cause(a: Model, b: Model, changes: Changes) -> Cause | None:
     """One file may have been made from the other. That takes most of its matrices, not an odd one."""
-    names = [
-        name for name in changes.named("retyped") if readable(a.by_name[name]) and readable(b.by_name[name])
-    ]
+    names = [t.name for t in changes.tensors if t.change == "retyped" and t.rms_error is not None]
     if len(names) <= sum(tensor.type.quantized for tensor in a.tensors) / 2:
         return None
     names = names[:: -(-len(names) // _MAX_DERIVED_TESTS)]

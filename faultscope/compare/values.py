@@ -43,9 +43,14 @@ class Gap:
 
     def add_error(self, ours: Floats, theirs: Floats) -> None:
         with np.errstate(all="ignore"):
-            error = np.abs(ours.ravel() - theirs.ravel(), dtype=np.float64)
-            self.squared_error += float(np.einsum("i,i", error, error))
-        self.max_error = float(np.maximum(self.max_error, error.max(initial=0)))
+            error = ours.ravel() - theirs.ravel()
+        self.squared_error += _sum_of_squares(error)
+        self.max_error = float(np.maximum(self.max_error, np.abs(error, out=error).max(initial=0)))
+
+
+def _sum_of_squares(values: Floats) -> float:
+    with np.errstate(all="ignore"):
+        return float(np.einsum("i,i", values, values, dtype=np.float64))
 
 
 def _pieces(tensor: Tensor, n_weights: int) -> Iterator[tuple[int, int]]:
@@ -61,7 +66,7 @@ def _decoded(model: Model, tensor: Tensor) -> Iterator[Floats]:
 
 
 def norm(model: Model, tensor: Tensor) -> float:
-    return math.sqrt(sum(float(np.einsum("i,i", x, x, dtype=np.float64)) for x in _decoded(model, tensor)))
+    return math.sqrt(sum(map(_sum_of_squares, _decoded(model, tensor))))
 
 
 def gap_across_types(a: Model, ours: Tensor, b: Model, theirs: Tensor) -> Gap:
@@ -131,7 +136,7 @@ def gap_within_type(
 
 def is_slight(gap: Gap, tensor: Tensor) -> bool:
     """Whether so little differs that only the rest of the file can tell a flip from a rounding."""
-    return gap.n_bytes < FEW_BYTES and (gap.n_bytes <= tensor.n_bytes // 4 or gap.n_bits == 1)
+    return gap.n_bytes < FEW_BYTES and (gap.n_bytes <= tensor.n_bytes // 4 or gap.n_bits == gap.n_bytes)
 
 
 def plausible_rounding(gap: Gap, tensor: Tensor, size: float) -> bool:

@@ -81,7 +81,7 @@ def closer_sentence(result: Comparison) -> str | None:
     if result.closer_to_source is None:
         return None
     routes = [side.provenance.route for side in (result.a, result.b) if side.provenance]
-    ours, theirs = (percent(route and route.relative_error, 4) for route in routes)
+    ours, theirs = (percent(route.relative_error if route else None, 4) for route in routes)
     winner = result.closer_to_source.capitalize()
     return f"{winner} is closer to the source: the sampled weights are off by {ours} in A and {theirs} in B"
 

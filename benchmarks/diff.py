@@ -1,0 +1,86 @@
+"""`diff` against hashing both files, and its memory: python -m benchmarks.diff [SIZE_IN_MB...]"""
+
+import hashlib
+import importlib
+import resource
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.synthetic import big_model
+from faultscope.api.diff import diff
+from faultscope.container import open_model
+from faultscope.engine.worker import run_isolated
+
+SIZES_MB = (100, 4000)
+FLIPS = 20
+
+
+def _best_s(job: Callable[[], object], repeats: int) -> float:
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        job()
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def _hash(*paths: Path) -> None:
+    for path in paths:
+        with path.open("rb") as file:
+            hashlib.file_digest(file, "sha256")
+
+
+def measure(a: Path, b: Path, repeats: int) -> tuple[float, float, list[str]]:
+    """Seconds, peak MB and causes. It runs in a fresh process, whose peak includes the interpreter."""
+    causes: list[str] = []
+    seconds = _best_s(lambda: causes.extend(cause.kind for cause in diff(a, b).causes), repeats)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return seconds, peak / 1e6, sorted(set(causes))
+
+
+def _flip(path: Path) -> None:
+    data = np.memmap(path, np.uint8, "r+", offset=open_model(path).shards[0].data_start)
+    data[np.random.default_rng(0).integers(len(data), size=FLIPS)] ^= 1
+    data.flush()
+
+
+def _replace_weights(path: Path) -> None:
+    """Move every block one place on, so that every tensor has to be decoded."""
+    model = open_model(path)
+    with path.open("r+b") as file:
+        for tensor in model.tensors:
+            blocks = np.roll(model.read_blocks(tensor), 1, axis=0)
+            file.seek(tensor.byte_offset)
+            file.write(blocks.data)
+
+
+def main() -> None:
+    print("targets: equal or nearly equal files in at most 2 x the time of SHA-256; any diff under 500 MB")
+    for size_mb in [int(argument) for argument in sys.argv[1:]] or SIZES_MB:
+        repeats = 5 if size_mb < 1000 else 1
+        with tempfile.TemporaryDirectory() as folder:
+            a = run_isolated(big_model, Path(folder) / "a.gguf", size_mb * 10**6)
+            b = Path(shutil.copyfile(a, Path(folder) / "b.gguf"))
+            hash_s = _best_s(partial(_hash, a, b), repeats)
+            print(f"{a.stat().st_size / 1e6:,.0f} MB: SHA-256 of both takes {hash_s:.2f} s")
+            for name, change in (("equal", None), (f"{FLIPS} flips", _flip), ("all other", _replace_weights)):
+                if change:
+                    run_isolated(change, b)
+                seconds, peak_mb, causes = run_isolated(
+                    measure, a, b, 1 if change is _replace_weights else repeats
+                )
+                print(
+                    f"  {name:10} {seconds:6.2f} s  {seconds / hash_s:5.2f} x  peak {peak_mb:4.0f} MB  {causes}"
+                )
+
+
+if __name__ == "__main__":
+    # A worker finds a function by its module's name, which __main__ is not.
+    importlib.import_module("benchmarks.diff").main()
