@@ -1,7 +1,7 @@
 """Flip bits, in memory or into a copy, and measure what that does."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -27,13 +27,14 @@ MAX_INJECTED_BITS = 1 << 20
 
 
 class _Job(NamedTuple):
+    model: Model
     fault: Fault
     probe: Probe
     settings: Settings
 
 
 def inject(
-    model: StrPath,
+    model: StrPath | None = None,
     *,
     bits: Sequence[int | str] = (),
     tensor: str | None = None,
@@ -81,15 +82,15 @@ def inject(
     if generate is not None and not evaluate:
         raise InputError("--generate runs the model, so it can't go with --no-eval.")
 
-    opened = open_model(model)
     inputs = tuple(path for path in (text, run) if path is not None)
-    for target in () if output is None else copy_targets(opened, output):
-        check_output(target, force=force, inputs=(*opened.paths, *inputs))
     if replayed:
         if kind.kind != "flip":
             raise InputError("A trial brings its own fault, so --fault can't go with --from.")
-        job = _from_trial(opened, run, trial)
+        job = _from_trial(model, run, trial)
+    elif model is None:
+        raise InputError("Name the model to inject into.")
     else:
+        opened = open_model(model)
         rng, bitmap = np.random.default_rng(seed), BitMap(opened)
         if named:
             sites = [_named_site(bitmap, tensor, block, field, field_bit)]
@@ -102,19 +103,21 @@ def inject(
         for site in sites:
             struck.append(kind.strike(opened, site, rng=rng).bits)
             _require_describable(n_bits := n_bits + len(struck[-1]))
-        job = _Job(Fault.of(np.concatenate(struck)), Probe(text=probe_text(None)), Settings())
+        job = _Job(opened, Fault.of(np.concatenate(struck)), Probe(text=probe_text(None)), Settings())
     _require_describable(len(job.fault))
+    for target in () if output is None else copy_targets(job.model, output):
+        check_output(target, force=force, inputs=(*job.model.paths, *inputs))
     job = job._replace(
         probe=_with(job.probe, text=None if text is None else probe_text(text), tokens=tokens),
         settings=_with(job.settings, threads=threads, gpu_layers=gpu_layers),
     )
     if evaluate:
-        with Engine(opened, job.probe, job.settings) as engine:
+        with Engine(job.model, job.probe, job.settings) as engine:
             result = measure_injection(engine, job.fault, generate, generate_tokens)
     else:
-        result = describe_injection(opened, job.fault)
+        result = describe_injection(job.model, job.fault)
     if output is not None:
-        files = write_copy(opened, job.fault, output, force=force, protect=inputs)
+        files = write_copy(job.model, job.fault, output, force=force, protect=inputs)
         result = msgspec.structs.replace(result, files=[str(file) for file in files])
     return result
 
@@ -123,7 +126,7 @@ def _one(value: T | None) -> tuple[T, ...]:
     return () if value is None else (value,)
 
 
-def _with(record: R, **changes: object) -> R:
+def _with(record: R, **changes: Any) -> R:
     return type(record)(
         **msgspec.structs.asdict(record) | {k: v for k, v in changes.items() if v is not None}
     )
@@ -164,12 +167,16 @@ def _random_sites(model: Model, selection: Selection, n: int, rng: np.random.Gen
     return BitSet(group.run for group in select(model, selection)).draw(n=n, rng=rng)
 
 
-def _from_trial(model: Model, run: StrPath | None, trial: int | None) -> _Job:
+def _from_trial(name: StrPath | None, run: StrPath | None, trial: int | None) -> _Job:
     from faultscope.campaign import load_trial
 
     if run is None or trial is None:
         raise InputError("Replaying a trial needs both --from RUN and --trial ID.")
     stored = load_trial(run, trial)
-    if model.sha256() != stored.sha256:
-        raise InputError(f"Trial {trial} was run on {stored.location}, and {model.name} has other bytes.")
-    return _Job(stored.fault(model), stored.probe, stored.settings)
+    model = open_model(stored.model.path if name is None else name)
+    if model.sha256() != stored.model.sha256:
+        raise InputError(
+            f"Trial {trial} was run on {stored.model.name}, whose SHA-256 is {stored.model.sha256}. "
+            f"{model.name} has other bytes. Name that file as MODEL."
+        )
+    return _Job(model, stored.fault, stored.model.probe, stored.model.settings)

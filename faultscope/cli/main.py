@@ -20,6 +20,7 @@ _COMMANDS = {
     "eval": "evaluate:evaluate",
     "campaign": "campaign:campaign",
     "risk": "risk:risk",
+    "fit-risk": "risk:fit_risk",
     "diff": "diff:diff",
     "bench": "bench:bench",
     "check": "integrity:check",

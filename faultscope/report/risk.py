@@ -36,10 +36,10 @@ def risk_lines(risk: Risk) -> Lines:
         ("protecting", "of the file", "removes"),
         ((size(p.n_bytes), percent(p.byte_share), percent(p.risk_removed)) for p in risk.protection),
     )
-    if risk.probabilities is not None:
+    if risk.bits and risk.probabilities:
         yield ""
-        rows = enumerate(risk.probabilities, 1)
-        yield from table(("address no.", "predicted probability"), ((f"{i:,}", number(p)) for i, p in rows))
+        rows = zip(map(str, risk.bits), map(number, risk.probabilities), strict=True)
+        yield from table(("bit", "predicted probability"), rows)
     yield ""
     yield from (Line(f"note: {note}", "yellow") for note in risk.notes)
 

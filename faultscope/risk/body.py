@@ -18,7 +18,15 @@ from faultscope.risk.changes import (
 )
 from faultscope.risk.routes import Kind, Sheet
 
-FEATURES = ("constant", "log_move_next", "log_move_last", "overflows", "attention_scores", "generic_route")
+FEATURES = (
+    "constant",
+    "log_move_next",
+    "log_move_last",
+    "attention_scores",
+    "generic_route",
+    "overflows",
+    "overflow_hidden",
+)
 # Past this move the stream holds nothing but the fault, so a larger one is no worse.
 _FULL_MOVE = 300.0
 _NO_MOVE = 1e-12
@@ -47,9 +55,7 @@ class BodyRisk:
                 size = np.abs(changes).max(axis=1)
                 changes /= np.where(size > 0, size, 1)[:, None]
                 if sheet.inputs is None:
-                    outputs = np.linalg.norm(changes, axis=1, keepdims=True).repeat(
-                        sheet.gain2.shape[2], axis=1
-                    )
+                    outputs = _lengths(changes).repeat(sheet.gain2.shape[2], axis=1)
                 else:
                     outputs = output_changes(changes, columns[chosen], sheet.inputs)
                 rows = all_rows[chosen] - sheet.first_row
@@ -72,25 +78,36 @@ class BodyRisk:
                         )
                     continue
                 unit = unit_outputs(self._type, blocks[own], scale, sheet.inputs)
-                steps = np.abs(scale_steps(blocks[own], scale, positions)).reshape(-1, *unit.shape[:2])
+                steps = scale_steps(blocks[own], scale, positions).reshape(-1, *unit.shape[:2])
                 features = _features(sheet, np.r_[rows], unit, steps)
                 scores[:, own] = np.tensordot(weights, features, 1).reshape(len(positions), -1)
         return scores
 
 
+def _lengths(changes: Values) -> Values:
+    """A lone weight's change keeps its sign."""
+    return changes if changes.shape[1] == 1 else np.linalg.norm(changes, axis=1, keepdims=True)
+
+
 def _features(sheet: Sheet, rows: Indices, outputs: Values, sizes: Values) -> Values:
     """For changes of `sizes` (n x rows x columns) times `outputs` (rows x columns x tokens)."""
-    squares = np.square(outputs, out=outputs)
-    mean_squares = squares @ sheet.gain2[:, rows].transpose(1, 2, 0) / squares.shape[2]
-    moves = np.sqrt(np.moveaxis(mean_squares, 2, 0))[:, None] * sizes
-    caps = np.minimum(sheet.cap[:, None, rows, None], _FULL_MOVE)
     kind = sheet.kind[rows, None]
+    rectified = kind == Kind.RECTIFIED
+    gains = sheet.gain2[:, rows, None]
+    squares = np.square(outputs)
+    totals = np.vecdot(squares, gains)[:, None]
+    if rectified.any():
+        rises = np.vecdot(squares * (outputs > 0), gains)[:, None]
+        totals = np.where(rectified, np.where(sizes > 0, rises, np.maximum(totals - rises, 0)), totals)
+    moves = np.sqrt(totals / squares.shape[2]) * np.abs(sizes)
     features = np.empty((len(FEATURES), *sizes.shape), np.float32)
     features[0] = 1
     # fmin reads the NaN of a weight that is no longer finite as the largest move.
-    features[1:3] = np.log(np.fmin(moves, caps) + _NO_MOVE)
-    features[3] = ~(np.sqrt(squares.max(axis=2)) * sizes < sheet.limit[rows, None])
-    features[4], features[5] = kind == Kind.SCORES, kind == Kind.GENERIC
+    features[1:3] = np.log(np.fmin(moves, np.minimum(sheet.cap[:, None, rows, None], _FULL_MOVE)) + _NO_MOVE)
+    features[3], features[4] = kind == Kind.SCORES, kind == Kind.GENERIC
+    fits = np.sqrt(squares.max(axis=2)) * np.abs(sizes) < sheet.limit[rows, None]
+    overflows = ~fits & ~(rectified & (moves[0] == 0))
+    features[5], features[6] = overflows, overflows & sheet.hides_nan
     # An overflow decides alone.
-    features[[1, 2, 4, 5]] *= 1 - features[3]
+    features[1:5, overflows] = 0
     return features

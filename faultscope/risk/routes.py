@@ -7,6 +7,7 @@ the model reads the stream, at the next norm and at the last one, as a fraction 
 import enum
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,8 @@ from faultscope.bitmap import role_of
 from faultscope.container import Model, Tensor
 from faultscope.engine.activations import Activations, Norm, Use, Values
 from faultscope.engine.codec import can_decode, decode
+
+Gains = NDArray[np.floating[Any]]
 
 _HALF_MAX = 65504.0
 # A norm squares its inputs, and float32 ends near 1e38.
@@ -31,6 +34,8 @@ class Kind(enum.IntEnum):
     """A query or a key: it can only move attention between tokens."""
     GENERIC = 2
     """Taken to change its branch by the same fraction as its own output."""
+    RECTIFIED = 3
+    """Traced, through an activation function that passes only a rise."""
 
 
 @dataclass(frozen=True)
@@ -39,14 +44,16 @@ class Sheet:
 
     first_row: int
     inputs: Values | None
-    """Tokens x row length. None where weights are fetched or applied one by one, not multiplied and summed."""
-    gain2: Values
+    """Tokens x row length. None where weights are fetched or applied one by one, and not summed."""
+    gain2: Gains
     """2 x rows x tokens: the squared move at the two norms for a unit change in a row's output."""
     cap: Values
     """2 x rows: the most that it can move them."""
     limit: Values
     """For each row, the change that overflows."""
     kind: NDArray[np.int8]
+    hides_nan: bool = False
+    """Its branch ends in a K or IQ product, whose rounding of its inputs turns NaN into zero."""
 
     @property
     def n_rows(self) -> int:
@@ -99,15 +106,19 @@ class Routes:
         return _sheet(gain2, Kind.GENERIC)
 
     def _product(self, tensor: Tensor, use: Use) -> Sheet:
-        role, n_rows = role_of(tensor.name), tensor.n_rows
+        role = role_of(tensor.name)
         prefix = tensor.name.removesuffix(f"{role}.weight")
+        name = f"{prefix}{'ffn_down' if role.startswith('ffn') else 'attn_output'}.weight"
+        writer = self._model.by_name.get(name) if name != tensor.name else None
+        hides_nan = writer is not None and writer.type.known and writer.type.layout.n_weights == 256
+        return replace(self._traced(use, tensor.n_rows, prefix, role, writer), hides_nan=hides_nan)
+
+    def _traced(self, use: Use, n_rows: int, prefix: str, role: str, writer: Tensor | None) -> Sheet:
+        """`writer` is the product that ends the branch."""
         if role in ("attn_output", "ffn_down") and n_rows == self._stream[0].inputs.shape[1]:
             return self._through(use, None)
         if role in ("attn_q", "attn_k"):
             return self._queries_or_keys(use, n_rows, prefix, role)
-        writer = self._model.by_name.get(
-            f"{prefix}{'ffn_down' if role[:3] == 'ffn' else 'attn_output'}.weight"
-        )
         if writer and can_decode(writer.type) and writer.shape[1:] == self._stream[0].inputs.shape[1:]:
             width = writer.shape[0]
             if role in ("ffn_up", "ffn_gate") and n_rows in (width, 2 * width):
@@ -123,19 +134,21 @@ class Routes:
 
     def _feed_forward(self, use: Use, down: Tensor, prefix: str, role: str) -> Sheet:
         sheet = self._through(use, down)
+
+        def gate(up: Values | float) -> Sheet:
+            return _sheet(sheet.gain2 * up**2, Kind.RECTIFIED, cap=sheet.cap)
+
+        def up(gate: Values) -> Sheet:
+            # SiLU. GELU differs too little to matter here.
+            return _sheet(sheet.gain2 * (gate * (1 + np.tanh(gate / 2)) / 2) ** 2, Kind.TRACED, cap=sheet.cap)
+
         other = self._seen.uses.get(f"{prefix}{'ffn_up' if role == 'ffn_gate' else 'ffn_gate'}.weight")
         if other and other.outputs is not None:
-            partner = other.outputs[:, 0].T
-            return replace(
-                sheet, gain2=sheet.gain2 * (partner**2 / 2 if role == "ffn_gate" else _gated2(partner))
-            )
+            return (gate if role == "ffn_gate" else up)(other.outputs[:, 0].T)
         if use.outputs is not None and use.outputs.shape[2] == 2 * sheet.n_rows:
-            gate, up = np.split(use.outputs[:, 0].T, 2)
-            return _stacked(
-                *(replace(sheet, gain2=sheet.gain2 * factor) for factor in (up**2 / 2, _gated2(gate)))
-            )
-        # A large change passes an activation function in only one of its two directions.
-        return replace(sheet, gain2=sheet.gain2 / 2)
+            gates, ups = np.split(use.outputs[:, 0].T, 2)
+            return _stacked(gate(ups), up(gates))
+        return gate(1.0)
 
     def _values(self, use: Use, output: Tensor, n_rows: int) -> Sheet:
         """A value reaches the tokens that attend to it, through each query head that shares it."""
@@ -226,19 +239,13 @@ def _size2(values: Values, gain2: Values | None = None) -> Values:
     return size2
 
 
-def _gated2(gate: Values) -> Values:
-    """SiLU, squared. GELU differs too little to matter here."""
-    squared: Values = np.square(gate * (1 + np.tanh(gate / 2)) / 2)
-    return squared
-
-
 def _sparse_cap(reads: NDArray[np.bool_]) -> float:
     share = float(reads.mean())
     return share / _DECISIVE_SHARE if share < 2 * _DECISIVE_SHARE else np.inf
 
 
 def _sheet(
-    gain2: Values, kind: Kind, *, first_row: int = 0, cap: Values | float = np.inf, limit: float = _SQUARE_MAX
+    gain2: Gains, kind: Kind, *, first_row: int = 0, cap: Values | float = np.inf, limit: float = _SQUARE_MAX
 ) -> Sheet:
     n_rows = gain2.shape[1]
     caps = np.broadcast_to(np.asarray(cap, np.float32), (2, n_rows))

@@ -1,6 +1,6 @@
 """The predicted probability of a hard failure for any bit of a model, worked out one tensor at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -14,7 +14,7 @@ from faultscope.engine.supervisor import Engine
 from faultscope.quants import BitClass, Number
 from faultscope.risk.body import FEATURES, BodyRisk
 from faultscope.risk.changes import Indices
-from faultscope.risk.coefficients import Coefficients, load_coefficients
+from faultscope.risk.coefficients import Coefficients, Examples, load_coefficients
 from faultscope.risk.head import HeadRisk
 from faultscope.risk.routes import Routes
 
@@ -26,7 +26,8 @@ _HEAD_CLASSES = (BitClass.SCALE_EXPONENT, BitClass.SCALE_SIGN)
 def probability(scores: Values) -> Values:
     """From log-odds. They are infinite where the answer is computed, not fitted."""
     with np.errstate(over="ignore"):
-        return 1 / (1 + np.exp(-scores))
+        probabilities: Values = 1 / (1 + np.exp(-scores))
+    return probabilities
 
 
 class _TensorRisk:
@@ -98,10 +99,10 @@ class RiskMap:
         if group.bit_class is BitClass.SCALE_EXPONENT or (risk.head and group.bit_class in _HEAD_CLASSES):
             return risk.of_group(group)
         run, n_sampled = group.run, _HEAD_SAMPLE if risk.head else _SAMPLE
-        chosen = np.arange(run.size)
+        chosen = np.arange(min(run.size, n_sampled))
         if run.size > n_sampled:
             # Steps of the golden ratio spread evenly, and fall in step with no row length.
-            chosen = (np.arange(1, n_sampled + 1) * (5**0.5 - 1) / 2 % 1 * run.size).astype(np.int64)
+            chosen = ((chosen + 1) * (5**0.5 - 1) / 2 % 1 * run.size).astype(np.int64)
         blocks, which = np.divmod(chosen, len(run.positions))
         return risk.scores(run.origin + blocks * run.period + np.array(run.positions)[which])
 
@@ -113,14 +114,15 @@ class RiskMap:
             scores[chosen] = risk.scores(addresses[chosen])
         return probability(scores)
 
-    def training_features(self, bits: Sequence[int]) -> Values:
-        """A column for each bit. It is all zero where the fitted model has no say."""
-        addresses = np.asarray(bits, np.int64)
+    def examples(self, name: str, hard_by_bit: Mapping[int, bool]) -> Examples:
+        """The measured flips that the fitted model has a say in: those it reads, outside the head."""
+        addresses = np.array(list(hard_by_bit), np.int64)
         features = np.zeros((len(FEATURES), len(addresses)), np.float32)
         for risk, chosen in self._by_tensor(addresses):
             if not risk.head:
                 features[:, chosen] = risk.features(addresses[chosen])
-        return features
+        read = features[0] > 0
+        return Examples(name, features[:, read], np.array(list(hard_by_bit.values()), bool)[read])
 
     @cached_property
     def _bitmap(self) -> BitMap:

@@ -60,7 +60,9 @@ class Risk(msgspec.Struct, frozen=True, kw_only=True):
     protection: list[Protection]
     """The fewest bytes that remove half, 90%, 99% and 99.9% of the risk."""
     protection_curve: list[Protection]
+    bits: list[int] | None = None
     probabilities: list[float] | None = None
+    """Of `bits`, in order."""
     fitted_on: list[str]
     notes: list[str]
 

@@ -1,0 +1,101 @@
+"""Predicted risk, and refitting the prediction to measured campaigns."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+
+import msgspec
+
+from faultscope.bitmap import BitMap, parse_address
+from faultscope.campaign import run_models, run_rows
+from faultscope.container import Model, open_model
+from faultscope.engine import Probe, Settings, probe_text
+from faultscope.engine.records import DEFAULT_TOKENS
+from faultscope.engine.supervisor import Engine
+from faultscope.errors import InputError
+from faultscope.files import StrPath, atomic_output, check_output, read_text
+from faultscope.risk import Coefficients, fit, load_coefficients, score_bits
+from faultscope.risk.summary import Risk, summarize_risk
+
+
+def risk(
+    model: StrPath,
+    *,
+    bits: StrPath | Sequence[int | str] | None = None,
+    html: StrPath | None = None,
+    coefficients: StrPath | None = None,
+    force: bool = False,
+    text: StrPath | None = None,
+    tokens: int = DEFAULT_TOKENS,
+    threads: int | None = None,
+    gpu_layers: int = 0,
+) -> Risk:
+    """Predict, from one clean pass, how likely a flip of each bit is to be a hard failure.
+
+    `bits` is a list of addresses, or a file with one a line, whose own probabilities are wanted.
+    """
+    opened, fitted = open_model(model), load_coefficients(coefficients)
+    inputs = [
+        *opened.paths,
+        *(path for path in (text, coefficients, bits) if isinstance(path, str | os.PathLike)),
+    ]
+    if html is not None:
+        check_output(html, force=force, inputs=inputs)
+    addresses = None if bits is None else _addresses(opened, bits)
+    probe = Probe(text=probe_text(text), tokens=tokens)
+    with Engine(opened, probe, Settings(threads=threads, gpu_layers=gpu_layers)) as engine:
+        risks = score_bits(engine, coefficients=fitted)
+    result = summarize_risk(risks, engine.baseline)
+    if addresses is not None:
+        result = msgspec.structs.replace(
+            result, bits=addresses, probabilities=risks.of_bits(addresses).tolist()
+        )
+    if html is not None:
+        from faultscope.report.risk import risk_page
+
+        with atomic_output(html, force=force, inputs=inputs) as draft:
+            draft.write_text(risk_page(result), "utf-8", errors="backslashreplace")
+    return result
+
+
+def _addresses(model: Model, bits: StrPath | Sequence[int | str]) -> list[int]:
+    bitmap, addresses = BitMap(model), []
+    from_file = isinstance(bits, str | os.PathLike)
+    entries = read_text(bits).split("\n") if isinstance(bits, str | os.PathLike) else bits
+    for number, entry in enumerate(entries, 1):
+        # A spreadsheet quotes a number that has commas in it.
+        cell = entry.partition("#")[0].strip().strip('"') if isinstance(entry, str) else entry
+        if cell == "":
+            continue
+        try:
+            addresses.append(parse_address(cell))
+            bitmap.region_at(addresses[-1])
+        except InputError as error:
+            raise InputError(f"{bits}, line {number}: {error}" if from_file else str(error)) from None
+    return addresses
+
+
+def fit_risk(runs: StrPath | Sequence[StrPath], *, output: StrPath, force: bool = False) -> Coefficients:
+    """Refit the prediction to the single flips of campaigns, for use as `risk`'s `coefficients`."""
+    runs = [runs] if isinstance(runs, str | os.PathLike) else runs
+    models = {run: run_models(run) for run in runs}
+    inputs = [*runs, *(model.path for found in models.values() for model in found)]
+    check_output(output, force=force, inputs=inputs)
+    examples = []
+    for run in models:
+        flips: dict[str, dict[int, bool]] = defaultdict(dict)
+        for row in run_rows(run):
+            if len(row.bits) == 1 and not row.outcome.loud:
+                flips[row.model][row.bits[0]] = row.outcome.hard
+        for model in (model for model in models[run] if flips[model.name]):
+            opened = open_model(model.path)
+            if opened.sha256() != model.sha256:
+                raise InputError(
+                    f"{model.path} has changed since {run} measured it. Put the same file there."
+                )
+            with Engine(opened, model.probe, model.settings) as engine:
+                examples.append(score_bits(engine).examples(model.name, flips[model.name]))
+    fitted = fit(examples)
+    with atomic_output(output, force=force, inputs=inputs) as draft:
+        draft.write_bytes(msgspec.json.format(msgspec.json.encode(fitted)) + b"\n")
+    return fitted

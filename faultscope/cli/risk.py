@@ -1,0 +1,49 @@
+from typing import Any
+
+import click
+
+from faultscope.api import risk as api
+from faultscope.cli.options import (
+    FILE,
+    emit,
+    engine_options,
+    examples,
+    force_option,
+    given,
+    html_option,
+    json_option,
+    probe_options,
+)
+from faultscope.report.risk import coefficient_lines, risk_lines
+
+
+@click.command(
+    epilog=examples(
+        "risk model.gguf --html risk.html",
+        "risk model.gguf --bits addresses.txt --json",
+        "risk model.gguf --coefficients mine.json",
+    )
+)
+@click.argument("model", type=FILE)
+@click.option("--bits", type=FILE, metavar="FILE", help="Also score these addresses, one a line.")
+@click.option("--coefficients", type=FILE, metavar="FILE", help="Use a fit made with fit-risk.")
+@html_option
+@force_option
+@probe_options
+@engine_options
+@json_option
+def risk(model: str, as_json: bool, **options: Any) -> None:
+    """Predict every bit's risk from one clean pass."""
+    result = api.risk(model, **given(options))
+    emit(result, risk_lines(result), as_json=as_json)
+
+
+@click.command("fit-risk", epilog=examples("fit-risk run.db other.db -o mine.json"))
+@click.argument("runs", metavar="RUN...", type=FILE, nargs=-1, required=True)
+@click.option("-o", "--output", type=FILE, metavar="FILE", required=True, help="Where the coefficients go.")
+@force_option
+@json_option
+def fit_risk(runs: tuple[str, ...], output: str, force: bool, as_json: bool) -> None:
+    """Recalibrate risk on your own campaigns."""
+    result = api.fit_risk(runs, output=output, force=force)
+    emit(result, coefficient_lines(result), as_json=as_json)

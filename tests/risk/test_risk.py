@@ -1,0 +1,130 @@
+import json
+
+import numpy as np
+import pytest
+
+from faultscope.api.campaign import campaign_run
+from faultscope.api.risk import risk
+from faultscope.bitmap import BitSet, Selection, bit_groups, select
+from faultscope.container import open_model
+from faultscope.engine import Probe, Settings, judge, probe_text
+from faultscope.engine.supervisor import Engine
+from faultscope.faults import Fault
+from faultscope.risk import score_bits
+from tests.support.models import build_model
+
+QUICK = ("--tokens", 32, "--threads", 1)
+RECIPES = [
+    {},
+    {"arch": "gpt2", "quant": "F16", "head_quant": "F16"},
+    {
+        "arch": "qwen2",
+        "width": 256,
+        "ffn": 256,
+        "heads": 4,
+        "kv_heads": 2,
+        "quant": "Q4_K",
+        "head_quant": "Q6_K",
+    },
+    {"arch": "gemma2", "quant": "MXFP4", "head_quant": "Q4_1"},
+    {"experts": 4, "tied": False, "quant": "Q5_1"},
+]
+
+
+def running(path, tokens=32, windows=1):
+    return Engine(
+        open_model(path), Probe(text=probe_text(None), tokens=tokens, windows=windows), Settings(threads=1)
+    )
+
+
+def measured(engine, bits):
+    outcomes = (
+        judge(engine.measure(Fault.of([bit])), clean_nll=engine.baseline.nll, floor_kl=0) for bit in bits
+    )
+    return np.array([outcome.hard for outcome in outcomes])
+
+
+def drawn(model, n, **selection):
+    bits = BitSet(group.run for group in select(model, Selection(**selection)))
+    return bits.draw(n=n, rng=np.random.default_rng(0))
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=str)
+def test_scoring_a_whole_group_equals_scoring_its_bits_one_by_one(recipe, tmp_path):
+    with running(build_model(tmp_path / "m.gguf", **recipe), windows=2) as engine:
+        risks = score_bits(engine)
+    compared = 0
+    for group in bit_groups(engine.model):
+        bulk = risks.probabilities(group)
+        assert np.all((bulk >= 0) & (bulk <= 1))
+        if isinstance(bulk, np.ndarray) and (group.rank or 0) in (0, 3, 4, 7):
+            single = risks.of_bits([group.run.address(index) for index in range(group.run.size)])
+            assert np.mean(np.abs(bulk - single) > 0.01) < 0.003, (group.tensor, group.field, group.rank)
+            compared += 1
+    assert compared > 0
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=str)
+def test_the_heads_risk_is_computed_not_guessed(recipe, tmp_path):
+    with running(
+        build_model(tmp_path / "m.gguf", **recipe | {"tied": recipe.get("arch") == "gemma2"})
+    ) as engine:
+        bits = drawn(
+            engine.model, 400, tensors=(engine.model.head.name,), classes=("scale_exponent", "float_exponent")
+        )
+        hard, predicted = measured(engine, bits), score_bits(engine).of_bits(bits)
+    assert 10 < hard.sum() < 390
+    assert np.sum(hard != (predicted > 0.5)) <= 2
+
+
+def test_the_files_rate_is_the_sum_of_its_parts(cli, tiny, tmp_path):
+    model = open_model(tiny)
+    bits = drawn(model, 3000, classes=("scale_exponent",))
+    (tmp_path / "bits").write_text(
+        "# chosen\r\n" + "\r\n".join(f"{b // 8:#x}:{b % 8}" for b in bits) + "\r\n\r\n"
+    )
+    result = cli(
+        "risk", tiny, "--bits", tmp_path / "bits", "--html", tmp_path / "r.html", *QUICK, "--json"
+    ).json
+    census = cli("inspect", tiny, "--json").json["bits"]
+    expected = sum(census[name] * rate["estimate"] for name, rate in result["by_class"].items())
+    assert result["hard_rate"]["estimate"] == pytest.approx(expected / (8 * model.n_bytes))
+    assert result["bits"] == bits
+    assert np.mean(result["probabilities"]) == pytest.approx(
+        result["by_class"]["scale_exponent"]["estimate"], abs=0.03
+    )
+    assert sum(cell["risk_share"] for cell in result["by_layer"]) == pytest.approx(1)
+    assert result["protection"][1]["risk_removed"] >= 0.9 > 10 * result["protection"][1]["byte_share"]
+    assert "prediction" in (tmp_path / "r.html").read_text()
+    assert cli("risk", tiny, *QUICK).out.startswith("predicted:")
+
+
+def test_a_bad_address_is_named_by_its_line(cli, tiny, tmp_path):
+    (tmp_path / "bits").write_text("5\n\n99999999999\n")
+    ran = cli("risk", tiny, "--bits", tmp_path / "bits")
+    assert ran.status == 2 and "line 3" in ran.err
+
+
+def test_a_refit_predicts_its_own_campaigns_count(cli, tiny, tmp_path):
+    options = {"only": "scale_exponent", "tensors": "blk.*", "tokens": 32, "threads": 1, "workers": 1}
+    report = campaign_run(
+        tiny, out=tmp_path / "run", trials=1200, sampling="uniform", defences=False, **options
+    )
+    assert cli("fit-risk", tmp_path / "run", "-o", tmp_path / "fit.json").status == 0
+    bits = [
+        json.loads(line)["bits"][0] for line in cli("campaign", "export", tmp_path / "run").out.splitlines()
+    ]
+    refitted = risk(tiny, bits=bits, coefficients=tmp_path / "fit.json", tokens=32, threads=1)
+    assert np.mean(refitted.probabilities) == pytest.approx(report.models[0].hard_rate.estimate, abs=0.005)
+    (tmp_path / "bad.json").write_text("{}")
+    assert "no risk coefficients" in cli("risk", tiny, "--coefficients", tmp_path / "bad.json").err
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(("name", "quant"), [("smollm2-135m", "Q4_0"), ("gpt2", "Q4_K_M")])
+def test_predictions_match_measurements_on_a_real_model(real, name, quant):
+    with running(real(name, quant), tokens=32) as engine:
+        bits = drawn(engine.model, 120, classes=("scale_exponent",))
+        hard, predicted = measured(engine, bits), score_bits(engine).of_bits(bits)
+    assert np.mean(predicted[hard, None] > predicted[~hard]) >= 0.98
+    assert predicted.sum() == pytest.approx(hard.sum(), rel=0.25)
