@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 import pytest
 
+from benchmarks.random_qwen import SHAPES, random_qwen
 from faultscope.bitmap import BitMap, BitSet, Selection, role_of, select
 from faultscope.container import open_model
 from faultscope.engine import Probe, probe_text
@@ -148,6 +149,17 @@ def test_a_nan_does_not_outlive_its_trial(tmp_path):
             assert engine.measure(nan).nll is None
             check(Fault.of([8 * model.by_name[name].byte_offset]))
         assert engine.measure(CLEAN).identical
+
+
+@pytest.mark.skipif(oracle.SETTINGS.gpu_layers != -1, reason="needs a GPU with every layer on it")
+def test_a_model_of_real_size_equals_a_fresh_load_through_captured_gpu_graphs(tmp_path):
+    rng, path = np.random.default_rng(3), random_qwen(tmp_path / "model.gguf", SHAPES["0.5B"])
+    with held_against_fresh_loads(path, tmp_path, tokens=97) as (engine, check):
+        for name in ("blk.0.attn_k.bias", "blk.11.ffn_down.weight", "blk.23.attn_v.weight"):
+            *earlier, last = exponent_flips(engine.model, name, 4, rng)
+            # CUDA captures a graph on its second run, and only launches it from then on.
+            assert {engine.measure(fault).method for fault in earlier} == {check(last)} == {"replay"}
+        assert check(in_row(engine.model, engine.model.head, 150_000, 14)) == "head"
 
 
 @pytest.mark.real
