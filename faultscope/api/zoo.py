@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from faultscope.errors import InputError
-from faultscope.files import StrPath, atomic_output, check_output
+from faultscope.files import StrPath, atomic_output, check_output, expanded
 from faultscope.zoo import read_manifests
 from faultscope.zoo.build import Builder
 from faultscope.zoo.cache import Built, file_sha256
@@ -41,7 +41,7 @@ def zoo_build(
         builder.recipe(q, v, tensor_types) for q in _items(quant, "quant") for v in _items(variant, "variant")
     ]
     recipes = {recipe.file_name(builder.shelf.name): recipe for recipe in asked}
-    folder = None if out is None else Path(out).expanduser()
+    folder = None if out is None else expanded(out)
     if folder and folder.exists() and not folder.is_dir():
         raise InputError(f"{out} is a file. Name a folder for the models.")
     built = {file_name: builder.build(recipe) for file_name, recipe in recipes.items()}

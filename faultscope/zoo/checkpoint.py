@@ -92,7 +92,10 @@ def stored_tensors(folder: Path) -> list[StoredTensor]:
     elif index.is_file():
         names = {Path(name).name for name in read_json(index, _Index).weight_map.values()}
     else:
-        raise InputError(f"{folder} has neither model.safetensors nor {index.name}. Save it as safetensors.")
+        raise InputError(
+            f"{folder} has neither model.safetensors nor {index.name}. "
+            "Finish downloading it, or save its weights as safetensors."
+        )
     return sorted((t for name in names for t in _read_table(folder / name)), key=lambda tensor: tensor.name)
 
 

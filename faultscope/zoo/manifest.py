@@ -9,7 +9,7 @@ from typing import Literal
 import msgspec
 
 from faultscope.errors import InputError
-from faultscope.files import StrPath, read_text
+from faultscope.files import StrPath, expanded, read_text
 
 MANIFEST_VARIABLE = "FAULTSCOPE_ZOO_MANIFEST"
 
@@ -37,7 +37,7 @@ def read_manifests(manifest: StrPath | None = None) -> dict[str, Entry]:
     entries = msgspec.toml.decode(built_in.read_bytes(), type=_Manifest).models
     for path in (*os.environ.get(MANIFEST_VARIABLE, "").split(os.pathsep), manifest):
         if path:
-            entries |= _read(Path(path).expanduser())
+            entries |= _read(expanded(path))
     return entries
 
 
@@ -66,7 +66,7 @@ def _checked(manifest: Path, name: str, entry: Entry) -> Entry:
     if bool(entry.path) == bool(entry.repo) or (entry.path and entry.revision):
         raise InputError(f"{where} needs either `repo` and `revision`, or `path`.")
     if entry.path:
-        folder = manifest.parent / os.path.expanduser(entry.path)  # noqa: PTH111 (pathlib's can raise)
+        folder = manifest.parent / expanded(entry.path)
         return msgspec.structs.replace(entry, path=str(folder.absolute()))
     if not re.fullmatch("[0-9a-f]{40}", entry.revision or ""):
         raise InputError(

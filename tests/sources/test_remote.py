@@ -40,6 +40,11 @@ def test_a_remote_header_costs_few_requests_and_at_most_twice_its_bytes(site, ur
     assert site.bytes_sent < 2 * HEADER_BYTES
 
 
+def test_layouts_are_compared_without_a_download(cli, site, url, large):
+    assert cli("diff", url, large, "--layout-only").status == 0
+    assert site.bytes_sent < 2 * HEADER_BYTES
+
+
 def test_a_far_bit_is_read_without_what_lies_before_it(site, url, large):
     bit = 8 * (large.stat().st_size - 1000)
     assert locate(url, bit) == locate(large, bit)
