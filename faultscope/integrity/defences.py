@@ -18,47 +18,14 @@ from faultscope.errors import FormatError
 from faultscope.faults import Fault
 from faultscope.integrity.findings import Finding
 from faultscope.integrity.floats import form_of, magnitudes
-from faultscope.integrity.geometry import PAGE_BYTES, frame_allowance, plan
+from faultscope.integrity.geometry import PAGE_BYTES, plan
 from faultscope.integrity.scan import Scanner, structure_findings
 from faultscope.integrity.tiles import Tile, tiles
+from faultscope.integrity.views import Changes, View
 from faultscope.integrity.zeros import MIN_RUN_BYTES
 from faultscope.quants import FloatFormat
-from faultscope.sources import Source
 
 _STDERR_LOCK = threading.Lock()
-
-
-@dataclasses.dataclass(frozen=True)
-class _FaultyFile:
-    """A shard that reads as its faulty copy would."""
-
-    clean: Source
-    start: int
-    fault: Fault
-    model: Model
-
-    @property
-    def name(self) -> str:
-        return self.clean.name
-
-    @property
-    def file_name(self) -> str:
-        return self.clean.file_name
-
-    @property
-    def n_bytes(self) -> int:
-        return self.clean.n_bytes
-
-    @property
-    def path(self) -> Path | None:
-        return None
-
-    def read(self, byte_offset: int, n_bytes: int) -> bytes:
-        return self.fault.applied(self.clean.read(byte_offset, n_bytes), self.start + byte_offset).tobytes()
-
-    def sibling(self, file_name: str) -> "_FaultyFile | None":
-        named = (shard for shard in self.model.shards if shard.source.file_name == file_name)
-        return next((_FaultyFile(shard.source, shard.start, self.fault, self.model) for shard in named), None)
 
 
 class Defences:
@@ -71,13 +38,13 @@ class Defences:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._scanner = Scanner(model)
-        frame_bytes = frame_allowance(model)
+        self._view = View.of([shard.source for shard in model.shards])
         scaled = {tensor.type for tensor in model.tensors if tensor.type.quantized}
         self.overhead_bytes = {
             "check_tensors": 0,
             "max_exponent": len({form_of(number) for kind in scaled for number in kind.layout.floats}),
             "check": 0,
-            "seal": frame_bytes + plan(model.n_bytes, frame_bytes=frame_bytes).body_bytes,
+            "seal": plan(self._view.sizes).seal_bytes,
         }
 
     def alarms(self, fault: Fault) -> dict[str, bool]:
@@ -98,7 +65,7 @@ class Defences:
 
     def _with(self, fault: Fault) -> Model:
         model = self._model
-        files = [_FaultyFile(shard.source, shard.start, fault, model) for shard in model.shards]
+        files = self._view.changed(Changes.of_bits(fault.bits)).files
         if any(fault.within(shard.start, shard.table_end) for shard in model.shards):
             return load_model(files[0])
         shards = (dataclasses.replace(s, source=file) for s, file in zip(model.shards, files, strict=True))

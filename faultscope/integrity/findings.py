@@ -2,6 +2,9 @@
 
 import msgspec
 
+# Past this many blocks in one model, further ones are told by the span instead of one by one.
+MAX_LISTED = 50_000
+
 
 class Finding(msgspec.Struct, frozen=True, kw_only=True):
     """One suspect block, or one problem that is not about a block."""
@@ -26,13 +29,12 @@ class Checked(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     verdict: str
     """`sound`, `damaged`, or `refused` when one of several files could not be checked."""
-    n_bytes: int | None = None
     compared_with: tuple[str, ...] = ()
     """The reference and the seal, where given."""
     unchecked: tuple[str, ...] = ()
     """What the check could not see."""
     mendable: bool | None = None
-    """Whether the damage is within the seal's capacity. None without a seal or without damage."""
+    """Whether the seal restores every byte. None without a seal or without damage."""
     error: str | None = None
 
 

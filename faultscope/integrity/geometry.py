@@ -1,90 +1,109 @@
 """How a seal spends its bytes: on a checksum for each sector, and on parity for each stripe of sectors."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from faultscope.container import Model
 from faultscope.errors import InputError
 
 DEFAULT_OVERHEAD_PERCENT = 0.5
-MAX_OVERHEAD_PERCENT = 50.0
+MAX_OVERHEAD_PERCENT = 10.0
 MIN_BUDGET_BYTES = 64 << 10
 CHECKSUM_BYTES = 4
 PAGE_BYTES = 4096
 
 # Up to 4,096 bytes, CRC-32 tells every single flip from every other and from every pair of flips.
-SECTOR_SIZES = (64, 128, 256, 512, 1024, 2048, 4096)
-# The erasure code holds a whole stripe in memory, and takes this many sectors of data and of parity.
-MAX_STRIPE_BYTES = 1 << 26
-MAX_STRIPE_SECTORS = 1 << 15
+SECTOR_SIZES = (256, 512, 1024, 2048, 4096)
+MAX_STRIPE_SECTORS = 1 << 18
 
-_FIXED_BYTES = 512
-_SHARD_BYTES = 128
+# Reed-Solomon over bytes has at most 256 symbols, so sectors are first folded into classes by XOR, twice.
+# The class counts are coprime: two sectors of one lane never share a class in both folds.
+FOLDS = (197, 157)
+MAX_PARITY = 256 - max(FOLDS)
+MAX_LANE_SECTORS = math.prod(FOLDS)
+
+_FIXED_FRAME_BYTES = 64
+_SHARD_FRAME_BYTES = 40
+_ENOUGH_SPARE = 32
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """Sectors run through the shards in order, and the last one is padded with zeros."""
+    """Sectors run through the shards in order, and the last one is padded with zeros.
 
-    n_bytes: int
+    The sectors of a stripe are dealt out to its lanes in turn, and each lane is mended on its own.
+    """
+
+    shard_bytes: tuple[int, ...]
     sector_bytes: int
     stripe_sectors: int
-    parity_sectors: int
-    """For each stripe."""
+    lanes: int
+    parity: int
+    """Sectors of parity for each fold of each lane."""
+
+    @property
+    def n_bytes(self) -> int:
+        return sum(self.shard_bytes)
 
     @property
     def n_sectors(self) -> int:
         return -(-self.n_bytes // self.sector_bytes)
 
     @property
-    def n_stripes(self) -> int:
-        return -(-self.n_sectors // self.stripe_sectors)
+    def stripe_parity_bytes(self) -> int:
+        return len(FOLDS) * self.parity * self.lanes * self.sector_bytes
 
     @property
-    def body_bytes(self) -> int:
-        return CHECKSUM_BYTES * self.n_sectors + self.n_stripes * self.parity_sectors * self.sector_bytes
+    def seal_bytes(self) -> int:
+        n_stripes = -(-self.n_sectors // self.stripe_sectors)
+        frame_bytes = _FIXED_FRAME_BYTES + _SHARD_FRAME_BYTES * len(self.shard_bytes)
+        return frame_bytes + CHECKSUM_BYTES * self.n_sectors + n_stripes * self.stripe_parity_bytes
 
     @property
-    def spare_sectors(self) -> int:
-        """The parity that a stripe has left after a lost page, wherever that page lies."""
-        return self.parity_sectors - PAGE_BYTES // self.sector_bytes - 1
+    def burst_bytes(self) -> int:
+        """The longest run of damage that is always mended, wherever it starts."""
+        return min((self.parity * self.lanes - 1) * self.sector_bytes, self.n_bytes)
+
+    @property
+    def valid(self) -> bool:
+        return (
+            self.sector_bytes in SECTOR_SIZES
+            and 1 <= self.parity <= MAX_PARITY
+            and 1 <= self.lanes <= -(-self.stripe_sectors // MAX_PARITY)
+            and self.stripe_sectors <= min(MAX_STRIPE_SECTORS, self.lanes * MAX_LANE_SECTORS)
+            and min(self.shard_bytes, default=0) > 0
+        )
 
     def stripes(self) -> Iterator[range]:
         for first in range(0, self.n_sectors, self.stripe_sectors):
             yield range(first, min(first + self.stripe_sectors, self.n_sectors))
 
 
-def frame_allowance(model: Model) -> int:
-    """An upper bound for all of a seal that is neither checksum nor parity. JSON may escape any byte."""
-    return _FIXED_BYTES + sum(_SHARD_BYTES + 6 * len(shard.source.file_name) for shard in model.shards)
-
-
-def plan(n_bytes: int, *, frame_bytes: int, overhead_percent: float = DEFAULT_OVERHEAD_PERCENT) -> Geometry:
-    """The geometry within the budget that mends the most, with sectors as large as that allows."""
+def plan(shard_bytes: Sequence[int], overhead_percent: float = DEFAULT_OVERHEAD_PERCENT) -> Geometry:
+    """The geometry for a budget: the largest sectors that leave enough parity to spare after a lost page."""
     if not 0 < overhead_percent <= MAX_OVERHEAD_PERCENT:
         raise InputError(
             f"The overhead must be above 0 and at most {MAX_OVERHEAD_PERCENT:g} percent, "
             f"not {overhead_percent:g}."
         )
-    budget = max(int(n_bytes * overhead_percent / 100), MIN_BUDGET_BYTES) - frame_bytes
-    choices = []
-    for sector_bytes in SECTOR_SIZES:
-        n_sectors = -(-n_bytes // sector_bytes)
-        n_stripes = -(-n_sectors // min(MAX_STRIPE_BYTES // sector_bytes, MAX_STRIPE_SECTORS))
-        stripe_sectors = -(-n_sectors // n_stripes)
-        parity_sectors = (budget - CHECKSUM_BYTES * n_sectors) // (n_stripes * sector_bytes)
-        # More parity than data mends nothing more.
-        choices.append(Geometry(n_bytes, sector_bytes, stripe_sectors, min(parity_sectors, stripe_sectors)))
+    budget = max(int(sum(shard_bytes) * overhead_percent / 100), MIN_BUDGET_BYTES)
 
-    def merit(geometry: Geometry) -> tuple[int, int]:
-        # With 50 to spare, 100 flips can't do harm however they lie. Larger sectors are faster to check.
-        return min(geometry.spare_sectors, 50), geometry.sector_bytes
+    def spare(geometry: Geometry) -> int:
+        return geometry.parity * geometry.lanes - PAGE_BYTES // geometry.sector_bytes - 1
 
-    if whole := [choice for choice in choices if choice.parity_sectors == choice.n_sectors]:
-        return whole[0]
-    best = max(choices, key=merit)
-    if best.spare_sectors < 0:
-        raise InputError(
-            f"An overhead of {overhead_percent:g} percent leaves too little room for parity. Raise it."
-        )
+    choices = (_fitted(tuple(shard_bytes), sector_bytes, budget) for sector_bytes in SECTOR_SIZES)
+    best = max(choices, key=lambda geometry: (min(spare(geometry), _ENOUGH_SPARE), geometry.sector_bytes))
+    if spare(best) < 0:
+        raise InputError(f"An overhead of {overhead_percent:g} percent leaves no room for parity. Raise it.")
     return best
+
+
+def _fitted(shard_bytes: tuple[int, ...], sector_bytes: int, budget: int) -> Geometry:
+    n_sectors = -(-sum(shard_bytes) // sector_bytes)
+    n_stripes = -(-n_sectors // MAX_STRIPE_SECTORS)
+    stripe_sectors = -(-n_sectors // n_stripes)
+    left = budget - Geometry(shard_bytes, sector_bytes, stripe_sectors, lanes=0, parity=0).seal_bytes
+    each_fold = left // (n_stripes * len(FOLDS) * sector_bytes)
+    # More parity than data mends nothing more.
+    lanes = max(-(-stripe_sectors // MAX_LANE_SECTORS), -(-min(each_fold, stripe_sectors) // MAX_PARITY))
+    return Geometry(shard_bytes, sector_bytes, stripe_sectors, lanes, min(each_fold // lanes, MAX_PARITY))

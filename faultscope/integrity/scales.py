@@ -6,6 +6,7 @@ scale lifts the body too. Scales are cheap to read, so they pick the suspects, a
 All sizes here are base-2 logarithms.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,14 +19,16 @@ from faultscope.integrity.floats import form_of, log_sizes
 from faultscope.integrity.tiles import Tile
 from faultscope.quants import Number
 
+_HEAD_ROLES = ("token_embd", "output")
 # The rows of these matrices run along the residual stream or the feed-forward neurons. Training gives those
 # no order, so nothing makes a run of adjacent weights large together. Elsewhere it can: a row of attn_output
 # runs along attention heads, and one head may write far more strongly to one channel than the others do.
 _UNORDERED_ROLES = frozenset(
-    {"token_embd", "output", "attn_q", "attn_k", "attn_v", "attn_qkv"}
+    {*_HEAD_ROLES, "attn_q", "attn_k", "attn_v", "attn_qkv"}
     | {f"ffn_{part}{kind}" for part in ("up", "gate", "down") for kind in ("", "_exps", "_shexp")}
 )
 # Exponent bits multiply by 2, 4, 16, 256 and 65,536. Each limit lies below one of those steps.
+_MILD_LIFT = 3.0
 _GROSS_LIFT = 6.5
 _ABSURD_PEAK = 13.5
 _GROSS_DROP = 6.0
@@ -46,12 +49,15 @@ class Suspect(NamedTuple):
     """The base-2 logarithm of how much larger it is than expected."""
 
 
-def lift_limit(tile: Tile, number: Number) -> float:
+def _lift_limit(tile: Tile, number: Number) -> float:
     """How far a sound block's body can rise. Chance moves the mean of n weights by about 1 / sqrt(n)."""
+    role = role_of(tile.tensor.name)
     # A Q1_0 scale is the mean weight, so there a real outlier does lift the body.
-    if role_of(tile.tensor.name) not in _UNORDERED_ROLES or tile.tensor.type.name == "Q1_0":
+    if role not in _UNORDERED_ROLES or tile.tensor.type.name == "Q1_0":
         return _GROSS_LIFT
-    return 1 + 11 / float(np.sqrt(len(number.weights)))
+    by_chance = 1 + 11 / math.sqrt(len(number.weights))
+    # Only in the head, where a row is one token's logit, is a lift below 16 worth the narrower margin.
+    return by_chance if role in _HEAD_ROLES else max(by_chance, _MILD_LIFT)
 
 
 def implausible_scales(
@@ -62,13 +68,14 @@ def implausible_scales(
         return
     scales = log_sizes(form_of(number)).take(patterns).reshape(-1, tile.n_columns)
     residuals = _residuals(scales).ravel()
-    limit = lift_limit(tile, number)
+    limit = _lift_limit(tile, number)
     raised = np.flatnonzero(residuals > 0.75 * limit)
     if len(raised):
         yield from _confirmed(tile, blocks, number, raised, limit)
-    if limit < _GROSS_LIFT and number.field in ("d", "e") and residuals.min() < -_GROSS_DROP:
-        for index, drop in _dropped(scales, (residuals < -_GROSS_DROP) & (patterns > 0)):
-            yield Suspect(index, number, drop)
+    if limit < _GROSS_LIFT and number.field in ("d", "e") and min(scales.shape) > 2:
+        low = np.flatnonzero(residuals < -_GROSS_DROP)
+        if len(low := low[patterns[low] > 0]):
+            yield from _dropped(tile, blocks, number, scales, low)
 
 
 def _residuals(scales: Sizes) -> Sizes:
@@ -83,15 +90,17 @@ def _residuals(scales: Sizes) -> Sizes:
     return residuals
 
 
-def _dropped(scales: Sizes, low: NDArray[np.bool_]) -> Iterator[tuple[int, float]]:
-    """Of the low scales, those that are far below all the others of their row and most of their column."""
-    if min(scales.shape) < 3:
-        return
-    rows, columns = np.divmod(np.flatnonzero(low), scales.shape[1])
+def _dropped(
+    tile: Tile, blocks: NDArray[np.uint8], number: Number, scales: Sizes, low: NDArray[np.intp]
+) -> Iterator[Suspect]:
+    """Of the low scales, those far below most of their column and all the others of a row that is dense."""
+    rows, columns = np.divmod(low, tile.n_columns)
     floors = np.minimum(np.partition(scales, 1, axis=1)[rows, 1], np.quantile(scales, 0.1, axis=0)[columns])
-    for row, column, floor in zip(rows, columns, floors, strict=True):
-        if scales[row, column] < floor - _GROSS_DROP:
-            yield int(row * scales.shape[1] + column), float(scales[row, column] - np.median(scales[row]))
+    for block in low[scales[rows, columns] < floors - _GROSS_DROP].tolist():
+        row, column = divmod(block, tile.n_columns)
+        bodies = _log(_shape(tile, blocks[block - column : block - column + tile.n_columns], number)[0])
+        if np.median(bodies) > _SMALLEST_BODY:
+            yield Suspect(block, number, float(scales[row, column] - np.median(scales[row])))
 
 
 def _shape(tile: Tile, blocks: NDArray[np.uint8], number: Number) -> tuple[Sizes, Sizes]:

@@ -7,13 +7,11 @@ from collections.abc import Iterable, Iterator
 from faultscope.bitmap import layer_of
 from faultscope.container import Model, Tensor
 from faultscope.engine.codec import can_decode
-from faultscope.integrity.findings import Finding
+from faultscope.integrity.findings import MAX_LISTED, Finding
 from faultscope.integrity.tiles import Tile, tiles
 from faultscope.integrity.values import holds_weights, value_findings
 from faultscope.integrity.zeros import zero_findings, zero_runs
 from faultscope.progress import progress_bar
-
-MAX_FINDINGS = 100_000
 
 
 class Scanner:
@@ -38,12 +36,14 @@ class Scanner:
 
     def findings(self, chosen: Iterable[Tile]) -> Iterator[Finding]:
         """What is wrong in some tiles, which must come in file order."""
-        model, zeros_end = self._model, 0
+        model, zeros_end, room = self._model, 0, MAX_LISTED
         for tile in chosen:
             if tile.end <= zeros_end:
                 continue
             blocks = tile.read(model)
-            yield from value_findings(model, tile, blocks)
+            found = list(value_findings(model, tile, blocks, room=room))
+            room -= len(found)
+            yield from found
             for run in zero_runs(model, blocks.ravel(), tile.start, after=zeros_end):
                 zeros_end = run.end
                 yield from zero_findings(model, run, self.tensors_in(*run))
@@ -101,8 +101,8 @@ def scan(model: Model) -> Iterator[Finding]:
 def blind_spots(model: Model) -> Iterator[str]:
     """What `scan` can't see in this model."""
     yield (
-        "Flips in codes, signs, sub-scales and mantissas, small changes of a scale, and changed metadata "
-        "look like sound data. Only a seal or a reference shows them."
+        "Flips in codes, signs, sub-scales and mantissas, small changes of a scale, and changed metadata, "
+        "which all look like sound data. Only a seal or a reference shows them."
     )
     for ggml_type in dict.fromkeys(tensor.type for tensor in model.tensors):
         count = sum(tensor.type == ggml_type for tensor in model.tensors)

@@ -28,8 +28,8 @@ def holds_weights(model: Model) -> bool:
     return model.get("general.type") != "imatrix"
 
 
-def value_findings(model: Model, tile: Tile, blocks: NDArray[np.uint8]) -> Iterator[Finding]:
-    """One finding for each suspect block of a tile, in order."""
+def value_findings(model: Model, tile: Tile, blocks: NDArray[np.uint8], *, room: int) -> Iterator[Finding]:
+    """One finding for each suspect block of a tile, in order, or one for all if they exceed the room."""
     ggml_type = tile.tensor.type
     columns = {number.positions: magnitudes(number, blocks) for number in ggml_type.layout.floats}
     suspects: list[Suspect] = []
@@ -47,8 +47,24 @@ def value_findings(model: Model, tile: Tile, blocks: NDArray[np.uint8]) -> Itera
     worst: dict[int, Suspect] = {}
     for suspect in sorted(suspects, key=lambda suspect: (suspect.block, -abs(suspect.lift))):
         worst.setdefault(suspect.block, suspect)
+    if len(worst) > max(room, 0):
+        yield _summary(tile, list(worst))
+        return
     for block, suspect in worst.items():
         yield _finding(tile, blocks[block], suspect, columns[suspect.number.positions])
+
+
+def _summary(tile: Tile, blocks: list[int]) -> Finding:
+    start, end = tile.offset_of(blocks[0]), tile.offset_of(blocks[-1] + 1)
+    return Finding(
+        kind="garbled",
+        message=f"{tile.tensor.name}, bytes {start:,} to {end:,}: {len(blocks):,} blocks hold outliers or "
+        "values that are not finite, in a file with too many to list. Download it again.",
+        tensor=tile.tensor.name,
+        block=tile.first_block + blocks[0],
+        byte_offset=start,
+        n_bytes=end - start,
+    )
 
 
 def _implausible_weights(number: Number, patterns: NDArray[Any]) -> Iterator[Suspect]:
@@ -103,7 +119,8 @@ def _finding(tile: Tile, block: NDArray[np.uint8], suspect: Suspect, patterns: N
         )
     return Finding(
         kind=kind,
-        message=f"{tensor.name}, {tensor.type.name} block {index:,} at byte {byte_offset:,}: {found} {_ADVICE}",
+        message=f"{tensor.name}, {tensor.type.name} block {index:,} at byte {byte_offset:,}: "
+        f"{found} {_ADVICE}",
         tensor=tensor.name,
         block=index,
         byte_offset=byte_offset,
