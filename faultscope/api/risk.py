@@ -18,7 +18,7 @@ from faultscope.risk import Coefficients, fit, load_coefficients, score_bits
 from faultscope.risk.summary import Risk, summarize_risk
 
 
-def risk(
+def predict_risk(
     model: StrPath,
     *,
     bits: StrPath | Sequence[int | str] | None = None,
@@ -76,7 +76,7 @@ def _addresses(model: Model, bits: StrPath | Sequence[int | str]) -> list[int]:
 
 
 def fit_risk(runs: StrPath | Sequence[StrPath], *, output: StrPath, force: bool = False) -> Coefficients:
-    """Refit the prediction to the single flips of campaigns, for use as `risk`'s `coefficients`."""
+    """Refit the prediction to the single flips of campaigns, for use as `predict_risk`'s `coefficients`."""
     runs = [runs] if isinstance(runs, str | os.PathLike) else runs
     models = {run: run_models(run) for run in runs}
     inputs = [*runs, *(model.path for found in models.values() for model in found)]

@@ -34,7 +34,7 @@ from faultscope.report.risk import coefficient_lines, risk_lines
 @json_option
 def risk(model: str, as_json: bool, **options: Any) -> None:
     """Predict every bit's risk from one clean pass."""
-    result = api.risk(model, **given(options))
+    result = api.predict_risk(model, **given(options))
     emit(result, risk_lines(result), as_json=as_json)
 
 

@@ -114,13 +114,17 @@ class RiskMap:
             scores[chosen] = risk.scores(addresses[chosen])
         return probability(scores)
 
-    def examples(self, name: str, hard_by_bit: Mapping[int, bool]) -> Examples:
-        """The measured flips that the fitted model has a say in: those it reads, outside the head."""
-        addresses = np.array(list(hard_by_bit), np.int64)
+    def features(self, bits: ArrayLike) -> Values:
+        """A column for each address, all zero where the fitted model has no say: in the head, or unread."""
+        addresses = np.asarray(bits, np.int64)
         features = np.zeros((len(FEATURES), len(addresses)), np.float32)
         for risk, chosen in self._by_tensor(addresses):
             if not risk.head:
                 features[:, chosen] = risk.features(addresses[chosen])
+        return features
+
+    def examples(self, name: str, hard_by_bit: Mapping[int, bool]) -> Examples:
+        features = self.features(list(hard_by_bit))
         read = features[0] > 0
         return Examples(name, features[:, read], np.array(list(hard_by_bit.values()), bool)[read])
 

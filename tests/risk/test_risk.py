@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from faultscope.api.campaign import campaign_run
-from faultscope.api.risk import risk
+from faultscope.api.risk import predict_risk
 from faultscope.bitmap import BitSet, Selection, bit_groups, select
 from faultscope.container import open_model
 from faultscope.engine import Probe, Settings, judge, probe_text
@@ -114,7 +114,7 @@ def test_a_refit_predicts_its_own_campaigns_count(cli, tiny, tmp_path):
     bits = [
         json.loads(line)["bits"][0] for line in cli("campaign", "export", tmp_path / "run").out.splitlines()
     ]
-    refitted = risk(tiny, bits=bits, coefficients=tmp_path / "fit.json", tokens=32, threads=1)
+    refitted = predict_risk(tiny, bits=bits, coefficients=tmp_path / "fit.json", tokens=32, threads=1)
     assert np.mean(refitted.probabilities) == pytest.approx(report.models[0].hard_rate.estimate, abs=0.005)
     (tmp_path / "bad.json").write_text("{}")
     assert "no risk coefficients" in cli("risk", tiny, "--coefficients", tmp_path / "bad.json").err
