@@ -7,6 +7,14 @@ from faultscope.campaign.spec import Spec
 from faultscope.engine import Baseline, NoiseFloor, Outcome
 
 
+class DefenceScore(msgspec.Struct, frozen=True, kw_only=True):
+    recall: Rate
+    """Of hard failures, the share that raise its alarm."""
+    harmless_alarms: Rate
+    """Of masked and benign faults, the share that raise its alarm."""
+    overhead_bytes: int
+
+
 class ClassReport(msgspec.Struct, frozen=True, kw_only=True):
     """One class of bits. Its breakdowns are hard-failure rates, and hold only what was sampled."""
 
@@ -19,6 +27,7 @@ class ClassReport(msgspec.Struct, frozen=True, kw_only=True):
     by_layer: dict[int, Rate]
     by_role_and_bit: dict[str, dict[int, Rate]]
     by_role_and_layer: dict[str, dict[int, Rate]]
+    defences: dict[str, DefenceScore]
     drift: dict[int, float]
     """The share of its faults whose `kl_mean` lies from `10 ** (key / 2)` up to the next key's."""
 
@@ -31,14 +40,6 @@ class WorkerKind(msgspec.Struct, frozen=True, kw_only=True):
     baseline: Baseline
     noise_floor: NoiseFloor
     ruinous_control: Outcome
-
-
-class DefenceScore(msgspec.Struct, frozen=True, kw_only=True):
-    recall: Rate
-    """Of hard failures, the share that raise its alarm."""
-    harmless_alarms: Rate
-    """Of masked and benign faults, the share that raise its alarm."""
-    overhead_bytes: int
 
 
 class WorstFault(msgspec.Struct, frozen=True, kw_only=True):
@@ -74,6 +75,7 @@ class GenerationReport(msgspec.Struct, frozen=True, kw_only=True):
     """Output that is empty or loops, from a fault that is no hard failure."""
     first_divergence: dict[int, float]
     """The share that first diverges at each token."""
+    median_divergence: int | None
 
 
 class SweepPoint(msgspec.Struct, frozen=True, kw_only=True):

@@ -198,11 +198,13 @@ def estimate_rate(
     rows: Iterable[TrialRow],
     event: Callable[[TrialRow], bool] = lambda row: row.outcome.hard,
     among: Callable[[TrialRow], bool] = lambda row: True,
+    within: Callable[[TrialRow], bool] = lambda row: False,
 ) -> Rate:
     """The population's rate of `event` among the faults that `among` picks, as reports compute it.
 
     Pass all the rows of a model and narrow them with `among`, since the interval needs each stratum's full
-    count. Rows of several models are pooled by their bits.
+    count. Rows of several models are pooled by their bits. When `among` goes by outcome, let `within` pick
+    the rows whose strata could hold such outcomes, so that the interval allows for those that went unseen.
     """
     rows = list(rows)
     if not rows:
@@ -216,4 +218,6 @@ def estimate_rate(
         )
     picked = [bool(among(row)) for row in rows]
     events = [counts and bool(event(row)) for row, counts in zip(rows, picked, strict=True)]
-    return sample.rate(np.array(events), np.array(picked))
+    return sample.rate(
+        np.array(events), np.array(picked), within=np.array([bool(within(row)) for row in rows])
+    )

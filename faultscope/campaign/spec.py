@@ -14,7 +14,7 @@ from faultscope.bitmap import Selection
 from faultscope.engine.records import DEFAULT_TOKENS, Probe, Settings, probe_text
 from faultscope.errors import InputError
 from faultscope.faults import parse_fault_model
-from faultscope.files import StrPath, read_text
+from faultscope.files import StrPath, expanded, read_text
 from faultscope.quants import BitClass
 from faultscope.quants.labels import label_by_name
 
@@ -180,7 +180,7 @@ def read_table(path: StrPath) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML: {error}.{hint}") from None
     probe = table.get("probe")
     if isinstance(probe, dict) and isinstance(probe.get("text"), str):
-        probe["text"] = str(Path(path).parent / Path(probe["text"]).expanduser())
+        probe["text"] = str(Path(path).parent / expanded(probe["text"]))
     return table
 
 

@@ -80,7 +80,7 @@ def _model(
         by_class={name: found.hard_rate for name, found in classes.items()},
         classes=classes,
         hard_failures_per_device_year=_per_year(hard_rate, population, upset_rate) if classes else None,
-        defences=_defences(table),
+        defences=_defences(table, np.ones(len(table), np.bool_)),
         generation=_generation(table) if spec.generation else None,
         sweep=summarize_sweep(table, population) if spec.faults.error_rates else None,
         worst=list(_worst(store, target, table)),
@@ -106,8 +106,11 @@ def _class(table: Table, bit_class: BitClass, population: int) -> results.ClassR
     role = table.by_cell([roles.index(c.role or "") if c.bit_class is bit_class else -1 for c in table.cells])
     rank = table.by_cell([-1 if cell.rank is None else cell.rank for cell in table.cells])
 
-    def by_role_and(key: Ints) -> dict[str, dict[int, Rate]]:
-        found = {name: sample.rates_by(key, hard, (role == i) & (key >= 0)) for i, name in enumerate(roles)}
+    def by_role_and(key: Ints, *, crosses_strata: bool = False) -> dict[str, dict[int, Rate]]:
+        found = {
+            name: sample.rates_by(key, hard, (role == i) & (key >= 0), crosses_strata=crosses_strata)
+            for i, name in enumerate(roles)
+        }
         return {name: rates for name, rates in found.items() if rates}
 
     drifted = among & (table.kl_mean > 0)
@@ -119,9 +122,10 @@ def _class(table: Table, bit_class: BitClass, population: int) -> results.ClassR
         degraded_rate=sample.rate(table.having(Outcome.DEGRADED), among),
         by_bit=sample.rates_by(rank, hard, among & (rank >= 0)),
         by_role={roles[index]: rate for index, rate in sample.rates_by(role, hard, among).items()},
-        by_layer=sample.rates_by(table.layer, hard, among & (table.layer >= 0)),
+        by_layer=sample.rates_by(table.layer, hard, among & (table.layer >= 0), crosses_strata=True),
         by_role_and_bit=by_role_and(rank),
-        by_role_and_layer=by_role_and(table.layer),
+        by_role_and_layer=by_role_and(table.layer, crosses_strata=True),
+        defences=_defences(table, among),
         drift=_shares(table, bins.astype(np.int64), drifted, among),
     )
 
@@ -141,14 +145,14 @@ def _per_year(rate: Rate, n_bits: int, upset_rate: float | None) -> results.Expe
     return results.Expectation(upsets * rate.estimate, upsets * rate.low, upsets * rate.high)
 
 
-def _defences(table: Table) -> dict[str, results.DefenceScore]:
+def _defences(table: Table, within: Flags) -> dict[str, results.DefenceScore]:
     overheads = next((clean.defence_bytes for clean in table.calibrations.values()), {})
     harmless = table.having(Outcome.MASKED, Outcome.BENIGN)
     alarms = {name: (table.alarms >> bit & 1).astype(np.bool_) for bit, name in enumerate(overheads)}
     return {
         name: results.DefenceScore(
-            recall=table.sample.rate(alarm, table.hard),
-            harmless_alarms=table.sample.rate(alarm, harmless),
+            recall=table.sample.rate(alarm, table.hard & within, within=within),
+            harmless_alarms=table.sample.rate(alarm, harmless & within, within=within),
             overhead_bytes=overheads[name],
         )
         for name, alarm in alarms.items()
@@ -157,20 +161,28 @@ def _defences(table: Table) -> dict[str, results.DefenceScore]:
 
 def _generation(table: Table) -> results.GenerationReport:
     ran, diverged, broken = table.diverged_at >= -1, table.diverged_at >= 0, table.broken_text
+    shares = _shares(table, table.diverged_at[diverged], diverged, ran)
+    halfway = np.searchsorted(np.cumsum(list(shares.values())), sum(shares.values()) / 2)
     return results.GenerationReport(
         diverged=table.sample.rate(diverged, ran),
         empty=table.sample.rate(broken & 1 > 0, ran),
         loops=table.sample.rate(broken & 2 > 0, ran),
         missed_by_probe=table.sample.rate((broken > 0) & ~table.hard, ran),
-        first_divergence=_shares(table, table.diverged_at[diverged], diverged, ran),
+        first_divergence=shares,
+        median_divergence=list(shares)[halfway] if shares else None,
     )
 
 
 def _worst(store: Store, target: Target, table: Table) -> Iterator[results.WorstFault]:
-    """The largest rises in perplexity, after a few of the faults that left no number to rank them by."""
-    unranked = np.flatnonzero(table.having(Outcome.NON_FINITE))
+    """The largest rises in perplexity, after a few faults that left no number to rank them by."""
+
+    def varied(trials: Ints) -> Ints:
+        """Each cell's first, so that one kind of fault doesn't fill the list."""
+        return trials[np.sort(np.unique(table.cell[trials], return_index=True)[1])]
+
+    unranked = varied(np.flatnonzero(table.having(Outcome.NON_FINITE)))
     harmful = np.flatnonzero(table.having(Outcome.COLLAPSED, Outcome.DEGRADED))
-    ranked = harmful[np.argsort(-table.log_ppl_ratio[harmful], kind="stable")]
+    ranked = varied(harmful[np.argsort(-table.log_ppl_ratio[harmful], kind="stable")])
     picked = [*unranked[: max(N_WORST // 3, N_WORST - len(ranked))], *ranked[:N_WORST]][:N_WORST]
     for index in map(int, picked):
         trial = store.trial(first_trial_id(target) + index)

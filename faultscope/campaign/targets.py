@@ -11,6 +11,7 @@ from faultscope.campaign.records import FileFacts, Job, Target
 from faultscope.campaign.spec import Spec
 from faultscope.container import Model, open_model, shard_names
 from faultscope.errors import FaultscopeError, InputError, SourceError
+from faultscope.files import expanded
 from faultscope.quants.labels import label_by_name
 
 _ZOO = "zoo:"
@@ -32,7 +33,7 @@ def _expanded(entry: str, folder: Path) -> list[str]:
         return [entry]
     if "\0" in entry or not entry:
         raise InputError(f"{entry!r} is no model's name.")
-    entry = os.path.expanduser(entry)  # noqa: PTH111 (Path's raises for an unknown user)
+    entry = str(expanded(entry))
     path = folder / entry
     matches = [path]
     if not os.path.lexists(path) and any(mark in entry for mark in "*?["):

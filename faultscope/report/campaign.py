@@ -4,7 +4,14 @@ from collections.abc import Sequence
 
 from faultscope.campaign import Rate
 from faultscope.campaign.plan import THIN_TRIALS, CampaignPlan, PlannedStratum
-from faultscope.campaign.results import CampaignReport, FailedModel, ModelReport, WorkerKind, WorstFault
+from faultscope.campaign.results import (
+    CampaignReport,
+    DefenceScore,
+    FailedModel,
+    ModelReport,
+    WorkerKind,
+    WorstFault,
+)
 from faultscope.campaign.spec import Spec
 from faultscope.report.text import Line, Lines, counted, duration, headline, number, percent, size, table
 
@@ -20,7 +27,10 @@ _SHOWN_WORST = 3
 
 
 def interval(rate: Rate) -> str:
-    return f"{percent(rate.low, 2)} to {percent(rate.high, 2)}" if rate.estimate is not None else ""
+    if rate.estimate is None:
+        return ""
+    digits = 3 if rate.high < 2 * rate.low else 2
+    return f"{percent(rate.low, digits)} to {percent(rate.high, digits)}"
 
 
 def point(rate: Rate) -> str:
@@ -29,6 +39,28 @@ def point(rate: Rate) -> str:
 
 def with_interval(rate: Rate) -> str:
     return point(rate) if rate.estimate is None else f"{point(rate)} ({interval(rate)})"
+
+
+def ratio(value: float | None) -> str:
+    return "over 1e+300" if value and value > 1e300 else number(value)
+
+
+def type_mix(model: ModelReport) -> str:
+    total = sum(model.type_bytes.values())
+    return ", ".join(f"{name} {percent(n_bytes / total, 2)}" for name, n_bytes in model.type_bytes.items())
+
+
+def sample_words(report: CampaignReport, model: ModelReport) -> str:
+    strata = "" if model.sweep or model.strata == 1 else f" in {model.strata:,} strata"
+    reached = f"; precision {report.spec.precision:g} reached" if model.precision_reached else ""
+    return f"{counted(model.trials, 'trial')}{strata} over {model.population:,} bits{reached}"
+
+
+def divergence_words(model: ModelReport) -> str | None:
+    token = model.generation.median_divergence if model.generation else None
+    return (
+        None if token is None else f"Half of those that diverge do so within {counted(token + 1, 'token')}."
+    )
 
 
 def scope(spec: Spec) -> str:
@@ -87,7 +119,7 @@ def half_words(rate: Rate) -> str:
 
 
 def quartile_words(quartiles: Sequence[float | None]) -> list[str]:
-    return ["not finite" if value is None else number(value) for value in quartiles] or ["-"] * 3
+    return ["not finite" if value is None else ratio(value) for value in quartiles] or ["-"] * 3
 
 
 def year_words(model: ModelReport, upset_rate: float | None) -> str | None:
@@ -136,10 +168,7 @@ def _model_lines(report: CampaignReport, model: ModelReport) -> Lines:
         yield headline(
             f"{model.name}: hard failures per {scope(report.spec)}: {with_interval(model.hard_rate)}"
         )
-    strata = "1 stratum" if model.strata == 1 else f"{model.strata:,} strata"
-    reached = f"; precision {report.spec.precision:g} reached" if model.precision_reached else ""
-    trials = counted(model.trials, "trial")
-    yield f"  {trials} in {strata} over {model.population:,} bits; 95% intervals{reached}"
+    yield f"  {sample_words(report, model)}; 95% intervals"
     for note in model.notes:
         yield Line(f"  {note}", "yellow")
     if words := year_words(model, report.upset_rate):
@@ -202,20 +231,26 @@ def _sweep_lines(model: ModelReport) -> Lines:
         )
 
 
+def defence_tables(model: ModelReport) -> dict[str, dict[str, DefenceScore]]:
+    """Over all the faults, and over scale exponents, which is what the published check is meant for."""
+    tables = {"defence": model.defences}
+    if len(model.classes) > 1 and (exponents := model.classes.get("scale_exponent")):
+        tables["among scale exponents"] = exponents.defences
+    return {title: scores for title, scores in tables.items() if scores and model.trials}
+
+
 def _defence_lines(model: ModelReport) -> Lines:
-    if model.defences:
-        yield from table(
-            ("defence", "hard failures caught", "alarms on harmless faults", "overhead"),
+    for title, scores in defence_tables(model).items():
+        rows = (
             (
-                (
-                    DEFENCES.get(name, name),
-                    with_interval(s.recall),
-                    with_interval(s.harmless_alarms),
-                    size(s.overhead_bytes),
-                )
-                for name, s in model.defences.items()
-            ),
+                DEFENCES.get(name, name),
+                with_interval(s.recall),
+                with_interval(s.harmless_alarms),
+                size(s.overhead_bytes),
+            )
+            for name, s in scores.items()
         )
+        yield from table((title, "hard failures caught", "alarms on harmless faults", "overhead"), rows)
 
 
 def generation_rates(model: ModelReport) -> dict[str, Rate]:
@@ -234,12 +269,14 @@ def _generation_lines(model: ModelReport) -> Lines:
     if rates := generation_rates(model):
         rows = ((what, point(rate), interval(rate)) for what, rate in rates.items())
         yield from table(("a greedy continuation", "rate", "95% interval"), rows)
+    if words := divergence_words(model):
+        yield f"  {words}"
 
 
 def _worst_lines(model: ModelReport) -> Lines:
     if model.worst:
         rows = (
-            (fault_place(f), f.outcome, number(f.ppl_ratio), f.command) for f in model.worst[:_SHOWN_WORST]
+            (fault_place(f), f.outcome, ratio(f.ppl_ratio), f.command) for f in model.worst[:_SHOWN_WORST]
         )
         yield from table(("worst faults", "outcome", "perplexity ratio", "replay"), rows, align="llrl")
 
