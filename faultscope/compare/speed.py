@@ -15,7 +15,16 @@ from faultscope.engine import Settings
 from faultscope.engine.library import versions
 from faultscope.engine.machine import usable_cores
 from faultscope.engine.meters import memory_bytes_per_s
-from faultscope.engine.speed import OTHER, Job, Load, Round, Workload, time_cold_load, time_round
+from faultscope.engine.speed import (
+    OTHER,
+    Job,
+    Load,
+    Round,
+    Workload,
+    running_device,
+    time_cold_load,
+    time_round,
+)
 from faultscope.engine.supervisor import require_runnable, start_timeout_s
 from faultscope.engine.worker import Worker
 from faultscope.errors import EngineError, InputError
@@ -66,6 +75,7 @@ def measure_speeds(
     with Worker() as worker:
         _run_rounds(worker, files, rounds)
         bandwidth = worker.call(memory_bytes_per_s, usable_cores())
+        backend, device = worker.call(running_device, settings)
         libraries = worker.call(versions)
     speeds = [_summarize(file, files[0], bandwidth) for file in files]
     if sweep:
@@ -82,6 +92,8 @@ def measure_speeds(
         margin=MARGIN,
         threads=threads,
         gpu_layers=settings.gpu_layers,
+        backend=backend,
+        device=device,
         versions=libraries,
         notes=list(_notes(speeds, settings)),
     )

@@ -78,5 +78,8 @@ class Benchmark(msgspec.Struct, frozen=True, kw_only=True):
     """A verdict of faster or slower needs the whole interval to lie further than this from 1."""
     threads: int
     gpu_layers: int
+    backend: str
+    """Such as `CPU` or `CUDA`."""
+    device: str
     versions: dict[str, str]
     notes: list[str]

@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from faultscope.engine.library import GgmlTensor, ggml, llama
+from faultscope.engine.machine import CPU_DEVICE, describe_device, gpu_devices
 from faultscope.engine.meters import EnergyMeter, disk_bytes_read, evict
 from faultscope.engine.records import Settings
 from faultscope.engine.runtime import Context, LoadedModel
@@ -72,6 +73,13 @@ class Round:
     profile: dict[str, float]
     """Seconds that one token spends in the product with each weight, and in OTHER."""
     kv_bytes: int
+
+
+def running_device(settings: Settings) -> tuple[str, str]:
+    """The back end and the product name of the device that a loaded model ran on."""
+    return describe_device(
+        gpu_devices()[0] if settings.gpu_layers else ggml().backend_dev_by_type(CPU_DEVICE)
+    )
 
 
 def time_cold_load(job: Job) -> Load:

@@ -15,7 +15,7 @@ def bench_lines(result: Benchmark) -> Lines:
         speed = f"{model.name} decodes {number(model.decode_tokens_per_s)} tokens/s"
         yield headline(f"{speed}: {_ratio(model.decode_ratio)}")
     work = result.workload
-    device = f", GPU layers {result.gpu_layers}" if result.gpu_layers else ""
+    device = f" on {result.backend}" + (f", GPU layers {result.gpu_layers}" if result.gpu_layers else "")
     yield (
         f"  {result.rounds} rounds of {work.prompt_tokens:,} prompt and {work.decode_tokens:,} decoded "
         f"tokens at depth {work.depth:,}, {counted(result.threads, 'thread')}{device}"

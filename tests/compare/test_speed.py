@@ -40,6 +40,7 @@ def test_verdicts_hold_on_a_machine_that_drifts(truth, verdict):
 
 def test_the_figures_follow_from_the_samples(pair, tiny):
     first, second = pair.models
+    assert pair.backend == "CPU"
     assert (first.decode_ratio, len(first.decode_samples)) == (None, 2)
     assert first.decode_tokens_per_s == pytest.approx(statistics.geometric_mean(first.decode_samples))
     assert second.decode_ratio.estimate == pytest.approx(
