@@ -70,6 +70,7 @@ def in_row(model, tensor, row, field_bit):
         ({"arch": "gpt2", "quant": "F16", "head_quant": "F16"}, {}),
         ({"arch": "qwen2", "width": 256, "ffn": 256, "quant": "Q4_K", "head_quant": "Q6_K"}, {}),
         ({"arch": "gemma2"}, {"kv_type": "f32"}),
+        ({"arch": "gemma3", "kv_heads": 1, "metadata": {"gemma3.attention.sliding_window": 16}}, {}),
         ({"experts": 4}, {}),
         ({"width": 128}, {"flash_attention": True, "kv_type": "q8_0"}),
         ({}, {"windows": 3}),

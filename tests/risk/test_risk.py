@@ -27,6 +27,8 @@ RECIPES = [
         "head_quant": "Q6_K",
     },
     {"arch": "gemma2", "quant": "MXFP4", "head_quant": "Q4_1"},
+    {"arch": "gemma3", "kv_heads": 1, "quant": "IQ4_NL"},
+    {"arch": "qwen3", "quant": "Q8_0"},
     {"experts": 4, "tied": False, "quant": "Q5_1"},
 ]
 

@@ -9,7 +9,7 @@ from faultscope.engine.codec import encode
 from faultscope.quants import type_by_name
 
 
-def _shapes(arch, *, layers, width, ffn, kv_width, vocabulary, tied, experts, context):
+def _shapes(arch, *, layers, width, ffn, heads, kv_width, vocabulary, tied, experts, context):
     """Names and numpy shapes."""
     yield "token_embd.weight", (vocabulary, width)
     if not tied:
@@ -28,6 +28,8 @@ def _shapes(arch, *, layers, width, ffn, kv_width, vocabulary, tied, experts, co
         feed = {"ffn_gate_inp": (experts, width)} | {f"{k}_exps": (experts, *v) for k, v in feed.items()}
     if arch.startswith("gemma"):
         parts |= {"post_attention_norm": (width,), "post_ffw_norm": (width,)}
+    if arch in ("gemma3", "qwen3"):
+        parts |= {"attn_q_norm": (width // heads,), "attn_k_norm": (width // heads,)}
     for layer in range(layers):
         for part, shape in (parts | feed).items():
             yield f"blk.{layer}.{part}.weight", shape
@@ -54,7 +56,7 @@ def build_model(
     shard_tensors=0,
     metadata=None,
 ):
-    """Write a `llama`, `qwen2`, `gemma2` or `gpt2` model with a byte vocabulary; return its first file."""
+    """Write a llama, qwen2, qwen3, gemma2, gemma3 or gpt2 model of byte tokens; return its first file."""
     rng = np.random.default_rng(seed)
     kv_heads = kv_heads or heads
     writer = gguf.GGUFWriter(path, arch, split_max_tensors=shard_tensors)
@@ -77,9 +79,12 @@ def build_model(
     writer.add_token_scores([0.0] * vocabulary)
     writer.add_token_types([2, 3, 3] + [6] * 256 + [1] * (vocabulary - 259))
     for key, value in (metadata or {}).items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind)
     sizes = {"layers": layers, "width": width, "ffn": ffn, "vocabulary": vocabulary, "context": context}
-    for name, shape in _shapes(arch, **sizes, kv_width=width // heads * kv_heads, tied=tied, experts=experts):
+    for name, shape in _shapes(
+        arch, **sizes, heads=heads, kv_width=width // heads * kv_heads, tied=tied, experts=experts
+    ):
         values = rng.standard_normal(shape, np.float32)
         if len(shape) == 1:
             writer.add_tensor(name, values * 0.1 + name.endswith("weight"))
