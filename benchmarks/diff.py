@@ -76,9 +76,7 @@ def main() -> None:
                 seconds, peak_mb, causes = run_isolated(
                     measure, a, b, 1 if change is _replace_weights else repeats
                 )
-                print(
-                    f"  {name:10} {seconds:6.2f} s  {seconds / hash_s:5.2f} x  peak {peak_mb:4.0f} MB  {causes}"
-                )
+                print(f"  {name:10} {seconds:6.2f} s  {seconds / hash_s:5.2f} x {peak_mb:4.0f} MB  {causes}")
 
 
 if __name__ == "__main__":

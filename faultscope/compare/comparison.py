@@ -38,7 +38,7 @@ def compare(pair: Pair, *, layout_only: bool = False, source: Model | None = Non
     causes = list(filter(None, [flips.flips_cause(pair, changes, outside, located)]))
     causes += value_causes.weights_causes(a, b, changes)
     causes += value_causes.damage_causes(a, b, changes, flips_explain_header=bool(len(outside)))
-    if related and type_causes.tying_differs(a, b) and not (a.problems or b.problems):
+    if related and type_causes.tying_differs(a, b):
         causes.append(type_causes.tying_cause(a, b, heads, read_values=read_values))
     if related and histories:
         causes += _quantizer_causes(a, b, changes, histories)

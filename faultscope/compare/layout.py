@@ -132,5 +132,5 @@ def residual_cause(a: Model, b: Model) -> Cause:
         what = "some shapes are written with more dimensions of size 1"
     else:
         what = "the padding or the placement of the tensors differs"
-    message = f"Every key and tensor is the same, but {what}."
+    message = f"No key or tensor was found to differ, but {what}."
     return Cause("order_or_alignment", message, {"file_bytes": [a.n_bytes, b.n_bytes]})

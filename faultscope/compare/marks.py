@@ -18,7 +18,7 @@ from faultscope.quants import BitClass, GgmlType, Number
 Blocks = NDArray[np.uint8]
 Flags = NDArray[np.bool_]
 
-MAX_SAMPLED_TENSORS = 2048
+MAX_SAMPLED_TENSORS = 1024
 _NEEDS_IMATRIX = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS")
 _EVEN_STEPS = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
 # An importance matrix takes 5% to 35% of blocks off their anchor; flipped bits take a few.

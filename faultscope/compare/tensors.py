@@ -111,7 +111,8 @@ def _errors(gap: Gap, tensor: Tensor, size: float | None) -> dict[str, float | N
 def _across_types(pair: Pair, ours: Tensor, theirs: Tensor) -> TensorChange:
     if not (readable(ours) and readable(theirs)):
         return _record(ours.name, ours, theirs, "retyped")
-    gap, size = values.gap_across_types(pair.a, ours, pair.b, theirs), values.norm(pair.a, ours)
+    gap = values.gap_across_types(pair.a, ours, pair.b, theirs)
+    size = values.norm(pair.a, ours, gap)
     quantized = ours.type.quantized or theirs.type.quantized
     same = gap.same_origin if quantized else values.plausible_rounding(gap, ours, size)
     return _record(ours.name, ours, theirs, "retyped" if same else "different", **_errors(gap, ours, size))
@@ -170,7 +171,7 @@ def _within_type(pair: Pair, name: str, gap: Gap, changes: Changes, *, flipped: 
     ours, theirs = pair.a.by_name[name], pair.b.by_name[name]
     decodable = readable(ours) and readable(theirs)
     # The norm takes a pass over the whole tensor, which a few flipped bits don't deserve.
-    size = values.norm(pair.a, ours) if decodable and not flipped else None
+    size = values.norm(pair.a, ours, gap) if decodable and not flipped else None
     change: Change = "flipped" if flipped else "undecoded" if size is None else values.nature(gap, ours, size)
     if change == "different" and (pair.a.problems or pair.b.problems):
         change = "overwritten"

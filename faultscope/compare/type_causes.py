@@ -18,7 +18,9 @@ def retyped_tensors(a: Model, b: Model) -> Retyped:
 
 
 def tying_differs(a: Model, b: Model) -> bool:
-    return {a.head_tied, b.head_tied} == {True, False}
+    """A head that is in a missing shard is not tied."""
+    whole = not any("shard" in problem.kind for problem in a.problems + b.problems)
+    return whole and {a.head_tied, b.head_tied} == {True, False}
 
 
 def tying_cause(a: Model, b: Model, heads: tuple[Head | None, Head | None], *, read_values: bool) -> Cause:

@@ -21,20 +21,20 @@ def weights_causes(a: Model, b: Model, changes: Changes) -> Iterator[Cause]:
     # What a damaged file lacks is told with its damage.
     lone = changes.named("only_a") * (not b.problems) + changes.named("only_b") * (not a.problems)
     groups = {
-        "hold other weights, not another rounding of the same": changes.named("different"),
-        "have another shape": changes.named("reshaped"),
-        "are in one file only": [name for name in lone if name != HEAD or not tying_differs(a, b)],
+        "more than rounding differs in": changes.named("different"),
+        "the shape differs in": changes.named("reshaped"),
+        "only one file has": [name for name in lone if name != HEAD or not tying_differs(a, b)],
     }
     total = n_of(len(a.by_name | b.by_name), "tensor")
     parts = [
-        f"{len(names):,} of {total} {what} ({some(names, 2)})" for what, names in groups.items() if names
+        f"{what} {len(names):,} of {total} ({some(names, 2)})" for what, names in groups.items() if names
     ]
     if not parts:
         return
     if a.architecture != b.architecture:
         lead = f"These are unrelated models, {a.architecture or 'untyped'} and {b.architecture or 'untyped'}"
     else:
-        lead = "These are not the same weights"
+        lead = "The weights are not the same"
     evidence = dict(zip(("other_weights", "reshaped", "unmatched"), groups.values(), strict=True))
     yield Cause("different_weights", f"{lead}: {'; '.join(parts)}.", evidence)
 

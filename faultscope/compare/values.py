@@ -36,6 +36,9 @@ class Gap:
     """The differing bytes that are zero in A, and in B."""
     squared_error: float = 0.0
     max_error: float = 0.0
+    squared_size: float = 0.0
+    """Of A's weights, over the `n_decoded` blocks that were decoded."""
+    n_decoded: int = 0
     same_origin: bool = False
     """Whether a sample of the differing weights can be two roundings of the same ones."""
     positions: list[Bits] = field(default_factory=list)
@@ -45,12 +48,17 @@ class Gap:
         with np.errstate(all="ignore"):
             error = ours.ravel() - theirs.ravel()
         self.squared_error += _sum_of_squares(error)
+        self.squared_size += _sum_of_squares(ours.ravel())
+        self.n_decoded += len(ours)
         self.max_error = float(np.maximum(self.max_error, np.abs(error, out=error).max(initial=0)))
 
 
 def _sum_of_squares(values: Floats) -> float:
+    """In short runs of single precision, which is much faster, unless that overflows."""
+    runs = values.reshape(-1, math.gcd(values.size, _UNIT))
     with np.errstate(all="ignore"):
-        return float(np.einsum("i,i", values, values, dtype=np.float64))
+        total = float(np.einsum("ij,ij->i", runs, runs).sum(dtype=np.float64))
+        return total if 0 < total < math.inf else float(np.einsum("i,i", values, values, dtype=np.float64))
 
 
 def _pieces(tensor: Tensor, n_weights: int) -> Iterator[tuple[int, int]]:
@@ -62,11 +70,13 @@ def _pieces(tensor: Tensor, n_weights: int) -> Iterator[tuple[int, int]]:
 
 def _decoded(model: Model, tensor: Tensor) -> Iterator[Floats]:
     for first, count in _pieces(tensor, tensor.n_weights):
-        yield decode(tensor.type, model.read_blocks(tensor, first, count)).ravel()
+        yield decode(tensor.type, model.read_blocks(tensor, first, count))
 
 
-def norm(model: Model, tensor: Tensor) -> float:
-    return math.sqrt(sum(map(_sum_of_squares, _decoded(model, tensor))))
+def norm(model: Model, tensor: Tensor, gap: Gap) -> float:
+    if gap.n_decoded == tensor.n_blocks:
+        return math.sqrt(gap.squared_size)
+    return math.sqrt(sum(_sum_of_squares(piece.ravel()) for piece in _decoded(model, tensor)))
 
 
 def gap_across_types(a: Model, ours: Tensor, b: Model, theirs: Tensor) -> Gap:
@@ -121,7 +131,8 @@ def gap_within_type(
             row, position = np.divmod(set_bits(changed.ravel()), block_bits)
             gap.positions.append(numbers[row] * block_bits + position)
         if decodable:
-            gap.add_error(decode(kind, left[rows]), decode(kind, right[rows]))
+            chosen = rows if len(rows) < len(left) / 4 else slice(None)
+            gap.add_error(decode(kind, left[chosen]), decode(kind, right[chosen]))
             step = math.ceil(len(rows) * per_group * kind.layout.n_weights / per_piece)
             around = (
                 np.unique(rows[::step] // per_group)[:, None] * per_group + np.arange(per_group)

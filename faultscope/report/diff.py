@@ -23,7 +23,8 @@ class Table(NamedTuple):
     rows: list[tuple[str, ...]]
 
 
-def diff_lines(result: Comparison, *, everything: bool = False) -> Lines:
+def verdict_lines(result: Comparison) -> Lines:
+    """The answer and its causes, without the details."""
     yield headline(result.verdict, good=result.same or None)
     yield f"  A  {result.a.name}"
     yield f"  B  {result.b.name}"
@@ -35,6 +36,10 @@ def diff_lines(result: Comparison, *, everything: bool = False) -> Lines:
     if closer := closer_sentence(result):
         yield ""
         yield headline(closer)
+
+
+def diff_lines(result: Comparison, *, everything: bool = False) -> Lines:
+    yield from verdict_lines(result)
     for note in notes(result):
         yield Line(f"note: {note}", "yellow")
     yield from cost_lines(result)
@@ -83,7 +88,12 @@ def closer_sentence(result: Comparison) -> str | None:
     routes = [side.provenance.route for side in (result.a, result.b) if side.provenance]
     ours, theirs = (percent(route.relative_error if route else None, 4) for route in routes)
     winner = result.closer_to_source.capitalize()
-    return f"{winner} is closer to the source: the sampled weights are off by {ours} in A and {theirs} in B"
+    sentence = (
+        f"{winner} is closer to the source: the sampled weights are off by {ours} in A and {theirs} in B"
+    )
+    if any(side.provenance and side.provenance.imatrix.answer == "yes" for side in (result.a, result.b)):
+        sentence += " (an importance matrix can raise this error and still give better output)"
+    return sentence
 
 
 def outline_table(result: Comparison) -> Table:

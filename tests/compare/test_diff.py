@@ -13,6 +13,7 @@ from faultscope.quants import LIVE_TYPES
 from tests.support.ggufs import Raw, flipped, gguf_bytes
 from tests.support.models import build_model
 from tests.support.rewrite import rewrite
+from tests.support.server import Site
 
 UP = "blk.1.ffn_up.weight"
 
@@ -217,6 +218,17 @@ def test_layout_only_reads_no_tensor_data(tiny, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Model, "read", header_read)
     assert kinds(diff(tiny, other, layout_only=True)) == ["head_tying", "type_mix"]
+
+
+def test_layout_only_compares_urls_without_fetching_their_tensors(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    paths = [build_model(tmp_path / f"{q}.gguf", quant=q, width=512, ffn=4096) for q in ("Q8_0", "Q4_0")]
+    with Site() as site:
+        site.files = {f"/{path.name}": path.read_bytes() for path in paths}
+        remote = diff(*(site.url + name for name in site.files), layout_only=True)
+        assert site.bytes_sent < paths[1].stat().st_size / 2
+    assert remote.causes == diff(*paths, layout_only=True).causes
+    assert remote.b.provenance.recipe.nearest == "standard"
 
 
 def test_text_from_a_file_stays_text_on_the_page_and_the_terminal(cli, tiny, tmp_path):
