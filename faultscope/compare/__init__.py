@@ -1,0 +1,1 @@
+"""How two files differ and why, where one file came from, and how fast each runs."""
