@@ -17,10 +17,10 @@ from faultscope.campaign.runner import MakePool, run_campaign
 from faultscope.campaign.spec import make_spec, read_table, require_positive
 from faultscope.campaign.store import Store, read_store, write_store
 from faultscope.campaign.summary import summarize_run
-from faultscope.campaign.targets import list_targets, local_files
+from faultscope.campaign.targets import is_gguf, list_targets, nothing_ran, require_one_model
 from faultscope.engine.records import COLLAPSE_RATIO
-from faultscope.errors import FaultscopeError, InputError
-from faultscope.files import StrPath, atomic_output, check_output
+from faultscope.errors import InputError
+from faultscope.files import StrPath, atomic_output, check_output, expanded
 
 
 class CampaignOptions(TypedDict, total=False):
@@ -75,7 +75,7 @@ def campaign_plan(
     ):
         plan = plan_campaign(*campaign)
     if not plan.models:
-        raise _nothing_ran([failure.error for failure in plan.failed])
+        raise nothing_ran([failure.error for failure in plan.failed])
     return plan
 
 
@@ -95,7 +95,7 @@ def campaign_run(
         run_campaign(*campaign)
     report = campaign_report(out)
     if not any(model.trials for model in report.models):
-        raise _nothing_ran([failure.error for failure in report.failed])
+        raise nothing_ran([failure.error for failure in report.failed])
     return report
 
 
@@ -111,7 +111,7 @@ def campaign_report(
     require_positive("collapse_ratio", collapse_ratio, above=1)
     require_positive("upset_rate", upset_rate)
     with read_store(run) as store:
-        inputs = [run, *local_files(store.targets())]
+        inputs = [run, *(target.path or target.source for target in store.targets())]
         if html is not None:
             check_output(html, force=force, inputs=inputs)
         report = summarize_run(store, collapse_ratio=collapse_ratio, upset_rate=upset_rate)
@@ -130,17 +130,14 @@ def campaign_export(run: StrPath, *, collapse_ratio: float = COLLAPSE_RATIO) -> 
         return run_rows(run, collapse_ratio=collapse_ratio)
 
 
-def _nothing_ran(errors: list[str]) -> FaultscopeError:
-    return InputError(errors[0] if len(errors) == 1 else f"No model could be run. The first: {errors[0]}")
-
-
 def _is_spec(name: str) -> bool:
     """By its name, unless its content is a model's."""
-    if ".toml" not in Path(name.lower()).suffixes or Path(name).is_dir():
-        return False
-    with contextlib.suppress(OSError), Path(name).open("rb") as file:
-        return not Path(name).is_file() or file.read(4) != b"GGUF"
-    return True
+    path = expanded(name)
+    return (
+        ".toml" in map(str.lower, path.suffixes)
+        and not path.is_dir()
+        and not (path.is_file() and is_gguf(path))
+    )
 
 
 @contextlib.contextmanager
@@ -163,8 +160,9 @@ def _opened(
     }
     spec = make_spec(read_table(spec_file) if spec_file else {"models": names}, overrides, origin=spec_file)
     probe = spec.probe.load()
-    targets = list_targets(spec, Path(spec_file).parent if spec_file else Path())
-    inputs = [*filter(None, (spec_file, spec.probe.text)), *local_files(targets)]
+    targets = list_targets(spec, expanded(spec_file).parent if spec_file else Path())
+    inputs = [*filter(None, (spec_file, spec.probe.text)), *(target.source for target in targets)]
+    require_one_model(targets, spec)
     with contextlib.ExitStack() as stack:
         make_pool: MakePool = lambda model, job: LocalPool(model, job, spec.workers)  # noqa: E731
         if cluster is not None:

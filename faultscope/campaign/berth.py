@@ -33,7 +33,7 @@ class Berth:
         self._claim: BaseFileLock | None = None
 
     @functools.cached_property
-    def _gpu_environment(self) -> dict[str, str]:
+    def gpu_environment(self) -> dict[str, str]:
         """Workers that see the same GPUs number themselves with locks, which end with their processes."""
         gpus = visible_gpus()
         for index in itertools.count() if len(gpus) > 1 else ():
@@ -53,7 +53,7 @@ class Berth:
             if self._station is None or self._ticket != ticket:
                 self._close()
                 settings = msgspec.structs.replace(job.settings, threads=job.settings.threads or threads)
-                env = self._gpu_environment if settings.gpu_layers else {}
+                env = self.gpu_environment if settings.gpu_layers else {}
                 self._station = Station(
                     msgspec.structs.replace(job, settings=settings), find_by_digest(job), env
                 )

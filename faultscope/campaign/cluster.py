@@ -122,7 +122,7 @@ def connect(address: str, *, workers: int | None) -> Iterator[MakePool]:
 
 
 def _checked(address: str) -> str:
-    """Dask would fill in a missing host or port, and for no address at all start a cluster on every interface."""
+    """Dask would guess a missing host or port, and given no address would start a cluster of its own."""
     host, _, port = address.rpartition("://")[2].rpartition(":")
     if not host or not (port.isascii() and port.isdigit() and 0 < int(port) < 1 << 16):
         raise InputError(f"--cluster takes local, or an address such as tcp://HOST:8786, not {address!r}.")
@@ -131,7 +131,7 @@ def _checked(address: str) -> str:
 
 @contextlib.contextmanager
 def local_cluster() -> Iterator[Any]:
-    """A scheduler on the loopback address. Its workers are threads, since each has a process for llama.cpp."""
+    """A scheduler on the loopback address. Its workers are threads: llama.cpp has its own processes."""
     import dask.config
     from distributed import LocalCluster
 

@@ -101,7 +101,7 @@ class Sample:
     def rates_by(
         self, key: Ints, event: Flags, among: Flags, *, crosses_strata: bool = False
     ) -> dict[int, Rate]:
-        """The rate for each value of a key, ascending. With `crosses_strata`, any stratum may hold any value."""
+        """The rate for each value of a key. With `crosses_strata`, any stratum may hold any value."""
         trials = np.flatnonzero(among)
         trials = trials[np.argsort(key[trials], kind="stable")]
         values, starts = np.unique(key[trials], return_index=True)

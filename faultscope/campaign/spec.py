@@ -5,7 +5,6 @@ import math
 import tomllib
 import typing
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -180,7 +179,7 @@ def read_table(path: StrPath) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML: {error}.{hint}") from None
     probe = table.get("probe")
     if isinstance(probe, dict) and isinstance(probe.get("text"), str):
-        probe["text"] = str(Path(path).parent / expanded(probe["text"]))
+        probe["text"] = str(expanded(path).parent / expanded(probe["text"]))
     return table
 
 

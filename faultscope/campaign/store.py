@@ -13,7 +13,7 @@ from faultscope.campaign.design import Cell, Design, Part
 from faultscope.campaign.records import Calibration, RunInfo, Target
 from faultscope.campaign.spec import MAX_TRIALS
 from faultscope.errors import FormatError, InputError, OutputError, SourceError
-from faultscope.files import StrPath, check_output
+from faultscope.files import StrPath, check_output, expanded
 
 T = TypeVar("T")
 
@@ -187,7 +187,7 @@ def _has_our_mark(path: Path) -> bool:
 @contextlib.contextmanager
 def _connected(path: StrPath, mode: str) -> Iterator[Store]:
     # A rollback journal rather than WAL: the run stays one file, and works on a cluster's shared disk.
-    uri = f"{Path(path).absolute().as_uri()}?mode={mode}"
+    uri = f"{expanded(path).absolute().as_uri()}?mode={mode}"
     try:
         connection = sqlite3.connect(uri, uri=True, timeout=_BUSY_TIMEOUT_S, isolation_level=None)
         with contextlib.closing(connection):
@@ -207,15 +207,18 @@ def _connected(path: StrPath, mode: str) -> Iterator[Store]:
 @contextlib.contextmanager
 def read_store(path: StrPath) -> Iterator[Store]:
     """Open a results file, which may be in the middle of a run."""
-    if not Path(path).is_file():
+    if not expanded(path).is_file():
         raise SourceError(f"There is no results file {path}. `campaign run --out` makes one.")
-    if not _has_our_mark(Path(path)):
+    if not _has_our_mark(expanded(path)):
         raise InputError(f"{path} is no campaign's results file. Name the --out of `campaign run`.")
     # Writable only so that SQLite can roll back what a killed writer left half done.
     with _connected(path, "rw") as store:
         if store.is_blank():
             raise InputError(f"{path} holds no campaign yet. Start `campaign run` again.")
-        yield store
+        try:
+            yield store
+        except LookupError as error:
+            raise FormatError(f"{path} is damaged: its tables don't agree ({error!r}).") from error
 
 
 @contextlib.contextmanager
@@ -223,7 +226,7 @@ def write_store(path: StrPath, *, force: bool, inputs: Sequence[StrPath]) -> Ite
     """Open or create a results file as its only writer. Only `force` replaces a file of another kind."""
     from filelock import FileLock, Timeout
 
-    file = Path(os.path.realpath(path))
+    file = Path(os.path.realpath(expanded(path)))
     check_output(path, force=True, inputs=inputs)
     lock = FileLock(file.with_name(f"{file.name}.lock"), blocking=False)
     try:

@@ -3,13 +3,15 @@
 import glob
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
+from faultscope.bitmap import select
 from faultscope.bitmap.summary import summarize
 from faultscope.campaign.records import FileFacts, Job, Target
 from faultscope.campaign.spec import Spec
 from faultscope.container import Model, open_model, shard_names
+from faultscope.engine.supervisor import require_runnable
 from faultscope.errors import FaultscopeError, InputError, SourceError
 from faultscope.files import expanded
 from faultscope.quants.labels import label_by_name
@@ -39,9 +41,7 @@ def _expanded(entry: str, folder: Path) -> list[str]:
     if not os.path.lexists(path) and any(mark in entry for mark in "*?["):
         found = glob.glob(entry, root_dir=folder, recursive=True)  # noqa: PTH207 (the pattern may be absolute)
         matches = [
-            folder / name
-            for name in sorted(found)
-            if not (folder / name).is_file() or _is_gguf(folder / name)
+            folder / name for name in sorted(found) if not (folder / name).is_file() or is_gguf(folder / name)
         ]
     files = [file for match in matches for file in (_models_in(match) if match.is_dir() else [match])]
     if not files:
@@ -63,7 +63,7 @@ def _zoo_source(entry: str) -> str:
     return f"{_ZOO}{name.lower()}/{label_by_name(quant).name}"
 
 
-def _is_gguf(path: Path) -> bool:
+def is_gguf(path: Path) -> bool:
     """By content, or by name: a damaged download should be reported rather than passed over."""
     if path.suffix.lower() == ".gguf":
         return True
@@ -76,7 +76,7 @@ def _is_gguf(path: Path) -> bool:
 
 def _models_in(folder: Path) -> list[Path]:
     shown = (path for path in sorted(folder.rglob("*")) if not path.name.startswith("."))
-    return [path for path in shown if path.is_file() and _is_gguf(path)]
+    return [path for path in shown if path.is_file() and is_gguf(path)]
 
 
 def _first_shard(path: Path) -> Path:
@@ -105,6 +105,25 @@ def open_target(source: str) -> Model:
 
         return open_model(build_file(*source.removeprefix(_ZOO).rsplit("/", 1)))
     return open_model(source)
+
+
+def require_one_model(targets: list[Target], spec: Spec) -> None:
+    """Fail before a results file is made or replaced if no model can be tried, as after a typing mistake."""
+    errors = []
+    for target in targets:
+        try:
+            model = open_target(target.source)
+            require_runnable(model, spec.probe.tokens)
+            select(model, spec.faults.selection)
+        except FaultscopeError as error:
+            errors.append(str(error))
+        else:
+            return
+    raise nothing_ran(errors)
+
+
+def nothing_ran(errors: list[str]) -> InputError:
+    return InputError(errors[0] if len(errors) == 1 else f"No model could be run. The first: {errors[0]}")
 
 
 def facts_of(model: Model) -> FileFacts:
@@ -141,9 +160,3 @@ def _candidates(job: Job) -> Iterator[str]:
         yield from map(str, dict.fromkeys(map(_first_shard, _models_in(Path(folder)))))
     if job.source != job.path:
         yield job.source
-
-
-def local_files(targets: Sequence[Target]) -> list[Path]:
-    """The models' files that are known without opening them, which no output may replace."""
-    paths = [Path(target.path or target.source) for target in targets]
-    return [path.with_name(name) for path in paths for name in shard_names(path.name)]

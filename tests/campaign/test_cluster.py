@@ -1,0 +1,101 @@
+"""A real Dask scheduler, on the loopback address."""
+
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from faultscope.api.campaign import campaign_export, campaign_run
+from faultscope.campaign.berth import Berth
+from faultscope.campaign.cluster import LOOPBACK, local_cluster
+from faultscope.campaign.records import Job
+from faultscope.campaign.targets import MODEL_FOLDERS, find_by_digest
+from faultscope.container import open_model
+from faultscope.engine import Probe, Settings
+from faultscope.errors import SourceError
+from tests.support.models import build_model
+
+# Python reports each use of a socket before it happens, so this stops one that strays.
+GUARDED = """
+import os, sys
+def guard(event, arguments):
+    if event in ("socket.bind", "socket.connect", "socket.sendto"):
+        host = arguments[1][0] if isinstance(arguments[1], tuple) else "127.0.0.1"
+    else:
+        host = arguments[0] if event in ("socket.getaddrinfo", "socket.gethostbyname") else "127.0.0.1"
+    if host != "127.0.0.1":
+        print("strayed:", event, arguments, file=sys.stderr, flush=True)
+        os._exit(99)
+sys.addaudithook(guard)
+from faultscope.cli.main import main
+main()
+"""
+
+
+def test_a_local_cluster_gives_the_local_rows_and_touches_no_other_address(tiny, unbroken, tmp_path):
+    command = ["campaign", "run", tiny, "--out", tmp_path / "run.db", "--trials", "400", "--tokens", "16"]
+    command += ["--cluster", "local", "--workers", "2"]
+    ran = subprocess.run([sys.executable, "-c", GUARDED, *command], capture_output=True, text=True)
+    assert (ran.returncode, ran.stderr) == (0, "")
+    assert list(campaign_export(tmp_path / "run.db")) == list(campaign_export(unbroken))
+
+
+def test_a_killed_workers_trials_are_redone_and_not_blamed_on_their_faults(tiny, quick, background, tmp_path):
+    run = tmp_path / "run.db"
+    with local_cluster() as cluster:
+        joining = ("distributed.cli.dask_worker", cluster.scheduler_address, "--host", LOOPBACK, "--no-nanny")
+        joining += ("--no-dashboard", "--dashboard-address", f"{LOOPBACK}:0", "--nthreads", 1)
+        workers = [
+            background(*joining, "--local-directory", tmp_path, stderr=subprocess.DEVNULL) for _ in "ab"
+        ]
+        cluster.wait_for_workers(2, timeout=120)
+        endless = ("campaign", "run", tiny, "--out", run, "--trials", 500_000, "--tokens", 16)
+        campaign = background("faultscope", *endless, "--cluster", cluster.scheduler_address)
+        campaign.wait_for_rows(run, 1)
+        victim = next(worker for worker in workers if worker.process.children())
+        victim.descendants.update(victim.process.children())
+        victim.process.kill()
+        for _ in range(3):
+            campaign.wait_for_rows(run, len(list(campaign_export(run))) + 1)
+        campaign.process.send_signal(signal.SIGINT)
+        assert campaign.process.wait() == 130
+        assert not victim.survivors()
+        assert not any(worker.process.children() for worker in workers if worker is not victim)
+    rows = list(campaign_export(run))
+    campaign_run(tiny, out=tmp_path / "local.db", trials=len(rows), **quick)
+    assert rows == list(campaign_export(tmp_path / "local.db"))
+
+
+@pytest.mark.parametrize("address", ["", ":8786", "tcp://", "locale"])
+def test_an_address_without_a_host_and_a_port_is_refused(tiny, cli, tmp_path, address):
+    ran = cli("campaign", "run", tiny, "--out", tmp_path / "run.db", "--cluster", address)
+    assert ran.status == 2 and "tcp://HOST:8786" in ran.err
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_worker_finds_its_copy_by_digest_and_not_by_name(tiny, tmp_path, monkeypatch):
+    impostor = str(build_model(tmp_path / "tiny.gguf", seed=1))
+    job = Job(
+        source=impostor,
+        path=impostor,
+        sha256=open_model(tiny).sha256(),
+        n_bytes=tiny.stat().st_size,
+        probe=Probe(text="text"),
+        settings=Settings(),
+        defences=False,
+        generation=None,
+    )
+    monkeypatch.setenv(MODEL_FOLDERS, str(tmp_path))
+    with pytest.raises(SourceError, match=job.sha256):
+        find_by_digest(job)
+    copy = shutil.copy(tiny, tmp_path / "blob")
+    assert find_by_digest(job).paths == (copy,)
+
+
+def test_workers_that_see_the_same_gpus_take_one_each(tmp_path, monkeypatch):
+    monkeypatch.setattr("faultscope.campaign.berth.visible_gpus", lambda: ["2", "5"])
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    berths = [Berth() for _ in range(3)]
+    assert [berth.gpu_environment["CUDA_VISIBLE_DEVICES"] for berth in berths] == ["2", "5", "2"]
