@@ -6,7 +6,7 @@ from pathlib import Path
 
 from faultscope.container import open_model
 from faultscope.errors import FaultscopeError, InputError
-from faultscope.files import StrPath, atomic_output
+from faultscope.files import StrPath, atomic_output, expanded
 from faultscope.integrity.checking import check_model
 from faultscope.integrity.findings import Checked, CheckResult, Finding
 from faultscope.integrity.folders import model_names
@@ -63,8 +63,8 @@ def seal(
     opened.require_sound()
     view = View.of([shard.source for shard in opened.shards])
     geometry = plan(view.sizes, overhead_percent)
-    beside = Path() if os.fspath(model).startswith("hf:") else Path(model).expanduser().parent
-    path = beside if output is None else Path(output)
+    beside = Path() if os.fspath(model).startswith("hf:") else expanded(model).parent
+    path = beside if output is None else expanded(output)
     if path.is_dir():
         path /= f"{view.files[0].file_name}.seal"
     with atomic_output(path, force=force, inputs=opened.paths) as draft, draft.open("wb") as file:

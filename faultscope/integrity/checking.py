@@ -24,6 +24,10 @@ _OLDER_THAN_SEAL = "Damage that the file already had when it was sealed. Check i
 
 def view_as(source: Source, sizes: tuple[int, ...], baseline: str) -> View:
     """A model's files, found by name alone since its header may be damaged, at the sizes they should have."""
+    if len(sizes) > 1:
+        # A link or a blob leads to its set only through a header that parses.
+        with contextlib.suppress(FormatError):
+            source = load_model(source).shards[0].source
     names = [source.file_name] if len(sizes) == 1 else shard_names(source.file_name)
     if len(names) != len(sizes):
         raise InputError(

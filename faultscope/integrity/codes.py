@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
-from faultscope.errors import FaultscopeError
-
-Bytes = NDArray[np.uint8]
+from faultscope.integrity import cauchy
+from faultscope.integrity.cauchy import Bytes
 
 
 def checksums(sectors: Bytes) -> NDArray[np.uint32]:
@@ -51,22 +50,30 @@ def double_flip(syndrome: int, sector_bytes: int) -> list[int]:
 
 @cache
 def _driver(n_data: int, n_parity: int) -> Any:
+    """PyECLib's coder, or None where it or its ISA-L back end is not installed."""
     try:
-        from pyeclib.ec_iface import ECDriver
-    except ImportError as error:
-        raise FaultscopeError(f"Seals need PyECLib with ISA-L, which can't be loaded: {error}.") from error
+        from pyeclib.ec_iface import ECDriver, check_backend_available
+    except ImportError:
+        return None
+    if not check_backend_available("isa_l_rs_cauchy"):
+        return None
     return ECDriver(k=n_data, m=n_parity, ec_type="isa_l_rs_cauchy")
 
 
 def parity_of(rows: Bytes, n_parity: int) -> Bytes:
     """Reed-Solomon parity rows. Each column of bytes is a codeword of its own."""
-    fragments = _driver(len(rows), n_parity).encode(rows.tobytes())[len(rows) :]
+    driver = _driver(len(rows), n_parity)
+    if driver is None:
+        return cauchy.parity_of(rows, n_parity)
+    fragments = driver.encode(rows.tobytes())[len(rows) :]
     return np.stack([np.frombuffer(fragment, np.uint8)[-rows.shape[1] :] for fragment in fragments])
 
 
 def restored(rows: Bytes, parity: Bytes, lost: Sequence[int]) -> Bytes:
     """The rows as they were when `parity` was made, given which are wrong: at most one for each of parity."""
     driver, width = _driver(len(rows), len(parity)), rows.shape[1]
+    if driver is None:
+        return cauchy.restored(rows, parity, lost)
     # The library wants each row inside its own framing, which a seal doesn't store, so it makes that anew.
     fragments = driver.encode(rows.tobytes())
     kept = [fragment for index, fragment in enumerate(fragments[: len(rows)]) if index not in lost]

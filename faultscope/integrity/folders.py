@@ -7,15 +7,15 @@ from pathlib import Path
 from faultscope.container import shard_names
 from faultscope.container.identify import piece_number
 from faultscope.errors import SourceError
-from faultscope.files import StrPath
+from faultscope.files import StrPath, expanded
 from faultscope.sources import LocalFile
 
 
 def model_names(names: list[StrPath]) -> list[str]:
     """The given names, each folder replaced by the models in it and below it, and a shard set only once."""
     found: dict[tuple[str, str], str] = {}
-    for name in map(os.fspath, names):
-        folder = Path(name).expanduser()
+    for name in (os.fspath(given) for given in names):
+        folder = expanded(name)
         inside = sorted(_models_in(folder)) if name and folder.is_dir() else [name]
         if not inside:
             raise SourceError(f"The folder {name} holds no GGUF file.")

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.integrity.codes import Bytes, checksums, double_flip, restored, single_flips
+from faultscope.integrity.cauchy import Bytes
+from faultscope.integrity.codes import checksums, double_flip, restored, single_flips
 from faultscope.integrity.geometry import FOLDS, MAX_PARITY, PAGE_BYTES
 from faultscope.integrity.sealfile import Seal
 from faultscope.integrity.stripes import Folds, sector_batches

@@ -9,7 +9,7 @@ import numpy as np
 
 from faultscope.container import Model, load_model
 from faultscope.errors import FormatError, InputError, OutputError
-from faultscope.files import StrPath, atomic_outputs
+from faultscope.files import StrPath, atomic_outputs, expanded
 from faultscope.integrity.checking import foreign_message, view_as
 from faultscope.integrity.findings import Finding
 from faultscope.integrity.mending import diagnose
@@ -92,11 +92,10 @@ def _paths(view: View) -> list[Path]:
 
 
 def _targets(view: View, output: StrPath) -> list[Path]:
-    if len(view.files) == 1:
-        return [Path(output)]
-    if Path(output).exists() and not Path(output).is_dir():
+    target = expanded(output)
+    if len(view.files) > 1 and target.is_file():
         raise OutputError(f"The model is a set of shards, so the output must be a folder; {output} is not.")
-    return [Path(output) / file.file_name for file in view.files]
+    return [target / file.file_name for file in view.files] if len(view.files) > 1 else [target]
 
 
 def _write(view: View, drafts: Sequence[Path]) -> tuple[str, ...]:

@@ -31,12 +31,15 @@ _UNORDERED_ROLES = frozenset(
 _MILD_LIFT = 3.0
 _GROSS_LIFT = 6.5
 _ABSURD_PEAK = 13.5
+_ABSURD_BODY = 14.0
 _GROSS_DROP = 6.0
 # Dead rows hold only rounding noise, against which any live weight would look enormous.
 _SMALLEST_BODY = -10.0
 # A format with no code for zero raises the small weights beside an outlier by up to this share of it.
 _ROUNDING_SHARE = 1 / 32
+_TERNARY = ("Q2_0", "TQ1_0", "TQ2_0")
 _MIN_BLOCKS = 8
+_SAMPLE_ROWS = 24
 
 Sizes = NDArray[np.float32]
 
@@ -69,7 +72,8 @@ def implausible_scales(
     scales = log_sizes(form_of(number)).take(patterns).reshape(-1, tile.n_columns)
     residuals = _residuals(scales).ravel()
     limit = _lift_limit(tile, number)
-    raised = np.flatnonzero(residuals > 0.75 * limit)
+    absurd = scales.ravel() > scales.mean() + 0.75 * _ABSURD_BODY
+    raised = np.flatnonzero((residuals > 0.75 * limit) | absurd)
     if len(raised):
         yield from _confirmed(tile, blocks, number, raised, limit)
     if limit < _GROSS_LIFT and number.field in ("d", "e") and min(scales.shape) > 2:
@@ -116,56 +120,54 @@ def _log(sizes: Sizes) -> Sizes:
     return logs
 
 
+def _level(tile: Tile, body: Sizes, peak: Sizes) -> Sizes:
+    """What a block says of its surroundings. Three levels round most weights to zero, and leave no body."""
+    return _log(peak / np.float32(4) if tile.tensor.type.name in _TERNARY else body)
+
+
 def _confirmed(
     tile: Tile, blocks: NDArray[np.uint8], number: Number, raised: NDArray[np.intp], limit: float
 ) -> Iterator[Suspect]:
-    # The two nearest blocks of the row clear nearly every sound suspect, at little cost.
-    column = raised % tile.n_columns
-    step = np.where(column == 0, 1, -1), np.where(column == tile.n_columns - 1, -1, 1)
-    near = np.concatenate([raised, *(raised + side for side in step)])
+    column, n = raised % tile.n_columns, len(raised)
+    steps = np.where(column == 0, 1, -1), np.where(column == tile.n_columns - 1, -1, 1)
+    near = np.concatenate([raised, *(raised + step for step in steps)])
     bodies, peaks = _shape(tile, blocks.take(near, axis=0, mode="wrap"), number)
-    n = len(raised)
-    body, peak, beside = _log(bodies[:n]), _log(peaks[:n]), _log(bodies[n:]).reshape(2, n)
+    body, peak = _log(bodies[:n]), _log(peaks[:n])
+    beside = _level(tile, bodies[n:], peaks[n:]).reshape(2, n)
     sure_body = _log(bodies[:n] - _ROUNDING_SHARE * peaks[:n])
-
-    def excess(expected: Sizes) -> Sizes:
-        margins = sure_body - limit, body - _GROSS_LIFT, peak - _ABSURD_PEAK
-        over: Sizes = np.maximum.reduce(margins) - expected
-        return over
-
-    kept = excess(beside.min(axis=0)) > -0.25 * limit
+    # A block is implausible if its surroundings are below this.
+    bar = np.maximum.reduce([sure_body - limit, body - _GROSS_LIFT, peak - _ABSURD_PEAK])
+    # The two nearest blocks of the row clear nearly every sound suspect, at little cost.
+    kept = (bar - beside.min(axis=0) > -0.25 * limit) | (body - _ABSURD_BODY > _SMALLEST_BODY)
     if not kept.any():
         return
-    raised, body, peak, sure_body, beside = (
-        raised[kept],
-        body[kept],
-        peak[kept],
-        sure_body[kept],
-        beside[:, kept],
-    )
-    expected = _expected_bodies(tile, blocks, number, raised)
+    raised, body, peak, bar, beside = raised[kept], body[kept], peak[kept], bar[kept], beside[:, kept]
+    expected, typical = _expected_bodies(tile, blocks, number, raised)
     # Structure that spans several blocks, as an attention head does, lifts a neighbour too.
     alone = body - beside.max(axis=0) > 0.5 * limit
-    found = (excess(expected) > 0) & (alone | (peak - expected > _ABSURD_PEAK))
-    lifts = np.where(body > _SMALLEST_BODY, body, peak - 4) - expected
-    for index, lift in zip(raised[found], lifts[found], strict=True):
-        yield Suspect(int(index), number, float(lift))
+    stands_out = (bar > expected) & (alone | (peak - expected > _ABSURD_PEAK))
+    # Where most of a short row is damaged, only the tile as a whole is left to compare with.
+    found = stands_out | (body - typical > _ABSURD_BODY)
+    lifts = np.maximum(body, peak - 4) - np.where(stands_out, expected, typical)
+    for block, lift in zip(raised[found].tolist(), lifts[found].tolist(), strict=True):
+        yield Suspect(block, number, lift)
 
 
-def _expected_bodies(tile: Tile, blocks: NDArray[np.uint8], number: Number, at: NDArray[np.intp]) -> Sizes:
-    """The largest body that a block's row, its column or the two together would explain."""
+def _expected_bodies(
+    tile: Tile, blocks: NDArray[np.uint8], number: Number, at: NDArray[np.intp]
+) -> tuple[Sizes, float]:
+    """The largest body that a block's row, its column or both would explain, and the tile's typical one."""
     grid = blocks.reshape(-1, tile.n_columns, blocks.shape[1])
     rows, columns = np.divmod(at, tile.n_columns)
 
     def bodies(chosen: NDArray[np.uint8]) -> Sizes:
-        return _log(_shape(tile, chosen, number)[0]).reshape(-1, tile.n_columns)
+        return _level(tile, *_shape(tile, chosen, number)).reshape(-1, tile.n_columns)
 
-    sample = bodies(grid[:: max(len(grid) // 24, 1)])
-    whole = np.median(sample)
-    by_column = np.median(sample, axis=0)[columns] if len(sample) > 2 else whole
+    sample = bodies(grid[:: max(len(grid) // _SAMPLE_ROWS, 1)])
+    typical = float(np.median(sample))
+    by_column = np.median(sample, axis=0)[columns] if len(sample) > 2 else typical
     distinct, which = np.unique(rows, return_inverse=True)
     # The block itself is among the largest of its row, so the lower median is that of the others.
     own_rows = np.quantile(bodies(grid[distinct]), 0.5, axis=1, method="lower")
-    by_row = own_rows[which] if tile.n_columns > 1 else np.full(len(at), whole)
-    expected: Sizes = np.maximum(np.maximum(by_row, by_column), by_row + by_column - whole)
-    return expected
+    by_row = own_rows[which] if tile.n_columns > 1 else np.full(len(at), typical)
+    return np.maximum(np.maximum(by_row, by_column), by_row + by_column - typical), typical

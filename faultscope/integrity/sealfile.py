@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from faultscope.errors import FormatError
 from faultscope.files import MAX_SHARDS, StrPath
-from faultscope.integrity.codes import Bytes, checksums
+from faultscope.integrity.cauchy import Bytes
+from faultscope.integrity.codes import checksums
 from faultscope.integrity.geometry import CHECKSUM_BYTES, FOLDS, Geometry
 from faultscope.integrity.stripes import Folds, sector_batches
 from faultscope.integrity.views import View

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from faultscope.integrity.codes import Bytes, parity_of
+from faultscope.integrity.cauchy import Bytes
+from faultscope.integrity.codes import parity_of
 from faultscope.integrity.geometry import FOLDS, Geometry
 from faultscope.integrity.views import View
 

@@ -94,20 +94,20 @@ def _fills_pages(model: Model, run: Run) -> bool:
 def _tears_a_row(model: Model, tensor: Tensor, part: Run) -> bool:
     layout = tensor.type.layout
     row_bytes = max(tensor.shape[0] // layout.n_weights, 1) * layout.n_bytes
-    n_bytes = part.end - part.start
-    if n_bytes < row_bytes and tensor.n_rows > 1:
-        beside = part.start + (row_bytes if part.end + row_bytes <= tensor.end else -row_bytes)
-        if model.read(beside, n_bytes).count(0) >= n_bytes - 2 * _SLACK_BYTES:
-            return False
     # The quantizers of 256-weight blocks write plain zeros for any one block that is nearly zero.
     unit = layout.n_bytes if layout.n_weights == 256 else row_bytes
-    slack = max(_SLACK_BYTES, layout.n_bytes // 8)
-    edges = (
-        ((tensor.byte_offset - part.start) % unit, part.start - _BORDER_BYTES),
-        ((part.end - tensor.byte_offset) % unit, part.end),
-    )
-    # Where the data beside a run is mostly zero as well, the tensor is just sparse.
-    return any(
-        overhang > slack and model.read(max(border, 0), _BORDER_BYTES).count(0) < 0.6 * _BORDER_BYTES
-        for overhang, border in edges
+
+    def mostly_zero(at: int) -> bool:
+        return model.read(max(at, 0), _BORDER_BYTES).count(0) > 0.6 * _BORDER_BYTES
+
+    def torn(overhang: int, inside: int, outside: int) -> bool:
+        # An edge is the model's own where the tensor is sparse, or where the next row has the same zeros.
+        rows = (
+            at for at in (inside - row_bytes, inside + row_bytes) if tensor.byte_offset <= at < tensor.end
+        )
+        around = [outside, *(at for at in rows if not part.start - _BORDER_BYTES < at < part.end)]
+        return overhang % unit > max(_SLACK_BYTES, layout.n_bytes // 8) and not any(map(mostly_zero, around))
+
+    return torn(tensor.byte_offset - part.start, part.start, part.start - _BORDER_BYTES) or torn(
+        part.end - tensor.byte_offset, part.end - _BORDER_BYTES, part.end
     )

@@ -1,0 +1,152 @@
+"""`seal`, `check --seal` and `check` against SHA-256, and the seal against par2 at equal overhead.
+
+Each command is timed in a fresh process, after its imports, with the file in the page cache. Its memory is
+the growth of that process's peak. The comparison with par2 needs that program on PATH.
+"""
+
+import argparse
+import hashlib
+import multiprocessing
+import resource
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.synthetic import big_model
+from faultscope.api.integrity import check, repair, seal
+from faultscope.errors import FaultscopeError
+
+MEMORY_TARGET_MB = 500
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _seal(path: Path) -> None:
+    seal(path, force=True)
+
+
+def _check_sealed(path: Path) -> None:
+    assert check(path, seal=f"{path}.seal").sound
+
+
+def _check(path: Path) -> None:
+    assert check(path).sound
+
+
+COMMANDS = {"seal": (_seal, 3), "check --seal": (_check_sealed, 3), "check": (_check, 6)}
+
+
+def _seconds(job: Callable[[Path], object], path: Path) -> float:
+    start = time.perf_counter()
+    job(path)
+    return time.perf_counter() - start
+
+
+def _measured(job: Callable[[Path], None], path: Path, rounds: int) -> tuple[float, float, float]:
+    """The best times of the job and of SHA-256, taken in turn, and the peak memory in MB."""
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    times = [(_seconds(job, path), _seconds(_sha256, path)) for _ in range(rounds)]
+    grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+    return *np.min(times, axis=0), grown * 1024 / 1e6
+
+
+def speed(path: Path) -> None:
+    n_bytes = path.stat().st_size
+    print(f"{n_bytes / 1e6:,.0f} MB")
+    for name, (job, target) in COMMANDS.items():
+        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+            ours, hashing, memory = pool.submit(_measured, job, path, 5 if n_bytes < 1e9 else 1).result()
+        print(
+            f"  {name:12} {ours:6.2f} s, {ours / hashing:.1f} times SHA-256 (target {target}), "
+            f"{memory:.0f} MB (target {MEMORY_TARGET_MB})"
+        )
+
+
+def _par2(*arguments: object) -> bool:
+    return subprocess.run(["par2", *map(str, arguments)], capture_output=True, check=False).returncode == 0
+
+
+def _damaged(clean: bytes, *, flips: int, runs: int, run_bytes: int) -> np.ndarray:
+    rng, data = np.random.default_rng(0), np.frombuffer(clean, np.uint8).copy()
+    data[rng.choice(len(data), flips, replace=False)] ^= 1 << rng.integers(8, size=flips, dtype=np.uint8)
+    for start in rng.integers((len(data) - run_bytes) // 4096, size=runs) * 4096:
+        data[start : start + run_bytes] = 0
+    return data
+
+
+def against_par2(path: Path) -> None:
+    """par2 gets the block size that mends the most scattered damage in the seal's bytes."""
+    clean, digest, folder = path.read_bytes(), _sha256(path), path.parent
+    made, index = seal(path, force=True), folder / "model.par2"
+
+    # par2 stores 20 bytes for each block and 68 for each recovery block, and repeats the former in a volume
+    # once for each bit of its block count. Its index file is left out of the size, being a copy.
+    def n_recovery(block_bytes: int) -> int:
+        counts = np.arange(1, 1024)
+        copies = np.floor(np.log2(counts)) + 1
+        sizes = counts * (block_bytes + 68) + copies * (20 * len(clean) / block_bytes + 512)
+        return int(np.count_nonzero(sizes <= made.seal_bytes))
+
+    block_bytes = max(range(4096, 1 << 17, 1024), key=n_recovery)
+    options = f"-s{block_bytes}", f"-c{n_recovery(block_bytes)}", "-n1", "-t1"
+    theirs = _seconds(lambda path: _par2("create", *options, index, path), path)
+    par2_bytes = sum(volume.stat().st_size for volume in folder.glob("model.vol*.par2"))
+    print(f"beside par2 {' '.join(options)}: {made.seal_bytes:,} bytes of seal, {par2_bytes:,} of par2")
+    print(f"  {'create':32} seal {_seconds(_seal, path):.2f} s, par2 {theirs:.2f} s")
+    theirs = _seconds(lambda path: _par2("verify", "-t1", index), path)
+    print(f"  {'verify':32} seal {_seconds(_check_sealed, path):.2f} s, par2 {theirs:.2f} s")
+
+    def by_seal() -> Path:
+        return repair(path, seal=made.seal, output=folder / "mended.gguf", force=True).files[0]
+
+    def by_par2() -> Path:
+        _par2("repair", "-t1", index)
+        Path(f"{path}.1").unlink(missing_ok=True)
+        return path
+
+    def outcome(mend: Callable[[], Path]) -> str:
+        start = time.perf_counter()
+        try:
+            result = mend()
+        except FaultscopeError:
+            return "fails"
+        seconds = time.perf_counter() - start
+        return f"mends in {seconds:.2f} s" if _sha256(result) == digest else "fails"
+
+    for name, flips, runs, run_bytes in (
+        ("10 flips and a page", 10, 1, 4096),
+        ("100 flips and a page", 100, 1, 4096),
+        ("1,000 flips", 1000, 0, 0),
+        ("40 pages", 0, 40, 4096),
+        ("a run of 160 kB", 0, 1, 160_000),
+        ("a run of 260 kB", 0, 1, 260_000),
+    ):
+        _damaged(clean, flips=flips, runs=runs, run_bytes=run_bytes).tofile(path)
+        print(f"  {name:32} seal {outcome(by_seal)}, par2 {outcome(by_par2)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sizes", nargs="*", type=int, default=[100, 4000], metavar="MB")
+    sizes = parser.parse_args().sizes
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "model.gguf"
+        for megabytes in sizes:
+            speed(big_model(path, megabytes * 10**6))
+        if shutil.which("par2"):
+            against_par2(big_model(path, 100 * 10**6))
+        else:
+            print("par2 is not installed, so it was not compared.")
+
+
+if __name__ == "__main__":
+    main()

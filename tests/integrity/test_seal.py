@@ -1,0 +1,280 @@
+import hashlib
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings, strategies as st
+
+from faultscope.api.integrity import check, repair, seal
+from faultscope.bitmap import BitMap
+from faultscope.container import open_model
+from faultscope.errors import FaultscopeError, FormatError
+from faultscope.integrity import cauchy, codes, geometry
+from faultscope.integrity.sealfile import open_seal
+from tests.support.ggufs import Raw, flipped, gguf_bytes
+from tests.support.models import build_model
+
+# Of `fixture_model()`, in two stripes of two lanes with three sectors of parity. Never write it again.
+FIXTURE = Path(__file__).parent / "fixtures" / "version1.seal"
+
+examples = settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
+numbers = st.integers(0, 2**40)
+
+
+def model_bytes(n_bytes, label=b"faultscope"):
+    return gguf_bytes({}, [Raw("data", (n_bytes,), 24, hashlib.shake_256(label).digest(n_bytes))])
+
+
+def fixture_model():
+    return model_bytes(250_000)
+
+
+def overwritten(data, start, junk):
+    return (data[:start] + junk + data[start + len(junk) :])[: len(data)]
+
+
+@pytest.fixture(scope="module", params=[9_000, 300_000, 3_000_000])
+def sealed(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("sealed") / "model.gguf"
+    path.write_bytes(model_bytes(request.param))
+    return path.read_bytes(), seal(path)
+
+
+@pytest.fixture
+def mended(saved, tmp_path):
+    def mend(data, seal_path):
+        repair(saved(data), seal=seal_path, output=tmp_path / "out.gguf", force=True)
+        return (tmp_path / "out.gguf").read_bytes()
+
+    return mend
+
+
+@given(st.randoms(use_true_random=False), numbers, numbers, st.floats(0, 1))
+@examples
+def test_one_flip_in_each_sector_and_one_lost_run_are_always_mended(
+    sealed, mended, random, at, length, share
+):
+    data, made = sealed
+    rng = np.random.default_rng(random.getrandbits(32))
+    starts = np.arange(0, 8 * len(data), 8 * made.sector_bytes)
+    bits = (starts + rng.integers(8 * made.sector_bytes, size=len(starts)))[rng.random(len(starts)) < share]
+    n_lost = made.burst_bytes - length % made.burst_bytes
+    junk = rng.bytes(n_lost) if at % 2 and n_lost < len(data) // 4 else bytes(n_lost)
+    damaged = overwritten(flipped(data, *bits[bits < 8 * len(data)].tolist()), at % len(data), junk)
+    assert mended(damaged, made.seal) == data
+
+
+@given(numbers, numbers)
+@examples
+def test_a_hundred_flips_and_a_lost_page_are_mended(sealed, mended, seed, at):
+    data, made = sealed
+    bits = np.random.default_rng(seed).choice(8 * len(data), 100, replace=False).tolist()
+    assert mended(overwritten(flipped(data, *bits), at % len(data), bytes(4096)), made.seal) == data
+
+
+@given(numbers)
+@examples
+def test_any_one_flip_is_found_and_named(sealed, saved, number):
+    data, made = sealed
+    bit = number % (8 * len(data))
+    result = check(saved(flipped(data, bit)), seal=made.seal)
+    assert ([finding.bits for finding in result.findings], result.models[0].mendable) == ([(bit,)], True)
+
+
+@given(numbers, st.integers(1, 400), st.integers(1, 3000))
+@examples
+def test_any_damage_gives_the_original_or_no_file(sealed, saved, tmp_path, seed, n_runs, run_bytes):
+    data, made = sealed
+    rng, damaged, output = np.random.default_rng(seed), data, tmp_path / "out.gguf"
+    output.unlink(missing_ok=True)
+    for start in rng.integers(len(data), size=n_runs).tolist():
+        damaged = overwritten(damaged, start, rng.bytes(run_bytes))
+    mendable = check(saved(damaged), seal=made.seal).models[0].mendable
+    try:
+        repair(saved(damaged), seal=made.seal, output=output)
+    except FaultscopeError:
+        assert not output.exists()
+        assert not mendable
+    else:
+        assert output.read_bytes() == data
+
+
+@given(st.lists(st.integers(24, 10**12), min_size=1, max_size=40))
+def test_a_default_seal_keeps_its_budget_and_can_mend_a_page(sizes):
+    planned = geometry.plan(sizes)
+    assert planned.valid
+    assert planned.seal_bytes <= max(sum(sizes) // 200, 65536)
+    assert planned.burst_bytes >= min(3 * 4096, sum(sizes))
+
+
+def test_sectors_that_share_classes_in_both_folds_are_freed_by_their_checksums(saved, mended):
+    data = model_bytes(600_000)
+    made = seal(saved(data, "model.gguf"))
+    assert open_seal(made.seal).geometry.lanes == 1
+    first, second = geometry.FOLDS
+    corners = [8 * made.sector_bytes * (3 + step) for step in (0, first, second, first + second)]
+    bits = [corner + bit + index for index, corner in enumerate(corners) for bit in (10, 900)]
+    assert mended(flipped(data, *bits), made.seal) == data
+
+
+def test_damage_that_keeps_its_checksum_is_caught_by_sha256(cli, tiny, saved, tmp_path):
+    made = seal(tiny, output=tmp_path)
+    polynomial = 0x1DB710641
+    damaged = saved(flipped(tiny.read_bytes(), *(8 * 20_480 + i for i in range(33) if polynomial >> i & 1)))
+    assert zlib.crc32(damaged.read_bytes()) == zlib.crc32(tiny.read_bytes())
+    assert cli("check", damaged, "--seal", made.seal).status == 1
+    ran = cli("repair", damaged, "--seal", made.seal, "-o", tmp_path / "out.gguf")
+    assert (ran.status, "SHA-256" in ran.err, (tmp_path / "out.gguf").exists()) == (2, True, False)
+
+
+def test_a_header_too_damaged_to_parse_is_mended_and_blocks_are_still_named(tiny, saved, mended, tmp_path):
+    made = seal(tiny, output=tmp_path)
+    bit = BitMap(open_model(tiny)).address("blk.1.ffn_down.weight", 7, "qs", 3)
+    damaged = overwritten(flipped(tiny.read_bytes(), bit), 0, bytes(4096))
+    last = check(saved(damaged), seal=made.seal).findings[-1]
+    assert (last.tensor, last.block, last.bits) == ("blk.1.ffn_down.weight", 7, (bit,))
+    assert mended(damaged, made.seal) == tiny.read_bytes()
+
+
+@pytest.mark.parametrize(("change", "kind"), [(-3000, "truncated"), (-1, "truncated"), (9, "surplus_bytes")])
+def test_a_wrong_length_is_found_and_mended_even_in_zeros(saved, mended, change, kind):
+    data = model_bytes(100_001)
+    made = seal(saved(data, "model.gguf"))
+    damaged = (data + bytes(100))[: len(data) + change]
+    assert [finding.kind for finding in check(saved(damaged), seal=made.seal).findings] == [kind]
+    assert mended(damaged, made.seal) == data
+
+
+def test_damage_beyond_capacity_is_located_and_refused(cli, saved, tmp_path):
+    data = model_bytes(1_000_000)
+    made = seal(saved(data, "model.gguf"))
+    damaged = saved(overwritten(data, 204_800, bytes(204_800)))
+    (finding,) = check(damaged, seal=made.seal).findings
+    assert (finding.tensor, finding.byte_offset, finding.n_bytes) == ("data", 204_800, 204_800)
+    ran = cli("repair", damaged, "--seal", made.seal, "-o", tmp_path / "out.gguf")
+    assert (ran.status, "beyond" in ran.err) == (2, True)
+    assert {path.name for path in tmp_path.iterdir()} == {"model.gguf", "model.gguf.seal", "damaged.gguf"}
+
+
+def test_more_overhead_mends_more(saved, mended):
+    data = model_bytes(3_000_000)
+    made = seal(saved(data, "model.gguf"), overhead_percent=10)
+    assert made.burst_bytes > 100_000
+    assert mended(overwritten(data, 777, bytes(made.burst_bytes)), made.seal) == data
+
+
+def test_a_foreign_seal_is_called_foreign(cli, sealed, saved, tmp_path):
+    data, made = sealed
+    other = saved(model_bytes(len(data), b"another"))
+    ran = cli("repair", other, "--seal", made.seal, "-o", tmp_path / "out.gguf")
+    assert (ran.status, "another file" in ran.err, (tmp_path / "out.gguf").exists()) == (2, True, False)
+    assert "foreign_seal" in [finding.kind for finding in check(other, seal=made.seal).findings]
+
+
+@given(numbers, st.booleans())
+@examples
+def test_a_damaged_seal_is_refused(saved, number, cut):
+    data = FIXTURE.read_bytes()
+    damaged = data[: number % len(data)] if cut else flipped(data, number % (8 * len(data)))
+    with pytest.raises(FormatError, match="damaged"):
+        open_seal(saved(damaged))
+
+
+@pytest.mark.parametrize("field", range(6))
+@pytest.mark.parametrize("value", [0, 7, 2**32 - 1])
+def test_a_seal_with_a_right_digest_and_wrong_sizes_is_refused(saved, field, value):
+    body = overwritten(FIXTURE.read_bytes()[:-32], 8 + 4 * field, struct.pack("<I", value))
+    with pytest.raises(FormatError, match="version" if field == 0 else "damaged"):
+        open_seal(saved(body + hashlib.sha256(body).digest()))
+
+
+def test_a_version_1_seal_still_mends(mended):
+    data = fixture_model()
+    damaged = overwritten(overwritten(flipped(data, 3, 1_500_000), 5000, bytes(1200)), 200_000, b"junk" * 300)
+    assert mended(damaged, FIXTURE) == data
+
+
+def test_the_format_is_as_documented():
+    data, stored = fixture_model(), FIXTURE.read_bytes()
+    assert struct.unpack_from("<8s6IQ", stored) == (b"FSCPSEAL", 1, 1, 256, 489, 2, 3, len(data))
+    assert stored[-64:-32] == hashlib.sha256(data).digest()
+    assert stored[40:44] == zlib.crc32(data[:256]).to_bytes(4, "little")
+
+    def times(a, b):
+        return 0 if b == 0 else (a if b & 1 else 0) ^ times(a << 1 ^ (0x11D if a & 0x80 else 0), b >> 1)
+
+    first_bytes = [0] * 197
+    for sector in range(0, 489, 2):
+        first_bytes[sector // 2 % 197] ^= data[256 * sector]
+    for row in range(3):
+        parity = 0
+        for column, value in enumerate(first_bytes):
+            parity ^= times(value, next(x for x in range(256) if times(x, (197 + row) ^ column) == 1))
+        assert stored[40 + 4 * 489 + 256 * row] == parity
+
+
+def test_a_seal_covers_every_shard_and_restores_a_small_missing_one(cli, tmp_path):
+    first = build_model(tmp_path / "set.gguf", shard_tensors=3)
+    paths = open_model(first).paths
+    originals = [path.read_bytes() for path in paths]
+    made = cli("seal", paths[2], "--json").json
+    assert made["sha256"] == [hashlib.sha256(data).hexdigest() for data in originals]
+    assert cli("check", first, "--seal", made["seal"]).status == 0
+    paths[3].unlink()
+    paths[-1].write_bytes(flipped(originals[-1], 5, 8 * len(originals[-1]) - 1))
+    found = cli("check", first, "--seal", made["seal"], "--json")
+    assert [finding["kind"] for finding in found.json["findings"]] == ["missing_shard", "changed", "changed"]
+    assert cli("repair", first, "--seal", made["seal"], "-o", tmp_path / "out").status == 0
+    assert [(tmp_path / "out" / path.name).read_bytes() for path in paths] == originals
+
+
+def test_no_input_or_existing_file_is_overwritten(cli, tiny, saved):
+    model = saved(tiny.read_bytes())
+    made = seal(model)
+    before = made.seal.read_bytes()
+    assert cli("seal", model).status == 2
+    assert cli("seal", model, "-o", model, "--force").status == 2
+    for target in (model, made.seal):
+        assert cli("repair", model, "--seal", made.seal, "-o", target, "--force").status == 2
+    assert (model.read_bytes(), made.seal.read_bytes()) == (tiny.read_bytes(), before)
+
+
+@pytest.mark.parametrize("overhead", ["0", "-1", "nan", "11"])
+def test_an_impossible_overhead_is_refused(cli, tiny, tmp_path, overhead):
+    assert cli("seal", tiny, "-o", tmp_path / "s", "--overhead", overhead).status == 2
+
+
+def test_a_damaged_model_is_not_sealed(cli, tiny, saved):
+    ran = cli("seal", saved(tiny.read_bytes()[:-100]))
+    assert (ran.status, "truncated" in ran.err) == (2, True)
+
+
+@pytest.mark.real
+def test_a_real_model_is_mended(real, mended, tmp_path):
+    path = real("smollm2-135m", "Q4_0")
+    data, made = path.read_bytes(), seal(path, output=tmp_path)
+    assert made.seal.stat().st_size <= len(data) // 200
+    bits = np.random.default_rng(0).integers(8 * len(data), size=100).tolist()
+    assert mended(overwritten(flipped(data, *bits), 4096, bytes(4096)), made.seal) == data
+
+
+@pytest.mark.parametrize(("n_rows", "n_parity"), [(197, 59), (157, 4)])
+def test_the_portable_code_is_the_one_that_isa_l_computes(n_rows, n_parity):
+    pytest.importorskip("pyeclib")
+    assert codes._driver(n_rows, n_parity) is not None
+    rng = np.random.default_rng(0)
+    rows = rng.integers(256, size=(n_rows, 256), dtype=np.uint8)
+    parity = codes.parity_of(rows, n_parity)
+    assert np.array_equal(cauchy.parity_of(rows, n_parity), parity)
+    lost, damaged = rng.choice(n_rows, n_parity, replace=False).tolist(), rows.copy()
+    damaged[lost] = 7
+    assert np.array_equal(cauchy.restored(damaged, parity, lost), rows)
+
+
+def test_seals_are_the_same_and_mend_without_pyeclib(tiny, tmp_path, mended, monkeypatch):
+    made = seal(tiny, output=tmp_path / "a")
+    monkeypatch.setattr(codes, "_driver", lambda *sizes: None)
+    assert seal(tiny, output=tmp_path / "b").seal.read_bytes() == made.seal.read_bytes()
+    assert mended(overwritten(tiny.read_bytes(), 100, bytes(9000)), made.seal) == tiny.read_bytes()
