@@ -63,14 +63,16 @@ class Cursor:
         while count:
             at = self._load(8)
             window, last = self._window, len(self._window) - 8
-            while count and at <= last:
-                (length,) = length_at(window, at)
-                if at + length > last:
+            for left in range(count, 0, -1):
+                end = at + 8 + length_at(window, at)[0]
+                if end > last:
+                    count = left
                     break
-                at += 8 + length
-                count -= 1
                 if into is not None:
-                    into.append(window[at - length : at])
+                    into.append(window[at + 8 : end])
+                at = end
+            else:
+                count = 0
             self.offset = self._window_start + at
             if count:
                 straddling = self.string(max_bytes)
