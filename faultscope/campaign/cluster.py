@@ -25,18 +25,17 @@ LOOPBACK = "127.0.0.1"
 _MAX_TASKS = 1 << 11
 _CONNECT_TIMEOUT_S = 10
 _RECOUNT_EVERY_S = 2.0
-_WAKE_EVERY_S = 0.25
 # Dask gives up on a task after a few of its workers die. They may have been pre-empted, so it is sent again.
 _MAX_LOSSES = 5
 
 
 class ClusterPool:
     alike = False
+    batch_s = 1.0
 
     def __init__(self, client: Any, job: Job) -> None:
         self._client, self._ticket = client, uuid.uuid4().hex
         self._threads = ThreadPoolExecutor(_MAX_TASKS)
-        self._closed = False
         self._size, self._recount_at = 1, 0.0
         with self._reachable():
             # As a task's result, the probe travels once to each worker, and is made again if all are lost.
@@ -73,21 +72,16 @@ class ClusterPool:
         for _ in range(_MAX_LOSSES):
             with self._reachable(), contextlib.suppress(KilledWorker):
                 future = self._client.submit(on_worker, self._ticket, self._job, task, pure=False)
-                while not self._closed:
-                    with contextlib.suppress(TimeoutError):
-                        result: T = future.result(timeout=_WAKE_EVERY_S)
-                        return result
-                future.release()
-                raise CancelledError
+                result: T = future.result()
+                return result
         raise ClusterError(
             "The cluster's workers keep dying. See their logs, and run the same command again."
         )
 
     def close(self) -> None:
-        self._closed = True
-        self._threads.shutdown(cancel_futures=True)
+        self._threads.shutdown(wait=False, cancel_futures=True)
         with contextlib.suppress(ClusterError), self._reachable():
-            # This cancels the tasks that depend on it too, so that none starts a station again.
+            # This cancels the tasks that depend on it too, which frees the threads that wait for them.
             self._job.cancel()
             self._client.run(dismiss, self._ticket, on_error="ignore")
 
@@ -103,7 +97,7 @@ def connect(address: str, *, workers: int | None) -> Iterator[MakePool]:
     with contextlib.ExitStack() as stack:
         cluster = stack.enter_context(local_cluster()) if address == "local" else None
         try:
-            client = distributed.Client(
+            client = distributed.Client(  # type: ignore[no-untyped-call]
                 cluster or _checked(address), timeout=_CONNECT_TIMEOUT_S, set_as_default=False
             )
         except (OSError, ValueError, TypeError, RuntimeError) as error:
@@ -135,10 +129,10 @@ def local_cluster() -> Iterator[Any]:
     import dask.config
     from distributed import LocalCluster
 
-    no_pages = {"distributed.scheduler.http.routes": [], "distributed.worker.http.routes": []}
+    no_pages = {f"distributed.{server}.http.routes": () for server in ("scheduler", "worker")}
     with (
         dask.config.set({"temporary-directory": str(cache_dir()), **no_pages}),
-        LocalCluster(
+        LocalCluster(  # type: ignore[no-untyped-call]
             n_workers=0,
             threads_per_worker=1,
             processes=False,

@@ -23,8 +23,7 @@ from faultscope.errors import EngineError
 from faultscope.faults import Fault, FaultModel, parse_fault_model
 from faultscope.progress import progress_bar
 
-_BATCH_S = 0.2
-_MAX_BATCH_TRIALS = 256
+_MAX_BATCH_TRIALS = 512
 _MAX_BATCH_BITS = 1 << 18
 # How far each worker may run ahead of a trial that hangs.
 _BATCHES_AHEAD = 64
@@ -80,7 +79,7 @@ def stored(trial: Planned, kind: str, result: Result) -> StoredTrial:
 
 
 class _Dispatch:
-    """Batches under way, oldest first. They are sized to take about `_BATCH_S` each."""
+    """Batches under way, oldest first. They are sized to take the pool's `batch_s` each."""
 
     def __init__(self, pool: Pool, trials: Iterator[Planned]) -> None:
         self._pool, self._trials = pool, trials
@@ -113,7 +112,7 @@ class _Dispatch:
             batch = future.result()
             self._trials_seen = 0.95 * self._trials_seen + len(batch.results)
             self._seconds_seen = 0.95 * self._seconds_seen + batch.seconds
-            fitting = int(_BATCH_S * self._trials_seen / max(self._seconds_seen, 1e-9))
+            fitting = int(self._pool.batch_s * self._trials_seen / max(self._seconds_seen, 1e-9))
             self._size = max(min(fitting, self._size + 1 + self._size // 4, _MAX_BATCH_TRIALS), 1)
             yield batch
 

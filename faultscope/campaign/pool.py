@@ -1,5 +1,6 @@
 """Where tasks run, and the pool of workers on this machine."""
 
+import functools
 import os
 import queue
 from collections.abc import Callable
@@ -28,6 +29,8 @@ _SMALL_WORKER_BYTES = 3 << 29
 class Pool(Protocol):
     alike: bool
     """Whether all workers are known to be of one kind, so that one calibration serves them all."""
+    batch_s: float
+    """How long a task should take, for its overhead not to matter."""
 
     def size(self) -> int: ...
 
@@ -37,18 +40,24 @@ class Pool(Protocol):
         """Stop at once, dropping the tasks that are under way."""
 
 
+@functools.cache
+def _count_gpus_apart(named: str | None) -> int:
+    """Counting starts CUDA, so it is done in a passing process, once for each choice of devices."""
+    return run_isolated(_count_gpus)
+
+
 def _count_gpus() -> int:
     return len(gpu_devices())
 
 
 def visible_gpus() -> list[str]:
-    """Values for CUDA_VISIBLE_DEVICES. Counting them starts CUDA, so it is done in a passing process."""
-    count = run_isolated(_count_gpus)
+    """Values for CUDA_VISIBLE_DEVICES."""
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = _count_gpus_apart(named)
     return named.split(",")[:count] if named else [str(index) for index in range(count)]
 
 
-def gpu_environment(gpus: list[str], index: int, n_workers: int) -> dict[str, str]:
+def _gpu_environment(gpus: list[str], index: int, n_workers: int) -> dict[str, str]:
     """One GPU for each of several workers. A lone worker sees them all, for a model that needs them all."""
     return {"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} if gpus and n_workers > 1 else {}
 
@@ -75,12 +84,14 @@ def sharing_cores(job: Job, n_workers: int) -> Job:
 class LocalPool:
     """A thread for each station, which spends its time waiting on the station's process."""
 
+    batch_s = 0.2
+
     def __init__(self, model: Model, job: Job, workers: int | None) -> None:
         count = workers or workers_that_fit(model, job)
         gpus = visible_gpus() if job.settings.gpu_layers and count > 1 else []
         job = sharing_cores(job, count)
         self.alike = len(gpus) < 2
-        self._stations = [Station(job, model, gpu_environment(gpus, i, count)) for i in range(count)]
+        self._stations = [Station(job, model, _gpu_environment(gpus, i, count)) for i in range(count)]
         # Last in, first out: a station that is never needed is never started.
         self._idle: queue.LifoQueue[Station] = queue.LifoQueue()
         for station in reversed(self._stations):

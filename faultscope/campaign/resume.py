@@ -11,7 +11,7 @@ import psutil
 from faultscope.campaign.records import RunInfo, Target
 from faultscope.campaign.spec import Spec
 from faultscope.campaign.store import Store
-from faultscope.campaign.targets import open_target
+from faultscope.campaign.targets import digest_of, open_target
 from faultscope.engine import Probe
 from faultscope.engine.machine import usable_cores
 from faultscope.errors import FaultscopeError, OutputError
@@ -59,7 +59,7 @@ def begin(store: Store, spec: Spec, probe: Probe, named: Sequence[Target]) -> Ru
 
 
 def _flat(spec: Spec) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in msgspec.to_builtins(spec).items():
         flat |= {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
     return flat
@@ -82,7 +82,7 @@ def _changes(old: RunInfo, new: RunInfo) -> Iterator[str]:
 
 def _digest(source: str) -> str | None:
     try:
-        return open_target(source).sha256()
+        return digest_of(open_target(source))
     except FaultscopeError:
         return None
 

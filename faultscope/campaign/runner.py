@@ -1,7 +1,6 @@
 """A campaign from its spec to its last trial, one model after another."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
@@ -24,6 +23,8 @@ from faultscope.errors import FaultscopeError, OutputError, SourceError
 from faultscope.progress import log
 
 MakePool = Callable[[Model, Job], Pool]
+
+_TRIALS_WORTH_A_WORKER = 8
 
 
 class ClusterError(FaultscopeError):
@@ -48,7 +49,7 @@ def each_model(
 ) -> None:
     """A model that can't be run has its error recorded, and the others go on.
 
-    `meanwhile` may give the other workers something to do while one computes risk scores.
+    `meanwhile` may give the other workers something to do while the design waits for the first.
     """
     for position, target in enumerate(store.targets()):
         try:
@@ -96,23 +97,30 @@ def _design(spec: Spec, model: Model, pool: Pool, meanwhile: Callable[[Pool], ob
         meanwhile(pool)
         return scoring.result()
     # A model that llama.cpp refuses must fail before anything about it is frozen.
-    pool.submit(Station.baseline).result()
+    loading = pool.submit(Station.baseline)
+    meanwhile(pool)
+    loading.result()
     if spec.faults.error_rates:
         return Design([Cell(error_rate=rate) for rate in spec.faults.error_rates], [])
     return draw_up(model, groups, None, focused=focused, cheap_head=cheap_head)
 
 
 def run_campaign(store: Store, info: RunInfo, make_pool: MakePool) -> None:
-    @functools.lru_cache(maxsize=1)
-    def calibrating(pool: Pool) -> Future[Calibration] | None:
-        return pool.submit(Station.calibrate) if pool.alike else None
+    calibrations: dict[Pool, Future[Calibration] | None] = {}
+
+    def warm_up(pool: Pool) -> None:
+        calibrations[pool] = pool.submit(Station.calibrate) if pool.alike else None
+        for _ in range(min(pool.size(), info.spec.budget // _TRIALS_WORTH_A_WORKER) - 1 - pool.alike):
+            pool.submit(Station.baseline)
 
     def run(prepared: Prepared) -> None:
         target, model, pool = prepared
         ledger = Ledger(store, target, info.spec)
         if not ledger.done:
+            if pool not in calibrations:
+                warm_up(pool)
             span = range(len(ledger), ledger.limit)
             trials = planned_trials(model, target, info.spec, store.design(target), span)
-            run_trials(pool, ledger, trials, calibrating(pool), label=target.name)
+            run_trials(pool, ledger, trials, calibrations.pop(pool), label=target.name)
 
-    each_model(store, info, make_pool, run, meanwhile=calibrating)
+    each_model(store, info, make_pool, run, meanwhile=warm_up)

@@ -86,6 +86,9 @@ class Station:
 
     @cached_property
     def _engine(self) -> Engine:
+        if self.job.defences:
+            # Its process starts while the model loads.
+            _ = self._watch
         engine = Engine(self._model, self.job.probe, self.job.settings, env=self._env)
         self._keep(engine)
         return engine

@@ -43,14 +43,15 @@ def half_failure_rate(error_rates: Floats, trials: Floats, failures: Floats) -> 
     if not len(seen) or not seen.min() <= 0.5 <= seen.max() or len(seen) < 2:
         return Rate(None, 0.0, 1.0, *counts)
     logs = np.log(error_rates)
-    halves = np.linspace(logs.min() - 7, min(logs.max() + 7, 0), 4001)
-    profile = np.full(len(halves), -np.inf)
-    for shape in np.geomspace(0.25, 16, 49):
-        hazard = math.log(2) * np.exp(np.clip(shape * (logs - halves[:, None]), -300, 300))
-        profile = np.maximum(profile, np.log(-np.expm1(-hazard)) @ failures - hazard @ (trials - failures))
-    plausible = np.flatnonzero(profile >= profile.max() - chdtri(1, 0.05) / 2)
-    # A sweep that jumps from no failures to all has a flat peak, whose middle is the estimate.
-    best = np.median(halves[profile >= profile.max() - 1e-6])
-    low = math.exp(halves[plausible[0]]) if plausible[0] else 0.0
-    high = math.exp(halves[plausible[-1]]) if plausible[-1] < len(halves) - 1 else 1.0
-    return Rate(math.exp(best), low, high, *counts)
+    halves = np.linspace(logs.min() - 5, min(logs.max() + 5, 0), 1501)
+    shapes = np.geomspace(0.25, 16, 25)[:, None, None]
+    hazard = math.log(2) * np.exp(np.clip(shapes * (logs - halves[:, None]), -300, 300))
+    fits = np.log(-np.expm1(-hazard)) @ failures - hazard @ (trials - failures)
+    plausible = np.flatnonzero(fits.max(axis=0) >= fits.max() - chdtri(1, 0.05) / 2)
+    # The likelihood's median rather than its peak, which is flat when a sweep jumps from no failures to all.
+    mass = np.exp(fits - fits.max()).sum(axis=0).cumsum()
+    best = np.clip(np.searchsorted(mass, mass[-1] / 2), plausible[0], plausible[-1])
+    # The true ends lie between two points of the grid.
+    low = math.exp(halves[plausible[0] - 1]) if plausible[0] else 0.0
+    high = math.exp(halves[plausible[-1] + 1]) if plausible[-1] < len(halves) - 1 else 1.0
+    return Rate(math.exp(halves[best]), low, high, *counts)

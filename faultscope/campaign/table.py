@@ -108,7 +108,8 @@ def read_table(store: Store, target: Target, collapse_ratio: float = COLLAPSE_RA
     columns += ["identical", "flat", "retokenized", "seconds", "generated"]
     start = 0
     for page in store.pages(target, count, columns):
-        whole, real = [], []
+        whole: list[tuple[int, ...]] = []
+        real = []
         for (
             cell,
             cut,

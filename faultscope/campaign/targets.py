@@ -19,6 +19,7 @@ from faultscope.quants.labels import label_by_name
 _ZOO = "zoo:"
 _NOT_PATHS = ("hf:", "http://", "https://")
 MODEL_FOLDERS = "FAULTSCOPE_MODELS"
+_DIGESTS: dict[object, str] = {}
 
 
 def list_targets(spec: Spec, folder: Path) -> list[Target]:
@@ -126,10 +127,18 @@ def nothing_ran(errors: list[str]) -> InputError:
     return InputError(errors[0] if len(errors) == 1 else f"No model could be run. The first: {errors[0]}")
 
 
+def digest_of(model: Model) -> str:
+    """Its SHA-256, computed once while its files stay untouched."""
+    stamp = tuple((path, path.stat().st_ino, path.stat().st_ctime_ns) for path in model.paths)
+    if stamp not in _DIGESTS:
+        _DIGESTS[stamp] = model.sha256()
+    return _DIGESTS[stamp]
+
+
 def facts_of(model: Model) -> FileFacts:
     summary = summarize(model)
     return FileFacts(
-        sha256=model.sha256(),
+        sha256=digest_of(model),
         n_bytes=model.n_bytes,
         architecture=summary.architecture,
         label=summary.label,
@@ -144,7 +153,7 @@ def find_by_digest(job: Job) -> Model:
     for candidate in _candidates(job):
         try:
             model = open_target(candidate)
-            if model.n_bytes == job.n_bytes and model.sha256() == job.sha256:
+            if model.n_bytes == job.n_bytes and digest_of(model) == job.sha256:
                 return model
         except FaultscopeError as error:
             last_error = f" ({error})"

@@ -124,7 +124,9 @@ def quartile_words(quartiles: Sequence[float | None]) -> list[str]:
 
 def year_words(model: ModelReport, upset_rate: float | None) -> str | None:
     yearly = model.hard_failures_per_device_year
-    return yearly and (
+    if yearly is None:
+        return None
+    return (
         f"At {upset_rate:g} FIT per Mbit: {number(yearly.estimate)} hard failures per device-year "
         f"({number(yearly.low, 2)} to {number(yearly.high, 2)})."
     )
@@ -240,7 +242,8 @@ def defence_tables(model: ModelReport) -> dict[str, dict[str, DefenceScore]]:
 
 
 def _defence_lines(model: ModelReport) -> Lines:
-    for title, scores in defence_tables(model).items():
+    for index, (title, scores) in enumerate(defence_tables(model).items()):
+        yield from [""] * bool(index)
         rows = (
             (
                 DEFENCES.get(name, name),

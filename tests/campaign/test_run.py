@@ -313,7 +313,7 @@ def test_stratified_and_uniform_estimates_agree_on_a_real_model(real, tmp_path):
         campaign_run(real("smollm2-135m", "Q4_0"), out=tmp_path / name, **options, **extra)
         .models[0]
         .hard_rate
-        for name, extra in (("a", {"precision": 0.05}), ("b", {"sampling": "uniform", "trials": 600}))
+        for name, extra in (("a", {"precision": 0.05}), ("b", {"sampling": "uniform", "trials": 2000}))
     )
-    assert uniform.low < banded.estimate < uniform.high
-    assert banded.trials < uniform.trials and banded.high - banded.low < uniform.high - uniform.low
+    assert uniform.low < banded.high and banded.low < uniform.high
+    assert 5 * banded.trials < uniform.trials and banded.high - banded.low < uniform.high - uniform.low

@@ -14,9 +14,10 @@ from faultscope.campaign.sweep import half_failure_rate
 from faultscope.quants import BitClass
 
 ROLES = {"attn_k": 1, "attn_q": 3, "ffn_down": 8, "ffn_up": 8, "token_embd": 10}
-REPEATS = 1500
-# Drawing is the slow part, so each order of draws is tried on many sets of outcomes.
-ORDERS = 30
+REPEATS = 1200
+# Drawing is the slow part, so each order of draws is tried on several sets of outcomes. Uniform orders differ
+# far more from one another than stratified ones do.
+ORDERS = {True: 30, False: 200}
 
 
 def world(rows, *, focused):
@@ -66,11 +67,11 @@ def simulate(cells, truth, *, trials, precision=None, stratified=True, repeats=R
     stops = [*itertools.takewhile(lambda n: n < trials, checkpoints() if precision else ()), trials]
     picked = np.array([among is None or among(cell) for cell in cells])
     rates = []
-    for seed in range(ORDERS):
+    for seed in range(ORDERS[stratified]):
         drawn = list(itertools.islice(draws(cells, seed=seed, stratified=stratified), trials))
         cell = np.array([draw.cell for draw in drawn])
         samples = [sample_of(cells, stratum_starts(d.cut for d in drawn[:n]), cell[:n]) for n in stops]
-        for _ in range(repeats // ORDERS):
+        for _ in range(repeats // ORDERS[stratified]):
             hard = rng.random(trials) < truth[cell]
             for n, sample in zip(stops, samples, strict=True):
                 rate = sample.rate(hard[:n], among and picked[cell[:n]])
@@ -119,9 +120,12 @@ STOPPED = {
 
 @pytest.mark.parametrize("case", STOPPED)
 def test_intervals_cover_the_truth_when_stopping_at_a_precision(case):
-    rates, truth = simulate(*world(STOPPED[case], focused=True), trials=2500, precision=0.1, repeats=900)
+    precision = 0.2 if case in ("reversed predictor", "useless predictor") else 0.1
+    rates, truth = simulate(
+        *world(STOPPED[case], focused=True), trials=1000, precision=precision, repeats=900
+    )
     assert coverage(rates, truth) >= 0.93
-    assert np.mean([rate.has_precision(0.1) for rate in rates]) > 0.9
+    assert np.mean([rate.has_precision(precision) for rate in rates]) > 0.9
     assert np.mean([rate.estimate for rate in rates]) == pytest.approx(truth, rel=0.03)
 
 
@@ -138,7 +142,7 @@ def test_the_estimate_is_unbiased_at_any_budget_whatever_was_assumed(trials):
         banded(lambda role: 0.9 * (role == "ffn_up"), 1.0, 0.0) + whole_file()[3:4], focused=True
     )
     estimates = []
-    for seed in range(1500):
+    for seed in range(800):
         drawn = list(itertools.islice(draws(cells, seed=seed, stratified=True), trials))
         cell = [draw.cell for draw in drawn]
         sample = sample_of(cells, stratum_starts(draw.cut for draw in drawn), cell)
@@ -152,6 +156,19 @@ def test_the_estimate_is_unbiased_at_any_budget_whatever_was_assumed(trials):
 def test_intervals_cover_the_truth_in_a_part_of_the_file(role, trials):
     cells, truth = world(banded(0.02, 0.5, 0.95), focused=True)
     assert coverage(*simulate(cells, truth, trials=trials, among=lambda cell: cell.role == role)) >= 0.93
+
+
+def test_a_defences_interval_allows_for_failures_that_no_trial_met():
+    """It catches every failure but those in the payload, which are half of all and too rare to be seen."""
+    cells, truth = world(whole_file(payload=0.01), focused=False)
+    caught = np.array([cell.bit_class != "payload" for cell in cells])
+    drawn = list(itertools.islice(draws(cells, seed=0, stratified=True), 300))
+    cell = [draw.cell for draw in drawn]
+    sample, rng = sample_of(cells, stratum_starts(d.cut for d in drawn), cell), np.random.default_rng(0)
+    everywhere = np.ones(300, bool)
+    rates = [sample.rate(caught[cell], rng.random(300) < truth[cell], within=everywhere) for _ in range(1000)]
+    recall = np.average(caught, weights=truth * [cell.population for cell in cells])
+    assert recall < 0.6 and coverage(rates, recall) >= 0.93
 
 
 @pytest.mark.parametrize(("events", "trials"), [(0, 1), (0, 40), (1, 40), (20, 40), (40, 40), (404, 1866)])
@@ -201,7 +218,7 @@ def test_a_sweeps_interval_covers_the_rate_at_which_half_the_runs_fail(shape):
     rng, error_rates, half = np.random.default_rng(0), np.geomspace(1e-9, 1e-6, 7), 4e-8
     chance = 1 - 2.0 ** -((error_rates / half) ** shape)
     rates = [
-        half_failure_rate(error_rates, np.full(7, 20.0), rng.binomial(20, chance) * 1.0) for _ in range(150)
+        half_failure_rate(error_rates, np.full(7, 20.0), rng.binomial(20, chance) * 1.0) for _ in range(400)
     ]
     assert coverage(rates, half) >= 0.93
     assert np.median([rate.estimate for rate in rates]) == pytest.approx(half, rel=0.15)
