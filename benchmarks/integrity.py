@@ -21,6 +21,7 @@ import numpy as np
 from benchmarks.synthetic import big_model
 from faultscope.api.integrity import check, repair, seal
 from faultscope.errors import FaultscopeError
+from faultscope.zoo import build_file
 
 MEMORY_TARGET_MB = 500
 
@@ -84,7 +85,7 @@ def _damaged(clean: bytes, *, flips: int, runs: int, run_bytes: int) -> np.ndarr
 
 
 def against_par2(path: Path) -> None:
-    """par2 gets the block size that mends the most scattered damage in the seal's bytes."""
+    """par2 gets the most recovery blocks that fit in the seal's bytes, each as large as it can be."""
     clean, digest, folder = path.read_bytes(), _sha256(path), path.parent
     made, index = seal(path, force=True), folder / "model.par2"
 
@@ -96,7 +97,7 @@ def against_par2(path: Path) -> None:
         sizes = counts * (block_bytes + 68) + copies * (20 * len(clean) / block_bytes + 512)
         return int(np.count_nonzero(sizes <= made.seal_bytes))
 
-    block_bytes = max(range(4096, 1 << 17, 1024), key=n_recovery)
+    block_bytes = max(range(4096, 1 << 17, 1024), key=lambda size: (n_recovery(size), size))
     options = f"-s{block_bytes}", f"-c{n_recovery(block_bytes)}", "-n1", "-t1"
     theirs = _seconds(lambda path: _par2("create", *options, index, path), path)
     par2_bytes = sum(volume.stat().st_size for volume in folder.glob("model.vol*.par2"))
@@ -123,7 +124,7 @@ def against_par2(path: Path) -> None:
         return f"mends in {seconds:.2f} s" if _sha256(result) == digest else "fails"
 
     for name, flips, runs, run_bytes in (
-        ("10 flips and a page", 10, 1, 4096),
+        ("5 flips and a page", 5, 1, 4096),
         ("100 flips and a page", 100, 1, 4096),
         ("1,000 flips", 1000, 0, 0),
         ("40 pages", 0, 40, 4096),
@@ -143,7 +144,8 @@ def main() -> None:
         for megabytes in sizes:
             speed(big_model(path, megabytes * 10**6))
         if shutil.which("par2"):
-            against_par2(big_model(path, 100 * 10**6))
+            # A synthetic file repeats itself, which misleads par2's search for moved blocks.
+            against_par2(Path(shutil.copyfile(build_file("smollm2-135m", "Q4_0"), path)))
         else:
             print("par2 is not installed, so it was not compared.")
 

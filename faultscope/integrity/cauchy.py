@@ -24,7 +24,9 @@ def _tables() -> tuple[Bytes, Bytes]:
 
 
 def _matrix(n_rows: int, n_parity: int) -> Bytes:
-    return _tables()[1][np.arange(n_rows, n_rows + n_parity)[:, None] ^ np.arange(n_rows)]
+    divisors = np.arange(n_rows, n_rows + n_parity)[:, None] ^ np.arange(n_rows)
+    matrix: Bytes = _tables()[1][divisors]
+    return matrix
 
 
 def parity_of(rows: Bytes, n_parity: int) -> Bytes:
