@@ -9,8 +9,7 @@ import gguf
 import numpy as np
 import pytest
 from gguf.scripts import gguf_convert_endian
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from faultscope.bitmap import BitMap, regions
 from faultscope.bitmap.summary import summarize
