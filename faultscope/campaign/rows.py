@@ -203,8 +203,11 @@ def estimate_rate(
     """The population's rate of `event` among the faults that `among` picks, as reports compute it.
 
     Pass all the rows of a model and narrow them with `among`, since the interval needs each stratum's full
-    count. Rows of several models are pooled by their bits. When `among` goes by outcome, let `within` pick
-    the rows whose strata could hold such outcomes, so that the interval allows for those that went unseen.
+    count. When `among` goes by outcome, let `within` pick the rows whose strata could hold such outcomes, so
+    that the interval allows for those that went unseen.
+
+    Rows of several models are pooled by their bits, as if independent. Files of one layout that were run
+    with one seed get the same draws, so pool those only if their seeds differ.
     """
     rows = list(rows)
     if not rows:

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 import tomllib
 import typing
 from collections.abc import Mapping
@@ -171,12 +172,16 @@ _SECTIONS: dict[str, type[msgspec.Struct]] = {
 
 def read_table(path: StrPath) -> dict[str, Any]:
     """A spec file as plain data, with its probe text's name made relative to where we are."""
+    text = read_text(path)
     try:
-        table = tomllib.loads(read_text(path))
+        table = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         escape = any(word in str(error).lower() for word in ("escape", "hex value"))
         hint = " Put a path with backslashes in 'single quotes'." if escape else ""
-        raise InputError(f"{path} is not valid TOML: {error}.{hint}") from None
+        # Quoted, a no-break space or a curly quote from an editor shows.
+        line = re.search(r"at line (\d+)", str(error))
+        found = " in " + ascii(text.split("\n")[int(line[1]) - 1][:100]) if line else ""
+        raise InputError(f"{path} is not valid TOML: {error}{found}.{hint}") from None
     probe = table.get("probe")
     if isinstance(probe, dict) and isinstance(probe.get("text"), str):
         probe["text"] = str(expanded(path).parent / expanded(probe["text"]))

@@ -21,7 +21,8 @@ from faultscope.cli.options import (
 )
 from faultscope.errors import InputError
 from faultscope.progress import log
-from faultscope.report.campaign import plan_lines, report_lines
+from faultscope.report.campaign import report_lines
+from faultscope.report.campaign_plan import plan_lines
 from faultscope.report.export import FORMATS, write_rows
 
 

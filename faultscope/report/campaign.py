@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from faultscope.campaign import Rate
-from faultscope.campaign.plan import THIN_TRIALS, CampaignPlan, PlannedStratum
 from faultscope.campaign.results import (
     CampaignReport,
     DefenceScore,
@@ -13,7 +12,7 @@ from faultscope.campaign.results import (
     WorstFault,
 )
 from faultscope.campaign.spec import Spec
-from faultscope.report.text import Line, Lines, counted, duration, headline, number, percent, size, table
+from faultscope.report.text import Line, Lines, counted, headline, number, percent, size, table
 
 DEFENCES = {
     "check_tensors": "llama.cpp --check-tensors",
@@ -22,7 +21,6 @@ DEFENCES = {
     "seal": "faultscope seal",
 }
 
-_SHOWN = 12
 _SHOWN_WORST = 3
 
 
@@ -155,10 +153,10 @@ def report_lines(report: CampaignReport) -> Lines:
         yield from _model_lines(report, model)
     if report.pending:
         yield f"Not started yet: {', '.join(report.pending)}"
-    yield from _failure_lines(report.failed)
+    yield from failure_lines(report.failed)
 
 
-def _failure_lines(failed: Sequence[FailedModel]) -> Lines:
+def failure_lines(failed: Sequence[FailedModel]) -> Lines:
     for failure in failed:
         yield Line(f"{failure.name} could not be run: {failure.error}", "red")
 
@@ -282,34 +280,3 @@ def _worst_lines(model: ModelReport) -> Lines:
             (fault_place(f), f.outcome, ratio(f.ppl_ratio), f.command) for f in model.worst[:_SHOWN_WORST]
         )
         yield from table(("worst faults", "outcome", "perplexity ratio", "replay"), rows, align="llrl")
-
-
-def plan_lines(plan: CampaignPlan, *, everything: bool) -> Lines:
-    trials = sum(model.trials for model in plan.models)
-    bound = "" if not plan.spec.precision else "a predicted " if plan.spec.uses_risk else "at most "
-    yield headline(
-        f"{counted(len(plan.models), 'model')}, {bound}{counted(trials, 'trial')}, "
-        f"expected time about {duration(plan.expected_seconds)}"
-    )
-    for model in plan.models:
-        done = f" ({model.trials_done:,} done)" if model.trials_done else ""
-        yield ""
-        yield headline(
-            f"{model.name}: {counted(model.trials, 'trial')}{done} over {model.population:,} bits, "
-            f"about {duration(model.expected_seconds)} on {counted(model.workers, 'worker')}"
-        )
-        thin = f"thin cells (under {THIN_TRIALS} trials)"
-        for title, strata in (("classes", model.classes), ("strata", model.strata), (thin, model.thin_cells)):
-            yield from _strata_lines(title, strata, everything=everything)
-    yield from _failure_lines(plan.failed)
-
-
-def _strata_lines(title: str, strata: Sequence[PlannedStratum], *, everything: bool) -> Lines:
-    whole = everything or len(strata) <= _SHOWN
-    shown = strata if whole else sorted(strata, key=lambda stratum: -stratum.population)[:_SHOWN]
-    if shown:
-        yield ""
-        rows = ((stratum.name, f"{stratum.population:,}", f"{stratum.trials:,}") for stratum in shown)
-        yield from table((title, "population", "trials"), rows)
-    if not whole:
-        yield Line(f"  and {len(strata) - _SHOWN:,} smaller ones, which --strata lists", "dim")

@@ -19,6 +19,7 @@ EXAMPLES = Path(__file__).parents[2] / "campaigns"
         ("trials = 0", ["trials", "1 to 10,000,000"]),
         ("trials = 1.5", ["trials", "int"]),
         ("trials = true", ["trials", "int"]),
+        ("trials =\u00a05", ["line 2", "trials =\\xa05"]),
         ("seed = -1", ["seed", "from 0"]),
         ("precision = nan", ["precision", "at most 1"]),
         ("upset_rate = inf", ["upset_rate", "above 0"]),
@@ -40,7 +41,7 @@ EXAMPLES = Path(__file__).parents[2] / "campaigns"
     ],
 )
 def test_a_mistake_names_the_key_and_what_is_allowed(cli, tmp_path, text, words):
-    (tmp_path / "spec.toml").write_text(f'models = ["model.gguf"]\n{text}\n')
+    (tmp_path / "spec.toml").write_text(f'models = ["model.gguf"]\n{text}\n', "utf-8")
     ran = cli("campaign", "run", tmp_path / "spec.toml", "--out", tmp_path / "run.db")
     assert ran.status == 2 and [word for word in words if word not in ran.err] == []
     assert list(tmp_path.iterdir()) == [tmp_path / "spec.toml"]

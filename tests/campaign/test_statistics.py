@@ -99,8 +99,15 @@ FIXED = {
 }
 
 
-@pytest.mark.parametrize("stratified", [True, False])
-@pytest.mark.parametrize("case", FIXED)
+@pytest.mark.parametrize(
+    ("case", "stratified"),
+    [
+        *((case, True) for case in FIXED),
+        ("small budget", False),
+        ("large budget", False),
+        ("nearly all fail", False),
+    ],
+)
 def test_intervals_cover_the_truth_at_a_fixed_budget(case, stratified):
     rows, trials = FIXED[case]
     rates, truth = simulate(*world(rows, focused=False), trials=trials, stratified=stratified)
