@@ -1,4 +1,4 @@
-"""A plausible Q4_0 model of any size, written in seconds. It has a Llama's tensors but is not meant to run."""
+"""A plausible Q4_0 model of any size, written in seconds. It has a Llama's tensors but does not run."""
 
 import math
 from pathlib import Path

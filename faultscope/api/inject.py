@@ -105,7 +105,7 @@ def inject(
             _require_describable(n_bits := n_bits + len(struck[-1]))
         job = _Job(opened, Fault.of(np.concatenate(struck)), Probe(text=probe_text(None)), Settings())
     _require_describable(len(job.fault))
-    for target in () if output is None else copy_targets(job.model, output):
+    for target in () if output is None else copy_targets(job.model.sources, output):
         check_output(target, force=force, inputs=(*job.model.paths, *inputs))
     job = job._replace(
         probe=_with(job.probe, text=None if text is None else probe_text(text), tokens=tokens),

@@ -7,7 +7,7 @@ import msgspec
 
 from faultscope.bitmap.groups import census
 from faultscope.bitmap.roles import layer_of, role_of, streamed_bytes_per_token
-from faultscope.container import Array, Model, Problem, Tensor, ValueType, read_array
+from faultscope.container import Array, Model, Problem, Shard, Tensor, ValueType, read_array
 from faultscope.quants import type_by_name
 from faultscope.quants.labels import fallback_type
 
@@ -88,6 +88,8 @@ def _notes(model: Model) -> Iterator[str]:
         yield f"This is {kind}, so it can't be run on its own."
     for ggml_type, count in Counter(t.type for t in model.tensors if not t.type.known).items():
         yield f"Sized from its offset and not decoded ({count:,} of the tensors): {ggml_type.why_unknown}."
+    if not model.problems and not all(map(_is_packed, model.shards)):
+        yield "The tensors lie apart, or in another order than their table's, which llama.cpp does not load."
     for entry in model.metadata.values():
         if isinstance(entry.value, Array) and entry.value.item_type is ValueType.ARRAY:
             yield f"{entry.key} is a nested array, which llama.cpp does not load."
@@ -97,6 +99,15 @@ def _notes(model: Model) -> Iterator[str]:
             b"\n".join(read_array(model, tokens)).decode()
         except UnicodeDecodeError:
             yield "Some tokens are not valid UTF-8. llama.cpp takes them as bytes; other readers may fail."
+
+
+def _is_packed(shard: Shard) -> bool:
+    due = shard.data_start
+    for tensor in shard.tensors:
+        if tensor.byte_offset != due:
+            return False
+        due += tensor.n_bytes + -tensor.n_bytes % shard.alignment
+    return True
 
 
 def non_language_kind(model: Model) -> str | None:

@@ -139,6 +139,10 @@ class Model:
         return self.shards[0].big_endian
 
     @property
+    def sources(self) -> tuple[Source, ...]:
+        return tuple(shard.source for shard in self.shards)
+
+    @property
     def paths(self) -> tuple[Path, ...]:
         """The shards' files, for work that needs more than a remote header."""
         paths = tuple(shard.source.path for shard in self.shards if shard.source.path)

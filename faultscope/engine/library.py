@@ -2,8 +2,7 @@
 
 import ctypes
 from collections import deque
-from ctypes import c_bool, c_char_p, c_float, c_int, c_int32, c_int64, c_size_t, c_uint64
-from ctypes import c_void_p as pointer
+from ctypes import c_bool, c_char_p, c_float, c_int, c_int32, c_int64, c_size_t, c_uint64, c_void_p as pointer
 from functools import cache
 from types import SimpleNamespace
 from typing import Any

@@ -1,5 +1,6 @@
 """Faulty copies. The source is only ever read."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
@@ -8,18 +9,17 @@ from faultscope.container.model import CHUNK_BYTES
 from faultscope.errors import OutputError
 from faultscope.faults.fault import Fault
 from faultscope.files import StrPath, atomic_outputs, expanded
+from faultscope.sources import Source
 
 
-def copy_targets(model: Model, output: StrPath) -> list[Path]:
-    """The files that a copy consists of. For a shard set, `output` is their folder."""
+def copy_targets(files: Sequence[Source], output: StrPath) -> list[Path]:
+    """Where the copy of each of a model's files goes. For a shard set, `output` is their folder."""
     target = expanded(output)
-    if len(model.shards) == 1:
+    if len(files) == 1:
         return [target]
     if target.exists() and not target.is_dir():
-        raise OutputError(
-            f"{model.name} is a set of shards, so the output must be a folder; {output} is not."
-        )
-    return [target / shard.source.file_name for shard in model.shards]
+        raise OutputError(f"The model is a set of shards, so the output must be a folder; {output} is not.")
+    return [target / file.file_name for file in files]
 
 
 def copy_shard(model: Model, shard: Shard, fault: Fault, file: IO[bytes]) -> None:
@@ -32,7 +32,7 @@ def write_copy(
     model: Model, fault: Fault, output: StrPath, *, force: bool = False, protect: tuple[StrPath, ...] = ()
 ) -> list[Path]:
     """Write a copy that differs from the model in exactly the fault's bits: whole, or not at all."""
-    targets = copy_targets(model, output)
+    targets = copy_targets(model.sources, output)
     with atomic_outputs(targets, force=force, inputs=(*model.paths, *protect)) as drafts:
         for shard, draft in zip(model.shards, drafts, strict=True):
             with draft.open("wb") as file:

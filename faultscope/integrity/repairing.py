@@ -8,8 +8,9 @@ import msgspec
 import numpy as np
 
 from faultscope.container import Model, load_model
-from faultscope.errors import FormatError, InputError, OutputError
-from faultscope.files import StrPath, atomic_outputs, expanded
+from faultscope.errors import FormatError, InputError
+from faultscope.faults import copy_targets
+from faultscope.files import StrPath, atomic_outputs
 from faultscope.integrity.checking import foreign_message, view_as
 from faultscope.integrity.findings import Finding
 from faultscope.integrity.mending import diagnose
@@ -37,7 +38,7 @@ class Repaired(msgspec.Struct, frozen=True, kw_only=True):
 
 def repair_from_seal(source: Source, seal: Seal, output: StrPath, *, force: bool) -> Repaired:
     view = view_as(source, seal.geometry.shard_bytes, f"The seal {seal.file.name}")
-    targets = _targets(view, output)
+    targets = copy_targets(view.files, output)
     beyond = f"{source.name} is damaged beyond the capacity of the seal {seal.file.name}"
     with atomic_outputs(targets, force=force, inputs=[*_paths(view), seal.file.path]) as drafts:
         diagnosis = diagnose(view, seal)
@@ -66,7 +67,7 @@ def repair_from_seal(source: Source, seal: Seal, output: StrPath, *, force: bool
 def repair_by_guess(model: Model, output: StrPath, *, force: bool) -> Repaired:
     model.require_sound()
     view = View.of([shard.source for shard in model.shards])
-    targets = _targets(view, output)
+    targets = copy_targets(view.files, output)
     with atomic_outputs(targets, force=force, inputs=_paths(view)) as drafts:
         findings = list(scan(model))
         guesses = tuple(finding for finding in findings if finding.likely_bit is not None)
@@ -89,13 +90,6 @@ def repair_by_guess(model: Model, output: StrPath, *, force: bool) -> Repaired:
 
 def _paths(view: View) -> list[Path]:
     return [file.stored.path for file in view.files if file.stored and file.stored.path]
-
-
-def _targets(view: View, output: StrPath) -> list[Path]:
-    target = expanded(output)
-    if len(view.files) > 1 and target.is_file():
-        raise OutputError(f"The model is a set of shards, so the output must be a folder; {output} is not.")
-    return [target / file.file_name for file in view.files] if len(view.files) > 1 else [target]
 
 
 def _write(view: View, drafts: Sequence[Path]) -> tuple[str, ...]:

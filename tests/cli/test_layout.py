@@ -189,3 +189,11 @@ def test_header_commands_load_no_heavy_library(tiny):
     ran = subprocess.run([sys.executable, "-c", script, tiny], capture_output=True, text=True, check=True)
     heavy = {"llama_cpp", "gguf", "scipy", "matplotlib", "jinja2", "huggingface_hub", "dask", "requests"}
     assert "labelled Q4_0" in ran.stdout and not heavy & set(ran.stderr.split())
+
+
+@pytest.mark.parametrize(("offsets", "noted"), [((0, 32), False), ((32, 0), True)])
+def test_tensors_that_llama_cpp_would_not_find_in_place_are_noted(cli, tmp_path, offsets, noted):
+    tensors = [Raw(name, (8,), 0, bytes(32), offset) for name, offset in zip("ab", offsets, strict=True)]
+    (tmp_path / "m").write_bytes(gguf_bytes({"general.architecture": "llama"}, tensors))
+    ran = cli("inspect", tmp_path / "m")
+    assert (ran.status, "another order" in ran.out) == (0, noted)
