@@ -65,7 +65,7 @@ def seal(
     geometry = plan(view.sizes, overhead_percent)
     beside = Path() if os.fspath(model).startswith("hf:") else expanded(model).parent
     path = beside if output is None else expanded(output)
-    if path.is_dir():
+    if path.is_dir() or os.fspath(output or "").endswith(("/", os.sep)):
         path /= f"{view.files[0].file_name}.seal"
     with atomic_output(path, force=force, inputs=opened.paths) as draft, draft.open("wb") as file:
         digests = write_seal(view, geometry, file)

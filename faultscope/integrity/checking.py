@@ -82,6 +82,8 @@ def check_model(
 
 def _merged(first: list[Finding], second: list[Finding]) -> list[Finding]:
     told = {(finding.kind, finding.byte_offset) for finding in first}
+    # A header misses the same shards as a baseline does, but can't say where they would start.
+    told |= {(kind, None) for kind, _ in told if kind == "missing_shard"}
     return first + [finding for finding in second if (finding.kind, finding.byte_offset) not in told]
 
 
@@ -89,7 +91,12 @@ def _against(source: Source, reference: Model) -> Iterator[Finding]:
     sizes = tuple(shard.source.n_bytes for shard in reference.shards)
     if source.n_bytes not in sizes:
         # A file of another size that isn't a GGUF is better named for what it is than compared.
-        load_model(source)
+        model = load_model(source)
+        if len(model.shards) > len(sizes) == 1 and not model.problems:
+            raise InputError(
+                f"The reference {reference.name} is one file and {source.name} is a set of "
+                f"{len(model.shards):,} shards, so their bytes can't match. Use `faultscope diff`."
+            )
     view = view_as(source, sizes, f"The reference {reference.name}")
     yield from _length_findings(view, "the reference", _AGAIN)
     differences = Differences(reference, baseline="the reference", advice=_AGAIN)
@@ -133,12 +140,17 @@ def _seal_findings(view: View, seal: Seal, diagnosis: Diagnosis) -> list[Finding
     with contextlib.suppress(FormatError):
         layout = load_model(view.changed(diagnosis.changes).files[0])
     differences = Differences(layout, baseline="the seal", advice=advice)
+    size, absent = seal.geometry.sector_bytes, view.absent()
+    gap_starts, gap_ends = {start for start, _ in absent}, {end for _, end in absent}
     for file in view.files:
         stored_end = file.start + min(file.n_bytes, file.n_bytes_stored)
         findings += differences.of_changes(diagnosis.changes.within(file.start, stored_end))
+        # A sector that lacks bytes fails its checksum anyway, which says nothing against those that it has.
+        first = file.start + (-file.start % size if file.start in gap_ends else 0)
+        last = stored_end - (stored_end % size if stored_end in gap_starts else 0)
         for start, end in diagnosis.lost:
-            if max(start, file.start) < min(end, stored_end):
-                findings += differences.of_span(max(start, file.start), min(end, stored_end))
+            if max(start, first) < min(end, last):
+                findings += differences.of_span(max(start, first), min(end, last))
     unplaced = f"The SHA-256 of {view.files[0].name} differs from the seal's, though no checksum shows where."
     return findings or [Finding(kind="changed_span", message=f"{unplaced} {_AGAIN}")]
 

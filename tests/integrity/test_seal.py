@@ -278,3 +278,24 @@ def test_seals_are_the_same_and_mend_without_pyeclib(tiny, tmp_path, mended, mon
     monkeypatch.setattr(codes, "_driver", lambda *sizes: None)
     assert seal(tiny, output=tmp_path / "b").seal.read_bytes() == made.seal.read_bytes()
     assert mended(overwritten(tiny.read_bytes(), 100, bytes(9000)), made.seal) == tiny.read_bytes()
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_lost_shard_is_told_once_and_its_sound_neighbours_are_not_blamed(tmp_path, lost):
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+    sound, copy = (build_model(tmp_path / folder / "m.gguf", width=128, shard_tensors=7) for folder in "ab")
+    made, paths = seal(sound), open_model(copy).paths
+    paths[lost].unlink()
+    assert check(paths[2], seal=made.seal).models[0].mendable is False
+    for baseline in ({"seal": made.seal}, {"against": sound}):
+        assert [finding.kind for finding in check(paths[2], **baseline).findings] == ["missing_shard"]
+
+
+def test_a_sound_set_is_not_called_truncated_beside_a_reference_in_one_file(tiny, tmp_path):
+    with pytest.raises(FaultscopeError, match="is one file"):
+        check(build_model(tmp_path / "m.gguf", shard_tensors=7), against=tiny)
+
+
+def test_an_output_that_ends_in_a_slash_is_a_folder(tiny, tmp_path):
+    assert seal(tiny, output=f"{tmp_path}/new/").seal == tmp_path / "new" / f"{tiny.name}.seal"
