@@ -23,7 +23,8 @@ def compare(pair: Pair, *, layout_only: bool = False, source: Model | None = Non
     identical = pair.bits is not None and not len(pair.bits) and not pair.borrower
     changes = Changes() if identical else compare_tensors(pair, read_values=read_values)
     # A borrowed header describes the other file, so its keys are not this one's.
-    keys = [] if identical or pair.borrower else key_changes(a, b)
+    unknown_keys = pair.borrower or _lacks_first_shard(a) != _lacks_first_shard(b)
+    keys = [] if identical or unknown_keys else key_changes(a, b)
     heads = layout.head_kind(a, read_values=read_values), layout.head_kind(b, read_values=read_values)
     related = a.architecture == b.architecture
     histories = None
@@ -65,6 +66,12 @@ def compare(pair: Pair, *, layout_only: bool = False, source: Model | None = Non
         flipped_bits=flipped_bits,
         flips=located,
     )
+
+
+def _lacks_first_shard(model: Model) -> bool:
+    """That shard holds a set's metadata, which is then lost rather than different."""
+    lost = any(problem.kind in ("missing_shard", "unreadable_shard") for problem in model.problems)
+    return lost and bool(model.shards[0].get("split.no"))
 
 
 def _same_headers(a: Model, b: Model, keys: list[KeyChange]) -> bool:

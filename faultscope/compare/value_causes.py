@@ -43,6 +43,9 @@ def damage_causes(a: Model, b: Model, changes: Changes, *, flips_explain_header:
     if not flips_explain_header:
         for side, model, other in (("A", a, b), ("B", b, a)):
             shared = {(problem.kind, problem.tensor, problem.byte_offset) for problem in other.problems}
+            if other.by_name.keys() - model.by_name.keys():
+                # Two sets that each lack a shard need not lack the same one.
+                shared = {(kind, tensor, offset) for kind, tensor, offset in shared if offset is not None}
             own = [p for p in model.problems if (p.kind, p.tensor, p.byte_offset) not in shared]
             if own:
                 yield Cause("unexplained", f"{side} is damaged. {own[0].message}", {"problems": own})

@@ -277,3 +277,18 @@ def test_a_side_that_cannot_run_still_gets_its_diff(tiny, write):
     result = diff(tiny, write(tiny.read_bytes()[:-100]), evaluate=True, threads=1)
     assert (kinds(result), result.evaluation) == (["unexplained"], None)
     assert "truncated" in result.notes[0]
+
+
+@pytest.mark.parametrize("layout_only", [False, True])
+@pytest.mark.parametrize("lost", [{"b": 0}, {"a": 1, "b": 2}])
+def test_lost_shards_are_damage_and_no_other_cause(tmp_path, lost, layout_only):
+    entries = []
+    for side in "ab":
+        (tmp_path / side).mkdir()
+        paths = open_model(build_model(tmp_path / side / "m.gguf", shard_tensors=5)).paths
+        entries.append(paths[-1])
+        if side in lost:
+            paths[lost[side]].unlink()
+    result = diff(*entries, layout_only=layout_only)
+    assert kinds(result) == ["unexplained"] * len(lost)
+    assert all("is missing" in cause.message for cause in result.causes)
