@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from faultscope.errors import SourceError
+from faultscope.progress import log
 from faultscope.sources.base import NotFoundError, UnreachableError, root_cause
 from faultscope.sources.local import LocalFile
 
@@ -64,12 +65,27 @@ def download_file(name: HubName, *, cached_only: bool = False) -> HubFile:
     return HubFile(str(name), local.path, local.n_bytes, name, cached_only)
 
 
-def download_snapshot(repo: str, revision: str, patterns: Sequence[str]) -> Path:
-    """The folder that holds a commit's files of those patterns."""
-    from huggingface_hub import snapshot_download
+def download_snapshot(repo: str, revision: str, patterns: Sequence[str], usual_file: str) -> Path:
+    """The folder that holds a commit's files of those patterns.
 
-    with _explained(f"hf:{repo}@{revision}"):
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=list(patterns)))
+    Offline, and with no cached list of the commit's files, the client returns whatever part it has.
+    `usual_file` must then be there, since nothing shows that the commit goes without it.
+    """
+    from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
+
+    name = f"hf:{repo}@{revision}"
+    with _explained(name):
+        folder = Path(snapshot_download(repo, revision=revision, allow_patterns=list(patterns)))
+        with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
+            get_cached_repo_tree(repo, revision=revision)
+            return folder
+    if not (folder / usual_file).is_file():
+        raise UnreachableError(
+            f"The cached copy of {name} lacks {usual_file}, and Hugging Face can't be asked for it. "
+            "Try again online, or give the folder as a `path` in a manifest if it is complete."
+        )
+    log.warning("Hugging Face can't be asked whether the cached copy of %s is complete", name)
+    return folder
 
 
 @contextlib.contextmanager

@@ -59,7 +59,7 @@ class StoredTensor:
 def fetch(entry: Entry) -> Path:
     """The checkpoint's folder, downloaded if need be."""
     if entry.repo and entry.revision:
-        return download_snapshot(entry.repo, entry.revision, _FILES)
+        return download_snapshot(entry.repo, entry.revision, _FILES, "tokenizer_config.json")
     folder = Path(entry.path or "")
     if not folder.is_dir():
         raise SourceError(f"The checkpoint {folder} is no folder. Correct `path` in the manifest.")

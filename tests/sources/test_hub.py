@@ -5,6 +5,7 @@ import pytest
 from faultscope.api.layout import inspect
 from faultscope.container import open_model
 from faultscope.errors import SourceError
+from faultscope.sources.hub import download_snapshot
 from tests.support.models import build_model
 from tests.support.server import COMMIT
 
@@ -70,3 +71,16 @@ def test_a_malformed_name_is_refused_unasked(hub, name):
     with pytest.raises(SourceError, match="hf:owner/repo/file"):
         open_model(name)
     assert hub.requests == []
+
+
+def test_offline_a_partial_snapshot_is_refused_unless_its_listing_shows_it_whole(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    folder = tmp_path / "hub" / "models--owner--repo" / "snapshots" / COMMIT
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text("{}")
+    with pytest.raises(SourceError, match=r"lacks tokenizer_config\.json"):
+        download_snapshot("owner/repo", COMMIT, ["*.json"], "tokenizer_config.json")
+    assert download_snapshot("owner/repo", COMMIT, ["*.json"], "config.json") == folder
+    monkeypatch.setattr("huggingface_hub.get_cached_repo_tree", lambda *_, **__: ["config.json"])
+    assert download_snapshot("owner/repo", COMMIT, ["*.json"], "tokenizer_config.json") == folder
+    assert not hub.requests
