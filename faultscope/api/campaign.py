@@ -162,7 +162,8 @@ def _opened(
     probe = spec.probe.load()
     targets = list_targets(spec, expanded(spec_file).parent if spec_file else Path())
     inputs = [*filter(None, (spec_file, spec.probe.text)), *(target.source for target in targets)]
-    require_one_model(targets, spec)
+    # Results are about to be dropped, so one more load is cheap. A cluster's models may not run here.
+    require_one_model(targets, spec, probe, load=force and cluster is None and expanded(out).exists())
     with contextlib.ExitStack() as stack:
         make_pool: MakePool = lambda model, job: LocalPool(model, job, spec.workers)  # noqa: E731
         if cluster is not None:

@@ -1,6 +1,7 @@
 """Flip bits, in memory or into a copy, and measure what that does."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -8,11 +9,7 @@ import numpy as np
 
 from faultscope.bitmap import BitMap, BitSet, Selection, parse_address, select
 from faultscope.container import Model, open_model
-from faultscope.engine import (
-    Probe,
-    Settings,
-    probe_text,
-)
+from faultscope.engine import Probe, Settings, probe_text
 from faultscope.engine.injection import Injection, describe_injection, measure_injection
 from faultscope.engine.supervisor import Engine
 from faultscope.errors import InputError
@@ -73,7 +70,12 @@ def inject(
             "Say which bits in exactly one way: --bit ADDR; --tensor NAME --block N --field NAME "
             "--field-bit N; --random N; --from RUN --trial ID; or --fault ber:RATE."
         )
-    if random is None and ((role, layer, only) != (None, None, None) or (tensor is not None and not named)):
+    narrowed = (role, layer, only) != (None, None, None) or (tensor is not None and not named)
+    if narrowed and not kind.has_site:
+        raise InputError(
+            "An error rate strikes the whole file. Leave out --tensor, --role, --layer and --only."
+        )
+    if narrowed and random is None:
         raise InputError(
             "--role, --layer, --only and a --tensor without --block narrow --random N, so give that too."
         )
@@ -173,6 +175,11 @@ def _from_trial(name: StrPath | None, run: StrPath | None, trial: int | None) ->
     if run is None or trial is None:
         raise InputError("Replaying a trial needs both --from RUN and --trial ID.")
     stored = load_trial(run, trial)
+    if name is None and not Path(stored.model.path).exists():
+        raise InputError(
+            f"Trial {trial} was run on {stored.model.name}, which is no longer at {stored.model.path}. "
+            "Name that file as MODEL."
+        )
     model = open_model(stored.model.path if name is None else name)
     if model.sha256() != stored.model.sha256:
         raise InputError(

@@ -198,7 +198,11 @@ def make_spec(table: Mapping[str, Any], overrides: Mapping[str, Any], *, origin:
         elif value is not None and isinstance(merged.setdefault(section, {}), dict):
             merged[section] = {**merged[section], name: value}
     try:
-        return msgspec.convert(_tidied(merged, Spec, ""), Spec)
+        spec = msgspec.convert(_tidied(merged, Spec, ""), Spec)
+        msgspec.json.encode(spec)
+        return spec
+    except UnicodeEncodeError as error:
+        message = f"{error.object!r} is not UTF-8, so it can't be stored. Write it in UTF-8."
     except msgspec.ValidationError as error:
         problem, _, place = str(error).partition(" - at `$.")
         message = f"{place.rstrip('`')}: {problem.replace('`object', '`table').replace(' | null', '')}."

@@ -11,8 +11,10 @@ from faultscope.bitmap.summary import summarize
 from faultscope.campaign.records import FileFacts, Job, Target
 from faultscope.campaign.spec import Spec
 from faultscope.container import Model, open_model, shard_names
-from faultscope.engine.supervisor import require_runnable
+from faultscope.engine import Probe
+from faultscope.engine.supervisor import Engine, require_runnable
 from faultscope.errors import FaultscopeError, InputError, SourceError
+from faultscope.faults import Fault
 from faultscope.files import expanded
 from faultscope.quants.labels import label_by_name
 
@@ -44,7 +46,9 @@ def _expanded(entry: str, folder: Path) -> list[str]:
         matches = [
             folder / name for name in sorted(found) if not (folder / name).is_file() or is_gguf(folder / name)
         ]
-    files = [file for match in matches for file in (_models_in(match) if match.is_dir() else [match])]
+    files = _each_once(
+        [file for match in matches for file in (_models_in(match) if match.is_dir() else [match])]
+    )
     if not files:
         raise InputError(f"No GGUF file was found at {path}.")
     sources = [os.path.abspath(_first_shard(file)) for file in files]  # noqa: PTH100 (links stay unresolved)
@@ -76,8 +80,19 @@ def is_gguf(path: Path) -> bool:
 
 
 def _models_in(folder: Path) -> list[Path]:
-    shown = (path for path in sorted(folder.rglob("*")) if not path.name.startswith("."))
+    """Hidden folders are passed over: Git LFS keeps a second copy in one, and downloaders their parts."""
+    paths = sorted(folder.rglob("*"))
+    shown = (p for p in paths if not any(part.startswith(".") for part in p.relative_to(folder).parts))
     return [path for path in shown if path.is_file() and is_gguf(path)]
+
+
+def _each_once(files: list[Path]) -> list[Path]:
+    """A file that is found under several names, as in Hugging Face's cache, goes by its `.gguf` one."""
+    kept: dict[str, Path] = {}
+    for file in sorted(files, key=lambda file: file.suffix.lower() != ".gguf"):
+        kept.setdefault(os.path.realpath(file), file)
+    chosen = set(kept.values())
+    return [file for file in files if file in chosen]
 
 
 def _first_shard(path: Path) -> Path:
@@ -108,14 +123,21 @@ def open_target(source: str) -> Model:
     return open_model(source)
 
 
-def require_one_model(targets: list[Target], spec: Spec) -> None:
-    """Fail before a results file is made or replaced if no model can be tried, as after a typing mistake."""
+def require_one_model(targets: list[Target], spec: Spec, probe: Probe, *, load: bool) -> None:
+    """Fail before a results file is made or replaced if no model can be tried, as after a typing mistake.
+
+    Only a `load` shows a text that is too short, a missing GPU, or a file that llama.cpp refuses.
+    """
     errors = []
     for target in targets:
         try:
             model = open_target(target.source)
             require_runnable(model, spec.probe.tokens)
             select(model, spec.faults.selection)
+            if load:
+                with Engine(model, probe, spec.engine) as engine:
+                    if spec.generation:
+                        engine.generate(Fault.of([]), spec.generation.prompts, spec.generation.tokens)
         except FaultscopeError as error:
             errors.append(str(error))
         else:

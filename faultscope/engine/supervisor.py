@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Concatenate, Self, TypeVar
@@ -31,6 +32,11 @@ def require_runnable(model: Model, n_tokens: int) -> None:
     model.require_sound()
     if kind := non_language_kind(model):
         raise InputError(f"{model.name} is {kind}. Only a language model can be run.")
+    if model.big_endian != (sys.byteorder == "big"):
+        raise InputError(
+            f"{model.name} is {'big' if model.big_endian else 'little'}-endian, and llama.cpp runs only "
+            "files in this machine's byte order. Convert a copy with gguf-convert-endian."
+        )
     positions = model.by_name.get("position_embd.weight")
     if positions and n_tokens > positions.n_rows:
         raise InputError(

@@ -22,6 +22,7 @@ DEFENCES = {
 }
 
 _SHOWN_WORST = 3
+_NOTABLE_LOUD_RATE = 0.05
 
 
 def interval(rate: Rate) -> str:
@@ -168,6 +169,9 @@ def _model_lines(report: CampaignReport, model: ModelReport) -> Lines:
         yield headline(
             f"{model.name}: hard failures per {scope(report.spec)}: {with_interval(model.hard_rate)}"
         )
+        # A file that never loads has no hard failures, which must not read as a safe one.
+        if (model.loud_rate.estimate or 0) > max(model.hard_rate.estimate or 0, _NOTABLE_LOUD_RATE):
+            yield Line(f"  refused, crashed or hung besides: {with_interval(model.loud_rate)}", "yellow")
     yield f"  {sample_words(report, model)}; 95% intervals"
     for note in model.notes:
         yield Line(f"  {note}", "yellow")

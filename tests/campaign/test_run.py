@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from faultscope.api.campaign import campaign_export, campaign_plan, campaign_report, campaign_run
+from faultscope.api.inject import inject
 from faultscope.api.layout import inspect
 from faultscope.bitmap import BitMap, Selection, select
 from faultscope.campaign import estimate_rate, load_trial, run_models
@@ -21,8 +22,9 @@ from faultscope.campaign.generation import compare, loops
 from faultscope.container import open_model
 from faultscope.engine import Continuation, Measurement, Outcome, Probe, Settings, judge, probe_text
 from faultscope.engine.supervisor import Engine
-from faultscope.errors import EngineError, OutputError
+from faultscope.errors import EngineError, InputError, OutputError
 from faultscope.faults import Fault
+from faultscope.report.campaign import report_lines
 from tests.support.models import build_model
 
 QUICK = ("--tokens", 16, "--threads", 1)
@@ -317,3 +319,27 @@ def test_stratified_and_uniform_estimates_agree_on_a_real_model(real, tmp_path):
     )
     assert uniform.low < banded.high and banded.low < uniform.high
     assert 5 * banded.trials < uniform.trials and banded.high - banded.low < uniform.high - uniform.low
+
+
+@pytest.mark.parametrize("mistake", [{"windows": 1000}, {"generate": 8, "prompts": "word " * 9000}])
+def test_force_keeps_the_results_when_the_new_campaign_cannot_start(tiny, quick, tmp_path, mistake):
+    run = tmp_path / "run.db"
+    campaign_run(tiny, out=run, trials=2, defences=False, **quick)
+    before = run.read_bytes()
+    with pytest.raises(InputError, match=r"too short|pass the limit"):
+        campaign_run(tiny, out=run, force=True, **quick, **mistake)
+    assert run.read_bytes() == before
+
+
+def test_a_replay_whose_model_has_moved_asks_for_it(tiny, quick, tmp_path):
+    model, run = shutil.copy(tiny, tmp_path / "m.gguf"), tmp_path / "run.db"
+    campaign_run(model, out=run, trials=1, defences=False, **quick)
+    moved = model.rename(tmp_path / "moved.gguf")
+    with pytest.raises(InputError, match="Name that file as MODEL"):
+        inject(run=run, trial=0, evaluate=False)
+    assert inject(moved, run=run, trial=0, evaluate=False).bits == rows_of(run)[0].bits
+
+
+def test_a_file_that_never_loads_is_not_reported_as_merely_free_of_hard_failures(tiny, quick, tmp_path):
+    report = campaign_run(tiny, out=tmp_path / "run.db", fault="ber:0.1", trials=2, defences=False, **quick)
+    assert "refused, crashed or hung besides: 100%" in str(list(report_lines(report))[1])

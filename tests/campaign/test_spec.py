@@ -5,6 +5,7 @@ import pytest
 
 from faultscope.campaign.spec import make_spec, read_table
 from faultscope.campaign.targets import list_targets
+from faultscope.errors import InputError
 from tests.support.models import build_model
 
 EXAMPLES = Path(__file__).parents[2] / "campaigns"
@@ -79,3 +80,19 @@ def test_folders_globs_and_shards_name_each_model_once(tiny, tmp_path):
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.toml")), ids=lambda path: path.name)
 def test_the_example_specs_are_valid(path):
     assert list_targets(make_spec(read_table(path), {}), EXAMPLES)
+
+
+def test_a_clone_or_a_download_cache_yields_each_model_once(tiny, tmp_path):
+    for name in ("clone/m.gguf", "clone/.git/lfs/objects/ab/abcd", ".hub/blobs/0123"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(tiny, tmp_path / name)
+    (tmp_path / ".hub/snapshots").mkdir()
+    (tmp_path / ".hub/snapshots/n.gguf").symlink_to("../blobs/0123")
+    targets = list_targets(make_spec({"models": ["clone", ".hub"]}, {}), tmp_path)
+    assert [target.name for target in targets] == ["m.gguf", "n.gguf"]
+
+
+@pytest.mark.parametrize("key", ["generation.prompts", "faults.tensors", "probe.text"])
+def test_an_argument_that_is_not_utf8_is_refused_before_it_is_stored(key):
+    with pytest.raises(InputError, match="not UTF-8"):
+        make_spec({"models": ["m.gguf"]}, {key: "caf\udce9"})

@@ -9,6 +9,7 @@ import pytest
 
 from faultscope.api.evaluate import evaluate
 from faultscope.engine import probe_text
+from faultscope.report.evaluate import evaluation_lines
 from tests.support.ggufs import flipped
 from tests.support.models import build_model
 from tests.support.oracle import log_softmax
@@ -92,3 +93,8 @@ def test_f16_perplexity_is_llama_perplexitys(real, tmp_path, name):
     peer = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     theirs = float(re.search(r"Final estimate: PPL = ([\d.]+)", peer.stdout + peer.stderr)[1])
     assert evaluate(path, ctx=256, chunks=3).ppl == pytest.approx(theirs, rel=0.002)
+
+
+def test_one_scored_token_is_shown_without_an_error_bar(tiny):
+    lines = list(evaluation_lines(evaluate(tiny, against=tiny, tokens=2, threads=1)))
+    assert len(lines) == 4 and "+-" not in str(lines)

@@ -1,16 +1,19 @@
+import argparse
 import os
 import shutil
 import signal
 
+import gguf
 import numpy as np
 import pytest
+from gguf.scripts.gguf_convert_endian import convert_byteorder
 
 from faultscope.api.inject import inject
 from faultscope.container import open_model
 from faultscope.engine import Probe, Settings, probe_text
 from faultscope.engine.machine import gpu_devices
 from faultscope.engine.supervisor import Engine
-from faultscope.errors import EngineError
+from faultscope.errors import EngineError, InputError
 from faultscope.faults import Fault
 from tests.support.ggufs import Raw, flipped, gguf_bytes
 from tests.support.models import build_model
@@ -170,3 +173,16 @@ def test_a_real_model_shrugs_off_a_small_flip_and_collapses_on_a_large_one(real)
     ruined = inject(real("smollm2-135m", "Q4_0"), field_bit=14, generate="The capital of France is", **site)
     assert ruined.outcome == "collapsed"
     assert "Paris" in ruined.generated.clean.text and "Paris" not in ruined.generated.faulty.text
+
+
+def test_an_error_rate_cannot_be_narrowed(tiny):
+    with pytest.raises(InputError, match="strikes the whole file"):
+        inject(tiny, fault="ber:1e-4", layer=0, evaluate=False)
+
+
+def test_a_file_of_the_other_byte_order_is_refused_as_such(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("builtins.input", lambda _: "YES")
+    path = shutil.copy(tiny, tmp_path / "big.gguf")
+    convert_byteorder(gguf.GGUFReader(path, "r+"), argparse.Namespace(order="big", dry_run=False))
+    with pytest.raises(InputError, match="is big-endian"):
+        inject(path, random=1)
