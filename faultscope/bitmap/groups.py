@@ -139,8 +139,9 @@ def select(model: Model, selection: Selection) -> list[BitGroup]:
         groups = [group for group in groups if not wanted or getattr(group, attribute) in wanted]
         if not groups:
             choices = ", ".join(str(value) for value in present if value is not None) or "none"
+            tied = " The head is tied, so it is token_embd." if "output" in wanted and model.head_tied else ""
             raise InputError(
                 f"No selected bit of {model.name} has the {what} {' or '.join(map(str, wanted))}. "
-                f"The choices are: {choices}."
+                f"The choices are: {choices}.{tied}"
             )
     return groups

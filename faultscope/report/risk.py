@@ -8,7 +8,7 @@ import numpy as np
 from faultscope.report.html import render, svg
 from faultscope.report.text import Line, Lines, headline, number, percent, size, table
 from faultscope.risk import Coefficients
-from faultscope.risk.summary import Risk, RiskCell
+from faultscope.risk.summary import PredictedRate, Risk, RiskCell
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,7 +24,7 @@ def risk_lines(risk: Risk) -> Lines:
     yield ""
     yield from table(
         ("bit class", "predicted hard rate"),
-        ((name, percent(r.estimate)) for name, r in risk.by_class.items()),
+        ((name, percent(r.estimate)) for name, r in _predicted_classes(risk).items()),
     )
     yield ""
     yield from table(
@@ -44,6 +44,12 @@ def risk_lines(risk: Risk) -> Lines:
     yield from (Line(f"note: {note}", "yellow") for note in risk.notes)
 
 
+def _predicted_classes(risk: Risk) -> dict[str, PredictedRate]:
+    """The header's classes count as 0 without being predicted, so a table would mislead with them."""
+    of_weights = {cell.bit_class for cell in risk.by_bit}
+    return {name: rate for name, rate in risk.by_class.items() if name in of_weights}
+
+
 def coefficient_lines(fitted: Coefficients) -> Lines:
     yield headline(
         f"fitted on {fitted.trials:,} trials outside the head, {fitted.hard_failures:,} of them hard"
@@ -61,6 +67,7 @@ def risk_page(risk: Risk) -> str:
     return render(
         "risk.html",
         risk=risk,
+        classes=_predicted_classes(risk),
         by_layer=_heat_map(layered, lambda cell: (cell.layer, str(cell.layer)), "layer"),
         by_bit=_heat_map(floats, _bit_column, ""),
         protection=svg(lambda figure: _draw_protection(figure, risk), height=2.8),

@@ -122,6 +122,7 @@ def test_draws_are_distinct_uniform_and_inside_the_selection(tiny):
     [
         (Selection(tensors=("ffn*",)), "inspect --tensors"),
         (Selection(roles=("fnn_up",)), "ffn_up"),
+        (Selection(roles=("output",)), "head is tied"),
         (Selection(layers=(2,)), "0, 1"),
         (Selection(classes=("subscale",)), "scale_exponent"),
     ],
