@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from faultscope.engine.backend import Backend, Workspace
 from faultscope.engine.graph import Node, Trace, read_bytes, write_bytes
-from faultscope.engine.library import GgmlTensor, ggml
+from faultscope.engine.library import GgmlGraph, GgmlTensor, ggml
+from faultscope.engine.trimming import attention_trims, trimmed
 
 Recording = list[dict[int, NDArray[np.uint8]]]
 """For each cut, the memory of its live tensors by address."""
@@ -31,6 +32,7 @@ class Replay:
             GgmlTensor.from_address(node.address).flags = own
         self._live = _live_at_cuts(nodes, also_at)
         self.cuts = list(self._live)
+        self._trims = attention_trims(nodes, nodes[-1].shape[1]) if backend.on_host else []
         self._rests = [self._workspace.stretch(cut) for cut in self.cuts]
 
     def cut_before(self, node_index: int) -> int | None:
@@ -60,14 +62,22 @@ class Replay:
             for buffer in buffers:
                 ggml().backend_buffer_clear(buffer, 0xFF)
             self._restore(recording[-1])
-            self._backend.run(self._workspace.stretch(start, end))
+            self._compute(self._workspace.stretch(start, end))
             fresh = {node.base for node in self._nodes[start:end] if node.computed}
         same = np.array_equal(read_bytes(self._nodes[-1].address), clean_logits.view(np.uint8).ravel())
+        if not same and self._trims:
+            # Some kernel orders its sums by their length.
+            self._trims = []
+            return self.record(trace, clean_logits)
         return recording if same else None
 
     def run(self, recording: Recording, cut: int) -> None:
         self._restore(recording[cut])
-        self._backend.run(self._rests[cut])
+        self._compute(self._rests[cut])
+
+    def _compute(self, stretch: GgmlGraph) -> None:
+        with trimmed(self._trims):
+            self._backend.run(stretch)
 
     def _restore(self, live: dict[int, NDArray[np.uint8]]) -> None:
         self._clear_cache()

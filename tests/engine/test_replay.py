@@ -140,6 +140,17 @@ def test_a_head_fault_in_a_predicted_or_unread_row_takes_no_pass(tmp_path):
         assert check(Fault.of(many)) == "replay"
 
 
+@pytest.mark.parametrize(("tokens", "quant"), [(31, "Q4_0"), (32, "F16"), (97, "Q8_0")])
+def test_overflows_in_attention_spread_as_in_a_fresh_load(tokens, quant, tmp_path):
+    path = build_model(tmp_path / "m.gguf", quant=quant, kv_heads=1)
+    with held_against_fresh_loads(path, tmp_path, tokens=tokens) as (engine, check):
+        for role in ("attn_q", "attn_k", "attn_v"):
+            start = 8 * engine.model.by_name[f"blk.0.{role}.weight"].byte_offset
+            stuck = parse_fault_model("stuck1:5").strike(engine.model, start + 10, rng=None)
+            for fault in (Fault.of([start + 14]), stuck, Fault.of(stuck.bits[stuck.bits > start + 10])):
+                check(fault)
+
+
 def test_a_nan_does_not_outlive_its_trial(tmp_path):
     path = build_model(tmp_path / "m.gguf", quant="F16")
     with held_against_fresh_loads(path, tmp_path) as (engine, check):
