@@ -1,0 +1,85 @@
+"""The public face of the project: its API, its help and its docs."""
+
+import ast
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+import pytest
+
+import faultscope
+from campaigns.study import build
+from docs import reference
+from faultscope.cli.main import main
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_type_checkers_and_programs_see_the_same_api():
+    tree = ast.parse(Path(faultscope.__file__).read_text())
+    declared = {node.asname for node in ast.walk(tree) if isinstance(node, ast.alias) and node.asname}
+    assert declared == set(faultscope.__all__)
+    assert all(getattr(faultscope, name).__name__ == name for name in declared)
+    assert all(f"`{name}" in (ROOT / "docs" / "api.md").read_text() for name in declared)
+
+
+def test_the_command_reference_is_current():
+    assert reference.PAGE.read_text() == reference.reference()
+
+
+def test_every_command_has_examples_and_json():
+    for context in reference.contexts():
+        if not isinstance(context.command, click.Group):
+            assert "Examples:" in context.get_help() and "--json" in context.get_help(), context.command_path
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_shown_commands_parse(page):
+    text = page.read_text()
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+    for line in re.findall(r"^(?:\$ |  )?faultscope ([a-z].*)$", text.replace("\\\n", " "), re.MULTILINE):
+        if line.split()[0] in main.list_commands(None):
+            command, arguments = main, shlex.split(re.split(r" [|>]", line)[0], comments=True)
+            while isinstance(command, click.Group):
+                command = command.get_command(None, arguments.pop(0))
+            assert command.make_context(command.name, arguments)
+
+
+def test_shell_completion_offers_commands_and_options(monkeypatch):
+    def complete(words):
+        script = "from faultscope.cli.main import main; main(prog_name='faultscope')"
+        monkeypatch.setenv("_FAULTSCOPE_COMPLETE", "bash_complete")
+        monkeypatch.setenv("COMP_WORDS", words)
+        monkeypatch.setenv("COMP_CWORD", str(len(words.split()) - 1))
+        return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.split()
+
+    assert complete("faultscope in") == ["plain,inspect", "plain,inject"]
+    assert complete("faultscope inject --only scale_e") == ["plain,scale_exponent"]
+
+
+def test_the_studys_tables_follow_from_its_rows():
+    page = (ROOT / "docs" / "study.md").read_text()
+    assert build.with_tables(page) == page
+
+
+def test_the_study_is_as_large_and_as_precise_as_it_says():
+    assert (
+        sum(len(rows) for name in ("exponents", "files", "heads") for rows in build.campaign(name).values())
+        >= 10_000
+    )
+    exponents = build.campaign("exponents")
+    assert len(exponents) == 15
+    assert all(faultscope.estimate_rate(rows).has_precision(0.1) for rows in exponents.values())
+
+
+@pytest.mark.real
+def test_the_demo_shows_a_harmless_flip_a_ruinous_one_a_cause_and_a_page(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("faultscope.api.demo._TRIALS", 12)
+    ran = cli("demo", "--out", tmp_path)
+    assert re.search(r"^(benign|masked):.*^collapsed:.*^requantized$", ran.out, re.MULTILINE | re.DOTALL)
+    assert "<svg" in (tmp_path / "demo.html").read_text()
