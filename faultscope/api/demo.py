@@ -15,7 +15,7 @@ from faultscope.progress import log
 from faultscope.zoo import build_file
 
 _MODEL, _QUANT = "smollm2-135m", "Q4_0"
-_PROMPT = "The capital of France is"
+_PROMPT = "The largest planet in the solar system is"
 _LOWEST_MANTISSA_BIT, _TOP_EXPONENT_BIT = 0, 14
 _TRIALS = 200
 

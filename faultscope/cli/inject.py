@@ -22,7 +22,7 @@ _FAULTS = "\b\nFault models:\n" + "\n".join(
 )
 _EXAMPLES = examples(
     "inject model.gguf --tensor blk.3.ffn_down.weight --block 7 --field d --field-bit 14",
-    'inject model.gguf --random 3 --only scale_exponent --generate "The capital of France is"',
+    'inject model.gguf --random 3 --only scale_exponent --generate "The largest planet is"',
     "inject model.gguf --bit 0x2faf081:6 -o faulty.gguf --no-eval",
     "inject model.gguf --fault ber:1e-7 --seed 4",
     "inject --from run.db --trial 17",

@@ -68,7 +68,8 @@ def describe_site(site: Site) -> str:
 
 
 def stored_value(value: float | None) -> str:
-    return str(value) if isinstance(value, int) else number(value)
+    """Five digits tell any two fp16 numbers apart."""
+    return "-" if value is None else format(value, "d" if isinstance(value, int) else ",.5g")
 
 
 def site_lines(site: Site) -> Lines:

@@ -170,9 +170,14 @@ def test_a_model_that_llama_cpp_refuses_unharmed_is_our_error(tmp_path):
 def test_a_real_model_shrugs_off_a_small_flip_and_collapses_on_a_large_one(real):
     site = {"tensor": "blk.12.ffn_down.weight", "block": 1033, "field": "d", "tokens": 24}
     assert not inject(real("smollm2-135m", "Q4_0"), field_bit=0, **site).outcome.hard
-    ruined = inject(real("smollm2-135m", "Q4_0"), field_bit=14, generate="The capital of France is", **site)
+    ruined = inject(
+        real("smollm2-135m", "Q4_0"),
+        field_bit=14,
+        generate="The largest planet in the solar system is",
+        **site,
+    )
     assert ruined.outcome == "collapsed"
-    assert "Paris" in ruined.generated.clean.text and "Paris" not in ruined.generated.faulty.text
+    assert "Jupiter" in ruined.generated.clean.text and "Jupiter" not in ruined.generated.faulty.text
 
 
 def test_an_error_rate_cannot_be_narrowed(tiny):
