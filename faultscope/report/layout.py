@@ -2,7 +2,7 @@
 
 from faultscope.bitmap import Site
 from faultscope.bitmap.summary import Summary
-from faultscope.report.text import Line, Lines, counted, headline, number, percent, size, table
+from faultscope.report.text import Line, Lines, counted, headline, percent, size, table
 
 
 def summary_lines(summary: Summary, *, tensors: bool = False) -> Lines:
