@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 from typing import NamedTuple
 
 import hypothesis
@@ -12,6 +13,9 @@ from tests.support.models import build_model
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+# A shell starts background jobs with Ctrl-C ignored, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 class Ran(NamedTuple):

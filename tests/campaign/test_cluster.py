@@ -60,7 +60,7 @@ def test_a_killed_workers_trials_are_redone_and_not_blamed_on_their_faults(tiny,
         for _ in range(3):
             campaign.wait_for_rows(run, len(list(campaign_export(run))) + 1)
         campaign.process.send_signal(signal.SIGINT)
-        assert campaign.process.wait() == 130
+        assert campaign.process.wait(60) == 130
         assert not victim.survivors()
         assert not any(worker.process.children() for worker in workers if worker is not victim)
     rows = list(campaign_export(run))
