@@ -14,7 +14,7 @@ from tests.support.models import build_model
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
-# A shell starts background jobs with Ctrl-C ignored, and the commands that tests interrupt would inherit that.
+# A shell starts background jobs with Ctrl-C ignored, which the commands that tests interrupt would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
