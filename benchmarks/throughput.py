@@ -1,7 +1,4 @@
-"""A real `campaign run --sampling uniform` against the reload loop on its faults, with all cores for both.
-
-For a worker's memory over a long run: `--trials 10000 --workers 1`.
-"""
+"""A real `campaign run --sampling uniform` against the reload loop on its faults, on all cores."""
 
 import argparse
 import tempfile
