@@ -92,7 +92,7 @@ def connect(address: str, *, workers: int | None) -> Iterator[MakePool]:
     try:
         import distributed
     except ImportError:
-        raise InputError("--cluster needs Dask: pip install 'faultscope-gguf[cluster]'") from None
+        raise InputError("--cluster needs Dask: pip install 'dask[distributed]'") from None
 
     with contextlib.ExitStack() as stack:
         cluster = stack.enter_context(local_cluster()) if address == "local" else None
