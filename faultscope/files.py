@@ -116,3 +116,9 @@ def atomic_output(path: StrPath, *, force: bool, inputs: Iterable[StrPath] = ())
     """`atomic_outputs` for one file."""
     with atomic_outputs([path], force=force, inputs=inputs) as (draft,):
         yield draft
+
+
+def write_text(path: StrPath, text: str, *, force: bool, inputs: Iterable[StrPath] = ()) -> None:
+    """An atomic output in UTF-8. A file name in the text that is no Unicode shows as escapes."""
+    with atomic_output(path, force=force, inputs=inputs) as draft:
+        draft.write_text(text, "utf-8", errors="backslashreplace")

@@ -20,7 +20,7 @@ from faultscope.campaign.summary import summarize_run
 from faultscope.campaign.targets import is_gguf, list_targets, nothing_ran, require_one_model
 from faultscope.engine.records import COLLAPSE_RATIO
 from faultscope.errors import InputError
-from faultscope.files import StrPath, atomic_output, check_output, expanded
+from faultscope.files import StrPath, check_output, expanded, write_text
 
 
 class CampaignOptions(TypedDict, total=False):
@@ -118,8 +118,7 @@ def campaign_report(
     if html is not None:
         from faultscope.report.campaign_page import campaign_page
 
-        with atomic_output(html, force=force, inputs=inputs) as draft:
-            draft.write_text(campaign_page(report), "utf-8", errors="backslashreplace")
+        write_text(html, campaign_page(report), force=force, inputs=inputs)
     return report
 
 

@@ -14,7 +14,7 @@ from faultscope.container import open_model
 from faultscope.engine import Probe, Settings, probe_text
 from faultscope.engine.records import DEFAULT_TOKENS
 from faultscope.errors import EngineError, FormatError, InputError
-from faultscope.files import StrPath, atomic_output, check_output
+from faultscope.files import StrPath, check_output, write_text
 from faultscope.report.diff_page import diff_page
 from faultscope.sources import open_source
 
@@ -83,6 +83,5 @@ def diff(
         benchmark = attempt("Speed", lambda: run_bench([a, b], threads=threads, gpu_layers=gpu_layers))
     result = msgspec.structs.replace(result, evaluation=evaluation, benchmark=benchmark, notes=notes)
     if html is not None:
-        with atomic_output(html, force=force, inputs=inputs) as draft:
-            draft.write_text(diff_page(result), encoding="utf-8", errors="backslashreplace")
+        write_text(html, diff_page(result), force=force, inputs=inputs)
     return result

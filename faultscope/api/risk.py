@@ -13,7 +13,7 @@ from faultscope.engine import Probe, Settings, probe_text
 from faultscope.engine.records import DEFAULT_TOKENS
 from faultscope.engine.supervisor import Engine
 from faultscope.errors import InputError
-from faultscope.files import StrPath, atomic_output, check_output, read_text
+from faultscope.files import StrPath, atomic_output, check_output, read_text, write_text
 from faultscope.risk import Coefficients, fit, load_coefficients, score_bits
 from faultscope.risk.summary import Risk, summarize_risk
 
@@ -53,8 +53,7 @@ def predict_risk(
     if html is not None:
         from faultscope.report.risk import risk_page
 
-        with atomic_output(html, force=force, inputs=inputs) as draft:
-            draft.write_text(risk_page(result), "utf-8", errors="backslashreplace")
+        write_text(html, risk_page(result), force=force, inputs=inputs)
     return result
 
 

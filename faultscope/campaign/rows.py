@@ -144,6 +144,7 @@ def _model_rows(store: Store, target: Target, collapse_ratio: float) -> Iterator
     ]
     for trial, stratum in zip(store.trials(target, count), sample.stratum.tolist(), strict=True):
         cell, clean, generated = cells[trial.cell], calibrations[trial.kind], generated_of(trial.generated)
+        measured = measurement_of(trial)
         yield TrialRow(
             trial_id=trial.trial_id,
             model=target.name,
@@ -163,14 +164,14 @@ def _model_rows(store: Store, target: Target, collapse_ratio: float) -> Iterator
             stratum=names[stratum],
             population=int(sample.populations[stratum]),
             weight=float(sample.weights[stratum]),
-            outcome=outcome_of(measurement_of(trial), clean, collapse_ratio),
+            outcome=outcome_of(measured, clean, collapse_ratio),
             ppl_ratio=None if trial.nll is None else saturating_exp(trial.nll - clean.baseline.nll),
             kl_mean=trial.kl_mean,
             top1_changed=trial.top1_changed,
             nll=trial.nll,
-            identical=bool(trial.identical),
-            flat=bool(trial.flat),
-            retokenized=bool(trial.retokenized),
+            identical=measured.identical,
+            flat=measured.flat,
+            retokenized=measured.retokenized,
             method=trial.method,
             worker_kind=trial.kind,
             clean_nll=clean.baseline.nll,
