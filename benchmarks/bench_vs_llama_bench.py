@@ -12,9 +12,9 @@ import subprocess
 from pathlib import Path
 
 from faultscope.api.bench import bench
-from faultscope.compare.speed import CONFIDENCE, speed_ratio
-from faultscope.compare.speed_records import SpeedRatio
-from faultscope.engine.machine import usable_cores
+from faultscope.llamacpp.machine import usable_cores
+from faultscope.speed.comparison import CONFIDENCE, speed_ratio
+from faultscope.speed.records import SpeedRatio
 from faultscope.zoo import build_file
 
 PROMPT_TOKENS, DECODE_TOKENS, ROUNDS, PAIRS = 128, 32, 2, 6

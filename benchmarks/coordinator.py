@@ -13,15 +13,15 @@ import time
 from pathlib import Path
 
 from faultscope.api.campaign import campaign_report
-from faultscope.campaign.cluster import LOOPBACK, connect, local_cluster
-from faultscope.campaign.pool import LocalPool
 from faultscope.campaign.records import Batch, Result
 from faultscope.campaign.resume import begin
-from faultscope.campaign.runner import run_campaign
+from faultscope.campaign.run import run_campaign
 from faultscope.campaign.spec import make_spec
-from faultscope.campaign.station import Station
-from faultscope.campaign.store import write_store
+from faultscope.campaign.store.database import write_store
 from faultscope.campaign.targets import list_targets
+from faultscope.campaign.workers.dask import LOOPBACK, connect, local_cluster
+from faultscope.campaign.workers.local import LocalPool
+from faultscope.campaign.workers.worker import Station
 from faultscope.engine import Measurement
 from tests.support.models import build_model
 

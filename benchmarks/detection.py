@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-
 from faultscope.api.integrity import check
+
 from faultscope.bitmap import BitMap, BitSet, Selection, census, select
 from faultscope.container import Model, open_model
 from faultscope.engine import Probe, Settings, judge, probe_text
-from faultscope.engine.supervisor import Engine
+from faultscope.engine.client import Engine
 from faultscope.faults import Fault, write_copy
 from faultscope.integrity.defences import Defences
 from faultscope.zoo import build_file

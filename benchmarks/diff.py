@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.synthetic import big_model
 from faultscope.api.diff import diff
 from faultscope.container import open_model
-from faultscope.engine.worker import run_isolated
+from faultscope.llamacpp.process import run_isolated
 
 SIZES_MB = (100, 4000)
 FLIPS = 20

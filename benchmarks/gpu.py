@@ -10,9 +10,9 @@ from pathlib import Path
 from benchmarks.random_qwen import SHAPES, random_qwen
 from benchmarks.reload_loop import TOKENS
 from benchmarks.throughput import race, reload_rows
-from faultscope.engine.machine import require_gpu
-from faultscope.engine.worker import run_isolated
 from faultscope.errors import EngineError
+from faultscope.llamacpp.machine import require_gpu
+from faultscope.llamacpp.process import run_isolated
 
 # Trials and reloads for each shape.
 _COUNTS = {"0.5B": (3000, 12), "7B": (1000, 4)}

@@ -17,9 +17,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from faultscope.api.integrity import check, repair, seal
 
 from benchmarks.synthetic import big_model
-from faultscope.api.integrity import check, repair, seal
 from faultscope.errors import FaultscopeError
 from faultscope.zoo import build_file
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import gguf
 import numpy as np
 
-from faultscope.engine.codec import encode
+from faultscope.llamacpp.codec import encode
 from faultscope.quants import type_by_name
 
 _POOL_ROWS = 251

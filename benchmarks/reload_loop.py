@@ -16,8 +16,8 @@ from typing import NamedTuple
 import numpy as np
 
 from faultscope.engine import probe_text, saturating_exp
-from faultscope.engine.machine import usable_cores
-from faultscope.engine.worker import Worker, WorkerDiedError
+from faultscope.llamacpp.machine import usable_cores
+from faultscope.llamacpp.process import Worker, WorkerDiedError
 from faultscope.zoo import build_file
 
 TOKENS = 97

@@ -15,7 +15,7 @@ import numpy as np
 from faultscope.campaign import read_rows
 from faultscope.container import open_model
 from faultscope.engine import Probe, Settings, probe_text
-from faultscope.engine.supervisor import Engine
+from faultscope.engine.client import Engine
 from faultscope.report.html import svg
 from faultscope.risk import fit, score_bits
 from faultscope.risk.coefficients import Examples

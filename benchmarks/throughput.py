@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.process import Timed, timed
 from benchmarks.reload_loop import TOKENS, Reloaded, mean_seconds, reload_loop
 from faultscope.campaign import TrialRow, run_rows
-from faultscope.engine.records import COLLAPSE_RATIO
+from faultscope.engine.types import COLLAPSE_RATIO
 from faultscope.zoo import build_file
 
 

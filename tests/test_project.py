@@ -20,7 +20,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_type_checkers_and_programs_see_the_same_api():
-    tree = ast.parse(Path(faultscope.__file__).read_text())
+    tree = ast.parse(Path(faultscope.__file__).with_suffix(".pyi").read_text())
     declared = {node.asname for node in ast.walk(tree) if isinstance(node, ast.alias) and node.asname}
     assert declared == set(faultscope.__all__)
     assert all(getattr(faultscope, name).__name__ == name for name in declared)

@@ -3,12 +3,12 @@
 import os
 from collections.abc import Sequence
 
-from faultscope.compare.speed import measure_speeds
-from faultscope.compare.speed_records import Benchmark
 from faultscope.container import open_model
 from faultscope.engine import Settings
-from faultscope.engine.speed import Workload
 from faultscope.files import StrPath
+from faultscope.speed.comparison import measure_speeds
+from faultscope.speed.records import Benchmark
+from faultscope.speed.timing import Workload
 
 
 def bench(

@@ -9,16 +9,16 @@ from typing import TypedDict, Unpack
 
 from faultscope.campaign import TrialRow, run_rows
 from faultscope.campaign.plan import CampaignPlan, plan_campaign
-from faultscope.campaign.pool import LocalPool
 from faultscope.campaign.records import RunInfo
 from faultscope.campaign.results import CampaignReport
 from faultscope.campaign.resume import begin
-from faultscope.campaign.runner import MakePool, run_campaign
+from faultscope.campaign.run import MakePool, run_campaign
 from faultscope.campaign.spec import make_spec, read_table, require_positive
-from faultscope.campaign.store import Store, read_store, write_store
+from faultscope.campaign.store.database import Store, read_store, write_store
 from faultscope.campaign.summary import summarize_run
 from faultscope.campaign.targets import is_gguf, list_targets, nothing_ran, require_one_model
-from faultscope.engine.records import COLLAPSE_RATIO
+from faultscope.campaign.workers.local import LocalPool
+from faultscope.engine.types import COLLAPSE_RATIO
 from faultscope.errors import InputError
 from faultscope.files import StrPath, check_output, expanded, write_text
 
@@ -166,7 +166,7 @@ def _opened(
     with contextlib.ExitStack() as stack:
         make_pool: MakePool = lambda model, job: LocalPool(model, job, spec.workers)  # noqa: E731
         if cluster is not None:
-            from faultscope.campaign.cluster import connect
+            from faultscope.campaign.workers.dask import connect
 
             make_pool = stack.enter_context(connect(cluster, workers=spec.workers))
         store = stack.enter_context(write_store(out, force=force, inputs=inputs))

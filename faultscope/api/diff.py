@@ -12,7 +12,7 @@ from faultscope.compare.records import Comparison
 from faultscope.compare.scan import Pair, pair_up
 from faultscope.container import open_model
 from faultscope.engine import Probe, Settings, probe_text
-from faultscope.engine.records import DEFAULT_TOKENS
+from faultscope.engine.types import DEFAULT_TOKENS
 from faultscope.errors import EngineError, FormatError, InputError
 from faultscope.files import StrPath, check_output, write_text
 from faultscope.report.diff_page import diff_page

@@ -2,8 +2,8 @@
 
 from faultscope.container import open_model
 from faultscope.engine import Probe, Settings, probe_text
-from faultscope.engine.perplexity import Evaluation, Protocol, evaluate_models
-from faultscope.engine.records import DEFAULT_TOKENS
+from faultscope.engine.metrics.perplexity import Evaluation, Protocol, evaluate_models
+from faultscope.engine.types import DEFAULT_TOKENS
 from faultscope.errors import InputError
 from faultscope.files import StrPath
 

@@ -10,8 +10,8 @@ import numpy as np
 from faultscope.bitmap import BitMap, BitSet, Selection, parse_address, select
 from faultscope.container import Model, open_model
 from faultscope.engine import Probe, Settings, probe_text
+from faultscope.engine.client import Engine
 from faultscope.engine.injection import Injection, describe_injection, measure_injection
-from faultscope.engine.supervisor import Engine
 from faultscope.errors import InputError
 from faultscope.faults import Fault, copy_targets, parse_fault_model, write_copy
 from faultscope.files import StrPath, check_output

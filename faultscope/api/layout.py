@@ -31,7 +31,7 @@ def inspect(model: StrPath, *, provenance: bool = False, source: StrPath | None 
     opened = open_model(model, header_only=source is None)
     if not provenance:
         return summarize(opened)
-    from faultscope.compare.provenance import history
+    from faultscope.compare.provenance.history import history
     from faultscope.compare.records import TracedSummary
 
     local = all(shard.source.path for shard in opened.shards)

@@ -10,8 +10,8 @@ from faultscope.bitmap import BitMap, parse_address
 from faultscope.campaign import run_models, run_rows
 from faultscope.container import Model, open_model
 from faultscope.engine import Probe, Settings, probe_text
-from faultscope.engine.records import DEFAULT_TOKENS
-from faultscope.engine.supervisor import Engine
+from faultscope.engine.client import Engine
+from faultscope.engine.types import DEFAULT_TOKENS
 from faultscope.errors import InputError
 from faultscope.files import StrPath, atomic_output, check_output, read_text, write_text
 from faultscope.risk import Coefficients, fit, load_coefficients, score_bits

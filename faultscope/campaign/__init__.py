@@ -1,7 +1,7 @@
 """Campaigns: spec, design, results file, workers, estimates, and the scoring of defences."""
 
-from faultscope.campaign.estimate import Rate
-from faultscope.campaign.rows import (
+from faultscope.campaign.stats.estimate import Rate
+from faultscope.campaign.store.export import (
     LoadedTrial,
     RunModel,
     TrialRow,

@@ -7,8 +7,8 @@ import msgspec
 from faultscope.bitmap import BitGroup, bit_groups
 from faultscope.container import Model
 from faultscope.engine import Outcome, judge
+from faultscope.engine.client import Engine
 from faultscope.engine.controls import control_faults
-from faultscope.engine.supervisor import Engine
 from faultscope.errors import EngineError
 from faultscope.faults import Fault
 from faultscope.quants import BitClass

@@ -6,16 +6,16 @@ from collections import Counter
 import msgspec
 import numpy as np
 
-from faultscope.campaign.design import Cell, class_populations, describe
-from faultscope.campaign.estimate import stratified_rate
-from faultscope.campaign.ledger import trial_limit
 from faultscope.campaign.records import RunInfo
 from faultscope.campaign.results import FailedModel
-from faultscope.campaign.runner import MakePool, Prepared, each_model
-from faultscope.campaign.sampler import checkpoints, draws, sample_of, stratum_starts
+from faultscope.campaign.run import MakePool, Prepared, each_model
 from faultscope.campaign.spec import Spec
-from faultscope.campaign.station import Station
-from faultscope.campaign.store import Store
+from faultscope.campaign.stats.estimate import stratified_rate
+from faultscope.campaign.stats.sampler import checkpoints, draws, sample_of, stratum_starts
+from faultscope.campaign.stats.strata import Cell, class_populations, describe
+from faultscope.campaign.store.database import Store
+from faultscope.campaign.store.writer import trial_limit
+from faultscope.campaign.workers.worker import Station
 from faultscope.engine import Baseline
 from faultscope.engine.controls import N_CONTROLS
 from faultscope.quants import BitClass

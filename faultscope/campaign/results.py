@@ -2,8 +2,8 @@
 
 import msgspec
 
-from faultscope.campaign.estimate import Rate
 from faultscope.campaign.spec import Spec
+from faultscope.campaign.stats.estimate import Rate
 from faultscope.engine import Baseline, NoiseFloor, Outcome
 
 

@@ -10,11 +10,11 @@ import psutil
 
 from faultscope.campaign.records import RunInfo, Target
 from faultscope.campaign.spec import Spec
-from faultscope.campaign.store import Store
+from faultscope.campaign.store.database import Store
 from faultscope.campaign.targets import digest_of, open_target
 from faultscope.engine import Probe
-from faultscope.engine.machine import usable_cores
 from faultscope.errors import FaultscopeError, OutputError
+from faultscope.llamacpp.machine import usable_cores
 
 _LIBRARIES = ("faultscope-gguf", "llama-cpp-python", "numpy", "scipy")
 # None of these can change a trial that has been run, or which one comes next.

@@ -11,10 +11,11 @@ from typing import Any
 import msgspec
 
 from faultscope.bitmap import Selection
-from faultscope.engine.records import DEFAULT_TOKENS, Probe, Settings, probe_text
+from faultscope.engine.types import DEFAULT_TOKENS, Probe, probe_text
 from faultscope.errors import InputError
 from faultscope.faults import parse_fault_model
 from faultscope.files import StrPath, expanded, read_text
+from faultscope.llamacpp.settings import Settings
 from faultscope.quants import BitClass
 from faultscope.quants.labels import label_by_name
 

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from faultscope.campaign import results
-from faultscope.campaign.design import class_populations
-from faultscope.campaign.estimate import NOT_MEASURED, Flags, Ints, Rate
-from faultscope.campaign.ledger import trial_limit
 from faultscope.campaign.records import Target, unpack_bits
-from faultscope.campaign.sampler import checkpoints
 from faultscope.campaign.spec import Spec
-from faultscope.campaign.store import SCHEMA_VERSION, Store, first_trial_id
-from faultscope.campaign.sweep import summarize_sweep
-from faultscope.campaign.table import OUTCOMES, Table, read_table
+from faultscope.campaign.stats.estimate import NOT_MEASURED, Flags, Ints, Rate
+from faultscope.campaign.stats.sampler import checkpoints
+from faultscope.campaign.stats.strata import class_populations
+from faultscope.campaign.stats.sweep import summarize_sweep
+from faultscope.campaign.store.database import SCHEMA_VERSION, Store, first_trial_id
+from faultscope.campaign.store.table import OUTCOMES, Table, read_table
+from faultscope.campaign.store.writer import trial_limit
 from faultscope.engine import Outcome, saturating_exp
-from faultscope.engine.records import COLLAPSE_RATIO
+from faultscope.engine.types import COLLAPSE_RATIO
 from faultscope.quants import BitClass
 
 N_WORST = 10

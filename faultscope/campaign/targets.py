@@ -12,7 +12,8 @@ from faultscope.campaign.records import FileFacts, Job, Target
 from faultscope.campaign.spec import Spec
 from faultscope.container import Model, open_model, shard_names
 from faultscope.engine import Probe
-from faultscope.engine.supervisor import Engine, require_runnable
+from faultscope.engine.client import Engine
+from faultscope.engine.runnable import require_runnable
 from faultscope.errors import FaultscopeError, InputError, SourceError
 from faultscope.faults import Fault
 from faultscope.files import expanded

@@ -23,9 +23,9 @@ _COMMANDS = {
     "fit-risk": "risk:fit_risk",
     "diff": "diff:diff",
     "bench": "bench:bench",
-    "check": "integrity:check",
-    "seal": "integrity:seal",
-    "repair": "integrity:repair",
+    "check": "check:check",
+    "seal": "seal:seal",
+    "repair": "seal:repair",
     "zoo": "zoo:zoo",
 }
 _FAILED = 2

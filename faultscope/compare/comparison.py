@@ -5,9 +5,10 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from faultscope.compare import flips, layout, type_causes, value_causes
+from faultscope.compare import layout
+from faultscope.compare.causes import flips, types as type_causes, values as value_causes
 from faultscope.compare.metadata import key_causes, key_changes
-from faultscope.compare.provenance import History, history
+from faultscope.compare.provenance.history import History, history
 from faultscope.compare.records import Cause, CauseKind, Comparison, KeyChange
 from faultscope.compare.scan import Pair, same_structure
 from faultscope.compare.tensors import Changes, compare_tensors

@@ -6,9 +6,9 @@ import msgspec
 
 from faultscope.bitmap import Site
 from faultscope.bitmap.summary import Summary
-from faultscope.compare.speed_records import Benchmark
 from faultscope.container import Problem
-from faultscope.engine.perplexity import Evaluation
+from faultscope.engine.metrics.perplexity import Evaluation
+from faultscope.speed.records import Benchmark
 
 CauseKind = Literal[
     "tokenizer",

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.container import Model, Tensor
-from faultscope.engine.codec import can_decode, decode
+from faultscope.llamacpp.codec import can_decode, decode
 from faultscope.quants import GgmlType
 
 GROUP = 16

@@ -11,7 +11,7 @@ from faultscope.compare.records import Change
 from faultscope.compare.sample import GROUP, Floats, readable, same_origin, sample_values
 from faultscope.compare.scan import FEW_BITS, LONE_BITS_PER_BYTE, Bits, set_bits
 from faultscope.container import Model, Tensor
-from faultscope.engine.codec import decode
+from faultscope.llamacpp.codec import decode
 
 _PIECE_WEIGHTS = 1 << 18
 _UNIT = 256

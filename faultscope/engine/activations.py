@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.engine.graph import Node, as_array, read_array
-from faultscope.engine.library import GgmlTensor
 from faultscope.engine.resident import Resident
+from faultscope.llamacpp.bindings import GgmlTensor
+from faultscope.llamacpp.graph import Node, as_array, read_array
 
 Values = NDArray[np.float32]
 """The first axis is the probe's tokens, through all its windows."""

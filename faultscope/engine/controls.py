@@ -7,7 +7,7 @@ import numpy as np
 from faultscope.bitmap import BitSet, bit_groups
 from faultscope.bitmap.roles import LOOKUP_TABLES
 from faultscope.container import Model
-from faultscope.engine.records import Baseline, Measurement, NoiseFloor, saturating_exp
+from faultscope.engine.types import Baseline, Measurement, NoiseFloor, saturating_exp
 from faultscope.faults import Fault
 from faultscope.quants import BitClass
 

@@ -5,8 +5,8 @@ import numpy as np
 
 from faultscope.bitmap import BitMap, Site
 from faultscope.container import Model
-from faultscope.engine.records import Continuation, NoiseFloor, Outcome, judge, saturating_exp
-from faultscope.engine.supervisor import Engine
+from faultscope.engine.client import Engine
+from faultscope.engine.types import Continuation, NoiseFloor, Outcome, judge, saturating_exp
 from faultscope.faults import Fault
 
 

@@ -8,20 +8,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.container import Model
-from faultscope.engine.backend import Backend
-from faultscope.engine.device_scoring import DeviceScorer
-from faultscope.engine.graph import Node, TracedContext, as_array, read_array
-from faultscope.engine.head import MAX_ROWS, HeadShortcut, find_head, is_columnwise
-from faultscope.engine.library import GgmlTensor, llama, versions
-from faultscope.engine.machine import describe_device, usable_cores
-from faultscope.engine.records import Baseline, Method, Probe, Settings
-from faultscope.engine.replay import Recording, Replay
-from faultscope.engine.runtime import LoadedModel
-from faultscope.engine.scoring import Reference, TokenScores, pooled
+from faultscope.engine.methods.head import MAX_ROWS, HeadShortcut, find_head, is_columnwise
+from faultscope.engine.methods.replay import Recording, Replay
+from faultscope.engine.metrics.device import DeviceScorer
+from faultscope.engine.metrics.logits import Reference, TokenScores, pooled
+from faultscope.engine.types import Baseline, Method, Probe
 from faultscope.engine.weights import Hits, Weight, Weights
 from faultscope.engine.windows import token_windows
 from faultscope.errors import EngineError
 from faultscope.faults import Fault
+from faultscope.llamacpp.backend import Backend
+from faultscope.llamacpp.bindings import GgmlTensor, llama, versions
+from faultscope.llamacpp.graph import Node, TracedContext, as_array, read_array
+from faultscope.llamacpp.machine import describe_device, usable_cores
+from faultscope.llamacpp.runtime import LoadedModel
+from faultscope.llamacpp.settings import Settings
 
 _BY_COST: tuple[Method, ...] = ("unread", "head", "replay", "full_pass")
 
@@ -54,14 +55,14 @@ class Resident:
                 self.nodes = trace.nodes
                 self.head_index = find_head(self.nodes, model.head)
                 self.backend = Backend(self.nodes[-1].device, settings.threads or usable_cores())
-                self._replay = Replay(self.nodes, self.backend, self.context.clear, self.head_index)
-            recording = self._replay.record(trace, logits)
+                self.replay = Replay(self.nodes, self.backend, self.context.clear, self.head_index)
+            recording = self.replay.record(trace, logits)
             self.windows.append(Window(tokens, Reference(logits, tokens[1:]), trace.inputs, recording))
         self.weights = Weights(model, self.nodes)
-        self._replays = all(window.recording for window in self.windows)
+        self.replays = all(window.recording for window in self.windows)
         self._head = self._proven_head()
         self._scorer = None
-        if self._replays and not self.backend.on_host:
+        if self.replays and not self.backend.on_host:
             self._scorer = self.device_scorer()
 
     def device_scorer(self) -> DeviceScorer:
@@ -90,7 +91,7 @@ class Resident:
         """The first node whose result a fault can change. A lookup sees only the rows that it fetches."""
         for index in weight.readers:
             node = self.nodes[index]
-            if not (self._replays and node.op == "GET_ROWS" and node.sources[0] in weight.copies):
+            if not (self.replays and node.op == "GET_ROWS" and node.sources[0] in weight.copies):
                 return index
             ids = node.sources[1].address
             if (
@@ -102,11 +103,11 @@ class Resident:
 
     def _recompute(self, index: int, first_node: int) -> tuple[Method, TokenScores | None]:
         window = self.windows[index]
-        cut = self._replay.cut_before(first_node) if self._replays else None
+        cut = self.replay.cut_before(first_node) if self.replays else None
         if cut is None or window.recording is None:
             logits = self.context.decode(window.tokens)
             return "full_pass", self._scorer.score(index) if self._scorer else window.reference.score(logits)
-        self._replay.run(window.recording, cut)
+        self.replay.run(window.recording, cut)
         if self._scorer:
             return "replay", self._scorer.score(index)
         memory = np.ctypeslib.as_ctypes_type(np.float32) * window.reference.logits.size
@@ -115,16 +116,16 @@ class Resident:
         )
         return "replay", window.reference.score(in_place.reshape(window.reference.logits.shape))
 
-    def _head_input(self, window: Window) -> NDArray[np.uint8] | None:
-        if self.head_index not in self._replay.cuts or window.recording is None:
+    def head_input(self, window: Window) -> NDArray[np.uint8] | None:
+        if self.head_index not in self.replay.cuts or window.recording is None:
             return None
-        live = window.recording[self._replay.cuts.index(self.head_index)]
+        live = window.recording[self.replay.cuts.index(self.head_index)]
         return live.get(self.nodes[self.head_index].sources[1].address)
 
     def _proven_head(self) -> HeadShortcut | None:
-        if not self._replays or self.head_index is None or self.model.head is None:
+        if not self.replays or self.head_index is None or self.model.head is None:
             return None
-        activations, tail = self._head_input(self.windows[0]), self.nodes[self.head_index :]
+        activations, tail = self.head_input(self.windows[0]), self.nodes[self.head_index :]
         if activations is None or not is_columnwise(tail):
             return None
         head = HeadShortcut(self.model, self.model.head, tail, self.backend)
@@ -136,7 +137,7 @@ class Resident:
 
     def _by_shortcut(self, window: Window, hits: Hits) -> TokenScores | None:
         weight, fault = next(hit for hit in hits if hit[0].tensor is self.model.head)
-        activations, rows = self._head_input(window), weight.rows(fault)
+        activations, rows = self.head_input(window), weight.rows(fault)
         assert self._head is not None and activations is not None
         return window.reference.score_columns(rows, self._head.change(activations, rows, fault))
 
@@ -149,7 +150,7 @@ class Resident:
         backend, device = describe_device(self.backend.device)
         experts, experts_used = self._count_experts()
         notes = []
-        if not self._replays:
+        if not self.replays:
             notes.append("Replay does not reproduce this model's logits, so every trial takes a full pass.")
         if self.probe.tokens > (self.model.hyperparameter("context_length") or self.probe.tokens):
             notes.append("The probe is longer than the context that the model was trained on.")
@@ -161,7 +162,7 @@ class Resident:
             device=device,
             cpu_features=llama().llama_print_system_info().decode().strip(" |"),
             versions=versions(),
-            replay=self._replays,
+            replay=self.replays,
             head_shortcut=self._head is not None,
             pass_s=self._pass_s,
             vocabulary_size=self.loaded.vocabulary_size,

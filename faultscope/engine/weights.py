@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.container import Model, Tensor
-from faultscope.engine.graph import Node, write_bytes
-from faultscope.engine.library import ggml
 from faultscope.faults import Fault
+from faultscope.llamacpp.bindings import ggml
+from faultscope.llamacpp.graph import Node, write_bytes
 
 
 @dataclass(frozen=True)

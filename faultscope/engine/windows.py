@@ -1,7 +1,7 @@
 """From a text to windows of tokens."""
 
-from faultscope.engine.runtime import LoadedModel
 from faultscope.errors import InputError
+from faultscope.llamacpp.runtime import LoadedModel
 
 # Tokens this far from where a text is cut off don't depend on the cut.
 _MARGIN_TOKENS = 64

@@ -13,16 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.container import Model, Tensor, load_model
-from faultscope.engine.codec import passes_check_tensors
+from faultscope.container.overlay import Changes, View
 from faultscope.errors import FormatError
 from faultscope.faults import Fault
 from faultscope.integrity.findings import Finding
-from faultscope.integrity.floats import form_of, magnitudes
-from faultscope.integrity.geometry import PAGE_BYTES, plan
-from faultscope.integrity.scan import Scanner, structure_findings
-from faultscope.integrity.tiles import Tile, tiles
-from faultscope.integrity.views import Changes, View
-from faultscope.integrity.zeros import MIN_RUN_BYTES
+from faultscope.integrity.rules.floats import form_of, magnitudes
+from faultscope.integrity.rules.scan import Scanner, structure_findings
+from faultscope.integrity.rules.tiles import Tile, tiles
+from faultscope.integrity.rules.zeros import MIN_RUN_BYTES
+from faultscope.integrity.seal.geometry import PAGE_BYTES, plan
+from faultscope.llamacpp.codec import passes_check_tensors
 from faultscope.quants import FloatFormat
 
 _STDERR_LOCK = threading.Lock()

@@ -7,8 +7,8 @@ import numpy as np
 
 from faultscope.bitmap import Region, regions
 from faultscope.container import Model
+from faultscope.container.overlay import Changes
 from faultscope.integrity.findings import MAX_LISTED, Finding
-from faultscope.integrity.views import Changes
 
 MAX_LISTED_BITS = 1 << 21
 _BITS_IN_MESSAGE = 4

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from faultscope.compare.speed_records import Benchmark, ModelSpeed, SpeedRatio
 from faultscope.report.text import Lines, counted, duration, headline, number, percent, size, table
+from faultscope.speed.records import Benchmark, ModelSpeed, SpeedRatio
 
 _GAPS_SHOWN = 8
 

@@ -1,6 +1,6 @@
 """`eval` in the terminal."""
 
-from faultscope.engine.perplexity import Evaluation
+from faultscope.engine.metrics.perplexity import Evaluation
 from faultscope.report.text import Lines, counted, headline, number
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.engine.activations import Values
-from faultscope.engine.codec import decode
+from faultscope.llamacpp.codec import decode
 from faultscope.quants import GgmlType, Number
 
 Blocks = NDArray[np.uint8]

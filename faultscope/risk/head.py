@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from faultscope.container import Tensor
 from faultscope.engine.activations import Head, Values
-from faultscope.engine.records import COLLAPSE_RATIO
+from faultscope.engine.types import COLLAPSE_RATIO
 from faultscope.quants import Number
 from faultscope.risk.changes import (
     Blocks,

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from faultscope.bitmap import role_of
 from faultscope.container import Model, Tensor
 from faultscope.engine.activations import Activations, Norm, Use, Values
-from faultscope.engine.codec import can_decode, decode
+from faultscope.llamacpp.codec import can_decode, decode
 
 Gains = NDArray[np.floating[Any]]
 

@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 from faultscope.bitmap import BitGroup, BitMap
 from faultscope.container import Model, Tensor
 from faultscope.engine.activations import Activations, Values, capture
-from faultscope.engine.codec import can_decode
-from faultscope.engine.supervisor import Engine
+from faultscope.engine.client import Engine
+from faultscope.llamacpp.codec import can_decode
 from faultscope.quants import BitClass, Number
 from faultscope.risk.body import FEATURES, BodyRisk
 from faultscope.risk.changes import Indices

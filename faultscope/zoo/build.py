@@ -8,11 +8,11 @@ from pathlib import Path
 
 from faultscope.container import open_model
 from faultscope.engine import Settings, probe_text
-from faultscope.engine.imatrix import write_imatrix
-from faultscope.engine.quantize import QuantizeJob, check_loads, quantize
-from faultscope.engine.worker import run_isolated
 from faultscope.errors import EngineError, InputError
 from faultscope.files import StrPath
+from faultscope.llamacpp.imatrix import write_imatrix
+from faultscope.llamacpp.process import run_isolated
+from faultscope.llamacpp.quantize import QuantizeJob, check_loads, quantize
 from faultscope.zoo.cache import Built, Shelf, fingerprint
 from faultscope.zoo.checkpoint import fetch
 from faultscope.zoo.manifest import find_entry

@@ -7,8 +7,8 @@ import pytest
 from faultscope.bitmap import BitMap, BitSet, Selection, bit_groups, census, parse_address, select
 from faultscope.bitmap.summary import summarize
 from faultscope.container import open_model
-from faultscope.engine import codec
 from faultscope.errors import InputError
+from faultscope.llamacpp import codec
 from faultscope.quants import LIVE_TYPES
 from tests.support.ggufs import Raw, flipped, gguf_bytes
 from tests.support.models import build_model

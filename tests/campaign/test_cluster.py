@@ -8,10 +8,10 @@ import sys
 import pytest
 
 from faultscope.api.campaign import campaign_export, campaign_run
-from faultscope.campaign.berth import Berth
-from faultscope.campaign.cluster import LOOPBACK, local_cluster
 from faultscope.campaign.records import Job
 from faultscope.campaign.targets import MODEL_FOLDERS, find_by_digest
+from faultscope.campaign.workers.dask import LOOPBACK, local_cluster
+from faultscope.campaign.workers.dask_plugin import Berth
 from faultscope.container import open_model
 from faultscope.engine import Probe, Settings
 from faultscope.errors import SourceError
@@ -95,7 +95,7 @@ def test_a_worker_finds_its_copy_by_digest_and_not_by_name(tiny, tmp_path, monke
 
 
 def test_workers_that_see_the_same_gpus_take_one_each(tmp_path, monkeypatch):
-    monkeypatch.setattr("faultscope.campaign.berth.visible_gpus", lambda: ["2", "5"])
+    monkeypatch.setattr("faultscope.campaign.workers.dask_plugin.visible_gpus", lambda: ["2", "5"])
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     berths = [Berth() for _ in range(3)]
     assert [berth.gpu_environment["CUDA_VISIBLE_DEVICES"] for berth in berths] == ["2", "5", "2"]

@@ -17,11 +17,11 @@ from faultscope.api.layout import inspect
 from faultscope.bitmap import BitMap, Selection, select
 from faultscope.campaign import estimate_rate, load_trial, run_models
 from faultscope.campaign.controls import run_controls
-from faultscope.campaign.design import BAND_EDGES, draw_up
 from faultscope.campaign.generation import compare, loops
+from faultscope.campaign.stats.strata import BAND_EDGES, draw_up
 from faultscope.container import open_model
 from faultscope.engine import Continuation, Measurement, Outcome, Probe, Settings, judge, probe_text
-from faultscope.engine.supervisor import Engine
+from faultscope.engine.client import Engine
 from faultscope.errors import EngineError, InputError, OutputError
 from faultscope.faults import Fault
 from faultscope.report.campaign import report_lines
@@ -104,7 +104,7 @@ def test_a_precision_stops_a_run_at_the_same_trial_after_a_cap_and_a_resume(tiny
 
 
 def test_risk_bands_hold_every_selected_bit_once_and_in_its_scores_band(tiny, monkeypatch):
-    monkeypatch.setattr("faultscope.campaign.design._CHUNK_BITS", 50)
+    monkeypatch.setattr("faultscope.campaign.stats.strata._CHUNK_BITS", 50)
     model = open_model(tiny)
     groups = select(model, Selection(classes=("scale_exponent", "padding"), roles=("attn_q", "padding")))
 

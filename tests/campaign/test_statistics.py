@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from faultscope.campaign.design import Cell, with_shares
-from faultscope.campaign.estimate import NOT_MEASURED, Sample
-from faultscope.campaign.sampler import checkpoints, draws, sample_of, stratum_starts
-from faultscope.campaign.sweep import half_failure_rate
+from faultscope.campaign.stats.estimate import NOT_MEASURED, Sample
+from faultscope.campaign.stats.sampler import checkpoints, draws, sample_of, stratum_starts
+from faultscope.campaign.stats.strata import Cell, with_shares
+from faultscope.campaign.stats.sweep import half_failure_rate
 from faultscope.quants import BitClass
 
 ROLES = {"attn_k": 1, "attn_q": 3, "ffn_down": 8, "ffn_up": 8, "token_embd": 10}

@@ -11,10 +11,10 @@ from gguf.scripts.gguf_convert_endian import convert_byteorder
 from faultscope.api.inject import inject
 from faultscope.container import open_model
 from faultscope.engine import Probe, Settings, probe_text
-from faultscope.engine.machine import gpu_devices
-from faultscope.engine.supervisor import Engine
+from faultscope.engine.client import Engine
 from faultscope.errors import EngineError, InputError
 from faultscope.faults import Fault
+from faultscope.llamacpp.machine import gpu_devices
 from tests.support.ggufs import Raw, flipped, gguf_bytes
 from tests.support.models import build_model
 

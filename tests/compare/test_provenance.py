@@ -9,11 +9,11 @@ import pytest
 
 from faultscope.api.diff import diff
 from faultscope.api.layout import inspect
-from faultscope.compare import provenance
+from faultscope.compare.provenance import history as provenance
 from faultscope.engine import Settings, probe_text
-from faultscope.engine.imatrix import write_imatrix
-from faultscope.engine.quantize import QuantizeJob, quantize
-from faultscope.engine.worker import Worker
+from faultscope.llamacpp.imatrix import write_imatrix
+from faultscope.llamacpp.process import Worker
+from faultscope.llamacpp.quantize import QuantizeJob, quantize
 from faultscope.quants.labels import label_by_name
 from tests.support.models import build_model
 from tests.support.rewrite import rewrite

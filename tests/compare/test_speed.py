@@ -6,8 +6,8 @@ from scipy import stats
 
 from faultscope.api.bench import bench
 from faultscope.api.layout import inspect
-from faultscope.compare.speed import speed_ratio
 from faultscope.report.bench import bench_lines
+from faultscope.speed.comparison import speed_ratio
 from tests.support.models import build_model
 
 QUICK = {"rounds": 2, "prompt_tokens": 8, "decode_tokens": 4}

@@ -1,4 +1,4 @@
-from faultscope.engine.meters import EnergyMeter
+from faultscope.speed.meters import EnergyMeter
 
 
 def write_zone(root, index, name, energy_uj):

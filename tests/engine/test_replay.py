@@ -11,9 +11,9 @@ from benchmarks.random_qwen import SHAPES, random_qwen
 from faultscope.bitmap import BitMap, BitSet, Selection, role_of, select
 from faultscope.container import open_model
 from faultscope.engine import Probe, probe_text
-from faultscope.engine.supervisor import Engine
-from faultscope.engine.worker import Worker
+from faultscope.engine.client import Engine
 from faultscope.faults import Fault, parse_fault_model
+from faultscope.llamacpp.process import Worker
 from tests.support import oracle
 from tests.support.models import build_model
 

@@ -5,10 +5,10 @@ from hypothesis import example, given, settings, strategies as st
 from faultscope.bitmap import BitSet, Selection, select
 from faultscope.container import open_model
 from faultscope.engine import Measurement, Outcome, Probe, judge, probe_text
-from faultscope.engine.scoring import Reference
-from faultscope.engine.supervisor import Engine
-from faultscope.engine.worker import run_isolated
+from faultscope.engine.client import Engine
+from faultscope.engine.metrics.logits import Reference
 from faultscope.faults import Fault, parse_fault_model
+from faultscope.llamacpp.process import run_isolated
 from tests.support import oracle
 
 

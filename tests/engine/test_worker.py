@@ -10,8 +10,8 @@ import time
 import psutil
 import pytest
 
-from faultscope.engine.worker import Worker, WorkerDiedError, run_isolated
 from faultscope.errors import EngineError, InputError
+from faultscope.llamacpp.process import Worker, WorkerDiedError, run_isolated
 from faultscope.quants import type_by_name
 
 
@@ -58,7 +58,7 @@ def test_another_thread_can_end_a_call():
 def test_a_busy_worker_ends_when_its_parent_is_killed():
     hang = "import os, time; os.kill(os.getppid(), 9); time.sleep(600)"
     script = (
-        "from faultscope.engine.worker import Worker\n"
+        "from faultscope.llamacpp.process import Worker\n"
         f"worker = Worker(); print(worker.pid, flush=True); input(); worker.call(exec, {hang!r})"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

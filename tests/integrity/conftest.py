@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from faultscope.container import open_model
-from faultscope.engine.codec import encode
+from faultscope.llamacpp.codec import encode
 from faultscope.quants import type_by_name
 from tests.support.ggufs import Raw, gguf_bytes
 

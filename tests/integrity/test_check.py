@@ -2,13 +2,14 @@ import shutil
 
 import numpy as np
 import pytest
+from faultscope.api.integrity import check
 from hypothesis import HealthCheck, given, settings, strategies as st
 
-from faultscope.api.integrity import check
 from faultscope.bitmap import BitMap
 from faultscope.container import open_model
 from faultscope.errors import FormatError
-from faultscope.integrity import differences, scan
+from faultscope.integrity import differences
+from faultscope.integrity.rules import scan
 from tests.support.ggufs import Raw, flipped, gguf_bytes
 from tests.support.models import build_model
 

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
-
 from faultscope.api.integrity import check, seal
+
 from faultscope.bitmap import BitMap, BitSet, Selection, select
 from faultscope.container import open_model
-from faultscope.engine.library import llama
 from faultscope.errors import FormatError
 from faultscope.faults import Fault, parse_fault_model, write_copy
 from faultscope.integrity.defences import Defences
+from faultscope.llamacpp.bindings import llama
 from tests.support.models import build_model
 
 

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from faultscope.api.integrity import check, repair, seal
 from hypothesis import HealthCheck, given, settings, strategies as st
 
-from faultscope.api.integrity import check, repair, seal
 from faultscope.bitmap import BitMap
 from faultscope.container import open_model
 from faultscope.errors import FaultscopeError, FormatError
-from faultscope.integrity import cauchy, codes, geometry
-from faultscope.integrity.sealfile import open_seal
+from faultscope.integrity.seal import cauchy, codes, geometry
+from faultscope.integrity.seal.file import open_seal
 from tests.support.ggufs import Raw, flipped, gguf_bytes
 from tests.support.models import build_model
 

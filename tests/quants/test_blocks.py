@@ -6,9 +6,9 @@ import gguf
 import numpy as np
 import pytest
 
-from faultscope.engine import codec
-from faultscope.engine.library import ggml, llama
 from faultscope.errors import InputError
+from faultscope.llamacpp import codec
+from faultscope.llamacpp.bindings import ggml, llama
 from faultscope.quants import LIVE_TYPES, BitClass, type_by_id, type_by_name
 from faultscope.quants.labels import LABELS, label_by_name
 

@@ -8,7 +8,7 @@ from faultscope.api.risk import predict_risk
 from faultscope.bitmap import BitSet, Selection, bit_groups, select
 from faultscope.container import open_model
 from faultscope.engine import Probe, Settings, judge, probe_text
-from faultscope.engine.supervisor import Engine
+from faultscope.engine.client import Engine
 from faultscope.faults import Fault
 from faultscope.risk import score_bits
 from tests.support.models import build_model

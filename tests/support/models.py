@@ -5,7 +5,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from faultscope.engine.codec import encode
+from faultscope.llamacpp.codec import encode
 from faultscope.quants import type_by_name
 
 

@@ -5,12 +5,12 @@ import os
 import numpy as np
 
 from faultscope.engine import Settings
-from faultscope.engine.backend import F32, Backend, Workspace
-from faultscope.engine.device_scoring import DeviceScorer
-from faultscope.engine.graph import read_array, write_bytes
-from faultscope.engine.machine import gpu_devices
-from faultscope.engine.runtime import Context, LoadedModel
+from faultscope.engine.metrics.device import DeviceScorer
 from faultscope.faults import write_copy
+from faultscope.llamacpp.backend import F32, Backend, Workspace
+from faultscope.llamacpp.graph import read_array, write_bytes
+from faultscope.llamacpp.machine import gpu_devices
+from faultscope.llamacpp.runtime import Context, LoadedModel
 
 SETTINGS = Settings(threads=1, gpu_layers=int(os.environ.get("FAULTSCOPE_TEST_GPU_LAYERS", "0")))
 

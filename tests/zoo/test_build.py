@@ -9,9 +9,9 @@ import pytest
 
 from faultscope.api.zoo import zoo_build
 from faultscope.container import open_model
-from faultscope.engine.codec import decode, encode
-from faultscope.engine.imatrix import read_imatrix
 from faultscope.errors import InputError
+from faultscope.llamacpp.codec import decode, encode
+from faultscope.llamacpp.imatrix import read_imatrix
 from faultscope.zoo import build_file
 from tests.support.checkpoints import WIDTH, write_checkpoint
 

@@ -5,8 +5,8 @@ import pytest
 
 from faultscope.container import open_model
 from faultscope.engine import Settings
-from faultscope.engine.runtime import Context, LoadedModel
 from faultscope.errors import FaultscopeError
+from faultscope.llamacpp.runtime import Context, LoadedModel
 from faultscope.zoo import build_file
 from tests.support.checkpoints import (
     BYTE_LEVEL,

@@ -1,0 +1,46 @@
+from .api.bench import bench as bench
+from .api.campaign import (
+    campaign_export as campaign_export,
+    campaign_plan as campaign_plan,
+    campaign_report as campaign_report,
+    campaign_run as campaign_run,
+)
+from .api.check import check as check
+from .api.demo import Demo as Demo, demo as demo
+from .api.diff import diff as diff
+from .api.evaluate import evaluate as evaluate
+from .api.inject import inject as inject
+from .api.layout import inspect as inspect, locate as locate
+from .api.risk import fit_risk as fit_risk, predict_risk as predict_risk
+from .api.seal import repair as repair, seal as seal
+from .api.zoo import zoo_build as zoo_build, zoo_list as zoo_list
+from .bitmap.locate import Site as Site
+from .bitmap.summary import Summary as Summary
+from .campaign.plan import CampaignPlan as CampaignPlan
+from .campaign.results import CampaignReport as CampaignReport
+from .campaign.stats.estimate import Rate as Rate
+from .campaign.store.export import (
+    TrialRow as TrialRow,
+    estimate_rate as estimate_rate,
+    read_rows as read_rows,
+)
+from .compare.records import Comparison as Comparison
+from .engine.injection import Injection as Injection
+from .engine.metrics.perplexity import Evaluation as Evaluation
+from .engine.types import Outcome as Outcome
+from .errors import (
+    EngineError as EngineError,
+    FaultscopeError as FaultscopeError,
+    FormatError as FormatError,
+    InputError as InputError,
+    OutputError as OutputError,
+    SourceError as SourceError,
+)
+from .integrity.findings import CheckResult as CheckResult
+from .integrity.repair import Repaired as Repaired
+from .integrity.seal.file import Sealed as Sealed
+from .quants.layout import BitClass as BitClass
+from .risk.coefficients import Coefficients as Coefficients
+from .risk.summary import Risk as Risk
+from .speed.records import Benchmark as Benchmark
+from .zoo.results import ZooBuild as ZooBuild, ZooListing as ZooListing

@@ -1,0 +1,1 @@
+"""Strata, the order of draws, estimates and the stopping rule."""

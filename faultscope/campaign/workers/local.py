@@ -1,0 +1,120 @@
+"""Where tasks run, and the pool of workers on this machine."""
+
+import functools
+import os
+import queue
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Concatenate, Protocol, TypeVar
+
+import msgspec
+import psutil
+
+from faultscope.campaign.records import Job
+from faultscope.campaign.workers.worker import Station
+from faultscope.container import Model
+from faultscope.llamacpp.machine import gpu_devices, usable_cores
+from faultscope.llamacpp.process import run_isolated
+
+T = TypeVar("T")
+
+_WORKER_BYTES = 400 << 20
+# The clean logits, the faulty ones and the clean distribution, as float32.
+_BYTES_PER_LOGIT = 12
+# A fault in the header takes a load, which keeps a core busy and leaves the GPU idle.
+_WORKERS_PER_GPU = 4
+_SMALL_WORKER_BYTES = 3 << 29
+
+
+class Pool(Protocol):
+    alike: bool
+    """Whether all workers are known to be of one kind, so that one calibration serves them all."""
+    batch_s: float
+    """How long a task should take, for its overhead not to matter."""
+
+    def size(self) -> int: ...
+
+    def submit(self, task: Callable[Concatenate[Station, ...], T], *arguments: Any) -> Future[T]: ...
+
+    def close(self) -> None:
+        """Stop at once, dropping the tasks that are under way."""
+
+
+@functools.cache
+def _count_gpus_apart(named: str | None) -> int:
+    """Counting starts CUDA, so it is done in a passing process, once for each choice of devices."""
+    return run_isolated(_count_gpus)
+
+
+def _count_gpus() -> int:
+    return len(gpu_devices())
+
+
+def visible_gpus() -> list[str]:
+    """Values for CUDA_VISIBLE_DEVICES."""
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = _count_gpus_apart(named)
+    return named.split(",")[:count] if named else [str(index) for index in range(count)]
+
+
+def _gpu_environment(gpus: list[str], index: int, n_workers: int) -> dict[str, str]:
+    """One GPU for each of several workers. A lone worker sees them all, for a model that needs them all."""
+    return {"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} if gpus and n_workers > 1 else {}
+
+
+def workers_that_fit(model: Model, job: Job) -> int:
+    """As many as the cores and the free memory allow, or one for each GPU and a few if the model is small."""
+    logits = (model.head.n_rows if model.head else 0) * job.probe.tokens * job.probe.windows
+    each = model.n_bytes + _WORKER_BYTES + _BYTES_PER_LOGIT * logits
+    by_cores = usable_cores() // (job.settings.threads or 1)
+    fitting = min(by_cores, psutil.virtual_memory().available // each)
+    if job.settings.gpu_layers:
+        n_gpus = max(len(visible_gpus()), 1)
+        sharing = _WORKERS_PER_GPU if each < _SMALL_WORKER_BYTES else 1
+        return n_gpus * max(min(sharing, fitting // (2 * n_gpus)), 1)
+    return max(fitting, 1)
+
+
+def sharing_cores(job: Job, n_workers: int) -> Job:
+    """The job with its threads settled: unless the spec says, a machine's workers share its cores."""
+    threads = job.settings.threads or max(usable_cores() // n_workers, 1)
+    return msgspec.structs.replace(job, settings=msgspec.structs.replace(job.settings, threads=threads))
+
+
+class LocalPool:
+    """A thread for each station, which spends its time waiting on the station's process."""
+
+    batch_s = 0.2
+
+    def __init__(self, model: Model, job: Job, workers: int | None) -> None:
+        count = workers or workers_that_fit(model, job)
+        gpus = visible_gpus() if job.settings.gpu_layers and count > 1 else []
+        job = sharing_cores(job, count)
+        self.alike = len(gpus) < 2
+        self._stations = [Station(job, model, _gpu_environment(gpus, i, count)) for i in range(count)]
+        # Last in, first out: a station that is never needed is never started.
+        self._idle: queue.LifoQueue[Station] = queue.LifoQueue()
+        for station in reversed(self._stations):
+            self._idle.put(station)
+        self._threads = ThreadPoolExecutor(count)
+
+    def size(self) -> int:
+        return len(self._stations)
+
+    def submit(self, task: Callable[Concatenate[Station, ...], T], *arguments: Any) -> Future[T]:
+        def run() -> T:
+            station = self._idle.get()
+            try:
+                return task(station, *arguments)
+            finally:
+                self._idle.put(station)
+
+        return self._threads.submit(run)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for station in self._stations:
+            station.abort()
+        self._threads.shutdown()
+        for station in self._stations:
+            station.close()

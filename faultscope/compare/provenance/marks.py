@@ -1,0 +1,171 @@
+"""Marks that a file's history leaves in its own values, read from samples of its tensors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from faultscope.bitmap import layer_of
+from faultscope.compare.records import Sign
+from faultscope.compare.sample import in_groups, readable, sample_blocks
+from faultscope.compare.wording import n_of
+from faultscope.container import Model, Tensor
+from faultscope.llamacpp.codec import decode
+from faultscope.quants import BitClass, GgmlType, Number
+
+Blocks = NDArray[np.uint8]
+Flags = NDArray[np.bool_]
+
+MAX_SAMPLED_TENSORS = 1024
+_NEEDS_IMATRIX = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS")
+_EVEN_STEPS = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
+# An importance matrix takes 5% to 35% of blocks off their anchor; flipped bits take a few.
+_MIN_UNANCHORED_SHARE = 0.005
+_MIN_UNANCHORED = 5
+_ENOUGH_BLOCKS = 128
+_ENOUGH_STEPS = 400
+
+
+@dataclass(frozen=True)
+class Sample:
+    tensor: Tensor
+    blocks: Blocks
+
+
+def take_samples(model: Model) -> list[Sample]:
+    tensors = [tensor for tensor in model.by_name.values() if readable(tensor)]
+    tensors = sorted(tensors, key=lambda tensor: (-tensor.n_weights, tensor.name))[:MAX_SAMPLED_TENSORS]
+    return [Sample(tensor, sample_blocks(model, tensor)) for tensor in tensors]
+
+
+@cache
+def _code_bits(ggml_type: GgmlType) -> NDArray[np.intp]:
+    """For each weight, the positions of its code's bits from the lowest up."""
+    bits = ggml_type.layout.bits
+    payload = [i for i, bit in enumerate(bits) if bit.bit_class is BitClass.PAYLOAD]
+    payload.sort(key=lambda i: (bits[i].weights[0], bits[i].rank))
+    return np.array(payload).reshape(ggml_type.layout.n_weights, -1)
+
+
+def _codes(sample: Sample) -> NDArray[np.uint8]:
+    bits = np.unpackbits(sample.blocks, axis=1, bitorder="little")[:, _code_bits(sample.tensor.type)]
+    return np.packbits(bits, axis=2, bitorder="little")[..., 0]
+
+
+@cache
+def _subscale_numbers(ggml_type: GgmlType) -> tuple[Number, ...]:
+    return tuple(
+        {b.number.positions: b.number for b in ggml_type.layout.bits if b.bit_class == "subscale"}.values()
+    )
+
+
+def _subscales(sample: Sample) -> NDArray[np.uint64]:
+    return np.stack([number.raw(sample.blocks) for number in _subscale_numbers(sample.tensor.type)], axis=1)
+
+
+# Without an importance matrix, ggml anchors a block's scale on its extreme value, which therefore gets the
+# extreme code. With one it searches for the scale, and some blocks end up off that anchor.
+_ANCHORED: dict[str, Callable[[Sample], Flags]] = {
+    "Q4_0": lambda sample: _codes(sample).min(axis=1) == 0,
+    "Q5_0": lambda sample: _codes(sample).min(axis=1) == 0,
+    "Q4_1": lambda sample: np.ptp(_codes(sample), axis=1) == 15,
+    "Q5_1": lambda sample: np.ptp(_codes(sample), axis=1) == 31,
+    "Q3_K": lambda sample: _subscales(sample).min(axis=1) == 0,
+    # One sub-block's scale and one's minimum.
+    "Q2_K": lambda sample: (_subscales(sample) == 15).sum(axis=1) >= 2,
+    "Q4_K": lambda sample: (_subscales(sample) == 63).sum(axis=1) >= 2,
+    "Q5_K": lambda sample: (_subscales(sample) == 63).sum(axis=1) >= 2,
+}
+
+
+def imatrix_sign(samples: list[Sample]) -> Sign:
+    layers = [s for s in samples if layer_of(s.tensor.name) is not None and s.tensor.type.quantized]
+    if needy := [s.tensor for s in layers if s.tensor.type.name in _NEEDS_IMATRIX]:
+        evidence = f"llama.cpp makes {needy[0].type.name} only with one"
+        return Sign("yes", evidence, [tensor.name for tensor in needy])
+    if all(sample.tensor.type.name == "Q8_0" for sample in layers):
+        return Sign("no", "no layer has a type that an importance matrix affects")
+    n_blocks, n_off, marked = 0, 0, []
+    for sample in layers:
+        if anchored := _ANCHORED.get(sample.tensor.type.name):
+            live = np.all([n.raw(sample.blocks) & 0x7FFF for n in sample.tensor.type.layout.floats], axis=0)
+            off = int((live & ~anchored(sample)).sum())
+            n_blocks, n_off = n_blocks + int(live.sum()), n_off + off
+            marked += [sample.tensor.name] * (off > 0)
+    found = f"{n_off:,} of {n_of(n_blocks, 'sampled block')} have a scale that only a weighted search gives"
+    if n_off >= max(_MIN_UNANCHORED, _MIN_UNANCHORED_SHARE * n_blocks):
+        return Sign("yes", found, marked)
+    if n_blocks >= _ENOUGH_BLOCKS and n_off <= n_blocks * _MIN_UNANCHORED_SHARE / 5:
+        return Sign("no", found)
+    return Sign("unknown", found if n_blocks else "the file's types keep no mark of one")
+
+
+# The float that copies a weight, but for a power of two, and its bits that BF16 has no room for.
+_BF16_MARKS = {
+    "F32": (0, 0xFFFF),
+    "F16": (0, 7),
+    "Q4_0": (0, 7),
+    "Q5_0": (0, 7),
+    "Q4_1": (1, 7),
+    "Q5_1": (1, 7),
+}
+
+
+def bf16_sign(samples: list[Sample]) -> Sign:
+    """Says nothing about requantizing, since the mark survives a pass through Q8_0."""
+    marked, unmarked = list[Tensor](), list[Tensor]()
+    for sample in samples:
+        tensor = sample.tensor
+        if tensor.type.name == "BF16":
+            marked.append(tensor)
+        elif mark := _BF16_MARKS.get(tensor.type.name):
+            raw = tensor.type.layout.floats[mark[0]].raw(sample.blocks)
+            # A constant, such as a norm of ones, fits every format.
+            if len(np.unique(raw)) >= 8:
+                (marked if (raw & mark[1] == 0).mean() > 0.9 else unmarked).append(tensor)
+    if marked:
+        kinds = ", ".join(sorted({tensor.type.name for tensor in marked}))
+        evidence = f"the values or scales of {n_of(len(marked), 'tensor')} ({kinds}) have only BF16's 8 bits"
+        return Sign("yes", evidence, [tensor.name for tensor in marked])
+    # A weighted search or a K-quant on the way wipes the mark from scales, but not from plain floats.
+    if plain := [tensor for tensor in unmarked if not tensor.type.quantized]:
+        return Sign("no", f"the values of {n_of(len(plain), 'unquantized tensor')} have more bits than BF16")
+    return Sign("unknown", "no tensor would keep the mark")
+
+
+def _levels(sample: Sample) -> NDArray[np.intp]:
+    """How many different values each run of 32 weights has."""
+    ordered = np.sort(in_groups(decode(sample.tensor.type, sample.blocks), 32), axis=1)
+    return np.asarray(1 + np.count_nonzero(ordered[:, 1:] != ordered[:, :-1], axis=1))
+
+
+def _has_gaps(sample: Sample) -> bool | None:
+    """Whether a matrix skips levels that its type offers. None if the sample can't tell."""
+    kind = sample.tensor.type.name
+    if kind in ("F32", "F16", "BF16"):
+        levels = _levels(sample)
+        return bool(levels.max() <= 16) if len(levels) >= 32 and np.median(levels) > 2 else None
+    if kind not in _EVEN_STEPS:
+        return None
+    codes = _codes(sample)
+    steps = np.diff(np.sort(in_groups(codes.view(np.int8)).astype(np.int16), axis=1), axis=1)
+    # Direct quantizing makes 6% or more of the steps between a group's codes single ones, even in Q8_0.
+    n_steps = np.count_nonzero(steps)
+    return bool(np.count_nonzero(steps == 1) < 0.02 * n_steps) if n_steps >= _ENOUGH_STEPS else None
+
+
+def quantized_up_sign(samples: list[Sample]) -> Sign:
+    verdicts = [(sample, _has_gaps(sample)) for sample in samples if sample.tensor.n_rows > 1]
+    if gapped := [sample for sample, verdict in verdicts if verdict]:
+        most = max(int(_levels(sample).max()) for sample in gapped)
+        evidence = f"the weights of {n_of(len(gapped), 'tensor')} skip levels that their type offers"
+        if most <= 16:
+            evidence += f", with at most {most} different values in 32"
+        return Sign("yes", evidence, [sample.tensor.name for sample in gapped])
+    if tested := sum(verdict is not None for _, verdict in verdicts):
+        return Sign(
+            "no", f"none of {n_of(tested, 'tensor')} skips levels (a pass through more bits leaves no mark)"
+        )
+    return Sign("unknown", "no tensor would keep the mark")

@@ -1,0 +1,147 @@
+"""The engine as callers see it: faults go in, measurements come out, and llama.cpp's deaths are values."""
+
+import contextlib
+import hashlib
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Concatenate, Self, TypeVar
+
+import msgspec
+
+from faultscope.container import Model
+from faultscope.engine import server
+from faultscope.engine.controls import control_faults, floor_of
+from faultscope.engine.resident import Resident
+from faultscope.engine.runnable import require_runnable, start_timeout_s
+from faultscope.engine.types import Baseline, Continuation, Measurement, NoiseFloor, Probe, Status
+from faultscope.errors import EngineError, OutputError
+from faultscope.faults import Fault
+from faultscope.files import atomic_output, cache_dir
+from faultscope.llamacpp.process import Worker, WorkerDiedError
+from faultscope.llamacpp.settings import Settings
+
+T = TypeVar("T")
+
+# A trial times out only when it is far slower than the clean start, which loads and decodes more than it.
+_MIN_TIMEOUT_S = 30.0
+_TIMEOUT_FACTOR = 10.0
+
+
+class Engine:
+    """One model, resident in a worker process, with its clean pass over one probe recorded.
+
+    Use it from one thread at a time; only `abort` may come from another. `env` is added to the worker's
+    environment, for example to give it one GPU.
+    """
+
+    def __init__(
+        self, model: Model, probe: Probe, settings: Settings, *, env: Mapping[str, str] | None = None
+    ) -> None:
+        require_runnable(model, probe.tokens)
+        self.model, self.probe, self.settings = model, probe, settings
+        self._env = env
+        self._worker: Worker | None = None
+        self._aborted = False
+        started = time.perf_counter()
+        self.baseline = self._start()
+        self._timeout_s = _MIN_TIMEOUT_S + _TIMEOUT_FACTOR * (time.perf_counter() - started)
+
+    @property
+    def pid(self) -> int | None:
+        return self._worker.pid if self._worker else None
+
+    def measure(self, fault: Fault) -> Measurement:
+        """Run the probe with a fault, which is undone afterwards."""
+        started = time.perf_counter()
+        measured = self._confirmed(
+            lambda status, detail: Measurement(status=status, detail=detail),
+            self._timeout_s,
+            server.measure,
+            fault,
+        )
+        return msgspec.structs.replace(measured, seconds=time.perf_counter() - started)
+
+    def generate(self, fault: Fault, prompts: Sequence[str], n_tokens: int) -> list[Continuation]:
+        """Greedy continuations with a fault. An empty fault gives the clean ones."""
+        return self._confirmed(
+            lambda status, _: [Continuation(status=status)] * len(prompts),
+            self._timeout_s * (1 + len(prompts) * (1 + n_tokens / 32)),
+            server.generate,
+            fault,
+            tuple(prompts),
+            n_tokens,
+        )
+
+    def noise_floor(self) -> NoiseFloor:
+        """Measured with the control flips, once for each model, probe and engine."""
+        controls = control_faults(self.model)
+        # The clean logits stand for all three: they change whenever one of them does.
+        key = f"{self.baseline.logits_sha256} {[fault.bits.tolist() for fault in controls]}"
+        path = cache_dir() / "noise-floors" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            return msgspec.json.decode(path.read_bytes(), type=NoiseFloor)
+        floor = floor_of([self.measure(fault) for fault in controls], self.baseline)
+        with contextlib.suppress(OutputError), atomic_output(path, force=True) as draft:
+            draft.write_bytes(msgspec.json.encode(floor))
+        return floor
+
+    def call(self, function: Callable[Concatenate[Resident, ...], T], *arguments: Any) -> T:
+        """Run a module-level function in the worker, on the clean resident model."""
+        result: T = self._running().call(server.with_resident, function, *arguments)
+        return result
+
+    def _confirmed(
+        self, loud: Callable[[Status, str], T], timeout_s: float, function: Callable[..., T], *arguments: Any
+    ) -> T:
+        """A death counts against the fault only if it repeats on a fresh worker."""
+        for _ in range(2):
+            worker = self._running()
+            try:
+                return worker.call(function, *arguments, timeout_s=timeout_s)
+            except WorkerDiedError as error:
+                death = error
+                self.close()
+        self._stop_if_aborted()
+        return loud("timeout" if death.timed_out else "crashed", str(death))
+
+    def _running(self) -> Worker:
+        if self._worker is None and self._start().logits_sha256 != self.baseline.logits_sha256:
+            self.close()
+            raise EngineError(f"{self.model.name} gives other logits after a restart. Did the file change?")
+        assert self._worker is not None
+        return self._worker
+
+    def _start(self, attempts: int = 2) -> Baseline:
+        self._stop_if_aborted()
+        self._worker = Worker(env=self._env)
+        timeout_s = start_timeout_s(self.model, self.probe.tokens * self.probe.windows)
+        try:
+            return self._worker.call(server.start, self.model, self.probe, self.settings, timeout_s=timeout_s)
+        except BaseException as error:
+            self.close()
+            if attempts > 1 and isinstance(error, WorkerDiedError) and not error.timed_out:
+                return self._start(attempts - 1)
+            if isinstance(error, EngineError):
+                raise EngineError(f"{self.model.name} can't be run: {error}") from None
+            raise
+
+    def _stop_if_aborted(self) -> None:
+        if self._aborted:
+            raise EngineError("The engine was stopped.")
+
+    def abort(self) -> None:
+        """Make the call in progress, and every later one, raise EngineError."""
+        self._aborted = True
+        if worker := self._worker:
+            worker.kill()
+
+    def close(self) -> None:
+        if worker := self._worker:
+            self._worker = None
+            worker.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,77 @@
+"""Real loads of a faulty scratch copy, for faults that lie outside the resident weights."""
+
+import contextlib
+import resource
+import tempfile
+from collections.abc import Iterator
+
+import psutil
+
+from faultscope.container import Model
+from faultscope.container.model import CHUNK_BYTES
+from faultscope.errors import EngineError
+from faultscope.faults import Fault
+from faultscope.faults.copy import copy_shard
+from faultscope.llamacpp.runtime import LoadedModel, RefusedError
+from faultscope.llamacpp.settings import Settings
+
+_SPARE_BYTES = 2 << 30
+
+
+class ScratchCopy:
+    """Its files have no name, so nothing is left behind however the worker ends."""
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self._model, self._settings = model, settings
+        try:
+            self._files = [tempfile.TemporaryFile() for _ in model.shards]  # noqa: SIM115 (kept until exit)
+            for shard, file in zip(model.shards, self._files, strict=True):
+                copy_shard(model, shard, Fault.of([]), file)
+                file.flush()
+        except OSError as error:
+            raise EngineError(
+                f"A fault outside the weights needs a scratch copy, which can't be written to "
+                f"{tempfile.gettempdir()}: {error.strerror}. Point TMPDIR at a folder with room."
+            ) from error
+
+    @contextlib.contextmanager
+    def loaded(self, fault: Fault, *, working_bytes: int) -> Iterator[LoadedModel]:
+        """Load the copy with a fault in it. Asking for far more memory than the clean model needs fails."""
+        paths = [f"/dev/fd/{file.fileno()}" for file in self._files]
+        self._rewrite(fault, fault)
+        try:
+            with (
+                _memory_cap(2 * (self._model.n_bytes + working_bytes) + _SPARE_BYTES),
+                LoadedModel(paths, self._settings, mapped=True) as model,
+            ):
+                yield model
+        except RefusedError as error:
+            reason = str(error)
+            for path, shard in zip(paths, self._model.shards, strict=True):
+                reason = reason.replace(path, shard.source.file_name)
+            raise RefusedError(reason) from None
+        finally:
+            self._rewrite(fault, Fault.of([]))
+
+    def _rewrite(self, where: Fault, fault: Fault) -> None:
+        for shard, file in zip(self._model.shards, self._files, strict=True):
+            for start in range(shard.start, shard.end, CHUNK_BYTES):
+                end = min(start + CHUNK_BYTES, shard.end)
+                if where.within(start, end):
+                    file.seek(start - shard.start)
+                    file.write(fault.applied(self._model.read(start, end - start), start).data)
+            file.flush()
+            file.seek(0)
+
+
+@contextlib.contextmanager
+def _memory_cap(extra_bytes: int) -> Iterator[None]:
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    cap = psutil.Process().memory_info().vms + extra_bytes
+    resource.setrlimit(
+        resource.RLIMIT_DATA, (cap if soft == resource.RLIM_INFINITY else min(cap, soft), hard)
+    )
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))

@@ -1,0 +1,1 @@
+"""What a trial records: scores of its logits, generated text, and users' own metrics."""

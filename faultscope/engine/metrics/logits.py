@@ -1,0 +1,147 @@
+"""Scoring logits against the clean ones, on the host."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from faultscope.engine.types import Measurement, Method
+
+# Logits are scored in pieces that stay in the processor's cache through all the passes over them.
+_PIECE_VALUES = 1 << 16
+# KL is a sum of two terms. Where they are this much larger than it, float32 has too few digits for them.
+_CANCELLATION = 32
+
+Floats = NDArray[np.float64]
+
+
+class TokenScores(NamedTuple):
+    """One value for each position whose next token is known."""
+
+    nll: Floats
+    kl: Floats
+    top_changed: NDArray[np.bool_]
+    identical: bool = False
+    flat: bool = False
+
+
+class Reference:
+    """The clean side of a window, computed once. `targets[i]` is the token that row `i` should predict."""
+
+    def __init__(self, logits: NDArray[np.float32], targets: Sequence[int]) -> None:
+        self.logits = logits
+        self.targets = np.asarray(targets, np.int64)
+        self.scored = np.arange(len(targets))
+        self.top = logits.argmax(axis=1)
+        peak = logits.max(axis=1)
+        self.probabilities = logits - peak[:, None]
+        np.exp(self.probabilities, out=self.probabilities)
+        total = self.probabilities.sum(axis=1)
+        self.probabilities /= total[:, None]
+        self.log_total = peak + np.log(total.astype(np.float64))
+        nll = self.log_total[self.scored] - logits[self.scored, self.targets]
+        self.clean = TokenScores(nll, np.zeros(len(nll)), np.zeros(len(nll), bool), identical=True)
+
+    def scores(
+        self,
+        log_total: Floats,
+        lowered: Floats,
+        target: Floats,
+        top_changed: NDArray[np.bool_],
+        flat: bool,
+        whole_row: Callable[[int], Floats],
+    ) -> TokenScores:
+        """From each row's log-sum-exp, its logits' expected fall, and its target's logit."""
+        rise = log_total - self.log_total
+        kl = lowered + rise
+        for row in np.flatnonzero(np.abs(rise) > _CANCELLATION * np.maximum(kl, 1.0)).tolist():
+            kl[row] = np.vecdot(self.probabilities[row], self.logits[row] - whole_row(row) + rise[row])
+        kl = np.maximum(kl, 0.0)[self.scored]
+        return TokenScores(log_total[self.scored] - target, kl, top_changed[self.scored], flat=flat)
+
+    def score(self, logits: NDArray[np.float32]) -> TokenScores | None:
+        """None if any logit is not finite."""
+        if all(map(np.array_equal, logits, self.logits)):
+            return self.clean
+        n_rows, width = logits.shape
+        step = max(_PIECE_VALUES // width, 1)
+        room = np.empty((step, width), np.float32)
+        peak, total, lowered = np.empty((3, n_rows))
+        flat = True
+        with np.errstate(all="ignore"):
+            for first in range(0, n_rows, step):
+                rows = slice(first, first + step)
+                piece, work = logits[rows], room[: min(step, n_rows - first)]
+                peak[rows] = highest = piece.max(axis=1)
+                if not np.isfinite(highest).all():
+                    return None
+                flat = flat and np.array_equal(highest, piece.min(axis=1))
+                total[rows] = np.exp(np.subtract(piece, highest[:, None], out=work), out=work).sum(axis=1)
+                lowered[rows] = np.vecdot(
+                    self.probabilities[rows], np.subtract(self.logits[rows], piece, out=work)
+                )
+        if not np.isfinite(lowered).all():
+            return None
+        target = logits[self.scored, self.targets].astype(np.float64)
+        # A tie with the clean top token is no change, whichever of them an argmax would pick.
+        top_changed = logits[np.arange(n_rows), self.top] < peak
+        return self.scores(
+            peak + np.log(total),
+            lowered,
+            target,
+            top_changed,
+            flat,
+            lambda row: logits[row].astype(np.float64),
+        )
+
+    def score_columns(self, columns: NDArray[np.int64], change: Floats) -> TokenScores | None:
+        """Score logits that differ from the clean ones by `change` in a few ascending columns."""
+        if not np.isfinite(change).all():
+            return None
+        if not change.any():
+            return self.clean
+        old = self.logits[:, columns].astype(np.float64)
+        new = old + change
+        shares = np.exp(old - self.log_total[:, None])
+        top_is_hit = (self.top[:, None] == columns).any(axis=1)
+        others_peak = self.logits[np.arange(len(old)), self.top].astype(np.float64)
+        others_log = self.log_total + np.log1p(-np.minimum(shares.sum(axis=1), 0.5))
+        # Where the changed columns held most of the mass, subtracting it would leave only rounding error.
+        for row in np.flatnonzero(top_is_hit | (shares.sum(axis=1) >= 0.5)):
+            others = np.delete(self.logits[row], columns)
+            others_peak[row] = highest = others.max()
+            others_log[row] = float(highest) + np.log(float(np.exp(others - highest).sum()))
+        log_total = np.logaddexp(others_log, np.logaddexp.reduce(new, axis=1))
+
+        def faulty(tokens: NDArray[np.int64]) -> Floats:
+            rows = np.arange(len(tokens))
+            place = np.minimum(np.searchsorted(columns, tokens), len(columns) - 1)
+            return np.where(columns[place] == tokens, new[rows, place], self.logits[rows, tokens])
+
+        def whole_row(row: int) -> Floats:
+            logits: Floats = self.logits[row].astype(np.float64)
+            logits[columns] = new[row]
+            return logits
+
+        top_changed = faulty(self.top) < np.maximum(others_peak, new.max(axis=1))
+        return self.scores(
+            log_total, -np.vecdot(shares, change), faulty(self.targets), top_changed, False, whole_row
+        )
+
+
+def pooled(
+    windows: Sequence[TokenScores | None], method: Method, *, retokenized: bool = False
+) -> Measurement:
+    finite = [scores for scores in windows if scores is not None]
+    if len(finite) < len(windows):
+        return Measurement(method=method, retokenized=retokenized)
+    return Measurement(
+        method=method,
+        nll=float(np.concatenate([scores.nll for scores in finite]).mean()),
+        kl_mean=float(np.concatenate([scores.kl for scores in finite]).mean()),
+        top1_changed=sum(int(scores.top_changed.sum()) for scores in finite),
+        identical=all(scores.identical for scores in finite),
+        flat=all(scores.flat for scores in finite),
+        retokenized=retokenized,
+    )

@@ -1,0 +1,151 @@
+"""What the engine is asked, and what it measures."""
+
+import enum
+import math
+from importlib import resources
+from typing import Literal
+
+import msgspec
+
+from faultscope.errors import InputError
+from faultscope.files import StrPath, read_text
+
+DEFAULT_TOKENS = 128
+MAX_TOKENS = 1 << 13
+MAX_WINDOWS = 1 << 10
+COLLAPSE_RATIO = 2.0
+# exp() of anything larger is no longer a finite JSON number.
+_LARGEST_LOG = 709.0
+
+
+class Probe(msgspec.Struct, frozen=True, kw_only=True):
+    """The first `windows` runs of `tokens` tokens of a text. Each is decoded alone, as one batch."""
+
+    text: str
+    tokens: int = DEFAULT_TOKENS
+    """Counting BOS, if the vocabulary adds one."""
+    windows: int = 1
+
+    def __post_init__(self) -> None:
+        if not 2 <= self.tokens <= MAX_TOKENS:
+            raise InputError(f"A probe takes 2 to {MAX_TOKENS:,} tokens, not {self.tokens:,}.")
+        if not 1 <= self.windows <= MAX_WINDOWS:
+            raise InputError(f"A probe takes 1 to {MAX_WINDOWS:,} windows, not {self.windows:,}.")
+
+
+def probe_text(path: StrPath | None) -> str:
+    """A user's text, or the built-in passage. One final newline is dropped, as llama-perplexity does."""
+    built_in = resources.files("faultscope.engine") / "passage.txt"
+    return (built_in.read_text("utf-8") if path is None else read_text(path)).removesuffix("\n")
+
+
+class Baseline(msgspec.Struct, frozen=True, kw_only=True):
+    """The clean model on the probe, and what it ran on."""
+
+    nll: float
+    """Mean negative log-likelihood of the next tokens, in nats."""
+    tokens_scored: int
+    logits_sha256: str
+    backend: str
+    """The back end that really ran, such as `CPU` or `CUDA`."""
+    device: str
+    cpu_features: str
+    versions: dict[str, str]
+    replay: bool
+    head_shortcut: bool
+    pass_s: float
+    """One full pass over every window."""
+    vocabulary_size: int
+    tokens_used: int
+    """How many embedding rows the probe reads."""
+    experts: int
+    experts_used: int
+    """Of the `experts` in all layers together, how many the probe is routed to."""
+    notes: list[str]
+
+    @property
+    def ppl(self) -> float:
+        return saturating_exp(self.nll)
+
+
+Status = Literal["ran", "rejected", "crashed", "timeout"]
+Method = Literal["unread", "head", "replay", "full_pass", "reload"]
+
+
+class Measurement(msgspec.Struct, frozen=True, kw_only=True):
+    """The raw metrics of one trial. Numbers are None unless it ran and its logits are finite."""
+
+    status: Status = "ran"
+    method: Method | None = None
+    nll: float | None = None
+    kl_mean: float | None = None
+    """KL(clean || faulty) in nats, averaged over the scored positions."""
+    top1_changed: int | None = None
+    identical: bool = False
+    flat: bool = False
+    """Every token is equally likely everywhere, which is how K-quants often swallow a NaN."""
+    retokenized: bool = False
+    """The faulty file splits the probe into other tokens. It is scored on the clean ones."""
+    detail: str | None = None
+    seconds: float = 0.0
+
+
+class NoiseFloor(msgspec.Struct, frozen=True):
+    """The most that the control flips, which are as small as a flip can be, moved each metric."""
+
+    kl_mean: float
+    ppl_change: float
+    """The largest `abs(ppl_ratio - 1)`."""
+    top1_changed: int
+    controls: int
+
+
+class Continuation(msgspec.Struct, frozen=True, kw_only=True):
+    """A greedy continuation of a prompt."""
+
+    status: Status = "ran"
+    tokens: tuple[int, ...] = ()
+    text: str = ""
+    non_finite: bool = False
+    """It stopped at logits that are not finite."""
+
+
+class Outcome(enum.StrEnum):
+    MASKED = "masked"
+    BENIGN = "benign"
+    DEGRADED = "degraded"
+    COLLAPSED = "collapsed"
+    NON_FINITE = "non_finite"
+    REJECTED = "rejected"
+    CRASHED = "crashed"
+    TIMEOUT = "timeout"
+
+    @property
+    def hard(self) -> bool:
+        """The model ran and is ruined."""
+        return self in (Outcome.COLLAPSED, Outcome.NON_FINITE)
+
+    @property
+    def loud(self) -> bool:
+        """The model didn't run."""
+        return self in (Outcome.REJECTED, Outcome.CRASHED, Outcome.TIMEOUT)
+
+
+def saturating_exp(log_value: float) -> float:
+    """A perplexity or a ratio from its logarithm. Ruinous faults pass any float, so it stops at 8e307."""
+    return math.exp(min(log_value, _LARGEST_LOG))
+
+
+def judge(
+    measured: Measurement, *, clean_nll: float, floor_kl: float, collapse_ratio: float = COLLAPSE_RATIO
+) -> Outcome:
+    if measured.status != "ran":
+        return Outcome(measured.status)
+    if measured.nll is None:
+        return Outcome.NON_FINITE
+    if measured.identical:
+        return Outcome.DEGRADED if measured.retokenized else Outcome.MASKED
+    if measured.flat or measured.nll - clean_nll >= math.log(collapse_ratio):
+        return Outcome.COLLAPSED
+    within_floor = measured.kl_mean is not None and measured.kl_mean <= floor_kl
+    return Outcome.BENIGN if within_floor and not measured.retokenized else Outcome.DEGRADED

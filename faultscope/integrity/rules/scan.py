@@ -1,0 +1,117 @@
+"""The check that needs no reference: the structure, then one pass over the tensors."""
+
+import bisect
+import itertools
+from collections.abc import Iterable, Iterator
+
+from faultscope.bitmap import layer_of
+from faultscope.container import Model, Tensor
+from faultscope.integrity.findings import MAX_LISTED, Finding
+from faultscope.integrity.rules.tiles import Tile, tiles
+from faultscope.integrity.rules.values import holds_weights, value_findings
+from faultscope.integrity.rules.zeros import zero_findings, zero_runs
+from faultscope.llamacpp.codec import can_decode
+from faultscope.progress import progress_bar
+
+
+class Scanner:
+    """Judges tiles of one model. It keeps the tensors indexed by where they lie."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        present = [tensor for tensor in model.tensors if tensor.n_bytes_present]
+        self._tensors = sorted(present, key=lambda tensor: tensor.byte_offset)
+        self._reached = list(itertools.accumulate((tensor.end for tensor in self._tensors), max))
+
+    def tensors_in(self, start: int, end: int) -> list[Tensor]:
+        first = bisect.bisect_right(self._reached, start)
+        last = bisect.bisect_left(self._tensors, end, key=lambda tensor: tensor.byte_offset)
+        return [tensor for tensor in self._tensors[first:last] if tensor.end > start]
+
+    def all_tiles(self) -> Iterator[Tile]:
+        """In file order. A tensor that starts inside another is left out: no byte is read twice."""
+        for tensor, reached in zip(self._tensors, [0, *self._reached], strict=False):
+            if tensor.byte_offset >= reached:
+                yield from tiles(tensor)
+
+    def findings(self, chosen: Iterable[Tile]) -> Iterator[Finding]:
+        """What is wrong in some tiles, which must come in file order."""
+        model, zeros_end, room = self._model, 0, MAX_LISTED
+        for tile in chosen:
+            if tile.end <= zeros_end:
+                continue
+            blocks = tile.read(model)
+            found = list(value_findings(model, tile, blocks, room=room))
+            room -= len(found)
+            yield from found
+            for run in zero_runs(model, blocks.ravel(), tile.start, after=zeros_end):
+                zeros_end = run.end
+                yield from zero_findings(model, run, self.tensors_in(*run))
+
+
+def structure_findings(model: Model) -> Iterator[Finding]:
+    for problem in model.problems:
+        tensor, at, block = model.by_name.get(problem.tensor or ""), problem.byte_offset, None
+        if tensor and tensor.type.known and at is not None and tensor.byte_offset <= at < tensor.end:
+            block = (at - tensor.byte_offset) // tensor.type.layout.n_bytes
+        yield Finding(
+            kind=problem.kind, message=problem.message, tensor=problem.tensor, block=block, byte_offset=at
+        )
+    if not any(problem.kind.endswith(("shard", "shards")) for problem in model.problems):
+        yield from _missing_layers(model)
+
+
+def _missing_layers(model: Model) -> Iterator[Finding]:
+    declared = model.hyperparameter("block_count")
+    present = {layer_of(tensor.name) for tensor in model.tensors if tensor.name.startswith("blk.")}
+    # Adapters touch only some layers, and a vocabulary or an encoder-decoder model has no `blk` at all.
+    whole = "token_embd.weight" in model.by_name and model.get("general.type") in (None, "model")
+    if not declared or not whole or (not present and any("blk." in name for name in model.by_name)):
+        return
+    # Layers that predict further tokens are optional, and may ship in a file of their own.
+    required = declared - (model.hyperparameter("nextn_predict_layers") or 0)
+    if present and all(layer is not None and required <= layer < declared for layer in present):
+        return
+    # In these, a layer whose attention and feed-forward were both pruned has no tensors.
+    if model.architecture == "deci":
+        return
+    n_missing = required - sum(layer is not None and layer < required for layer in present)
+    if n_missing > 0:
+        absent = (f"blk.{layer}" for layer in range(required) if layer not in present)
+        named = ", ".join(itertools.islice(absent, 20)) + (", ..." if n_missing > 20 else "")
+        yield Finding(
+            kind="missing_layer",
+            message=f"{model.name} declares {declared:,} layers in {model.architecture}.block_count, but "
+            f"the tensors of {n_missing:,} are missing: {named}. Download or convert it again.",
+        )
+
+
+def scan(model: Model) -> Iterator[Finding]:
+    yield from structure_findings(model)
+    scanner = Scanner(model)
+    with progress_bar(f"checking {model.name}", total=model.n_bytes, unit="B") as bar:
+
+        def counted(tile: Tile) -> Tile:
+            bar.update(tile.end - tile.start)
+            return tile
+
+        yield from scanner.findings(map(counted, scanner.all_tiles()))
+
+
+def blind_spots(model: Model) -> Iterator[str]:
+    """What `scan` can't see in this model."""
+    yield (
+        "Flips in codes, signs, sub-scales and mantissas, small changes of a scale, and changed metadata, "
+        "which all look like sound data. Only a seal or a reference shows them."
+    )
+    for ggml_type in dict.fromkeys(tensor.type for tensor in model.tensors):
+        count = sum(tensor.type == ggml_type for tensor in model.tensors)
+        which = f"The values of {count:,} {ggml_type.name} tensor{'s' * (count > 1)}"
+        if not ggml_type.known:
+            yield f"{which} were not checked: {ggml_type.why_unknown}."
+        elif not ggml_type.layout.floats:
+            yield f"{which} were not checked: any integer is plausible."
+        elif not can_decode(ggml_type):
+            yield f"{which} were checked only for being finite: ggml has no decoder for the type."
+    if not holds_weights(model):
+        yield "The values of an importance matrix can have any size, so no outliers were looked for."

@@ -1,0 +1,129 @@
+"""Stored numbers that can't be right: not finite, or implausible among their neighbours."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from faultscope.container import Model
+from faultscope.integrity.findings import Finding
+from faultscope.integrity.rules.floats import first_non_finite, form_of, magnitudes
+from faultscope.integrity.rules.scales import Suspect, implausible_scales
+from faultscope.integrity.rules.tiles import Tile
+from faultscope.llamacpp.codec import can_decode
+from faultscope.quants import Number
+
+# Trained weights have heavy tails, and norms and biases reach the thousands, so an unquantized weight must
+# stand far above even the large ones around it. The second pair holds when many are damaged at once.
+_WEIGHT_LIMITS = ((0.99, 2.0**10), (0.75, 2.0**30))
+_ALWAYS_PLAUSIBLE = 32.0
+_MIN_WEIGHTS = 16
+_ADVICE = "Download the file again, or mend it with `faultscope repair`."
+
+
+def holds_weights(model: Model) -> bool:
+    """An importance matrix holds sums of squared activations, which can be of any size."""
+    return model.get("general.type") != "imatrix"
+
+
+def value_findings(model: Model, tile: Tile, blocks: NDArray[np.uint8], *, room: int) -> Iterator[Finding]:
+    """One finding for each suspect block of a tile, in order, or one for all if they exceed the room."""
+    ggml_type = tile.tensor.type
+    columns = {number.positions: magnitudes(number, blocks) for number in ggml_type.layout.floats}
+    suspects: list[Suspect] = []
+    for number in ggml_type.layout.floats:
+        patterns, form = columns[number.positions], form_of(number)
+        largest = int(patterns.max())
+        if largest >= first_non_finite(form):
+            broken = np.flatnonzero(patterns >= first_non_finite(form))
+            suspects += [Suspect(block, number, math.inf) for block in broken.tolist()]
+        if ggml_type.quantized:
+            if can_decode(ggml_type):
+                suspects += implausible_scales(tile, blocks, number, patterns)
+        elif not form.decode(largest) <= _ALWAYS_PLAUSIBLE and holds_weights(model):
+            suspects += _implausible_weights(number, patterns)
+    worst: dict[int, Suspect] = {}
+    for suspect in sorted(suspects, key=lambda suspect: (suspect.block, -abs(suspect.lift))):
+        worst.setdefault(suspect.block, suspect)
+    if len(worst) > max(room, 0):
+        yield _summary(tile, list(worst))
+        return
+    for block, suspect in worst.items():
+        yield _finding(tile, blocks[block], suspect, columns[suspect.number.positions])
+
+
+def _summary(tile: Tile, blocks: list[int]) -> Finding:
+    start, end = tile.offset_of(blocks[0]), tile.offset_of(blocks[-1] + 1)
+    return Finding(
+        kind="garbled",
+        message=f"{tile.tensor.name}, bytes {start:,} to {end:,}: {len(blocks):,} blocks hold outliers or "
+        "values that are not finite, in a file with too many to list. Download it again.",
+        tensor=tile.tensor.name,
+        block=tile.first_block + blocks[0],
+        byte_offset=start,
+        n_bytes=end - start,
+    )
+
+
+def _implausible_weights(number: Number, patterns: NDArray[Any]) -> Iterator[Suspect]:
+    form = form_of(number)
+    finite = patterns < first_non_finite(form)
+    live = np.sort(patterns[finite & (patterns > 0)])
+    if len(live) < _MIN_WEIGHTS:
+        return
+    limit = min(
+        float(form.decode(live[int(share * len(live)) - 1])) * ratio for share, ratio in _WEIGHT_LIMITS
+    )
+    sizes, typical = form.decode(patterns), math.log2(form.decode(live[len(live) // 2]))
+    for block in np.flatnonzero(finite & (sizes > max(limit, _ALWAYS_PLAUSIBLE))).tolist():
+        yield Suspect(block, number, math.log2(sizes[block]) - typical)
+
+
+def _likely_rank(suspect: Suspect, patterns: NDArray[Any]) -> int | None:
+    """The exponent bit whose flip brings a number nearest to the size expected, if any comes near."""
+    form, pattern = form_of(suspect.number), int(patterns[suspect.block])
+    ranks = range(form.mantissa_bits, form.mantissa_bits + form.exponent_bits)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        undone = np.log2(form.decode([pattern ^ 1 << rank for rank in ranks]))
+        if math.isinf(suspect.lift):
+            around = np.sort(patterns[max(suspect.block - 32, 0) : suspect.block + 32])
+            expected = np.log2(form.decode(around[len(around) // 2]))
+        else:
+            expected = np.log2(form.decode(pattern)) - suspect.lift
+        misses = np.nan_to_num(np.abs(undone - expected), nan=np.inf)
+    # Single weights vary far more than scales do, above all towards zero.
+    tolerance = 3 if len(suspect.number.weights) > 1 else 12
+    return ranks[int(misses.argmin())] if misses.min() <= tolerance else None
+
+
+def _finding(tile: Tile, block: NDArray[np.uint8], suspect: Suspect, patterns: NDArray[Any]) -> Finding:
+    tensor, number = tile.tensor, suspect.number
+    form, layout = form_of(number), tensor.type.layout
+    index, byte_offset = tile.first_block + suspect.block, tile.offset_of(suspect.block)
+    what, value = f"the scale {number.field}" if tensor.type.quantized else "the weight", number.value(block)
+    if math.isinf(suspect.lift):
+        kind, found = "non_finite", f"{what} is not finite ({'infinity' if math.isinf(value) else 'NaN'})."
+    else:
+        kind = "scale_outlier" if tensor.type.quantized else "weight_outlier"
+        how = f"2^{abs(suspect.lift):.1f} times too {'large' if suspect.lift > 0 else 'small'}"
+        found = f"{what} is an outlier: {value:.4g}, about {how} for its neighbours."
+    likely_bit = None
+    if (rank := _likely_rank(suspect, patterns)) is not None:
+        likely_bit = 8 * byte_offset + layout.position(number.positions[rank], big_endian=tensor.big_endian)
+        before = float(form.decode(int(number.raw(block)) ^ 1 << rank))
+        found += (
+            f" It was probably {before:.4g} until exponent bit {rank - form.mantissa_bits} flipped"
+            f" (bit {likely_bit})."
+        )
+    return Finding(
+        kind=kind,
+        message=f"{tensor.name}, {tensor.type.name} block {index:,} at byte {byte_offset:,}: "
+        f"{found} {_ADVICE}",
+        tensor=tensor.name,
+        block=index,
+        byte_offset=byte_offset,
+        n_bytes=layout.n_bytes,
+        likely_bit=likely_bit,
+    )

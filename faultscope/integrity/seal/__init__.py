@@ -1,0 +1,1 @@
+"""The seal: its format, its codes, and mending by it."""

@@ -1,0 +1,156 @@
+"""llama.cpp's compute graph, as its evaluation callback shows it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from faultscope.llamacpp.bindings import GgmlTensor, ggml
+from faultscope.llamacpp.runtime import Context, LoadedModel
+
+COMPUTE_FLAG = 16
+WEIGHTS_USAGE, _COMPUTE_USAGE = 1, 2
+_VIEWS = frozenset({"NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"})
+_DTYPES = {0: np.float32, 1: np.float16, 26: np.int32, 27: np.int64}
+
+
+def read_bytes(address: int) -> NDArray[np.uint8]:
+    """A tensor's memory, from whichever device holds it."""
+    data = np.empty(ggml().nbytes(address), np.uint8)
+    ggml().backend_tensor_get(address, data.ctypes.data, 0, data.size)
+    return data
+
+
+def write_bytes(address: int, data: NDArray[Any], byte_offset: int = 0) -> None:
+    data = np.ascontiguousarray(data)
+    ggml().backend_tensor_set(address, data.ctypes.data, byte_offset, data.nbytes)
+
+
+def as_array(address: int, data: NDArray[np.uint8]) -> NDArray[Any]:
+    """A tensor's memory as a four-dimensional array, with ggml's first dimension last."""
+    tensor = GgmlTensor.from_address(address)
+    return np.ndarray(tensor.ne[::-1], _DTYPES[tensor.type], data.data, strides=tensor.nb[::-1])
+
+
+def read_array(address: int) -> NDArray[Any]:
+    return as_array(address, read_bytes(address))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """A tensor of the graph: an operation's result, or a leaf such as a weight or an input."""
+
+    address: int
+    name: str
+    op: str
+    shape: tuple[int, ...]
+    sources: tuple["Node", ...]
+    view_of: "Node | None"
+    buffer: int
+    usage: int
+    computed: bool
+    """False for views, leaves, and branches that the graph holds but doesn't take."""
+
+    @property
+    def base(self) -> "Node":
+        """The tensor that owns its memory."""
+        return self.view_of or self
+
+    @property
+    def is_weight(self) -> bool:
+        return self.usage == WEIGHTS_USAGE
+
+    @property
+    def is_temporary(self) -> bool:
+        """It lies in memory that the graph reuses, unlike weights and the KV cache."""
+        return self.usage == _COMPUTE_USAGE
+
+    @property
+    def device(self) -> int | None:
+        """None for the host's memory."""
+        if not self.buffer or ggml().backend_buffer_is_host(self.buffer):
+            return None
+        device: int | None = ggml().backend_buft_get_device(ggml().backend_buffer_get_type(self.buffer))
+        return device
+
+
+class Trace:
+    """The nodes of one decode in order, and its inputs as they were before anything was computed."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.inputs: dict[int, NDArray[np.uint8]] = {}
+        self._known: dict[int, Node] = {}
+
+    def add(self, address: int) -> bool:
+        self.nodes.append(self._node(address))
+        return False
+
+    def _node(self, address: int) -> Node:
+        if address in self._known:
+            return self._known[address]
+        tensor = GgmlTensor.from_address(address)
+        op = ggml().op_desc(address).decode()
+        node = self._known[address] = Node(
+            address=address,
+            name=tensor.name.decode(errors="backslashreplace"),
+            op=op,
+            shape=tuple(tensor.ne),
+            sources=tuple(self._node(source) for source in tensor.src if source),
+            view_of=self._node(tensor.view_src) if tensor.view_src else None,
+            buffer=tensor.buffer,
+            usage=ggml().backend_buffer_get_usage(tensor.buffer) if tensor.buffer else 0,
+            computed=bool(tensor.flags & COMPUTE_FLAG) and op not in _VIEWS and all(tensor.ne),
+        )
+        if op == "NONE" and node.is_temporary:
+            self.inputs[address] = read_bytes(address)
+        return node
+
+
+class TracedContext:
+    """A context for windows of one length. They all run one graph, which stays in place between decodes."""
+
+    def __init__(self, model: LoadedModel, n_tokens: int) -> None:
+        self._ask: Callable[[int], bool] | None = None
+        self._see: Callable[[int], None] | None = None
+        self._failure: Exception | None = None
+        self._context = Context(model, n_tokens, on_node=self._on_node)
+        self.clear = self._context.clear
+
+    def decode(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        self.clear()
+        return self._context.decode(tokens)
+
+    def trace(self, tokens: Sequence[int]) -> tuple[Trace, NDArray[np.float32]]:
+        trace = Trace()
+        return trace, self._decode_with(tokens, trace.add, None).copy()
+
+    def observe(self, tokens: Sequence[int], nodes: Sequence[Node], see: Callable[[Node], None]) -> None:
+        """Decode, and call `see` just after each of `nodes` is computed, while its values can be read."""
+        by_address = {node.address: node for node in nodes}
+        self._decode_with(tokens, by_address.__contains__, lambda address: see(by_address[address]))
+
+    def _decode_with(
+        self, tokens: Sequence[int], ask: Callable[[int], bool], see: Callable[[int], None] | None
+    ) -> NDArray[np.float32]:
+        self._ask, self._see, self._failure = ask, see, None
+        try:
+            logits = self.decode(tokens)
+        finally:
+            self._ask = self._see = None
+        if self._failure:
+            raise self._failure
+        return logits
+
+    def _on_node(self, address: int, asking: bool) -> bool:
+        try:
+            if asking:
+                return self._ask is not None and self._ask(address)
+            if self._see:
+                self._see(address)
+        except Exception as failure:
+            # ctypes would print it and carry on with garbage.
+            self._failure, self._ask = failure, None
+        return not asking

@@ -1,0 +1,133 @@
+"""A supervised process for llama.cpp, which can abort or hang and can't be stopped from inside.
+
+It is a plain subprocess rather than a pool: it never imports the caller's main script, may be started from
+a daemonic process such as a Dask worker, keeps what ggml prints, and dies with its parent even on SIGKILL.
+"""
+
+import contextlib
+import os
+import pickle
+import queue
+import resource
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable, Mapping
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any, Self, TypeVar
+
+from faultscope.errors import EngineError, FaultscopeError
+
+T = TypeVar("T")
+
+_START = "import sys; sys.path[:] = sys.argv[2:]; from faultscope.llamacpp.process import serve; serve()"
+_QUIET = {
+    # ggml would attach a debugger on every abort, and BLAS's threads would compete with ggml's.
+    "GGML_NO_BACKTRACE": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+
+class WorkerDiedError(EngineError):
+    def __init__(self, reason: str, timed_out: bool = False) -> None:
+        super().__init__(reason)
+        self.timed_out = timed_out
+
+
+class Worker:
+    """Runs module-level functions, one at a time. Their modules' state lasts until the worker dies."""
+
+    def __init__(self, *, env: Mapping[str, str] | None = None) -> None:
+        self._connection, theirs = Pipe()
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed in close())
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path],
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+            env={**os.environ, **_QUIET, **(env or {})},
+            # Ctrl-C is for the parent, which then decides what happens to its workers.
+            process_group=0,
+        )
+        theirs.close()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def call(self, function: Callable[..., T], *arguments: Any, timeout_s: float | None = None) -> T:
+        """Raises what the function raised, or WorkerDiedError, after which the worker is of no more use."""
+        try:
+            self._log.truncate(0)
+            self._connection.send_bytes(pickle.dumps((function, arguments), protocol=5))
+            if not self._connection.poll(timeout_s):
+                self.kill()
+                raise WorkerDiedError(f"llama.cpp gave no answer in {timeout_s:.0f} s", timed_out=True)
+            succeeded, answer = self._connection.recv()
+        except (EOFError, OSError):
+            raise WorkerDiedError(self._last_words()) from None
+        if not succeeded:
+            raise answer
+        result: T = answer
+        return result
+
+    def _last_words(self) -> str:
+        code = self._process.wait()
+        self._log.seek(max(self._log.seek(0, os.SEEK_END) - 600, 0))
+        printed = " ".join(self._log.read().decode(errors="replace").split())
+        how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        return f"llama.cpp's process {how}" + (f": {printed}" if printed else "")
+
+    def kill(self) -> None:
+        """Safe from any thread. A call in progress raises WorkerDiedError."""
+        self._process.kill()
+        self._process.wait()
+
+    def close(self) -> None:
+        self.kill()
+        self._connection.close()
+        self._log.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def run_isolated(function: Callable[..., T], *arguments: Any, timeout_s: float | None = None) -> T:
+    """Call a module-level function in a worker of its own."""
+    with Worker() as worker:
+        return worker.call(function, *arguments, timeout_s=timeout_s)
+
+
+def serve() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    connection = Connection(int(sys.argv[1]))
+    requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+
+    def listen() -> None:
+        # The parent's end closes however the parent ends, and this thread sees it even during a hang.
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                requests.put(connection.recv_bytes())
+        os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
+        try:
+            function, arguments = pickle.loads(requests.get())
+            connection.send((True, function(*arguments)))
+        except FaultscopeError as error:
+            connection.send((False, error))
+        except MemoryError:
+            connection.send(
+                (False, EngineError("The worker ran out of memory. Use fewer tokens or windows."))
+            )
+        except Exception:
+            connection.send((False, RuntimeError(f"A worker failed:\n{traceback.format_exc()}")))

@@ -1,0 +1,89 @@
+"""The types that llama.cpp's quantizer would choose for a label, asked of llama.cpp in a dry run."""
+
+import ctypes
+import re
+import struct
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from faultscope.container import Model
+from faultscope.container.header import DEFAULT_ALIGNMENT
+from faultscope.errors import EngineError
+from faultscope.llamacpp.bindings import llama
+from faultscope.llamacpp.process import run_isolated
+
+_TIMEOUT_S = 120
+_WIDEST_BLOCK = 256
+# A dry run tells its choices only to the log.
+_CHOICE = re.compile(r"^\[ *\d+/ *\d+\] (\S+) +- \[.*-> +[\d.]+ MiB \((\w+)\)$", re.MULTILINE)
+_FAILURE = re.compile(r"failed to quantize: (.*)")
+_UNNEEDED = ("split.", "general.alignment", "tokenizer.ggml.merges")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Types by tensor name. A tensor that the quantizer leaves alone is absent."""
+
+    types: dict[str, str]
+    asked: dict[str, str]
+    """What each would get if every block size divided its rows."""
+
+
+def plans(model: Model) -> dict[str, Plan]:
+    """The `standard`, `imatrix` and `pure` plans for the model's label, from its header alone."""
+    if model.label is None:
+        raise EngineError("the file has no label")
+    if model.big_endian:
+        raise EngineError("the file is big-endian")
+    try:
+        with tempfile.TemporaryDirectory(prefix="faultscope-") as folder:
+            actual = _write_skeleton(model, Path(folder) / "actual.gguf", 1)
+            widened = _write_skeleton(model, Path(folder) / "widened.gguf", _WIDEST_BLOCK)
+            return run_isolated(_plan, actual, widened, model.label.id, timeout_s=_TIMEOUT_S)
+    except (OSError, OverflowError, struct.error) as error:
+        raise EngineError(f"its stand-in for a dry run can't be written: {error}") from error
+
+
+def _write_skeleton(model: Model, path: Path, row_multiple: int) -> Path:
+    """The model's header over empty F32 tensors of two rows, since the choice ignores how many there are."""
+    entries = [entry for key, entry in model.metadata.items() if not key.startswith(_UNNEEDED)]
+    with path.open("wb") as file:
+        file.write(b"GGUF" + struct.pack("<IQQ", 3, len(model.by_name), len(entries)))
+        for entry in entries:
+            file.writelines(model.chunks(entry.start, entry.end))
+        offset = 0
+        for tensor in model.by_name.values():
+            name = tensor.name.encode()
+            row, n_rows = tensor.shape[0] + -tensor.shape[0] % row_multiple, 2 if tensor.n_rows > 1 else 1
+            file.write(struct.pack(f"<Q{len(name)}sIQQIQ", len(name), name, 2, row, n_rows, 0, offset))
+            offset += 4 * row * n_rows
+            offset += -offset % DEFAULT_ALIGNMENT
+        file.truncate(file.tell() + DEFAULT_ALIGNMENT + offset)
+    return path
+
+
+def _plan(actual: Path, widened: Path, label_id: int) -> dict[str, Plan]:
+    return {
+        name: Plan(_dry_run(actual, label_id, name), _dry_run(widened, label_id, name))
+        for name in ("standard", "imatrix", "pure")
+    }
+
+
+def _dry_run(path: Path, label_id: int, plan: str) -> dict[str, str]:
+    """Takes over llama.cpp's log, so it belongs in a worker of its own."""
+    library = llama()
+    pieces: list[bytes] = []
+    listener = library.llama_log_callback(lambda _level, text, _data: pieces.append(text))
+    library.llama_log_set(listener, None)
+    parameters = library.llama_model_quantize_default_params()
+    parameters.ftype, parameters.dry_run, parameters.pure = label_id, True, plan == "pure"
+    no_entries = (library.llama_model_imatrix_data * 1)()
+    if plan == "imatrix":
+        parameters.imatrix = ctypes.cast(no_entries, type(parameters.imatrix))
+    failed = library.llama_model_quantize(bytes(path), b"", ctypes.byref(parameters))
+    log = b"".join(pieces).decode(errors="replace")
+    if failed:
+        reason = _FAILURE.search(log)
+        raise EngineError(reason[1].replace(str(path), "the file")[:300] if reason else "it gave no reason")
+    return {name: type_name.upper() for name, type_name in _CHOICE.findall(log)}

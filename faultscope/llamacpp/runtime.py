@@ -1,0 +1,164 @@
+"""A model and a context in llama.cpp. It can abort its process, so use these only inside a worker."""
+
+import ctypes
+import os
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from faultscope.errors import EngineError
+from faultscope.files import StrPath
+from faultscope.llamacpp.bindings import llama, take_errors
+from faultscope.llamacpp.machine import require_gpu, usable_cores
+from faultscope.llamacpp.settings import Settings
+from faultscope.quants import type_by_name
+
+_LOAD_PRIVATE, _LOAD_MAPPED = 0, 1
+
+NodeCallback = Callable[[int, bool], bool]
+"""Gets a node's address, and whether it is being asked about (True) or has been computed (False)."""
+
+
+class RefusedError(EngineError):
+    """llama.cpp would not load or run a model. For a faulty copy, that is an outcome."""
+
+
+class LoadedModel:
+    """Weights in private, writable memory, unless `mapped`."""
+
+    def __init__(
+        self,
+        paths: Sequence[StrPath],
+        settings: Settings,
+        *,
+        mapped: bool = False,
+        check_tensors: bool = False,
+    ) -> None:
+        self.settings = settings
+        params = llama().llama_model_default_params()
+        params.n_gpu_layers = settings.gpu_layers
+        params.load_mode = _LOAD_MAPPED if mapped else _LOAD_PRIVATE
+        params.lazy_mode = 0
+        params.use_extra_bufts = settings.repack
+        params.check_tensors = check_tensors
+        no_devices = (ctypes.c_void_p * 1)()
+        if settings.gpu_layers:
+            require_gpu()
+        else:
+            # A GPU build would otherwise lend its GPU to large batches even with no layer offloaded.
+            params.devices = ctypes.addressof(no_devices)
+        names = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
+        take_errors()
+        self.handle = llama().llama_model_load_from_splits(names, len(paths), params)
+        if not self.handle:
+            raise RefusedError(f"llama.cpp refused the file: {take_errors()}")
+        self._vocabulary = llama().llama_model_get_vocab(self.handle)
+        self.vocabulary_size: int = llama().llama_vocab_n_tokens(self._vocabulary)
+        self.bos: int | None = None
+        if llama().llama_vocab_get_add_bos(self._vocabulary):
+            self.bos = llama().llama_vocab_bos(self._vocabulary)
+
+    def tokenize(self, text: str, *, special: bool = False) -> list[int]:
+        """With BOS if the vocabulary adds one, and never EOS. `special` reads control tokens as such."""
+        data = text.encode(errors="replace")
+        capacity = len(data) + 8
+        while capacity > 0:
+            room = (ctypes.c_int32 * capacity)()
+            count = llama().llama_tokenize(self._vocabulary, data, len(data), room, capacity, False, special)
+            capacity = -count
+        return ([] if self.bos is None else [self.bos]) + room[:count]
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        room = ctypes.create_string_buffer(1024)
+        pieces = []
+        for token in tokens:
+            length = llama().llama_token_to_piece(self._vocabulary, token, room, len(room), 0, True)
+            pieces.append(room.raw[: max(length, 0)])
+        return b"".join(pieces).decode(errors="replace")
+
+    def ends_generation(self, token: int) -> bool:
+        return bool(llama().llama_vocab_is_eog(self._vocabulary, token))
+
+    def close(self) -> None:
+        llama().llama_model_free(self.handle)
+        self.handle = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Context:
+    """Room for one sequence of `n_tokens`, decoded in batches of up to `n_batch`."""
+
+    def __init__(
+        self,
+        model: LoadedModel,
+        n_tokens: int,
+        *,
+        n_batch: int | None = None,
+        on_node: NodeCallback | None = None,
+    ) -> None:
+        self.model = model
+        settings = model.settings
+        params = llama().llama_context_default_params()
+        params.n_ctx = n_tokens
+        params.n_batch = params.n_ubatch = n_batch or n_tokens
+        params.n_threads = params.n_threads_batch = settings.threads or usable_cores()
+        params.flash_attn_type = int(settings.flash_attention)
+        params.type_k = type_by_name(settings.kv_type).id
+        # llama.cpp can hold a quantized V cache only with flash attention.
+        if settings.flash_attention or not type_by_name(settings.kv_type).quantized:
+            params.type_v = params.type_k
+        # Each layer runs where its weights are, so every weight in the graph is the resident one.
+        params.op_offload = False
+        params.no_perf = True
+        if on_node:
+            self._callback = llama().ggml_backend_sched_eval_callback(lambda node, ask, _: on_node(node, ask))
+            params.cb_eval = self._callback
+        self.handle = llama().llama_init_from_model(model.handle, params)
+        if not self.handle:
+            raise RefusedError(f"llama.cpp could not make a context: {take_errors()}")
+        self._batch = llama().llama_batch_init(params.n_batch, 0, 1)
+        self._n_batch: int = params.n_batch
+
+    def clear(self) -> None:
+        """Forget the sequence. The cache's data goes too, or a NaN would outlive its trial."""
+        llama().llama_memory_clear(llama().llama_get_memory(self.handle), True)
+
+    def decode(
+        self, tokens: Sequence[int], *, position: int = 0, logits_from: int = 0
+    ) -> NDArray[np.float32]:
+        """One row of logits for each token from `logits_from` on, valid until the next decode."""
+        if len(tokens) > self._n_batch:
+            raise ValueError(f"{len(tokens)} tokens don't fit a batch of {self._n_batch}")
+        batch = self._batch
+        batch.n_tokens = len(tokens)
+        for index, token in enumerate(tokens):
+            batch.token[index] = token
+            batch.pos[index] = position + index
+            batch.n_seq_id[index] = 1
+            batch.seq_id[index][0] = 0
+            batch.logits[index] = index >= logits_from
+        if llama().llama_decode(self.handle, batch):
+            raise RefusedError(f"llama.cpp could not decode: {take_errors()}")
+        shape = (len(tokens) - logits_from, self.model.vocabulary_size)
+        logits = llama().llama_get_logits(self.handle)
+        if not logits:
+            raise RefusedError("llama.cpp gave no logits, so this is no causal language model.")
+        return np.ctypeslib.as_array(logits, shape)
+
+    def close(self) -> None:
+        llama().llama_batch_free(self._batch)
+        llama().llama_free(self.handle)
+        self.handle = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

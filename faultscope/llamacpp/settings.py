@@ -1,0 +1,29 @@
+"""The choices that llama.cpp is run with."""
+
+import msgspec
+
+from faultscope.errors import InputError
+
+MAX_THREADS = 1 << 10
+KV_TYPES = ("f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """How llama.cpp runs. All but `threads` change the logits' last bits."""
+
+    threads: int | None = None
+    """None takes every core."""
+    gpu_layers: int = 0
+    """-1 offloads them all."""
+    kv_type: str = "f16"
+    flash_attention: bool = False
+    repack: bool = True
+
+    def __post_init__(self) -> None:
+        if self.threads is not None and not 1 <= self.threads <= MAX_THREADS:
+            raise InputError(f"threads must be from 1 to {MAX_THREADS:,}, not {self.threads}.")
+        if not -1 <= self.gpu_layers < 1 << 31:
+            raise InputError(f"gpu_layers must be a count of layers, or -1 for all, not {self.gpu_layers}.")
+        msgspec.structs.force_setattr(self, "kv_type", self.kv_type.lower())
+        if self.kv_type not in KV_TYPES:
+            raise InputError(f"kv_type must be one of {', '.join(KV_TYPES)}, not {self.kv_type!r}.")

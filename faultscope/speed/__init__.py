@@ -1,0 +1,1 @@
+"""How fast a file runs, and why two differ."""

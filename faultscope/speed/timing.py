@@ -1,0 +1,200 @@
+"""Timing llama.cpp as llama-bench does: random tokens, a mapped file, no sampling. Use it inside a worker."""
+
+import ctypes
+import statistics
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from faultscope.errors import EngineError, InputError
+from faultscope.llamacpp.bindings import GgmlTensor, ggml, llama
+from faultscope.llamacpp.machine import CPU_DEVICE, describe_device, gpu_devices
+from faultscope.llamacpp.runtime import Context, LoadedModel
+from faultscope.llamacpp.settings import Settings
+from faultscope.speed.meters import EnergyMeter, disk_bytes_read, evict
+
+MAX_POSITIONS = 1 << 20
+OTHER = ""
+"""In a profile, everything but the products with weights."""
+
+_BATCH_TOKENS = 512
+_WARM_UP_TOKENS = 8
+_PROFILED_TOKENS = 3
+_PRODUCTS = (b"MUL_MAT", b"MUL_MAT_ID")
+_IDLE_OPS = (b"VIEW", b"RESHAPE", b"PERMUTE", b"TRANSPOSE")
+
+
+class Workload(msgspec.Struct, frozen=True, kw_only=True):
+    prompt_tokens: int
+    decode_tokens: int
+    depth: int
+    """Tokens already in the KV cache when each timing starts."""
+
+    def __post_init__(self) -> None:
+        for name, least in (("prompt_tokens", 1), ("decode_tokens", 1), ("depth", 0)):
+            if not least <= getattr(self, name) <= MAX_POSITIONS:
+                raise InputError(
+                    f"{name} must be from {least} to {MAX_POSITIONS:,}, not {getattr(self, name)}."
+                )
+
+    @property
+    def positions(self) -> int:
+        return self.depth + max(self.prompt_tokens, self.decode_tokens)
+
+
+@dataclass(frozen=True)
+class Job:
+    paths: tuple[Path, ...]
+    weight_names: frozenset[str]
+    settings: Settings
+    workload: Workload
+    sweep: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Load:
+    seconds: float
+    """Up to the first token's logits, since a mapped file may be read no sooner."""
+    disk_bytes: int
+
+
+@dataclass(frozen=True)
+class Round:
+    load: Load
+    prompt_s: float
+    decode_s: float
+    decode_joules: float | None
+    sweep_s: dict[int, float]
+    profile: dict[str, float]
+    """Seconds that one token spends in the product with each weight, and in OTHER."""
+    kv_bytes: int
+
+
+def running_device(settings: Settings) -> tuple[str, str]:
+    """The back end and the product name of the device that a loaded model ran on."""
+    return describe_device(
+        gpu_devices()[0] if settings.gpu_layers else ggml().backend_dev_by_type(CPU_DEVICE)
+    )
+
+
+def time_cold_load(job: Job) -> Load:
+    evict(job.paths)
+    model, context, load = _load(job)
+    with model, context:
+        return load
+
+
+def time_round(job: Job) -> Round:
+    """Load afresh, so that luck in where the weights land counts as noise and not as a file's merit."""
+    work = job.workload
+    model, context, load = _load(job)
+    with model:
+        with context:
+            state, kv_bytes = _state_at_depth(job, context)
+            _restore(context, state)
+            _feed(context, work.depth, min(_WARM_UP_TOKENS, work.prompt_tokens), _BATCH_TOKENS)
+            _restore(context, state)
+            prompt_s = _feed(context, work.depth, work.prompt_tokens, _BATCH_TOKENS)
+            _restore(context, state)
+            meter = EnergyMeter()
+            decode_s = _feed(context, work.depth, work.decode_tokens, 1)
+            joules = meter.joules()
+            sweep_s = {}
+            for threads in job.sweep:
+                llama().llama_set_n_threads(context.handle, threads, threads)
+                _restore(context, state)
+                sweep_s[threads] = _feed(context, work.depth, work.decode_tokens, 1)
+        return Round(load, prompt_s, decode_s, joules, sweep_s, _profile(job, model, state), kv_bytes)
+
+
+def _load(job: Job) -> tuple[LoadedModel, Context, Load]:
+    llama()
+    positions = job.workload.positions
+    read_before, started = disk_bytes_read(), time.perf_counter()
+    model = LoadedModel(job.paths, job.settings, mapped=True)
+    context = Context(model, positions, n_batch=min(positions, _BATCH_TOKENS))
+    context.decode([0])
+    return model, context, Load(time.perf_counter() - started, disk_bytes_read() - read_before)
+
+
+def _feed(context: Context, position: int, n_tokens: int, batch_tokens: int) -> float:
+    """Seconds to decode random tokens, which spread over a mixture's experts as a text would."""
+    tokens = np.random.default_rng(position).integers(context.model.vocabulary_size, size=n_tokens).tolist()
+    started = time.perf_counter()
+    for first in range(0, n_tokens, batch_tokens):
+        batch = tokens[first : first + batch_tokens]
+        context.decode(batch, position=position + first, logits_from=len(batch) - 1)
+    return time.perf_counter() - started
+
+
+_State = ctypes.Array[ctypes.c_uint8]
+# Filling a deep cache takes far longer than a round, so it is done once for each model.
+_states: dict[Job, tuple[_State, int]] = {}
+
+
+def _state_at_depth(job: Job, context: Context) -> tuple[_State | None, int]:
+    """The sequence at the workload's depth, and its size: llama.cpp's own count, for any kind of cache."""
+    if not job.workload.depth:
+        return None, 0
+    if job not in _states:
+        context.clear()
+        empty_bytes = llama().llama_state_seq_get_size(context.handle, 0)
+        _feed(context, 0, job.workload.depth, _BATCH_TOKENS)
+        state = (ctypes.c_uint8 * llama().llama_state_seq_get_size(context.handle, 0))()
+        llama().llama_state_seq_get_data(context.handle, state, len(state), 0)
+        _states[job] = state, len(state) - empty_bytes
+    return _states[job]
+
+
+def _restore(context: Context, state: _State | None) -> None:
+    context.clear()
+    if state and not llama().llama_state_seq_set_data(context.handle, state, len(state), 0):
+        raise EngineError("llama.cpp could not restore its KV cache. Leave out --depth.")
+
+
+@cache
+def _op_name(op: int) -> bytes:
+    name: bytes = ggml().op_name(op)
+    return name
+
+
+class _Stopwatch:
+    """Has llama.cpp compute its graph a node at a time, and times each node."""
+
+    def __init__(self) -> None:
+        self.laps: list[tuple[bytes, bytes, float]] = []
+        self._started = 0.0
+
+    def __call__(self, address: int, asked: bool) -> bool:
+        if asked:
+            self._started = time.perf_counter()
+            return True
+        seconds = time.perf_counter() - self._started
+        node = GgmlTensor.from_address(address)
+        op = _op_name(node.op)
+        self.laps.append((op, GgmlTensor.from_address(node.src[0]).name if op in _PRODUCTS else b"", seconds))
+        return True
+
+
+def _profile(job: Job, model: LoadedModel, state: _State | None) -> dict[str, float]:
+    watch = _Stopwatch()
+    samples: dict[str, list[float]] = defaultdict(lambda: [0.0] * _PROFILED_TOKENS)
+    with Context(model, job.workload.positions, n_batch=1, on_node=watch) as context:
+        for token in range(_PROFILED_TOKENS):
+            _restore(context, state)
+            watch.laps.clear()
+            _feed(context, job.workload.depth, 1, 1)
+            # Nodes that compute nothing show what stopping at a node costs.
+            overhead_s = statistics.median([s for op, _, s in watch.laps if op in _IDLE_OPS] or [0.0])
+            for op, operand, seconds in watch.laps:
+                name = operand.decode(errors="backslashreplace")
+                if op not in _IDLE_OPS:
+                    samples[name if name in job.weight_names else OTHER][token] += max(
+                        seconds - overhead_s, 0
+                    )
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}
