@@ -37,6 +37,22 @@ def _shapes(arch, *, layers, width, ffn, heads, kv_width, vocabulary, tied, expe
                 yield f"blk.{layer}.{part}.bias", shape[:1]
 
 
+def add_byte_vocabulary(writer, size):
+    """A token for each byte, and made-up words to fill the size."""
+    words = [f"\u2581w{index}" for index in range(size - 260)]
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(256)), "\u2581", *words])
+    writer.add_token_scores([0.0] * size)
+    writer.add_token_types([2, 3, 3] + [6] * 256 + [1] * (size - 259))
+
+
+def write_out(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def build_model(
     path,
     *,
@@ -73,11 +89,7 @@ def build_model(
     if experts:
         writer.add_expert_count(experts)
         writer.add_expert_used_count(2)
-    words = [f"\u2581w{index}" for index in range(vocabulary - 260)]
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(256)), "\u2581", *words])
-    writer.add_token_scores([0.0] * vocabulary)
-    writer.add_token_types([2, 3, 3] + [6] * 256 + [1] * (vocabulary - 259))
+    add_byte_vocabulary(writer, vocabulary)
     for key, value in (metadata or {}).items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)
@@ -97,8 +109,5 @@ def build_model(
                 name, blocks.reshape(*shape[:-1], -1), raw_dtype=gguf.GGMLQuantizationType(kind.id)
             )
     first = writer.format_shard_names(Path(path))[0]
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_out(writer)
     return first
