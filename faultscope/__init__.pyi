@@ -32,6 +32,7 @@ from .errors import (
     EngineError as EngineError,
     FaultscopeError as FaultscopeError,
     FormatError as FormatError,
+    FunctionError as FunctionError,
     InputError as InputError,
     OutputError as OutputError,
     SourceError as SourceError,

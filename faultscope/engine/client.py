@@ -44,6 +44,8 @@ class Engine:
         self._aborted = False
         started = time.perf_counter()
         self.baseline = self._start()
+        n_tokens = self.baseline.tokens_scored // probe.windows + 1
+        self.probe = msgspec.structs.replace(probe, tokens=n_tokens, allow_short=False)
         self._timeout_s = _MIN_TIMEOUT_S + _TIMEOUT_FACTOR * (time.perf_counter() - started)
 
     @property

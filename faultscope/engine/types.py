@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from faultscope.errors import InputError
+from faultscope.errors import InputError, option
 from faultscope.files import StrPath, read_text
 
 DEFAULT_TOKENS = 128
@@ -25,6 +25,8 @@ class Probe(msgspec.Struct, frozen=True, kw_only=True):
     tokens: int = DEFAULT_TOKENS
     """Counting BOS, if the vocabulary adds one."""
     windows: int = 1
+    allow_short: bool = False
+    """A text with fewer tokens is then used whole."""
 
     def __post_init__(self) -> None:
         if not 2 <= self.tokens <= MAX_TOKENS:
@@ -37,6 +39,20 @@ def probe_text(path: StrPath | None) -> str:
     """A user's text, or the built-in passage. One final newline is dropped, as llama-perplexity does."""
     built_in = resources.files("faultscope.engine") / "passage.txt"
     return (built_in.read_text("utf-8") if path is None else read_text(path)).removesuffix("\n")
+
+
+def make_probe(
+    *, text: StrPath | None = None, passage: str | None = None, tokens: int | None = None, windows: int = 1
+) -> Probe:
+    """From a file, a string or the built-in passage. Without `tokens`, a short text is used whole."""
+    if text is not None and passage is not None:
+        raise InputError(f"{option('text')} and {option('passage')} both give the probe. Give one.")
+    return Probe(
+        text=probe_text(text) if passage is None else passage.removesuffix("\n"),
+        tokens=DEFAULT_TOKENS if tokens is None else tokens,
+        windows=windows,
+        allow_short=tokens is None,
+    )
 
 
 class Baseline(msgspec.Struct, frozen=True, kw_only=True):
@@ -72,7 +88,7 @@ Status = Literal["ran", "rejected", "crashed", "timeout"]
 Method = Literal["unread", "head", "replay", "full_pass", "reload"]
 
 
-class Measurement(msgspec.Struct, frozen=True, kw_only=True):
+class Measurement(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The raw metrics of one trial. Numbers are None unless it ran and its logits are finite."""
 
     status: Status = "ran"
@@ -88,6 +104,13 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
     """The faulty file splits the probe into other tokens. It is scored on the clean ones."""
     detail: str | None = None
     seconds: float = 0.0
+    clean_nll: float | None = None
+    """Set when the trial has a clean baseline of its own, because it splits the probe into batches."""
+    depth: int | None = None
+    """The first layer that the fault can change, which chooses its noise floor."""
+    value_before: float | int | None = None
+    value_after: float | int | None = None
+    """The number that was struck. In JSON, one that is not finite is null."""
 
 
 class NoiseFloor(msgspec.Struct, frozen=True):
@@ -136,16 +159,24 @@ def saturating_exp(log_value: float) -> float:
     return math.exp(min(log_value, _LARGEST_LOG))
 
 
+def log_ppl_ratio(measured: Measurement, clean_nll: float) -> float | None:
+    """The rise in log-loss over the clean pass, or over the trial's own baseline if it has one."""
+    if measured.nll is None:
+        return None
+    return measured.nll - (clean_nll if measured.clean_nll is None else measured.clean_nll)
+
+
 def judge(
     measured: Measurement, *, clean_nll: float, floor_kl: float, collapse_ratio: float = COLLAPSE_RATIO
 ) -> Outcome:
     if measured.status != "ran":
         return Outcome(measured.status)
-    if measured.nll is None:
+    rise = log_ppl_ratio(measured, clean_nll)
+    if rise is None:
         return Outcome.NON_FINITE
     if measured.identical:
         return Outcome.DEGRADED if measured.retokenized else Outcome.MASKED
-    if measured.flat or measured.nll - clean_nll >= math.log(collapse_ratio):
+    if measured.flat or rise >= math.log(collapse_ratio):
         return Outcome.COLLAPSED
     within_floor = measured.kl_mean is not None and measured.kl_mean <= floor_kl
     return Outcome.BENIGN if within_floor and not measured.retokenized else Outcome.DEGRADED
