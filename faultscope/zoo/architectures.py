@@ -3,6 +3,7 @@
 A setting that llama.cpp would ignore is typed as the one value it assumes, so any other value is refused.
 """
 
+import re
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
@@ -16,7 +17,10 @@ from faultscope.zoo.checkpoint import Count, read_json
 
 Weights = NDArray[np.float32]
 Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e30)]
+Share = Annotated[float, msgspec.Meta(gt=0, le=1)]
 Layers = Annotated[int, msgspec.Meta(ge=1, le=512)]
+
+_FUSED_EXPERTS = (".ffn_gate_exps.weight", ".ffn_up_exps.weight")
 
 
 class _Rope(msgspec.Struct):
@@ -27,21 +31,55 @@ class _Rope(msgspec.Struct):
     low_freq_factor: Positive = 1.0
     high_freq_factor: Positive = 4.0
     original_max_position_embeddings: Count = 8192
-    partial_rotary_factor: float = 1.0
+    partial_rotary_factor: Share | None = None
 
     @property
     def kind(self) -> str:
         return self.rope_type or self.type or "default"
 
+    def describe(self, writer: gguf.GGUFWriter) -> None:
+        if self.kind == "linear":
+            writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+            writer.add_rope_scaling_factor(self.factor)
 
-class Llama(msgspec.Struct, kw_only=True):
+
+class Architecture(msgspec.Struct, kw_only=True):
+    """A checkpoint's config.json. Tensor names are llama.cpp's, and shapes are the checkpoint's way round."""
+
+    arch: ClassVar[gguf.MODEL_ARCH]
+    buffers: ClassVar[tuple[str, ...]]
+    """The endings of stored tensors that hold no weights."""
+    needs_head: ClassVar = False
+    """Whether llama.cpp wants `output.weight` even where it equals the embedding."""
+
+    vocab_size: Count
+    n_layers: Layers = msgspec.field(name="num_hidden_layers")
+    tie_word_embeddings: bool = False
+    quantization_config: None = None
+
+    def describe(self, writer: gguf.GGUFWriter) -> None:
+        raise NotImplementedError
+
+    def parts_of(self, stored_name: str) -> list[str]:
+        """The tensors into which a fused one is cut. Empty for any other."""
+        return []
+
+    def arrange(self, name: str, values: Weights) -> Weights:
+        return values
+
+    def shape_of(self, name: str, stored: tuple[int, ...]) -> tuple[int, ...]:
+        return stored
+
+    def derived_tensors(self) -> dict[str, Weights]:
+        return {}
+
+
+class Llama(Architecture, kw_only=True):
     arch: ClassVar = gguf.MODEL_ARCH.LLAMA
     buffers: ClassVar = (".rotary_emb.inv_freq",)
 
-    vocab_size: Count
     hidden_size: Count
     intermediate_size: Count
-    n_layers: Layers = msgspec.field(name="num_hidden_layers")
     num_attention_heads: Count
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
@@ -53,11 +91,9 @@ class Llama(msgspec.Struct, kw_only=True):
     rope_interleaved: bool = False
     partial_rotary_factor: float = 1.0
     hidden_act: Literal["silu"] = "silu"
-    tie_word_embeddings: bool = False
-    quantization_config: None = None
 
     def __post_init__(self) -> None:
-        if self.rope_interleaved or {self.partial_rotary_factor, self._rope.partial_rotary_factor} != {1}:
+        if self.rope_interleaved or (self._rope.partial_rotary_factor or self.partial_rotary_factor) != 1:
             raise ValueError("interleaved or partial rotary embeddings")
 
     @property
@@ -84,9 +120,7 @@ class Llama(msgspec.Struct, kw_only=True):
         writer.add_value_length(self._head_width)
         writer.add_vocab_size(self.vocab_size)
         writer.add_rope_dimension_count(self._head_width)
-        if self._rope.kind == "linear":
-            writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
-            writer.add_rope_scaling_factor(self._rope.factor)
+        self._rope.describe(writer)
 
     def arrange(self, name: str, values: Weights) -> Weights:
         """Rotary pairs are a head's two halves in the checkpoint, and neighbours in llama.cpp."""
@@ -94,9 +128,6 @@ class Llama(msgspec.Struct, kw_only=True):
             return values
         halves = values.reshape(-1, 2, self._head_width // 2, *values.shape[1:])
         return halves.swapaxes(1, 2).reshape(values.shape)
-
-    def shape_of(self, name: str, stored: tuple[int, ...]) -> tuple[int, ...]:
-        return stored
 
     def derived_tensors(self) -> dict[str, Weights]:
         """Llama 3 slows each rotary frequency by a factor that depends on its turns in the first context."""
@@ -109,7 +140,100 @@ class Llama(msgspec.Struct, kw_only=True):
         return {"rope_freqs.weight": (1 / speed).astype(np.float32)}
 
 
-class Gpt2(msgspec.Struct, kw_only=True):
+class Granite(Llama, kw_only=True):
+    """Llama with four constant factors."""
+
+    arch: ClassVar = gguf.MODEL_ARCH.GRANITE
+
+    attention_multiplier: Positive = 1.0
+    embedding_multiplier: Positive = 1.0
+    residual_multiplier: Positive = 1.0
+    logits_scaling: Positive = 1.0
+
+    def describe(self, writer: gguf.GGUFWriter) -> None:
+        super().describe(writer)
+        writer.add_attention_scale(self.attention_multiplier)
+        writer.add_embedding_scale(self.embedding_multiplier)
+        writer.add_residual_scale(self.residual_multiplier)
+        writer.add_logit_scale(self.logits_scaling)
+
+
+class GraniteMoe(Granite, kw_only=True):
+    arch: ClassVar = gguf.MODEL_ARCH.GRANITE_MOE
+
+    num_local_experts: Count = 8
+    num_experts_per_tok: Count = 2
+
+    def describe(self, writer: gguf.GGUFWriter) -> None:
+        super().describe(writer)
+        writer.add_expert_count(self.num_local_experts)
+        writer.add_expert_used_count(self.num_experts_per_tok)
+
+    def parts_of(self, stored_name: str) -> list[str]:
+        fused = re.fullmatch(r"model\.layers\.(\d+)\.block_sparse_moe\.input_linear\.weight", stored_name)
+        return [f"blk.{fused[1]}.ffn_{part}_exps.weight" for part in ("gate", "up")] if fused else []
+
+    def arrange(self, name: str, values: Weights) -> Weights:
+        """Each expert's gate and up matrices are stored as one, the gate's rows first."""
+        if not name.endswith(_FUSED_EXPERTS):
+            return super().arrange(name, values)
+        gate, up = np.split(values, 2, axis=1)
+        return gate if ".ffn_gate_exps." in name else up
+
+    def shape_of(self, name: str, stored: tuple[int, ...]) -> tuple[int, ...]:
+        if name.endswith(_FUSED_EXPERTS) and len(stored) == 3:
+            return stored[0], stored[1] // 2, stored[2]
+        return stored
+
+
+class GptNeoX(Architecture, kw_only=True):
+    arch: ClassVar = gguf.MODEL_ARCH.GPTNEOX
+    buffers: ClassVar = (".attention.bias", ".attention.masked_bias", ".rotary_emb.inv_freq")
+    needs_head: ClassVar = True
+
+    hidden_size: Count
+    intermediate_size: Count
+    num_attention_heads: Count
+    max_position_embeddings: Count = 2048
+    layer_norm_eps: Positive = 1e-5
+    rotary_pct: Share = 0.25
+    rotary_emb_base: Positive = 10000.0
+    rope_scaling: _Rope | None = None
+    rope_parameters: _Rope | None = None
+    use_parallel_residual: bool = True
+    attention_bias: bool = True
+    # llama.cpp has only the tanh form, which stays within 0.0005 of the exact one.
+    hidden_act: Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "gelu_fast"] = "gelu"
+
+    def __post_init__(self) -> None:
+        if not self.attention_bias or self._rope.kind == "llama3":
+            raise ValueError("attention without biases, or with Llama 3's rope scaling")
+
+    @property
+    def _rope(self) -> _Rope:
+        return self.rope_scaling or self.rope_parameters or _Rope()
+
+    def describe(self, writer: gguf.GGUFWriter) -> None:
+        rotated_share = self._rope.partial_rotary_factor or self.rotary_pct
+        writer.add_context_length(self.max_position_embeddings)
+        writer.add_embedding_length(self.hidden_size)
+        writer.add_feed_forward_length(self.intermediate_size)
+        writer.add_head_count(self.num_attention_heads)
+        writer.add_parallel_residual(self.use_parallel_residual)
+        writer.add_layer_norm_eps(self.layer_norm_eps)
+        writer.add_rope_dimension_count(int(rotated_share * (self.hidden_size // self.num_attention_heads)))
+        writer.add_rope_freq_base(self._rope.rope_theta or self.rotary_emb_base)
+        self._rope.describe(writer)
+
+    def arrange(self, name: str, values: Weights) -> Weights:
+        """The checkpoint has each head's query, key and value together; llama.cpp has all queries first."""
+        if ".attn_qkv." not in name:
+            return values
+        by_head = values.reshape(self.num_attention_heads, 3, -1, *values.shape[1:])
+        return by_head.swapaxes(0, 1).reshape(values.shape)
+
+
+class Gpt2(Architecture, kw_only=True):
     arch: ClassVar = gguf.MODEL_ARCH.GPT2
     buffers: ClassVar = (".attn.bias", ".attn.masked_bias")
 
@@ -124,7 +248,6 @@ class Gpt2(msgspec.Struct, kw_only=True):
     scale_attn_weights: bool = True
     scale_attn_by_inverse_layer_idx: bool = False
     tie_word_embeddings: bool = True
-    quantization_config: None = None
 
     def __post_init__(self) -> None:
         if not self.scale_attn_weights or self.scale_attn_by_inverse_layer_idx:
@@ -144,13 +267,14 @@ class Gpt2(msgspec.Struct, kw_only=True):
     def shape_of(self, name: str, stored: tuple[int, ...]) -> tuple[int, ...]:
         return stored[::-1] if name.startswith("blk.") else stored
 
-    def derived_tensors(self) -> dict[str, Weights]:
-        return {}
 
-
-Architecture = Llama | Gpt2
-
-_BY_CLASS: dict[str, type[Architecture]] = {"LlamaForCausalLM": Llama, "GPT2LMHeadModel": Gpt2}
+_BY_CLASS: dict[str, type[Architecture]] = {
+    "LlamaForCausalLM": Llama,
+    "GPT2LMHeadModel": Gpt2,
+    "GPTNeoXForCausalLM": GptNeoX,
+    "GraniteForCausalLM": Granite,
+    "GraniteMoeForCausalLM": GraniteMoe,
+}
 
 
 class _Kind(msgspec.Struct):
@@ -162,7 +286,7 @@ def read_architecture(folder: Path) -> Architecture:
     found = next(iter(read_json(config, _Kind).architectures or ()), "not named")
     if found not in _BY_CLASS:
         raise InputError(
-            f"The architecture in {config} is {found}, and the zoo converts only {' and '.join(_BY_CLASS)}. "
+            f"The architecture in {config} is {found}, and the zoo converts only {', '.join(_BY_CLASS)}. "
             "Convert it with llama.cpp's convert_hf_to_gguf.py, and pass that GGUF by its path."
         )
     return read_json(config, _BY_CLASS[found])

@@ -16,6 +16,8 @@ from faultscope.zoo.vocabulary import add_vocabulary
 
 _Type = gguf.GGMLQuantizationType
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
+# llama.cpp adds the positions element-wise, which it does only in F32, and keeps routers exact.
+_ALWAYS_F32 = ("position_embd.weight", ".ffn_gate_inp.weight")
 
 
 def convert(folder: Path, output: Path, *, name: str, label: Label, untie: bool) -> None:
@@ -34,9 +36,8 @@ def convert(folder: Path, output: Path, *, name: str, label: Label, untie: bool)
         add_vocabulary(writer, folder, model.vocab_size)
         shapes = {key: values.shape for key, values in derived.items()}
         shapes |= {key: model.shape_of(key, stored.shape) for key, stored in tensors.items()}
-        # llama.cpp adds and scales by these element-wise, which it does only in F32.
         types = {
-            key: _Type.F32 if len(shape) < 2 or key == "position_embd.weight" else matrix_type
+            key: _Type.F32 if len(shape) < 2 or key.endswith(_ALWAYS_F32) else matrix_type
             for key, shape in shapes.items()
         }
         for key, shape in shapes.items():
@@ -59,16 +60,20 @@ def _named(model: Architecture, folder: Path, untie: bool) -> dict[str, StoredTe
     for stored in stored_tensors(folder):
         if stored.name.endswith(model.buffers):
             continue
-        key = names.get_name(stored.name, try_suffixes=(".weight", ".bias"))
-        if key is None or key in tensors:
-            raise InputError(f"{stored.path} holds {stored.name}, for which its architecture has no place.")
-        tensors[key] = stored
+        for key in model.parts_of(stored.name) or [names.get_name(stored.name, (".weight", ".bias"))]:
+            if key is None or key in tensors:
+                raise InputError(
+                    f"{stored.path} holds {stored.name}, for which its architecture has no place."
+                )
+            tensors[key] = stored
     if model.tie_word_embeddings and _HEAD in tensors:
         # Saving keeps either name of a shared tensor, or both.
         tensors.setdefault(_EMBEDDING, tensors.pop(_HEAD))
     for key in (_EMBEDDING,) if model.tie_word_embeddings else (_EMBEDDING, _HEAD):
         if key not in tensors:
             raise InputError(f"{folder} has no tensor for {key}. Download it again.")
+    if model.needs_head:
+        tensors.setdefault(_HEAD, tensors[_EMBEDDING])
     if untie and _HEAD in tensors:
         raise InputError(f"The head of {folder} is untied already. Leave out that variant.")
     return tensors | {_HEAD: tensors[_EMBEDDING]} if untie else tensors
@@ -81,5 +86,5 @@ def _weights(model: Architecture, key: str, stored: StoredTensor, kind: _Type) -
         raise InputError(f"{stored.path}: {stored.name} holds values that are not finite in {kind.name}.")
     try:
         return model.arrange(key, values)
-    except ValueError as error:
+    except (ValueError, IndexError) as error:
         raise InputError(f"{stored.path}: the shape of {stored.name} doesn't fit config.json.") from error

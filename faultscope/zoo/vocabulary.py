@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer as GGUF metadata."""
 
+import hashlib
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +18,10 @@ _SPLITTERS = {
     ("Digits singly", "ByteLevel words"): "smollm",
     (f"Split Isolated {_WORDS}\\p{{N}}{{1,3}}{_REST}", "ByteLevel"): "llama-bpe",
 }
+# llama.cpp's converter goes by the tokens that a test text gets, and so gives StarCoder's merges, which
+# Granite has, a name of their own whatever tokenizer.json says. The key is the SHA-256 of the merges' lines.
+_SPLITTER_BY_MERGES = {"da302fc35c8c328471559ef6cba43496da6a050d2b7575ea633888611b2d0ac8": "refact"}
+_NFC = {"type": "NFC"}
 
 
 class _Step(msgspec.Struct):
@@ -71,7 +76,9 @@ def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, n_tokens: int) -> None
     splitter = _SPLITTERS.get(tokenizer.pre_tokenizer.signature() if tokenizer.pre_tokenizer else ())
     # llama.cpp looks up whole words before merging only under Llama 3's splitter.
     other_merging = tokenizer.model.ignore_merges and splitter != "llama-bpe"
-    if splitter is None or other_merging or tokenizer.normalizer or tokenizer.model.byte_fallback:
+    # Like llama.cpp's converter, let NFC through: it changes only text that has combining marks.
+    other_text = tokenizer.normalizer not in (None, _NFC)
+    if splitter is None or other_merging or other_text or tokenizer.model.byte_fallback:
         raise InputError(
             f"{path} is no tokenizer that the zoo converts: byte-level BPE that splits text as GPT-2, SmolLM "
             "or Llama 3 does. Use llama.cpp's convert_hf_to_gguf.py, and pass that GGUF by its path."
@@ -83,14 +90,17 @@ def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, n_tokens: int) -> None
     if not tokens or min(tokens) < 0 or max(tokens) >= n_tokens:
         raise InputError(f"The token ids in {path} don't fit the model's vocabulary of {n_tokens:,}.")
     listed = [tokens.get(index, (f"[PAD{index}]", gguf.TokenType.UNUSED)) for index in range(n_tokens)]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(splitter)
-    writer.add_token_list([text for text, _ in listed])
-    writer.add_token_types([kind for _, kind in listed])
     try:
         special = gguf.SpecialVocab(folder, load_merges=True, n_vocab=n_tokens)
     except (ValueError, AttributeError, TypeError) as error:
         raise InputError(f"The tokenizer's settings in {folder} can't be read: {error}.") from error
+    if tokenizer.normalizer and splitter == "gpt-2":
+        splitter = "olmo"  # The same rules, under the name that the converter gives GPT-NeoX's tokenizer.
+    merges_sha256 = hashlib.sha256("\n".join(special.merges).encode()).hexdigest()
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(_SPLITTER_BY_MERGES.get(merges_sha256, splitter))
+    writer.add_token_list([text for text, _ in listed])
+    writer.add_token_types([kind for _, kind in listed])
     # Left unsaid, llama.cpp would guess from the splitter's name.
     special.add_special_token.setdefault("bos", False)
     special.add_to_gguf(writer, quiet=True)

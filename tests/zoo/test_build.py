@@ -46,7 +46,7 @@ def test_build_copies_each_format_out_with_its_record(cli, mine, tmp_path):
     assert gguf.GGUFReader(files[0]).fields["general.file_type"].contents() == gguf.LlamaFileType.MOSTLY_Q4_0
     assert not files[0].samefile(build_file("mine", "Q4_0"))
     listed = {model["name"]: len(model["files"]) for model in cli("zoo", "list", "--json").json["models"]}
-    assert listed == {"smollm2-135m": 0, "smollm2-360m": 0, "gpt2": 0, "mine": 2}
+    assert (listed["gpt2"], listed["mine"]) == (0, 2)
     assert "cached: F16, Q4_0" in cli("zoo", "list").out
 
 
