@@ -19,5 +19,5 @@ lint: $(READY)
 $(READY): pyproject.toml
 	@echo "Setting up .venv. The first time, llama.cpp is compiled: 5 to 10 minutes on two cores."
 	$(PYTHON) -m venv .venv
-	CMAKE_ARGS="-DLLAVA_BUILD=OFF $(CMAKE_ARGS)" $(BIN)/pip install --quiet --editable ".[dev]"
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_BLAS=OFF $(CMAKE_ARGS)" $(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@

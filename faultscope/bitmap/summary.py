@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import msgspec
 
 from faultscope.bitmap.groups import census
-from faultscope.bitmap.roles import layer_of, role_of, streamed_bytes_per_token
+from faultscope.bitmap.roles import layer_of, role_of, streamed_bytes_per_token, unread_tensors
 from faultscope.container import Array, Model, Problem, Shard, Tensor, ValueType, read_array
 from faultscope.quants import type_by_name
 from faultscope.quants.labels import fallback_type
@@ -86,6 +86,14 @@ def _notes(model: Model) -> Iterator[str]:
         yield "The file is big-endian: llama.cpp loads it only on a big-endian machine."
     if kind := non_language_kind(model):
         yield f"This is {kind}, so it can't be run on its own."
+    elif kind := non_causal_kind(model):
+        yield f"This is {kind}, so it has no perplexity and no fault in it can be scored."
+    if unread := [model.by_name[name] for name in unread_tensors(model)]:
+        n_bytes = sum(tensor.n_bytes for tensor in unread)
+        yield (
+            f"llama.cpp does not read {len(unread):,} of the tensors ({n_bytes:,} bytes) when it decodes: "
+            "they are draft layers, or K and V of layers that share another's cache."
+        )
     for ggml_type, count in Counter(t.type for t in model.tensors if not t.type.known).items():
         yield f"Sized from its offset and not decoded ({count:,} of the tensors): {ggml_type.why_unknown}."
     if not model.problems and not all(map(_is_packed, model.shards)):
@@ -126,6 +134,18 @@ def non_language_kind(model: Model) -> str | None:
     if model.get("tokenizer.ggml.model") in (None, "none", "no_vocab"):
         return "a model with no tokenizer"
     return None
+
+
+def non_causal_kind(model: Model) -> str | None:
+    """What a language model is when it doesn't predict each next token from the earlier ones alone."""
+    has_encoder = any(name.startswith("enc.") for name in model.by_name)
+    if not has_encoder and model.get(f"{model.architecture}.attention.causal") is not False:
+        return None
+    if model.head is None:
+        return "an encoder, which gives embeddings and predicts no tokens"
+    if has_encoder:
+        return "an encoder and a decoder, which turn one text into another"
+    return "a non-causal model (attention.causal is false), where each position sees its own answer"
 
 
 def _label_notes(model: Model) -> Iterator[str]:

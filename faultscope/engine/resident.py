@@ -12,15 +12,16 @@ from faultscope.engine.methods.head import MAX_ROWS, HeadShortcut, find_head, is
 from faultscope.engine.methods.replay import Recording, Replay
 from faultscope.engine.metrics.device import DeviceScorer
 from faultscope.engine.metrics.logits import Reference, TokenScores, pooled
+from faultscope.engine.runnable import require_causal, require_predictions
 from faultscope.engine.types import Baseline, Method, Probe
 from faultscope.engine.weights import Hits, Weight, Weights
-from faultscope.engine.windows import token_windows
+from faultscope.engine.windows import fitted_probe, token_windows
 from faultscope.errors import EngineError
 from faultscope.faults import Fault
 from faultscope.llamacpp.backend import Backend
 from faultscope.llamacpp.bindings import GgmlTensor, llama, versions
-from faultscope.llamacpp.graph import Node, TracedContext, as_array, read_array
-from faultscope.llamacpp.machine import describe_device, usable_cores
+from faultscope.llamacpp.graph import AcceleratorWatch, Node, TracedContext, as_array, read_array, read_bytes
+from faultscope.llamacpp.machine import describe_device, install_command, usable_cores
 from faultscope.llamacpp.runtime import LoadedModel
 from faultscope.llamacpp.settings import Settings
 
@@ -37,10 +38,12 @@ class Window:
 
 class Resident:
     def __init__(self, model: Model, probe: Probe, settings: Settings) -> None:
-        self.model, self.probe = model, probe
+        self.model = model
         self.loaded = LoadedModel(model.paths, settings)
+        self.probe = probe = fitted_probe(self.loaded, probe)
         texts = token_windows(self.loaded, probe.text, probe.tokens, probe.windows, at_least=probe.windows)
         self.context = TracedContext(self.loaded, probe.tokens)
+        require_causal(model, self.context.plain)
         self.windows: list[Window] = []
         self._pass_s = 0.0
         for tokens in texts:
@@ -51,6 +54,7 @@ class Resident:
                 raise EngineError(
                     "its logits are not finite even without a fault. Run `faultscope check` on it."
                 )
+            require_predictions(model, logits)
             if not self.windows:
                 self.nodes = trace.nodes
                 self.head_index = find_head(self.nodes, model.head)
@@ -75,7 +79,7 @@ class Resident:
         done: list[tuple[Method, TokenScores | None]] = []
         pending = {}
         for index, window in enumerate(self.windows):
-            first = min((self._first_reader(window, *hit) for hit in hits), default=len(self.nodes))
+            first = self.first_changed(window, hits)
             if first == self.head_index and self._takes_shortcut(hits):
                 done.append(("head", self._by_shortcut(window, hits)))
             else:
@@ -87,8 +91,26 @@ class Resident:
                 done[index] = self._recompute(index, first)
         return [scores for _, scores in done], max((method for method, _ in done), key=_BY_COST.index)
 
+    def logits(self, hits: Hits) -> list[NDArray[np.float32]]:
+        """A copy of each window's logits with a fault."""
+        with self.weights.patched(hits):
+            return [self._logits_from(window, self.first_changed(window, hits)) for window in self.windows]
+
+    def _logits_from(self, window: Window, first_node: int) -> NDArray[np.float32]:
+        if first_node == len(self.nodes):
+            return window.reference.logits.copy()
+        cut = self.replay.cut_before(first_node) if self.replays else None
+        if cut is None or window.recording is None:
+            return self.context.decode(window.tokens).copy()
+        self.replay.run(window.recording, cut)
+        return read_bytes(self.nodes[-1].address).view(np.float32).reshape(window.reference.logits.shape)
+
+    def first_changed(self, window: Window, hits: Hits) -> int:
+        """The first node whose result a fault can change, or the number of nodes if there is none."""
+        return min((self._first_reader(window, *hit) for hit in hits), default=len(self.nodes))
+
     def _first_reader(self, window: Window, weight: Weight, fault: Fault) -> int:
-        """The first node whose result a fault can change. A lookup sees only the rows that it fetches."""
+        """A lookup sees only the rows that it fetches."""
         for index in weight.readers:
             node = self.nodes[index]
             if not (self.replays and node.op == "GET_ROWS" and node.sources[0] in weight.copies):
@@ -147,19 +169,26 @@ class Resident:
             digest.update(window.reference.logits.data)
         nll = pooled([window.reference.clean for window in self.windows], "unread").nll
         assert nll is not None
-        backend, device = describe_device(self.backend.device)
+        watch = AcceleratorWatch()
+        for node in self.nodes:
+            watch.on_node(node.address)
         experts, experts_used = self._count_experts()
         notes = []
         if not self.replays:
             notes.append("Replay does not reproduce this model's logits, so every trial takes a full pass.")
+        if watch.names and not self.replays:
+            notes.append(
+                f"This build of llama.cpp gives products to {' and '.join(watch.names)}, which rounds them "
+                f"differently. For replay, build it without: {install_command()}"
+            )
         if self.probe.tokens > (self.model.hyperparameter("context_length") or self.probe.tokens):
             notes.append("The probe is longer than the context that the model was trained on.")
         return Baseline(
             nll=nll,
             tokens_scored=len(self.windows) * (self.probe.tokens - 1),
             logits_sha256=digest.hexdigest(),
-            backend=backend,
-            device=device,
+            backend=watch.backend(self.backend.device),
+            device=describe_device(self.backend.device)[1],
             cpu_features=llama().llama_print_system_info().decode().strip(" |"),
             versions=versions(),
             replay=self.replays,
@@ -185,3 +214,8 @@ class Resident:
         for window in self.windows if routed else ():
             self.context.observe(window.tokens, list(routed.values()), see)
         return sum(node.sources[0].shape[2] for node in routed.values()), len(used)
+
+
+def tensors_read(resident: Resident) -> frozenset[str]:
+    """The names of the tensors that the graph reads. Ask for them through `Engine.call`."""
+    return frozenset(weight.tensor.name for weight in resident.weights.all)

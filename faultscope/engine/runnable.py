@@ -1,14 +1,31 @@
 """Whether llama.cpp can score a model, and how long it may take to start."""
 
+import shlex
 import sys
 
-from faultscope.bitmap.summary import non_language_kind
+import numpy as np
+from numpy.typing import NDArray
+
+from faultscope.bitmap.summary import non_causal_kind, non_language_kind
 from faultscope.container import Model
 from faultscope.errors import InputError
+from faultscope.llamacpp.bindings import llama
+from faultscope.llamacpp.runtime import Context
+
+_NO_PERPLEXITY = (
+    "It has no perplexity, so nothing can be scored. inspect, check, diff and seal still work on it."
+)
 
 
 def require_runnable(model: Model, n_tokens: int) -> None:
     """Refuse, from the header alone, what llama.cpp could not score."""
+    require_loadable(model, n_tokens)
+    if kind := non_causal_kind(model):
+        raise InputError(f"{model.name} is {kind}. {_NO_PERPLEXITY}")
+
+
+def require_loadable(model: Model, n_tokens: int) -> None:
+    """Refuse, from the header alone, what llama.cpp could not decode."""
     model.require_sound()
     if kind := non_language_kind(model):
         raise InputError(f"{model.name} is {kind}. Only a language model can be run.")
@@ -21,6 +38,23 @@ def require_runnable(model: Model, n_tokens: int) -> None:
     if positions and n_tokens > positions.n_rows:
         raise InputError(
             f"{model.name} has only {positions.n_rows:,} positions, so it can't take {n_tokens:,} tokens."
+        )
+
+
+def require_causal(model: Model, context: Context) -> None:
+    """In the worker. Some architectures are non-causal although no key says so."""
+    if not llama().llama_get_causal_attn(context.handle):
+        raise InputError(
+            f"{model.name} is a non-causal model, where each position sees its own answer. {_NO_PERPLEXITY}"
+        )
+
+
+def require_predictions(model: Model, clean_logits: NDArray[np.float32]) -> None:
+    """Flat logits would give the vocabulary's size as a perplexity, and hide every fault."""
+    if all(row.min() == row.max() for row in clean_logits):
+        raise InputError(
+            f"{model.name} gives flat logits even without a fault: every token is equally likely, so it has "
+            f"no perplexity. Look for damage with: faultscope check {shlex.quote(model.name)}"
         )
 
 

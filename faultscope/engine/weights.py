@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.bitmap.roles import unread_tensors
 from faultscope.container import Model, Tensor
 from faultscope.faults import Fault
 from faultscope.llamacpp.bindings import ggml
@@ -43,15 +44,20 @@ class Weights:
             copies = tuple(dict.fromkeys(copy for _, copy in reads[tensor.name]))
             if copies and all(ggml().nbytes(copy.address) == tensor.n_bytes for copy in copies):
                 self.all.append(Weight(tensor, copies, tuple(index for index, _ in reads[tensor.name])))
-        self._spans = 8 * np.array(
-            [(w.tensor.byte_offset, w.tensor.end) for w in self.all], np.int64
-        ).reshape(-1, 2)
+        self._spans = _bit_spans([weight.tensor for weight in self.all])
+        # The loader itself reads a few small tensors, so being absent from the graph is not proof enough.
+        self.unread = [model.by_name[name] for name in sorted(unread_tensors(model)) if not reads[name]]
+        self._unread_spans = _bit_spans(self.unread)
 
     def hit_by(self, fault: Fault) -> Hits | None:
-        """Each weight's share of a fault. None if any bit lies elsewhere, where only a real load can tell."""
+        """Each weight's share of a fault, less the bits in tensors that nothing reads.
+
+        None if any bit lies elsewhere, where only a real load can tell.
+        """
         bounds = np.searchsorted(fault.bits, self._spans)
         counts = bounds[:, 1] - bounds[:, 0]
-        if counts.sum() < len(fault):
+        n_unread = np.diff(np.searchsorted(fault.bits, self._unread_spans)).sum()
+        if counts.sum() + n_unread < len(fault):
             return None
         return [(self.all[i], Fault(fault.bits[bounds[i, 0] : bounds[i, 1]])) for i in np.flatnonzero(counts)]
 
@@ -74,6 +80,10 @@ class Weights:
             clean = self._model.read(start, end - start)
             data = fault.applied(clean, start) if faulty else np.frombuffer(clean, np.uint8)
             write_bytes(copy.address, data, start - tensor.byte_offset)
+
+
+def _bit_spans(tensors: Sequence[Tensor]) -> NDArray[np.int64]:
+    return 8 * np.array([(tensor.byte_offset, tensor.end) for tensor in tensors], np.int64).reshape(-1, 2)
 
 
 def _keeps_file_layout(buffer: int) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.llamacpp.bindings import GgmlTensor, ggml
+from faultscope.llamacpp.machine import accelerators, describe_device
 from faultscope.llamacpp.runtime import Context, LoadedModel
 
 COMPUTE_FLAG = 16
@@ -109,6 +110,36 @@ class Trace:
         return node
 
 
+class AcceleratorWatch:
+    """Notes the accelerators, such as BLAS, that compute any of the nodes that it is shown."""
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self._idle = accelerators()
+
+    def on_node(self, address: int, asking: bool = True) -> bool:
+        """It serves as a context's `on_node`."""
+        for device in [device for device in self._idle if _is_given_to(device, address)]:
+            self._idle.remove(device)
+            self.names.append(describe_device(device)[0])
+        return not asking
+
+    def backend(self, device: int) -> str:
+        """The name of what ran, such as `CPU`, `CUDA` or `CPU+BLAS`."""
+        return "+".join([describe_device(device)[0], *self.names])
+
+
+def _is_given_to(device: int, address: int) -> bool:
+    """ggml's scheduler prefers an accelerator wherever it supports the operation and its sources' memory."""
+    node = GgmlTensor.from_address(address)
+    if ggml().op_desc(address).decode() in _VIEWS or not node.flags & COMPUTE_FLAG:
+        return False
+    buffers = [GgmlTensor.from_address(source).buffer for source in node.src if source]
+    return ggml().backend_dev_supports_op(device, address) and all(
+        ggml().backend_dev_supports_buft(device, ggml().backend_buffer_get_type(buffer)) for buffer in buffers
+    )
+
+
 class TracedContext:
     """A context for windows of one length. They all run one graph, which stays in place between decodes."""
 
@@ -116,12 +147,12 @@ class TracedContext:
         self._ask: Callable[[int], bool] | None = None
         self._see: Callable[[int], None] | None = None
         self._failure: Exception | None = None
-        self._context = Context(model, n_tokens, on_node=self._on_node)
-        self.clear = self._context.clear
+        self.plain = Context(model, n_tokens, on_node=self._on_node)
+        self.clear = self.plain.clear
 
     def decode(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         self.clear()
-        return self._context.decode(tokens)
+        return self.plain.decode(tokens)
 
     def trace(self, tokens: Sequence[int]) -> tuple[Trace, NDArray[np.float32]]:
         trace = Trace()

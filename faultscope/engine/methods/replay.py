@@ -30,7 +30,7 @@ class Replay:
         # Building a graph marks every node for computing, and the branches not taken would then abort.
         for node, own in zip(nodes, flags, strict=True):
             GgmlTensor.from_address(node.address).flags = own
-        self._live = _live_at_cuts(nodes, also_at)
+        self._live = live_at_cuts(nodes, also_at)
         self.cuts = list(self._live)
         self._trims = attention_trims(nodes, nodes[-1].shape[1]) if backend.on_host else []
         self._rests = [self._workspace.stretch(cut) for cut in self.cuts]
@@ -85,7 +85,7 @@ class Replay:
             write_bytes(address, data)
 
 
-def _live_at_cuts(nodes: Sequence[Node], also_at: int | None) -> dict[int, list[Node]]:
+def live_at_cuts(nodes: Sequence[Node], also_at: int | None) -> dict[int, list[Node]]:
     """The temporaries that each cut must restore.
 
     Cuts lie on the last device's stretch of the graph, before each norm: every attention and feed-forward
