@@ -1,9 +1,11 @@
 """The types that llama.cpp's quantizer would choose for a label, asked of llama.cpp in a dry run."""
 
+import contextlib
 import ctypes
 import re
 import struct
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from faultscope.container.header import DEFAULT_ALIGNMENT
 from faultscope.errors import EngineError
 from faultscope.llamacpp.bindings import llama
 from faultscope.llamacpp.process import run_isolated
+from faultscope.quants.labels import label_by_name
 
 _TIMEOUT_S = 120
 _WIDEST_BLOCK = 256
@@ -34,13 +37,28 @@ def plans(model: Model) -> dict[str, Plan]:
     """The `standard`, `imatrix` and `pure` plans for the model's label, from its header alone."""
     if model.label is None:
         raise EngineError("the file has no label")
+    with _skeletons(model) as (actual, widened):
+        return run_isolated(_plan, actual, widened, model.label.id, timeout_s=_TIMEOUT_S)
+
+
+def quantizable_names(model: Model) -> set[str]:
+    """The tensors that llama-quantize would quantize, whatever the model's own label."""
+    with _skeletons(model) as (_, widened):
+        label_id = label_by_name("Q8_0").id
+        return set(run_isolated(_dry_run, widened, label_id, "pure", timeout_s=_TIMEOUT_S))
+
+
+@contextlib.contextmanager
+def _skeletons(model: Model) -> Iterator[tuple[Path, Path]]:
+    """Stand-ins for the model: one with its own row lengths, and one whose rows every block size divides."""
     if model.big_endian:
         raise EngineError("the file is big-endian")
     try:
         with tempfile.TemporaryDirectory(prefix="faultscope-") as folder:
-            actual = _write_skeleton(model, Path(folder) / "actual.gguf", 1)
-            widened = _write_skeleton(model, Path(folder) / "widened.gguf", _WIDEST_BLOCK)
-            return run_isolated(_plan, actual, widened, model.label.id, timeout_s=_TIMEOUT_S)
+            yield (
+                _write_skeleton(model, Path(folder) / "actual.gguf", 1),
+                _write_skeleton(model, Path(folder) / "widened.gguf", _WIDEST_BLOCK),
+            )
     except (OSError, OverflowError, struct.error) as error:
         raise EngineError(f"its stand-in for a dry run can't be written: {error}") from error
 
