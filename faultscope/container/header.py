@@ -6,10 +6,10 @@ import struct
 from typing import Any, NamedTuple
 
 from faultscope.container.cursor import Cursor
-from faultscope.container.identify import JOIN_PIECES, describe_foreign, piece_number
+from faultscope.container.identify import JOIN_PIECES, describe_foreign, describe_text_transfer, piece_number
 from faultscope.container.model import Array, Entry, Model, Shard, Tensor, Value, ValueType
 from faultscope.errors import FormatError
-from faultscope.quants import GgmlType, type_by_id
+from faultscope.quants import GgmlType, type_by_id, type_by_name
 from faultscope.sources import Source
 
 FIXED_HEADER_BYTES = 24
@@ -25,6 +25,10 @@ MAX_NESTED_ARRAYS = 1 << 17
 MAX_NESTING = 16
 MAX_DIMENSIONS = 16
 MAX_WEIGHTS = 1 << 60
+
+# Ollama's first gpt-oss blobs gave MXFP4 this retired id, under this name for the architecture.
+OLLAMA_MXFP4_ID = 4
+_OLLAMA_GPT_OSS = ("gptoss", "gpt-oss")
 
 _CODES = dict(zip(ValueType, "BbHhIif?  Qqd", strict=True))
 
@@ -101,6 +105,11 @@ def read_array(model: Model, entry: Entry) -> list[Any]:
     return items
 
 
+def stored_type_id(model: Model, tensor: Tensor) -> int:
+    """The type id in a tensor's table entry, where it comes before the 8 bytes of the offset."""
+    return int.from_bytes(model.read(tensor.entry_end - 12, 4), "big" if tensor.big_endian else "little")
+
+
 def read_shard(source: Source, start: int = 0) -> Shard:
     """Parse one file, as the shard that begins at byte `start` of its model."""
     if source.read(0, 4) != b"GGUF":
@@ -112,6 +121,8 @@ def read_shard(source: Source, start: int = 0) -> Shard:
             raise FormatError(
                 f"{source.name} is one piece of a file cut up for upload. {JOIN_PIECES}"
             ) from error
+        if transfer := describe_text_transfer(source):
+            raise FormatError(f"{source.name} {transfer}") from error
         raise
 
 
@@ -131,6 +142,9 @@ def _walk(source: Source, start: int) -> Shard:
     values = _ValueReader(cursor)
     entries = tuple(_read_entry(cursor, values, index, start) for index in range(n_keys))
     declared = [_read_declared(cursor, index) for index in range(n_tensors)]
+    if any(entry.key == "general.architecture" and entry.value in _OLLAMA_GPT_OSS for entry in entries):
+        mxfp4 = type_by_name("MXFP4")
+        declared = [t._replace(type=mxfp4) if t.type.id == OLLAMA_MXFP4_ID else t for t in declared]
 
     cursor.subject = "general.alignment"
     alignment = next((entry.value for entry in entries if entry.key == cursor.subject), DEFAULT_ALIGNMENT)

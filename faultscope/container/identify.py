@@ -1,4 +1,4 @@
-"""Naming a file that is not a GGUF for what it is."""
+"""Naming a file for what it is: no GGUF at all, one piece of one, or one that was handled as text."""
 
 import re
 
@@ -14,6 +14,11 @@ _ARCHIVES = {
     b"7z\xbc\xaf": "a 7z archive",
 }
 JOIN_PIECES = "Join the pieces in order (concatenate them with cat) and use the result."
+_SAMPLE_BYTES = 4 << 20
+_FEWEST_LINE_FEEDS = 8
+# Among arbitrary bytes, a given pair comes once in 65,536, and CRLF as often as its reverse.
+_MOST_LOST_SHARE = 1 / 8192
+_FEWEST_REVERSED_PAIRS = 16
 
 
 def piece_number(file_name: str) -> int | None:
@@ -22,6 +27,27 @@ def piece_number(file_name: str) -> int | None:
     if not match:
         return None
     return int(match["index"]) if match["index"] else ord(match["letter"].lower()) - ord("a") + 1
+
+
+def describe_text_transfer(source: Source, *, n_bytes_short: int = 0) -> str | None:
+    """Finish the sentence that starts with the name of a broken GGUF, if handling it as text broke it."""
+    if source.path is None:
+        return None
+    sample = source.read(max(source.n_bytes - _SAMPLE_BYTES, 0), _SAMPLE_BYTES)
+    n_feeds, n_pairs, n_reversed = (sample.count(part) for part in (b"\n", b"\r\n", b"\n\r"))
+    slightly_short = 0 < n_bytes_short < _MOST_LOST_SHARE * source.n_bytes
+    if n_pairs == n_feeds >= _FEWEST_LINE_FEEDS:
+        found = "every line feed in it has become CRLF"
+    elif slightly_short and n_pairs <= 1 and n_reversed >= _FEWEST_REVERSED_PAIRS:
+        found = "every CRLF in it has become a line feed"
+    elif 30 * sample.count("\ufffd".encode()) > len(sample) > 0:
+        found = "its bytes were decoded as UTF-8 and written again"
+    else:
+        return None
+    return (
+        f"was transferred in text mode: {found}. Transfer it again in binary mode, and keep Git from "
+        "converting its line endings."
+    )
 
 
 def describe_foreign(source: Source) -> str:

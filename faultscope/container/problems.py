@@ -1,16 +1,30 @@
-"""Damage that shows in one file's structure, without reading its tensors."""
+"""Damage that shows in the structure of a file or of a shard set, without reading tensors.
+
+No command runs or copies a model that has such a problem. What leaves a model usable is in `oddities`.
+"""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from faultscope.container.identify import JOIN_PIECES, piece_number
+from faultscope.container.identify import JOIN_PIECES, describe_text_transfer, piece_number
 from faultscope.container.model import Problem, Shard
 
+PROBLEM_KINDS = (
+    *("truncated", "surplus_bytes", "piece", "text_transfer"),
+    *("missing_shard", "unreadable_shard", "wrong_shard", "concatenated_shards", "stale_split_keys"),
+    *("overlap", "misaligned", "bad_shape", "duplicate_tensor", "duplicate_key"),
+)
 _AGAIN = "Download or convert it again."
 
 
 def find_problems(shard: Shard) -> Iterator[Problem]:
-    yield from _length_problems(shard)
+    """Those of one file."""
+    for problem in _length_problems(shard):
+        n_bytes_short = sum(tensor.n_bytes - tensor.n_bytes_present for tensor in shard.tensors)
+        if transfer := describe_text_transfer(shard.source, n_bytes_short=n_bytes_short):
+            yield Problem("text_transfer", f"{shard.source.name} {transfer}")
+        else:
+            yield problem
     yield from _placement_problems(shard)
     name = shard.source.name
     seen = Counter(entry.key for entry in shard.entries)
@@ -69,3 +83,35 @@ def _placement_problems(shard: Shard) -> Iterator[Problem]:
             yield Problem("overlap", message, furthest.name, tensor.byte_offset)
         if not furthest or tensor.end > furthest.end:
             furthest = tensor
+
+
+def set_problems(entered: Shard, shards: Sequence[Shard]) -> Iterator[Problem]:
+    """Those of a set whose files are each sound. `entered` is the one that was named."""
+    name, count = entered.source.name, entered.get("split.count")
+    if not isinstance(count, int) or count < 2:
+        return
+    expected, found = entered.get("split.tensors.count"), sum(len(shard.tensors) for shard in shards)
+    if len(shards) == 1 and expected == found:
+        yield Problem(
+            "stale_split_keys",
+            f"{name} holds all {found:,} tensors of its model, but a stale split.count still calls it one of "
+            f"{count} shards, so llama.cpp refuses it. Set that key to 0.",
+        )
+    elif len(shards) == 1:
+        advice = f"Name the files NAME-00001-of-{count:05}.gguf and so on, in one folder."
+        yield Problem(
+            "missing_shard", f"{name} is one of {count} shards, and the others are missing. {advice}"
+        )
+    elif isinstance(expected, int) and expected != found:
+        message = (
+            f"The shards of {name} hold {found:,} tensors instead of {expected:,}, so they are of two sets."
+        )
+        yield Problem("wrong_shard", f"{message} Download them again.")
+
+
+def duplicate_tensors(name: str, shards: Sequence[Shard]) -> Iterator[Problem]:
+    tensors = [tensor for shard in shards for tensor in shard.tensors]
+    seen = Counter(tensor.name for tensor in tensors)
+    for tensor in {tensor.name: tensor for tensor in tensors if seen[tensor.name] > 1}.values():
+        message = f"{name} has a duplicate tensor: {tensor.name} appears {seen[tensor.name]} times."
+        yield Problem("duplicate_tensor", f"{message} {_AGAIN}", tensor.name, tensor.entry_start)

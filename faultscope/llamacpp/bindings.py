@@ -1,7 +1,9 @@
 """llama.cpp's shared libraries: loaded on first use, with the ggml calls that its bindings leave out."""
 
+import contextlib
 import ctypes
 from collections import deque
+from collections.abc import Iterator
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int32, c_int64, c_size_t, c_uint64, c_void_p as pointer
 from functools import cache
 from types import SimpleNamespace
@@ -9,8 +11,10 @@ from typing import Any
 
 from faultscope.errors import EngineError
 
-_LOG_ERROR = 4
+_LOG_WARNING, _LOG_ERROR = 3, 4
 _errors: deque[str] = deque(maxlen=8)
+_warnings: deque[str] = deque(maxlen=4096)
+_transcripts: list[list[str]] = []
 
 
 class GgmlTensor(ctypes.Structure):
@@ -76,6 +80,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "quantize_requires_imatrix": (c_bool, c_int),
     "validate_row_data": (c_bool, c_int, pointer, c_size_t),
     "init": (pointer, InitParams),
+    "free": (None, pointer),
     "tensor_overhead": (c_size_t,),
     "nbytes": (c_size_t, pointer),
     "op_name": (c_char_p, c_int),
@@ -84,6 +89,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "new_graph_custom": (pointer, pointer, c_size_t, c_bool),
     "build_forward_expand": (None, pointer, pointer),
     "new_tensor_2d": (pointer, pointer, c_int, c_int64, c_int64),
+    "new_tensor_4d": (pointer, pointer, c_int, c_int64, c_int64, c_int64, c_int64),
     "reshape_2d": (pointer, pointer, pointer, c_int64, c_int64),
     "reshape_3d": (pointer, pointer, pointer, c_int64, c_int64, c_int64),
     "scale_inplace": (pointer, pointer, pointer, c_float),
@@ -96,6 +102,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_dev_description": (c_char_p, pointer),
     "backend_dev_backend_reg": (pointer, pointer),
     "backend_dev_init": (pointer, pointer, c_char_p),
+    "backend_dev_buffer_type": (pointer, pointer),
+    "backend_dev_supports_op": (c_bool, pointer, pointer),
+    "backend_dev_supports_buft": (c_bool, pointer, pointer),
     "backend_reg_name": (c_char_p, pointer),
     "backend_reg_get_proc_address": (pointer, pointer, c_char_p),
     "backend_graph_compute": (c_int, pointer, pointer),
@@ -106,6 +115,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_buffer_get_usage": (c_int, pointer),
     "backend_buffer_set_usage": (None, pointer, c_int),
     "backend_buffer_is_host": (c_bool, pointer),
+    "backend_buffer_free": (None, pointer),
     "backend_buffer_name": (c_char_p, pointer),
     "backend_buffer_clear": (None, pointer, ctypes.c_uint8),
     "backend_tensor_copy": (None, pointer, pointer),
@@ -115,9 +125,14 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 
 
 @ctypes.CFUNCTYPE(None, c_int, c_char_p, pointer)  # type: ignore[untyped-decorator]
-def _keep_errors(level: int, text: bytes, _: object) -> None:
+def _keep_log(level: int, text: bytes, _: object) -> None:
+    line = text.decode(errors="backslashreplace").strip()
     if level == _LOG_ERROR:
-        _errors.append(text.decode(errors="backslashreplace").strip())
+        _errors.append(line)
+    elif level == _LOG_WARNING:
+        _warnings.append(line)
+    for lines in _transcripts:
+        lines.append(line)
 
 
 def take_errors() -> str:
@@ -127,6 +142,23 @@ def take_errors() -> str:
     return text or "it gave no reason"
 
 
+def take_warnings() -> list[str]:
+    """The lines that llama.cpp has logged as warnings since the last call."""
+    lines = list(_warnings)
+    _warnings.clear()
+    return lines
+
+
+@contextlib.contextmanager
+def transcript() -> Iterator[list[str]]:
+    """Collects all that llama.cpp logs meanwhile, at every level."""
+    _transcripts.append([])
+    try:
+        yield _transcripts[-1]
+    finally:
+        _transcripts.pop()
+
+
 @cache
 def llama() -> Any:
     """llama-cpp-python's low-level module, started and quiet."""
@@ -134,7 +166,7 @@ def llama() -> Any:
         from llama_cpp import llama_cpp
     except (ImportError, RuntimeError, OSError) as error:
         raise EngineError(f"llama-cpp-python can't be loaded: {error}. Install it again.") from error
-    llama_cpp.llama_log_set(_keep_errors, None)
+    llama_cpp.llama_log_set(_keep_log, None)
     llama_cpp.llama_backend_init()
     return llama_cpp
 
