@@ -163,6 +163,15 @@ class TracedContext:
         by_address = {node.address: node for node in nodes}
         self._decode_with(tokens, by_address.__contains__, lambda address: see(by_address[address]))
 
+    def decode_steered(self, tokens: Sequence[int], before: Callable[[int], None]) -> NDArray[np.float32]:
+        """Decode, and call `before` with each node's address before it is computed, which may rewire it."""
+
+        def ask(address: int) -> bool:
+            before(address)
+            return False
+
+        return self._decode_with(tokens, ask, None)
+
     def _decode_with(
         self, tokens: Sequence[int], ask: Callable[[int], bool], see: Callable[[int], None] | None
     ) -> NDArray[np.float32]:
