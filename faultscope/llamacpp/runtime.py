@@ -3,7 +3,7 @@
 import ctypes
 import os
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,13 @@ _LOAD_PRIVATE, _LOAD_MAPPED = 0, 1
 
 NodeCallback = Callable[[int, bool], bool]
 """Gets a node's address, and whether it is being asked about (True) or has been computed (False)."""
+
+
+class BatchToken(NamedTuple):
+    token: int
+    position: int
+    wants_logits: bool
+    sequence: int = 0
 
 
 class RefusedError(EngineError):
@@ -78,6 +85,11 @@ class LoadedModel:
             pieces.append(room.raw[: max(length, 0)])
         return b"".join(pieces).decode(errors="replace")
 
+    def start_token(self) -> int:
+        """A token to put before a text whose first token is to be scored."""
+        ends = (llama().llama_vocab_bos(self._vocabulary), llama().llama_vocab_eos(self._vocabulary))
+        return next((token for token in ends if token >= 0), 0)
+
     def ends_generation(self, token: int) -> bool:
         return bool(llama().llama_vocab_is_eog(self._vocabulary, token))
 
@@ -93,7 +105,7 @@ class LoadedModel:
 
 
 class Context:
-    """Room for one sequence of `n_tokens`, decoded in batches of up to `n_batch`."""
+    """Room for `n_tokens`, decoded in batches of up to `n_batch`. Its `n_sequences` share that room."""
 
     def __init__(
         self,
@@ -101,6 +113,7 @@ class Context:
         n_tokens: int,
         *,
         n_batch: int | None = None,
+        n_sequences: int = 1,
         on_node: NodeCallback | None = None,
     ) -> None:
         self.model = model
@@ -108,6 +121,8 @@ class Context:
         params = llama().llama_context_default_params()
         params.n_ctx = n_tokens
         params.n_batch = params.n_ubatch = n_batch or n_tokens
+        params.n_seq_max = n_sequences
+        params.kv_unified = n_sequences > 1
         params.n_threads = params.n_threads_batch = settings.threads or usable_cores()
         params.flash_attn_type = int(settings.flash_attention)
         params.type_k = type_by_name(settings.kv_type).id
@@ -130,23 +145,33 @@ class Context:
         """Forget the sequence. The cache's data goes too, or a NaN would outlive its trial."""
         llama().llama_memory_clear(llama().llama_get_memory(self.handle), True)
 
+    def copy_sequence(self, source: int, target: int) -> None:
+        """Let another sequence go on from where one is."""
+        llama().llama_memory_seq_cp(llama().llama_get_memory(self.handle), source, target, -1, -1)
+
     def decode(
         self, tokens: Sequence[int], *, position: int = 0, logits_from: int = 0
     ) -> NDArray[np.float32]:
         """One row of logits for each token from `logits_from` on, valid until the next decode."""
+        return self.decode_batch(
+            [BatchToken(token, position + index, index >= logits_from) for index, token in enumerate(tokens)]
+        )
+
+    def decode_batch(self, tokens: Sequence[BatchToken]) -> NDArray[np.float32]:
+        """One row of logits for each token that wants it, valid until the next decode."""
         if len(tokens) > self._n_batch:
             raise ValueError(f"{len(tokens)} tokens don't fit a batch of {self._n_batch}")
         batch = self._batch
         batch.n_tokens = len(tokens)
-        for index, token in enumerate(tokens):
-            batch.token[index] = token
-            batch.pos[index] = position + index
+        for index, entry in enumerate(tokens):
+            batch.token[index] = entry.token
+            batch.pos[index] = entry.position
             batch.n_seq_id[index] = 1
-            batch.seq_id[index][0] = 0
-            batch.logits[index] = index >= logits_from
+            batch.seq_id[index][0] = entry.sequence
+            batch.logits[index] = entry.wants_logits
         if llama().llama_decode(self.handle, batch):
             raise RefusedError(f"llama.cpp could not decode: {take_errors()}")
-        shape = (len(tokens) - logits_from, self.model.vocabulary_size)
+        shape = (sum(entry.wants_logits for entry in tokens), self.model.vocabulary_size)
         logits = llama().llama_get_logits(self.handle)
         if not logits:
             raise RefusedError("llama.cpp gave no logits, so this is no causal language model.")

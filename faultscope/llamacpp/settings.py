@@ -2,10 +2,10 @@
 
 import msgspec
 
-from faultscope.errors import InputError
+from faultscope.errors import InputError, option
 
 MAX_THREADS = 1 << 10
-KV_TYPES = ("f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
+KV_TYPES = ("f16", "bf16", "f32", "f8_e4m3", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -21,9 +21,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     def __post_init__(self) -> None:
         if self.threads is not None and not 1 <= self.threads <= MAX_THREADS:
-            raise InputError(f"threads must be from 1 to {MAX_THREADS:,}, not {self.threads}.")
+            raise InputError(f"{option('threads')} must be from 1 to {MAX_THREADS:,}, not {self.threads}.")
         if not -1 <= self.gpu_layers < 1 << 31:
-            raise InputError(f"gpu_layers must be a count of layers, or -1 for all, not {self.gpu_layers}.")
+            raise InputError(
+                f"{option('gpu_layers')} must be a count of layers, or -1 for all, not {self.gpu_layers}."
+            )
         msgspec.structs.force_setattr(self, "kv_type", self.kv_type.lower())
         if self.kv_type not in KV_TYPES:
-            raise InputError(f"kv_type must be one of {', '.join(KV_TYPES)}, not {self.kv_type!r}.")
+            raise InputError(
+                f"{option('kv_type')} must be one of {', '.join(KV_TYPES)}, not {self.kv_type!r}."
+            )

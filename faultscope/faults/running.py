@@ -1,0 +1,190 @@
+"""Faults that strike while the model runs, and the record of what one of them hit.
+
+A *position* is a token's place in the sequence, and *step* S is the moment just before the token at position
+S is decoded. Everything counts from 0. The sequence is a window of the probe, an item of a task set, or a
+prompt with its continuation.
+"""
+
+import operator
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import msgspec
+
+from faultscope.arguments import as_list
+from faultscope.bitmap import parse_address
+from faultscope.errors import InputError, option
+from faultscope.faults.models import FaultModel, parse_fault_model
+from faultscope.quants import BitClass
+
+BIT_LEVEL_MODELS = ("flip", "multi", "burst", "stuck0", "stuck1")
+MAX_COMBINED = 1 << 12
+
+CachePart = Literal["key", "value"]
+
+
+class _Running(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind", omit_defaults=True):
+    window: int = 0
+    """Which of the probe's windows is struck."""
+    item: int | None = None
+    """Which item of a task set is struck, in place of the probe."""
+
+    def _set(self, name: str, value: object) -> None:
+        msgspec.structs.force_setattr(self, name, value)
+
+    def _require_integers(self, *names: str) -> None:
+        """numpy's integers become Python's, so that the fault can be stored as JSON."""
+        for name in ("window", *names, *(() if self.item is None else ("item",))):
+            self._set(name, _integer(name, getattr(self, name)))
+
+
+class _InValue(_Running, frozen=True, kw_only=True):
+    model: str = "flip"
+    """What happens at the bit: `flip`, `multi`, `burst`, `stuck0` or `stuck1`, with their arguments."""
+    seed: int = 0
+    """Chooses the other bits of `multi`."""
+
+    def __post_init__(self) -> None:
+        self._require_integers("position", "element", "bit", "seed")
+        self._set("model", str(bit_level_model(self.model)))
+        if self.seed < 0:
+            raise InputError(f"{option('seed')} can't be negative.")
+
+
+class ActivationFault(_InValue, frozen=True, tag="activation"):
+    """A bit of the float32 result of the product that reads `tensor`, for one token, before any bias."""
+
+    tensor: str
+    position: int
+    element: int
+    """With experts, it counts across the ones that the token is routed to."""
+    bit: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.tensor, str):
+            raise InputError(f"`tensor` takes a name, not {self.tensor!r}.")
+
+
+class CacheFault(_InValue, frozen=True, tag="cache"):
+    """A bit of the key or the value that `layer` has cached for `position`, struck at a later `step`."""
+
+    part: CachePart
+    layer: int
+    position: int
+    step: int
+    element: int
+    """It counts across the KV heads."""
+    bit: int
+    """Of the element's own float or code, or else of `field`."""
+    field: str | None = None
+    """In a quantized cache, a number that the element's block shares, such as its scale `d`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_integers("layer", "step")
+        if self.part not in ("key", "value"):
+            raise InputError(f"`part` takes 'key' or 'value', not {self.part!r}.")
+
+
+class TimedFault(_Running, frozen=True, tag="timed"):
+    """Flipped bits of the file's weights, which the tokens from `step` on see, for `steps` tokens."""
+
+    bits: tuple[int, ...]
+    step: int
+    steps: int | None = None
+    """None lasts to the end."""
+
+    def __post_init__(self) -> None:
+        self._require_integers("step", *(() if self.steps is None else ("steps",)))
+        given: list[Any] = as_list(self.bits)
+        addresses = {parse_address(bit) if isinstance(bit, str) else _integer("bits", bit) for bit in given}
+        self._set("bits", tuple(sorted(addresses)))
+        if self.steps is not None and self.steps < 1:
+            raise InputError(f"{option('steps')} must be at least 1, not {self.steps:,}.")
+
+
+SingleFault = ActivationFault | CacheFault | TimedFault
+
+
+class CombinedFault(msgspec.Struct, frozen=True, tag="combined", tag_field="kind"):
+    """Several faults in one sequence."""
+
+    faults: tuple[SingleFault, ...]
+
+    def __post_init__(self) -> None:
+        faults: list[Any] = as_list(self.faults)
+        if not 1 <= len(faults) <= MAX_COMBINED or not all(isinstance(each, SingleFault) for each in faults):
+            raise InputError(f"`faults` takes 1 to {MAX_COMBINED:,} activation, cache or timed faults.")
+        if len({(each.window, each.item) for each in faults}) > 1:
+            raise InputError("Faults that are combined must strike one window, or one item.")
+        msgspec.structs.force_setattr(self, "faults", tuple(faults))
+
+    @property
+    def window(self) -> int:
+        return self.faults[0].window
+
+    @property
+    def item(self) -> int | None:
+        return self.faults[0].item
+
+
+RunningFault = ActivationFault | CacheFault | TimedFault | CombinedFault
+
+
+class Strike(msgspec.Struct, frozen=True, kw_only=True):
+    """What a fault in an activation or the cache hit."""
+
+    at: Literal["activation", "key", "value"]
+    tensor: str
+    """The weight that the product reads, or the cache's tensor."""
+    role: str
+    layer: int | None
+    position: int
+    step: int
+    element: int
+    head: int | None = None
+    """In the cache, the KV head."""
+    expert: int | None = None
+    type: str
+    field: str
+    bit: int
+    bit_class: BitClass
+    n_bits_changed: int
+    value_before: float
+    value_after: float
+    """The element as the model reads it. In JSON, a value that is not finite is null."""
+
+
+def bit_level_model(text: str) -> FaultModel:
+    model = parse_fault_model(text) if isinstance(text, str) else None
+    if model is None or model.kind not in BIT_LEVEL_MODELS:
+        raise InputError(
+            f"An activation or the cache takes the fault models {', '.join(BIT_LEVEL_MODELS)}, not {text!r}."
+        )
+    return model
+
+
+def single_faults(fault: RunningFault) -> tuple[SingleFault, ...]:
+    return fault.faults if isinstance(fault, CombinedFault) else (fault,)
+
+
+def first_step(fault: SingleFault) -> int:
+    """The first position that is decoded with the fault."""
+    return fault.position if isinstance(fault, ActivationFault) else fault.step
+
+
+def split_points(faults: Iterable[SingleFault]) -> list[int]:
+    """The positions at which a batch must begin, for the faults to start and end on time."""
+    points = set()
+    for fault in faults:
+        points.add(first_step(fault))
+        if isinstance(fault, TimedFault) and fault.steps is not None:
+            points.add(fault.step + fault.steps)
+    return sorted(points)
+
+
+def _integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise InputError(f"`{name}` takes a whole number, not {value!r}.")
+    return operator.index(value)
