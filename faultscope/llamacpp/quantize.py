@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,17 +10,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.container import open_model
+from faultscope.container import Model, open_model
+from faultscope.container.header import DEFAULT_ALIGNMENT
 from faultscope.errors import EngineError
 from faultscope.llamacpp.bindings import ggml, llama, take_errors
-from faultscope.llamacpp.imatrix import Imatrix, read_imatrix
+from faultscope.llamacpp.imatrix import Imatrix, n_importances, read_imatrix
 from faultscope.llamacpp.machine import usable_cores
 from faultscope.llamacpp.runtime import LoadedModel
 from faultscope.llamacpp.settings import Settings
 from faultscope.quants import type_by_name
-from faultscope.quants.labels import Label
+from faultscope.quants.labels import NEED_IMATRIX, Label
 
 _INTEGER, _STRING = 0, 3
+_MAX_STRING_BYTES = 127
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,10 +38,11 @@ class QuantizeJob:
 
 
 def check_loads(path: Path) -> None:
-    LoadedModel([path], Settings(repack=False), mapped=True).close()
+    LoadedModel(open_model(path).paths, Settings(repack=False), mapped=True).close()
 
 
 def quantize(job: QuantizeJob) -> None:
+    source = open_model(job.source)
     params = llama().llama_model_quantize_default_params()
     params.nthread = job.threads or usable_cores()
     params.ftype = job.label.id
@@ -47,15 +51,22 @@ def quantize(job: QuantizeJob) -> None:
     overrides = [(pattern.encode(), type_by_name(name).id) for pattern, name in job.tensor_types.items()]
     if overrides:
         params.tt_overrides = _terminated(llama().llama_model_tensor_override, overrides)
+    keys: dict[str, str | int] = {}
+    if "general.alignment" in source.metadata:
+        # The quantizer copies this key but pads to its default, which gives a file that doesn't load.
+        keys["general.alignment"] = DEFAULT_ALIGNMENT
     if job.imatrix:
-        imatrix = read_imatrix(job.imatrix)
-        weights = _even_weights(job) | imatrix.importance
+        imatrix = read_imatrix(job.imatrix, source)
+        weights = _even_weights(job, source) | imatrix.importance
         floats = ctypes.POINTER(ctypes.c_float)
         rows = [(name.encode(), w.ctypes.data_as(floats), w.size) for name, w in weights.items()]
         params.imatrix = _terminated(llama().llama_model_imatrix_data, rows)
-        params.kv_overrides = _imatrix_keys(job.imatrix, imatrix)
+        keys |= _imatrix_keys(job.imatrix, imatrix)
+    params.kv_overrides = _key_overrides(keys)
     take_errors()
-    if llama().llama_model_quantize(os.fsencode(job.source), os.fsencode(job.output), ctypes.byref(params)):
+    if llama().llama_model_quantize(
+        os.fsencode(source.paths[0]), os.fsencode(job.output), ctypes.byref(params)
+    ):
         raise EngineError(f"llama.cpp could not quantize it: {take_errors()}")
 
 
@@ -64,16 +75,28 @@ def _terminated(struct: Any, rows: list[Any]) -> Any:
     return (struct * (len(rows) + 1))(*rows)
 
 
-def _even_weights(job: QuantizeJob) -> dict[str, NDArray[np.float32]]:
-    """Importance matrices leave out the embedding and the head, and ggml aborts if their type needs one."""
-    types = [*job.tensor_types.values(), *([job.label.base_type] if job.pure else [])]
-    if not any(ggml().quantize_requires_imatrix(type_by_name(name).id) for name in types):
-        return {}
-    tables = [t for t in open_model(job.source).tensors if t.name in ("token_embd.weight", "output.weight")]
-    return {tensor.name: np.ones(tensor.shape[0], np.float32) for tensor in tables}
+def _even_weights(job: QuantizeJob, source: Model) -> dict[str, NDArray[np.float32]]:
+    """Importances for each tensor that can't be quantized without, in case the matrix has none for it.
+
+    It has none for embeddings, the head, and tensors that a plain pass doesn't read, such as draft layers.
+    """
+    even = {}
+    for tensor in source.tensors:
+        named = next(
+            (kind for pattern, kind in job.tensor_types.items() if re.search(pattern, tensor.name)), None
+        )
+        if tensor.name.endswith("token_embd.weight") or tensor.name == "output.weight":
+            # llama.cpp exempts these from its own test, but ggml aborts for some types.
+            asked = named or (job.label.base_type if job.pure else None)
+            needed = asked and ggml().quantize_requires_imatrix(type_by_name(asked).id)
+        else:
+            needed = named in NEED_IMATRIX or job.label.name in NEED_IMATRIX
+        if needed:
+            even[tensor.name] = np.ones(n_importances(tensor.shape), np.float32)
+    return even
 
 
-def _imatrix_keys(path: Path, imatrix: Imatrix) -> Any:
+def _imatrix_keys(path: Path, imatrix: Imatrix) -> dict[str, str | int]:
     """The keys by which llama-quantize says that it had an importance matrix."""
     values: dict[str, str | int] = {
         "file": path.name,
@@ -81,11 +104,16 @@ def _imatrix_keys(path: Path, imatrix: Imatrix) -> Any:
         "entries_count": len(imatrix.importance),
         "chunks_count": imatrix.n_chunks,
     }
-    keys = (llama().llama_model_kv_override * (len(values) + 1))()
-    for slot, (key, value) in zip(keys, values.items(), strict=False):
-        slot.key = f"quantize.imatrix.{key}".encode()
+    return {f"quantize.imatrix.{key}": value for key, value in values.items() if value}
+
+
+def _key_overrides(values: dict[str, str | int]) -> Any:
+    slots = (llama().llama_model_kv_override * (len(values) + 1))()
+    for slot, (key, value) in zip(slots, values.items(), strict=False):
+        slot.key = key.encode()
         if isinstance(value, str):
-            slot.tag, slot.value.val_str = _STRING, value.encode()
+            cut = value.encode(errors="replace")[:_MAX_STRING_BYTES].decode(errors="ignore")
+            slot.tag, slot.value.val_str = _STRING, cut.encode()
         else:
             slot.tag, slot.value.val_i64 = _INTEGER, value
-    return keys
+    return slots

@@ -1,10 +1,11 @@
 """Each ggml type's block as a table of fields. No I/O."""
 
 from faultscope.quants.layout import Bit, BitClass, BlockLayout, FloatFormat, Number
-from faultscope.quants.types import LIVE_TYPES, GgmlType, type_by_id, type_by_name
+from faultscope.quants.types import LIVE_TYPES, OLLAMA_MXFP4, GgmlType, type_by_id, type_by_name
 
 __all__ = [
     "LIVE_TYPES",
+    "OLLAMA_MXFP4",
     "Bit",
     "BitClass",
     "BlockLayout",

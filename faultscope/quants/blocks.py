@@ -234,6 +234,8 @@ LAYOUTS: dict[str, Callable[[], BlockLayout]] = {
     "TQ2_0": lambda: block(256, _planes("qs", 256, 2, stride=32), scale("d", 256)),
     # weight = 2^(e - 127) * e2m1(q)
     "MXFP4": lambda: block(32, scale("e", 32, E8M0), _nibbles()),
+    # The same, but byte j holds weights 2j and 2j + 1, as in gpt-oss's checkpoint.
+    "OLLAMA_MXFP4": lambda: block(32, scale("e", 32, E8M0), codes("qs", 32, 4)),
     # weight = d[its group of 16] * e2m1(q). The top bit of d matters only in that 0x7F reads as zero.
     "NVFP4": lambda: block(
         64, repeat(4, lambda i: floating("d", i, UE4M3, span(i, 16))), _planes("qs", 64, 4, stride=8)

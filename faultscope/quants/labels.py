@@ -38,6 +38,9 @@ _FALLBACKS = {
     "Q6_K": "Q8_0",
 }
 
+# Labels and types for which llama.cpp refuses to work without an importance matrix.
+NEED_IMATRIX = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M", "IQ3_XXS", "IQ3_XS", "Q2_K_S")
+
 
 def label_by_name(name: str) -> Label:
     for label in LABELS.values():

@@ -19,6 +19,7 @@ _LIVE = {
 _REMOVED = {4: "Q4_2", 5: "Q4_3", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8"}
 # ggml retired these ids and forks took them, so a file's use of one names nothing for sure.
 _REUSED = {36, 37, 38}
+_GPT_OSS = ("gptoss", "gpt-oss")
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,11 @@ class GgmlType:
     @property
     def known(self) -> bool:
         """Whether the type has a `layout`."""
-        return self.id in _LIVE
+        return self.id in _LIVE or self == OLLAMA_MXFP4
 
     @property
     def layout(self) -> BlockLayout:
-        return _layout(self.name)
+        return _layout("OLLAMA_MXFP4" if self == OLLAMA_MXFP4 else self.name)
 
     @property
     def quantized(self) -> bool:
@@ -54,9 +55,13 @@ def _layout(name: str) -> BlockLayout:
 
 
 LIVE_TYPES = tuple(GgmlType(type_id, name) for type_id, name in _LIVE.items())
+OLLAMA_MXFP4 = GgmlType(4, "MXFP4")
+"""Ollama's first gpt-oss files took a retired id, before ggml had one. llama.cpp doesn't load them."""
 
 
-def type_by_id(type_id: int) -> GgmlType:
+def type_by_id(type_id: int, architecture: str | None = None) -> GgmlType:
+    if type_id == OLLAMA_MXFP4.id and architecture in _GPT_OSS:
+        return OLLAMA_MXFP4
     return GgmlType(type_id, _LIVE.get(type_id) or _REMOVED.get(type_id) or f"TYPE_{type_id}")
 
 

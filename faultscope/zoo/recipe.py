@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import msgspec
 
 from faultscope.errors import InputError
-from faultscope.quants.labels import LABELS, Label, label_by_name
+from faultscope.quants.labels import LABELS, NEED_IMATRIX, Label, label_by_name
 
 VARIANTS = {
     "requantized": "quantized from the Q8_0 file instead of the F16 one",
@@ -22,8 +22,6 @@ _DEFAULT_OVERRIDES = {"blk.*.ffn_up.weight": "Q8_0"}
 _NOT_MADE = ("Q4_0_4_4", "Q4_0_4_8", "Q4_0_8_8", "NVFP4", "F8_E4M3")
 QUANTS = tuple(label.name for label in LABELS.values() if label.name not in _NOT_MADE)
 _MATRIX_TYPES = sorted({label.base_type for label in LABELS.values() if label.name in QUANTS})
-# Labels and types for which llama.cpp refuses to work without an importance matrix.
-_NEED_IMATRIX = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M", "IQ3_XXS", "IQ3_XS", "Q2_K_S")
 
 
 class Recipe(msgspec.Struct, frozen=True):
@@ -59,7 +57,7 @@ def make_recipe(
         )
     chosen = (tensor_types or _DEFAULT_OVERRIDES) if "overrides" in asked else {}
     types = {pattern: _matrix_type(name) for pattern, name in chosen.items()}
-    weighted = "imatrix" in asked or any(name in _NEED_IMATRIX for name in (quant, *types.values()))
+    weighted = "imatrix" in asked or any(name in NEED_IMATRIX for name in (quant, *types.values()))
     return Recipe(
         quant,
         tuple(name for name in VARIANTS if name in asked),

@@ -9,7 +9,7 @@ import pytest
 from faultscope.errors import InputError
 from faultscope.llamacpp import codec
 from faultscope.llamacpp.bindings import ggml, llama
-from faultscope.quants import LIVE_TYPES, BitClass, type_by_id, type_by_name
+from faultscope.quants import LIVE_TYPES, OLLAMA_MXFP4, BitClass, type_by_id, type_by_name
 from faultscope.quants.labels import LABELS, label_by_name
 
 every_type = pytest.mark.parametrize("kind", LIVE_TYPES, ids=lambda kind: kind.name)
@@ -65,7 +65,7 @@ def test_fields_cover_each_bit_once(kind):
     assert all(position in bit.number.positions for position, bit in enumerate(kind.layout.bits))
 
 
-@every_type
+@pytest.mark.parametrize("kind", [*LIVE_TYPES, OLLAMA_MXFP4], ids=lambda kind: f"{kind.name}-{kind.id}")
 def test_a_flip_changes_only_the_weights_that_its_bit_names_and_none_is_named_idly(kind):
     blocks = random_blocks(kind)
     if kind.name == "NVFP4":
@@ -144,3 +144,13 @@ def test_names_are_read_in_any_case_and_unknown_ids_survive():
 def test_labels_have_the_ids_of_the_gguf_package():
     theirs = {t.value: t.name.partition("_")[2] for t in gguf.LlamaFileType if t.name != "GUESSED"}
     assert {i: LABELS[i].name for i in theirs} == theirs
+
+
+def test_ollamas_mxfp4_keeps_its_weights_in_sequence_and_exists_only_in_gpt_oss():
+    kind = type_by_id(4, "gptoss")
+    assert (kind.name, kind.known, type_by_id(4, "llama").known) == ("MXFP4", True, False)
+    # The scale 2^1, then the E2M1 codes 0 to 15, twice.
+    block = np.array([[128, *bytes.fromhex("1032547698badcfe" * 2)]], np.uint8)
+    sizes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    assert codec.decode(kind, block)[0].tolist() == 2 * [*(2 * sizes), *(-2 * sizes)]
+    assert not codec.passes_check_tensors(kind, block | 127)
