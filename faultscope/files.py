@@ -3,13 +3,14 @@
 import contextlib
 import os
 import re
-import secrets
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import webencodings
 
-from faultscope.errors import InputError, OutputError
+from faultscope.drafts import drafts_in
+from faultscope.errors import InputError, OutputError, option
 
 StrPath = str | os.PathLike[str]
 
@@ -19,17 +20,27 @@ MAX_SHARDS = 1 << 13
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<index>\d{5})-of-(?P<count>\d{5})(?P<suffix>(\.\w+)?)", re.DOTALL)
 
 
+def shard_name(file_name: str, index: int = 0) -> str:
+    """The name of one of the set that a file's name makes it part of, counted from 0."""
+    match = _shard_match(file_name)
+    return f"{match['stem']}-{index + 1:05}-of-{match['count']}{match['suffix']}" if match else file_name
+
+
 def shard_names(file_name: str) -> list[str]:
     """The names of the set that a file's name makes it part of. A plain name is a set of one."""
+    match = _shard_match(file_name)
+    return [shard_name(file_name, index) for index in range(int(match["count"]) if match else 1)]
+
+
+def _shard_match(file_name: str) -> re.Match[str] | None:
     match = _SHARD_NAME.fullmatch(file_name)
-    if not match or not 1 <= int(match["index"]) <= int(match["count"]) <= MAX_SHARDS:
-        return [file_name]
-    indices = range(1, int(match["count"]) + 1)
-    return [f"{match['stem']}-{index:05}-of-{match['count']}{match['suffix']}" for index in indices]
+    return match if match and 1 <= int(match["index"]) <= int(match["count"]) <= MAX_SHARDS else None
 
 
 def expanded(path: StrPath) -> Path:
     """With `~` as a shell reads it: a name such as `~draft.gguf`, which is nobody's home, stays as it is."""
+    if "\0" in os.fspath(path):
+        raise InputError(f"{os.fspath(path)!r} holds a NUL character, which no file's name can.")
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on such a name)
 
 
@@ -71,16 +82,49 @@ def _place(path: StrPath) -> Path:
     return Path(os.path.realpath(expanded(path).parent)) / expanded(path).name
 
 
-def check_output(path: StrPath, *, force: bool, inputs: Iterable[StrPath] = ()) -> None:
+def check_outputs(paths: Sequence[StrPath], *, force: bool, inputs: Iterable[StrPath] = ()) -> None:
     """Refuse an output that is an input or its sibling shard by any name, or exists without `force`."""
-    target = Path(os.path.realpath(_place(path)))
-    for source in _with_siblings(inputs) if target.exists() else ():
-        if source.exists() and target.samefile(source):
+    protected = {_identity(source): source for source in _with_siblings(inputs)}
+    for path in paths:
+        target = Path(os.path.realpath(_place(path)))
+        identity = _identity(target)
+        if identity and identity in protected:
+            source = protected[identity]
             raise OutputError(f"{path} is the input {source}, which is never written to. Name another file.")
-    if target.exists() and not target.is_file():
-        raise OutputError(f"{path} is a {'folder' if target.is_dir() else 'special file'}. Name a file.")
-    if os.path.lexists(_place(path)) and not force:
-        raise OutputError(f"{path} exists. Pass --force to replace it.")
+        if identity and not target.is_file():
+            raise OutputError(f"{path} is a {'folder' if target.is_dir() else 'special file'}. Name a file.")
+        if os.path.lexists(_place(path)) and not force:
+            raise OutputError(f"{path} exists. Pass {option('force')} to replace it.")
+
+
+def check_output(path: StrPath, *, force: bool, inputs: Iterable[StrPath] = ()) -> None:
+    """`check_outputs` for one file."""
+    check_outputs([path], force=force, inputs=inputs)
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+@contextlib.contextmanager
+def _writing(path: StrPath) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(f"Can't write {path}: {error.strerror or error}.") from error
+
+
+def _flush(paths: Iterable[Path]) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 @contextlib.contextmanager
@@ -88,27 +132,72 @@ def atomic_outputs(
     paths: Sequence[StrPath], *, force: bool, inputs: Iterable[StrPath] = ()
 ) -> Iterator[list[Path]]:
     """Yield a draft path for each output. The drafts take the outputs' names only if the block succeeds."""
-    inputs = list(inputs)
-    for path in paths:
-        check_output(path, force=force, inputs=inputs)
+    check_outputs(paths, force=force, inputs=inputs)
     targets = [_place(path) for path in paths]
-    drafts = [target.with_name(f".faultscope-{secrets.token_hex(6)}.part") for target in targets]
-    try:
-        for draft in drafts:
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            draft.touch(exist_ok=False)
+    with _writing(paths[0]), drafts_in([target.parent for target in targets]) as drafts:
         yield drafts
-        for draft in drafts:
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
-        for draft, target in zip(drafts, targets, strict=True):
+        _flush(drafts)
+        with contextlib.ExitStack() as undo:
+            for draft, target in zip(drafts, targets, strict=True):
+                if not force:
+                    _claim(target, draft)
+                    undo.callback(target.unlink)
+                draft.replace(target)
+            undo.pop_all()
+
+
+def _claim(target: Path, draft: Path) -> None:
+    """Take a name that must be free, in one step, so that only one of two commands can."""
+    try:
+        try:
+            target.hardlink_to(draft)
+        except OSError:
+            # exFAT and some network drives have no links. There the name is empty for a moment.
+            target.touch(exist_ok=False)
+    except FileExistsError:
+        raise OutputError(
+            f"Another program made {target} meanwhile, so this result was not written. "
+            f"Name another file, or pass {option('force')} to replace it."
+        ) from None
+
+
+@contextlib.contextmanager
+def replacements(paths: Sequence[Path], *, like: Path) -> Iterator[list[Path]]:
+    """Yield a draft for each file. If the block succeeds, each draft that it left is swapped in for its file.
+
+    Links stay, and the file that they lead to is swapped. It keeps its owner, mode and extended attributes;
+    a file that is missing gets those of `like`.
+    """
+    targets = [Path(os.path.realpath(path)) for path in paths]
+    with _writing(paths[0]), drafts_in([target.parent for target in targets], mode=0o600) as drafts:
+        yield drafts
+        swaps = {draft: target for draft, target in zip(drafts, targets, strict=True) if draft.exists()}
+        _flush(swaps)
+        for draft, target in swaps.items():
+            _take_over(draft, target if target.exists() else like)
+        for draft, target in swaps.items():
             draft.replace(target)
-    except OSError as error:
-        raise OutputError(f"Can't write {paths[0]}: {error.strerror or error}.") from error
-    finally:
-        for draft in drafts:
-            with contextlib.suppress(OSError):
-                draft.unlink()
+
+
+def _take_over(draft: Path, original: Path) -> None:
+    ours, theirs = draft.stat(), original.stat()
+    if (ours.st_uid, ours.st_gid) != (theirs.st_uid, theirs.st_gid):
+        try:
+            os.chown(draft, theirs.st_uid, theirs.st_gid)
+        except PermissionError:
+            raise OutputError(
+                f"A new {original} could not keep its owner and group. Run this as its owner or as root."
+            ) from None
+    shutil.copystat(original, draft)
+    # Backups go by the time of modification, and must notice the new bytes.
+    os.utime(draft)
+
+
+@contextlib.contextmanager
+def scratch_file(beside: StrPath) -> Iterator[Path]:
+    """An empty hidden file in an output's folder, which is removed afterwards."""
+    with _writing(f"a scratch file beside {beside}"), drafts_in([_place(beside).parent]) as (draft,):
+        yield draft
 
 
 @contextlib.contextmanager

@@ -49,7 +49,7 @@ def test_no_spelling_of_an_input_is_written_to(output, home):
 
 @pytest.mark.parametrize("output", SPELLINGS)
 def test_no_spelling_of_an_existing_file_is_replaced_without_force(output, home):
-    with pytest.raises(OutputError, match="--force"):
+    with pytest.raises(OutputError, match="Pass `force`"):
         write(output, force=False)
     assert Path("softer").read_bytes() == b"precious"
 

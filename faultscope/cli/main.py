@@ -1,15 +1,20 @@
 """The `faultscope` command: finds the subcommand, and turns errors into messages and exit statuses."""
 
+import contextlib
 import logging
-import os
 import pkgutil
+import signal
 import sys
+from collections.abc import Iterator
+from typing import Any
 
 import click
 
-from faultscope.errors import FaultscopeError
+from faultscope.cli.signals import interrupting
+from faultscope.errors import FaultscopeError, FunctionError, naming_flags
 from faultscope.progress import log
-from faultscope.report.text import Line, printable, show
+from faultscope.report.text import Line, discard, printable, show
+from faultscope.sources.base import without_secrets
 
 # Each command's module is imported only when it runs, which keeps header commands quick.
 _COMMANDS = {
@@ -29,7 +34,7 @@ _COMMANDS = {
     "zoo": "zoo:zoo",
 }
 _FAILED = 2
-_INTERRUPTED = 130
+_SIGNALLED = 128
 
 
 class _Commands(click.Group):
@@ -40,30 +45,60 @@ class _Commands(click.Group):
         place = _COMMANDS.get(cmd_name)
         return pkgutil.resolve_name(f"faultscope.cli.{place}") if place else None
 
-    def invoke(self, ctx: click.Context) -> object:
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _safe_usage_errors():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        received: list[int] = []
         try:
-            return super().invoke(ctx)
-        except BrokenPipeError:
-            # The reader has what it wanted. Python would complain again when it flushes at exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            ctx.exit(0)
-        except (FaultscopeError, OSError) as error:
-            show([Line(f"error: {error}", "red")], stderr=True)
-            ctx.exit(_FAILED)
-        except KeyboardInterrupt:
-            show(["interrupted"], stderr=True)
-            ctx.exit(_INTERRUPTED)
+            with _safe_usage_errors(), naming_flags(), interrupting(received):
+                return super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit, click.Abort):
             raise
-        except Exception:
-            # Python's own status for this is 1, which here would mean "damage found".
-            sys.excepthook(*sys.exc_info())
-            ctx.exit(_FAILED)
+        except (Exception, KeyboardInterrupt) as error:
+            # An interrupted import can raise any error in place of KeyboardInterrupt.
+            if received or isinstance(error, KeyboardInterrupt):
+                _tell("interrupted")
+                ctx.exit(_SIGNALLED + (received[0] if received else signal.SIGINT))
+            ctx.exit(_status_after(error))
+
+
+def _status_after(error: Exception) -> int:
+    if isinstance(error, BrokenPipeError):
+        # Rows were being streamed, and their reader has what it wanted.
+        discard(sys.stdout)
+        return 0
+    if isinstance(error, FaultscopeError | OSError):
+        message = f"error: {without_secrets(str(error))}"
+        lines = message.splitlines() if isinstance(error, FunctionError) else [message]
+        _tell(*(Line(line, "red") for line in lines))
+    else:
+        # Python's own status for this is 1, which here would mean "damage found".
+        sys.excepthook(type(error), error, error.__traceback__)
+    return _FAILED
+
+
+def _tell(*lines: str | Line) -> None:
+    """A terminal that has gone away doesn't change the exit status."""
+    with contextlib.suppress(OSError):
+        show(lines, stderr=True)
+
+
+@contextlib.contextmanager
+def _safe_usage_errors() -> Iterator[None]:
+    """click repeats arguments as they were typed."""
+    try:
+        yield
+    except click.exceptions.NoArgsIsHelpError:
+        raise
+    except click.UsageError as error:
+        raise click.UsageError(printable(without_secrets(error.format_message())), error.ctx) from None
 
 
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        click.echo(printable(record.getMessage()), err=True)
+        _tell(record.getMessage())
 
 
 _MESSAGES = _Messages()
@@ -74,8 +109,9 @@ _MESSAGES = _Messages()
 def main() -> None:
     """Map, flip, measure, compare and mend the bits of GGUF model files.
 
-    MODEL is a path (any shard names its set) or hf:owner/repo/file.gguf. Exit status: 0 done, same or
-    sound; 1 differences or damage found; 2 the job could not be done.
+    MODEL is a path (any shard names its set), hf:owner/repo/file.gguf, hf:owner/repo:QUANT or
+    ollama:NAME:TAG. Exit status: 0 done, same or sound; 1 differences or damage found; 2 the job could not be
+    done.
     """
     log.addHandler(_MESSAGES)
     log.setLevel(logging.INFO)

@@ -1,5 +1,6 @@
 """Options and output that several commands share."""
 
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -7,7 +8,7 @@ import click
 
 from faultscope.quants import BitClass
 from faultscope.report.jsonout import to_json
-from faultscope.report.text import Line, show
+from faultscope.report.text import Line, show, write
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -55,7 +56,7 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 def emit(result: object, lines: Iterable[str | Line], *, as_json: bool, found: bool = False) -> None:
     """Print a result in the form asked for. `found` means differences or damage, and exit status 1."""
     if as_json:
-        click.echo(to_json(result))
+        write(sys.stdout, to_json(result) + "\n")
     else:
         show(lines)
     if found:

@@ -1,12 +1,14 @@
 """A parsed GGUF. Every offset is absolute, counted through the shards in order; spans are half-open."""
 
+import bisect
 import enum
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Protocol
 
 import msgspec
 import numpy as np
@@ -15,9 +17,23 @@ from numpy.typing import NDArray
 from faultscope.errors import FormatError, SourceError
 from faultscope.quants import GgmlType
 from faultscope.quants.labels import LABELS, Label
-from faultscope.sources import Source
+from faultscope.sources import LocalFile, Source
 
 CHUNK_BYTES = 4 << 20
+
+
+class _Span(Protocol):
+    @property
+    def start(self) -> int: ...
+
+    @property
+    def end(self) -> int: ...
+
+
+def overlapping(spans: Sequence[_Span], start: int, end: int) -> slice:
+    """Those of some spans, which are in order and apart, that reach into the span from `start` to `end`."""
+    first = bisect.bisect_right(spans, start, key=lambda span: span.end)
+    return slice(first, bisect.bisect_left(spans, end, key=lambda span: span.start))
 
 
 class ValueType(enum.IntEnum):
@@ -143,12 +159,16 @@ class Model:
         return tuple(shard.source for shard in self.shards)
 
     @property
-    def paths(self) -> tuple[Path, ...]:
-        """The shards' files, for work that needs more than a remote header."""
-        paths = tuple(shard.source.path for shard in self.shards if shard.source.path)
-        if len(paths) < len(self.shards):
+    def files(self) -> tuple[LocalFile, ...]:
+        """The shards' files, for work that needs more than a remote header. Each serves as a path."""
+        files = tuple(source for source in self.sources if isinstance(source, LocalFile))
+        if len(files) < len(self.shards):
             raise SourceError(f"Only the header of {self.name} can be read remotely. Download it first.")
-        return paths
+        return files
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return tuple(file.path for file in self.files)
 
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -191,7 +211,17 @@ class Model:
     @property
     def head(self) -> Tensor | None:
         """The tensor that turns the last activations into logits: the embedding, when it is tied."""
-        return self.by_name.get("output.weight") or self.by_name.get("token_embd.weight")
+        tied = None if self._is_encoder else self.by_name.get("token_embd.weight")
+        return self.by_name.get("output.weight") or tied
+
+    @cached_property
+    def _is_encoder(self) -> bool:
+        """It ends in embeddings, pooled or not, and never multiplies by its table of tokens."""
+        if "enc.output_norm.weight" in self.by_name:
+            return "dec.output_norm.weight" not in self.by_name
+        causal = self.get(f"{self.architecture}.attention.causal") is not False
+        pooled = self.hyperparameter("pooling_type") is not None
+        return not causal and (pooled or "output_norm.weight" not in self.by_name)
 
     @property
     def head_tied(self) -> bool | None:
@@ -207,8 +237,7 @@ class Model:
         end = byte_offset + n_bytes
         return b"".join(
             shard.source.read(max(byte_offset - shard.start, 0), end - max(byte_offset, shard.start))
-            for shard in self.shards
-            if shard.start < end and byte_offset < shard.end
+            for shard in self.shards[overlapping(self.shards, byte_offset, end)]
         )
 
     def chunks(self, start: int = 0, end: int | None = None) -> Iterator[bytes]:

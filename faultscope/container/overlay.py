@@ -1,16 +1,24 @@
-"""Files as they would read with some bytes changed, without a copy being written."""
+"""The bytes in which two files differ, and a file as it would read with such changes, without a copy."""
 
+import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.container.model import CHUNK_BYTES
+from faultscope.container.model import CHUNK_BYTES, overlapping
 from faultscope.sources import Source
+
+# Both sides of a comparison stay in the processor's cache.
+_PIECE_BYTES = 1 << 18
+
+
+class Readable(Protocol):
+    def read(self, byte_offset: int, n_bytes: int) -> bytes: ...
 
 
 class Changes(NamedTuple):
@@ -21,8 +29,15 @@ class Changes(NamedTuple):
 
     @staticmethod
     def of_xor(xor: NDArray[np.uint8], byte_offset: int) -> "Changes":
-        at = np.flatnonzero(xor)
+        at = np.flatnonzero(xor != 0)
         return Changes(at + byte_offset, xor[at])
+
+    @staticmethod
+    def between(ours: bytes, theirs: bytes, byte_offset: int) -> "Changes":
+        """Of two equally long runs of bytes that start at `byte_offset`."""
+        if ours == theirs:
+            return NO_CHANGES
+        return Changes.of_xor(np.frombuffer(ours, np.uint8) ^ np.frombuffer(theirs, np.uint8), byte_offset)
 
     @staticmethod
     def of_bits(bits: NDArray[np.int64]) -> "Changes":
@@ -49,16 +64,34 @@ class Changes(NamedTuple):
         first, last = np.searchsorted(self.offsets, (start, end))
         return Changes(self.offsets[first:last], self.masks[first:last])
 
-    def applied(self, data: bytes, byte_offset: int) -> bytes:
+    def patched(self, data: bytes, byte_offset: int) -> NDArray[np.uint8]:
+        """A changed copy of the bytes at `byte_offset`. Patching that gives the first bytes again."""
         offsets, masks = self.within(byte_offset, byte_offset + len(data))
-        if not len(offsets):
-            return data
         changed = np.frombuffer(data, np.uint8).copy()
         changed[offsets - byte_offset] ^= masks
-        return changed.tobytes()
+        return changed
+
+    def applied(self, data: bytes, byte_offset: int) -> bytes:
+        """`patched` as bytes, which are not copied if nothing in them changes."""
+        touched = len(self.within(byte_offset, byte_offset + len(data)).offsets)
+        return self.patched(data, byte_offset).tobytes() if touched else data
 
 
 NO_CHANGES = Changes.joined([])
+
+
+def byte_diff(a: Readable, b: Readable, start: int, end: int) -> Iterator[Changes]:
+    """The changes between two models in a span that both hold, piece by piece and in order."""
+    for at in range(start, end, _PIECE_BYTES):
+        n_bytes = min(_PIECE_BYTES, end - at)
+        changes = Changes.between(a.read(at, n_bytes), b.read(at, n_bytes), at)
+        if len(changes.offsets):
+            yield changes
+
+
+def same_bytes(a: Readable, start_a: int, b: Readable, start_b: int, n_bytes: int) -> bool:
+    pieces = ((at, min(_PIECE_BYTES, n_bytes - at)) for at in range(0, n_bytes, _PIECE_BYTES))
+    return all(a.read(start_a + at, size) == b.read(start_b + at, size) for at, size in pieces)
 
 
 @dataclass(frozen=True)
@@ -75,6 +108,10 @@ class ViewedFile:
     path: Path | None = None
 
     @property
+    def end(self) -> int:
+        return self.start + self.n_bytes
+
+    @property
     def n_bytes_stored(self) -> int:
         return self.stored.n_bytes if self.stored else 0
 
@@ -85,6 +122,12 @@ class ViewedFile:
 
     def chunks(self) -> Iterator[bytes]:
         return (self.read(at, CHUNK_BYTES) for at in range(0, self.n_bytes, CHUNK_BYTES))
+
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        for chunk in self.chunks():
+            digest.update(chunk)
+        return digest.hexdigest()
 
 
 class View:
@@ -110,15 +153,15 @@ class View:
 
     def pieces(self, start: int, end: int) -> Iterator[tuple[int, bytes]]:
         """The bytes of a span, with the index of the file that each part comes from."""
-        for index, file in enumerate(self.files):
-            if file.start < end and start < file.start + file.n_bytes:
-                first = max(start, file.start)
-                yield index, file.read(first - file.start, end - first)
+        touched = overlapping(self.files, start, end)
+        for index, file in enumerate(self.files[touched], touched.start):
+            first = max(start, file.start)
+            yield index, file.read(first - file.start, end - first)
 
     def read(self, byte_offset: int, n_bytes: int) -> bytes:
         return b"".join(piece for _, piece in self.pieces(byte_offset, byte_offset + n_bytes))
 
     def absent(self) -> list[tuple[int, int]]:
         """The spans that no stored file holds."""
-        spans = ((file.start + file.n_bytes_stored, file.start + file.n_bytes) for file in self.files)
+        spans = ((file.start + file.n_bytes_stored, file.end) for file in self.files)
         return [(start, end) for start, end in spans if start < end]

@@ -1,14 +1,14 @@
 """From any one file to the whole model that it belongs to."""
 
 import dataclasses
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 from faultscope.container.header import read_shard
 from faultscope.container.model import Model, Problem, Shard
-from faultscope.container.problems import find_problems
-from faultscope.errors import FormatError
+from faultscope.container.overlay import View
+from faultscope.container.problems import duplicate_tensors, find_problems, set_problems
+from faultscope.errors import FormatError, InputError
 from faultscope.files import StrPath, shard_names
 from faultscope.sources import LocalFile, Source, open_source
 
@@ -23,7 +23,7 @@ def load_model(source: Source) -> Model:
     given_name, entered = source.name, read_shard(source)
     count, names = entered.get("split.count"), [source.file_name]
     if isinstance(count, int) and count > 1:
-        source = _among_siblings(source)
+        source = among_siblings(source)
         entered, names = dataclasses.replace(entered, source=source), shard_names(source.file_name)
     shards: list[Shard] = []
     problems: list[Problem] = []
@@ -46,12 +46,12 @@ def load_model(source: Source) -> Model:
             message = f"{sibling.name} is not shard {index + 1} of {len(names)} by its own header."
             problems.append(Problem("wrong_shard", f"{message} Download it again.", byte_offset=start))
     if not problems:
-        problems.extend(_set_problems(entered, shards))
-    problems.extend(_duplicate_tensors(source, shards))
+        problems.extend(set_problems(entered, shards))
+    problems.extend(duplicate_tensors(source.name, shards))
     return Model(given_name, tuple(shards), tuple(problems))
 
 
-def _among_siblings(source: Source) -> Source:
+def among_siblings(source: Source) -> Source:
     """A shard under whichever of its names has the most of its set beside it."""
     if source.path is None:
         return source
@@ -74,28 +74,14 @@ def _names_of(path: Path) -> Iterator[Path]:
         yield from (link for link in links if link.is_file() and link.samefile(path))
 
 
-def _set_problems(entered: Shard, shards: list[Shard]) -> Iterator[Problem]:
-    name, count = entered.source.name, entered.get("split.count")
-    if not isinstance(count, int) or count < 2:
-        return
-    expected, found = entered.get("split.tensors.count"), sum(len(shard.tensors) for shard in shards)
-    if len(shards) == 1:
-        advice = f"Name the files NAME-00001-of-{count:05}.gguf and so on, in one folder."
-        yield Problem(
-            "missing_shard", f"{name} is one of {count} shards, and the others are missing. {advice}"
+def view_as(source: Source, sizes: tuple[int, ...], baseline: str) -> View:
+    """A model's files, found by name alone since its header may be damaged, at the sizes they should have."""
+    if len(sizes) > 1:
+        source = among_siblings(source)
+    names = [source.file_name] if len(sizes) == 1 else shard_names(source.file_name)
+    if len(names) != len(sizes):
+        raise InputError(
+            f"{baseline} is of another model: it has {len(sizes):,} shards, and by its name "
+            f"{source.name} has {len(names):,}."
         )
-    elif isinstance(expected, int) and expected != found:
-        message = (
-            f"The shards of {name} hold {found:,} tensors instead of {expected:,}, so they are of two sets."
-        )
-        yield Problem("wrong_shard", f"{message} Download them again.")
-
-
-def _duplicate_tensors(source: Source, shards: list[Shard]) -> Iterator[Problem]:
-    tensors = [tensor for shard in shards for tensor in shard.tensors]
-    seen = Counter(tensor.name for tensor in tensors)
-    for name, tensor in {tensor.name: tensor for tensor in tensors if seen[tensor.name] > 1}.items():
-        message = f"{source.name} has a duplicate tensor: {name} appears {seen[name]} times."
-        yield Problem(
-            "duplicate_tensor", f"{message} Download or convert it again.", name, tensor.entry_start
-        )
+    return View({name: source if name == source.file_name else source.sibling(name) for name in names}, sizes)

@@ -6,6 +6,7 @@ from typing import IO
 
 from faultscope.container import Model, Shard
 from faultscope.container.model import CHUNK_BYTES
+from faultscope.container.overlay import Changes
 from faultscope.errors import OutputError
 from faultscope.faults.fault import Fault
 from faultscope.files import StrPath, atomic_outputs, expanded
@@ -23,9 +24,9 @@ def copy_targets(files: Sequence[Source], output: StrPath) -> list[Path]:
 
 
 def copy_shard(model: Model, shard: Shard, fault: Fault, file: IO[bytes]) -> None:
+    changes = Changes.of_bits(fault.within(shard.start, shard.end).bits)
     for start in range(shard.start, shard.end, CHUNK_BYTES):
-        chunk = model.read(start, min(CHUNK_BYTES, shard.end - start))
-        file.write(fault.applied(chunk, start).data if fault.within(start, start + len(chunk)) else chunk)
+        file.write(changes.applied(model.read(start, min(CHUNK_BYTES, shard.end - start)), start))
 
 
 def write_copy(

@@ -5,6 +5,7 @@ a daemonic process such as a Dask worker, keeps what ggml prints, and dies with 
 """
 
 import contextlib
+import io
 import os
 import pickle
 import queue
@@ -21,6 +22,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Self, TypeVar
 
 from faultscope.errors import EngineError, FaultscopeError
+from faultscope.sources import LocalFile
 
 T = TypeVar("T")
 
@@ -38,10 +40,30 @@ class WorkerDiedError(EngineError):
         self.timed_out = timed_out
 
 
+class _Request(pickle.Pickler):
+    """A call as bytes, and the files that its arguments hold at any depth."""
+
+    def __init__(self, call: object) -> None:
+        self.data = io.BytesIO()
+        self.files: list[LocalFile] = []
+        super().__init__(self.data, protocol=5)
+        self.dump(call)
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, LocalFile):
+            self.files.append(value)
+        return NotImplemented
+
+
 class Worker:
-    """Runs module-level functions, one at a time. Their modules' state lasts until the worker dies."""
+    """Runs module-level functions, one at a time. Their modules' state lasts until the worker dies.
+
+    llama.cpp reads files by their paths. So an answer, an error or a death counts only if the files that the
+    worker was last sent are still the versions that were opened; otherwise the call raises ChangedError.
+    """
 
     def __init__(self, *, env: Mapping[str, str] | None = None) -> None:
+        self._files: list[LocalFile] = []
         self._connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed in close())
         self._process = subprocess.Popen(
@@ -62,15 +84,20 @@ class Worker:
 
     def call(self, function: Callable[..., T], *arguments: Any, timeout_s: float | None = None) -> T:
         """Raises what the function raised, or WorkerDiedError, after which the worker is of no more use."""
+        request = _Request((function, arguments))
+        self._files = request.files or self._files
         try:
             self._log.truncate(0)
-            self._connection.send_bytes(pickle.dumps((function, arguments), protocol=5))
+            self._connection.send_bytes(request.data.getvalue())
             if not self._connection.poll(timeout_s):
                 self.kill()
                 raise WorkerDiedError(f"llama.cpp gave no answer in {timeout_s:.0f} s", timed_out=True)
             succeeded, answer = self._connection.recv()
         except (EOFError, OSError):
             raise WorkerDiedError(self._last_words()) from None
+        finally:
+            for file in self._files:
+                file.require_unchanged()
         if not succeeded:
             raise answer
         result: T = answer

@@ -1,8 +1,9 @@
 """What every terminal report is made of. A presenter yields lines and tables, and `show` prints them."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -35,8 +36,25 @@ def show(lines: Iterable[str | Line], *, stderr: bool = False) -> None:
     if console.is_terminal:
         console.print(page, end="")
     else:
-        console.file.write(page.plain)
-        console.file.flush()
+        write(console.file, page.plain)
+
+
+def write(stream: IO[str], text: str) -> None:
+    """A reader that stops early is no error, so that the command still ends with the status it has earned."""
+    try:
+        stream.write(text)
+        stream.flush()
+    except OSError as error:
+        discard(stream)
+        if not isinstance(error, BrokenPipeError):
+            raise
+
+
+def discard(stream: IO[str]) -> None:
+    """Drop whatever else goes to a failed stream. Python would otherwise fail again as it flushes at exit."""
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, stream.fileno())
+    os.close(nowhere)
 
 
 def headline(text: str, *, good: bool | None = None) -> Line:

@@ -1,5 +1,6 @@
 """What the rest of faultscope needs from a file, wherever it lies."""
 
+import re
 from pathlib import Path
 from typing import Protocol
 
@@ -12,6 +13,25 @@ class NotFoundError(SourceError):
 
 class UnreachableError(SourceError):
     """A server gave no usable answer, and might on another try."""
+
+
+class ChangedError(SourceError):
+    """A file is no longer the version that was opened, so nothing more can be learned from it."""
+
+
+def is_url(name: str) -> bool:
+    return name.lower().startswith(("http://", "https://"))
+
+
+def public_name(name: str) -> str:
+    """A model's name, without the parts of a URL that can hold a password or a signature."""
+    if not is_url(name):
+        return name
+    return re.sub(r"(?<=//)[^/]*@", "", re.split("[?#]", name)[0], count=1)
+
+
+def without_secrets(message: str) -> str:
+    return re.sub(r"https?://\S*[^\s'\").,:]", lambda url: public_name(url[0]), message, flags=re.IGNORECASE)
 
 
 def root_cause(error: BaseException) -> str:

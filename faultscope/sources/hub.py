@@ -62,7 +62,7 @@ def download_file(name: HubName, *, cached_only: bool = False) -> HubFile:
     with _explained(str(name)):
         path = hf_hub_download(name.repo, name.file, revision=name.revision, local_files_only=cached_only)
     local = LocalFile.open(path)
-    return HubFile(str(name), local.path, local.n_bytes, name, cached_only)
+    return HubFile(str(name), local.path, local.version, name, cached_only)
 
 
 def download_snapshot(repo: str, revision: str, patterns: Sequence[str], usual_file: str) -> Path:

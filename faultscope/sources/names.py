@@ -6,7 +6,7 @@ import os
 from faultscope.errors import SourceError
 from faultscope.files import StrPath
 from faultscope.progress import log
-from faultscope.sources.base import Source, UnreachableError
+from faultscope.sources.base import Source, UnreachableError, is_url, public_name
 from faultscope.sources.hub import HubName, download_file
 from faultscope.sources.local import LocalFile
 
@@ -16,9 +16,9 @@ def open_source(name: StrPath, *, header_only: bool = False) -> Source:
     text = os.fspath(name)
     if text.startswith("hf:"):
         return _hub_header(HubName.parse(text)) if header_only else download_file(HubName.parse(text))
-    if not text.lower().startswith(("http://", "https://")):
+    if not is_url(text):
         return LocalFile.open(name)
-    from faultscope.sources.remote import open_url, public_name
+    from faultscope.sources.remote import open_url
 
     if not header_only:
         raise SourceError(

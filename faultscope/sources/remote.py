@@ -64,11 +64,6 @@ class RemoteFile:
         self._visit.room_bytes -= len(data)
 
 
-def public_name(url: str) -> str:
-    """A URL without the parts that can hold a password or a signature."""
-    return re.sub(r"(?<=//)[^/]*@", "", re.split("[?#]", url)[0], count=1)
-
-
 def open_url(url: str, name: str) -> RemoteFile:
     if on_hub(url):
         # The address in the browser's bar is that of a page about the file.
