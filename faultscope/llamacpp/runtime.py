@@ -28,6 +28,10 @@ class BatchToken(NamedTuple):
     sequence: int = 0
 
 
+def batch_of(tokens: Sequence[int], position: int = 0, logits_from: int = 0) -> list[BatchToken]:
+    return [BatchToken(token, position + index, index >= logits_from) for index, token in enumerate(tokens)]
+
+
 class RefusedError(EngineError):
     """llama.cpp would not load or run a model. For a faulty copy, that is an outcome."""
 
@@ -42,6 +46,7 @@ class LoadedModel:
         *,
         mapped: bool = False,
         check_tensors: bool = False,
+        vocabulary_only: bool = False,
     ) -> None:
         self.settings = settings
         params = llama().llama_model_default_params()
@@ -50,6 +55,7 @@ class LoadedModel:
         params.lazy_mode = 0
         params.use_extra_bufts = settings.repack
         params.check_tensors = check_tensors
+        params.vocab_only = vocabulary_only
         no_devices = (ctypes.c_void_p * 1)()
         if settings.gpu_layers:
             require_gpu()
@@ -153,9 +159,7 @@ class Context:
         self, tokens: Sequence[int], *, position: int = 0, logits_from: int = 0
     ) -> NDArray[np.float32]:
         """One row of logits for each token from `logits_from` on, valid until the next decode."""
-        return self.decode_batch(
-            [BatchToken(token, position + index, index >= logits_from) for index, token in enumerate(tokens)]
-        )
+        return self.decode_batch(batch_of(tokens, position, logits_from))
 
     def decode_batch(self, tokens: Sequence[BatchToken]) -> NDArray[np.float32]:
         """One row of logits for each token that wants it, valid until the next decode."""
