@@ -38,21 +38,23 @@ def is_columnwise(tail: Sequence[Node]) -> bool:
     )
 
 
-class HeadShortcut:
-    def __init__(self, model: Model, head: Tensor, tail: Sequence[Node], backend: Backend) -> None:
-        self._model, self._head, self._backend = model, head, backend
-        self._row_bytes = head.n_bytes // head.n_rows
+class Slab:
+    """A few rows of the head's type, taken through copies of the graph's nodes from the product on."""
+
+    n_rows = 2 * _SLAB_ROWS
+
+    def __init__(self, head: Tensor, tail: Sequence[Node], backend: Backend) -> None:
+        self._backend = backend
         weight, activations = tail[0].sources
-        # Each changed row is computed twice, faulty and clean, and only the difference is used.
         weights = Workspace()
-        self._slab = weights.matrix(head.type.id, head.shape[0], 2 * _SLAB_ROWS)
+        self._rows = weights.matrix(head.type.id, head.shape[0], self.n_rows)
         buffer = weights.allocate(ggml().backend_buffer_get_type(weight.buffer))
         ggml().backend_buffer_set_usage(buffer, WEIGHTS_USAGE)
         space = Workspace()
         self._input = space.matrix(F32, *activations.shape[:2])
-        sources: tuple[int, ...] = (self._slab, self._input)
+        sources: tuple[int, ...] = (self._rows, self._input)
         for node in tail:
-            self._output = space.matrix(F32, 2 * _SLAB_ROWS, activations.shape[1])
+            self._output = space.matrix(F32, self.n_rows, activations.shape[1])
             twin, original = GgmlTensor.from_address(self._output), GgmlTensor.from_address(node.address)
             twin.op, twin.op_params = original.op, original.op_params
             twin.src[: len(sources)] = sources
@@ -60,6 +62,20 @@ class HeadShortcut:
         space.add(self._output)
         space.allocate(backend.buffer_type)
         self._graph = space.stretch()
+
+    def outputs(self, rows: NDArray[np.uint8], activations: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """Positions x rows, from the bytes of `n_rows` rows."""
+        write_bytes(self._rows, rows)
+        write_bytes(self._input, activations)
+        self._backend.run(self._graph)
+        return read_bytes(self._output).view(np.float32).reshape(-1, self.n_rows)
+
+
+class HeadShortcut:
+    def __init__(self, model: Model, head: Tensor, tail: Sequence[Node], backend: Backend) -> None:
+        self._model, self._head = model, head
+        self._row_bytes = head.n_bytes // head.n_rows
+        self._slab = Slab(head, tail, backend)
 
     def agrees(self, activations: NDArray[np.uint8], logits: NDArray[np.float32]) -> bool:
         rows = np.linspace(0, self._head.n_rows - 1, _SLAB_ROWS).astype(np.int64)
@@ -75,14 +91,12 @@ class HeadShortcut:
     def _columns(
         self, activations: NDArray[np.uint8], rows: NDArray[np.int64], fault: Fault
     ) -> tuple[Floats, Floats]:
+        """Each changed row is computed twice, faulty and clean, and only the difference is used."""
         slab = np.zeros((2, _SLAB_ROWS, self._row_bytes), np.uint8)
         for index, row in enumerate(rows.tolist()):
             byte_offset = self._head.byte_offset + row * self._row_bytes
             clean = self._model.read(byte_offset, self._row_bytes)
             slab[:, index] = fault.applied(clean, byte_offset), np.frombuffer(clean, np.uint8)
-        write_bytes(self._slab, slab)
-        write_bytes(self._input, activations)
-        self._backend.run(self._graph)
-        both = read_bytes(self._output).view(np.float32).reshape(-1, 2, _SLAB_ROWS)[:, :, : len(rows)]
+        both = self._slab.outputs(slab, activations).reshape(-1, 2, _SLAB_ROWS)[:, :, : len(rows)]
         with np.errstate(invalid="ignore"):
             return both[:, 0].astype(np.float64), both[:, 1].astype(np.float64)
