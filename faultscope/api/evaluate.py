@@ -1,31 +1,115 @@
-"""Perplexity, and divergence from another file."""
+"""Perplexity, divergence from another file, and which of several files is closest to it."""
 
+import math
+import os
+import shlex
+from collections.abc import Sequence
+from typing import Any, overload
+
+from faultscope.arguments import as_list, checked
 from faultscope.container import open_model
-from faultscope.engine import Probe, Settings, probe_text
-from faultscope.engine.metrics.perplexity import Evaluation, Protocol, evaluate_models
-from faultscope.engine.types import DEFAULT_TOKENS
-from faultscope.errors import InputError
+from faultscope.engine import Settings
+from faultscope.engine.metrics.perplexity import Evaluation, GatedKey, gated, summarize
+from faultscope.engine.metrics.protocol import Protocol, long_passage
+from faultscope.engine.metrics.ranking import Ranking, rank
+from faultscope.engine.metrics.scoring import score_models
+from faultscope.engine.types import DEFAULT_TOKENS, make_probe
+from faultscope.errors import EngineError, InputError, option
 from faultscope.files import StrPath
 
+MAX_MODELS = 256
 
+
+@overload
+def evaluate(model: StrPath, **options: Any) -> Evaluation: ...  # type: ignore[overload-overlap]
+@overload
+def evaluate(model: Sequence[StrPath], **options: Any) -> Ranking: ...
+@checked  # type: ignore[misc]
 def evaluate(
-    model: StrPath,
+    model: StrPath | Sequence[StrPath],
     *,
     against: StrPath | None = None,
     text: StrPath | None = None,
-    tokens: int = DEFAULT_TOKENS,
+    passage: str | None = None,
+    tokens: int | None = None,
+    long: bool = False,
     ctx: int | None = None,
     chunks: int | None = None,
+    max_kl: float | None = None,
+    max_ppl_ratio: float | None = None,
     threads: int | None = None,
     gpu_layers: int = 0,
-) -> Evaluation:
-    """Score a model on the probe or, with `ctx`, by llama-perplexity's protocol on `chunks` of the text."""
-    probe = Probe(text=probe_text(text), tokens=tokens)
-    if ctx is None and chunks is not None:
-        raise InputError("--chunks counts chunks of --ctx tokens, so give --ctx too.")
-    if ctx is not None and tokens != DEFAULT_TOKENS:
-        raise InputError("--ctx replaces the probe, so give either --ctx or --tokens.")
-    protocol = Protocol.of_probe(tokens) if ctx is None else Protocol.of_chunks(ctx, chunks)
+) -> Evaluation | Ranking:
+    """Score a model, or rank a list of models by their KL divergence from `against`, which is run once.
+
+    They are scored on the probe; with `long`, on 16 windows of a longer text; with `ctx`, by
+    llama-perplexity's protocol. `chunks` counts the windows of the last two. A result's `passed` is False if
+    it is above `max_kl` or `max_ppl_ratio`.
+    """
+    protocol = _protocol(text=text, passage=passage, tokens=tokens, long=long, ctx=ctx, chunks=chunks)
+    limits = _limits(max_kl, max_ppl_ratio)
     settings = Settings(threads=threads, gpu_layers=gpu_layers)
+    several = not isinstance(model, str | os.PathLike)
+    names: list[StrPath] = as_list(model)
+    if not 1 <= len(names) <= MAX_MODELS:
+        raise InputError(f"One to {MAX_MODELS} models can be evaluated together, not {len(names):,}.")
+    if against is None and (several or limits):
+        what = "Several models are ranked by" if several else "A gate limits"
+        raise InputError(f"{what} the divergence from a base, so give {option('against')} too.")
+
     base = None if against is None else open_model(against)
-    return evaluate_models(open_model(model), base, probe.text, protocol, settings)
+    models = [open_model(name) for name in names]
+    scores = score_models(models, base, protocol, settings)
+    results = [
+        gated(summarize(each.name, base.name if base else None, scored), limits)
+        for each, scored in zip(models, scores, strict=True)
+    ]
+    if base and results[0].ppl_base is None and (several or limits):
+        raise EngineError(
+            f"The logits of the base {base.name} are not finite, so nothing can be held against it. "
+            f"Look for damage with: faultscope check {shlex.quote(base.name)}"
+        )
+    if base and several:
+        return rank(base.name, results, [scored.tokens.kl for scored in scores])
+    return results[0]
+
+
+def _protocol(
+    *,
+    text: StrPath | None,
+    passage: str | None,
+    tokens: int | None,
+    long: bool,
+    ctx: int | None,
+    chunks: int | None,
+) -> Protocol:
+    if long and text is None and passage is None:
+        passage = long_passage()
+    probe = make_probe(text=text, passage=passage, tokens=tokens)
+    if ctx is None and not long:
+        if chunks is not None:
+            raise InputError(
+                f"{option('chunks')} counts chunks of {option('ctx')} tokens, so give {option('ctx')} too."
+            )
+        return Protocol.of_probe(probe)
+    if probe.tokens != DEFAULT_TOKENS:
+        chosen = option("long" if ctx is None else "ctx")
+        raise InputError(f"{chosen} replaces the probe, so give either {chosen} or {option('tokens')}.")
+    if ctx is None:
+        return Protocol.of_long_probe(probe.text, chunks)
+    return Protocol.of_chunks(probe.text, ctx, chunks)
+
+
+def _limits(max_kl: float | None, max_ppl_ratio: float | None) -> dict[GatedKey, float]:
+    limits: dict[GatedKey, float] = {}
+    if max_kl is not None:
+        if not 0 <= max_kl < math.inf:
+            raise InputError(f"{option('max_kl')} takes nats, 0 or more, such as 0.05, not {max_kl}.")
+        limits["kl_mean"] = max_kl
+    if max_ppl_ratio is not None:
+        if not 0 < max_ppl_ratio < math.inf:
+            raise InputError(
+                f"{option('max_ppl_ratio')} takes a ratio, such as 1.05 for 5% more, not {max_ppl_ratio}."
+            )
+        limits["ppl_ratio"] = max_ppl_ratio
+    return limits

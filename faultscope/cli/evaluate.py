@@ -4,23 +4,36 @@ import click
 
 from faultscope.api import evaluate as api
 from faultscope.cli.options import FILE, emit, engine_options, examples, given, json_option, probe_options
-from faultscope.report.evaluate import evaluation_lines
+from faultscope.report.evaluate import evaluation_lines, ranking_lines
 
 
 @click.command(
     "eval",
     epilog=examples(
-        "eval q4.gguf --against f16.gguf", "eval model.gguf --text book.txt --ctx 512 --chunks 20"
+        "eval q4.gguf --against f16.gguf",
+        "eval ours.gguf theirs.gguf --against f16.gguf --long",
+        "eval q4.gguf --against f16.gguf --long --max-kl 0.1",
+        "eval model.gguf --text book.txt --ctx 512 --chunks 20",
     ),
 )
-@click.argument("model", type=FILE)
+@click.argument("models", metavar="MODEL...", type=FILE, nargs=-1, required=True)
 @click.option("--against", type=FILE, metavar="BASE", help="Also measure the divergence from this model.")
 @probe_options
+@click.option("--long", is_flag=True, help="Score 16 chunks of 256 tokens, of a longer built-in text.")
 @click.option("--ctx", type=int, metavar="N", help="Follow llama-perplexity, with chunks of N tokens.")
-@click.option("--chunks", type=int, metavar="K", help="With --ctx, stop after K chunks.")
+@click.option("--chunks", type=int, metavar="K", help="With --ctx or --long, stop after K chunks.")
+@click.option("--max-kl", type=float, metavar="X", help="Fail if the mean KL divergence is above X.")
+@click.option("--max-ppl-ratio", type=float, metavar="X", help="Fail if the perplexity ratio is above X.")
 @engine_options
 @json_option
-def evaluate(model: str, as_json: bool, **options: Any) -> None:
-    """Measure perplexity, and KL divergence from another file."""
-    result = api.evaluate(model, **given(options))
-    emit(result, evaluation_lines(result), as_json=as_json)
+def evaluate(models: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Measure perplexity and KL divergence, and say which file is better.
+
+    Exits with 1 if a model is above --max-kl or --max-ppl-ratio.
+    """
+    if len(models) == 1:
+        result = api.evaluate(models[0], **given(options))
+        emit(result, evaluation_lines(result), as_json=as_json, found=not result.passed)
+    else:
+        ranking = api.evaluate(models, **given(options))
+        emit(ranking, ranking_lines(ranking), as_json=as_json, found=not ranking.passed)

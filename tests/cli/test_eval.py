@@ -9,10 +9,26 @@ import pytest
 
 from faultscope.api.evaluate import evaluate
 from faultscope.engine import probe_text
+from faultscope.engine.metrics import scoring
+from faultscope.engine.metrics.protocol import long_passage
 from faultscope.report.evaluate import evaluation_lines
+from tests.support.architectures import build_architecture
 from tests.support.ggufs import flipped
 from tests.support.models import build_model
 from tests.support.oracle import log_softmax
+from tests.support.requantize import requantize
+from tests.support.rewrite import rewrite
+
+
+@pytest.fixture(scope="module")
+def family(tmp_path_factory):
+    """An F16 model, and files made from it."""
+    folder = tmp_path_factory.mktemp("family")
+    source = build_model(folder / "F16.gguf", quant="F16", head_quant="F16")
+    files = {kind: requantize(source, folder / f"{kind}.gguf", kind) for kind in ("Q4_0", "Q5_0", "Q8_0")}
+    nan = requantize(source, folder / "nan.gguf", "F16", edit={"blk.0.ffn_up.weight": lambda w: w * np.nan})
+    flat = requantize(source, folder / "flat.gguf", "F16", edit={"token_embd.weight": lambda w: w * 0})
+    return {"F16": source, "nan": nan, "flat": flat, **files}
 
 
 @pytest.mark.parametrize(("ctx", "chunks"), [(32, 3), (1100, 2)])
@@ -54,7 +70,93 @@ def test_a_text_scores_the_same_however_it_was_saved(tiny, tmp_path, encoding, n
 
 def test_other_vocabularies_are_not_compared(cli, tiny, tmp_path):
     ran = cli("eval", tiny, "--against", build_model(tmp_path / "m.gguf", vocabulary=328), "--threads", 1)
-    assert ran.status == 2 and "different vocabularies" in ran.err
+    assert ran.status == 2 and "different vocabularies" in ran.err and "Bits per byte" in ran.err
+
+
+def test_bits_per_byte_count_the_bytes_of_the_text(tiny):
+    # BOS and a leading space come first, and then each of the 12 bytes is a token.
+    result = evaluate(tiny, passage="Caf\u00e9-cr\u00e8me", threads=1)
+    assert result.tokens_scored == 13
+    assert result.bits_per_byte == pytest.approx(math.log2(result.ppl))
+
+
+def test_candidates_are_ranked_and_score_as_they_do_alone(family, monkeypatch):
+    # Room for two windows of the base's logits, so that the candidates take several turns.
+    monkeypatch.setattr(scoring, "_KEPT_BYTES", 2 * 256 * 320 * 4)
+    options = {"against": family["F16"], "long": True, "chunks": 5, "threads": 1}
+    ranking = evaluate([family[kind] for kind in ("Q4_0", "Q8_0", "nan", "Q5_0")], **options)
+    assert ranking.best == str(family["Q8_0"])
+    assert [pair.better for pair in ranking.pairs] == ["b", "a", "b", "a", "a", "b"]
+    alone = evaluate(family["Q5_0"], **options)
+    assert ranking.models[3] == alone and alone.tokens_scored == 5 * 255
+    assert alone.kl_low < alone.kl_mean < alone.kl_high < 1.2 * alone.kl_mean
+    assert alone.kl_median < alone.kl_p90 < alone.kl_p99 < alone.kl_p999 < alone.kl_max
+    assert alone.top1_agreement.estimate == pytest.approx(1 - alone.top1_changed / alone.tokens_scored)
+
+
+def test_the_answer_comes_first(cli, family):
+    ran = cli("eval", family["Q4_0"], family["Q8_0"], "--against", family["F16"], "--threads", 1)
+    assert ran.status == 0 and ran.out.startswith(f"{family['Q8_0']} is better: KL from")
+    ran = cli("eval", family["Q4_0"], family["Q4_0"], "--against", family["F16"], "--threads", 1)
+    assert ran.out.startswith("no measurable difference") and "within 2%" in ran.out
+
+
+def test_gates_set_the_exit_status(cli, family):
+    models = (family["Q8_0"], family["Q4_0"], family["nan"])
+    common = ("--against", family["F16"], "--threads", 1)
+    ran = cli("eval", *models, *common, "--max-kl", 0.001, "--max-ppl-ratio", 2, "--json")
+    assert ran.status == 1
+    passes = [[gate["passed"] for gate in model["gates"]] for model in ran.json["models"]]
+    assert passes == [[True, True], [False, True], [False, False]]
+    q4 = ran.json["models"][1]
+    assert cli("eval", family["Q4_0"], *common, "--max-kl", q4["kl_mean"]).status == 0
+    ran = cli("eval", family["Q4_0"], *common, "--max-ppl-ratio", q4["ppl_ratio"] - 1e-6)
+    assert ran.status == 1 and "FAILS: the perplexity ratio" in ran.out.splitlines()[0]
+
+
+def test_a_gate_is_not_judged_against_a_broken_base(cli, family):
+    ran = cli("eval", family["Q4_0"], "--against", family["nan"], "--max-kl", 1, "--threads", 1)
+    assert ran.status == 2 and "faultscope check" in ran.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        (["--max-kl", 1], "--against"),
+        (["other.gguf"], "--against"),
+        (["--against", "b", "--max-kl", "nan"], "--max-kl takes"),
+        (["--against", "b", "--max-ppl-ratio", 0], "--max-ppl-ratio takes"),
+        (["--long", "--tokens", 64], "either --long or --tokens"),
+        (["--long", "--chunks", 0], "at least 1"),
+        (["--chunks", 2], "give --ctx"),
+    ],
+)
+def test_options_that_make_no_sense_are_refused(cli, tiny, arguments, reason):
+    ran = cli("eval", tiny, *arguments)
+    assert ran.status == 2 and reason in ran.err
+
+
+@pytest.mark.parametrize("name", ["bert", "noncausal", "llada"])
+def test_a_model_that_predicts_no_next_token_is_refused(cli, tmp_path, name):
+    ran = cli("eval", build_architecture(tmp_path / "m.gguf", name), "--threads", 1)
+    assert ran.status == 2 and "no perplexity" in ran.err
+
+
+def test_flat_logits_are_refused_unless_a_sound_base_is_given(cli, family):
+    ran = cli("eval", family["flat"], "--threads", 1)
+    assert ran.status == 2 and "flat logits" in ran.err
+    assert evaluate(family["flat"], against=family["F16"], threads=1).ppl == pytest.approx(320)
+
+
+def test_a_missing_pre_tokenizer_is_warned_of(tiny, tmp_path):
+    tokens = ["a", "b", "ab", *(f"w{index}" for index in range(317))]
+    keys = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.tokens": tokens, "tokenizer.ggml.merges": ["a b"]}
+    keys["tokenizer.ggml.token_type"] = [1] * len(tokens)
+    options = {"passage": "abbaabba", "threads": 1}
+    without = evaluate(rewrite(tiny, tmp_path / "without.gguf", keys=keys), **options)
+    assert "missing pre-tokenizer" in str(list(evaluation_lines(without)))
+    keys["tokenizer.ggml.pre"] = "gpt-2"
+    assert evaluate(rewrite(tiny, tmp_path / "with.gguf", keys=keys), **options).notes == []
 
 
 def test_positions_past_a_learned_table_are_refused(cli, tmp_path):
@@ -93,6 +195,34 @@ def test_f16_perplexity_is_llama_perplexitys(real, tmp_path, name):
     peer = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     theirs = float(re.search(r"Final estimate: PPL = ([\d.]+)", peer.stdout + peer.stderr)[1])
     assert evaluate(path, ctx=256, chunks=3).ppl == pytest.approx(theirs, rel=0.002)
+
+
+@pytest.mark.real
+@pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="llama-perplexity is not on PATH")
+def test_kl_is_that_of_llama_perplexity_without_blas(real, tmp_path):
+    (tmp_path / "text").write_text(long_passage())
+    base, model = real("gpt2", "F16"), real("gpt2", "Q4_K_M")
+
+    def peer(*arguments):
+        options = ["-f", "text", "-c", "256", "-b", "256", "--chunks", "2", "-fa", "off"]
+        command = ["llama-perplexity", *options, "--kl-divergence-base", "logits", *arguments]
+        ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+        return ran.stdout + ran.stderr
+
+    if "blas" in subprocess.getoutput("llama-perplexity --list-devices").lower():
+        pytest.skip("this llama-perplexity multiplies with BLAS")
+    peer("-m", base)
+    printed = peer("-m", model, "--kl-divergence")
+    ours = evaluate(model, against=base, long=True, ctx=256, chunks=2)
+    figures = {
+        "Mean +KLD": ours.kl_mean,
+        "Median +KLD": ours.kl_median,
+        "99.0% +KLD": ours.kl_p99,
+        "Maximum KLD": ours.kl_max,
+        "Same top p": 100 * ours.top1_agreement.estimate,
+    }
+    for label, value in figures.items():
+        assert value == pytest.approx(float(re.search(rf"{label}: +([\d.]+)", printed)[1]), rel=0.001)
 
 
 def test_one_scored_token_is_shown_without_an_error_bar(tiny):
