@@ -2,12 +2,11 @@
 
 from typing import TYPE_CHECKING, Literal, overload
 
-import msgspec
-
+from faultscope.arguments import checked
 from faultscope.bitmap import BitMap, Site, parse_address
 from faultscope.bitmap.summary import Summary, summarize
 from faultscope.container import open_model
-from faultscope.errors import InputError
+from faultscope.errors import InputError, option
 from faultscope.files import StrPath
 
 if TYPE_CHECKING:
@@ -20,6 +19,7 @@ def inspect(
 ) -> "TracedSummary": ...
 @overload
 def inspect(model: StrPath, *, provenance: bool = False, source: StrPath | None = None) -> Summary: ...
+@checked
 def inspect(model: StrPath, *, provenance: bool = False, source: StrPath | None = None) -> Summary:
     """Describe a model from its header. A URL or an `hf:` name is not downloaded unless `source` is given.
 
@@ -27,18 +27,18 @@ def inspect(model: StrPath, *, provenance: bool = False, source: StrPath | None 
     `source` is the unquantized model, from which the routes to those values are tried.
     """
     if source is not None and not provenance:
-        raise InputError("--source is for tracing where a file came from, so give --provenance too.")
+        raise InputError(
+            f"{option('source')} is for tracing where a file came from, so give {option('provenance')} too."
+        )
     opened = open_model(model, header_only=source is None)
     if not provenance:
         return summarize(opened)
-    from faultscope.compare.provenance.history import history
-    from faultscope.compare.records import TracedSummary
+    from faultscope.api.provenance import with_provenance
 
-    local = all(shard.source.path for shard in opened.shards)
-    traced = history(opened, read_values=local, source=None if source is None else open_model(source))
-    return TracedSummary(**msgspec.structs.asdict(summarize(opened)), provenance=traced.provenance)
+    return with_provenance(summarize(opened), opened, None if source is None else open_model(source))
 
 
+@checked
 def locate(model: StrPath, bit: int | str) -> Site:
     """Say what one bit is. `bit` is `8 * byte + bit`, or text such as `"0x1f00:6"`."""
     return BitMap(open_model(model, header_only=True)).locate(parse_address(bit), with_value=True)

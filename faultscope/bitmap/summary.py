@@ -7,7 +7,9 @@ import msgspec
 
 from faultscope.bitmap.groups import census
 from faultscope.bitmap.roles import layer_of, role_of, streamed_bytes_per_token, unread_tensors
-from faultscope.container import Array, Model, Problem, Shard, Tensor, ValueType, read_array
+from faultscope.container import Model, Problem, Tensor
+from faultscope.container.oddities import find_oddities
+from faultscope.container.vocabulary import Token, Vocabulary
 from faultscope.quants import type_by_name
 from faultscope.quants.labels import fallback_type
 
@@ -44,6 +46,8 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     notes: list[str]
     problems: list[Problem]
     tensors: list[TensorInfo]
+    special_tokens: dict[str, Token] = {}
+    """By key, such as `tokenizer.ggml.eos_token_id`."""
 
 
 def summarize(model: Model) -> Summary:
@@ -52,6 +56,7 @@ def summarize(model: Model) -> Summary:
         type_bytes[tensor.type.name] += tensor.n_bytes
     types = Counter(tensor.type.name for tensor in model.tensors)
     n_weights = sum(tensor.n_weights for tensor in model.tensors)
+    vocabulary = Vocabulary(model)
     return Summary(
         name=model.name,
         files=[shard.source.name for shard in model.shards],
@@ -70,7 +75,12 @@ def summarize(model: Model) -> Summary:
         type_bytes=dict(type_bytes.most_common()),
         bits=census(model),
         streamed_bytes_per_token=streamed_bytes_per_token(model),
-        notes=[*(problem.message for problem in model.problems), *_notes(model), *_label_notes(model)],
+        notes=[
+            *(problem.message for problem in model.problems),
+            *_notes(model, vocabulary),
+            *_label_notes(model),
+        ],
+        special_tokens=vocabulary.special_tokens(),
         problems=list(model.problems),
         tensors=[
             TensorInfo(
@@ -81,9 +91,8 @@ def summarize(model: Model) -> Summary:
     )
 
 
-def _notes(model: Model) -> Iterator[str]:
-    if model.big_endian:
-        yield "The file is big-endian: llama.cpp loads it only on a big-endian machine."
+def _notes(model: Model, vocabulary: Vocabulary) -> Iterator[str]:
+    yield from (oddity.message for oddity in find_oddities(model))
     if kind := non_language_kind(model):
         yield f"This is {kind}, so it can't be run on its own."
     elif kind := non_causal_kind(model):
@@ -94,28 +103,10 @@ def _notes(model: Model) -> Iterator[str]:
             f"llama.cpp does not read {len(unread):,} of the tensors ({n_bytes:,} bytes) when it decodes: "
             "they are draft layers, or K and V of layers that share another's cache."
         )
-    for ggml_type, count in Counter(t.type for t in model.tensors if not t.type.known).items():
-        yield f"Sized from its offset and not decoded ({count:,} of the tensors): {ggml_type.why_unknown}."
-    if not model.problems and not all(map(_is_packed, model.shards)):
-        yield "The tensors lie apart, or in another order than their table's, which llama.cpp does not load."
-    for entry in model.metadata.values():
-        if isinstance(entry.value, Array) and entry.value.item_type is ValueType.ARRAY:
-            yield f"{entry.key} is a nested array, which llama.cpp does not load."
-    tokens = model.metadata.get("tokenizer.ggml.tokens")
-    if tokens and isinstance(tokens.value, Array) and tokens.value.item_type is ValueType.STRING:
-        try:
-            b"\n".join(read_array(model, tokens)).decode()
-        except UnicodeDecodeError:
-            yield "Some tokens are not valid UTF-8. llama.cpp takes them as bytes; other readers may fail."
-
-
-def _is_packed(shard: Shard) -> bool:
-    due = shard.data_start
-    for tensor in shard.tensors:
-        if tensor.byte_offset != due:
-            return False
-        due += tensor.n_bytes + -tensor.n_bytes % shard.alignment
-    return True
+    try:
+        b"\n".join(vocabulary.texts).decode()
+    except UnicodeDecodeError:
+        yield "Some tokens are not valid UTF-8. llama.cpp takes them as bytes; other readers may fail."
 
 
 def non_language_kind(model: Model) -> str | None:

@@ -4,6 +4,8 @@ from faultscope.bitmap import Site
 from faultscope.bitmap.summary import Summary
 from faultscope.report.text import Line, Lines, counted, headline, percent, size, table
 
+_TOKEN_CHARACTERS = 60
+
 
 def summary_lines(summary: Summary, *, tensors: bool = False) -> Lines:
     density = f" at {summary.bits_per_weight:.2f} bits each" if summary.bits_per_weight else ""
@@ -20,6 +22,10 @@ def summary_lines(summary: Summary, *, tensors: bool = False) -> Lines:
         "head": {True: "tied to the embedding", False: "its own tensor", None: "none"}[summary.head_tied],
         "streamed": f"{size(summary.streamed_bytes_per_token)} per token",
     }
+    for key, token in summary.special_tokens.items():
+        job = key.removeprefix("tokenizer.ggml.").removesuffix("_id").replace("_", " ")
+        text = "is not in the vocabulary" if token.text is None else f'"{token.text[:_TOKEN_CHARACTERS]}"'
+        facts[job] = f"{token.id} {text}"
     yield from table(("", ""), facts.items(), align="ll")
     if summary.types:
         yield ""
