@@ -73,6 +73,7 @@ def _status_after(error: Exception) -> int:
         message = f"error: {without_secrets(str(error))}"
         lines = message.splitlines() if isinstance(error, FunctionError) else [message]
         _tell(*(Line(line, "red") for line in lines))
+        _tell(*map(without_secrets, getattr(error, "__notes__", ())))
     else:
         # Python's own status for this is 1, which here would mean "damage found".
         sys.excepthook(type(error), error, error.__traceback__)

@@ -1,47 +1,219 @@
-"""The models in a folder."""
+"""The models that some names stand for, in folders, Ollama stores and Hugging Face's cache, each once."""
 
+import contextlib
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from faultscope.container import shard_names
+import msgspec
+
 from faultscope.container.identify import piece_number
-from faultscope.errors import SourceError
-from faultscope.files import StrPath, expanded
-from faultscope.sources import LocalFile
+from faultscope.errors import FaultscopeError, SourceError
+from faultscope.files import StrPath, expanded, shard_name, shard_names
+from faultscope.sources import LocalFile, Source, is_path, ollama, open_source
+from faultscope.sources.base import public_name
+from faultscope.sources.hub_cache import SnapshotFile
+from faultscope.sources.origin import best_name, names_of, refetch_command_at
+
+_PARTIAL = re.compile(
+    r"(-partial(-\d+)?|\.(part|partial|incomplete|crdownload|download|downloadInProgress))$"
+)
+
+
+@dataclass(frozen=True)
+class Found:
+    """A model, or another file that a manifest lists."""
+
+    name: str
+    """What results call it."""
+    argument: str
+    """What `open_model` takes to reach it. A URL keeps its secrets here."""
+    open: Callable[[], Source]
+    path: Path | None = None
+    role: str = "model"
+    """As a manifest has it, such as `projector` or `template`."""
+    group: str | None = None
+    """The Ollama model whose manifest lists it."""
+    missing: bool = False
+    """A manifest or a snapshot of Hugging Face's cache names it, but it is not there."""
+
+    @property
+    def is_model(self) -> bool:
+        """Whether it should be a GGUF."""
+        return self.role in ollama.GGUF_ROLES
+
+    @property
+    def refetch(self) -> str | None:
+        """The command that downloads it anew, if it lies in a cache."""
+        return refetch_command_at(self.path) if self.path else None
+
+
+class Skipped(msgspec.Struct, frozen=True):
+    """A file or folder that a search passed over."""
+
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Search:
+    models: tuple[Found, ...]
+    skipped: tuple[Skipped, ...]
+
+
+def find_models(names: Iterable[StrPath]) -> Search:
+    """Folders are searched at every depth, and `ollama:` alone is the whole store. No model is read."""
+    finder = _Finder()
+    for name in map(os.fspath, names):
+        finder.add(name)
+    return Search(tuple(finder.models.values()), tuple(dict.fromkeys(finder.skipped)))
 
 
 def model_names(names: list[StrPath]) -> list[str]:
-    """The given names, each folder replaced by the models in it and below it, and a shard set only once."""
-    found: dict[tuple[str, str], str] = {}
-    for name in (os.fspath(given) for given in names):
-        folder = expanded(name)
-        inside = sorted(_models_in(folder)) if name and folder.is_dir() else [name]
-        if not inside:
-            raise SourceError(f"The folder {name} holds no GGUF file.")
-        for each in inside:
-            found.setdefault((os.path.realpath(Path(each).parent), shard_names(Path(each).name)[0]), each)
-    return list(found.values())
+    return [found.argument for found in find_models(names).models if found.is_model]
 
 
-def _models_in(folder: Path) -> Iterator[str]:
-    def refuse(error: OSError) -> None:
-        raise SourceError(f"Can't list {error.filename}: {error.strerror}.") from error
-
-    for parent, folders, files in os.walk(folder, onerror=refuse):
-        # Hidden folders and files are version control's and downloaders' own, and often unfinished.
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        paths = (Path(parent, name) for name in files if not name.startswith("."))
-        yield from (str(path) for path in paths if _is_model(path))
+def is_collection(name: StrPath) -> bool:
+    """Whether a name stands for a folder or a whole store."""
+    text = os.fspath(name)
+    return text == ollama.PREFIX or (bool(text) and is_path(text) and expanded(text).is_dir())
 
 
-def _is_model(path: Path) -> bool:
-    """By its content, or by its name, since a file that only has the name is worth reporting."""
-    if path.suffix.lower() == ".gguf":
+def is_gguf(path: Path) -> bool:
+    """By its content, or by its name or its seal, since such a file is worth reporting if it is no GGUF."""
+    if path.suffix.lower() == ".gguf" or os.path.lexists(f"{path}.seal"):
         return True
-    if not path.is_file() or (piece_number(path.name) or 0) > 1:
+    if not path.is_file() or (piece_number(path.name) or 0) > 1 or _PARTIAL.search(path.name):
+        return False
+    if path.name.endswith(ollama.SET_ASIDE) and ollama.BLOB_NAME.match(path.name):
         return False
     try:
         return LocalFile.open(path).read(0, 4) == b"GGUF"
     except SourceError:
         return True
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self.models: dict[object, Found] = {}
+        self.skipped: list[Skipped] = []
+        self._seen: set[str] = set()
+        """The real paths of the files that were dealt with, under whatever name."""
+
+    def add(self, name: str) -> None:
+        if is_collection(name):
+            self._add_collection(name)
+        elif name.startswith(ollama.PREFIX):
+            with self._failing_later(name):
+                parts = [ollama.find_part(name)[0]] if "#" in name else ollama.find_manifest(name).parts()
+                self._add_parts(parts)
+        else:
+            path = expanded(name) if name and is_path(name) else None
+            found = Found(public_name(name), name, partial(open_source, name), path)
+            self.models.setdefault(_set_place(path) if path else name, found)
+
+    def _add_collection(self, name: str) -> None:
+        folder = ollama.store_in_use() if name == ollama.PREFIX else expanded(name)
+        if name == ollama.PREFIX and not ollama.is_store(folder):
+            raise SourceError(f"{folder} is no Ollama store. Set OLLAMA_MODELS to its folder.")
+        inside = _Finder()
+        inside._search(folder)
+        if not inside.models:
+            passed = ", ".join(f"{each.name} ({each.reason})" for each in inside.skipped[:3])
+            told = f" It has {len(inside.skipped):,} other entries, such as {passed}." if passed else ""
+            raise SourceError(f"The folder {folder} holds no GGUF file.{told}")
+        for key, found in inside.models.items():
+            self.models.setdefault(key, found)
+        self.skipped += inside.skipped
+
+    def _search(self, folder: Path) -> None:
+        real = Path(os.path.realpath(folder))
+        if real.name == "blobs" and ollama.is_store(real.parent):
+            self._add_store(real.parent)
+        paths = self._walk(folder)
+        for path in sorted(paths, key=_obscurity):
+            if os.path.realpath(path) not in self._seen or path.suffix.lower() == ".gguf":
+                self._add_file(path)
+        self.models = dict(sorted(self.models.items(), key=lambda item: item[1].name))
+        self.skipped.sort(key=lambda skipped: skipped.name)
+
+    def _walk(self, folder: Path) -> list[Path]:
+        """The files in a folder. Stores on the way are added by their manifests."""
+        try:
+            entries = sorted(folder.iterdir())
+        except OSError as error:
+            raise SourceError(f"Can't list {folder}: {error.strerror}.") from error
+        if ollama.is_store(folder):
+            self._add_store(folder.absolute())
+            entries = [entry for entry in entries if entry.name not in ollama.OWN_FOLDERS]
+        paths = []
+        for entry in entries:
+            # Hidden entries are version control's and downloaders' own, and often unfinished.
+            if entry.name.startswith("."):
+                self.skipped.append(Skipped(str(entry), "hidden"))
+            elif not entry.is_dir():
+                paths.append(entry)
+            elif entry.is_symlink():
+                self.skipped.append(Skipped(str(entry), "a link to a folder"))
+            else:
+                paths += self._walk(entry)
+        return paths
+
+    def _add_file(self, path: Path) -> None:
+        if _set_place(path) in self.models:
+            return
+        if path.suffix.lower() != ".gguf" and path.is_file():
+            path = next((name for name in names_of(path) if SnapshotFile.at(name)), path)
+        if not is_gguf(path):
+            self._seen.add(os.path.realpath(path))
+            reason = "a partial download" if _PARTIAL.search(path.name) else "not a GGUF"
+            self.skipped.append(Skipped(str(path), reason))
+            return
+        best = best_name(path)
+        members = {os.path.realpath(best.with_name(name)) for name in shard_names(best.name)}
+        if not members <= self._seen:
+            self._seen |= members
+            missing = not path.exists() and SnapshotFile.at(path.absolute()) is not None
+            found = Found(str(path), str(path), partial(open_source, path), path, missing=missing)
+            self.models[_set_place(path)] = found
+
+    def _add_store(self, store: Path) -> None:
+        for manifest in ollama.manifests(store):
+            self._seen.add(os.path.realpath(manifest.path))
+            with self._failing_later(ollama.PREFIX + manifest.model):
+                self._add_parts(manifest.parts())
+
+    def _add_parts(self, parts: list[ollama.Part]) -> None:
+        for part in parts:
+            blob = part.blobs[0]
+            self._seen.update(map(os.path.realpath, part.blobs))
+            missing = not os.path.lexists(blob)
+            found = Found(part.name(), part.argument(), part.open, blob, part.role, part.model, missing)
+            first = self.models.setdefault(_set_place(blob), found)
+            if first.name != found.name and found.is_model:
+                self.skipped.append(Skipped(found.name, f"the same file as {first.name}"))
+
+    @contextlib.contextmanager
+    def _failing_later(self, name: str) -> Iterator[None]:
+        """One bad name or manifest doesn't end the search. Its error comes when it is opened."""
+        try:
+            yield
+        except FaultscopeError as error:
+            self.models[str(error)] = Found(name, name, partial(_fail, error))
+
+
+def _obscurity(path: Path) -> tuple[bool, ...]:
+    """A file with several names goes by the one that sorts first by this."""
+    return path.suffix.lower() != ".gguf", "blobs" in path.parts, path.is_symlink()
+
+
+def _set_place(path: Path) -> tuple[str, str]:
+    """What the shards of one set have in common."""
+    return os.path.realpath(path.parent), shard_name(path.name)
+
+
+def _fail(error: FaultscopeError) -> Source:
+    raise error

@@ -18,6 +18,7 @@ from faultscope.errors import FormatError, SourceError
 from faultscope.quants import GgmlType
 from faultscope.quants.labels import LABELS, Label
 from faultscope.sources import LocalFile, Source
+from faultscope.sources.origin import with_refetch_advice
 
 CHUNK_BYTES = 4 << 20
 
@@ -230,7 +231,7 @@ class Model:
     def require_sound(self) -> None:
         """Refuse a model whose structure is damaged."""
         if self.problems:
-            raise FormatError(self.problems[0].message)
+            raise FormatError(with_refetch_advice(self.problems[0].message, self.sources[0]))
 
     def read(self, byte_offset: int, n_bytes: int) -> bytes:
         """Bytes as stored. Fewer come back only at the end of the model."""

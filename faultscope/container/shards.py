@@ -1,8 +1,6 @@
 """From any one file to the whole model that it belongs to."""
 
 import dataclasses
-from collections.abc import Iterator
-from pathlib import Path
 
 from faultscope.container.header import read_shard
 from faultscope.container.model import Model, Problem, Shard
@@ -11,11 +9,16 @@ from faultscope.container.problems import duplicate_tensors, find_problems, set_
 from faultscope.errors import FormatError, InputError
 from faultscope.files import StrPath, shard_names
 from faultscope.sources import LocalFile, Source, open_source
+from faultscope.sources.origin import best_name, with_refetch_advice
 
 
 def open_model(name: StrPath, *, header_only: bool = False) -> Model:
-    """Parse a path or an `hf:` name. With `header_only` it may be a URL, and nothing is downloaded."""
-    return load_model(open_source(name, header_only=header_only))
+    """Parse a path, or an `hf:` or `ollama:` name. With `header_only` a URL too, and none is downloaded."""
+    source = open_source(name, header_only=header_only)
+    try:
+        return load_model(source)
+    except FormatError as error:
+        raise FormatError(with_refetch_advice(str(error), source)) from error
 
 
 def load_model(source: Source) -> Model:
@@ -53,25 +56,11 @@ def load_model(source: Source) -> Model:
 
 def among_siblings(source: Source) -> Source:
     """A shard under whichever of its names has the most of its set beside it."""
-    if source.path is None:
+    # A file that came by an `hf:` or `ollama:` name finds its siblings in its own way.
+    if type(source) is not LocalFile:
         return source
-
-    def set_size(path: Path) -> int:
-        return sum(path.with_name(name).is_file() for name in shard_names(path.name))
-
-    best = max(_names_of(source.path), key=set_size)
+    best = best_name(source.path)
     return source if best == source.path else LocalFile.open(best)
-
-
-def _names_of(path: Path) -> Iterator[Path]:
-    """Each link on the way to a file and, for a blob of Hugging Face's cache, the links to it there."""
-    yield path
-    while path.is_symlink():
-        path = path.parent.resolve() / path.readlink()
-        yield path
-    if path.parent.name == "blobs":
-        links = sorted((path.parent.parent / "snapshots").rglob("*-of-*"))
-        yield from (link for link in links if link.is_file() and link.samefile(path))
 
 
 def view_as(source: Source, sizes: tuple[int, ...], baseline: str) -> View:

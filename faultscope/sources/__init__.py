@@ -1,7 +1,19 @@
-"""A path, an `hf:` name or a URL as bytes."""
+"""A path, an `hf:` or `ollama:` name or a URL as bytes."""
 
 from faultscope.sources.base import ChangedError, Source
 from faultscope.sources.local import LocalFile
-from faultscope.sources.names import open_source
+from faultscope.sources.names import is_path, open_source
+from faultscope.sources.origin import Digest, as_argument, expected_digest, given_digests, refetch_command
 
-__all__ = ["ChangedError", "LocalFile", "Source", "open_source"]
+__all__ = [
+    "ChangedError",
+    "Digest",
+    "LocalFile",
+    "Source",
+    "as_argument",
+    "expected_digest",
+    "given_digests",
+    "is_path",
+    "open_source",
+    "refetch_command",
+]

@@ -6,15 +6,25 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
+from urllib.parse import quote, unquote
 
 from faultscope.errors import SourceError
+from faultscope.files import shard_name
 from faultscope.progress import log
-from faultscope.sources.base import NotFoundError, UnreachableError, root_cause
+from faultscope.sources.base import ChangedError, NotFoundError, UnreachableError, root_cause
 from faultscope.sources.local import LocalFile
 
 SIGN_IN = "Check its name; if it is private or gated, ask for access and set HF_TOKEN."
 
-_NAME = re.compile(r"hf:(//)?(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>[\w.-]+))?/(?P<file>.+)", re.ASCII)
+_NAME = re.compile(
+    r"hf:(//)?(models/)?(?P<repo>[\w.-]+/[\w.-]+)"
+    r"(@(?P<revision>refs/(pr|convert)/[\w.-]+|[\w.%-]+))?"
+    r"(/(?P<file>.+)|:(?P<quant>[\w.-]+))",
+    re.ASCII,
+)
+# Files that carry a quant's name but only accompany the model.
+_COMPANION = re.compile("mmproj|imatrix|mtp-|eagle3-|dflash-|dspark-")
+_FILES_SHOWN = 30
 
 
 @dataclass(frozen=True)
@@ -25,15 +35,21 @@ class HubName:
 
     @staticmethod
     def parse(text: str) -> "HubName":
+        """A name that gives a quant in place of a file is looked up in the repository."""
         match = _NAME.fullmatch(text)
-        if not match or {"", ".", ".."} & {match["revision"], *f"{match['repo']}/{match['file']}".split("/")}:
+        if not match or {"", ".", ".."} & set(re.split("[/@]", unquote(text[match.start("repo") :]))):
             raise SourceError(
-                f"{text} names no file. Write hf:owner/repo/file.gguf or hf:owner/repo@revision/file.gguf."
+                f"{text} names no file. Write hf:owner/repo/file.gguf, hf:owner/repo:Q4_K_M or "
+                "hf:owner/repo@revision/file.gguf."
             )
-        return HubName(match["repo"], match["revision"], match["file"])
+        name = HubName(match["repo"], match["revision"] and unquote(match["revision"]), match["file"] or "")
+        return _with_quant(name, match["quant"]) if match["quant"] else name
 
     def __str__(self) -> str:
-        return f"hf:{self.repo}{f'@{self.revision}' if self.revision else ''}/{self.file}"
+        revision = self.revision or ""
+        if not revision.startswith(("refs/pr/", "refs/convert/")):
+            revision = quote(revision, safe="")
+        return f"hf:{self.repo}{revision and f'@{revision}'}{self.file and f'/{self.file}'}"
 
     def url(self) -> str:
         from huggingface_hub import hf_hub_url
@@ -51,9 +67,52 @@ class HubFile(LocalFile):
 
     def sibling(self, file_name: str) -> "HubFile | None":
         beside = replace(self.hub_name, file=str(PurePosixPath(self.hub_name.file).with_name(file_name)))
-        with contextlib.suppress(NotFoundError):
-            return download_file(beside, cached_only=self.cached_only)
-        return None
+        try:
+            sibling = download_file(beside, cached_only=self.cached_only)
+        except NotFoundError:
+            return None
+        if sibling.path.parent != self.path.parent:
+            raise ChangedError(f"{self.name} got a new commit while its shards were fetched. Try again.")
+        return sibling
+
+
+def _with_quant(repo: HubName, quant: str) -> HubName:
+    """The one model whose name has the quant as a whole word, in any letter case."""
+    ggufs = [PurePosixPath(file) for file in _files_in(repo) if file.lower().endswith(".gguf")]
+    models = sorted({str(f.with_name(shard_name(f.name))) for f in ggufs if not _COMPANION.search(f.name)})
+    word = re.compile(rf"(^|[-_./]){re.escape(quant)}[-./]", re.IGNORECASE)
+    matches = [file for file in models if word.search(file)]
+    if len(matches) == 1:
+        return replace(repo, file=matches[0])
+    if not models:
+        raise NotFoundError(f"{repo} holds no GGUF model. Check its name.")
+    choices = ", ".join(f"{repo}/{file}" for file in (matches or models)[:_FILES_SHOWN])
+    found = f"{len(matches):,} models" if matches else "no model"
+    raise SourceError(f"{repo} has {found} in {quant}. Name one of {choices}.")
+
+
+def _files_in(repo: HubName) -> list[str]:
+    from huggingface_hub import HfApi, constants, errors, file_download
+
+    with _explained(str(repo)):
+        try:
+            return HfApi().list_repo_files(repo.repo, revision=repo.revision)
+        except Exception as error:
+            refused = isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (
+                401,
+                403,
+                404,
+            )
+            folder = Path(
+                constants.HF_HUB_CACHE, file_download.repo_folder_name(repo_id=repo.repo, repo_type="model")
+            )
+            revision = repo.revision or "main"
+            ref = folder / "refs" / revision
+            snapshot = folder / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision)
+            if refused or not snapshot.is_dir():
+                raise
+    log.warning("Hugging Face can't be asked, so only the cached files of %s are considered", repo)
+    return [str(path.relative_to(snapshot)) for path in snapshot.rglob("*")]
 
 
 def download_file(name: HubName, *, cached_only: bool = False) -> HubFile:

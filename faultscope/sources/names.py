@@ -6,18 +6,26 @@ import os
 from faultscope.errors import SourceError
 from faultscope.files import StrPath
 from faultscope.progress import log
+from faultscope.sources import ollama
 from faultscope.sources.base import Source, UnreachableError, is_url, public_name
 from faultscope.sources.hub import HubName, download_file
 from faultscope.sources.local import LocalFile
 
 
+def is_path(name: str) -> bool:
+    return not (name.startswith(("hf:", ollama.PREFIX)) or is_url(name))
+
+
 def open_source(name: StrPath, *, header_only: bool = False) -> Source:
     """Open a model by name. With `header_only`, a remote file is read in ranges instead of downloaded."""
     text = os.fspath(name)
+    if is_path(text):
+        return _open_path(text)
+    if text.startswith(ollama.PREFIX):
+        part, index = ollama.find_part(text)
+        return part.open(index)
     if text.startswith("hf:"):
         return _hub_header(HubName.parse(text)) if header_only else download_file(HubName.parse(text))
-    if not is_url(text):
-        return LocalFile.open(name)
     from faultscope.sources.remote import open_url
 
     if not header_only:
@@ -26,6 +34,14 @@ def open_source(name: StrPath, *, header_only: bool = False) -> Source:
             "file. Download it first, or name it as hf:owner/repo/file.gguf."
         )
     return open_url(text, public_name(text))
+
+
+def _open_path(name: str) -> LocalFile:
+    file = LocalFile.open(name)
+    if listed := ollama.part_at(file.path):
+        part, index = listed
+        return part.open(index, name)
+    return file
 
 
 def _hub_header(name: HubName) -> Source:

@@ -1,5 +1,6 @@
 """Byte ranges of one URL, from servers that redirect, ignore ranges or drop connections."""
 
+import contextlib
 import re
 import time
 from urllib.parse import urlsplit
@@ -7,13 +8,18 @@ from urllib.parse import urlsplit
 import requests
 import urllib3
 from huggingface_hub import constants, get_token
+from huggingface_hub.utils import parse_ratelimit_headers
 
 from faultscope.errors import SourceError
-from faultscope.sources.base import NotFoundError, UnreachableError, root_cause
+from faultscope.progress import log
+from faultscope.sources.base import ChangedError, NotFoundError, UnreachableError, root_cause
 from faultscope.sources.hub import SIGN_IN
 
 ATTEMPTS = 3
 TIMEOUT_S = 15.0
+MAX_WAITS = 5
+# The hub counts requests over five minutes.
+MAX_WAIT_S = 300
 MIN_BYTES_PER_S = 10_000
 # A server without ranges sends every file from its start, so reading further would be a download.
 MAX_SKIPPED_BYTES = 256 << 20
@@ -28,28 +34,66 @@ def on_hub(url: str) -> bool:
     return url.lower().startswith("{0.scheme}://{0.netloc}/".format(urlsplit(constants.ENDPOINT.lower())))
 
 
+class _RateLimitError(Exception):
+    def __init__(self, status: int, wait_s: float) -> None:
+        self.status, self.wait_s = status, wait_s
+
+
+def _asked_wait_s(response: requests.Response) -> float | None:
+    with contextlib.suppress(KeyError, ValueError, OverflowError, urllib3.exceptions.InvalidHeader):
+        return urllib3.Retry().parse_retry_after(response.headers["Retry-After"])
+    limit = parse_ratelimit_headers(response.headers)
+    return limit.reset_in_seconds if limit and response.status_code == 429 else None
+
+
+def _claimed_sha256(response: requests.Response) -> str | None:
+    """The hub gives the digest with its redirect. The ETag behind that is another hash."""
+    for header in ("X-Linked-Etag", "ETag"):
+        for answer in (*response.history, response):
+            if match := re.fullmatch(r'"?([0-9a-f]{64})"?', answer.headers.get(header, "")):
+                return match[1]
+    return None
+
+
 class RangeReader:
     def __init__(self, session: requests.Session, url: str, name: str) -> None:
         self.n_bytes: int | None = None
         """Known after the first read."""
+        self.claimed_sha256: str | None = None
+        """An ETag that looks like a SHA-256, as the hub's are. It may be any other hash."""
         self._session, self._url, self._name = session, url, name
-        self._etag: str | None = None
+        self._version: object = None
 
     def read(self, start: int, end: int) -> bytes:
         """Fewer bytes come back only at the end of the file."""
         data = bytearray()
-        failures = 0
+        failures = waits = 0
         deadline = time.monotonic() + ATTEMPTS * TIMEOUT_S + min(end, MAX_SKIPPED_BYTES) / MIN_BYTES_PER_S
         while self.n_bytes is None or start + len(data) < min(end, self.n_bytes):
+            n_bytes_before = len(data)
             try:
                 self._request(start + len(data), end, data, deadline)
+            except _RateLimitError as limit:
+                waits += 1
+                self._wait(limit, waits)
+                deadline += limit.wait_s
             except (OSError, urllib3.exceptions.HTTPError, ValueError) as error:
-                failures += 1
+                # Only failures in a row count. The deadline ends a read that merely crawls.
+                failures = 0 if len(data) > n_bytes_before else failures + 1
                 if failures == ATTEMPTS:
                     reason = f"the connection failed {ATTEMPTS} times ({root_cause(error)})"
                     raise UnreachableError(f"Can't read {self._name}: {reason}. Try again.") from None
                 time.sleep(_PAUSE_S * failures)
+            else:
+                failures = waits = 0
         return bytes(data)
+
+    def _wait(self, limit: _RateLimitError, waits: int) -> None:
+        asked = f"The server of {self._name} limits requests (HTTP {limit.status})"
+        if limit.wait_s > MAX_WAIT_S or waits > MAX_WAITS:
+            raise UnreachableError(f"{asked}. Try again in {limit.wait_s:,.0f} s.") from None
+        log.info("%s: waiting %.0f s", asked, limit.wait_s)
+        time.sleep(limit.wait_s)
 
     def _request(self, start: int, end: int, into: bytearray, deadline: float) -> None:
         headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
@@ -92,7 +136,8 @@ class RangeReader:
         if status in (404, 410):
             raise NotFoundError(f"{self._name} was not found (HTTP {status}). Check its name.")
         if status == 429 or status >= 500:
-            raise ConnectionError(f"HTTP {status}")
+            wait_s = _asked_wait_s(response)
+            raise ConnectionError(f"HTTP {status}") if wait_s is None else _RateLimitError(status, wait_s)
         # 416 is how an empty file answers.
         if status not in (200, 206, 416):
             raise SourceError(f"The server of {self._name} answered HTTP {status}. Check the address.")
@@ -110,10 +155,11 @@ class RangeReader:
             first, n_bytes = int(match[1] or 0), int(match[2])
         else:
             raise SourceError(f"The server of {self._name} sent other bytes than those asked for.")
-        etag = response.headers.get("ETag")
-        if self.n_bytes is not None and (n_bytes, etag) != (self.n_bytes, self._etag):
-            raise SourceError(f"{self._name} changed on its server while it was being read. Try again.")
-        self.n_bytes, self._etag = n_bytes, etag
+        version = n_bytes, response.headers.get("ETag"), response.headers.get("Last-Modified")
+        if self.n_bytes is not None and version != self._version:
+            raise ChangedError(f"{self._name} changed on its server while it was being read. Try again.")
+        self.n_bytes, self._version = n_bytes, version
+        self.claimed_sha256 = self.claimed_sha256 or _claimed_sha256(response)
         if start - first > MAX_SKIPPED_BYTES:
             raise SourceError(
                 f"The server of {self._name} doesn't support range requests, so byte {start:,} is out of "

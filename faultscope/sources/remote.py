@@ -39,6 +39,7 @@ class RemoteFile:
         self._start = bytearray()
         self._extend(_FIRST_BYTES)
         self.n_bytes = self._reader.n_bytes or 0
+        self.claimed_sha256 = self._reader.claimed_sha256
 
     def read(self, byte_offset: int, n_bytes: int) -> bytes:
         end, kept = min(byte_offset + n_bytes, self.n_bytes), len(self._start)
