@@ -8,6 +8,7 @@ from typing import Literal
 import msgspec
 
 from faultscope.errors import InputError, option
+from faultscope.faults.running import Strike
 from faultscope.files import StrPath, read_text
 
 DEFAULT_TOKENS = 128
@@ -111,6 +112,8 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     value_before: float | int | None = None
     value_after: float | int | None = None
     """The number that was struck. In JSON, one that is not finite is null."""
+    strikes: tuple[Strike, ...] = ()
+    """What a fault in an activation or the cache hit."""
 
 
 class NoiseFloor(msgspec.Struct, frozen=True):

@@ -151,8 +151,8 @@ class Strike(msgspec.Struct, frozen=True, kw_only=True):
     bit: int
     bit_class: BitClass
     n_bits_changed: int
-    value_before: float
-    value_after: float
+    value_before: float | None
+    value_after: float | None
     """The element as the model reads it. In JSON, a value that is not finite is null."""
 
 

@@ -1,5 +1,6 @@
 """Scoring logits against the clean ones, on the host."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -42,6 +43,16 @@ class Reference:
         self.log_total = peak + np.log(total.astype(np.float64))
         nll = self.log_total[self.scored] - logits[self.scored, self.targets]
         self.clean = TokenScores(nll, np.zeros(len(nll)), np.zeros(len(nll), bool), identical=True)
+
+    def tail(self, first_row: int) -> "Reference":
+        """The rows from one on, in this reference's memory."""
+        part, rows = copy.copy(self), slice(first_row, None)
+        part.logits, part.probabilities = self.logits[rows], self.probabilities[rows]
+        part.targets, part.top, part.log_total = self.targets[rows], self.top[rows], self.log_total[rows]
+        part.scored = np.arange(len(part.targets))
+        clean = self.clean
+        part.clean = TokenScores(clean.nll[rows], clean.kl[rows], clean.top_changed[rows], identical=True)
+        return part
 
     def scores(
         self,

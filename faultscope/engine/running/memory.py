@@ -1,0 +1,79 @@
+"""What a context remembers between decodes: its KV caches, and the states of recurrent layers."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from faultscope.engine.running.sites import find_caches
+from faultscope.faults.running_sites import Cache
+from faultscope.llamacpp.bindings import GgmlTensor, ggml
+from faultscope.llamacpp.graph import read_bytes, write_bytes
+from faultscope.llamacpp.runtime import batch_of
+from faultscope.llamacpp.watched import WatchedContext
+
+Bytes = NDArray[np.uint8]
+
+
+class Snapshot(NamedTuple):
+    tokens: Sequence[int]
+    contents: list[Bytes]
+
+
+class Memory:
+    """A sequence that starts in an empty cache keeps the token at position P in cell P.
+
+    llama.cpp's own saved states won't do: they drop the cells that have left a sliding window and move the
+    rest, which changes the order of attention's sums.
+    """
+
+    def __init__(self, context: WatchedContext) -> None:
+        self._context = context
+        nodes = context.graph_of(batch_of([0]))
+        context.clear()
+        kept = {node.base for node in nodes if node.computed and not node.base.is_temporary}
+        caches = {cache.tensor: cache for cache in find_caches(nodes)}
+        self._tensors = [(tensor.address, caches.get(tensor.name)) for tensor in kept]
+        self._addresses = {tensor.name: tensor.address for tensor in kept}
+
+    def save(self, tokens: Sequence[int]) -> Snapshot:
+        """`tokens` are those that the context has decoded."""
+        contents = []
+        for address, cache in self._tensors:
+            data = read_bytes(address)
+            contents.append(_by_cell(address, cache, data)[: len(tokens)].copy() if cache else data)
+        return Snapshot(tokens, contents)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self._context.clear()
+        n_tokens = len(snapshot.tokens)
+        if not n_tokens:
+            return
+        self._context.rehearse(batch_of(snapshot.tokens, logits_from=n_tokens - 1))
+        for (address, cache), content in zip(self._tensors, snapshot.contents, strict=True):
+            if cache and cache.transposed:
+                data = np.zeros(ggml().nbytes(address), np.uint8)
+                _by_cell(address, cache, data)[:n_tokens] = content
+                content = data
+            write_bytes(address, content)
+
+    def read_row(self, cache: Cache, position: int) -> Bytes:
+        """A position's bytes, in the order of its elements however they are stored."""
+        address = self._addresses[cache.tensor]
+        return _by_cell(address, cache, read_bytes(address))[position].copy().view(np.uint8)
+
+    def write_row(self, cache: Cache, position: int, row: Bytes) -> None:
+        address = self._addresses[cache.tensor]
+        data = read_bytes(address)
+        cells = _by_cell(address, cache, data)
+        cells[position] = row.view(cells.dtype)
+        write_bytes(address, data)
+
+
+def _by_cell(address: int, cache: Cache, data: Bytes) -> NDArray[np.unsignedinteger]:
+    """A view of a cache's memory with one row for each cell."""
+    tensor = GgmlTensor.from_address(address)
+    if cache.transposed:
+        return data.view(f"u{tensor.nb[0]}").reshape(-1, tensor.ne[1]).T[:, : cache.n_elements]
+    return data.reshape(tensor.ne[1], -1)

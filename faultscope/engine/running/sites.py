@@ -1,0 +1,54 @@
+"""Finding the products and the caches in llama.cpp's graph."""
+
+import re
+from collections.abc import Sequence
+
+from faultscope.engine.resident import Resident
+from faultscope.faults.running_sites import Cache, Product, Sites
+from faultscope.llamacpp.bindings import GgmlTensor
+from faultscope.llamacpp.graph import Node
+from faultscope.quants import type_by_id
+
+_CACHE_NAME = re.compile(r"cache_([kv])_l(\d+)")
+
+
+def is_product(node: Node) -> bool:
+    return node.computed and node.op in ("MUL_MAT", "MUL_MAT_ID") and node.sources[0].base.is_weight
+
+
+def find_sites(resident: Resident) -> Sites:
+    products: dict[str, Product] = {}
+    n_tokens = resident.probe.tokens
+    for node in filter(is_product, resident.nodes):
+        name = node.sources[0].base.name
+        axes = [
+            axis for axis in ((2,) if node.op == "MUL_MAT_ID" else (1, 2)) if node.shape[axis] == n_tokens
+        ]
+        if axes and name in resident.model.by_name:
+            n_elements = node.shape[0] * node.shape[3 - axes[0]] * node.shape[3]
+            products.setdefault(name, Product(name, n_elements, axes[0]))
+    caches = find_caches(resident.nodes)
+    last_layer = max((each.layer or 0 for each in (*products.values(), *caches)), default=0)
+    return Sites(resident.model.name, last_layer + 1, tuple(products.values()), tuple(caches))
+
+
+def find_caches(nodes: Sequence[Node]) -> list[Cache]:
+    """Attention reads a cache through a view that splits it into heads, which gives its layout away."""
+    caches: dict[str, Cache] = {}
+    for node in nodes:
+        name = _CACHE_NAME.fullmatch(node.base.name)
+        if name and node.op == "VIEW" and node.sources[0] is node.base:
+            view = GgmlTensor.from_address(node.address)
+            transposed = view.nb[1] > view.nb[2]
+            head_size = node.shape[2 if transposed else 0]
+            found = Cache(
+                tensor=name[0],
+                role="key" if name[1] == "k" else "value",
+                layer=int(name[2]),
+                type=type_by_id(view.type).name,
+                n_elements=head_size * node.shape[1],
+                head_size=head_size,
+                transposed=transposed,
+            )
+            caches.setdefault(found.tensor, found)
+    return sorted(caches.values(), key=lambda cache: (cache.layer, cache.role))

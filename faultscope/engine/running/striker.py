@@ -1,0 +1,125 @@
+"""A context in which activations and cached values can be struck, and products watched."""
+
+from collections.abc import Callable
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from faultscope.engine.resident import Resident
+from faultscope.engine.running.memory import Bytes, Memory
+from faultscope.engine.running.sites import is_product
+from faultscope.faults.running import ActivationFault, CacheFault, Strike, first_step
+from faultscope.faults.running_sites import Cache, Product, Sites, bit_in_row, struck_row
+from faultscope.llamacpp.bindings import GgmlTensor
+from faultscope.llamacpp.codec import decode
+from faultscope.llamacpp.graph import COMPUTE_FLAG, as_array, read_array, read_bytes, write_bytes
+from faultscope.llamacpp.watched import WatchedContext, Watcher
+from faultscope.quants import type_by_name
+
+Limits = tuple[tuple[str, float, float], ...]
+"""For each product, the name of its weight, and the lowest and the highest value that it may have."""
+
+
+class Striker:
+    def __init__(self, resident: Resident, sites: Sites, n_tokens: int, *, n_sequences: int = 1) -> None:
+        self.sites, self.weights = sites, resident.weights
+        self.context = WatchedContext(resident.loaded, n_tokens, n_sequences=n_sequences)
+        self.memory = Memory(self.context)
+        products = list(filter(is_product, resident.nodes))
+        # Weights belong to the model, so their addresses are the same in every context and graph.
+        self._names = {node.sources[0].base.address: node.sources[0].base.name for node in products}
+        self._operations = {GgmlTensor.from_address(node.address).op for node in products}
+
+    def product_at(self, address: int) -> str | None:
+        """The name of the weight that a node multiplies by, if it is a product that is not skipped."""
+        node = GgmlTensor.from_address(address)
+        if node.op not in self._operations or not node.flags & COMPUTE_FLAG:
+            return None
+        return self._names.get(GgmlTensor.from_address(node.src[0]).view_src or node.src[0])
+
+    def watch_products(self, see: Callable[[str, int], None]) -> Watcher:
+        return Watcher(
+            lambda _, address: self.product_at(address) is not None,
+            lambda _, address: see(self.product_at(address) or "", address),
+        )
+
+    def clamping(self, limits: Limits) -> Watcher:
+        """Set NaN to 0 in every product, and bring its other values within its limits."""
+        ranges = {name: (low, high) for name, low, high in limits}
+
+        def clamp(name: str, address: int) -> None:
+            values = read_bytes(address).view(np.float32)
+            low, high = ranges[name]
+            if values.size and not low <= values.min() <= values.max() <= high:
+                values[np.isnan(values)] = 0
+                write_bytes(address, values.clip(low, high))
+
+        return self.watch_products(clamp)
+
+    def striking(self, fault: ActivationFault, strikes: list[Strike]) -> Watcher:
+        """For a batch that starts with the token to strike. The last layer needs it to want logits."""
+        product = self.sites.product(fault.tensor)
+        done = False
+
+        def strike(_: int, address: int) -> None:
+            nonlocal done
+            done = True
+            data = read_bytes(address)
+            first_token = as_array(address, data).swapaxes(0, 3 - product.token_axis)[0]
+            values = first_token.ravel()
+            faulty, struck = strike_values(fault, product, values.view(np.uint8), _expert(address, fault))
+            first_token[:] = faulty.view(np.float32).reshape(first_token.shape)
+            write_bytes(address, data)
+            strikes.append(struck)
+
+        return Watcher(lambda _, address: not done and self.product_at(address) == fault.tensor, strike)
+
+    def strike_cache(self, fault: CacheFault) -> Strike:
+        cache = self.sites.cache(fault.part, fault.layer)
+        faulty, struck = strike_values(fault, cache, self.memory.read_row(cache, fault.position))
+        self.memory.write_row(cache, fault.position, faulty)
+        return struck
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.context.close()
+
+
+def _expert(address: int, fault: ActivationFault) -> int | None:
+    node = GgmlTensor.from_address(address)
+    if not node.src[2]:
+        return None
+    return int(read_array(node.src[2])[0, 0, 0, fault.element // node.ne[0]])
+
+
+def strike_values(
+    fault: ActivationFault | CacheFault, target: Product | Cache, row: Bytes, expert: int | None = None
+) -> tuple[Bytes, Strike]:
+    """One token's bytes with the fault in them, and what it hit."""
+    site, meaning = bit_in_row(target.type, fault)
+    faulty = struck_row(row, site, fault)
+
+    def value_in(data: NDArray[np.uint8]) -> float:
+        return float(decode(type_by_name(target.type), data).ravel()[fault.element])
+
+    return faulty, Strike(
+        at=fault.part if isinstance(fault, CacheFault) else "activation",
+        tensor=target.tensor,
+        role=target.role,
+        layer=target.layer,
+        position=fault.position,
+        step=first_step(fault),
+        element=fault.element,
+        head=fault.element // target.head_size if isinstance(target, Cache) else None,
+        expert=expert,
+        type=target.type,
+        field=meaning.field,
+        bit=fault.bit,
+        bit_class=meaning.bit_class,
+        n_bits_changed=int(np.bitwise_count(row ^ faulty).sum()),
+        value_before=value_in(row),
+        value_after=value_in(faulty),
+    )

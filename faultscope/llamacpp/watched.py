@@ -1,0 +1,99 @@
+"""A context whose decodes can be watched, changed and cut short, node by node.
+
+Unlike a `TracedContext`, it takes batches of any shape, so llama.cpp builds its graph anew for most decodes.
+A node is therefore known by its index in the graph, and its address holds only during one decode.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from faultscope.llamacpp.bindings import GgmlTensor
+from faultscope.llamacpp.graph import COMPUTE_FLAG, Node, Trace
+from faultscope.llamacpp.runtime import BatchToken, Context, LoadedModel
+
+
+class Watcher(NamedTuple):
+    """Both functions get a node's index and address."""
+
+    wants: Callable[[int, int], bool]
+    """Asked of every node in order, before it is computed."""
+    see: Callable[[int, int], None]
+    """Called just after a node that was wanted. What it writes reaches the later nodes."""
+
+
+class WatchedContext(Context):
+    def __init__(
+        self, model: LoadedModel, n_tokens: int, *, n_batch: int | None = None, n_sequences: int = 1
+    ) -> None:
+        self._watchers: Sequence[Watcher] = ()
+        self._wanting: list[Watcher] = []
+        self._skipped: list[GgmlTensor] = []
+        self._index = 0
+        self._rehearsing = False
+        self._failure: Exception | None = None
+        super().__init__(model, n_tokens, n_batch=n_batch, n_sequences=n_sequences, on_node=self._on_node)
+
+    def decode_watched(self, batch: Sequence[BatchToken], watchers: Sequence[Watcher]) -> NDArray[np.float32]:
+        """Watchers see a node in the order in which they are given."""
+        self._watchers, self._index, self._failure = watchers, -1, None
+        try:
+            logits = self.decode_batch(batch)
+        finally:
+            self._watchers = ()
+            # llama.cpp keeps the graph for the next batch of this shape.
+            while self._skipped:
+                self._skipped.pop().flags |= COMPUTE_FLAG
+        if self._failure:
+            raise self._failure
+        return logits
+
+    def skip(self, address: int) -> None:
+        """From a watcher's `wants`: leave the node uncomputed. The batch must hold one sequence."""
+        tensor = GgmlTensor.from_address(address)
+        if tensor.flags & COMPUTE_FLAG:
+            tensor.flags &= ~COMPUTE_FLAG
+            self._skipped.append(tensor)
+
+    def rehearse(self, batch: Sequence[BatchToken]) -> None:
+        """Let llama.cpp note that it holds these tokens, without computing anything."""
+
+        def skip(_: int, address: int) -> bool:
+            self.skip(address)
+            return True
+
+        self._rehearsing = True
+        try:
+            self.decode_watched(batch, [Watcher(skip, lambda *_: None)])
+        finally:
+            self._rehearsing = False
+
+    def graph_of(self, batch: Sequence[BatchToken]) -> list[Node]:
+        """Rehearse, and return the nodes that a real decode would have computed."""
+        trace = Trace()
+
+        def note(_: int, address: int) -> bool:
+            trace.add(address)
+            self.skip(address)
+            return False
+
+        self.decode_watched(batch, [Watcher(note, lambda *_: None)])
+        return trace.nodes
+
+    def _on_node(self, address: int, asking: bool) -> bool:
+        if not self._watchers:
+            return not asking
+        try:
+            if asking:
+                self._index = index = self._index + 1
+                self._wanting = [watcher for watcher in self._watchers if watcher.wants(index, address)]
+                return bool(self._wanting)
+            for watcher in self._wanting:
+                watcher.see(self._index, address)
+        except Exception as failure:
+            # ctypes would print it and carry on with garbage.
+            self._failure = self._failure or failure
+        # Answering False to a node that was seen abandons the rest of its device's stretch of the graph.
+        return not asking and not self._rehearsing
