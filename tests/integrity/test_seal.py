@@ -5,14 +5,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from faultscope.api.integrity import check, repair, seal
-from hypothesis import HealthCheck, given, settings, strategies as st
+from hypothesis import HealthCheck, example, given, settings, strategies as st
 
+from faultscope import check, repair, seal
 from faultscope.bitmap import BitMap
 from faultscope.container import open_model
+from faultscope.container.overlay import Changes, View
 from faultscope.errors import FaultscopeError, FormatError
-from faultscope.integrity.seal import cauchy, codes, geometry
-from faultscope.integrity.seal.file import open_seal
+from faultscope.integrity.seal import geometry
+from faultscope.integrity.seal.file import open_seal, write_seal
+from faultscope.integrity.seal.peeling import mends
+from faultscope.sources import LocalFile
 from tests.support.ggufs import Raw, flipped, gguf_bytes
 from tests.support.models import build_model
 
@@ -35,7 +38,43 @@ def overwritten(data, start, junk):
     return (data[:start] + junk + data[start + len(junk) :])[: len(data)]
 
 
-@pytest.fixture(scope="module", params=[9_000, 300_000, 3_000_000])
+def mimic(sector, rng):
+    """Junk with the CRC that one flip would give the sector. Bytes that end in their own CRC all have one."""
+    first, second = (
+        part + struct.pack("<I", zlib.crc32(part)) for part in map(rng.bytes, [len(sector) - 4] * 2)
+    )
+    one_flip = flipped(sector, int(rng.integers(8 * len(sector))))
+    junk = bytes(a ^ b ^ c for a, b, c in zip(one_flip, first, second, strict=True))
+    assert zlib.crc32(junk) == zlib.crc32(one_flip)
+    return junk
+
+
+def with_mimics(damaged, data, starts, sector_bytes, seed, *, alike=False):
+    """`alike` XORs the same junk into every sector, which hides them from a decoder that goes by rank."""
+    for index, start in enumerate(starts):
+        rng = np.random.default_rng([seed, 0 if alike else index])
+        damaged = overwritten(damaged, start, mimic(data[start : start + sector_bytes], rng))
+    return damaged
+
+
+def with_a_flip_in_sectors(data, sector_bytes, share, rng):
+    starts = np.arange(0, 8 * len(data), 8 * sector_bytes)
+    bits = (starts + rng.integers(8 * sector_bytes, size=len(starts)))[rng.random(len(starts)) < share]
+    return flipped(data, *bits[bits < 8 * len(data)].tolist())
+
+
+def worst_promised(data, promise, seed, share, mimic_share, alike):
+    """Flips, and the longest promised run of junk, with some of its sectors made to pass for flips."""
+    rng, size = np.random.default_rng(seed), promise.sector_bytes
+    start = int(rng.integers(len(data) - promise.burst_bytes + 1))
+    damaged = with_a_flip_in_sectors(data, size, share, rng)
+    damaged = overwritten(damaged, start, rng.bytes(promise.burst_bytes))
+    inside = range(start + -start % size, start + promise.burst_bytes - size + 1, size)
+    crafted = [at for at in inside if rng.random() < mimic_share]
+    return with_mimics(damaged, data, crafted, size, seed, alike=alike)
+
+
+@pytest.fixture(scope="module", params=[9_000, 300_000, 1_500_000])
 def sealed(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("sealed") / "model.gguf"
     path.write_bytes(model_bytes(request.param))
@@ -51,19 +90,66 @@ def mended(saved, tmp_path):
     return mend
 
 
-@given(st.randoms(use_true_random=False), numbers, numbers, st.floats(0, 1))
+shares = st.sampled_from([0, 0.02, 0.5, 1])
+
+
+@given(st.integers(1, 70_000) | st.integers(1, 3_000_000), numbers, shares, shares, st.booleans())
+@example(1, 0, 1, 0, False)
+@example(9_000, 0, 1, 0, False)
+@example(40_000, 0, 1, 0, False)
+@example(90_000, 0, 0, 0, False)
+@example(90_000, 0, 1, 1, True)
 @examples
-def test_one_flip_in_each_sector_and_one_lost_run_are_always_mended(
-    sealed, mended, random, at, length, share
+def test_the_promised_damage_is_mended_at_any_size(saved, mended, n_bytes, seed, share, mimic_share, alike):
+    data = model_bytes(n_bytes)
+    made = seal(saved(data, "model.gguf"), force=True)
+    assert mended(worst_promised(data, made, seed, share, mimic_share, alike), made.seal) == data
+
+
+@given(st.integers(180, 1200), st.integers(1, 4), st.integers(1, 9), numbers, shares, shares, st.booleans())
+@example(1200, 3, 1, 0, 1, 1, False)
+@examples
+def test_the_promised_damage_is_mended_across_stripes_and_lanes(
+    saved, mended, tmp_path, stripe_sectors, lanes, parity, seed, share, mimic_share, alike
 ):
-    data, made = sealed
-    rng = np.random.default_rng(random.getrandbits(32))
-    starts = np.arange(0, 8 * len(data), 8 * made.sector_bytes)
-    bits = (starts + rng.integers(8 * made.sector_bytes, size=len(starts)))[rng.random(len(starts)) < share]
-    n_lost = made.burst_bytes - length % made.burst_bytes
-    junk = rng.bytes(n_lost) if at % 2 and n_lost < len(data) // 4 else bytes(n_lost)
-    damaged = overwritten(flipped(data, *bits[bits < 8 * len(data)].tolist()), at % len(data), junk)
+    data = fixture_model()
+    shape = geometry.Geometry((len(data),), 256, stripe_sectors, lanes, parity)
+    with (tmp_path / "seal").open("wb") as file:
+        write_seal(View.of([LocalFile.open(saved(data))]), shape, file)
+    assert mended(worst_promised(data, shape, seed, share, mimic_share, alike), tmp_path / "seal") == data
+
+
+@pytest.mark.parametrize(("share", "alike"), [(0, False), (0, True), (1, False)])
+def test_sectors_that_mimic_flips_far_apart_are_mended_and_truly_named(saved, mended, share, alike):
+    data = model_bytes(1_000_000)
+    made = seal(saved(data, "model.gguf"))
+    damaged = with_a_flip_in_sectors(data, made.sector_bytes, share, np.random.default_rng(0))
+    damaged = overwritten(damaged, 500_000, bytes(4096))
+    damaged = with_mimics(damaged, data, [8192, 819_200], made.sector_bytes, 0, alike=alike)
     assert mended(damaged, made.seal) == data
+    named = [bit for finding in check(saved(damaged), seal=made.seal).findings for bit in finding.bits]
+    assert flipped(damaged, *named) == data
+
+
+def test_a_flip_that_parity_cannot_confirm_is_not_named(saved):
+    data = model_bytes(1_000_000)
+    made = seal(saved(data, "model.gguf"))
+    damaged = with_mimics(overwritten(data, 204_800, bytes(204_800)), data, [8192], made.sector_bytes, 0)
+    findings = check(saved(damaged), seal=made.seal).findings
+    assert [(finding.byte_offset, finding.bits) for finding in findings] == [(8192, ()), (204_800, ())]
+
+
+def test_the_forecast_of_a_repair_agrees_with_the_repair(saved):
+    data, rng = model_bytes(600_000), np.random.default_rng(0)
+    made = seal(saved(data, "model.gguf"))
+    verdicts = []
+    for n_flips, n_pages in [(1, 0), (700, 0), (2500, 0), (0, 5), (0, 12), (100, 3), (400, 9)]:
+        damaged = flipped(data, *rng.choice(8 * len(data), n_flips, replace=False).tolist())
+        for page in rng.choice(len(data) // 4096, n_pages, replace=False).tolist():
+            damaged = overwritten(damaged, 4096 * page, bytes(4096))
+        verdicts.append(check(saved(damaged), seal=made.seal).models[0].mendable is True)
+        assert mends(open_seal(made.seal).geometry, Changes.between(damaged, data, 0)) == verdicts[-1]
+    assert verdicts == [True, True, False, True, False, True, False]
 
 
 @given(numbers, numbers)
@@ -98,7 +184,7 @@ def test_any_damage_gives_the_original_or_no_file(sealed, saved, tmp_path, seed,
         assert not output.exists()
         assert not mendable
     else:
-        assert output.read_bytes() == data
+        assert (output.read_bytes(), mendable) == (data, True)
 
 
 @given(st.lists(st.integers(24, 10**12), min_size=1, max_size=40))
@@ -106,7 +192,7 @@ def test_a_default_seal_keeps_its_budget_and_can_mend_a_page(sizes):
     planned = geometry.plan(sizes)
     assert planned.valid
     assert planned.seal_bytes <= max(sum(sizes) // 200, 65536)
-    assert planned.burst_bytes >= min(3 * 4096, sum(sizes))
+    assert planned.burst_bytes >= min(3 * 4096, max(sum(sizes) // 2, 4096), sum(sizes))
 
 
 def test_sectors_that_share_classes_in_both_folds_are_freed_by_their_checksums(saved, mended):
@@ -260,24 +346,11 @@ def test_a_real_model_is_mended(real, mended, tmp_path):
     assert mended(overwritten(flipped(data, *bits), 4096, bytes(4096)), made.seal) == data
 
 
-@pytest.mark.parametrize(("n_rows", "n_parity"), [(197, 59), (157, 4)])
-def test_the_portable_code_is_the_one_that_isa_l_computes(n_rows, n_parity):
-    pytest.importorskip("pyeclib")
-    assert codes._driver(n_rows, n_parity) is not None
-    rng = np.random.default_rng(0)
-    rows = rng.integers(256, size=(n_rows, 256), dtype=np.uint8)
-    parity = codes.parity_of(rows, n_parity)
-    assert np.array_equal(cauchy.parity_of(rows, n_parity), parity)
-    lost, damaged = rng.choice(n_rows, n_parity, replace=False).tolist(), rows.copy()
-    damaged[lost] = 7
-    assert np.array_equal(cauchy.restored(damaged, parity, lost), rows)
-
-
-def test_seals_are_the_same_and_mend_without_pyeclib(tiny, tmp_path, mended, monkeypatch):
-    made = seal(tiny, output=tmp_path / "a")
-    monkeypatch.setattr(codes, "_driver", lambda *sizes: None)
-    assert seal(tiny, output=tmp_path / "b").seal.read_bytes() == made.seal.read_bytes()
-    assert mended(overwritten(tiny.read_bytes(), 100, bytes(9000)), made.seal) == tiny.read_bytes()
+def test_the_version_1_seal_is_written_again_byte_for_byte(saved, tmp_path):
+    """ISA-L computed its parity."""
+    with (tmp_path / "seal").open("wb") as file:
+        write_seal(View.of([LocalFile.open(saved(fixture_model()))]), open_seal(FIXTURE).geometry, file)
+    assert (tmp_path / "seal").read_bytes() == FIXTURE.read_bytes()
 
 
 @pytest.mark.parametrize("lost", [0, 1])

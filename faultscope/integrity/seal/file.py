@@ -1,4 +1,4 @@
-"""The seal's file format, which docs/integrity.md lays out. Every later release must open version 1."""
+"""The seal's file format, which docs/seal.md lays out. Every later release must open version 1."""
 
 import hashlib
 import struct
@@ -15,7 +15,7 @@ from faultscope.container.overlay import View
 from faultscope.errors import FormatError
 from faultscope.files import MAX_SHARDS, StrPath
 from faultscope.integrity.seal.cauchy import Bytes
-from faultscope.integrity.seal.codes import checksums
+from faultscope.integrity.seal.crc import checksums
 from faultscope.integrity.seal.geometry import CHECKSUM_BYTES, FOLDS, Geometry
 from faultscope.integrity.seal.stripes import Folds, sector_batches
 from faultscope.progress import progress_bar

@@ -60,9 +60,14 @@ class Geometry:
         return frame_bytes + CHECKSUM_BYTES * self.n_sectors + n_stripes * self.stripe_parity_bytes
 
     @property
+    def most_garbled_bytes(self) -> int:
+        """A file in which more than this is other data is another file, even if parity could replace it."""
+        return min(max(self.n_bytes // 2, PAGE_BYTES), self.n_bytes)
+
+    @property
     def burst_bytes(self) -> int:
         """The longest run of damage that is always mended, wherever it starts."""
-        return min((self.parity * self.lanes - 1) * self.sector_bytes, self.n_bytes)
+        return min((self.parity * self.lanes - 1) * self.sector_bytes, self.most_garbled_bytes)
 
     @property
     def valid(self) -> bool:

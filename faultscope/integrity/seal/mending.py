@@ -1,19 +1,25 @@
 """Comparing a model with its seal, and working out the changes that would restore it."""
 
 import hashlib
-from collections import Counter, defaultdict
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.container.overlay import NO_CHANGES, Changes, View
-from faultscope.integrity.seal.cauchy import Bytes
-from faultscope.integrity.seal.codes import checksums, double_flip, restored, single_flips
+from faultscope.integrity.seal.cauchy import parity_of
+from faultscope.integrity.seal.crc import checksums, double_flip, single_flips
 from faultscope.integrity.seal.file import Seal
-from faultscope.integrity.seal.geometry import FOLDS, MAX_PARITY, PAGE_BYTES
+from faultscope.integrity.seal.geometry import FOLDS, PAGE_BYTES, Geometry
+from faultscope.integrity.seal.lane import Lane
+from faultscope.integrity.seal.peeling import plan_for
 from faultscope.integrity.seal.stripes import Folds, sector_batches
 from faultscope.progress import progress_bar
+
+Sectors = NDArray[np.intp]
+Spans = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
@@ -23,16 +29,29 @@ class Diagnosis:
     foreign: bool = False
     """Most of the model is other data, neither zeroed nor flipped here and there."""
     changes: Changes = NO_CHANGES
-    """What the seal would undo. Only the SHA-256 of the result proves it right."""
-    lost: tuple[tuple[int, int], ...] = ()
+    """What the seal would undo. Checksums and parity agree on it; the result's SHA-256 is the proof."""
+    lost: Spans = ()
     """Spans of damaged sectors that the seal can't restore."""
+    damaged: Spans = ()
+    """Spans of all the sectors that fail their checksums."""
+
+
+class _Wrong(NamedTuple):
+    """The sectors of one stripe that fail their checksums, counted within it."""
+
+    stripe: range
+    sectors: Sectors
+    syndromes: NDArray[np.uint32]
+    flips: NDArray[np.intp]
+    """The bit of the model that would explain each, or a negative number."""
 
 
 def diagnose(view: View, seal: Seal) -> Diagnosis:
     geometry = seal.geometry
     digests = [hashlib.sha256() for _ in view.files]
-    damaged: dict[range, tuple[NDArray[np.intp], NDArray[np.uint32]]] = {}
-    garbled, blank = 0, checksums(np.zeros((1, geometry.sector_bytes), np.uint8))
+    blank = checksums(np.zeros((1, geometry.sector_bytes), np.uint8))
+    stripes: list[_Wrong] = []
+    n_filled = n_garbled = 0
     with progress_bar("verifying", total=geometry.n_bytes, unit="B") as bar:
         for stripe in geometry.stripes():
             parts = []
@@ -40,107 +59,115 @@ def diagnose(view: View, seal: Seal) -> Diagnosis:
                 parts.append(checksums(sectors))
                 bar.update(sectors.size)
             found = np.concatenate(parts)
-            syndromes = found ^ seal.checksums(stripe)
-            if len(wrong := np.flatnonzero(syndromes)):
-                damaged[stripe] = wrong, syndromes[wrong]
-                flips = single_flips(syndromes[wrong], geometry.sector_bytes)
-                garbled += int(np.count_nonzero((flips < 0) & (found[wrong] != blank)))
+            filled, syndromes = found != blank, found ^ seal.checksums(stripe)
+            n_filled += int(filled.sum())
+            if syndromes.any():
+                stripes.append(wrong := _wrong_sectors(geometry, stripe, syndromes))
+                n_garbled += int(filled[wrong.sectors[wrong.flips < 0]].sum())
     if tuple(digest.hexdigest() for digest in digests) == seal.sha256:
         return Diagnosis(intact=True)
-    if garbled > max(geometry.n_sectors // 2, MAX_PARITY):
-        return Diagnosis(foreign=True)
-    menders = (_Mender(view, seal, stripe, *found) for stripe, found in damaged.items())
-    changes, lost = [], []
-    for mender in menders:
-        lost += mender.mend()
-        changes += mender.changes
+    changes: list[Changes] = []
+    lost: list[Sectors] = []
+    for wrong in stripes:
+        _StripeMender(view, seal, wrong).mend(changes, lost)
     whole = Changes.joined(changes).within(0, geometry.n_bytes)
-    if _replaces_the_file(view, whole):
+    # A cut or a garbled page spoils a few sectors of however small a remnant.
+    few = PAGE_BYTES // geometry.sector_bytes + 2 * len(view.files)
+    if (lost and n_garbled > max(n_filled // 2, few)) or _replaces_the_file(view, geometry, whole):
         return Diagnosis(foreign=True)
-    return Diagnosis(changes=whole, lost=_spans(lost, geometry.sector_bytes, geometry.n_bytes))
+    damaged = [wrong.stripe.start + wrong.sectors for wrong in stripes]
+    return Diagnosis(changes=whole, lost=_spans(lost, geometry), damaged=_spans(damaged, geometry))
 
 
-def _replaces_the_file(view: View, changes: Changes) -> bool:
+def can_mend(view: View, seal: Seal, diagnosis: Diagnosis) -> bool:
+    """Whether a repair would succeed, proved by the SHA-256 of its result."""
+    if diagnosis.intact or diagnosis.foreign or diagnosis.lost:
+        return diagnosis.intact
+    return tuple(file.sha256() for file in view.changed(diagnosis.changes).files) == seal.sha256
+
+
+def foreign_message(view: View, seal: Seal) -> str:
+    return (
+        f"Most of {view.files[0].name} differs from the seal {seal.file.name}, so the seal is of another "
+        "file, or this one was replaced. Use the seal that was made from it."
+    )
+
+
+def _wrong_sectors(geometry: Geometry, stripe: range, syndromes: NDArray[np.uint32]) -> _Wrong:
+    sectors = np.flatnonzero(syndromes)
+    within = single_flips(syndromes[sectors], geometry.sector_bytes)
+    bits = 8 * geometry.sector_bytes * (stripe.start + sectors) + within
+    # The last sector's padding is not stored, so it can't have flipped.
+    explained = (within >= 0) & (bits < 8 * geometry.n_bytes)
+    return _Wrong(stripe, sectors, syndromes[sectors], np.where(explained, bits, -1))
+
+
+def _replaces_the_file(view: View, geometry: Geometry, changes: Changes) -> bool:
     """The seal of a tiny model holds enough parity to turn any file into that model, which is no repair."""
-    most = max(sum(view.sizes) // 4, PAGE_BYTES)
+    most = geometry.most_garbled_bytes + geometry.n_sectors
     if len(changes.offsets) <= most:
         return False
-    found = np.frombuffer(view.read(0, sum(view.sizes)), np.uint8)
+    found = np.frombuffer(view.read(0, geometry.n_bytes), np.uint8)
     return int(np.count_nonzero(found[changes.offsets])) > most
 
 
-def _spans(sectors: list[int], sector_bytes: int, n_bytes: int) -> tuple[tuple[int, int], ...]:
-    ordered = np.sort(sectors)
-    runs = np.split(ordered, np.flatnonzero(np.diff(ordered) > 1) + 1) if sectors else []
-    return tuple((int(run[0]) * sector_bytes, min(int(run[-1] + 1) * sector_bytes, n_bytes)) for run in runs)
+def _spans(parts: list[Sectors], geometry: Geometry) -> Spans:
+    if not parts:
+        return ()
+    sectors = np.sort(np.concatenate(parts))
+    breaks = np.diff(sectors) > 1
+    starts = sectors[np.append(True, breaks)] * geometry.sector_bytes
+    ends = np.minimum((sectors[np.append(breaks, True)] + 1) * geometry.sector_bytes, geometry.n_bytes)
+    return tuple(zip(starts.tolist(), ends.tolist(), strict=True))
 
 
-class _Mender:
-    """Mends one stripe: single flips by their checksums, and then the other sectors from parity."""
+class _StripeMender:
+    """Undoes single flips by their checksums, and then asks each lane's parity about the rest."""
 
-    def __init__(
-        self, view: View, seal: Seal, stripe: range, wrong: NDArray[np.intp], syndromes: NDArray[np.uint32]
-    ) -> None:
-        self._seal, self._stripe, self._geometry = seal, stripe, seal.geometry
-        size = seal.geometry.sector_bytes
-        flips = single_flips(syndromes, size)
-        single = flips >= 0
-        self.changes = [Changes.of_bits(8 * size * (stripe.start + wrong[single]) + flips[single])]
-        self._view = view.changed(self.changes[0])
-        self._lanes: dict[int, dict[int, int]] = defaultdict(dict)
-        for sector, syndrome in zip(wrong[~single].tolist(), syndromes[~single].tolist(), strict=True):
-            self._lanes[sector % seal.geometry.lanes][sector] = syndrome
-        self._folds = Folds(seal.geometry)
+    def __init__(self, view: View, seal: Seal, wrong: _Wrong) -> None:
+        self._view, self._seal, self._geometry, self._wrong = view, seal, seal.geometry, wrong
 
-    def mend(self) -> list[int]:
-        """Add to `changes`, and return the sectors of the model that stay damaged."""
-        # Past this, even sectors that hold only two flips each would take long to try, for little hope.
-        hopeful = {lane: left for lane, left in self._lanes.items() if len(left) <= 4 * MAX_PARITY}
-        for sectors in sector_batches(self._view, self._geometry, self._stripe) if hopeful else ():
-            self._folds.extend(sectors)
-        for lane, left in hopeful.items():
-            self._mend_lane(lane, left)
-        return [self._stripe.start + sector for left in self._lanes.values() for sector in left]
+    def mend(self, changes: list[Changes], lost: list[Sectors]) -> None:
+        """Add each lane's damage to one or the other. A flip that parity can't confirm counts as lost."""
+        stripe, sectors, syndromes, flips = self._wrong
+        lanes = sectors % self._geometry.lanes
+        for lane in np.unique(lanes).tolist():
+            ours = lanes == lane
+            errors = self._errors(lane, _Wrong(stripe, sectors[ours], syndromes[ours], flips[ours]))
+            if errors is None:
+                lost.append(stripe.start + sectors[ours])
+            else:
+                changes += [Changes.of_bits(flips[ours & (flips >= 0)]), *errors]
 
-    def _mend_lane(self, lane: int, left: dict[int, int]) -> None:
-        certain, pairs = None, None
-        while left:
-            if any(self._peel(lane, fold, left) for fold in range(len(FOLDS))):
-                continue
-            # Parity is stuck. Taking some sectors for two flips can free it, but may be wrong.
-            if certain is None or pairs is None:
-                certain, pairs = (len(self.changes), dict(left)), self._pairs(left)
-            sector = next((sector for sector in pairs if sector in left), None)
-            if sector is None:
-                del self.changes[certain[0] :]
-                left.update(certain[1])
-                return
-            self._correct(sector, pairs[sector], left)
+    @cached_property
+    def _folds(self) -> Folds:
+        flips, folds = self._wrong.flips, Folds(self._geometry)
+        unflipped = self._view.changed(Changes.of_bits(flips[flips >= 0]))
+        for sectors in sector_batches(unflipped, self._geometry, self._wrong.stripe):
+            folds.extend(sectors)
+        return folds
 
-    def _peel(self, lane: int, fold: int, left: dict[int, int]) -> bool:
-        """Restore a fold's damaged classes, and with them each sector that is alone in its class."""
-        classes = {sector: sector // self._geometry.lanes % FOLDS[fold] for sector in left}
-        members = Counter(classes.values())
-        if len(members) > self._geometry.parity or 1 not in members.values():
-            return False
-        found = self._folds.lane(fold, lane)
-        errors = found ^ restored(found, self._seal.parity(self._stripe, lane, fold), list(members))
-        for sector, row in classes.items():
-            if members[row] == 1:
-                self._correct(sector, errors[row], left)
-        return True
+    def _errors(self, lane: int, wrong: _Wrong) -> list[Changes] | None:
+        size, parity = self._geometry.sector_bytes, self._geometry.parity
+        members = wrong.stripe[lane :: self._geometry.lanes]
+        places, single = wrong.sectors // self._geometry.lanes, wrong.flips >= 0
+        garbled = dict(zip(places[~single].tolist(), wrong.syndromes[~single].tolist(), strict=True))
 
-    def _pairs(self, left: dict[int, int]) -> dict[int, Bytes]:
-        size = self._geometry.sector_bytes
-        pairs = {}
-        for sector, syndrome in left.items():
+        def pair_at(place: int) -> list[int]:
             # A lost page, which shows as zeros, is the likeliest thing to pass for a pair of flips.
-            wiped = bytes(64) in self._view.read((self._stripe.start + sector) * size, size)
-            if not wiped and (bits := double_flip(syndrome, size)):
-                pairs[sector] = np.packbits(np.isin(np.arange(8 * size), bits), bitorder="little")
-        return pairs
+            if place not in garbled or bytes(64) in self._view.read(members[place] * size, size):
+                return []
+            return double_flip(garbled[place], size)
 
-    def _correct(self, sector: int, error: Bytes, left: dict[int, int]) -> None:
-        self.changes.append(Changes.of_xor(error, (self._stripe.start + sector) * len(error)))
-        self._folds.add(sector, error[None])
-        del left[sector]
+        # A hopeless lane is not worth a second pass over the stripe.
+        if plan_for(garbled, parity, pair_at) is None:
+            return None
+        mismatch = {
+            n_rows: parity_of(self._folds.lane(fold, lane), parity)
+            ^ self._seal.parity(wrong.stripe, lane, fold)
+            for fold, n_rows in enumerate(FOLDS)
+        }
+        errors = Lane(len(members), parity, garbled, places[single].tolist(), mismatch, pair_at).errors()
+        if errors is None:
+            return None
+        return [Changes.of_xor(error, members[place] * size) for place, error in errors.items()]

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from faultscope.container.overlay import View
-from faultscope.integrity.seal.cauchy import Bytes
-from faultscope.integrity.seal.codes import parity_of
+from faultscope.integrity.seal.cauchy import Bytes, parity_of
 from faultscope.integrity.seal.geometry import FOLDS, Geometry
 
 # Small enough to stay in the processor's cache for the digest, the checksums and both folds.
@@ -38,16 +37,13 @@ class Folds:
 
     def extend(self, sectors: Bytes) -> None:
         """Take in the stripe's next sectors."""
-        self.add(self._next, sectors)
-        self._next += len(sectors)
-
-    def add(self, first: int, sectors: Bytes) -> None:
         for rows in self._rows:
             done = 0
             while done < len(sectors):
-                target = rows[(first + done) % len(rows) :][: len(sectors) - done]
+                target = rows[(self._next + done) % len(rows) :][: len(sectors) - done]
                 target ^= sectors[done : done + len(target)]
                 done += len(target)
+        self._next += len(sectors)
 
     def lane(self, fold: int, lane: int) -> Bytes:
         return self._rows[fold][lane :: self._geometry.lanes]
