@@ -99,7 +99,8 @@ class Trace:
             name=tensor.name.decode(errors="backslashreplace"),
             op=op,
             shape=tuple(tensor.ne),
-            sources=tuple(self._node(source) for source in tensor.src if source),
+            # A cast is its own second source.
+            sources=tuple(self._node(source) for source in tensor.src if source and source != address),
             view_of=self._node(tensor.view_src) if tensor.view_src else None,
             buffer=tensor.buffer,
             usage=ggml().backend_buffer_get_usage(tensor.buffer) if tensor.buffer else 0,
