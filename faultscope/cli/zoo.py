@@ -40,6 +40,8 @@ def list_models(manifest: str | None, as_json: bool) -> None:
 @zoo.command(
     epilog=examples(
         "zoo build smollm2-135m --quant Q4_0,Q4_K_M --out models",
+        "zoo build EleutherAI/pythia-160m --quant Q8_0",
+        "zoo build model-BF16.gguf --quant Q4_K_M --tensor-type-file recipe.txt --out models",
         "zoo build gpt2 --quant Q4_K_M --variant plain,requantized,imatrix+pure --out models",
         "zoo build gpt2 --quant Q4_0 --tensor-type 'blk.0.*=Q8_0'",
     )
@@ -62,6 +64,10 @@ def list_models(manifest: str | None, as_json: bool) -> None:
     help="Give some tensors another type. Repeatable; the first match holds.",
 )
 @click.option(
+    "--tensor-type-file", type=FILE, metavar="FILE", help="REGEX=TYPE entries, as for llama-quantize."
+)
+@click.option("--imatrix", type=FILE, metavar="FILE", help="Use this importance matrix from llama-imatrix.")
+@click.option(
     "--imatrix-text", type=FILE, metavar="FILE", help="Compute an importance matrix from this text."
 )
 @click.option("--threads", type=int, metavar="N", help="Threads for llama.cpp.  [default: all cores]")
@@ -69,6 +75,10 @@ def list_models(manifest: str | None, as_json: bool) -> None:
 @force_option
 @json_option
 def build(name: str, as_json: bool, **options: Any) -> None:
-    """Fetch, convert and quantize a model, or take it from the cache."""
+    """Fetch, convert and quantize a model, or take it from the cache.
+
+    NAME is a model that `zoo list` shows, a Hugging Face repository as OWNER/REPO[@REVISION], a checkpoint's
+    folder, or a GGUF of any architecture in F16, BF16 or F32.
+    """
     built = api.zoo_build(name, **given(options))
     emit(built, build_lines(built), as_json=as_json)

@@ -112,8 +112,10 @@ class Number:
 
     def value(self, block: NDArray[np.uint8]) -> float | int:
         """A float's value, or else the stored unsigned code, in one little-endian block."""
-        raw = self.raw(block)
-        return float(self.float_format.decode(raw)) if self.float_format else int(raw)
+        # Plain integers: on one block, numpy takes several times as long.
+        stored = int.from_bytes(block.tobytes(), "little")
+        raw = sum((stored >> position & 1) << rank for rank, position in enumerate(self.positions))
+        return float(self.float_format.decode(np.uint64(raw))) if self.float_format else raw
 
 
 class Bit(NamedTuple):

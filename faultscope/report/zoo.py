@@ -12,13 +12,21 @@ def listing_lines(listing: ZooListing) -> Lines:
         entry = model.checkpoint
         yield ""
         yield headline(f"{model.name}  {entry.description}".rstrip())
-        yield f"  from {entry.path or f'{entry.repo} at {entry.revision}'}"
+        if entry.source != model.name:
+            yield f"  from {entry.source}"
         if model.files:
-            yield "  cached: " + ", ".join(Path(f).stem.removeprefix(f"{model.name}-") for f in model.files)
+            yield "  cached: " + ", ".join(map(_recipe_name, model.files))
     yield ""
+    yield "zoo build also takes any OWNER/REPO, checkpoint folder, or GGUF in F16, BF16 or F32."
     yield f"Formats: {', '.join(listing.quants)}"
     yield "Variants:"
     yield from table(("", ""), listing.variants.items(), align="ll")
+
+
+def _recipe_name(file: str) -> str:
+    """A cached file's name starts as its folder's does."""
+    path = Path(file)
+    return path.stem.removeprefix(path.parent.name.rpartition("-")[0] + "-")
 
 
 def build_lines(build: ZooBuild) -> Lines:

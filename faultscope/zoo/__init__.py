@@ -1,4 +1,4 @@
-"""Models of known history: fetched at a pinned revision, converted, quantized and cached."""
+"""Models of known history: fetched at a pinned revision, converted if need be, quantized and cached."""
 
 from faultscope.zoo.build import build_file
 from faultscope.zoo.manifest import Entry, read_manifests

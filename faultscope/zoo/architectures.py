@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.errors import InputError
-from faultscope.zoo.checkpoint import Count, read_json
+from faultscope.zoo.checkpoint import Count, UnsupportedError, read_json
 
 Weights = NDArray[np.float32]
 Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e30)]
@@ -55,7 +55,6 @@ class Architecture(msgspec.Struct, kw_only=True):
     vocab_size: Count
     n_layers: Layers = msgspec.field(name="num_hidden_layers")
     tie_word_embeddings: bool = False
-    quantization_config: None = None
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
         raise NotImplementedError
@@ -279,14 +278,19 @@ _BY_CLASS: dict[str, type[Architecture]] = {
 
 class _Kind(msgspec.Struct):
     architectures: list[str] | None = None
+    quantization_config: object = None
 
 
-def read_architecture(folder: Path) -> Architecture:
-    config = folder / "config.json"
-    found = next(iter(read_json(config, _Kind).architectures or ()), "not named")
-    if found not in _BY_CLASS:
+def read_architecture(config: Path) -> Architecture:
+    kind = read_json(config, _Kind)
+    if kind.quantization_config is not None:
         raise InputError(
-            f"The architecture in {config} is {found}, and the zoo converts only {', '.join(_BY_CLASS)}. "
-            "Convert it with llama.cpp's convert_hf_to_gguf.py, and pass that GGUF by its path."
+            f"{config} has a quantization_config, so this checkpoint is already quantized. "
+            "Build from the one that it was made from, which its model card usually names."
+        )
+    found = next(iter(kind.architectures or ()), "not named")
+    if found not in _BY_CLASS:
+        raise UnsupportedError(
+            f"The architecture in {config} is {found}, and the zoo converts only {', '.join(_BY_CLASS)}."
         )
     return read_json(config, _BY_CLASS[found])

@@ -1,24 +1,28 @@
 """Built files, each beside a record of how it was made. Any number of processes may share the cache."""
 
 import contextlib
-import hashlib
+import errno
+import os
+import shutil
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
-from faultscope.errors import OutputError
+from faultscope.errors import EngineError, OutputError, SourceError
 from faultscope.files import atomic_output, cache_dir
 from faultscope.progress import log
 from faultscope.zoo.checkpoint import identity
+from faultscope.zoo.digests import file_sha256, fingerprint
 from faultscope.zoo.manifest import Entry
 from faultscope.zoo.recipe import Recipe
 
 # A change to the bytes that any recipe gives needs a new number here.
 _LAYOUT = "v1"
+_FULL_DISK_BYTES = 1 << 20
 _TOOLS = ("faultscope-gguf", "gguf", "llama-cpp-python")
 
 
@@ -30,39 +34,41 @@ class BuildRecord(msgspec.Struct, frozen=True, kw_only=True):
     checkpoint: Entry
     recipe: Recipe
     made_from: dict[str, str]
-    """The cached files that it was made from, and their SHA-256. Empty if it came from the checkpoint."""
+    """The files that it was made from, and their SHA-256. Empty if it came from the checkpoint."""
     n_bytes: int
     sha256: str
     tools: dict[str, str]
     built_at: str
 
 
+class Input(NamedTuple):
+    """A file that another is made from."""
+
+    path: Path
+    sha256: str
+
+
 class Built(msgspec.Struct, frozen=True):
     path: Path
     record: BuildRecord
 
-
-def file_sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def fingerprint(value: object) -> str:
-    return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:12]
+    def as_input(self) -> Input:
+        return Input(self.path, self.record.sha256)
 
 
 class Shelf:
-    """The cache's folder for one checkpoint."""
+    """The cache's folder for one checkpoint or GGUF."""
 
     def __init__(self, name: str, entry: Entry) -> None:
         self.name, self.entry = name, entry
-        key = fingerprint((identity(entry), metadata.version("llama-cpp-python")))
+        self._identity = identity(entry)
+        key = fingerprint((self._identity, metadata.version("llama-cpp-python")))
         self.folder = cache_dir() / "zoo" / _LAYOUT / f"{name}-{key}"
 
-    def get(self, file_name: str, recipe: Recipe, make: Callable[[Path], list[Built]]) -> Built:
+    def get(self, file_name: str, recipe: Recipe, make: Callable[[Path], list[Input]]) -> Built:
         """The file, made again unless it still has its recorded digest.
 
-        `make` writes a draft, and returns the cached files that it used.
+        `make` writes a draft, and returns the files that it used.
         """
         path = self.folder / file_name
         if built := _intact(path):
@@ -75,20 +81,27 @@ class Shelf:
             draft = path.with_suffix(".part")
             try:
                 inputs = make(draft)
+                if identity(self.entry) != self._identity:
+                    raise SourceError(f"{self.entry.source} changed during the build. Build it again.")
                 record = self._record(draft, recipe, inputs)
                 draft.replace(path)
+            except EngineError:
+                # llama.cpp says of a failed write only that its stream failed.
+                if shutil.disk_usage(self.folder).free < _FULL_DISK_BYTES:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
+                raise
             finally:
                 draft.unlink(missing_ok=True)
             with atomic_output(path.with_suffix(".json"), force=True) as note:
                 note.write_bytes(msgspec.json.format(msgspec.json.encode(record)))
         return Built(path, record)
 
-    def _record(self, draft: Path, recipe: Recipe, inputs: list[Built]) -> BuildRecord:
+    def _record(self, draft: Path, recipe: Recipe, inputs: list[Input]) -> BuildRecord:
         return BuildRecord(
             model=self.name,
             checkpoint=self.entry,
             recipe=recipe,
-            made_from={built.path.name: built.record.sha256 for built in inputs},
+            made_from={file.path.name: file.sha256 for file in inputs},
             n_bytes=draft.stat().st_size,
             sha256=file_sha256(draft),
             tools={tool: metadata.version(tool) for tool in _TOOLS},
@@ -96,10 +109,21 @@ class Shelf:
         )
 
 
-def _intact(path: Path) -> Built | None:
+def stored_records() -> Iterator[BuildRecord]:
+    """Those of every file in the cache."""
+    return filter(None, map(_record_of, sorted((cache_dir() / "zoo" / _LAYOUT).glob("*/*.gguf"))))
+
+
+def _record_of(path: Path) -> BuildRecord | None:
     with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
-        record = msgspec.json.decode(path.with_suffix(".json").read_bytes(), type=BuildRecord)
-        if file_sha256(path) == record.sha256:
+        return msgspec.json.decode(path.with_suffix(".json").read_bytes(), type=BuildRecord)
+    return None
+
+
+def _intact(path: Path) -> Built | None:
+    record = _record_of(path)
+    with contextlib.suppress(OSError):
+        if record and file_sha256(path) == record.sha256:
             return Built(path, record)
     return None
 

@@ -1,5 +1,6 @@
 """A Hugging Face checkpoint folder: its JSON files and its safetensors."""
 
+import contextlib
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.errors import FormatError, InputError, SourceError
-from faultscope.files import read_text
-from faultscope.sources.hub import download_snapshot
+from faultscope.files import read_text, shard_names
+from faultscope.sources.base import NotFoundError
+from faultscope.sources.hub import HubName, download_file, download_snapshot
 from faultscope.zoo.manifest import Entry
 
 T = TypeVar("T")
@@ -21,6 +23,10 @@ _FILES = ("config.json", "tokenizer*.json", "chat_template.*", "model*.safetenso
 _STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 # The limit that the safetensors format sets for its header.
 _MAX_HEADER_BYTES = 100_000_000
+
+
+class UnsupportedError(InputError):
+    """The zoo can't convert a checkpoint, but llama.cpp's own converter may."""
 
 
 class _Index(msgspec.Struct):
@@ -44,7 +50,9 @@ class StoredTensor:
 
     def load(self) -> NDArray[np.float32]:
         if self.dtype not in _STORAGE:
-            raise InputError(f"{self.path}: {self.name} is {self.dtype}. The zoo converts F32, F16 and BF16.")
+            raise UnsupportedError(
+                f"{self.path}: {self.name} is {self.dtype}. The zoo converts F32, F16 and BF16."
+            )
         storage = np.dtype(_STORAGE[self.dtype])
         if math.prod(self.shape) * storage.itemsize != self.n_bytes:
             raise FormatError(
@@ -56,30 +64,53 @@ class StoredTensor:
         return values.astype(np.float32, copy=False).reshape(self.shape)
 
 
+def fetch_file(entry: Entry, file_name: str) -> Path:
+    """One file that every checkpoint which the zoo converts has, without the rest."""
+    if entry.repo:
+        with contextlib.suppress(NotFoundError):
+            return download_file(HubName(entry.repo, entry.revision, file_name)).path
+    elif (path := fetch(entry) / file_name).exists():
+        return path
+    if file_name == "config.json":
+        raise SourceError(f"{entry.source} has no config.json. Check its name, or finish downloading it.")
+    raise UnsupportedError(
+        f"{entry.source} has no {file_name}. Either it is incomplete, or it has another form."
+    )
+
+
 def fetch(entry: Entry) -> Path:
     """The checkpoint's folder, downloaded if need be."""
     if entry.repo and entry.revision:
         return download_snapshot(entry.repo, entry.revision, _FILES, "tokenizer_config.json")
     folder = Path(entry.path or "")
     if not folder.is_dir():
-        raise SourceError(f"The checkpoint {folder} is no folder. Correct `path` in the manifest.")
+        raise SourceError(f"{folder} is neither a folder nor a file. Correct `path` in the manifest.")
     return folder
 
 
 def identity(entry: Entry) -> object:
-    """What changes whenever the checkpoint does, found without the network."""
+    """What changes whenever the checkpoint or GGUF does, found without the network."""
     if entry.repo:
-        return entry.repo, entry.revision
-    folder = fetch(entry)
-    files = sorted(path for pattern in (*_FILES, "*.safetensors") for path in folder.glob(pattern))
-    return [(ascii(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+        return entry.source if entry.file else (entry.repo, entry.revision)
+    return [(ascii(path), path.stat().st_size, path.stat().st_mtime_ns) for path in local_files(entry)]
+
+
+def local_files(entry: Entry) -> list[Path]:
+    if not entry.path:
+        return []
+    if entry.is_gguf:
+        shards = map(Path(entry.path).with_name, shard_names(Path(entry.path).name))
+        return [path for path in shards if path.exists()]
+    return sorted(
+        path for pattern in (*_FILES, "*.safetensors") for path in fetch(entry).glob(pattern) if path.exists()
+    )
 
 
 def read_json(path: Path, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(read_text(path), type=kind)
     except msgspec.ValidationError as error:
-        raise InputError(f"{path} has a setting that the zoo does not support: {error}.") from error
+        raise UnsupportedError(f"{path} has a setting that the zoo does not support: {error}.") from error
     except (msgspec.DecodeError, RecursionError) as error:
         raise FormatError(f"{path} is not JSON: {error}. Download it again.") from error
 
@@ -92,9 +123,9 @@ def stored_tensors(folder: Path) -> list[StoredTensor]:
     elif index.is_file():
         names = {Path(name).name for name in read_json(index, _Index).weight_map.values()}
     else:
-        raise InputError(
+        raise UnsupportedError(
             f"{folder} has neither model.safetensors nor {index.name}. "
-            "Finish downloading it, or save its weights as safetensors."
+            "Either it is incomplete, or its weights have another form."
         )
     return sorted((t for name in names for t in _read_table(folder / name)), key=lambda tensor: tensor.name)
 
@@ -107,7 +138,9 @@ def _read_table(path: Path) -> list[StoredTensor]:
         table = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
         slots = {k: msgspec.json.decode(v, type=_Slot) for k, v in table.items() if k != "__metadata__"}
     except OSError as error:
-        raise SourceError(f"Can't read {path}: {error.strerror}.") from error
+        raise SourceError(
+            f"Can't read {path}: {error.strerror}. Finish downloading the checkpoint."
+        ) from error
     except (msgspec.DecodeError, RecursionError) as error:
         raise FormatError(f"{path} is no safetensors file, or is damaged. Download it again.") from error
     tensors = []

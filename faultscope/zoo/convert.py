@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import shlex
+from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
@@ -11,8 +13,9 @@ from faultscope.errors import InputError
 from faultscope.progress import progress_bar
 from faultscope.quants.labels import Label
 from faultscope.zoo.architectures import Architecture, Weights, read_architecture
-from faultscope.zoo.checkpoint import StoredTensor, stored_tensors
-from faultscope.zoo.vocabulary import add_vocabulary
+from faultscope.zoo.checkpoint import StoredTensor, UnsupportedError, fetch, fetch_file, stored_tensors
+from faultscope.zoo.manifest import Entry
+from faultscope.zoo.vocabulary import add_vocabulary, read_tokenizer
 
 _Type = gguf.GGMLQuantizationType
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
@@ -20,9 +23,37 @@ _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 _ALWAYS_F32 = ("position_embd.weight", ".ffn_gate_inp.weight")
 
 
-def convert(folder: Path, output: Path, *, name: str, label: Label, untie: bool) -> None:
+def convert(entry: Entry, output: Path, *, name: str, label: Label, untie: bool) -> None:
     """Write F32, F16 or BF16. `untie` gives a tied model a head of its own, equal to its embedding."""
-    model = read_architecture(folder)
+    try:
+        _convert(entry, output, name, label, untie)
+    except UnsupportedError as error:
+        refusal = InputError(
+            f"{error} If llama.cpp's convert_hf_to_gguf.py can convert it, zoo build takes the result:"
+        )
+        for command in _by_way_of_llama_cpp(entry, name):
+            refusal.add_note(f"  {shlex.join(command)}")
+        raise refusal from None
+
+
+def _by_way_of_llama_cpp(entry: Entry, name: str) -> Iterator[list[str]]:
+    """Its converter pins versions of its own, and so gets an environment of its own."""
+    folder, file = entry.path or f"{name}-checkpoint", f"{name}.gguf"
+    if entry.repo and entry.revision:
+        yield ["hf", "download", entry.repo, "--revision", entry.revision, "--local-dir", folder]
+    python, requirements = "llama.cpp/.venv/bin/python", "requirements/requirements-convert_hf_to_gguf.txt"
+    yield ["git", "clone", "--depth", "1", "https://github.com/ggml-org/llama.cpp"]
+    yield ["python3", "-m", "venv", "llama.cpp/.venv"]
+    yield [python, "-m", "pip", "install", "-r", f"llama.cpp/{requirements}"]
+    yield [python, "llama.cpp/convert_hf_to_gguf.py", folder, "--outtype", "auto", "--outfile", file]
+    yield ["faultscope", "zoo", "build", f"./{file}"]
+
+
+def _convert(entry: Entry, output: Path, name: str, label: Label, untie: bool) -> None:
+    # These two small files decide whether the weights are worth downloading.
+    model = read_architecture(fetch_file(entry, "config.json"))
+    tokenizer = read_tokenizer(fetch_file(entry, "tokenizer.json"))
+    folder = fetch(entry)
     tensors = _named(model, folder, untie)
     matrix_type = gguf.GGMLQuantizationType[label.base_type]
     derived = model.derived_tensors()
@@ -33,7 +64,7 @@ def convert(folder: Path, output: Path, *, name: str, label: Label, untie: bool)
         model.describe(writer)
         writer.add_file_type(label.id)
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        add_vocabulary(writer, folder, model.vocab_size)
+        add_vocabulary(writer, tokenizer, folder, model.vocab_size)
         shapes = {key: values.shape for key, values in derived.items()}
         shapes |= {key: model.shape_of(key, stored.shape) for key, stored in tensors.items()}
         types = {
@@ -62,7 +93,7 @@ def _named(model: Architecture, folder: Path, untie: bool) -> dict[str, StoredTe
             continue
         for key in model.parts_of(stored.name) or [names.get_name(stored.name, (".weight", ".bias"))]:
             if key is None or key in tensors:
-                raise InputError(
+                raise UnsupportedError(
                     f"{stored.path} holds {stored.name}, for which its architecture has no place."
                 )
             tensors[key] = stored
@@ -83,7 +114,12 @@ def _weights(model: Architecture, key: str, stored: StoredTensor, kind: _Type) -
     values = stored.load()
     largest = float(np.finfo(np.float16 if kind is _Type.F16 else np.float32).max)
     if not -largest <= values.min(initial=0) <= values.max(initial=0) <= largest:
-        raise InputError(f"{stored.path}: {stored.name} holds values that are not finite in {kind.name}.")
+        advice = (
+            "Build it in BF16, and then from that file" if np.isfinite(values).all() else "Download it again"
+        )
+        raise InputError(
+            f"{stored.path}: {stored.name} holds values that are not finite in {kind.name}. {advice}."
+        )
     try:
         return model.arrange(key, values)
     except (ValueError, IndexError) as error:

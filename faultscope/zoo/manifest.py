@@ -1,4 +1,4 @@
-"""Which checkpoints the zoo knows: its own, and those that users add."""
+"""Which models the zoo knows by name: its own, and those that users add."""
 
 import os
 import re
@@ -14,16 +14,30 @@ from faultscope.files import StrPath, expanded, read_text
 MANIFEST_VARIABLE = "FAULTSCOPE_ZOO_MANIFEST"
 
 # Names become file names.
-_NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,79}")
+MAX_NAME_LENGTH = 80
+_NAME = re.compile(r"[a-z0-9][a-z0-9._-]*")
 
 
 class Entry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    """A checkpoint: a Hugging Face repository at one commit, or a folder on this machine."""
+    """A checkpoint or an unquantized GGUF: on Hugging Face at one commit, or on this machine."""
 
     repo: str | None = None
     revision: str | None = None
     path: str | None = None
     description: str = ""
+    file: str | None = None
+    """The GGUF in `repo`, if it isn't the checkpoint that is meant."""
+
+    @property
+    def is_gguf(self) -> bool:
+        return Path(self.path).is_file() if self.path else bool(self.file)
+
+    @property
+    def source(self) -> str:
+        """What names it without a manifest."""
+        if self.file:
+            return f"hf:{self.repo}@{self.revision}/{self.file}"
+        return self.path or f"{self.repo}@{self.revision}"
 
 
 class _Manifest(msgspec.Struct, forbid_unknown_fields=True):
@@ -61,13 +75,15 @@ def _read(path: Path) -> dict[str, Entry]:
 
 def _checked(manifest: Path, name: str, entry: Entry) -> Entry:
     where = f"{manifest}: the model {name!r}"
-    if not _NAME.fullmatch(name):
-        raise InputError(f"{where} needs a name of up to 80 letters, digits, dots, dashes and underscores.")
-    if bool(entry.path) == bool(entry.repo) or (entry.path and entry.revision):
+    if not _NAME.fullmatch(name) or len(name) > MAX_NAME_LENGTH:
+        raise InputError(
+            f"{where} needs a name of up to {MAX_NAME_LENGTH} letters, digits, dots, dashes and underscores."
+        )
+    if bool(entry.path) == bool(entry.repo) or (entry.path and (entry.revision or entry.file)):
         raise InputError(f"{where} needs either `repo` and `revision`, or `path`.")
     if entry.path:
-        folder = manifest.parent / expanded(entry.path)
-        return msgspec.structs.replace(entry, path=str(folder.absolute()))
+        path = manifest.parent / expanded(entry.path)
+        return msgspec.structs.replace(entry, path=str(path.absolute()))
     if not re.fullmatch("[0-9a-f]{40}", entry.revision or ""):
         raise InputError(
             f"{where} needs a `revision` of 40 hexadecimal digits, since branches and tags move."

@@ -1,15 +1,21 @@
-"""How one file of the zoo is made from its checkpoint."""
+"""How one file of the zoo is made from its checkpoint or GGUF."""
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 
 import msgspec
 
-from faultscope.errors import InputError
+from faultscope.engine import probe_text
+from faultscope.errors import InputError, option
+from faultscope.files import StrPath, expanded
+from faultscope.llamacpp.imatrix import read_imatrix
 from faultscope.quants.labels import LABELS, NEED_IMATRIX, Label, label_by_name
+from faultscope.zoo.digests import file_sha256
 
 VARIANTS = {
-    "requantized": "quantized from the Q8_0 file instead of the F16 one",
+    "requantized": "quantized from the Q8_0 file instead of the unquantized one",
     "imatrix": "quantized with an importance matrix",
     "untied": "with a head of its own, equal to the embedding before quantizing",
     "pure": "every matrix in the label's own type, without llama.cpp's promotions",
@@ -17,7 +23,7 @@ VARIANTS = {
 }
 UNQUANTIZED = ("F16", "BF16", "F32")
 
-_DEFAULT_OVERRIDES = {"blk.*.ffn_up.weight": "Q8_0"}
+DEFAULT_OVERRIDES = {"blk.*.ffn_up.weight": "Q8_0"}
 # Labels that files carry but that llama.cpp's quantizer does not make.
 _NOT_MADE = ("Q4_0_4_4", "Q4_0_4_8", "Q4_0_8_8", "NVFP4", "F8_E4M3")
 QUANTS = tuple(label.name for label in LABELS.values() if label.name not in _NOT_MADE)
@@ -30,7 +36,26 @@ class Recipe(msgspec.Struct, frozen=True):
     tensor_types: dict[str, str] = {}
     """Globs of tensor names, and their types. The first that matches holds."""
     imatrix_text_sha256: str | None = None
-    """Of the importance matrix's text, if there is one."""
+    """Of the importance matrix's text, if one is computed."""
+    tensor_type_file: dict[str, str] = {}
+    """Regular expressions for tensor names, and their types. They come after the globs."""
+    imatrix_sha256: str | None = None
+    """Of the importance matrix, if the user brought one."""
+
+    @property
+    def has_particulars(self) -> bool:
+        """Whether more than the format and the variants is needed to tell it from others."""
+        return any((self.tensor_types, self.imatrix_text_sha256, self.tensor_type_file, self.imatrix_sha256))
+
+    @property
+    def key(self) -> dict[str, object]:
+        """What names its file in the cache. An optional field counts only when set, so stored names hold."""
+        optional = ("tensor_type_file", "imatrix_sha256")
+        return {
+            name: value
+            for name, value in msgspec.structs.asdict(self).items()
+            if value or name not in optional
+        }
 
     @property
     def label(self) -> Label:
@@ -40,33 +65,67 @@ class Recipe(msgspec.Struct, frozen=True):
         return "-".join((model_name, self.quant, *self.variants)) + ".gguf"
 
 
+@dataclass(frozen=True)
+class Calibration:
+    """Where an importance matrix comes from, should one be needed."""
+
+    text: str
+    is_users_own: bool
+    imatrix: Path | None = None
+    """A finished one, which takes the text's place."""
+    imatrix_sha256: str | None = None
+
+    @staticmethod
+    def of(text: StrPath | None = None, imatrix: StrPath | None = None) -> "Calibration":
+        if imatrix is None:
+            return Calibration(probe_text(text), text is not None)
+        if text is not None:
+            raise InputError(f"Give {option('imatrix')} or {option('imatrix_text')}, not both.")
+        path = expanded(imatrix).absolute()
+        read_imatrix(path)
+        return Calibration("", True, path, file_sha256(path))
+
+
 def make_recipe(
-    quant: str, variant: str | None, *, tensor_types: Mapping[str, str] | None, text: str, own_text: bool
+    quant: str,
+    variant: str | None,
+    calibration: Calibration,
+    tensor_types: Mapping[str, str] | None = None,
+    tensor_type_file: Mapping[str, str] | None = None,
 ) -> Recipe:
-    """Check what was asked for. Tensor types and a text of the user's own bring their variants with them."""
+    """Check what was asked for. Tensor types and a calibration of the user's bring their variants along."""
     quant = quant.strip().upper()
     if quant not in QUANTS:
         raise InputError(f"{quant!r} is no format that the zoo builds. The formats are {', '.join(QUANTS)}.")
     asked = {part.strip().lower() for part in (variant or "plain").split("+")} - {"plain"}
     if unknown := asked - VARIANTS.keys():
         raise InputError(f"{min(unknown)!r} is no variant. The variants are plain, {', '.join(VARIANTS)}.")
-    asked |= {name for name, given in (("overrides", tensor_types), ("imatrix", own_text)) if given}
+    if tensor_types or tensor_type_file:
+        asked.add("overrides")
+    if calibration.is_users_own:
+        asked.add("imatrix")
     if quant in UNQUANTIZED and (quantizing := asked & {"imatrix", "pure", "overrides"}):
         raise InputError(
             f"The variant {min(quantizing)} is a way of quantizing, and {quant} is not quantized."
         )
-    chosen = (tensor_types or _DEFAULT_OVERRIDES) if "overrides" in asked else {}
-    types = {pattern: _matrix_type(name) for pattern, name in chosen.items()}
-    weighted = "imatrix" in asked or any(name in NEED_IMATRIX for name in (quant, *types.values()))
+    if "overrides" in asked and not tensor_types and not tensor_type_file:
+        tensor_types = DEFAULT_OVERRIDES
+    by_glob = {glob: matrix_type(name) for glob, name in (tensor_types or {}).items()}
+    by_regex = dict(tensor_type_file or {})
+    names = (quant, *by_glob.values(), *by_regex.values())
+    weighted = "imatrix" in asked or any(name in NEED_IMATRIX for name in names)
+    computed = weighted and calibration.imatrix is None
     return Recipe(
         quant,
         tuple(name for name in VARIANTS if name in asked),
-        types,
-        hashlib.sha256(text.encode()).hexdigest() if weighted else None,
+        by_glob,
+        hashlib.sha256(calibration.text.encode()).hexdigest() if computed else None,
+        by_regex,
+        calibration.imatrix_sha256,
     )
 
 
-def _matrix_type(name: str) -> str:
+def matrix_type(name: str) -> str:
     if name.strip().upper() not in _MATRIX_TYPES:
         raise InputError(f"{name!r} is no type for a matrix. The types are {', '.join(_MATRIX_TYPES)}.")
     return name.strip().upper()

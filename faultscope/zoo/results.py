@@ -5,7 +5,7 @@ import contextlib
 import msgspec
 
 from faultscope.errors import SourceError
-from faultscope.zoo.cache import BuildRecord, Shelf
+from faultscope.zoo.cache import BuildRecord, Shelf, stored_records
 from faultscope.zoo.manifest import Entry
 from faultscope.zoo.recipe import QUANTS, VARIANTS
 
@@ -32,7 +32,13 @@ class ZooBuild(msgspec.Struct, frozen=True):
 
 
 def list_models(entries: dict[str, Entry]) -> ZooListing:
+    """The manifests' models, then any other that has files in the cache, under the name that builds it."""
     models = [ZooModel(name, entry, _cached(name, entry)) for name, entry in entries.items()]
+    shown = {file for model in models for file in model.files}
+    for name, entry in dict.fromkeys((record.model, record.checkpoint) for record in stored_records()):
+        if files := [file for file in _cached(name, entry) if file not in shown]:
+            models.append(ZooModel(entry.source, entry, files))
+            shown.update(files)
     return ZooListing(models, [file for m in models for file in m.files], list(QUANTS), dict(VARIANTS))
 
 

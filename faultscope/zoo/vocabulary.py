@@ -8,7 +8,7 @@ import gguf
 import msgspec
 
 from faultscope.errors import InputError
-from faultscope.zoo.checkpoint import read_json
+from faultscope.zoo.checkpoint import UnsupportedError, read_json
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -63,42 +63,49 @@ class _Added(msgspec.Struct):
     special: bool = False
 
 
-class _Tokenizer(msgspec.Struct):
+class Tokenizer(msgspec.Struct):
     model: _Bpe
     added_tokens: list[_Added] = []
     normalizer: Any = None
     pre_tokenizer: _Step | None = None
 
+    @property
+    def splitter(self) -> str:
+        """llama.cpp's name for its way of splitting text. Empty if the zoo doesn't know it."""
+        name = _SPLITTERS.get(self.pre_tokenizer.signature() if self.pre_tokenizer else (), "")
+        # The same rules, under the name that llama.cpp's converter gives GPT-NeoX's tokenizer.
+        return "olmo" if name == "gpt-2" and self.normalizer == _NFC else name
 
-def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, n_tokens: int) -> None:
-    path = folder / "tokenizer.json"
-    tokenizer = read_json(path, _Tokenizer)
-    splitter = _SPLITTERS.get(tokenizer.pre_tokenizer.signature() if tokenizer.pre_tokenizer else ())
+
+def read_tokenizer(path: Path) -> Tokenizer:
+    tokenizer = read_json(path, Tokenizer)
     # llama.cpp looks up whole words before merging only under Llama 3's splitter.
-    other_merging = tokenizer.model.ignore_merges and splitter != "llama-bpe"
-    # Like llama.cpp's converter, let NFC through: it changes only text that has combining marks.
+    other_merging = tokenizer.model.ignore_merges and tokenizer.splitter != "llama-bpe"
+    # Like llama.cpp's converter, let NFC through: it leaves nearly all text as it is.
     other_text = tokenizer.normalizer not in (None, _NFC)
-    if splitter is None or other_merging or other_text or tokenizer.model.byte_fallback:
-        raise InputError(
+    if not tokenizer.splitter or other_merging or other_text or tokenizer.model.byte_fallback:
+        raise UnsupportedError(
             f"{path} is no tokenizer that the zoo converts: byte-level BPE that splits text as GPT-2, SmolLM "
-            "or Llama 3 does. Use llama.cpp's convert_hf_to_gguf.py, and pass that GGUF by its path."
+            "or Llama 3 does."
         )
+    return tokenizer
+
+
+def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, folder: Path, n_tokens: int) -> None:
     tokens = {index: (text, gguf.TokenType.NORMAL) for text, index in tokenizer.model.vocab.items()}
     for added in tokenizer.added_tokens:
         control = added.special or (added.content.startswith("<|") and added.content.endswith("|>"))
         tokens[added.id] = added.content, gguf.TokenType.CONTROL if control else gguf.TokenType.USER_DEFINED
     if not tokens or min(tokens) < 0 or max(tokens) >= n_tokens:
-        raise InputError(f"The token ids in {path} don't fit the model's vocabulary of {n_tokens:,}.")
+        raise InputError(f"The token ids in {folder} don't fit the model's vocabulary of {n_tokens:,}.")
     listed = [tokens.get(index, (f"[PAD{index}]", gguf.TokenType.UNUSED)) for index in range(n_tokens)]
     try:
         special = gguf.SpecialVocab(folder, load_merges=True, n_vocab=n_tokens)
     except (ValueError, AttributeError, TypeError) as error:
         raise InputError(f"The tokenizer's settings in {folder} can't be read: {error}.") from error
-    if tokenizer.normalizer and splitter == "gpt-2":
-        splitter = "olmo"  # The same rules, under the name that the converter gives GPT-NeoX's tokenizer.
     merges_sha256 = hashlib.sha256("\n".join(special.merges).encode()).hexdigest()
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(_SPLITTER_BY_MERGES.get(merges_sha256, splitter))
+    writer.add_tokenizer_pre(_SPLITTER_BY_MERGES.get(merges_sha256, tokenizer.splitter))
     writer.add_token_list([text for text, _ in listed])
     writer.add_token_types([kind for _, kind in listed])
     # Left unsaid, llama.cpp would guess from the splitter's name.

@@ -27,6 +27,32 @@ _CONFIGS = {
         "n_head": HEADS,
         "n_positions": 128,
     },
+    "gptneox": {
+        "architectures": ["GPTNeoXForCausalLM"],
+        "hidden_size": WIDTH,
+        "intermediate_size": 2 * WIDTH,
+        "num_hidden_layers": LAYERS,
+        "num_attention_heads": HEADS,
+        "max_position_embeddings": 512,
+        "layer_norm_eps": 1e-5,
+        "hidden_act": "gelu_new",
+        "rotary_pct": 0.25,
+        "rotary_emb_base": 50,
+        "use_parallel_residual": True,
+        "tie_word_embeddings": False,
+    },
+}
+_CONFIGS["granite"] = _CONFIGS["llama"] | {
+    "architectures": ["GraniteForCausalLM"],
+    "attention_multiplier": 0.05,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.5,
+    "logits_scaling": 2.0,
+}
+_CONFIGS["granitemoe"] = _CONFIGS["granite"] | {
+    "architectures": ["GraniteMoeForCausalLM"],
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
 }
 
 
@@ -43,7 +69,12 @@ def _llama_shapes(config):
         yield f"{layer}.self_attn.o_proj.weight", (WIDTH, HEADS * size)
         if config.get("attention_bias"):
             yield f"{layer}.self_attn.o_proj.bias", (WIDTH,)
-        yield from ((f"{layer}.mlp.{part}_proj.weight", (WIDTH, WIDTH)) for part in ("gate", "up", "down"))
+        if n_experts := config.get("num_local_experts"):
+            yield f"{layer}.block_sparse_moe.router.layer.weight", (n_experts, WIDTH)
+            yield f"{layer}.block_sparse_moe.input_linear.weight", (n_experts, 2 * WIDTH, WIDTH)
+            yield f"{layer}.block_sparse_moe.output_linear.weight", (n_experts, WIDTH, WIDTH)
+        else:
+            yield from ((f"{layer}.mlp.{p}_proj.weight", (WIDTH, WIDTH)) for p in ("gate", "up", "down"))
         yield from ((f"{layer}.{part}_layernorm.weight", (WIDTH,)) for part in ("input", "post_attention"))
 
 
@@ -56,6 +87,19 @@ def _gpt2_shapes(_config):
         yield f"{name}.weight", tuple(WIDTH * side for side in shape)
         yield f"{name}.bias", (WIDTH * shape[-1],)
     yield "h.0.attn.bias", (1, 1, 8, 8)
+
+
+def _gptneox_shapes(config):
+    yield "gpt_neox.embed_in.weight", (VOCABULARY, WIDTH)
+    if not config["tie_word_embeddings"]:
+        yield "embed_out.weight", (VOCABULARY, WIDTH)
+    parts = {"input_layernorm": (1,), "post_attention_layernorm": (1,), "attention.query_key_value": (3, 1)}
+    parts |= {"attention.dense": (1, 1), "mlp.dense_h_to_4h": (2, 1), "mlp.dense_4h_to_h": (1, 2)}
+    layers = {f"layers.{index}.{part}": shape for index in range(LAYERS) for part, shape in parts.items()}
+    for name, shape in (layers | {"final_layer_norm": (1,)}).items():
+        yield f"gpt_neox.{name}.weight", tuple(WIDTH * side for side in shape)
+        yield f"gpt_neox.{name}.bias", (WIDTH * shape[0],)
+    yield "gpt_neox.layers.0.attention.bias", (1, 1, 8, 8)
 
 
 def write_safetensors(path, tensors, dtype="F32"):
@@ -87,7 +131,7 @@ def write_checkpoint(folder, arch="llama", *, config=None, tokenizer=None, dtype
     described = {"model": model, "added_tokens": added, "pre_tokenizer": BYTE_LEVEL} | (tokenizer or {})
     (folder / "tokenizer.json").write_text(json.dumps(described))
     rng, tensors = np.random.default_rng(seed), {}
-    for name, shape in {"llama": _llama_shapes, "gpt2": _gpt2_shapes}[arch](config):
+    for name, shape in {"gpt2": _gpt2_shapes, "gptneox": _gptneox_shapes}.get(arch, _llama_shapes)(config):
         values = rng.standard_normal(shape, np.float32) / 16 + (len(shape) == 1 and name.endswith("weight"))
         tensors[name] = (values.view("<u4") & 0xFFFF0000).view("<f4")
     if shards == 1:
@@ -100,10 +144,10 @@ def write_checkpoint(folder, arch="llama", *, config=None, tokenizer=None, dtype
     return config, tensors
 
 
-def _attend(queries, keys, values):
+def _attend(queries, keys, values, scale=None):
     """Each is (position, head, channel)."""
     keys, values = (np.repeat(part, HEADS // part.shape[1], axis=1) for part in (keys, values))
-    scores = np.einsum("qhc,khc->hqk", queries, keys) / np.sqrt(queries.shape[-1])
+    scores = np.einsum("qhc,khc->hqk", queries, keys) * (scale or queries.shape[-1] ** -0.5)
     shares = np.tril(np.exp(scores))
     return np.einsum("hqk,khc->qhc", shares / shares.sum(-1, keepdims=True), values).reshape(len(keys), -1)
 
@@ -120,9 +164,44 @@ def _frequencies(config, size):
     return plain * kept + plain / rope["factor"] * (1 - kept)
 
 
-def llama_logits(config, tensors, tokens):
+def _rotated(x, frequencies):
+    """The first channels of each head, in two halves. The others stay."""
+    half, angles = len(frequencies), np.outer(range(len(x)), frequencies)[:, None]
+    turned = (x[..., :half] + 1j * x[..., half : 2 * half]) * np.exp(1j * angles)
+    return np.dstack([turned.real, turned.imag, x[..., 2 * half :]])
+
+
+def _layer_norm(tensors, name, x):
+    centred = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+    return centred * tensors[f"{name}.weight"] + tensors[f"{name}.bias"]
+
+
+def _gelu(x):
+    return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+
+
+def _gated(gate, up):
+    return gate / (1 + np.exp(-gate)) * up
+
+
+def _experts(config, tensors, name, x):
+    scores = np.exp(x @ tensors[f"{name}.router.layer.weight"].T)
+    scores[scores < np.sort(scores)[:, [-config["num_experts_per_tok"]]]] = 0
+    gate, up = np.split(x @ tensors[f"{name}.input_linear.weight"].swapaxes(1, 2), 2, axis=-1)
+    outputs = _gated(gate, up) @ tensors[f"{name}.output_linear.weight"].swapaxes(1, 2)
+    return np.einsum("te,etc->tc", scores / scores.sum(-1, keepdims=True), outputs)
+
+
+def expected_logits(arch, config, tensors, tokens):
+    return {"gpt2": _gpt2_logits, "gptneox": _gptneox_logits}.get(arch, _llama_logits)(
+        config, tensors, tokens
+    )
+
+
+def _llama_logits(config, tensors, tokens):
+    """Granite's too."""
     size = config.get("head_dim", WIDTH // HEADS)
-    angles = np.tile(np.outer(range(len(tokens)), _frequencies(config, size)), 2)[:, None]
+    frequencies, residual = _frequencies(config, size), config.get("residual_multiplier", 1)
 
     def linear(name, x):
         return x @ tensors[f"{name}.weight"].T + tensors.get(f"{name}.bias", 0)
@@ -130,34 +209,50 @@ def llama_logits(config, tensors, tokens):
     def norm(name, x):
         return x / np.sqrt(np.mean(x**2, -1, keepdims=True) + 1e-5) * tensors[f"{name}.weight"]
 
-    def rotate(x):
-        return x * np.cos(angles) + np.dstack([-x[..., size // 2 :], x[..., : size // 2]]) * np.sin(angles)
-
-    x = tensors["model.embed_tokens.weight"][tokens].astype(float)
+    x = tensors["model.embed_tokens.weight"][tokens].astype(float) * config.get("embedding_multiplier", 1)
     for layer in (f"model.layers.{index}" for index in range(LAYERS)):
         h = norm(f"{layer}.input_layernorm", x)
         q, k, v = (linear(f"{layer}.self_attn.{p}_proj", h).reshape(len(x), -1, size) for p in "qkv")
-        x = x + linear(f"{layer}.self_attn.o_proj", _attend(rotate(q), rotate(k), v))
+        h = _attend(_rotated(q, frequencies), _rotated(k, frequencies), v, config.get("attention_multiplier"))
+        x = x + residual * linear(f"{layer}.self_attn.o_proj", h)
         h = norm(f"{layer}.post_attention_layernorm", x)
-        gate, up = linear(f"{layer}.mlp.gate_proj", h), linear(f"{layer}.mlp.up_proj", h)
-        x = x + linear(f"{layer}.mlp.down_proj", gate / (1 + np.exp(-gate)) * up)
-    return linear("model.embed_tokens" if config["tie_word_embeddings"] else "lm_head", norm("model.norm", x))
+        if "num_local_experts" in config:
+            x = x + residual * _experts(config, tensors, f"{layer}.block_sparse_moe", h)
+        else:
+            h = _gated(linear(f"{layer}.mlp.gate_proj", h), linear(f"{layer}.mlp.up_proj", h))
+            x = x + residual * linear(f"{layer}.mlp.down_proj", h)
+    head = "model.embed_tokens" if config["tie_word_embeddings"] else "lm_head"
+    return linear(head, norm("model.norm", x)) / config.get("logits_scaling", 1)
 
 
-def gpt2_logits(_config, tensors, tokens):
+def _gpt2_logits(_config, tensors, tokens):
     def linear(name, x):
         return x @ tensors[f"{name}.weight"] + tensors[f"{name}.bias"]
 
-    def norm(name, x):
-        centred = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
-        return centred * tensors[f"{name}.weight"] + tensors[f"{name}.bias"]
-
     x = tensors["wte.weight"][tokens].astype(float) + tensors["wpe.weight"][: len(tokens)]
     for layer in (f"h.{index}" for index in range(LAYERS)):
-        fused = linear(f"{layer}.attn.c_attn", norm(f"{layer}.ln_1", x)).reshape(len(x), 3, HEADS, -1)
-        x = x + linear(f"{layer}.attn.c_proj", _attend(*fused.swapaxes(0, 1)))
-        h = linear(f"{layer}.mlp.c_fc", norm(f"{layer}.ln_2", x))
-        x = x + linear(
-            f"{layer}.mlp.c_proj", h / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (h + 0.044715 * h**3)))
-        )
-    return norm("ln_f", x) @ tensors["wte.weight"].T
+        fused = linear(f"{layer}.attn.c_attn", _layer_norm(tensors, f"{layer}.ln_1", x))
+        x = x + linear(f"{layer}.attn.c_proj", _attend(*fused.reshape(len(x), 3, HEADS, -1).swapaxes(0, 1)))
+        h = linear(f"{layer}.mlp.c_fc", _layer_norm(tensors, f"{layer}.ln_2", x))
+        x = x + linear(f"{layer}.mlp.c_proj", _gelu(h))
+    return _layer_norm(tensors, "ln_f", x) @ tensors["wte.weight"].T
+
+
+def _gptneox_logits(config, tensors, tokens):
+    def linear(name, x):
+        return x @ tensors[f"{name}.weight"].T + tensors[f"{name}.bias"]
+
+    rope = config.get("rope_parameters", {})
+    size = int(rope.get("partial_rotary_factor", config["rotary_pct"]) * WIDTH // HEADS)
+    frequencies = _frequencies(config | {"rope_theta": config["rotary_emb_base"]}, size)
+    embedding = tensors["gpt_neox.embed_in.weight"]
+    x = embedding[tokens].astype(float)
+    for layer in (f"gpt_neox.layers.{index}" for index in range(LAYERS)):
+        h = linear(f"{layer}.attention.query_key_value", _layer_norm(tensors, f"{layer}.input_layernorm", x))
+        q, k, v = np.split(h.reshape(len(x), HEADS, -1), 3, axis=-1)
+        h = _attend(_rotated(q, frequencies), _rotated(k, frequencies), v)
+        attended = x + linear(f"{layer}.attention.dense", h)
+        h = x if config["use_parallel_residual"] else attended
+        h = linear(f"{layer}.mlp.dense_h_to_4h", _layer_norm(tensors, f"{layer}.post_attention_layernorm", h))
+        x = attended + linear(f"{layer}.mlp.dense_4h_to_h", _gelu(h))
+    return _layer_norm(tensors, "gpt_neox.final_layer_norm", x) @ tensors.get("embed_out.weight", embedding).T

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gguf
+import msgspec
 import numpy as np
 import pytest
 
@@ -13,6 +14,8 @@ from faultscope.errors import InputError
 from faultscope.llamacpp.codec import decode, encode
 from faultscope.llamacpp.imatrix import read_imatrix
 from faultscope.zoo import build_file
+from faultscope.zoo.digests import fingerprint
+from faultscope.zoo.recipe import Recipe
 from tests.support.checkpoints import WIDTH, write_checkpoint
 
 MATRIX = "blk.0.ffn_gate.weight"
@@ -136,6 +139,43 @@ def test_the_first_matching_tensor_type_holds(cli, mine):
         "F16",
         "Q4_0",
     ]
+
+
+def test_a_tensor_type_file_is_read_as_llama_quantize_reads_it(cli, folder, tmp_path):
+    write_checkpoint(folder, config={"head_dim": 32})
+    recipe = tmp_path / "recipe.txt"
+    lines = [r"^blk\.0\.ffn_up\.weight$=q5_1", "FFN_(up|gate)=F16  token_embd=q4_1", "attn_output=q6_k"]
+    recipe.write_text("\n".join([*lines, "shexp=q8_0"]), "utf-8-sig", newline="\r\n")
+    ran = cli("zoo", "build", "mine", "--tensor-type-file", recipe, "--json")
+    found = types(open_model(ran.json["files"][0]))
+    expected = {"blk.0.ffn_up": "Q5_1", "blk.1.ffn_up": "F16", "blk.0.ffn_gate": "F16", "token_embd": "Q4_1"}
+    expected |= {"blk.0.attn_q": "Q4_0", "blk.0.attn_output": "Q8_0"}
+    assert {name: found[f"{name}.weight"] for name in expected} == expected
+    assert "shexp" in ran.err
+    assert "Q8_0 for Q6_K" in ran.err
+    recipe.write_text("ffn_up=q8_0")
+    assert build("Q4_0", tensor_type_file=recipe).by_name["blk.0.ffn_up.weight"].type.name == "Q8_0"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "0 entries"),
+        ("ffn_up = q8_0", "not REGEX=TYPE"),
+        ("*.ffn_up=q8_0", "no regular expression"),
+        ("ffn_up=q4_k_m", "no type for a matrix"),
+    ],
+)
+def test_a_bad_tensor_type_file_is_explained(mine, tmp_path, text, words):
+    (tmp_path / "recipe.txt").write_text(text)
+    with pytest.raises(InputError, match=words):
+        build("Q4_0", tensor_type_file=tmp_path / "recipe.txt")
+
+
+def test_files_of_the_first_release_keep_their_names_and_records():
+    stored = """{"quant": "Q4_0", "variants": ["overrides"], "tensor_types": {"*": "Q8_0"},
+        "imatrix_text_sha256": null}"""
+    assert fingerprint(msgspec.json.decode(stored, type=Recipe).key) == fingerprint(json.loads(stored))
 
 
 def test_a_tensor_type_that_cannot_be_had_is_refused(folder):

@@ -10,8 +10,7 @@ from faultscope.llamacpp.runtime import Context, LoadedModel
 from faultscope.zoo import build_file
 from tests.support.checkpoints import (
     BYTE_LEVEL,
-    gpt2_logits,
-    llama_logits,
+    expected_logits,
     write_checkpoint,
     write_safetensors,
 )
@@ -23,12 +22,21 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+NEOX_OTHERWISE = {
+    "use_parallel_residual": False,
+    "tie_word_embeddings": True,
+    "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 90, "partial_rotary_factor": 0.5},
+}
 CHECKPOINTS = [
     ("llama", {"dtype": "BF16", "shards": 3}),
     ("llama", {"config": {"tie_word_embeddings": False, "attention_bias": True, "head_dim": 32}}),
     ("llama", {"config": {"rope_scaling": {"type": "linear", "factor": 4.0}}}),
     ("llama", {"config": {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 90.0}}}),
     ("gpt2", {"dtype": "F16"}),
+    ("gptneox", {"tokenizer": {"normalizer": {"type": "NFC"}}}),
+    ("gptneox", {"config": NEOX_OTHERWISE}),
+    ("granite", {}),
+    ("granitemoe", {"dtype": "BF16"}),
 ]
 KEYS = [f"tokenizer.ggml.{key}" for key in ("pre", "tokens", "token_type", "merges", "add_bos_token")]
 
@@ -63,7 +71,7 @@ def test_a_converted_model_gives_its_checkpoints_logits(folder, arch, options):
         tokens = model.tokenize("the river rises in the hills to the north")
         logits = context.decode(tokens).copy()
     assert tokens[:3] == [257, 220, 81]
-    expected = {"llama": llama_logits, "gpt2": gpt2_logits}[arch](config, tensors, tokens)
+    expected = expected_logits(arch, config, tensors, tokens)
     np.testing.assert_allclose(logits, expected, atol=0.01)
 
 
@@ -117,6 +125,7 @@ def test_wide_formats_keep_what_f16_cannot_hold(folder):
         ({"tokenizer": {"pre_tokenizer": {"type": "Metaspace"}}}, "no tokenizer that"),
         ({"tokenizer": {"pre_tokenizer": BYTE_LEVEL | {"add_prefix_space": True}}}, "no tokenizer that"),
         ({"tokenizer": {"normalizer": {"type": "Lowercase"}}}, "no tokenizer that"),
+        ({"arch": "gptneox", "config": {"attention_bias": False}}, "without biases"),
         ({"dtype": "I32"}, "I32"),
     ],
 )

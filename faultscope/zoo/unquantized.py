@@ -1,0 +1,58 @@
+"""A GGUF in F16, BF16 or F32 as what a model is built from. It is only ever read."""
+
+import struct
+from collections import Counter
+from pathlib import Path
+
+from faultscope.container import Model, open_model
+from faultscope.container.header import DEFAULT_ALIGNMENT
+from faultscope.errors import InputError
+
+# Integers are tables, such as fixed routes to experts, that the quantizer copies.
+_EXACT_TYPES = ("F16", "BF16", "F32", "F64", "I8", "I16", "I32", "I64")
+
+
+def open_unquantized(name: str) -> Model:
+    """A remote file is judged by its header before it is downloaded."""
+    if name.startswith("hf:"):
+        _require_unquantized(open_model(name, header_only=True))
+    model = open_model(name)
+    _require_unquantized(model)
+    return model
+
+
+def _require_unquantized(model: Model) -> None:
+    model.require_sound()
+    if model.big_endian:
+        raise InputError(f"{model.name} is big-endian, which llama.cpp here can't read. Use the usual file.")
+    rounded = Counter(tensor.type.name for tensor in model.tensors if tensor.type.name not in _EXACT_TYPES)
+    if rounded:
+        raise InputError(
+            f"{model.name} is already quantized: {rounded.total():,} of its {len(model.tensors):,} tensors "
+            f"are {' or '.join(rounded)}, and quantizing again would add to their error. Build from its F16, "
+            "BF16 or F32 file, or from its checkpoint as OWNER/REPO. Other commands take this file as it is."
+        )
+
+
+def write_untied(model: Model, output: Path) -> None:
+    """A copy in one file, with an `output.weight` that equals the embedding."""
+    if not model.head or not model.head_tied:
+        raise InputError(f"{model.name} has no tied head to untie. Leave out that variant.")
+    tensors = model.by_name | {"output.weight": model.head}
+    kept = [
+        entry for key, entry in model.metadata.items() if not key.startswith(("split.", "general.alignment"))
+    ]
+    with output.open("wb") as file:
+        file.write(b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(kept)))
+        for entry in kept:
+            file.writelines(model.chunks(entry.start, entry.end))
+        offset = 0
+        for name, tensor in tensors.items():
+            n_dims = len(tensor.shape)
+            file.write(struct.pack("<Q", len(name.encode())) + name.encode())
+            file.write(struct.pack(f"<I{n_dims}QIQ", n_dims, *tensor.shape, tensor.type.id, offset))
+            offset += tensor.n_bytes + -tensor.n_bytes % DEFAULT_ALIGNMENT
+        for tensor in tensors.values():
+            file.write(bytes(-file.tell() % DEFAULT_ALIGNMENT))
+            file.writelines(model.chunks(tensor.byte_offset, tensor.end))
+        file.write(bytes(-file.tell() % DEFAULT_ALIGNMENT))
