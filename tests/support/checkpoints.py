@@ -1,8 +1,11 @@
 """Tiny random Hugging Face checkpoints, and the logits that their configurations define."""
 
+import hashlib
 import json
 
 import numpy as np
+
+from faultscope.container import open_model
 
 WIDTH, HEADS, LAYERS, VOCABULARY = 256, 4, 2, 264
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
@@ -54,6 +57,29 @@ _CONFIGS["granitemoe"] = _CONFIGS["granite"] | {
     "num_local_experts": 4,
     "num_experts_per_tok": 2,
 }
+
+
+# Of the F16 files that convert_hf_to_gguf.py wrote, in llama-cpp-python 0.3.38's source.
+CONVERTER_DIGESTS = {
+    "smollm2-135m": "3196ae37ce35f4989f0a5c064b0fa2bf",
+    "gpt2": "61e04a815d00c1beeb52cdbf59824387",
+    "pythia-70m": "8d6abe62f16cc8dd70633c9c2882b397",
+    "granite-3.1-1b-a400m": "93fd76da9770a10c7d2cb1692b13a8d8",
+}
+_VOCABULARY_KEYS = [
+    f"tokenizer.ggml.{key}" for key in ("pre", "tokens", "token_type", "merges", "add_bos_token")
+]
+
+
+def content_digest(path):
+    """Of a GGUF's tensors, whatever their order, and of all that decides its token ids."""
+    model, digest = open_model(path), hashlib.sha256()
+    for tensor in sorted(model.tensors, key=lambda tensor: tensor.name):
+        digest.update(f"{tensor.name} {tensor.type.name} {tensor.shape}".encode())
+        digest.update(model.read(tensor.byte_offset, tensor.n_bytes))
+    for entry in (model.metadata[key] for key in _VOCABULARY_KEYS):
+        digest.update(model.read(entry.start, entry.end - entry.start))
+    return digest.hexdigest()[:32]
 
 
 def _llama_shapes(config):

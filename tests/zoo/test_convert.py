@@ -1,5 +1,3 @@
-import hashlib
-
 import numpy as np
 import pytest
 
@@ -10,6 +8,8 @@ from faultscope.llamacpp.runtime import Context, LoadedModel
 from faultscope.zoo import build_file
 from tests.support.checkpoints import (
     BYTE_LEVEL,
+    CONVERTER_DIGESTS,
+    content_digest,
     expected_logits,
     write_checkpoint,
     write_safetensors,
@@ -38,27 +38,12 @@ CHECKPOINTS = [
     ("granite", {}),
     ("granitemoe", {"dtype": "BF16"}),
 ]
-KEYS = [f"tokenizer.ggml.{key}" for key in ("pre", "tokens", "token_type", "merges", "add_bos_token")]
-
-
-def content_digest(path):
-    model, digest = open_model(path), hashlib.sha256()
-    for tensor in sorted(model.tensors, key=lambda tensor: tensor.name):
-        digest.update(f"{tensor.name} {tensor.type.name} {tensor.shape}".encode())
-        digest.update(model.read(tensor.byte_offset, tensor.n_bytes))
-    for entry in (model.metadata[key] for key in KEYS):
-        digest.update(model.read(entry.start, entry.end - entry.start))
-    return digest.hexdigest()[:32]
 
 
 @pytest.mark.real
-@pytest.mark.parametrize(
-    ("name", "digest"),
-    [("smollm2-135m", "3196ae37ce35f4989f0a5c064b0fa2bf"), ("gpt2", "61e04a815d00c1beeb52cdbf59824387")],
-)
-def test_f16_has_the_tensors_and_vocabulary_of_llama_cpps_own_converter(real, name, digest):
-    # The digests are of the files that convert_hf_to_gguf.py wrote, in llama-cpp-python 0.3.38's source.
-    assert content_digest(real(name, "F16")) == digest
+@pytest.mark.parametrize("name", ["smollm2-135m", "gpt2"])
+def test_f16_has_the_tensors_and_vocabulary_of_llama_cpps_own_converter(real, name):
+    assert content_digest(real(name, "F16")) == CONVERTER_DIGESTS[name]
 
 
 @pytest.mark.parametrize(("arch", "options"), CHECKPOINTS)
