@@ -18,7 +18,7 @@ _LAUNCH = """
 import os, sys, time
 started = time.perf_counter()
 _, status, usage = os.wait4(os.posix_spawn(sys.executable, [sys.executable, *sys.argv[1:]], os.environ), 0)
-print(f"\\n{time.perf_counter() - started} {usage.ru_maxrss}")
+print(f"\\n{time.perf_counter() - started} {usage.ru_utime + usage.ru_stime} {usage.ru_maxrss}")
 sys.exit(os.waitstatus_to_exitcode(status))
 """
 
@@ -30,13 +30,21 @@ class Timed(NamedTuple):
     samples: list[list[int]]
     """Each process's resident bytes, twice a second."""
     output: str
+    cpu_seconds: float
+    """Of the process and its workers."""
+    status: int
+
+    @property
+    def total_peak_bytes(self) -> int:
+        """Of all its processes together. The pages of a mapped file count in each process that maps it."""
+        return max([self.peak_bytes, *map(sum, self.samples)])
 
     @property
     def json(self) -> Any:
         return json.loads(self.output)
 
 
-def timed_python(*arguments: object) -> Timed:
+def timed_python(*arguments: object, check: bool = True) -> Timed:
     """Run Python with an empty faultscope cache, so that no run profits from an earlier one."""
     with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as output:
         command = [sys.executable, "-c", _LAUNCH, *map(str, arguments)]
@@ -46,12 +54,13 @@ def timed_python(*arguments: object) -> Timed:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     samples.append([each.memory_info().rss for each in process.children(recursive=True)])
                 time.sleep(_SAMPLE_EVERY_S)
-        if process.returncode:
+        if check and process.returncode:
             raise subprocess.CalledProcessError(process.returncode, arguments)
         output.seek(0)
         text, _, figures = output.read().rstrip().rpartition("\n")
-    seconds, peak = figures.split()
-    return Timed(float(seconds), int(peak) * (1 if sys.platform == "darwin" else 1024), samples, text)
+    seconds, cpu_seconds, peak = figures.split()
+    peak_bytes = int(peak) * (1 if sys.platform == "darwin" else 1024)
+    return Timed(float(seconds), peak_bytes, samples, text, float(cpu_seconds), process.returncode)
 
 
 def timed(*arguments: object) -> Timed:

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.process import Timed, timed, timed_python
+from benchmarks.process import timed, timed_python
 
 _QUANTIZE = """
 import ctypes, sys, llama_cpp
@@ -19,22 +19,16 @@ sys.exit(llama_cpp.llama_model_quantize(sys.argv[1].encode(), sys.argv[2].encode
 """
 
 
-def peak_gb(ran: Timed) -> float:
-    """Of all its processes together, with the pages of mapped files."""
-    return max(ran.peak_bytes, *map(sum, ran.samples)) / 1e9
-
-
 def main(name: str = "smollm2-1.7b") -> None:
     with tempfile.TemporaryDirectory() as folder:
         built = timed("zoo", "build", name, "--quant", "F16,Q4_0", "--out", folder)
         alone = timed_python("-c", _QUANTIZE, built.json["files"][0], Path(folder) / "alone.gguf")
+    built_gb, alone_gb = built.total_peak_bytes / 1e9, alone.total_peak_bytes / 1e9
     # The command converts in its own process, which is the first of each sample.
     converting_gb = max(sample[0] for sample in built.samples if sample) / 1e9
-    print(
-        f"zoo build {name}, F16 and Q4_0: {peak_gb(built):.2f} GB ({converting_gb:.2f} GB while converting)"
-    )
-    print(f"llama.cpp's quantizer alone: {peak_gb(alone):.2f} GB")
-    print(f"beyond the quantizer: {peak_gb(built) - peak_gb(alone):.2f} GB (target: under 2 GB)")
+    print(f"zoo build {name}, F16 and Q4_0: {built_gb:.2f} GB ({converting_gb:.2f} GB while converting)")
+    print(f"llama.cpp's quantizer alone: {alone_gb:.2f} GB")
+    print(f"beyond the quantizer: {built_gb - alone_gb:.2f} GB (target: under 2 GB)")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from faultscope.zoo.digests import fingerprint
 from faultscope.zoo.origin import resolve
 from faultscope.zoo.overrides import chosen_types, confirm_types
 from faultscope.zoo.recipe import UNQUANTIZED, Calibration, Recipe, make_recipe
-from faultscope.zoo.unquantized import open_unquantized, write_untied
+from faultscope.zoo.unquantized import natively_quantized, open_unquantized, write_untied
 
 
 def build_file(
@@ -62,14 +62,16 @@ class Builder:
             source = self.build(Recipe("Q8_0", untied)).as_input()
         else:
             source = self._unquantized(untied)
-        chosen = chosen_types(open_model(source.path), recipe)
+        model = open_model(source.path)
+        chosen = chosen_types(model, recipe)
+        types = natively_quantized(model) | chosen
         imatrix = self._imatrix(recipe)
         job = QuantizeJob(
             source=source.path,
             output=draft,
             label=recipe.label,
             pure="pure" in recipe.variants,
-            tensor_types={f"^{re.escape(name)}$": kind for name, kind in chosen.items()},
+            tensor_types={f"^{re.escape(name)}$": kind for name, kind in types.items()},
             imatrix=imatrix.path if imatrix else None,
             threads=self.settings.threads,
         )

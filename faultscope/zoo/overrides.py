@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from faultscope.container import Model
 from faultscope.errors import InputError
 from faultscope.files import StrPath, read_text
+from faultscope.llamacpp.recipe import quantizable_names
 from faultscope.progress import log
 from faultscope.zoo.recipe import DEFAULT_OVERRIDES, Recipe, matrix_type
 
@@ -46,9 +47,9 @@ def read_tensor_type_file(path: StrPath) -> dict[str, str]:
 
 def chosen_types(source: Model, recipe: Recipe) -> dict[str, str]:
     """The type of each matrix that a pattern names. The first match holds, and globs come first."""
-    # A converter leaves in F32 what the quantizer leaves alone, unless it writes nothing else.
-    matrices = [tensor.name for tensor in source.tensors if tensor.type.name in ("F16", "BF16")]
-    matrices = matrices or [tensor.name for tensor in source.tensors if tensor.n_rows > 1]
+    if not recipe.tensor_types and not recipe.tensor_type_file:
+        return {}
+    matrices = sorted(quantizable_names(source))
     chosen: dict[str, str] = {}
     for glob, kind in recipe.tensor_types.items():
         matched = [name for name in matrices if fnmatchcase(name, glob)]
@@ -56,7 +57,7 @@ def chosen_types(source: Model, recipe: Recipe) -> dict[str, str]:
             # Experts and state-space layers name their matrices otherwise.
             matched = [name for name in matrices if name.endswith(_LIKE_FFN_UP)]
         if not matched:
-            raise InputError(f"{glob!r} names no matrix of the model. Try one like {matrices[-1]!r}.")
+            raise InputError(f"{glob!r} names no matrix of the model. Try one like '*.ffn_up.weight'.")
         chosen = dict.fromkeys(matched, kind) | chosen
     idle = []
     for pattern, kind in recipe.tensor_type_file.items():
@@ -65,7 +66,7 @@ def chosen_types(source: Model, recipe: Recipe) -> dict[str, str]:
         if not matched:
             idle.append(pattern)
     if idle and len(idle) == len(recipe.tensor_type_file):
-        raise InputError(f"No pattern of the file names a matrix. The model has ones like {matrices[-1]}.")
+        raise InputError(f"No pattern of the file, such as {idle[0]}, names a matrix of the model.")
     if idle:
         log.warning("%d of the file's patterns name no matrix, first %s", len(idle), idle[0])
     return chosen
@@ -73,9 +74,7 @@ def chosen_types(source: Model, recipe: Recipe) -> dict[str, str]:
 
 def confirm_types(made: Model, chosen: Mapping[str, str], recipe: Recipe) -> None:
     """llama.cpp falls back to another type without complaint. A file's patterns may rely on that."""
-    missed = [
-        made.by_name[name] for name in chosen if made.by_name[name].type.name not in (chosen[name], "F32")
-    ]
+    missed = [made.by_name[name] for name in chosen if made.by_name[name].type.name != chosen[name]]
     for tensor in missed:
         if any(fnmatchcase(tensor.name, glob) for glob in recipe.tensor_types):
             raise InputError(

@@ -21,11 +21,20 @@ def open_unquantized(name: str) -> Model:
     return model
 
 
+def natively_quantized(model: Model) -> dict[str, str]:
+    """Tensors with no more exact form, and their types: gpt-oss's experts were released in MXFP4."""
+    if model.architecture != "gpt-oss":
+        return {}
+    return {tensor.name: "MXFP4" for tensor in model.tensors if tensor.type.name == "MXFP4"}
+
+
 def _require_unquantized(model: Model) -> None:
     model.require_sound()
     if model.big_endian:
         raise InputError(f"{model.name} is big-endian, which llama.cpp here can't read. Use the usual file.")
-    rounded = Counter(tensor.type.name for tensor in model.tensors if tensor.type.name not in _EXACT_TYPES)
+    native = natively_quantized(model)
+    types = [tensor.type.name for tensor in model.tensors if tensor.name not in native]
+    rounded = Counter(name for name in types if name not in _EXACT_TYPES)
     if rounded:
         raise InputError(
             f"{model.name} is already quantized: {rounded.total():,} of its {len(model.tensors):,} tensors "

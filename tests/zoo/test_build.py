@@ -104,6 +104,7 @@ def test_each_variant_has_the_history_that_it_names(mine):
     assert set(types(build("Q4_K_M", "pure")).values()) == {"Q4_K"}
     raised = {f"blk.{layer}.ffn_up.weight": "Q8_0" for layer in range(2)}
     assert types(build("Q4_K_M", "overrides")) == types(plain) | raised
+    assert types(build("Q4_K_M", "overrides+requantized")) == types(plain) | raised
     untied = build("Q4_K_M", "pure+untied")
     assert np.array_equal(
         *(untied.read_blocks(untied.by_name[f"{n}.weight"]) for n in ("output", "token_embd"))

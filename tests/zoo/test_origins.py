@@ -148,6 +148,13 @@ def test_a_source_in_shards_or_aligned_otherwise_gives_one_file_that_loads(
         assert np.array_equal(logits(built), logits(whole))
 
 
+def test_experts_that_were_released_quantized_are_kept_as_they_are(tmp_path):
+    source = open_model(build_architecture(tmp_path / "oss.gguf", "gpt-oss", quant="BF16"))
+    made, name = open_model(build_file(source.paths[0], "Q8_0")), "blk.0.ffn_up_exps.weight"
+    assert made.by_name["blk.0.attn_q.weight"].type.name == "Q8_0"
+    assert np.array_equal(made.read_blocks(made.by_name[name]), source.read_blocks(source.by_name[name]))
+
+
 def test_the_source_is_never_written_to(cli, tmp_path):
     source = build_architecture(tmp_path / "m-F16.gguf", "llama", quant="F16")
     before = source.read_bytes()
