@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from faultscope.api.integrity import check
 
+from faultscope import check
 from faultscope.bitmap import BitMap, BitSet, Selection, census, select
 from faultscope.container import Model, open_model
 from faultscope.engine import Probe, Settings, judge, probe_text

@@ -1,43 +1,143 @@
-"""Is my copy damaged, and where?"""
+"""Is my copy damaged or badly made, and where?"""
 
-import os
-from collections.abc import Iterable
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
+import msgspec
+
+from faultscope.arguments import as_list, as_names, checked
 from faultscope.container import open_model
-from faultscope.container.discover import model_names
-from faultscope.errors import FaultscopeError, InputError
+from faultscope.container.discover import Found, find_models
+from faultscope.engine.types import make_probe
+from faultscope.errors import FaultscopeError, InputError, option
 from faultscope.files import StrPath
-from faultscope.integrity.check import check_model
-from faultscope.integrity.findings import Checked, CheckResult, Finding
+from faultscope.integrity.check import Examined, Request, check_blob, check_model
+from faultscope.integrity.companions import misfit
+from faultscope.integrity.digests import MissingBlob
+from faultscope.integrity.findings import Checked, CheckResult, Finding, Remedies
+from faultscope.integrity.kinds import kinds_named
 from faultscope.integrity.seal.file import open_seal
-from faultscope.sources import open_source
+from faultscope.llamacpp.loader import Loader
+from faultscope.llamacpp.settings import Settings
+from faultscope.report.findings import advice_for, worded
 
 
+@checked
 def check(
-    models: StrPath | Iterable[StrPath], *, against: StrPath | None = None, seal: StrPath | None = None
+    models: StrPath | Iterable[StrPath],
+    *,
+    against: StrPath | None = None,
+    seal: StrPath | None = None,
+    sha256: str | Iterable[str] | None = None,
+    strict: bool = False,
+    ignore: str | Iterable[str] | None = None,
+    run: bool = False,
+    text: StrPath | None = None,
+    passage: str | None = None,
+    tokens: int | None = None,
+    threads: int | None = None,
+    gpu_layers: int = 0,
 ) -> CheckResult:
-    """Look for damage in models or folders of them: by themselves, against a sound copy, or against a seal.
+    """Look for damage and for mistakes of conversion in models, folders of them, or whole stores.
+
+    A digest or a seal that lies at hand is used unasked; `against`, `seal` and `sha256` give one. Mistakes
+    are `warnings`, which leave a model `sound` unless `strict`. `ignore` drops kinds of finding or warning.
+    `run` also scores a short probe.
 
     A single file that can't be checked is an error. Among several, it gets the verdict `refused`.
     """
-    given = [models] if isinstance(models, str | os.PathLike) else list(models)
-    names = model_names(given)
-    if not names:
+    given: list[StrPath] = as_list(models)
+    ignored, digests = kinds_named(as_names(ignore)), as_names(sha256)
+    if not run and (text, passage, tokens) != (None, None, None):
+        raise InputError(f"A probe is scored only with {option('run')}. Add that, or leave the probe out.")
+    search = find_models(given)
+    if not search.models:
         raise InputError("Name at least one model or folder to check.")
+    if digests and sum(found.role == "model" for found in search.models) > 1:
+        raise InputError(f"{option('sha256')} is the digest of one model. Check the others apart from it.")
     reference = None if against is None else open_model(against)
     if reference:
         reference.require_sound()
-    sealed = None if seal is None else open_seal(seal)
-    verdicts: list[Checked] = []
-    findings: list[Finding] = []
-    for name in names:
-        try:
-            verdict, found = check_model(open_source(name), reference=reference, seal=sealed)
-        except FaultscopeError as error:
-            if len(names) == 1:
-                raise
-            verdict, found = Checked(name=name, verdict="refused", error=str(error)), []
-        verdicts.append(verdict)
-        findings += found
-    sound = all(verdict.verdict == "sound" for verdict in verdicts)
-    return CheckResult(sound=sound, findings=tuple(findings), models=tuple(verdicts))
+    request = Request(
+        reference=reference,
+        seal=None if seal is None else open_seal(seal),
+        sha256=digests,
+        strict=strict,
+        probe=make_probe(text=text, passage=passage, tokens=tokens) if run else None,
+        settings=Settings(threads=threads, gpu_layers=gpu_layers),
+    )
+    outcomes: dict[Found, Examined | FaultscopeError] = {}
+    with Loader() as loader:
+        for found in search.models:
+            try:
+                outcomes[found] = _examined(found, request, loader, alone=len(search.models) == 1)
+            except FaultscopeError as error:
+                if len(search.models) == 1:
+                    raise
+                outcomes[found] = error
+    _fit_companions(outcomes, named={str(name) for name in given})
+
+    verdicts, findings = [], []
+    for found, outcome in outcomes.items():
+        verdict, own = _verdict(found.name, outcome, ignored=ignored, strict=strict)
+        # A sound template or licence is no model to list.
+        if found.is_model or verdict.verdict != "sound" or len(outcomes) == 1:
+            verdicts.append(verdict)
+            findings += own
+    return CheckResult(
+        sound=all(verdict.verdict == "sound" for verdict in verdicts),
+        findings=tuple(finding for finding in findings if finding.severity == "damage"),
+        warnings=tuple(finding for finding in findings if finding.severity == "warning"),
+        models=tuple(verdicts),
+        skipped=search.skipped,
+    )
+
+
+def _examined(found: Found, request: Request, loader: Loader, *, alone: bool) -> Examined:
+    if found.missing:
+        remedies = Remedies(refetch_command=found.refetch)
+        return Examined(findings=[MissingBlob(file=str(found.path))], remedies=remedies)
+    if not found.is_model:
+        return check_blob(found.open())
+    # A proof that comes with the name of a whole Ollama model is not of its projector or its adapter.
+    if found.role != "model" and not alone:
+        request = dataclasses.replace(request, reference=None, seal=None, sha256=())
+    return check_model(found.open(), request, loader)
+
+
+def _fit_companions(outcomes: dict[Found, Examined | FaultscopeError], *, named: set[str]) -> None:
+    """Files belong together if one manifest lists them, if they were named together, or share a folder."""
+    groups: dict[object, list[Examined]] = defaultdict(list)
+    for found, outcome in outcomes.items():
+        if isinstance(outcome, Examined):
+            folder = found.path.parent if found.path and found.argument not in named else None
+            groups[found.group or folder].append(outcome)
+    for group in groups.values():
+        models = [examined.model for examined in group if examined.model]
+        for examined in group:
+            if examined.model and (warning := misfit(examined.model, models)):
+                examined.findings.append(warning)
+
+
+def _verdict(
+    name: str, outcome: Examined | FaultscopeError, *, ignored: set[str], strict: bool
+) -> tuple[Checked, Sequence[Finding]]:
+    if isinstance(outcome, FaultscopeError):
+        return Checked(name=name, verdict="refused", error=str(outcome)), []
+    kept = [msgspec.structs.replace(f, model=name) for f in outcome.findings if f.kind not in ignored]
+    if any(finding.severity == "damage" for finding in kept):
+        verdict = "damaged"
+    else:
+        verdict = "suspect" if kept and strict else "sound"
+    result = Checked(
+        name=name,
+        verdict=verdict,
+        compared_with=tuple(outcome.compared_with),
+        unchecked=tuple(outcome.unchecked),
+        mendable=outcome.mendable,
+        proofs=tuple(outcome.proofs),
+        advice=advice_for(kept, outcome.remedies),
+        ppl=outcome.ppl,
+    )
+    return result, worded(kept, outcome.remedies)

@@ -1,18 +1,19 @@
+from typing import Any
+
 import click
 
 from faultscope.api import check as api
-from faultscope.cli.options import FILE, emit, examples, json_option
+from faultscope.cli.options import FILE, emit, engine_options, examples, given, json_option, probe_options
 from faultscope.errors import FormatError
 from faultscope.report.check import check_lines
 from faultscope.report.text import counted
-
-_all_option = click.option("--all", "every", is_flag=True, help="List every finding, however many.")
 
 
 @click.command(
     epilog=examples(
         "check model.gguf",
-        "check models/",
+        "check models/ ollama:",
+        "check model.gguf mmproj.gguf --strict --run",
         "check model.gguf --against sound.gguf",
         "check model.gguf --seal model.gguf.seal",
     )
@@ -20,15 +21,22 @@ _all_option = click.option("--all", "every", is_flag=True, help="List every find
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True, type=FILE)
 @click.option("--against", type=FILE, metavar="REF", help="A sound copy: list the bits that differ.")
 @click.option("--seal", type=FILE, metavar="FILE", help="The model's seal: find any change since.")
-@_all_option
+@click.option("--sha256", multiple=True, metavar="HEX", help="The digest that the model, or each shard, has.")
+@click.option("--strict", is_flag=True, help="Fail on warnings too.")
+@click.option("--ignore", multiple=True, metavar="KIND", help="Drop this kind of warning or finding.")
+@click.option("--run", is_flag=True, help="Also score a short probe, to catch garbage.")
+@probe_options
+@engine_options
+@click.option("--all", "every", is_flag=True, help="List every finding and skipped file, however many.")
 @json_option
-def check(models: tuple[str, ...], against: str | None, seal: str | None, every: bool, as_json: bool) -> None:
-    """Find damage in models, or in folders of them.
+def check(models: tuple[str, ...], every: bool, as_json: bool, **options: Any) -> None:
+    """Find damage and bad conversions in models, folders or stores.
 
-    With no reference this finds broken structure, zeroed pages, and values that are not finite or don't fit
-    their neighbours. Exit status: 0 sound, 1 damaged, 2 a file could not be checked.
+    This finds files that llama.cpp won't load, zeroed pages and implausible values, and warns of wrong
+    tokens, templates and experts. It verifies a digest or a seal that lies at hand. Exit status: 0 sound,
+    1 damaged, 2 a file could not be checked.
     """
-    result = api.check(models, against=against, seal=seal)
+    result = api.check(models, **given(options))
     refused = sum(model.verdict == "refused" for model in result.models)
     emit(result, check_lines(result, every=every), as_json=as_json, found=not result.sound and not refused)
     if refused:

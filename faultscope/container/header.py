@@ -9,7 +9,7 @@ from faultscope.container.cursor import Cursor
 from faultscope.container.identify import JOIN_PIECES, describe_foreign, describe_text_transfer, piece_number
 from faultscope.container.model import Array, Entry, Model, Shard, Tensor, Value, ValueType
 from faultscope.errors import FormatError
-from faultscope.quants import GgmlType, type_by_id, type_by_name
+from faultscope.quants import GgmlType, type_by_id
 from faultscope.sources import Source
 
 FIXED_HEADER_BYTES = 24
@@ -25,10 +25,6 @@ MAX_NESTED_ARRAYS = 1 << 17
 MAX_NESTING = 16
 MAX_DIMENSIONS = 16
 MAX_WEIGHTS = 1 << 60
-
-# Ollama's first gpt-oss blobs gave MXFP4 this retired id, under this name for the architecture.
-OLLAMA_MXFP4_ID = 4
-_OLLAMA_GPT_OSS = ("gptoss", "gpt-oss")
 
 _CODES = dict(zip(ValueType, "BbHhIif?  Qqd", strict=True))
 
@@ -105,11 +101,6 @@ def read_array(model: Model, entry: Entry) -> list[Any]:
     return items
 
 
-def stored_type_id(model: Model, tensor: Tensor) -> int:
-    """The type id in a tensor's table entry, where it comes before the 8 bytes of the offset."""
-    return int.from_bytes(model.read(tensor.entry_end - 12, 4), "big" if tensor.big_endian else "little")
-
-
 def read_shard(source: Source, start: int = 0) -> Shard:
     """Parse one file, as the shard that begins at byte `start` of its model."""
     if source.read(0, 4) != b"GGUF":
@@ -141,10 +132,8 @@ def _walk(source: Source, start: int) -> Shard:
     n_keys = cursor.count("Q", MAX_KEYS, "metadata keys")
     values = _ValueReader(cursor)
     entries = tuple(_read_entry(cursor, values, index, start) for index in range(n_keys))
-    declared = [_read_declared(cursor, index) for index in range(n_tensors)]
-    if any(entry.key == "general.architecture" and entry.value in _OLLAMA_GPT_OSS for entry in entries):
-        mxfp4 = type_by_name("MXFP4")
-        declared = [t._replace(type=mxfp4) if t.type.id == OLLAMA_MXFP4_ID else t for t in declared]
+    architecture = next((str(entry.value) for entry in entries if entry.key == "general.architecture"), None)
+    declared = [_read_declared(cursor, index, architecture) for index in range(n_tensors)]
 
     cursor.subject = "general.alignment"
     alignment = next((entry.value for entry in entries if entry.key == cursor.subject), DEFAULT_ALIGNMENT)
@@ -191,7 +180,7 @@ def _read_entry(cursor: Cursor, values: _ValueReader, index: int, start: int) ->
     return Entry(key, value_type, value, start + entry_start, start + value_start, start + cursor.offset)
 
 
-def _read_declared(cursor: Cursor, index: int) -> _Declared:
+def _read_declared(cursor: Cursor, index: int, architecture: str | None) -> _Declared:
     entry_start = cursor.offset
     cursor.subject = f"entry {index} of the tensor table"
     name = _text(cursor.string(MAX_NAME_BYTES))
@@ -199,6 +188,6 @@ def _read_declared(cursor: Cursor, index: int) -> _Declared:
     shape = tuple(cursor.scalar("Q") for _ in range(cursor.count("I", MAX_DIMENSIONS, "dimensions")))
     if math.prod(size or 1 for size in shape) > MAX_WEIGHTS:
         cursor.fail(f"has the shape {list(shape)}, past the limit of {MAX_WEIGHTS:,} weights")
-    ggml_type = type_by_id(cursor.scalar("I"))
+    ggml_type = type_by_id(cursor.scalar("I"), architecture)
     offset = cursor.scalar("Q")
     return _Declared(name, shape, ggml_type, offset, entry_start, cursor.offset)

@@ -6,8 +6,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from faultscope.container.header import OLLAMA_MXFP4_ID, stored_type_id
 from faultscope.container.model import Array, Model, Problem, Shard, ValueType
+from faultscope.quants import OLLAMA_MXFP4
 
 DAMAGE_KINDS = ("gap", "absurd_type", "garbled_name")
 ODDITY_KINDS = (*DAMAGE_KINDS, "big_endian", "nested_array", "unknown_type")
@@ -53,10 +53,9 @@ def _odd_types(model: Model) -> Iterator[Problem]:
                 f"{first.name} has the type id {ggml_type.id:,}, far beyond any that ggml or a fork uses."
             )
         yield Problem(kind, message, first.name, first.entry_start)
-    mxfp4 = next((tensor for tensor in model.tensors if tensor.type.name == "MXFP4"), None)
-    if mxfp4 and stored_type_id(model, mxfp4) == OLLAMA_MXFP4_ID:
+    if mxfp4 := next((tensor for tensor in model.tensors if tensor.type == OLLAMA_MXFP4), None):
         message = (
-            f"Its MXFP4 tensors have the type id {OLLAMA_MXFP4_ID}, as in Ollama's early gpt-oss blobs. "
+            f"Its MXFP4 tensors have the type id {OLLAMA_MXFP4.id}, as in Ollama's early gpt-oss blobs. "
             "Ollama loads those, and llama.cpp does not."
         )
         yield Problem("unknown_type", message, mxfp4.name, mxfp4.entry_start)

@@ -1,167 +1,265 @@
-"""The whole check of one model: on its own, against a reference, against a seal, or both."""
+"""The whole check of one model: against each proof that is given or at hand, and by the rules."""
 
-import contextlib
-import hashlib
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 import msgspec
-import numpy as np
 
 from faultscope.container import Model, load_model, shard_names
-from faultscope.container.model import CHUNK_BYTES
-from faultscope.container.overlay import Changes, View
-from faultscope.errors import FormatError, InputError
-from faultscope.integrity.differences import Differences
-from faultscope.integrity.findings import Checked, Finding
-from faultscope.integrity.rules.scan import blind_spots, scan, structure_findings
-from faultscope.integrity.seal.file import Seal
-from faultscope.integrity.seal.mending import Diagnosis, diagnose
-from faultscope.sources import Source
+from faultscope.container.shards import view_as as view_as
+from faultscope.engine.types import Probe
+from faultscope.errors import FormatError, InputError, SourceError
+from faultscope.integrity.digests import DigestMismatch, HashedSource
+from faultscope.integrity.findings import Finding, Remedies
+from faultscope.integrity.reference import ForeignReference, against_reference
+from faultscope.integrity.rules import builtin
+from faultscope.integrity.rules.scan import blind_spots
+from faultscope.integrity.rules.structure import HeaderProblem
+from faultscope.integrity.rules.subject import Subject, apply_rules
+from faultscope.integrity.seal.file import Seal, open_seal
+from faultscope.integrity.seal.mending import foreign_message as foreign_message
+from faultscope.integrity.seal.place import default_seal
+from faultscope.integrity.sealed import ForeignSeal, UnusableSeal, against_seal
+from faultscope.integrity.trial_run import run_probe
+from faultscope.llamacpp.loader import Loader
+from faultscope.llamacpp.settings import Settings
+from faultscope.sources import (
+    ChangedError,
+    Digest,
+    Source,
+    as_argument,
+    expected_digest,
+    given_digests,
+    refetch_command,
+)
 
-_AGAIN = "Download the file again."
 _OLDER_THAN_SEAL = "Damage that the file already had when it was sealed. Check it without the seal for that."
+_LOOKS_SOUND = (
+    "Flips in codes, signs, sub-scales and mantissas, small changes of a scale, and changed metadata, "
+    "which all look like sound data. Only a digest, a seal or a reference shows them."
+)
+_NO_TOKENIZER = "Special tokens and turn markers, where llama.cpp can't load the vocabulary."
 
 
-def view_as(source: Source, sizes: tuple[int, ...], baseline: str) -> View:
-    """A model's files, found by name alone since its header may be damaged, at the sizes they should have."""
-    if len(sizes) > 1:
-        # A link or a blob leads to its set only through a header that parses.
-        with contextlib.suppress(FormatError):
-            source = load_model(source).shards[0].source
-    names = [source.file_name] if len(sizes) == 1 else shard_names(source.file_name)
-    if len(names) != len(sizes):
-        raise InputError(
-            f"{baseline} is of another model: it has {len(sizes):,} shards, and by its name "
-            f"{source.name} has {len(names):,}."
-        )
-    return View({name: source if name == source.file_name else source.sibling(name) for name in names}, sizes)
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What the user asked for."""
+
+    reference: Model | None = None
+    seal: Seal | None = None
+    sha256: Sequence[str] = ()
+    strict: bool = False
+    probe: Probe | None = None
+    settings: Settings = field(default_factory=Settings)
 
 
-def foreign_message(view: View, seal: Seal) -> str:
-    return (
-        f"Most of {view.files[0].name} differs from the seal {seal.file.name}, so the seal is of another "
-        "file, or this one was replaced. Use the seal that was made from it."
+@dataclass
+class Examined:
+    """What is learned of one model as its check goes on. The findings have no words yet."""
+
+    model: Model | None = None
+    findings: list[Finding] = field(default_factory=list)
+    compared_with: list[str] = field(default_factory=list)
+    proofs: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    mendable: bool | None = None
+    ppl: float | None = None
+    remedies: Remedies = field(default_factory=Remedies)
+
+    def add(self, findings: Iterable[Finding]) -> None:
+        """Those that don't tell the same damage once more."""
+        told = {(finding.kind, finding.byte_offset) for finding in self.findings}
+        # A header misses the same shards as a baseline does, but can't say where they would start.
+        told |= {(kind, None) for kind, _ in told if kind == "missing_shard"}
+        self.findings += [finding for finding in findings if (finding.kind, finding.byte_offset) not in told]
+
+    def note_remedy(self, **remedies: object) -> None:
+        self.remedies = msgspec.structs.replace(self.remedies, **remedies)
+
+
+def find_damage(model: Model, *, ask_loader: bool = True) -> list[Finding]:
+    """What `check` finds in a model by itself, without warnings."""
+    rules = [*builtin.STRUCTURE_RULES, *(builtin.LOADER_RULES if ask_loader else ()), *builtin.SCAN_RULES]
+    with Loader() as loader:
+        return [found for found in apply_rules(rules, Subject(model, loader)) if found.severity == "damage"]
+
+
+def header_findings(model: Model) -> list[Finding]:
+    """The findings and warnings that need no tensor data."""
+    with Loader() as loader:
+        return apply_rules(builtin.HEADER_RULES, Subject(model, loader))
+
+
+def check_model(source: Source, request: Request, loader: Loader) -> Examined:
+    """A header that can't be parsed raises FormatError, unless some proof shows that the file is damaged."""
+    examined, unreadable = Examined(), None
+    try:
+        examined.model = load_model(source)
+    except FormatError as error:
+        unreadable = error
+    files = [HashedSource(file) for file in (examined.model.sources if examined.model else [source])]
+    expected = _expected_digests(examined, source, request.sha256)
+
+    if request.reference:
+        _compare_with_reference(examined, source, request.reference)
+    if request.seal:
+        _compare_with_seal(examined, source, request.seal, named=True)
+    unchanged = not examined.findings
+    subject = Subject(examined.model, loader) if examined.model else None
+    if subject:
+        _apply_rules_that_matter(examined, subject, files, request)
+    # A seal that matches has just been held against the files' own digests.
+    _verify_digests(examined, files, expected, request.seal.sha256 if request.seal and unchanged else None)
+    if not request.seal and not request.reference:
+        _compare_with_seal_at_hand(examined, source, files)
+    if unreadable and not request.seal:
+        if not any(finding.severity == "damage" for finding in examined.findings):
+            raise unreadable
+        if not examined.compared_with:
+            examined.add([HeaderProblem(kind="unreadable_header", message=str(unreadable))])
+
+    if subject and request.probe:
+        run = run_probe(subject, request.probe, request.settings)
+        examined.findings += run.findings
+        examined.ppl = run.ppl
+        if run.why_not:
+            examined.unchecked.append(f"Its output: {run.why_not}")
+    if subject and not examined.proofs and not examined.compared_with:
+        examined.unchecked.insert(0, _LOOKS_SOUND)
+    _note_ways_back(examined, source, files)
+    return examined
+
+
+def check_blob(source: Source) -> Examined:
+    """A file that is no GGUF, such as the template in an Ollama manifest, has only its digest to go by."""
+    examined, files = Examined(), [HashedSource(source)]
+    _verify_digests(examined, files, [expected_digest(source)], None)
+    _note_ways_back(examined, source, files)
+    return examined
+
+
+def _apply_rules_that_matter(
+    examined: Examined, subject: Subject, files: Sequence[HashedSource], request: Request
+) -> None:
+    if examined.findings:
+        # Where a baseline names the damaged blocks, there is no need to guess at them.
+        if not request.seal:
+            examined.add(apply_rules(builtin.STRUCTURE_RULES, subject))
+        return
+    if request.seal and not request.strict:
+        examined.unchecked.append(_OLDER_THAN_SEAL)
+        return
+    examined.findings += apply_rules(builtin.HEADER_RULES, subject)
+    wants_digests = examined.remedies.has_digest or default_seal(files[0].source)
+    scanned = _reading_through(subject.model, files) if wants_digests else subject.model
+    examined.findings += apply_rules(builtin.SCAN_RULES, Subject(scanned, subject.loader))
+    examined.findings += apply_rules(builtin.ROW_RULES, subject)
+    if not request.reference:
+        examined.unchecked += blind_spots(subject.model)
+    if subject.is_main_model and subject.vocabulary and not subject.tokenizer:
+        examined.unchecked.append(_NO_TOKENIZER)
+
+
+def _reading_through(model: Model, files: Sequence[Source]) -> Model:
+    shards = (
+        dataclasses.replace(shard, source=file) for shard, file in zip(model.shards, files, strict=True)
     )
+    return dataclasses.replace(model, shards=tuple(shards))
 
 
-def check_model(
-    source: Source, *, reference: Model | None = None, seal: Seal | None = None
-) -> tuple[Checked, list[Finding]]:
-    findings: list[Finding] = []
-    compared, unchecked, mendable = [], [], None
-    if reference:
-        compared.append(reference.name)
-        findings += _against(source, reference)
-    if seal:
-        compared.append(seal.file.name)
-        view = view_as(source, seal.geometry.shard_bytes, f"The seal {seal.file.name}")
-        diagnosis = diagnose(view, seal)
-        if found := _seal_findings(view, seal, diagnosis):
-            mendable = _restores(view, seal, diagnosis)
-        findings = _merged(findings, found)
-        unchecked.append(_OLDER_THAN_SEAL)
-    else:
-        try:
-            model = load_model(source)
-        except FormatError:
-            if not findings:
-                raise
-        else:
-            # Where a reference names the damaged blocks, there is no need to guess at them.
-            findings = _merged(findings, list(structure_findings(model) if findings else scan(model)))
-            unchecked += [] if reference else blind_spots(model)
-    checked = Checked(
-        name=source.name,
-        verdict="damaged" if findings else "sound",
-        compared_with=tuple(compared),
-        unchecked=tuple(unchecked),
-        mendable=mendable,
-    )
-    return checked, [msgspec.structs.replace(finding, model=source.name) for finding in findings]
+def _expected_digests(examined: Examined, source: Source, given: Sequence[str]) -> list[Digest | None]:
+    """One for each file that is there."""
+    sources = examined.model.sources if examined.model else (source,)
+    digests = [expected_digest(file) for file in sources]
+    if given:
+        in_set = examined.model is None or (examined.model.get("split.count") or 0) not in (0, 1)
+        names = shard_names(sources[0].file_name) if in_set else [sources[0].file_name]
+        by_name = dict(zip(names, given_digests(given, len(names)), strict=True))
+        digests = [by_name.get(file.file_name) for file in sources]
+    examined.note_remedy(has_digest=any(digests))
+    return digests
 
 
-def _merged(first: list[Finding], second: list[Finding]) -> list[Finding]:
-    told = {(finding.kind, finding.byte_offset) for finding in first}
-    # A header misses the same shards as a baseline does, but can't say where they would start.
-    told |= {(kind, None) for kind, _ in told if kind == "missing_shard"}
-    return first + [finding for finding in second if (finding.kind, finding.byte_offset) not in told]
-
-
-def _against(source: Source, reference: Model) -> Iterator[Finding]:
-    sizes = tuple(shard.source.n_bytes for shard in reference.shards)
-    if source.n_bytes not in sizes:
-        # A file of another size that isn't a GGUF is better named for what it is than compared.
-        model = load_model(source)
-        if len(model.shards) > len(sizes) == 1 and not model.problems:
-            raise InputError(
-                f"The reference {reference.name} is one file and {source.name} is a set of "
-                f"{len(model.shards):,} shards, so their bytes can't match. Use `faultscope diff`."
-            )
-    view = view_as(source, sizes, f"The reference {reference.name}")
-    yield from _length_findings(view, "the reference", _AGAIN)
-    differences = Differences(reference, baseline="the reference", advice=_AGAIN)
-    for file in view.files:
-        stored_end = file.start + min(file.n_bytes, file.n_bytes_stored)
-        for start in range(file.start, stored_end, CHUNK_BYTES):
-            n_bytes = min(CHUNK_BYTES, stored_end - start)
-            ours, theirs = view.read(start, n_bytes), reference.read(start, n_bytes)
-            if ours != theirs:
-                xor = np.frombuffer(ours, np.uint8) ^ np.frombuffer(theirs, np.uint8)
-                yield from differences.of_changes(Changes.of_xor(xor, start))
-
-
-def _length_findings(view: View, baseline: str, advice: str) -> Iterator[Finding]:
-    for file in view.files:
-        sizes = f"it has {file.n_bytes_stored:,} bytes, which differs from the {file.n_bytes:,} of {baseline}"
-        if file.stored is None:
-            kind, found = "missing_shard", "is missing"
-        elif file.n_bytes_stored < file.n_bytes:
-            kind, found = "truncated", f"is truncated: {sizes}"
-        elif file.n_bytes_stored > file.n_bytes:
-            kind, found = "surplus_bytes", f"has extra trailing bytes: {sizes}"
-        else:
+def _verify_digests(
+    examined: Examined,
+    files: Sequence[HashedSource],
+    expected: Sequence[Digest | None],
+    known: Sequence[str] | None,
+) -> None:
+    origins = []
+    for index, (file, digest) in enumerate(zip(files, expected, strict=True)):
+        if not digest:
             continue
-        yield Finding(
-            kind=kind,
-            message=f"{file.name} {found}. {advice}",
-            byte_offset=file.start + min(file.n_bytes, file.n_bytes_stored),
-            n_bytes=abs(file.n_bytes - file.n_bytes_stored),
-        )
+        sha256 = known[index] if known and len(known) == len(files) else file.sha256()
+        if sha256 == digest.sha256:
+            origins.append(digest.origin)
+        else:
+            mismatch = DigestMismatch(
+                file=file.name, sha256=sha256, expected=digest.sha256, origin=digest.origin
+            )
+            examined.findings.insert(0, mismatch)
+    lacks_files = any("shard" in finding.kind for finding in examined.findings)
+    if len(origins) == len(files) and not lacks_files:
+        examined.proofs += [f"the SHA-256 from {origin}" for origin in dict.fromkeys(origins)]
+        examined.note_remedy(as_published=True)
 
 
-def _seal_findings(view: View, seal: Seal, diagnosis: Diagnosis) -> list[Finding]:
-    if diagnosis.foreign:
-        return [Finding(kind="foreign_seal", message=foreign_message(view, seal))]
-    advice = _AGAIN if diagnosis.lost else "Mend the file with `faultscope repair`."
-    findings = list(_length_findings(view, "the sealed file", advice))
-    if diagnosis.intact:
-        return findings
-    layout = None
-    with contextlib.suppress(FormatError):
-        layout = load_model(view.changed(diagnosis.changes).files[0])
-    differences = Differences(layout, baseline="the seal", advice=advice)
-    size, absent = seal.geometry.sector_bytes, view.absent()
-    gap_starts, gap_ends = {start for start, _ in absent}, {end for _, end in absent}
-    for file in view.files:
-        stored_end = file.start + min(file.n_bytes, file.n_bytes_stored)
-        findings += differences.of_changes(diagnosis.changes.within(file.start, stored_end))
-        # A sector that lacks bytes fails its checksum anyway, which says nothing against those that it has.
-        first = file.start + (-file.start % size if file.start in gap_ends else 0)
-        last = stored_end - (stored_end % size if stored_end in gap_starts else 0)
-        for start, end in diagnosis.lost:
-            if max(start, first) < min(end, last):
-                findings += differences.of_span(max(start, first), min(end, last))
-    unplaced = f"The SHA-256 of {view.files[0].name} differs from the seal's, though no checksum shows where."
-    return findings or [Finding(kind="changed_span", message=f"{unplaced} {_AGAIN}")]
+def _compare_with_reference(examined: Examined, source: Source, reference: Model) -> None:
+    findings = against_reference(source, reference)
+    examined.compared_with.append(reference.name)
+    examined.add(findings)
+    if not findings:
+        examined.proofs.append(f"the reference {reference.name}")
+    elif not isinstance(findings[0], ForeignReference):
+        examined.note_remedy(reference=as_argument(reference.sources[0]))
 
 
-def _restores(view: View, seal: Seal, diagnosis: Diagnosis) -> bool:
-    if diagnosis.intact or diagnosis.foreign or diagnosis.lost:
-        return diagnosis.intact
-    for file, sealed in zip(view.changed(diagnosis.changes).files, seal.sha256, strict=True):
-        digest = hashlib.sha256()
-        for chunk in file.chunks():
-            digest.update(chunk)
-        if digest.hexdigest() != sealed:
-            return False
-    return True
+def _compare_with_seal(examined: Examined, source: Source, seal: Seal, *, named: bool) -> None:
+    findings, mendable = against_seal(source, seal)
+    # A file that has its publisher's digest is right, whatever a seal of an earlier edition says.
+    if not named and findings and (isinstance(findings[0], ForeignSeal) or examined.remedies.as_published):
+        examined.findings.append(ForeignSeal(seal=seal.file.name, severity="warning"))
+        return
+    if findings and not named:
+        # The seal knows what the rules could only guess at.
+        examined.findings = [found for found in examined.findings if isinstance(found, DigestMismatch)]
+    examined.compared_with.append(seal.file.name)
+    examined.add(findings)
+    examined.mendable = mendable
+    if not findings:
+        examined.proofs.append(f"the seal {seal.file.name}")
+    elif mendable:
+        examined.note_remedy(seal=as_argument(seal.file))
+
+
+def _compare_with_seal_at_hand(examined: Examined, source: Source, files: Sequence[HashedSource]) -> None:
+    path = default_seal(source)
+    if path is None:
+        return
+    try:
+        seal = open_seal(path)
+        if tuple(file.sha256() for file in files) == seal.sha256:
+            examined.compared_with.append(seal.file.name)
+            examined.proofs.append(f"the seal {seal.file.name}")
+        else:
+            _compare_with_seal(examined, source, seal, named=False)
+    except ChangedError:
+        raise
+    except (FormatError, InputError, SourceError) as error:
+        examined.findings.append(UnusableSeal(error=str(error)))
+
+
+def _note_ways_back(examined: Examined, source: Source, files: Sequence[HashedSource]) -> None:
+    """How commands would name the model, which matters only if something is wrong with it."""
+    if not examined.findings:
+        return
+    mismatched = {finding.file for finding in examined.findings if isinstance(finding, DigestMismatch)}
+    wrong = [file.source for file in files if file.name in mismatched]
+    alone = len(wrong) == 1 and not any("shard" in finding.kind for finding in examined.findings)
+    path = files[0].path if len(files) == 1 else None
+    examined.note_remedy(
+        model=as_argument(source),
+        path=str(path) if path else None,
+        refetch_command=refetch_command(wrong[0] if alone else source, alone=alone),
+    )

@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import os
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -14,59 +14,71 @@ from numpy.typing import NDArray
 
 from faultscope.container import Model, Tensor, load_model
 from faultscope.container.overlay import Changes, View
+from faultscope.engine.methods.vocabulary import changes_only_vocabulary
 from faultscope.errors import FormatError
 from faultscope.faults import Fault
 from faultscope.integrity.findings import Finding
+from faultscope.integrity.rules.builtin import LOADER_RULES, STRUCTURE_RULES
 from faultscope.integrity.rules.floats import form_of, magnitudes
-from faultscope.integrity.rules.scan import Scanner, structure_findings
+from faultscope.integrity.rules.scan import Scanner
+from faultscope.integrity.rules.subject import Subject, apply_rules
 from faultscope.integrity.rules.tiles import Tile, tiles
 from faultscope.integrity.rules.zeros import MIN_RUN_BYTES
-from faultscope.integrity.seal.geometry import PAGE_BYTES, plan
+from faultscope.integrity.seal.geometry import plan
+from faultscope.integrity.seal.peeling import mends
 from faultscope.llamacpp.codec import passes_check_tensors
+from faultscope.llamacpp.loader import Loader
 from faultscope.quants import FloatFormat
 
 _STDERR_LOCK = threading.Lock()
 
 
 class Defences:
-    """The verdicts of four defences on faults in one clean model.
+    """The verdicts of the built-in defences on faults in one clean model.
 
     An alarm is something that the defence reports of the faulty file and not of the clean one. A header
-    that can't be parsed is an alarm of `check` and `seal` only: the other two look at tensor data alone.
+    that can't be parsed is an alarm of `check`, but not of the two that look at tensor data alone. `seal`
+    alarms on any change, so `seal_mend` says whether a seal would also put the fault right.
     """
 
     def __init__(self, model: Model) -> None:
         self._model = model
         self._scanner = Scanner(model)
-        self._view = View.of([shard.source for shard in model.shards])
+        self._view = View.of(model.sources)
+        self._geometry = plan(self._view.sizes)
+        self._loader = Loader()
+        weakref.finalize(self, self._loader.close)
         scaled = {tensor.type for tensor in model.tensors if tensor.type.quantized}
         self.overhead_bytes = {
             "check_tensors": 0,
             "max_exponent": len({form_of(number) for kind in scaled for number in kind.layout.floats}),
             "check": 0,
-            "seal": plan(self._view.sizes).seal_bytes,
+            "seal": self._geometry.seal_bytes,
+            "seal_mend": self._geometry.seal_bytes,
         }
 
     def alarms(self, fault: Fault) -> dict[str, bool]:
         verdicts = dict.fromkeys(self.overhead_bytes, False)
         if not len(fault):
             return verdicts
+        changes = Changes.of_bits(fault.bits)
+        verdicts |= {"seal": True, "seal_mend": mends(self._geometry, changes)}
+        in_header = any(fault.within(shard.start, shard.table_end) for shard in self._model.shards)
         try:
-            faulty = self._with(fault)
+            faulty = self._with(changes, in_header=in_header)
         except FormatError:
-            return verdicts | {"check": True, "seal": self._digest_differs(fault)}
+            return verdicts | {"check": True}
         changed = self._changed_tiles(faulty, fault)
-        return {
+        return verdicts | {
             "check_tensors": any(self._fails_validation(faulty, tile) for tile in changed),
             "max_exponent": any(self._passes_maximum(faulty, tile) for tile in changed),
-            "check": self._check_objects(faulty, changed),
-            "seal": self._digest_differs(fault),
+            "check": self._scan_objects(faulty, changed)
+            or (in_header and self._header_objects(faulty, fault)),
         }
 
-    def _with(self, fault: Fault) -> Model:
-        model = self._model
-        files = self._view.changed(Changes.of_bits(fault.bits)).files
-        if any(fault.within(shard.start, shard.table_end) for shard in model.shards):
+    def _with(self, changes: Changes, *, in_header: bool) -> Model:
+        model, files = self._model, self._view.changed(changes).files
+        if in_header:
             return load_model(files[0])
         shards = (dataclasses.replace(s, source=file) for s, file in zip(model.shards, files, strict=True))
         return dataclasses.replace(model, shards=tuple(shards))
@@ -109,29 +121,36 @@ class Defences:
         stored = self._maximum_exponents
         return any(found > stored.get(form, found) for form, found in _largest_exponents(faulty, tile))
 
-    def _check_objects(self, faulty: Model, changed: list[Tile]) -> bool:
-        def keys(findings: Iterator[Finding]) -> Iterator[tuple[object, ...]]:
-            return ((finding.kind, finding.tensor, finding.byte_offset) for finding in findings)
-
-        if set(keys(structure_findings(faulty))) - self._clean_structure:
-            return True
+    def _scan_objects(self, faulty: Model, changed: list[Tile]) -> bool:
         scanner = Scanner(faulty)
         for tile in changed:
-            if found := set(keys(scanner.findings([tile]))):
+            if found := _damage(scanner.findings([tile])):
                 same = self._model.by_name.get(tile.tensor.name) == tile.tensor
-                if not same or found - set(keys(self._scanner.findings([tile]))):
+                if not same or found - _damage(self._scanner.findings([tile])):
                     return True
         return False
 
+    def _header_objects(self, faulty: Model, fault: Fault) -> bool:
+        subject = Subject(faulty, self._loader)
+        if _damage(apply_rules(STRUCTURE_RULES, subject)) - self._clean_structure:
+            return True
+        # Nearly all of a header is tokens and merges, and asking the loader takes a hundred times as long.
+        if changes_only_vocabulary(self._model, fault) and not subject.vocabulary.first_repeat():
+            return False
+        refusals = _damage(apply_rules(LOADER_RULES, subject))
+        return bool(refusals and refusals - self._clean_refusals)
+
     @cached_property
     def _clean_structure(self) -> set[tuple[object, ...]]:
-        return {(found.kind, found.tensor, found.byte_offset) for found in structure_findings(self._model)}
+        return _damage(apply_rules(STRUCTURE_RULES, Subject(self._model, self._loader)))
 
-    def _digest_differs(self, fault: Fault) -> bool:
-        """A seal holds the SHA-256 of every byte. One page that differs settles it, short of a collision."""
-        start = int(fault.bits[0]) // 8
-        page = self._model.read(start, PAGE_BYTES)
-        return hashlib.sha256(fault.applied(page, start).data).digest() != hashlib.sha256(page).digest()
+    @cached_property
+    def _clean_refusals(self) -> set[tuple[object, ...]]:
+        return _damage(apply_rules(LOADER_RULES, Subject(self._model, self._loader)))
+
+
+def _damage(findings: Iterable[Finding]) -> set[tuple[object, ...]]:
+    return {(found.kind, found.tensor, found.byte_offset) for found in findings if found.severity == "damage"}
 
 
 def _largest_exponents(model: Model, tile: Tile) -> Iterator[tuple[FloatFormat, int]]:

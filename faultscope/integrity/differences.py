@@ -2,24 +2,62 @@
 
 import bisect
 from collections.abc import Iterator
+from typing import Any, Literal
 
+import msgspec
 import numpy as np
 
 from faultscope.bitmap import Region, regions
 from faultscope.container import Model
-from faultscope.container.overlay import Changes
+from faultscope.container.overlay import Changes, View
 from faultscope.integrity.findings import MAX_LISTED, Finding
 
 MAX_LISTED_BITS = 1 << 21
-_BITS_IN_MESSAGE = 4
+
+Baseline = Literal["reference", "seal"]
+
+
+class BitMeaning(msgspec.Struct, frozen=True):
+    field: str
+    field_bit: int
+    bit_class: str
+
+
+class Difference(Finding, kw_only=True):
+    baseline: Baseline
+    region: str
+    """The kind of region of the file that it lies in, such as `metadata` or `tensor`."""
+    key: str | None
+    type: str | None
+
+
+class Changed(Difference, kw_only=True):
+    kind: str = "changed"
+    meaning: BitMeaning | None
+    """Of the bit, if there is only one and it lies in a block."""
+
+
+class ChangedSpan(Difference, kw_only=True):
+    kind: str = "changed_span"
+    n_bits: int | None = None
+    """How many differ, where that is known but they are too many to list."""
+
+
+class WrongLength(Finding, kw_only=True):
+    """Its kind is `missing_shard`, `truncated` or `surplus_bytes`."""
+
+    file: str
+    baseline: Baseline
+    n_bytes_found: int
+    n_bytes_expected: int
 
 
 class Differences:
-    """Words changes in the terms of a sound model's layout, or by offset alone if there is none."""
+    """Places changes in the terms of a sound model's layout, or by offset alone if there is none."""
 
-    def __init__(self, layout: Model | None, *, baseline: str, advice: str) -> None:
+    def __init__(self, layout: Model | None, baseline: Baseline) -> None:
         self._regions = regions(layout) if layout else []
-        self._baseline, self._advice = baseline, advice
+        self._baseline = baseline
         self._listed = self._listed_bits = 0
 
     def _parts(self, start: int, end: int) -> Iterator[tuple[Region | None, int, int]]:
@@ -39,8 +77,7 @@ class Differences:
                 continue
             cuts = np.flatnonzero(np.diff((part.offsets - _origin(region)) // _unit_bytes(region))) + 1
             if self._listed + len(cuts) >= MAX_LISTED or self._listed_bits + part.n_bits > MAX_LISTED_BITS:
-                found = f"{part.n_bits:,} bits differ from {self._baseline}, too many to list"
-                yield self._finding("changed_span", region, *_extent(part), found)
+                yield ChangedSpan(**self._place(region, *_extent(part)), n_bits=part.n_bits)
                 continue
             self._listed += len(cuts) + 1
             self._listed_bits += part.n_bits
@@ -51,34 +88,48 @@ class Differences:
         """Damage that is known only to lie somewhere in a span."""
         for region, first, last in self._parts(start, end):
             if not region or region.kind != "padding" or (first, last) == (start, end):
-                found = f"these {last - first:,} bytes lie in sectors that differ from {self._baseline}"
-                yield self._finding("changed_span", region, first, last, found)
+                yield ChangedSpan(**self._place(region, first, last))
 
     def _of_block(self, region: Region | None, changes: Changes) -> Finding:
-        bits = tuple(changes.bits().tolist())
-        shown = ", ".join(map(str, bits[:_BITS_IN_MESSAGE])) + (", ..." * (len(bits) > _BITS_IN_MESSAGE))
-        found = f"bit {shown} differs" if len(bits) == 1 else f"{len(bits):,} bits ({shown}) differ"
-        found += f" from {self._baseline}"
+        bits, meaning = tuple(changes.bits().tolist()), None
         if len(bits) == 1 and region and region.tensor and region.bit_class is None:
             layout = region.tensor.type.layout
             stored = (bits[0] - 8 * region.tensor.byte_offset) % (8 * layout.n_bytes)
-            meaning = layout.bits[layout.position(stored, big_endian=region.tensor.big_endian)]
-            found += f" (field {meaning.field}, bit {meaning.field_bit}: {meaning.bit_class})"
-        return self._finding("changed", region, *_extent(changes), found, bits)
+            bit = layout.bits[layout.position(stored, big_endian=region.tensor.big_endian)]
+            meaning = BitMeaning(bit.field, bit.field_bit, str(bit.bit_class))
+        return Changed(**self._place(region, *_extent(changes)), bits=bits, meaning=meaning)
 
-    def _finding(
-        self, kind: str, region: Region | None, start: int, end: int, found: str, bits: tuple[int, ...] = ()
-    ) -> Finding:
+    def _place(self, region: Region | None, start: int, end: int) -> dict[str, Any]:
+        tensor = region.tensor if region else None
         in_blocks = region and region.bit_class is None
-        block = (start - _origin(region)) // _unit_bytes(region) if in_blocks else None
-        return Finding(
+        return {
+            "baseline": self._baseline,
+            "region": region.kind if region else "file",
+            "key": region.entry.key if region and region.entry else None,
+            "tensor": tensor.name if tensor else None,
+            "type": tensor.type.name if tensor else None,
+            "block": (start - _origin(region)) // _unit_bytes(region) if in_blocks else None,
+            "byte_offset": start,
+            "n_bytes": end - start,
+        }
+
+
+def wrong_lengths(view: View, baseline: Baseline) -> Iterator[Finding]:
+    for file in view.files:
+        if file.stored is None:
+            kind = "missing_shard"
+        elif file.n_bytes_stored != file.n_bytes:
+            kind = "truncated" if file.n_bytes_stored < file.n_bytes else "surplus_bytes"
+        else:
+            continue
+        yield WrongLength(
             kind=kind,
-            message=f"{_place(region, block)} at byte {start:,}: {found}. {self._advice}",
-            tensor=region.tensor.name if region and region.tensor else None,
-            block=block,
-            byte_offset=start,
-            n_bytes=end - start,
-            bits=bits,
+            file=file.name,
+            baseline=baseline,
+            n_bytes_found=file.n_bytes_stored,
+            n_bytes_expected=file.n_bytes,
+            byte_offset=file.start + min(file.n_bytes, file.n_bytes_stored),
+            n_bytes=abs(file.n_bytes - file.n_bytes_stored),
         )
 
 
@@ -93,13 +144,3 @@ def _origin(region: Region | None) -> int:
 def _unit_bytes(region: Region | None) -> int:
     """Outside blocks, changes are grouped by page."""
     return region.tensor.type.layout.n_bytes if region and region.tensor and not region.bit_class else 4096
-
-
-def _place(region: Region | None, block: int | None) -> str:
-    if region and region.entry:
-        return f"The key {region.entry.key}"
-    if not region or not region.tensor:
-        return f"The {region.kind if region else 'file'}"
-    if region.kind == "tensor_table":
-        return f"The table entry of {region.tensor.name}"
-    return region.tensor.name + ("" if block is None else f", {region.tensor.type.name} block {block:,}")

@@ -1,16 +1,23 @@
-"""What a check reports."""
+"""What a check reports. A rule's own kinds of finding, with their facts, lie beside the rule."""
+
+from typing import Literal
 
 import msgspec
+
+from faultscope.container.discover import Skipped
 
 # Past this many blocks in one model, further ones are told by the span instead of one by one.
 MAX_LISTED = 50_000
 
+Severity = Literal["damage", "warning"]
+
 
 class Finding(msgspec.Struct, frozen=True, kw_only=True):
-    """One suspect block, or one problem that is not about a block."""
+    """One suspect block, or one problem that is not about a block. A subclass adds the facts of its kind."""
 
     kind: str
-    message: str
+    message: str = ""
+    """Written from the facts by `report.findings.worded`."""
     tensor: str | None = None
     block: int | None = None
     byte_offset: int | None = None
@@ -21,6 +28,28 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     likely_bit: int | None = None
     """The one flip that would best explain an implausible value. It is a guess."""
     model: str | None = None
+    severity: Severity = "damage"
+
+
+class Caution(Finding, kw_only=True):
+    """A warning: the bytes may be intact, but the model was made wrongly or needs another runtime."""
+
+    severity: Severity = "warning"
+
+
+class Remedies(msgspec.Struct, frozen=True, kw_only=True):
+    """What is at hand for putting a model right. Files are named as a command would take them."""
+
+    model: str | None = None
+    path: str | None = None
+    """Where the model lies, if it is one local file."""
+    seal: str | None = None
+    """One that restores every byte."""
+    reference: str | None = None
+    refetch_command: str | None = None
+    has_digest: bool = False
+    as_published: bool = False
+    """Whether a digest shows that the file was made as it is."""
 
 
 class Checked(msgspec.Struct, frozen=True, kw_only=True):
@@ -28,17 +57,27 @@ class Checked(msgspec.Struct, frozen=True, kw_only=True):
 
     name: str
     verdict: str
-    """`sound`, `damaged`, or `refused` when one of several files could not be checked."""
+    """`sound`, `damaged`, `suspect` for warnings under `strict`, or `refused` if it could not be checked."""
     compared_with: tuple[str, ...] = ()
-    """The reference and the seal, where given."""
+    """The reference and the seal, where there were any."""
     unchecked: tuple[str, ...] = ()
     """What the check could not see."""
     mendable: bool | None = None
     """Whether the seal restores every byte. None without a seal or without damage."""
     error: str | None = None
+    proofs: tuple[str, ...] = ()
+    """Each digest, seal and reference that every byte agrees with."""
+    advice: str | None = None
+    """What to do about damaged bytes."""
+    ppl: float | None = None
+    """The perplexity of the probe, if the model was run and its logits are finite."""
 
 
 class CheckResult(msgspec.Struct, frozen=True, kw_only=True):
     sound: bool
+    """Whether every verdict is `sound`."""
     findings: tuple[Finding, ...]
     models: tuple[Checked, ...]
+    warnings: tuple[Finding, ...] = ()
+    skipped: tuple[Skipped, ...] = ()
+    """Files in the given folders that are no models."""

@@ -3,8 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from faultscope.container.discover import Skipped
 from faultscope.integrity.findings import Checked, CheckResult, Finding
-from faultscope.report.text import Line, Lines, counted, headline
+from faultscope.report.text import Line, Lines, counted, headline, number
 
 SHOWN_OF_A_KIND = 20
 
@@ -13,39 +14,67 @@ def check_lines(result: CheckResult, *, every: bool = False) -> Lines:
     if len(result.models) > 1:
         tally = Counter(model.verdict for model in result.models)
         told = ", ".join(f"{count:,} {verdict}" for verdict, count in sorted(tally.items()))
+        if result.warnings:
+            told += f"; {counted(len(result.warnings), 'warning')}"
         yield headline(f"{counted(len(result.models), 'model')}: {told}", good=result.sound)
     by_model = defaultdict(list)
-    for finding in result.findings:
+    for finding in (*result.findings, *result.warnings):
         by_model[finding.model].append(finding)
     for model in result.models:
         yield from _model_lines(model, by_model[model.name], every=every)
+    yield from skipped_lines(result.skipped, every=every)
     for text in dict.fromkeys(text for model in result.models for text in model.unchecked):
         yield Line(f"not checked: {text}", "dim")
 
 
-def _model_lines(model: Checked, findings: Sequence[Finding], *, every: bool) -> Lines:
+def _model_lines(model: Checked, found: Sequence[Finding], *, every: bool) -> Lines:
     if model.error:
         yield headline(f"refused: {model.error}", good=False)
-    elif not findings:
-        against = " and ".join(model.compared_with)
-        found = f"matches {against} in every byte" if against else "shows no damage"
-        yield headline(f"sound: {model.name} {found}", good=True)
-    else:
+        return
+    findings = [finding for finding in found if finding.severity == "damage"]
+    warnings = [finding for finding in found if finding.severity == "warning"]
+    if findings:
         capacity = {True: "; the seal can mend it", False: "; the seal can't mend it", None: ""}
-        found = counted(len(findings), "finding") + capacity[model.mendable]
-        yield headline(f"damaged: {model.name}, {found}", good=False)
-        yield from finding_lines(findings, every=every)
+        told = counted(len(findings), "finding") + capacity[model.mendable]
+        yield headline(f"damaged: {model.name}, {told}", good=False)
+    else:
+        told = "shows no damage"
+        if model.proofs:
+            told = f"is verified: it matches {' and '.join(model.proofs)} in every byte"
+        if warnings:
+            text = f"{model.verdict}: {model.name} {told}, but has {counted(len(warnings), 'warning')}"
+            yield Line(text, "bold yellow" if model.verdict == "sound" else "bold red")
+        else:
+            yield headline(f"sound: {model.name} {told}", good=True)
+    yield from finding_lines(findings, every=every, advice=model.advice)
+    yield from finding_lines(warnings, every=every)
+    if model.ppl is not None:
+        yield f"  Its perplexity on the probe is {number(model.ppl)}."
 
 
-def finding_lines(findings: Sequence[Finding], *, every: bool = False) -> Lines:
+def finding_lines(findings: Sequence[Finding], *, every: bool = False, advice: str | None = None) -> Lines:
+    """`advice` is taken off each message that ends in it, and given once."""
     seen: Counter[str] = Counter()
     hidden = []
     for finding in findings:
         seen[finding.kind] += 1
         if every or seen[finding.kind] <= SHOWN_OF_A_KIND:
-            yield f"  {finding.message}"
+            label = f"warning {finding.kind}: " if finding.severity == "warning" else ""
+            yield f"  {label}{finding.message.removesuffix(advice or '').rstrip()}"
         else:
             hidden.append(finding)
     if hidden:
         tensors = counted(len({finding.tensor for finding in hidden} - {None}), "tensor")
         yield Line(f"  and {len(hidden):,} more, in {tensors}; --all or --json lists them", "dim")
+    if advice:
+        yield f"  {advice}"
+
+
+def skipped_lines(skipped: Sequence[Skipped], *, every: bool = False) -> Lines:
+    if not skipped:
+        return
+    yield Line(f"skipped: {counted(len(skipped), 'file')}", "dim")
+    shown = skipped if every else skipped[:SHOWN_OF_A_KIND]
+    yield from (Line(f"  {entry.name} ({entry.reason})", "dim") for entry in shown)
+    if len(shown) < len(skipped):
+        yield Line(f"  and {len(skipped) - len(shown):,} more; --all or --json lists them", "dim")

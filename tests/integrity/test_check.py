@@ -2,9 +2,9 @@ import shutil
 
 import numpy as np
 import pytest
-from faultscope.api.integrity import check
 from hypothesis import HealthCheck, given, settings, strategies as st
 
+from faultscope import check
 from faultscope.bitmap import BitMap
 from faultscope.container import open_model
 from faultscope.errors import FormatError

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from faultscope.api.integrity import check, seal
 
+from faultscope import check, seal
 from faultscope.bitmap import BitMap, BitSet, Selection, select
 from faultscope.container import open_model
 from faultscope.errors import FormatError

@@ -25,7 +25,7 @@ _HEAD_ROLES = ("token_embd", "output")
 # runs along attention heads, and one head may write far more strongly to one channel than the others do.
 _UNORDERED_ROLES = frozenset(
     {*_HEAD_ROLES, "attn_q", "attn_k", "attn_v", "attn_qkv"}
-    | {f"ffn_{part}{kind}" for part in ("up", "gate", "down") for kind in ("", "_exps", "_shexp")}
+    | {f"ffn_{part}{kind}" for part in ("up", "gate", "gate_up", "down") for kind in ("", "_exps", "_shexp")}
 )
 # Exponent bits multiply by 2, 4, 16, 256 and 65,536. Each limit lies below one of those steps.
 _MILD_LIFT = 3.0

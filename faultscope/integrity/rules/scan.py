@@ -1,12 +1,12 @@
-"""The check that needs no reference: the structure, then one pass over the tensors."""
+"""One pass over the tensors, for zeroed runs and implausible values."""
 
 import bisect
 import itertools
 from collections.abc import Iterable, Iterator
 
-from faultscope.bitmap import layer_of
 from faultscope.container import Model, Tensor
 from faultscope.integrity.findings import MAX_LISTED, Finding
+from faultscope.integrity.rules.subject import Subject
 from faultscope.integrity.rules.tiles import Tile, tiles
 from faultscope.integrity.rules.values import holds_weights, value_findings
 from faultscope.integrity.rules.zeros import zero_findings, zero_runs
@@ -49,45 +49,8 @@ class Scanner:
                 yield from zero_findings(model, run, self.tensors_in(*run))
 
 
-def structure_findings(model: Model) -> Iterator[Finding]:
-    for problem in model.problems:
-        tensor, at, block = model.by_name.get(problem.tensor or ""), problem.byte_offset, None
-        if tensor and tensor.type.known and at is not None and tensor.byte_offset <= at < tensor.end:
-            block = (at - tensor.byte_offset) // tensor.type.layout.n_bytes
-        yield Finding(
-            kind=problem.kind, message=problem.message, tensor=problem.tensor, block=block, byte_offset=at
-        )
-    if not any(problem.kind.endswith(("shard", "shards")) for problem in model.problems):
-        yield from _missing_layers(model)
-
-
-def _missing_layers(model: Model) -> Iterator[Finding]:
-    declared = model.hyperparameter("block_count")
-    present = {layer_of(tensor.name) for tensor in model.tensors if tensor.name.startswith("blk.")}
-    # Adapters touch only some layers, and a vocabulary or an encoder-decoder model has no `blk` at all.
-    whole = "token_embd.weight" in model.by_name and model.get("general.type") in (None, "model")
-    if not declared or not whole or (not present and any("blk." in name for name in model.by_name)):
-        return
-    # Layers that predict further tokens are optional, and may ship in a file of their own.
-    required = declared - (model.hyperparameter("nextn_predict_layers") or 0)
-    if present and all(layer is not None and required <= layer < declared for layer in present):
-        return
-    # In these, a layer whose attention and feed-forward were both pruned has no tensors.
-    if model.architecture == "deci":
-        return
-    n_missing = required - sum(layer is not None and layer < required for layer in present)
-    if n_missing > 0:
-        absent = (f"blk.{layer}" for layer in range(required) if layer not in present)
-        named = ", ".join(itertools.islice(absent, 20)) + (", ..." if n_missing > 20 else "")
-        yield Finding(
-            kind="missing_layer",
-            message=f"{model.name} declares {declared:,} layers in {model.architecture}.block_count, but "
-            f"the tensors of {n_missing:,} are missing: {named}. Download or convert it again.",
-        )
-
-
-def scan(model: Model) -> Iterator[Finding]:
-    yield from structure_findings(model)
+def scan_weights(subject: Subject) -> Iterator[Finding]:
+    model = subject.model
     scanner = Scanner(model)
     with progress_bar(f"checking {model.name}", total=model.n_bytes, unit="B") as bar:
 
@@ -99,11 +62,7 @@ def scan(model: Model) -> Iterator[Finding]:
 
 
 def blind_spots(model: Model) -> Iterator[str]:
-    """What `scan` can't see in this model."""
-    yield (
-        "Flips in codes, signs, sub-scales and mantissas, small changes of a scale, and changed metadata, "
-        "which all look like sound data. Only a seal or a reference shows them."
-    )
+    """The values that `scan_weights` can't judge in this model."""
     for ggml_type in dict.fromkeys(tensor.type for tensor in model.tensors):
         count = sum(tensor.type == ggml_type for tensor in model.tensors)
         which = f"The values of {count:,} {ggml_type.name} tensor{'s' * (count > 1)}"
@@ -115,3 +74,8 @@ def blind_spots(model: Model) -> Iterator[str]:
             yield f"{which} were checked only for being finite: ggml has no decoder for the type."
     if not holds_weights(model):
         yield "The values of an importance matrix can have any size, so no outliers were looked for."
+
+
+def scan(model: Model) -> Iterator[Finding]:
+    scanner = Scanner(model)
+    return scanner.findings(scanner.all_tiles())

@@ -1,12 +1,13 @@
 """Tensors cut into bands of rows. A block is judged within its tile alone, so memory stays small."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.container import Model, Tensor
+from faultscope.llamacpp.codec import can_decode, decode
 
 _TILE_BYTES = 1 << 19
 _MIN_ROWS = 16
@@ -50,3 +51,14 @@ def tiles(tensor: Tensor) -> Iterator[Tile]:
         yield Tile(tensor, first * n_columns, (last - first) * n_columns, n_columns)
     if rest:
         yield Tile(tensor, n_rows * n_columns, rest, rest)
+
+
+def read_rows(model: Model, tensor: Tensor, rows: Sequence[int]) -> NDArray[np.float32] | None:
+    """The weights of some rows. None if the tensor is cut short, lacks one of them or can't be decoded."""
+    if not can_decode(tensor.type) or tensor.n_bytes_present < tensor.n_bytes or max(rows) >= tensor.n_rows:
+        return None
+    n_blocks, rest = divmod(tensor.shape[0], tensor.type.layout.n_weights)
+    if rest or not 0 < n_blocks * tensor.type.layout.n_bytes <= _MAX_ROW_BYTES:
+        return None
+    blocks = np.concatenate([model.read_blocks(tensor, row * n_blocks, n_blocks) for row in rows])
+    return decode(tensor.type, blocks).reshape(len(rows), -1)

@@ -20,7 +20,34 @@ from faultscope.quants import Number
 _WEIGHT_LIMITS = ((0.99, 2.0**10), (0.75, 2.0**30))
 _ALWAYS_PLAUSIBLE = 32.0
 _MIN_WEIGHTS = 16
-_ADVICE = "Download the file again, or mend it with `faultscope repair`."
+VALUE_KINDS = ("non_finite", "scale_outlier", "weight_outlier")
+
+
+class BadValue(Finding, kw_only=True):
+    """Its kind is `non_finite`, `scale_outlier` or `weight_outlier`."""
+
+    type: str
+    field: str | None
+    """The scale's name. None for an unquantized weight."""
+    value: float
+    log2_excess: float | None = None
+    """How much larger an outlier is than its neighbours predict. Negative if it is too small."""
+    likely_value: float | None = None
+    exponent_bit: int | None = None
+    """With `likely_value`, what `likely_bit` is to the number."""
+
+
+class Overflow(Finding, kw_only=True):
+    """A half-precision infinity that no flip explains: the value was too large when the file was made."""
+
+    kind: str = "non_finite"
+    type: str
+    field: str | None
+
+
+class Garbled(Finding, kw_only=True):
+    kind: str = "garbled"
+    n_blocks: int
 
 
 def holds_weights(model: Model) -> bool:
@@ -56,10 +83,8 @@ def value_findings(model: Model, tile: Tile, blocks: NDArray[np.uint8], *, room:
 
 def _summary(tile: Tile, blocks: list[int]) -> Finding:
     start, end = tile.offset_of(blocks[0]), tile.offset_of(blocks[-1] + 1)
-    return Finding(
-        kind="garbled",
-        message=f"{tile.tensor.name}, bytes {start:,} to {end:,}: {len(blocks):,} blocks hold outliers or "
-        "values that are not finite, in a file with too many to list. Download it again.",
+    return Garbled(
+        n_blocks=len(blocks),
         tensor=tile.tensor.name,
         block=tile.first_block + blocks[0],
         byte_offset=start,
@@ -98,32 +123,37 @@ def _likely_rank(suspect: Suspect, patterns: NDArray[Any]) -> int | None:
     return ranks[int(misses.argmin())] if misses.min() <= tolerance else None
 
 
+def _overflowed(suspect: Suspect, patterns: NDArray[Any]) -> bool:
+    """One flip makes an infinity only of an exact power of two, such as 1. Of any other it makes a NaN."""
+    form = form_of(suspect.number)
+    infinity = first_non_finite(form)
+    if (form.n_bits, form.exponent_bits) != (16, 5) or patterns[suspect.block] != infinity:
+        return False
+    around = patterns[max(suspect.block - 32, 0) : suspect.block + 32]
+    # Arbitrary bytes hold a thousand NaNs for each infinity.
+    return not (around > infinity).any() and not (form.decode(around) == 1).any()
+
+
 def _finding(tile: Tile, block: NDArray[np.uint8], suspect: Suspect, patterns: NDArray[Any]) -> Finding:
     tensor, number = tile.tensor, suspect.number
-    form, layout = form_of(number), tensor.type.layout
-    index, byte_offset = tile.first_block + suspect.block, tile.offset_of(suspect.block)
-    what, value = f"the scale {number.field}" if tensor.type.quantized else "the weight", number.value(block)
-    if math.isinf(suspect.lift):
-        kind, found = "non_finite", f"{what} is not finite ({'infinity' if math.isinf(value) else 'NaN'})."
-    else:
-        kind = "scale_outlier" if tensor.type.quantized else "weight_outlier"
-        how = f"2^{abs(suspect.lift):.1f} times too {'large' if suspect.lift > 0 else 'small'}"
-        found = f"{what} is an outlier: {value:.4g}, about {how} for its neighbours."
-    likely_bit = None
+    form, layout, byte_offset = form_of(number), tensor.type.layout, tile.offset_of(suspect.block)
+    facts: dict[str, Any] = {
+        "tensor": tensor.name,
+        "block": tile.first_block + suspect.block,
+        "byte_offset": byte_offset,
+        "n_bytes": layout.n_bytes,
+        "type": tensor.type.name,
+        "field": number.field if tensor.type.quantized else None,
+    }
+    if _overflowed(suspect, patterns):
+        return Overflow(**facts)
     if (rank := _likely_rank(suspect, patterns)) is not None:
-        likely_bit = 8 * byte_offset + layout.position(number.positions[rank], big_endian=tensor.big_endian)
-        before = float(form.decode(int(number.raw(block)) ^ 1 << rank))
-        found += (
-            f" It was probably {before:.4g} until exponent bit {rank - form.mantissa_bits} flipped"
-            f" (bit {likely_bit})."
-        )
-    return Finding(
-        kind=kind,
-        message=f"{tensor.name}, {tensor.type.name} block {index:,} at byte {byte_offset:,}: "
-        f"{found} {_ADVICE}",
-        tensor=tensor.name,
-        block=index,
-        byte_offset=byte_offset,
-        n_bytes=layout.n_bytes,
-        likely_bit=likely_bit,
-    )
+        position = layout.position(number.positions[rank], big_endian=tensor.big_endian)
+        facts["likely_bit"] = 8 * byte_offset + position
+        facts["likely_value"] = float(form.decode(int(number.raw(block)) ^ 1 << rank))
+        facts["exponent_bit"] = rank - form.mantissa_bits
+    value = float(number.value(block))
+    if math.isinf(suspect.lift):
+        return BadValue(kind="non_finite", value=value, **facts)
+    kind = "scale_outlier" if tensor.type.quantized else "weight_outlier"
+    return BadValue(kind=kind, value=value, log2_excess=suspect.lift, **facts)

@@ -23,6 +23,13 @@ _SLACK_BYTES = 4
 _BORDER_BYTES = 64
 
 
+class Zeroed(Finding, kw_only=True):
+    kind: str = "zeroed"
+    whole_tensor: bool
+    to_the_end: bool
+    """Whether the run lasts to the end of the model."""
+
+
 class Run(NamedTuple):
     start: int
     end: int
@@ -59,16 +66,13 @@ def zero_findings(model: Model, run: Run, tensors: list[Tensor]) -> Iterator[Fin
         return
     for tensor, (start, end) in parts:
         block = (start - tensor.byte_offset) // tensor.type.layout.n_bytes if tensor.type.known else None
-        extent = "all its" if end - start == tensor.n_bytes else f"from block {block or 0:,} on,"
-        cause = "an unfinished download" if run.end == model.n_bytes else "a lost write"
-        yield Finding(
-            kind="zeroed",
-            message=f"{tensor.name} at byte {start:,}: {extent} {end - start:,} bytes are zero, as {cause} "
-            "leaves them. Download the file again, or mend it from a seal.",
+        yield Zeroed(
             tensor=tensor.name,
             block=block,
             byte_offset=start,
             n_bytes=end - start,
+            whole_tensor=end - start == tensor.n_bytes,
+            to_the_end=run.end == model.n_bytes,
         )
 
 

@@ -1,0 +1,123 @@
+"""Rendering a chat template as chat runtimes do. It is a stranger's program, so use this inside a worker.
+
+Jinja's sandbox keeps it from the system, a limit keeps it from the memory, and the worker's owner keeps time.
+"""
+
+import contextlib
+import datetime
+import json
+import resource
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.parser
+import jinja2.sandbox
+import psutil
+
+TEMPLATE_KEY = "tokenizer.chat_template"
+QUESTION, REPLY, FOLLOW_UP = "Which bird is that", "That is a wren", "And where does it nest"
+
+# Some templates print the date, and a prompt must not depend on when it was rendered.
+_TODAY = datetime.datetime(2025, 1, 1)
+_MAX_EXTRA_MEMORY_BYTES = 1 << 29
+_MAX_OUTPUT_CHARACTERS = 1 << 20
+_MAX_ERROR_CHARACTERS = 200
+
+
+class Rendered(NamedTuple):
+    """Conversations as a template spells them, or why it can't. One that it declines has neither."""
+
+    error: str | None = None
+    parsed: bool = True
+    asked: str | None = None
+    """The question alone."""
+    replied: str | None = None
+    """The question and the reply."""
+    continued: str | None = None
+    """The question, the reply and the follow-up."""
+
+
+class _DeclinedError(Exception):
+    """The template says that it doesn't support this conversation."""
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's text for training, and renders as its content."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def render(template: str, variables: Mapping[str, str]) -> Rendered:
+    with _memory_limited():
+        try:
+            compiled = _environment().from_string(template, globals=dict(variables))
+        except jinja2.TemplateSyntaxError as error:
+            return Rendered(error=f"{_short(error.message)} (line {error.lineno})", parsed=False)
+        except (MemoryError, RecursionError, SyntaxError, ValueError) as error:
+            return Rendered(error=_short(error), parsed=False)
+        attempts = [_conversations(compiled, in_parts=in_parts) for in_parts in (False, True)]
+    with_question = (attempt for attempt in attempts if QUESTION in (attempt.asked or ""))
+    without_error = (attempt for attempt in attempts if not attempt.error)
+    return next(with_question, None) or next(without_error, attempts[0])
+
+
+def _conversations(template: jinja2.Template, *, in_parts: bool) -> Rendered:
+    """Templates for images take a message's content as a list of parts, and others as a string."""
+    turns = (("user", QUESTION), ("assistant", REPLY), ("user", FOLLOW_UP))
+    texts: list[str | None] = []
+    for length in (1, 2, 3):
+        messages = [
+            {"role": role, "content": [{"type": "text", "text": text}] if in_parts else text}
+            for role, text in turns[:length]
+        ]
+        try:
+            text = template.render(messages=messages, add_generation_prompt=length != 2)
+        except _DeclinedError:
+            texts.append(None)
+        except Exception as error:  # A template can raise whatever Python can.
+            return Rendered(error=_short(error))
+        else:
+            if len(text) > _MAX_OUTPUT_CHARACTERS:
+                return Rendered(error=f"it writes {len(text):,} characters for {length} short turns")
+            texts.append(text)
+    return Rendered(asked=texts[0], replied=texts[1], continued=texts[2])
+
+
+def _environment() -> jinja2.Environment:
+    def decline(*_: object) -> NoReturn:
+        raise _DeclinedError
+
+    def to_json(value: Any, *_: object, **options: Any) -> str:
+        return json.dumps(value, ensure_ascii=False, indent=options.get("indent"))
+
+    environment = jinja2.sandbox.SandboxedEnvironment(
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=[_GenerationTag, jinja2.ext.loopcontrols, jinja2.ext.do],
+    )
+    environment.filters |= {"tojson": to_json, "from_json": json.loads}
+    environment.globals |= {"raise_exception": decline, "strftime_now": _TODAY.strftime}
+    return environment
+
+
+def _short(error: object) -> str:
+    return (str(error) or type(error).__name__)[:_MAX_ERROR_CHARACTERS].rstrip(".")
+
+
+@contextlib.contextmanager
+def _memory_limited() -> Iterator[None]:
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    wanted = psutil.Process().memory_info().vms + _MAX_EXTRA_MEMORY_BYTES
+    # macOS refuses to set this limit, which leaves the one on time.
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_AS, (wanted, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)

@@ -1,0 +1,33 @@
+"""The rules that `check` runs, in the order in which it reports.
+
+A rule is a function from a `Subject` to findings. To add one, write its file and name it in a table here.
+A finding that `report` has no sentence for is told by its docstring and its facts.
+"""
+
+from faultscope.integrity.rules import chat, experts, loading, scan, special_tokens, structure
+from faultscope.integrity.rules.subject import Rule
+
+# These read only the header, and may find damage.
+STRUCTURE_RULES: tuple[Rule, ...] = (
+    structure.header_problems,
+    structure.missing_layers,
+)
+# So does this, but it needs a worker and a header that llama.cpp can open as a file.
+LOADER_RULES: tuple[Rule, ...] = (loading.refusal,)
+# These read only the header, and only warn.
+SETTING_RULES: tuple[Rule, ...] = (
+    special_tokens.missing_pretokenizer,
+    special_tokens.misplaced_ids,
+    special_tokens.wrong_flags,
+    chat.broken_templates,
+    chat.misspelt_markers,
+    chat.endless_turn,
+)
+HEADER_RULES = (*STRUCTURE_RULES, *LOADER_RULES, *SETTING_RULES)
+# This reads every weight once, in file order.
+SCAN_RULES: tuple[Rule, ...] = (scan.scan_weights,)
+# These read a few rows, and only warn.
+ROW_RULES: tuple[Rule, ...] = (
+    chat.untrained_markers,
+    experts.unfilled_experts,
+)

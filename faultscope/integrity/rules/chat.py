@@ -1,0 +1,154 @@
+"""Whether the chat template, the vocabulary and the weights agree on how a turn starts and ends.
+
+A short conversation is rendered, and llama.cpp tokenizes what stands between its messages. A *marker* is a
+special token there, or text that is written like one.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from faultscope.container.chat_template import FOLLOW_UP, QUESTION, REPLY, TEMPLATE_KEY
+from faultscope.container.vocabulary import Token, TokenType
+from faultscope.integrity.findings import Caution, Finding
+from faultscope.integrity.rules.subject import Subject
+from faultscope.integrity.rules.tiles import read_rows
+
+_MAX_GLUE_CHARACTERS = 2048
+_BAR = "[|\uff5c]"
+_BRACKETED = re.compile(r"<[^<>\s]{2,60}>|\[/?[A-Z_]{2,40}\]")
+# Nobody writes these but for a token. `[INST]` and `<think>` are plain text to many models.
+_MEANT_AS_TOKEN = re.compile(rf"<{_BAR}.+>|<.+{_BAR}>|<\w+_of_\w+>")
+# Zephyr, and the many models that took its template, were trained on these as plain text.
+_ROLE_NAME = re.compile(
+    r"<\|(system|user|assistant|human|bot|model|prompt|prompter|answer)\|>", re.IGNORECASE
+)
+_SPECIAL_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED)
+# Rows that got no gradient decay to about 1e-21, if they didn't start at zero.
+_UNTRAINED_BELOW = 1e-10
+_TOKEN_TABLES = ("token_embd.weight", "output.weight")
+
+
+class BrokenTemplate(Caution, kw_only=True):
+    kind: str = "template"
+    key: str
+    parsed: bool
+    error: str
+
+
+class MuteTemplate(Caution, kw_only=True):
+    """It renders, but leaves the user's message out."""
+
+    kind: str = "template"
+
+
+class NoStop(Caution, kw_only=True):
+    kind: str = "no_stop"
+    token: Token
+    eos: Token | None
+
+
+class MarkerAsText(Caution, kw_only=True):
+    kind: str = "marker_as_text"
+    token: Token
+    token_type: str
+
+
+class MarkerAbsent(Caution, kw_only=True):
+    kind: str = "marker_absent"
+    marker: str
+
+
+class MarkersUntrained(Caution, kw_only=True):
+    kind: str = "marker_untrained"
+    tokens: tuple[Token, ...]
+    zero: bool
+    """Whether their rows are zero. If not, they are equal to each other."""
+
+
+def broken_templates(subject: Subject) -> Iterator[Finding]:
+    for key, rendered in subject.chats.items():
+        # A named template, such as that for tools, needs more than a plain conversation to render.
+        if rendered.error and (key == TEMPLATE_KEY or not rendered.parsed):
+            yield BrokenTemplate(key=key, parsed=rendered.parsed, error=rendered.error)
+        elif key == TEMPLATE_KEY and rendered.asked is not None and QUESTION not in rendered.asked:
+            yield MuteTemplate()
+
+
+def misspelt_markers(subject: Subject) -> Iterator[Finding]:
+    glue = _glue(subject)
+    spelt = {piece.token_id for piece in subject.tokenize(glue)}
+    if not spelt:
+        return
+    for marker in dict.fromkeys(_BRACKETED.findall(glue)):
+        token = subject.vocabulary.find(marker)
+        if token and token.id not in spelt and len(subject.tokenize(marker)) > 1:
+            yield MarkerAsText(token=token, token_type=subject.vocabulary.type_of(token.id).name)
+        elif not token and _MEANT_AS_TOKEN.fullmatch(marker) and not _ROLE_NAME.fullmatch(marker):
+            yield MarkerAbsent(marker=marker)
+
+
+def endless_turn(subject: Subject) -> Iterator[Finding]:
+    chat, tokenizer = subject.chats.get(TEMPLATE_KEY), subject.tokenizer
+    if not chat or not tokenizer:
+        return
+    endings = [_between(chat.replied, REPLY, None), _between(chat.continued, REPLY, FOLLOW_UP)]
+    if any(piece.ends_generation for ending in endings for piece in subject.tokenize(ending)):
+        return
+    # Only a marker that follows the reply both times closes it. Many templates leave that to the model.
+    last, earlier = (_leading_marker(subject, ending) for ending in endings)
+    if last and last == earlier:
+        eos = None if tokenizer.eos is None else subject.vocabulary.token(tokenizer.eos)
+        yield NoStop(token=last, eos=eos)
+
+
+def untrained_markers(subject: Subject) -> Iterator[Finding]:
+    vocabulary = subject.vocabulary
+    ids = dict.fromkeys(piece.token_id for piece in subject.tokenize(_glue(subject)))
+    markers = [
+        vocabulary.token(token_id) for token_id in ids if vocabulary.type_of(token_id) in _SPECIAL_TYPES
+    ]
+    for tensor in (subject.model.by_name.get(name) for name in _TOKEN_TABLES):
+        if not tensor or not markers:
+            continue
+        rows = read_rows(subject.model, tensor, [token.id for token in markers])
+        if rows is None:
+            continue
+        zero: list[Token] = []
+        alike: dict[bytes, list[Token]] = defaultdict(list)
+        for token, row in zip(markers, rows, strict=True):
+            (zero if np.abs(row).max() < _UNTRAINED_BELOW else alike[row.tobytes()]).append(token)
+        if zero:
+            yield MarkersUntrained(tensor=tensor.name, tokens=tuple(zero), zero=True)
+        for tokens in alike.values():
+            if len(tokens) > 1:
+                yield MarkersUntrained(tensor=tensor.name, tokens=tuple(tokens), zero=False)
+
+
+def _between(text: str | None, first: str, second: str | None) -> str:
+    """What a template wrote after one message, up to the next or to the end."""
+    after = (text or "").partition(first)[2]
+    return (after.partition(second)[0] if second else after)[:_MAX_GLUE_CHARACTERS]
+
+
+def _glue(subject: Subject) -> str:
+    """All that stands between messages. What precedes the first may be a system prompt, of any text."""
+    chat = subject.chats.get(TEMPLATE_KEY)
+    if not chat:
+        return ""
+    spans = [(chat.asked, QUESTION, None), (chat.replied, REPLY, None), (chat.continued, REPLY, FOLLOW_UP)]
+    return "\n".join(_between(*span) for span in spans).strip()
+
+
+def _leading_marker(subject: Subject, text: str) -> Token | None:
+    vocabulary, text = subject.vocabulary, text.strip()
+    if bracketed := _BRACKETED.match(text):
+        return vocabulary.find(bracketed[0])
+    first = next((piece.token_id for piece in subject.tokenize(text)), None)
+    return (
+        None
+        if first is None or vocabulary.type_of(first) is not TokenType.CONTROL
+        else vocabulary.token(first)
+    )

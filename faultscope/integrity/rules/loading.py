@@ -1,0 +1,246 @@
+"""Why llama.cpp's loader refuses a model: which key disagrees with which tensor.
+
+The loader names only the first thing that it trips over. Where a key may be to blame, it is asked again with
+that key set to what the tensors imply, so that a fix is reported only if it works.
+"""
+
+import difflib
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from faultscope.bitmap import layer_of, role_of
+from faultscope.container import Model
+from faultscope.container.vocabulary import TOKENS_KEY, Token
+from faultscope.integrity.findings import Caution, Finding
+from faultscope.integrity.rules.structure import missing_layers
+from faultscope.integrity.rules.subject import Subject
+from faultscope.llamacpp.loader import Answer
+
+Fix = dict[str, int]
+
+_MAX_FIXES_TRIED = 40
+_MAX_LISTED = 8
+_MAX_HEADS = 1024
+_UNKNOWN_KEYS = {
+    "model architecture": ("unknown_architecture", "general.architecture"),
+    "pre-tokenizer type": ("unknown_pretokenizer", "tokenizer.ggml.pre"),
+    "tokenizer": ("unknown_tokenizer", "tokenizer.ggml.model"),
+}
+UNKNOWN_KINDS = tuple(kind for kind, _ in _UNKNOWN_KEYS.values())
+
+
+class UnknownName(Caution, kw_only=True):
+    key: str
+    value: str
+
+
+class OtherRuntime(Caution, kw_only=True):
+    """The file is laid out for a runtime other than llama.cpp, so a refusal shows nothing against it."""
+
+    kind: str = "other_runtime"
+    reason: str
+    has_tokenizer: bool
+
+
+class NoGraph(Caution, kw_only=True):
+    kind: str = "no_graph"
+    reason: str
+
+
+class Refused(Finding, kw_only=True):
+    """A refusal that we can't explain any further."""
+
+    kind: str = "refused_by_loader"
+    reason: str
+    died: bool
+
+
+class WrongArchitecture(Finding, kw_only=True):
+    kind: str = "wrong_architecture"
+    architecture: str | None
+    key_prefix: str
+
+
+class MissingKey(Finding, kw_only=True):
+    kind: str = "missing_key"
+    key: str
+    similar: str | None
+
+
+class MissingTensor(Finding, kw_only=True):
+    kind: str = "missing_tensor"
+    similar: str | None
+
+
+class StrayTensors(Finding, kw_only=True):
+    kind: str = "stray_tensor"
+    n_stray: int
+    names: tuple[str, ...]
+    fix: Fix
+    """Values of keys with which llama.cpp loads the file, if any were found."""
+
+
+class VocabularyMismatch(Finding, kw_only=True):
+    kind: str = "vocabulary_mismatch"
+    n_tokens: int
+    n_rows: int
+    without_row: tuple[Token, ...]
+    """The first of the tokens that have no row."""
+
+
+class ShapeMismatch(Finding, kw_only=True):
+    kind: str = "shape_mismatch"
+    shape: tuple[int, ...]
+    expected: tuple[int, ...]
+    fix: Fix
+    stored: dict[str, int | None]
+    """The file's values of the keys in `fix` or, with no fix, of those that give the size expected."""
+
+
+class DuplicateToken(Finding, kw_only=True):
+    kind: str = "duplicate_token"
+    tokens: tuple[Token, Token]
+
+
+def refusal(subject: Subject) -> Iterator[Finding]:
+    answer = subject.answer
+    if answer and answer.graph_failure:
+        yield NoGraph(reason=_reason(answer.graph_failure))
+    if answer and answer.refusal and not any(missing_layers(subject)):
+        yield _explained(subject, answer, _reason(answer.refusal))
+
+
+def _reason(logged: str) -> str:
+    """llama.cpp's first complaint, without the names of its functions and source files."""
+    first = re.split(r"; (?:llama|gguf)_\w+: ", logged)[0]
+    first = re.sub(r"^(?:(?:\w+_\w+|error loading model[a-z ]*): )+", "", first)
+    return " ".join(re.sub(r"\S+\.(?:cpp|c|h):\d+: ", "", first).split())
+
+
+def _explained(subject: Subject, answer: Answer, reason: str) -> Finding:
+    model = subject.model
+    if unknown := re.match(r"(?:unknown|unsupported) ([a-z -]+): '", reason):
+        if unknown[1] == "model architecture" and (prefix := _other_prefix(model)):
+            return WrongArchitecture(architecture=model.architecture, key_prefix=prefix)
+        if unknown[1] in _UNKNOWN_KEYS:
+            kind, key = _UNKNOWN_KEYS[unknown[1]]
+            return UnknownName(kind=kind, key=key, value=str(model.get(key) or ""))
+    has_tokenizer = TOKENS_KEY in model.metadata or "tokenizer.ggml.model" in model.metadata
+    if not has_tokenizer or _holds_an_encoder(model):
+        return OtherRuntime(reason=reason, has_tokenizer=has_tokenizer)
+    if answer.died and (repeat := subject.vocabulary.first_repeat()):
+        return DuplicateToken(tokens=repeat)
+    if absent_key := _missing_key(reason):
+        if absent_key.startswith(f"{model.architecture}.") and (prefix := _other_prefix(model)):
+            return WrongArchitecture(architecture=model.architecture, key_prefix=prefix)
+        return MissingKey(key=absent_key, similar=_misspelt(absent_key, model.metadata))
+    if absent := re.search(r"tensor '(.+)' not found|missing tensor '(.+)'", reason):
+        return _missing_tensor(model, absent[1] or absent[2])
+    if reason.startswith("wrong number of tensors") and (stray := _stray_tensors(subject, answer)):
+        return stray
+    shape = re.match(r"tensor '(.+)' has wrong shape; expected ([\d, ]+), got", reason)
+    if shape and shape[1] in model.by_name:
+        return _wrong_shape(subject, shape[1], tuple(map(int, shape[2].split(","))))
+    return Refused(reason=reason, died=answer.died)
+
+
+def _other_prefix(model: Model) -> str | None:
+    """The architecture that the keys are of, if it is not the one declared."""
+    if any(key.startswith(f"{model.architecture}.") for key in model.metadata):
+        return None
+    prefixes = (key.removesuffix(".block_count") for key in model.metadata if key.endswith(".block_count"))
+    return next(prefixes, None)
+
+
+def _holds_an_encoder(model: Model) -> bool:
+    """Ollama's own engine keeps a vision or audio encoder in the model's file, with keys of its own."""
+    sections = (f"{model.architecture}.vision.", f"{model.architecture}.audio.")
+    return any(key.startswith(sections) for key in model.metadata) and any(
+        name.startswith(("v.", "a.", "mm.")) for name in model.by_name
+    )
+
+
+def _missing_key(reason: str) -> str | None:
+    if named := re.search(r"key not found in model: (\S+)", reason):
+        return named[1]
+    if reason.startswith("cannot find tokenizer merges"):
+        return "tokenizer.ggml.merges"
+    return TOKENS_KEY if reason.startswith("cannot find tokenizer vocab") else None
+
+
+def _misspelt(name: str, others: Iterable[str]) -> str | None:
+    """A name that differs by about one letter."""
+    near = [other for other in others if other != name and abs(len(other) - len(name)) <= 3]
+    return next(iter(difflib.get_close_matches(name, near, n=1, cutoff=1 - 2 / len(name))), None)
+
+
+def _missing_tensor(model: Model, name: str) -> Finding:
+    # The same role in another layer looks much alike, and is no misspelling.
+    roles = Counter(map(role_of, model.by_name))
+    lone = (
+        other for other in model.by_name if roles[role_of(other)] == 1 and role_of(other) != role_of(name)
+    )
+    return MissingTensor(tensor=name, similar=_misspelt(name, lone))
+
+
+def _stray_tensors(subject: Subject, answer: Answer) -> Finding | None:
+    model = subject.model
+    wanted = {line.rpartition(" ")[2] for line in answer.log if "loading tensor " in line}
+    stray = [name for name in model.by_name if name not in wanted]
+    if not stray or not wanted:
+        return None
+    last_layer = max(layer_of(name) or 0 for name in model.by_name)
+    return StrayTensors(
+        tensor=stray[0],
+        n_stray=len(stray),
+        names=tuple(stray[:_MAX_LISTED]),
+        fix=_first_that_loads(subject, [{f"{model.architecture}.block_count": last_layer + 1}]),
+    )
+
+
+def _wrong_shape(subject: Subject, name: str, expected: tuple[int, ...]) -> Finding:
+    model, shape = subject.model, subject.model.by_name[name].shape
+    sizes = itertools.zip_longest(expected, shape, fillvalue=1)
+    differing = [(wanted, found) for wanted, found in sizes if wanted != found]
+    n_tokens = len(subject.vocabulary)
+    if len(differing) == 1 and differing[0][0] == n_tokens and not name.startswith("blk."):
+        n_rows = differing[0][1]
+        without_row = map(subject.vocabulary.token, range(n_rows, n_tokens)[:_MAX_LISTED])
+        return VocabularyMismatch(
+            tensor=name, n_tokens=n_tokens, n_rows=n_rows, without_row=tuple(without_row)
+        )
+    counts = {
+        key: entry.value
+        for key, entry in model.metadata.items()
+        if key.startswith(f"{model.architecture}.") and type(entry.value) is int
+    }
+    fixes = (fix for wanted, found in differing for fix in _possible_fixes(model, counts, wanted, found))
+    fix = _first_that_loads(subject, fixes)
+    keys = fix or [key for key, value in counts.items() if any(value == wanted for wanted, _ in differing)]
+    stored = {key: counts.get(key) for key in keys}
+    return ShapeMismatch(tensor=name, shape=shape, expected=expected, fix=fix, stored=stored)
+
+
+def _possible_fixes(model: Model, counts: dict[str, int], wanted: int, found: int) -> Iterator[Fix]:
+    """Values of keys that might turn the size that llama.cpp wanted into the one that it found."""
+    yield from ({key: found} for key, value in counts.items() if value == wanted)
+    for key, value in counts.items():
+        if 0 < value < wanted and wanted % value == 0 and value * found % wanted == 0:
+            yield {key: value * found // wanted}
+    # These have defaults, so they may be absent, and in a fused tensor their sizes add up.
+    attention, n_heads = f"{model.architecture}.attention", model.hyperparameter("attention.head_count") or 0
+    if 0 < n_heads <= _MAX_HEADS:
+        yield from ({f"{attention}.head_count_kv": n} for n in range(1, n_heads + 1) if n_heads % n == 0)
+        if found % n_heads == 0:
+            keys = [f"{attention}.key_length", f"{attention}.value_length"]
+            yield dict.fromkeys(keys, found // n_heads)
+            yield dict.fromkeys([*keys, f"{model.architecture}.rope.dimension_count"], found // n_heads)
+
+
+def _first_that_loads(subject: Subject, fixes: Iterable[Fix]) -> Fix:
+    for fix in itertools.islice(fixes, _MAX_FIXES_TRIED):
+        if subject.loader.loads_with(subject.model, fix, n_tokens=len(subject.vocabulary)):
+            return fix
+    return {}

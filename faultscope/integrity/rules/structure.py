@@ -1,0 +1,74 @@
+"""What the header shows by itself, without llama.cpp."""
+
+import itertools
+from collections.abc import Iterator
+
+from faultscope.bitmap import layer_of
+from faultscope.container import Model, Problem
+from faultscope.container.oddities import DAMAGE_KINDS
+from faultscope.integrity.findings import Finding, Severity
+from faultscope.integrity.rules.subject import Subject
+
+_MAX_LAYERS_LISTED = 20
+
+
+class HeaderProblem(Finding, kw_only=True):
+    """A problem or an oddity of the container. It comes with its words, which other commands show too."""
+
+
+class MissingLayer(Finding, kw_only=True):
+    kind: str = "missing_layer"
+    key: str
+    n_declared: int
+    n_missing: int
+    layers: tuple[int, ...]
+    """The first of the missing."""
+
+
+def header_problems(subject: Subject) -> Iterator[Finding]:
+    for problem in subject.model.problems:
+        yield _finding(subject.model, problem, "damage")
+    for oddity in subject.oddities:
+        yield _finding(subject.model, oddity, "damage" if oddity.kind in DAMAGE_KINDS else "warning")
+
+
+def _finding(model: Model, problem: Problem, severity: Severity) -> Finding:
+    tensor, at, block = model.by_name.get(problem.tensor or ""), problem.byte_offset, None
+    if tensor and tensor.type.known and at is not None and tensor.byte_offset <= at < tensor.end:
+        block = (at - tensor.byte_offset) // tensor.type.layout.n_bytes
+    return HeaderProblem(
+        kind=problem.kind,
+        severity=severity,
+        message=problem.message,
+        tensor=problem.tensor,
+        block=block,
+        byte_offset=at,
+    )
+
+
+def missing_layers(subject: Subject) -> Iterator[Finding]:
+    model = subject.model
+    if any(problem.kind.endswith(("shard", "shards")) for problem in model.problems):
+        return
+    declared = model.hyperparameter("block_count")
+    present = {layer_of(tensor.name) for tensor in model.tensors if tensor.name.startswith("blk.")}
+    # Adapters touch only some layers, and a vocabulary or an encoder-decoder model has no `blk` at all.
+    whole = "token_embd.weight" in model.by_name and model.get("general.type") in (None, "model")
+    if not declared or not whole or (not present and any("blk." in name for name in model.by_name)):
+        return
+    # Layers that predict further tokens are optional, and may ship in a file of their own.
+    required = declared - (model.hyperparameter("nextn_predict_layers") or 0)
+    if present and all(layer is not None and required <= layer < declared for layer in present):
+        return
+    # In these, a layer whose attention and feed-forward were both pruned has no tensors.
+    if model.architecture == "deci":
+        return
+    n_missing = required - sum(layer is not None and layer < required for layer in present)
+    if n_missing > 0:
+        absent = (layer for layer in range(required) if layer not in present)
+        yield MissingLayer(
+            key=f"{model.architecture}.block_count",
+            n_declared=declared,
+            n_missing=n_missing,
+            layers=tuple(itertools.islice(absent, _MAX_LAYERS_LISTED)),
+        )

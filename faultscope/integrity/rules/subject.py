@@ -1,0 +1,86 @@
+"""What a rule is given: a model, with the slow facts that several rules need, each worked out once."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from faultscope.container import Model, Problem
+from faultscope.container.chat_template import TEMPLATE_KEY, Rendered, render
+from faultscope.container.oddities import find_oddities
+from faultscope.container.vocabulary import TOKENS_KEY, Vocabulary
+from faultscope.integrity.findings import Finding
+from faultscope.llamacpp.loader import Answer, Loader, Piece, Tokenizer
+from faultscope.llamacpp.process import WorkerDiedError
+
+RENDER_TIMEOUT_S = 10.0
+_MAX_TEMPLATES = 8
+# llama.cpp also takes the name of a template that it has built in, such as `chatml`.
+_TEMPLATE_NAME = re.compile(r"[\w.-]*")
+_NO_MAIN_MODELS = ("mmproj", "clip-vision", "adapter", "imatrix")
+
+
+@dataclass(frozen=True)
+class Subject:
+    model: Model
+    loader: Loader
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.model)
+
+    @cached_property
+    def oddities(self) -> list[Problem]:
+        return list(find_oddities(self.model))
+
+    @property
+    def is_main_model(self) -> bool:
+        """Whether it claims to be something that llama.cpp loads by itself, if only a vocabulary."""
+        model = self.model
+        if model.architecture in ("clip", "controlvector") or model.get("general.type") in _NO_MAIN_MODELS:
+            return False
+        return "general.architecture" in model.metadata or TOKENS_KEY in model.metadata
+
+    @cached_property
+    def answer(self) -> Answer | None:
+        """What llama.cpp's loader says. None if the header alone shows that it would refuse."""
+        refused = self.model.problems or any(oddity.kind != "garbled_name" for oddity in self.oddities)
+        return self.loader.ask(self.model) if self.is_main_model and not refused else None
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self.answer.tokenizer if self.answer else None
+
+    def tokenize(self, text: str) -> list[Piece]:
+        """As a chat runtime would. Empty if llama.cpp can't."""
+        return self.loader.tokenize(self.model, text) if text and self.tokenizer else []
+
+    @cached_property
+    def chats(self) -> dict[str, Rendered]:
+        """A short conversation in each of the model's chat templates, by key."""
+        templates = [
+            (key, entry.value)
+            for key, entry in self.model.metadata.items()
+            if key == TEMPLATE_KEY or key.startswith(f"{TEMPLATE_KEY}.")
+            if isinstance(entry.value, str) and not _TEMPLATE_NAME.fullmatch(entry.value.strip())
+        ]
+        return {key: self._rendered(template) for key, template in sorted(templates)[:_MAX_TEMPLATES]}
+
+    def _rendered(self, template: str) -> Rendered:
+        texts = {"bos_token": "", "eos_token": ""}
+        if self.tokenizer:
+            for name, token_id in (("bos_token", self.tokenizer.bos), ("eos_token", self.tokenizer.eos)):
+                if token_id is not None:
+                    texts[name] = self.vocabulary.token(token_id).text or ""
+        try:
+            return self.loader.call(render, template, texts, timeout_s=RENDER_TIMEOUT_S)
+        except WorkerDiedError as error:
+            late = f"it did not finish in {RENDER_TIMEOUT_S:g} s"
+            return Rendered(error=late if error.timed_out else "it crashed the process that rendered it")
+
+
+Rule = Callable[[Subject], Iterable[Finding]]
+
+
+def apply_rules(rules: Iterable[Rule], subject: Subject) -> list[Finding]:
+    return [finding for rule in rules for finding in rule(subject)]

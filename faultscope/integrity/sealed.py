@@ -1,0 +1,64 @@
+"""A model against its seal: where it has changed, and whether the seal can mend it."""
+
+import contextlib
+from typing import NamedTuple
+
+from faultscope.container import load_model
+from faultscope.container.overlay import View
+from faultscope.container.shards import view_as
+from faultscope.errors import FormatError
+from faultscope.integrity.differences import ChangedSpan, Differences, wrong_lengths
+from faultscope.integrity.findings import Caution, Finding
+from faultscope.integrity.seal.file import Seal
+from faultscope.integrity.seal.mending import Diagnosis, can_mend, diagnose
+from faultscope.sources import Source
+
+
+class ForeignSeal(Finding, kw_only=True):
+    """Damage if the user named the seal, and a warning if it was only found at its default place."""
+
+    kind: str = "foreign_seal"
+    seal: str
+
+
+class UnusableSeal(Caution, kw_only=True):
+    kind: str = "unusable_seal"
+    error: str
+
+
+class SealVerdict(NamedTuple):
+    findings: list[Finding]
+    mendable: bool | None = None
+
+
+def against_seal(source: Source, seal: Seal) -> SealVerdict:
+    view = view_as(source, seal.geometry.shard_bytes, f"The seal {seal.file.name}")
+    diagnosis = diagnose(view, seal)
+    if diagnosis.foreign:
+        return SealVerdict([ForeignSeal(seal=seal.file.name)], mendable=False)
+    findings = list(wrong_lengths(view, "seal"))
+    if not diagnosis.intact:
+        findings += _changes(view, seal, diagnosis)
+        # The SHA-256 differs, though no checksum shows where.
+        findings = findings or [ChangedSpan(baseline="seal", region="file", key=None, type=None)]
+    return SealVerdict(findings, can_mend(view, seal, diagnosis) if findings else None)
+
+
+def _changes(view: View, seal: Seal, diagnosis: Diagnosis) -> list[Finding]:
+    layout = None
+    with contextlib.suppress(FormatError):
+        layout = load_model(view.changed(diagnosis.changes).files[0])
+    differences = Differences(layout, "seal")
+    findings: list[Finding] = []
+    size, absent = seal.geometry.sector_bytes, view.absent()
+    gap_starts, gap_ends = {start for start, _ in absent}, {end for _, end in absent}
+    for file in view.files:
+        stored_end = file.start + min(file.n_bytes, file.n_bytes_stored)
+        findings += differences.of_changes(diagnosis.changes.within(file.start, stored_end))
+        # A sector that lacks bytes fails its checksum anyway, which says nothing against those that it has.
+        first = file.start + (-file.start % size if file.start in gap_ends else 0)
+        last = stored_end - (stored_end % size if stored_end in gap_starts else 0)
+        for start, end in diagnosis.lost:
+            if max(start, first) < min(end, last):
+                findings += differences.of_span(max(start, first), min(end, last))
+    return findings

@@ -1,0 +1,159 @@
+"""Scoring a short probe, to catch the model whose file is in order but whose output is garbage.
+
+There is no baseline, so the loss is held against two things that any working model does: it beats guessing by
+far, and it predicts a passage much better the second time that it sees it.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from faultscope.container import Model
+from faultscope.container.chat_template import TEMPLATE_KEY
+from faultscope.engine.metrics.logits import Reference
+from faultscope.engine.runnable import require_causal, require_runnable, start_timeout_s
+from faultscope.engine.types import Probe, saturating_exp
+from faultscope.engine.windows import fitted_probe, token_windows
+from faultscope.errors import InputError
+from faultscope.integrity.findings import Caution, Finding
+from faultscope.integrity.rules.subject import Subject
+from faultscope.llamacpp.process import WorkerDiedError, run_isolated
+from faultscope.llamacpp.runtime import Context, LoadedModel, RefusedError
+from faultscope.llamacpp.settings import Settings
+
+# As shares of the loss of guessing. Among 50,000 tokens they are perplexities of about 2,000 and 130.
+_GARBAGE_SHARE = 0.7
+_POOR_SHARE = 0.45
+_REPEATED_TOKENS = 32
+# A repeat shows only after a few tokens, and a text that was easy at once leaves nothing to gain.
+_LEAD_IN_TOKENS = 4
+_FEWEST_COMPARED_TOKENS = 12
+_EASY_NLL = 2.0
+_COSTLY_BOS_NLL = 1.0
+_MAX_PROMPT_TOKENS = 512
+
+
+class Garbage(Finding, kw_only=True):
+    kind: str = "garbage"
+    ppl: float | None
+    """None if the logits are not finite."""
+    n_vocabulary: int
+    learns_from_repeat: bool
+
+
+class RunFailed(Finding, kw_only=True):
+    kind: str = "garbage"
+    reason: str
+
+
+class PoorPredictions(Caution, kw_only=True):
+    kind: str = "poor_predictions"
+    ppl: float
+
+
+class BosCostly(Caution, kw_only=True):
+    kind: str = "bos_flag"
+    adds_bos: bool
+    ppl: float
+    ppl_otherwise: float
+
+
+class Run(NamedTuple):
+    findings: list[Finding]
+    ppl: float | None = None
+    why_not: str | None = None
+
+
+class _Score(NamedTuple):
+    nll: float
+    """Infinite if the logits are not finite."""
+    learns_from_repeat: bool
+
+
+class _Scores(NamedTuple):
+    n_vocabulary: int
+    plain: _Score
+    other_bos: _Score | None
+    in_chat: _Score | None
+
+
+def run_probe(subject: Subject, probe: Probe, settings: Settings) -> Run:
+    model, tokenizer, answer = subject.model, subject.tokenizer, subject.answer
+    try:
+        require_runnable(model, 0)
+    except InputError as error:
+        return Run([], why_not=str(error))
+    if not answer or answer.refusal or answer.graph_failure or not tokenizer:
+        return Run([], why_not=f"llama.cpp does not load {model.name}, so it was not run.")
+    chat = subject.chats.get(TEMPLATE_KEY)
+    prompt = [piece.token_id for piece in subject.tokenize(chat.asked or "")] if chat else []
+    timeout_s = start_timeout_s(model, 3 * probe.tokens + len(prompt))
+    try:
+        scores = run_isolated(_scores, model, probe, settings, tokenizer.bos, prompt, timeout_s=timeout_s)
+    except (WorkerDiedError, RefusedError) as error:
+        return Run([RunFailed(reason=str(error))])
+    if isinstance(scores, str):
+        return Run([], why_not=scores)
+    return Run(list(_judged(scores, adds_bos=tokenizer.adds_bos)), _ppl(scores.plain))
+
+
+def _ppl(score: _Score) -> float | None:
+    return saturating_exp(score.nll) if math.isfinite(score.nll) else None
+
+
+def _judged(scores: _Scores, *, adds_bos: bool) -> Iterator[Finding]:
+    # Some chat models predict plain text very badly, and only within a conversation well.
+    tried = [score for score in (scores.plain, scores.in_chat) if score]
+    best, learns = min(tried), any(score.learns_from_repeat for score in tried)
+    guessing = math.log(scores.n_vocabulary)
+    if best.nll > _GARBAGE_SHARE * guessing or not learns:
+        yield Garbage(ppl=_ppl(best), n_vocabulary=scores.n_vocabulary, learns_from_repeat=learns)
+    elif best.nll > _POOR_SHARE * guessing:
+        yield PoorPredictions(ppl=saturating_exp(best.nll))
+    other = scores.other_bos
+    if other and other.nll < min(scores.plain.nll - _COSTLY_BOS_NLL, _GARBAGE_SHARE * guessing):
+        ppl, ppl_otherwise = saturating_exp(scores.plain.nll), saturating_exp(other.nll)
+        yield BosCostly(adds_bos=adds_bos, ppl=ppl, ppl_otherwise=ppl_otherwise)
+
+
+def _scores(
+    model: Model, probe: Probe, settings: Settings, bos: int | None, prompt: list[int]
+) -> _Scores | str:
+    """In the worker. A string says why the model has no score."""
+    with LoadedModel(model.paths, settings, mapped=True) as loaded:
+        probe = fitted_probe(loaded, probe)
+        (window,) = token_windows(loaded, probe.text, probe.tokens, 1, at_least=1)
+        start = [] if loaded.bos is None else [loaded.bos]
+        text = window[len(start) :]
+        positions = model.by_name.get("position_embd.weight")
+        if positions or len(prompt) > _MAX_PROMPT_TOKENS:
+            prompt = []
+        n_tokens = len(prompt) + len(text) + _REPEATED_TOKENS + 1
+        if positions and n_tokens > positions.n_rows:
+            text = text[: max(positions.n_rows - _REPEATED_TOKENS - 1, 2)]
+        with Context(loaded, n_tokens) as context:
+            try:
+                require_causal(model, context)
+            except InputError as error:
+                return str(error)
+            plain = _score(context, start, text)
+            other_bos = None if bos is None else _score(context, [] if start else [bos], text)
+            opening = prompt if prompt[:1] == start else [*start, *prompt]
+            in_chat = _score(context, opening, text) if prompt else None
+            return _Scores(loaded.vocabulary_size, plain, other_bos, in_chat)
+
+
+def _score(context: Context, before: Sequence[int], text: Sequence[int]) -> _Score:
+    """The text after some tokens that aren't scored, and then its beginning once more."""
+    tokens = [*text, *text[:_REPEATED_TOKENS]]
+    context.clear()
+    logits = context.decode([*before, *tokens], logits_from=len(before))
+    if not np.isfinite(logits).all():
+        return _Score(math.inf, learns_from_repeat=False)
+    losses = Reference(logits, tokens[1:]).clean.nll
+    first, second = losses[: max(len(text) - 1, 1)], losses[len(text) + _LEAD_IN_TOKENS :]
+    at_first = first[_LEAD_IN_TOKENS:][: len(second)]
+    can_tell = len(second) >= _FEWEST_COMPARED_TOKENS and at_first.mean() > _EASY_NLL
+    return _Score(float(first.mean()), not can_tell or bool(second.mean() < at_first.mean()))

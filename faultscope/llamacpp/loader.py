@@ -1,0 +1,236 @@
+"""Asking llama.cpp whether it would load a model, without its reading or allocating any weights.
+
+The loader checks keys, vocabulary and shapes for every architecture that it knows, so we keep no tables of
+our own. It runs in a worker, since it answers some files by aborting.
+"""
+
+import contextlib
+import ctypes
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypeVar
+
+import msgspec
+
+from faultscope.container import Model
+from faultscope.errors import EngineError
+from faultscope.files import StrPath
+from faultscope.llamacpp.bindings import llama, take_errors, transcript
+from faultscope.llamacpp.process import Worker, WorkerDiedError
+from faultscope.sources import LocalFile
+
+T = TypeVar("T")
+Overrides = Mapping[str, int | str]
+
+TIMEOUT_S = 60.0
+_START_TIMEOUT_S = 300.0
+_GRAPH_TOKENS = 16
+_MAX_KEY_BYTES = 127
+
+
+class Tokenizer(msgspec.Struct, frozen=True, kw_only=True):
+    """What llama.cpp makes of a vocabulary, after its defaults and its corrections."""
+
+    bos: int | None
+    eos: int | None
+    adds_bos: bool
+    adds_eos: bool
+
+
+class Piece(NamedTuple):
+    token_id: int
+    ends_generation: bool
+
+
+class Answer(msgspec.Struct, frozen=True, kw_only=True):
+    refusal: str | None = None
+    """In llama.cpp's words, or how its process ended."""
+    died: bool = False
+    """Whether it aborted or hung instead of refusing."""
+    graph_failure: str | None = None
+    """Why a model that loads can't be made ready to compute."""
+    tokenizer: Tokenizer | None = None
+    """None if not even the vocabulary loads."""
+    log: tuple[str, ...] = ()
+
+
+class Loader:
+    """One worker for any number of models. It starts on first use, and again after it has died."""
+
+    def __init__(self) -> None:
+        self._worker: Worker | None = None
+        self._kept: Model | None = None
+        """The model whose vocabulary the worker holds."""
+
+    def call(self, function: Callable[..., T], *arguments: Any, timeout_s: float | None = None) -> T:
+        """Run a module-level function in the worker. Raises WorkerDiedError."""
+        if self._worker is None:
+            self._worker = Worker()
+            # A llama.cpp that can't even start is our trouble, and says nothing of any model.
+            try:
+                self._worker.call(_start, timeout_s=_START_TIMEOUT_S)
+            except WorkerDiedError as error:
+                self.close()
+                raise EngineError(f"llama.cpp can't be started: {error}") from None
+        try:
+            return self._worker.call(function, *arguments, timeout_s=timeout_s or TIMEOUT_S)
+        except WorkerDiedError:
+            self.close()
+            raise
+
+    def ask(self, model: Model) -> Answer:
+        """A file with no tensors is loaded as a vocabulary."""
+        try:
+            answer = self._keep(model, vocabulary_only=not model.tensors)
+        except WorkerDiedError as error:
+            return Answer(refusal=str(error), died=True)
+        if answer.refusal or not model.tensors:
+            return answer
+        try:
+            graph_failure = self.call(_build_graph)
+        except WorkerDiedError as error:
+            graph_failure = str(error)
+        return msgspec.structs.replace(answer, graph_failure=graph_failure)
+
+    def _keep(self, model: Model, *, vocabulary_only: bool) -> Answer:
+        with _header_files(model) as paths:
+            answer = self.call(_load_and_keep, paths, vocabulary_only)
+        self._kept = model
+        return answer
+
+    def tokenize(self, model: Model, text: str) -> list[Piece]:
+        """As a chat runtime does. The vocabulary must load. Empty if it has no tokens for the text."""
+        try:
+            if self._kept is not model:
+                self._keep(model, vocabulary_only=True)
+            return self.call(_tokenize, text)
+        except WorkerDiedError:
+            return []
+
+    def loads_with(self, model: Model, overrides: Overrides, *, n_tokens: int) -> bool:
+        """Whether the tensors would load if these keys had these values."""
+        if any(len(key.encode()) > _MAX_KEY_BYTES for key in overrides):
+            return False
+        # Building a real vocabulary takes nearly all of a load's time.
+        blank: Overrides = {"tokenizer.ggml.model": "none", f"{model.architecture}.vocab_size": n_tokens}
+        with _header_files(model) as paths:
+            try:
+                return self.call(_loads, paths, {**blank, **overrides})
+            except WorkerDiedError:
+                return False
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+        self._worker = self._kept = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+@contextlib.contextmanager
+def _header_files(model: Model) -> Iterator[Sequence[StrPath]]:
+    """The model's own files or, for a view or a remote model, sparse ones that hold only its headers."""
+    if all(isinstance(source, LocalFile) for source in model.sources):
+        yield model.files
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, Path(shard.source.file_name).name or "model") for shard in model.shards]
+        for path, shard in zip(paths, model.shards, strict=True):
+            path.write_bytes(shard.source.read(0, shard.table_end - shard.start))
+            os.truncate(path, shard.source.n_bytes)
+        yield paths
+
+
+# The rest runs in the worker.
+_kept: list[int] = []
+
+
+def _start() -> None:
+    llama()
+
+
+def _load(
+    paths: Sequence[StrPath], *, vocabulary_only: bool, overrides: Overrides | None = None
+) -> int | None:
+    params = llama().llama_model_default_params()
+    params.no_alloc = True
+    params.load_mode = params.lazy_mode = params.n_gpu_layers = 0
+    params.use_extra_bufts = False
+    params.vocab_only = vocabulary_only
+    no_devices = (ctypes.c_void_p * 1)()
+    params.devices = ctypes.addressof(no_devices)
+    if overrides:
+        params.kv_overrides = _override_array(overrides)
+    names = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
+    take_errors()
+    handle: int | None = llama().llama_model_load_from_splits(names, len(paths), params)
+    return handle
+
+
+def _override_array(overrides: Overrides) -> Any:
+    # An entry with an empty key ends the array.
+    entries = (llama().llama_model_kv_override * (len(overrides) + 1))()
+    for entry, (key, value) in zip(entries, overrides.items(), strict=False):
+        entry.key = key.encode()
+        if isinstance(value, str):
+            entry.tag, entry.value.val_str = llama().LLAMA_KV_OVERRIDE_TYPE_STR, value.encode()
+        else:
+            entry.tag, entry.value.val_i64 = llama().LLAMA_KV_OVERRIDE_TYPE_INT, value
+    return entries
+
+
+def _loads(paths: Sequence[StrPath], overrides: Overrides) -> bool:
+    if handle := _load(paths, vocabulary_only=False, overrides=overrides):
+        llama().llama_model_free(handle)
+    return bool(handle)
+
+
+def _load_and_keep(paths: Sequence[StrPath], vocabulary_only: bool) -> Answer:
+    while _kept:
+        llama().llama_model_free(_kept.pop())
+    with transcript() as log:
+        handle = _load(paths, vocabulary_only=vocabulary_only)
+    refusal = None
+    if not handle:
+        refusal = take_errors()
+        handle = _load(paths, vocabulary_only=True)
+    if not handle:
+        return Answer(refusal=refusal, log=tuple(log))
+    _kept.append(handle)
+    vocabulary = llama().llama_model_get_vocab(handle)
+    if llama().llama_vocab_type(vocabulary) == llama().LLAMA_VOCAB_TYPE_NONE:
+        return Answer(refusal=refusal, log=tuple(log))
+    bos, eos = llama().llama_vocab_bos(vocabulary), llama().llama_vocab_eos(vocabulary)
+    tokenizer = Tokenizer(
+        bos=bos if bos >= 0 else None,
+        eos=eos if eos >= 0 else None,
+        adds_bos=llama().llama_vocab_get_add_bos(vocabulary),
+        adds_eos=llama().llama_vocab_get_add_eos(vocabulary),
+    )
+    return Answer(refusal=refusal, tokenizer=tokenizer, log=tuple(log))
+
+
+def _build_graph() -> str | None:
+    params = llama().llama_context_default_params()
+    params.n_ctx = params.n_batch = params.n_ubatch = _GRAPH_TOKENS
+    params.n_threads = params.n_threads_batch = 1
+    if context := llama().llama_init_from_model(_kept[0], params):
+        llama().llama_free(context)
+        return None
+    reason = take_errors()
+    # A draft model shares the context of the model that it drafts for, and has none by itself.
+    return None if "ctx_other" in reason else reason
+
+
+def _tokenize(text: str) -> list[Piece]:
+    vocabulary, data = llama().llama_model_get_vocab(_kept[0]), text.encode(errors="replace")
+    # SentencePiece may spell a space as three bytes, and add one more before each run of text.
+    room = (ctypes.c_int32 * (6 * len(data) + 8))()
+    count = llama().llama_tokenize(vocabulary, data, len(data), room, len(room), False, True)
+    return [Piece(token, llama().llama_vocab_is_eog(vocabulary, token)) for token in room[: max(count, 0)]]
