@@ -5,6 +5,7 @@ Jinja's sandbox keeps it from the system, a limit keeps it from the memory, and 
 
 import contextlib
 import datetime
+import itertools
 import json
 import resource
 from collections.abc import Iterator, Mapping
@@ -21,6 +22,11 @@ QUESTION, REPLY, FOLLOW_UP = "Which bird is that", "That is a wren", "And where 
 
 # Some templates print the date, and a prompt must not depend on when it was rendered.
 _TODAY = datetime.datetime(2025, 1, 1)
+# Some runtimes leave these undefined when there are no tools, and others don't.
+_EXTRAS: tuple[Mapping[str, object], ...] = (
+    {},
+    {"tools": None, "documents": None, "functions": "", "datetime": str(_TODAY)},
+)
 _MAX_EXTRA_MEMORY_BYTES = 1 << 29
 _MAX_OUTPUT_CHARACTERS = 1 << 20
 _MAX_ERROR_CHARACTERS = 200
@@ -61,13 +67,15 @@ def render(template: str, variables: Mapping[str, str]) -> Rendered:
             return Rendered(error=f"{_short(error.message)} (line {error.lineno})", parsed=False)
         except (MemoryError, RecursionError, SyntaxError, ValueError) as error:
             return Rendered(error=_short(error), parsed=False)
-        attempts = [_conversations(compiled, in_parts=in_parts) for in_parts in (False, True)]
-    with_question = (attempt for attempt in attempts if QUESTION in (attempt.asked or ""))
-    without_error = (attempt for attempt in attempts if not attempt.error)
-    return next(with_question, None) or next(without_error, attempts[0])
+        attempts = []
+        for in_parts, extras in itertools.product((False, True), _EXTRAS):
+            attempts.append(_conversations(compiled, extras, in_parts=in_parts))
+            if QUESTION in (attempts[-1].asked or ""):
+                return attempts[-1]
+    return next((attempt for attempt in attempts if not attempt.error), attempts[0])
 
 
-def _conversations(template: jinja2.Template, *, in_parts: bool) -> Rendered:
+def _conversations(template: jinja2.Template, extras: Mapping[str, object], *, in_parts: bool) -> Rendered:
     """Templates for images take a message's content as a list of parts, and others as a string."""
     turns = (("user", QUESTION), ("assistant", REPLY), ("user", FOLLOW_UP))
     texts: list[str | None] = []
@@ -77,11 +85,12 @@ def _conversations(template: jinja2.Template, *, in_parts: bool) -> Rendered:
             for role, text in turns[:length]
         ]
         try:
-            text = template.render(messages=messages, add_generation_prompt=length != 2)
+            text = template.render(extras, messages=messages, add_generation_prompt=length != 2)
         except _DeclinedError:
             texts.append(None)
         except Exception as error:  # A template can raise whatever Python can.
-            return Rendered(error=_short(error))
+            # Templates for speech call functions that only llama.cpp's speech tools give them.
+            return Rendered() if str(error).startswith("'tts_") else Rendered(error=_short(error))
         else:
             if len(text) > _MAX_OUTPUT_CHARACTERS:
                 return Rendered(error=f"it writes {len(text):,} characters for {length} short turns")

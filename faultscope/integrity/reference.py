@@ -12,7 +12,7 @@ from faultscope.integrity.rules.scan import Scanner
 from faultscope.sources import Source
 
 # Damage that leaves a header readable changes few of its entries.
-_FOREIGN_SHARE = 1 / 4
+FOREIGN_SHARE = 1 / 4
 
 
 class ForeignReference(Finding, kw_only=True):
@@ -25,7 +25,7 @@ class ForeignReference(Finding, kw_only=True):
 def is_other_model(model: Model, reference: Model) -> bool:
     """Whether the headers show another model, quantization or edition, rather than a damaged copy."""
     ours, theirs = ({(t.name, t.type, t.shape) for t in each.tensors} for each in (model, reference))
-    mostly_other = len(ours - theirs) > _FOREIGN_SHARE * len(ours)
+    mostly_other = len(ours - theirs) > FOREIGN_SHARE * len(ours)
     if model.n_bytes == reference.n_bytes:
         return mostly_other and not model.problems
     same_layout = ours == theirs and model.shards[0].table_end == reference.shards[0].table_end
@@ -54,7 +54,7 @@ def against_reference(source: Source, reference: Model) -> list[Finding]:
             n_bytes_changed += len(changes.offsets)
             findings += differences.of_changes(changes)
     # A fine-tune has the same header. What tells it from wreckage is that its own values are plausible.
-    if model and n_bytes_changed > _FOREIGN_SHARE * reference.n_bytes and _looks_sound(model):
+    if model and n_bytes_changed > FOREIGN_SHARE * reference.n_bytes and _looks_sound(model):
         return [_foreign(model, reference)]
     return findings
 

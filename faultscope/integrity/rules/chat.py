@@ -91,17 +91,21 @@ def misspelt_markers(subject: Subject) -> Iterator[Finding]:
 
 
 def endless_turn(subject: Subject) -> Iterator[Finding]:
-    chat, tokenizer = subject.chats.get(TEMPLATE_KEY), subject.tokenizer
-    if not chat or not tokenizer:
+    chat, answer, tokenizer = subject.chats.get(TEMPLATE_KEY), subject.answer, subject.tokenizer
+    if not chat or not answer or not tokenizer:
         return
     endings = [_between(chat.replied, REPLY, None), _between(chat.continued, REPLY, FOLLOW_UP)]
     if any(piece.ends_generation for ending in endings for piece in subject.tokenize(ending)):
         return
     # Only a marker that follows the reply both times closes it. Many templates leave that to the model.
     last, earlier = (_leading_marker(subject, ending) for ending in endings)
-    if last and last == earlier:
-        eos = None if tokenizer.eos is None else subject.vocabulary.token(tokenizer.eos)
-        yield NoStop(token=last, eos=eos)
+    if not last or last != earlier:
+        return
+    # Where a turn has several messages, llama.cpp knows that the end of one is not the end of the turn.
+    if not any(f"removing '{last.text}' token from EOG list" in line for line in answer.log):
+        yield NoStop(
+            token=last, eos=None if tokenizer.eos is None else subject.vocabulary.token(tokenizer.eos)
+        )
 
 
 def untrained_markers(subject: Subject) -> Iterator[Finding]:
