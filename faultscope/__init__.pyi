@@ -39,7 +39,7 @@ from .errors import (
 )
 from .integrity.findings import CheckResult as CheckResult
 from .integrity.repair import Repaired as Repaired
-from .integrity.seal.file import Sealed as Sealed
+from .integrity.seal.sealing import Sealed as Sealed
 from .quants.layout import BitClass as BitClass
 from .risk.coefficients import Coefficients as Coefficients
 from .risk.summary import Risk as Risk

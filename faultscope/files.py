@@ -162,21 +162,22 @@ def _claim(target: Path, draft: Path) -> None:
 
 
 @contextlib.contextmanager
-def replacements(paths: Sequence[Path], *, like: Path) -> Iterator[list[Path]]:
-    """Yield a draft for each file. If the block succeeds, each draft that it left is swapped in for its file.
+def replacements(paths: Sequence[Path], *, like: Path) -> Iterator[dict[Path, Path]]:
+    """Yield a draft for each file. If the block succeeds, those still in the dict are swapped in.
 
     Links stay, and the file that they lead to is swapped. It keeps its owner, mode and extended attributes;
     a file that is missing gets those of `like`.
     """
-    targets = [Path(os.path.realpath(path)) for path in paths]
-    with _writing(paths[0]), drafts_in([target.parent for target in targets], mode=0o600) as drafts:
-        yield drafts
-        swaps = {draft: target for draft, target in zip(drafts, targets, strict=True) if draft.exists()}
-        _flush(swaps)
-        for draft, target in swaps.items():
-            _take_over(draft, target if target.exists() else like)
-        for draft, target in swaps.items():
-            draft.replace(target)
+    targets = {path: Path(os.path.realpath(path)) for path in paths}
+    folders = [target.parent for target in targets.values()]
+    with _writing(paths[0]), drafts_in(folders, mode=0o600) as drafts:
+        swaps = dict(zip(targets, drafts, strict=True))
+        yield swaps
+        _flush(swaps.values())
+        for path, draft in swaps.items():
+            _take_over(draft, path if path.exists() else like)
+        for path, draft in swaps.items():
+            draft.replace(targets[path])
 
 
 def _take_over(draft: Path, original: Path) -> None:

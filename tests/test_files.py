@@ -89,6 +89,36 @@ def test_a_write_that_runs_out_of_room_leaves_everything_as_it_was(home):
     assert (sorted(home.iterdir()), Path("model.gguf").read_bytes()) == (before, b"precious")
 
 
+@pytest.mark.parametrize("links", [True, False])
+def test_of_two_writers_of_one_new_output_the_second_fails(tmp_path, monkeypatch, links):
+    def refuse(*_):
+        raise PermissionError
+
+    if not links:
+        monkeypatch.setattr(Path, "hardlink_to", refuse)
+    with (
+        pytest.raises(OutputError, match="meanwhile"),
+        atomic_outputs([tmp_path / "a", tmp_path / "b"], force=False),
+    ):
+        write(tmp_path / "b", force=False)
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"b": b"new"}
+
+
+def test_replacing_a_set_looks_at_each_file_a_few_times(tmp_path, monkeypatch):
+    names = files.shard_names("m-00001-of-00200.gguf")
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        for name in names:
+            (tmp_path / folder / name).touch()
+    stat, looks = os.stat, []
+    monkeypatch.setattr(os, "stat", lambda *given, **more: looks.append(given) or stat(*given, **more))
+    with atomic_outputs(
+        [tmp_path / "b" / name for name in names], force=True, inputs=[tmp_path / "a" / names[0]]
+    ):
+        pass
+    assert len(names) <= len(looks) < 10 * len(names)
+
+
 def test_an_interrupted_write_leaves_nothing(tmp_path):
     with pytest.raises(KeyboardInterrupt), atomic_output(tmp_path / "copy", force=False) as draft:
         draft.write_bytes(b"half")

@@ -33,6 +33,13 @@ def examples(*commands: str) -> str:
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document instead.")
 force_option = click.option("--force", is_flag=True, help="Replace an output that exists.")
+all_option = click.option("--all", "every", is_flag=True, help="List everything, however much there is.")
+sha256_option = click.option(
+    "--sha256",
+    multiple=True,
+    metavar="HEX",
+    help="The digest that the model should have; one for each shard.",
+)
 html_option = click.option("--html", type=FILE, metavar="FILE", help="Also write a page that opens offline.")
 
 # These give None when absent, so that a command can tell a choice from a default.

@@ -1,53 +1,98 @@
+from collections.abc import Sequence
+from typing import Any
+
 import click
 
 from faultscope.api import seal as api
-from faultscope.cli.options import FILE, emit, examples, force_option, json_option
+from faultscope.cli.options import FILE, all_option, emit, examples, force_option, json_option, sha256_option
+from faultscope.errors import FormatError
+from faultscope.integrity.batch import Batch
 from faultscope.integrity.seal.geometry import DEFAULT_OVERHEAD_PERCENT
 from faultscope.report.seal import repaired_lines, sealed_lines
+from faultscope.report.text import counted
 
-_all_option = click.option("--all", "every", is_flag=True, help="List every finding, however many.")
+_models_argument = click.argument("models", metavar="MODEL...", nargs=-1, required=True, type=FILE)
 
 
-@click.command(epilog=examples("seal model.gguf", "seal model.gguf -o backup/model.seal --overhead 2"))
-@click.argument("model", type=FILE)
-@click.option("-o", "--output", type=FILE, metavar="FILE", help="The seal.  [default: MODEL.seal]")
+def _one_or_all(models: Sequence[str]) -> str | Sequence[str]:
+    return models[0] if len(models) == 1 else models
+
+
+def _fail_for_refused(result: object, verb: str) -> None:
+    if isinstance(result, Batch) and result.refused:
+        raise FormatError(f"{counted(len(result.refused), 'file')} could not be {verb}.")
+
+
+@click.command(
+    epilog=examples(
+        "seal model.gguf", "seal model.gguf -o backup/model.seal --overhead 2", "seal models/", "seal ollama:"
+    )
+)
+@_models_argument
+@click.option(
+    "-o",
+    "--output",
+    type=FILE,
+    metavar="FILE",
+    help="The seal, or a folder for seals.  [default: MODEL.seal]",
+)
 @click.option(
     "--overhead",
+    "overhead_percent",
     default=DEFAULT_OVERHEAD_PERCENT,
     show_default=True,
     metavar="PERCENT",
     help="The seal's size as a share of the model's. It may always take 64 KiB.",
 )
+@sha256_option
+@all_option
 @force_option
 @json_option
-def seal(model: str, output: str | None, overhead: float, force: bool, as_json: bool) -> None:
+def seal(models: tuple[str, ...], every: bool, as_json: bool, **options: Any) -> None:
     """Write a small sidecar that finds and mends later damage.
 
     It covers every byte of every shard. It guards against accidents, not against someone who can replace it.
+    MODEL may be a folder, or `ollama:` for the whole store; models that have a seal then keep it.
     """
-    result = api.seal(model, output=output, overhead_percent=overhead, force=force)
-    emit(result, sealed_lines(result), as_json=as_json)
+    result = api.seal(_one_or_all(models), **options)
+    emit(result, sealed_lines(result, every=every), as_json=as_json)
+    _fail_for_refused(result, "sealed")
 
 
 @click.command(
     epilog=examples(
-        "repair model.gguf --seal model.gguf.seal -o mended.gguf", "repair model.gguf --guess -o guessed.gguf"
+        "repair model.gguf -o mended.gguf",
+        "repair model.gguf --against hf:owner/repo/model.gguf --replace",
+        "repair model.gguf --guess -o guessed.gguf",
+        "repair ollama: --replace",
     )
 )
-@click.argument("model", type=FILE)
-@click.option("--seal", type=FILE, metavar="FILE", help="The seal made while the model was sound.")
-@click.option("--guess", is_flag=True, help="With no seal, undo the likely flips that check finds.")
-@click.option("-o", "--output", required=True, type=FILE, metavar="COPY", help="For a shard set, a folder.")
-@_all_option
+@_models_argument
+@click.option(
+    "--seal", type=FILE, metavar="FILE", help="The seal, or a folder of seals.  [default: MODEL.seal]"
+)
+@click.option(
+    "--against", type=FILE, metavar="REF", help="Take the damaged parts from this sound copy or URL."
+)
+@click.option("--guess", is_flag=True, help="Undo the likely flips that check finds.")
+@sha256_option
+@click.option(
+    "-o", "--output", type=FILE, metavar="COPY", help="For a shard set or several models, a folder."
+)
+@click.option("--replace", is_flag=True, help="Swap the proven copy in for the model.")
+@all_option
 @force_option
 @json_option
-def repair(
-    model: str, seal: str | None, guess: bool, output: str, every: bool, force: bool, as_json: bool
-) -> None:
-    """Write a mended copy of a model.
+def repair(models: tuple[str, ...], every: bool, as_json: bool, **options: Any) -> None:
+    """Write a mended copy of a model, or replace the model by it.
 
-    With a seal the copy is proved by SHA-256, or else nothing is written and the exit status is 2. A guess
-    proves nothing, and exits with 1 if damage remains in the copy.
+    With a seal or a reference the copy is proved, or else nothing is written and the exit status is 2. A
+    guess is proved only by a digest, and exits with 1 if damage remains in the copy.
     """
-    result = api.repair(model, output=output, seal=seal, guess=guess, force=force)
-    emit(result, repaired_lines(result, every=every), as_json=as_json, found=bool(result.remaining))
+    result = api.repair(_one_or_all(models), **options)
+    if isinstance(result, Batch):
+        damaged = any(one.still_damaged for one in result.models) and not result.refused
+    else:
+        damaged = result.still_damaged
+    emit(result, repaired_lines(result, every=every), as_json=as_json, found=damaged)
+    _fail_for_refused(result, "mended")

@@ -115,6 +115,13 @@ class ViewedFile:
     def n_bytes_stored(self) -> int:
         return self.stored.n_bytes if self.stored else 0
 
+    @property
+    def differs(self) -> bool:
+        """Whether it reads otherwise than it is stored."""
+        return (
+            self.n_bytes != self.n_bytes_stored or len(self.changes.within(self.start, self.end).offsets) > 0
+        )
+
     def read(self, byte_offset: int, n_bytes: int) -> bytes:
         wanted = max(min(n_bytes, self.n_bytes - byte_offset), 0)
         data = self.stored.read(byte_offset, wanted) if self.stored else b""

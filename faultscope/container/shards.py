@@ -14,7 +14,11 @@ from faultscope.sources.origin import best_name, with_refetch_advice
 
 def open_model(name: StrPath, *, header_only: bool = False) -> Model:
     """Parse a path, or an `hf:` or `ollama:` name. With `header_only` a URL too, and none is downloaded."""
-    source = open_source(name, header_only=header_only)
+    return parsed(open_source(name, header_only=header_only))
+
+
+def parsed(source: Source) -> Model:
+    """`load_model`, with an error that says how to fetch a cached file anew."""
     try:
         return load_model(source)
     except FormatError as error:

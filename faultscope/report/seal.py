@@ -1,14 +1,24 @@
 """Seals and repairs as text."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
+from faultscope.integrity.batch import Batch
 from faultscope.integrity.repair import Repaired
-from faultscope.integrity.seal.file import Sealed
-from faultscope.report.check import SHOWN_OF_A_KIND, finding_lines
+from faultscope.integrity.seal.sealing import Sealed
+from faultscope.report.check import SHOWN_OF_A_KIND, finding_lines, skipped_lines
 from faultscope.report.text import Line, Lines, counted, headline, percent, size
 
+T = TypeVar("T")
 
-def sealed_lines(result: Sealed) -> Lines:
-    share = percent(result.seal_bytes / result.model_bytes, 2)
-    yield headline(f"sealed: {result.seal}, {size(result.seal_bytes)} ({share} of the model)", good=True)
+
+def sealed_lines(result: Sealed | Batch[Sealed], *, every: bool = False) -> Lines:
+    if isinstance(result, Batch):
+        yield from _batch_lines(
+            result, f"{len(result.models):,} sealed", lambda one: _seal_head(one, every), every
+        )
+        return
+    yield from _seal_head(result, every)
     yield (
         f"  It mends one flip in every sector of {result.sector_bytes:,} bytes, "
         f"and besides that any one lost run of up to {size(result.burst_bytes)}."
@@ -16,21 +26,74 @@ def sealed_lines(result: Sealed) -> Lines:
     yield from (f"  SHA-256 {digest}" for digest in result.sha256)
 
 
-def repaired_lines(result: Repaired, *, every: bool = False) -> Lines:
-    where = result.files[0] if len(result.files) == 1 else result.files[0].parent
+def _seal_head(result: Sealed, every: bool) -> Lines:
+    share = percent(result.seal_bytes / result.model_bytes, 2)
+    made = f"{result.seal}, {size(result.seal_bytes)} ({share} of the model)"
+    yield headline(f"sealed: {result.model} in {made}", good=not result.findings)
+    if result.proof:
+        yield f"  The model is verified by {result.proof}."
+    if result.findings:
+        yield f"  warning: it is sealed as it is, damaged, with {counted(len(result.findings), 'finding')}:"
+        yield from finding_lines(result.findings, every=every)
+
+
+def repaired_lines(result: Repaired | Batch[Repaired], *, every: bool = False) -> Lines:
+    if isinstance(result, Batch):
+        n_written = sum(bool(one.files) for one in result.models)
+        n_proved = sum(bool(one.files) and one.verified for one in result.models)
+        tally = f"{n_proved:,} mended, {len(result.models) - n_written:,} sound"
+        if n_written > n_proved:
+            tally += f", {n_written - n_proved:,} guessed"
+        yield from _batch_lines(result, tally, lambda one: _repair_lines(one, every), every)
+        return
+    yield from _repair_lines(result, every)
     if result.verified:
-        work = {"bit": (result.bits_changed, "put right"), "missing byte": (result.bytes_added, "restored")}
-        work["extra byte"] = result.bytes_removed, "dropped"
-        done = ", ".join(f"{counted(count, noun)} {verb}" for noun, (count, verb) in work.items() if count)
-        yield headline(f"mended: {where} has the sealed SHA-256 ({done or 'nothing was wrong'})", good=True)
         yield from (f"  SHA-256 {digest}" for digest in result.sha256)
+
+
+def _repair_lines(result: Repaired, every: bool) -> Lines:
+    if not result.files:
+        found = f"is verified by {result.proof}" if result.verified else "shows no damage"
+        yield headline(f"sound: {result.model} {found}, and is left as it is", good=True)
+        return
+    where = result.files[0] if len(result.sha256) == 1 else result.files[0].parent
+    if result.verified:
+        subject = f"{result.model}, in place," if result.replaced else where
+        yield headline(f"mended: {subject} is verified by {result.proof} ({_work(result)})", good=True)
+        if result.bytes_fetched:
+            yield f"  {size(result.bytes_fetched)} were taken from the reference."
         return
     yield headline(f"guessed: {where} has {counted(result.bits_changed, 'likely flip')} undone")
-    yield "  This is a guess. Nothing proves that the copy is the original; only a seal or a reference can."
+    if not result.disproof:
+        yield "  This is a guess. Only a seal, a digest or a reference can prove the copy right."
     shown = result.guesses if every else result.guesses[:SHOWN_OF_A_KIND]
     yield from (f"  {guess.tensor} block {guess.block:,}: bit {guess.likely_bit}" for guess in shown)
     if len(shown) < len(result.guesses):
         yield Line(f"  and {len(result.guesses) - len(shown):,} more; --all or --json lists them", "dim")
+    if result.disproof:
+        yield headline(f"still damaged: the copy fails {result.disproof}", good=False)
     if result.remaining:
         yield headline(f"still damaged: {counted(len(result.remaining), 'finding')}", good=False)
         yield from finding_lines(result.remaining, every=every)
+
+
+def _work(result: Repaired) -> str:
+    work = (
+        (result.bits_changed, "bit", "put right"),
+        (result.bytes_added, "missing byte", "restored"),
+        (result.bytes_removed, "extra byte", "dropped"),
+    )
+    return (
+        ", ".join(f"{counted(count, noun)} {verb}" for count, noun, verb in work if count)
+        or "nothing was wrong"
+    )
+
+
+def _batch_lines(batch: Batch[T], tally: str, lines_of: Callable[[T], Lines], every: bool) -> Lines:
+    yield headline(
+        f"{tally}, {len(batch.refused):,} refused, {len(batch.skipped):,} skipped", good=not batch.refused
+    )
+    yield from (headline(f"refused: {refusal.error}", good=False) for refusal in batch.refused)
+    for result in batch.models:
+        yield from lines_of(result)
+    yield from skipped_lines(batch.skipped, every=every)

@@ -16,8 +16,11 @@ def is_path(name: str) -> bool:
     return not (name.startswith(("hf:", ollama.PREFIX)) or is_url(name))
 
 
-def open_source(name: StrPath, *, header_only: bool = False) -> Source:
-    """Open a model by name. With `header_only`, a remote file is read in ranges instead of downloaded."""
+def open_source(name: StrPath, *, header_only: bool = False, read_ahead: bool = True) -> Source:
+    """Open a model by name. With `header_only`, a remote file is read in ranges instead of downloaded.
+
+    `read_ahead` suits a header. Without it, little more is fetched than is asked for.
+    """
     text = os.fspath(name)
     if is_path(text):
         return _open_path(text)
@@ -25,7 +28,8 @@ def open_source(name: StrPath, *, header_only: bool = False) -> Source:
         part, index = ollama.find_part(text)
         return part.open(index)
     if text.startswith("hf:"):
-        return _hub_header(HubName.parse(text)) if header_only else download_file(HubName.parse(text))
+        on_hub = HubName.parse(text)
+        return _hub_header(on_hub, read_ahead) if header_only else download_file(on_hub)
     from faultscope.sources.remote import open_url
 
     if not header_only:
@@ -33,7 +37,7 @@ def open_source(name: StrPath, *, header_only: bool = False) -> Source:
             f"{public_name(text)} is a URL, of which only the header is read, and this job needs the whole "
             "file. Download it first, or name it as hf:owner/repo/file.gguf."
         )
-    return open_url(text, public_name(text))
+    return open_url(text, public_name(text), read_ahead)
 
 
 def _open_path(name: str) -> LocalFile:
@@ -44,7 +48,7 @@ def _open_path(name: str) -> LocalFile:
     return file
 
 
-def _hub_header(name: HubName) -> Source:
+def _hub_header(name: HubName, read_ahead: bool) -> Source:
     from huggingface_hub import is_offline_mode
 
     from faultscope.sources.remote import open_url
@@ -52,7 +56,7 @@ def _hub_header(name: HubName) -> Source:
     if is_offline_mode():
         return download_file(name, cached_only=True)
     try:
-        return open_url(name.url(), str(name))
+        return open_url(name.url(), str(name), read_ahead)
     except UnreachableError:
         with contextlib.suppress(SourceError):
             cached = download_file(name, cached_only=True)

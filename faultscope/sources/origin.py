@@ -67,6 +67,11 @@ def expected_digest(source: Source) -> Digest | None:
     return None
 
 
+def claimed_sha256(source: Source) -> str | None:
+    """A server's word for a file's SHA-256. Bytes that have it are that file, but it may be another hash."""
+    return getattr(source, "claimed_sha256", None)
+
+
 def given_digests(texts: Iterable[str], n_files: int) -> tuple[Digest, ...]:
     """What a user gave as `sha256`: nothing, or one digest for each of a model's files, in order."""
     digests = []

@@ -14,15 +14,16 @@ from faultscope.sources.ranges import RangeReader, on_hub
 MAX_KEPT_BYTES = 64 << 20
 
 _FIRST_BYTES = 1 << 16
-_MAX_STEP_BYTES = 8 << 20
+_MAX_AHEAD_BYTES = 8 << 20
 
 
 class _Visit:
     """What the shards of a set share: connections, and room for the starts of their files."""
 
-    def __init__(self) -> None:
+    def __init__(self, ahead_bytes: int) -> None:
         self.session = requests.Session()
         self.room_bytes = MAX_KEPT_BYTES
+        self.ahead_bytes = ahead_bytes
         weakref.finalize(self, self.session.close)
 
 
@@ -47,8 +48,8 @@ class RemoteFile:
             return b""
         if end > kept:
             # Doubling keeps the round trips few, and what is fetched beyond the header less than the header.
-            ahead = max(end, kept + min(kept, _MAX_STEP_BYTES))
-            if byte_offset > kept + _MAX_STEP_BYTES or ahead - kept > self._visit.room_bytes:
+            ahead = max(end, kept + min(kept, self._visit.ahead_bytes))
+            if byte_offset > kept + self._visit.ahead_bytes or ahead - kept > self._visit.room_bytes:
                 return self._reader.read(byte_offset, end)
             self._extend(ahead)
         return bytes(self._start[byte_offset:end])
@@ -65,7 +66,7 @@ class RemoteFile:
         self._visit.room_bytes -= len(data)
 
 
-def open_url(url: str, name: str) -> RemoteFile:
+def open_url(url: str, name: str, read_ahead: bool) -> RemoteFile:
     if on_hub(url):
         # The address in the browser's bar is that of a page about the file.
         url = re.sub(r"^(\w+://[^/]+/[^/]+/[^/]+)/blob/", r"\1/resolve/", url)
@@ -73,4 +74,4 @@ def open_url(url: str, name: str) -> RemoteFile:
         urlsplit(url)
     except ValueError:
         raise SourceError(f"{name} is no valid http(s) address.") from None
-    return RemoteFile(_Visit(), url, name)
+    return RemoteFile(_Visit(_MAX_AHEAD_BYTES if read_ahead else 0), url, name)

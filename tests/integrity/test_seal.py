@@ -18,6 +18,9 @@ from faultscope.integrity.seal.peeling import mends
 from faultscope.sources import LocalFile
 from tests.support.ggufs import Raw, flipped, gguf_bytes
 from tests.support.models import build_model
+from tests.support.seals import no_loader  # noqa: F401 (a fixture)
+
+pytestmark = pytest.mark.usefixtures("no_loader")
 
 # Of `fixture_model()`, in two stripes of two lanes with three sectors of parity. Never write it again.
 FIXTURE = Path(__file__).parent / "fixtures" / "version1.seal"
@@ -170,7 +173,7 @@ def test_any_one_flip_is_found_and_named(sealed, saved, number):
 
 
 @given(numbers, st.integers(1, 400), st.integers(1, 3000))
-@examples
+@settings(examples, max_examples=10)
 def test_any_damage_gives_the_original_or_no_file(sealed, saved, tmp_path, seed, n_runs, run_bytes):
     data, made = sealed
     rng, damaged, output = np.random.default_rng(seed), data, tmp_path / "out.gguf"

@@ -1,13 +1,18 @@
+import json
 import pickle
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 from faultscope.api.layout import inspect
-from faultscope.container import open_model
+from faultscope.container import load_model, open_model
 from faultscope.errors import SourceError
+from faultscope.sources import open_source, refetch_command
 from faultscope.sources.hub import download_snapshot
 from tests.support.models import build_model
-from tests.support.server import COMMIT
+from tests.support.stores import COMMIT, hub_file
 
 NAME, ROUTE, TOKEN = "hf:owner/repo/m.gguf", "/owner/repo/resolve/main/m.gguf", "Bearer hf_made_up"
 
@@ -17,6 +22,62 @@ def test_a_header_is_read_without_a_download(hub, tiny, tmp_path):
     for name in (NAME, "hf:owner/repo@v2/m.gguf", hub.url + ROUTE.replace("resolve", "blob")):
         assert inspect(name).bits == inspect(tiny).bits
     assert not (tmp_path / "hub").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "revision"),
+    [
+        ("hf://models/owner/repo/m.gguf", "main"),
+        ("hf:owner/repo@refs/pr/3/m.gguf", "refs/pr/3"),
+        ("hf://owner/repo@my%2Fbranch/m.gguf", "my/branch"),
+    ],
+)
+def test_the_hubs_own_forms_of_a_name_open(hub, tiny, name, revision):
+    hub.files[ROUTE.replace("main", revision)] = tiny.read_bytes()
+    model = open_model(name)
+    assert model.sha256() == open_model(model.name).sha256() == open_model(tiny).sha256()
+    assert inspect(name).bits == inspect(tiny).bits
+
+
+def test_a_quant_names_its_file_online_and_from_the_cache(hub, tiny, monkeypatch):
+    files = [
+        "mmproj-F16.gguf",
+        "m-BF16.gguf",
+        "m.f16.gguf",
+        "m-Q4_K_M.gguf",
+        "m-UD-Q4_K_M.gguf",
+        "m-IQ4_0.gguf",
+    ]
+    files += ["Q4_0/m-00001-of-00002.gguf", "Q4_0/m-00002-of-00002.gguf"]
+    listing = [{"type": "file", "path": file, "size": 1, "oid": "0"} for file in files]
+    hub.files = {ROUTE.replace("m.gguf", file): tiny.read_bytes() for file in files}
+    hub.files["/api/models/owner/repo/tree/main"] = json.dumps(listing).encode()
+    assert open_model("hf:owner/repo:F16").name == "hf:owner/repo/m.f16.gguf"
+    assert inspect("hf:owner/repo:q4_0").name == "hf:owner/repo/Q4_0/m-00001-of-00002.gguf"
+    for quant, words in (("Q4_K_M", "2 models"), ("Q4_K", "no model")):
+        with pytest.raises(SourceError, match=f"{words}.*hf:owner/repo/m-Q4_K_M.gguf"):
+            open_model(f"hf:owner/repo:{quant}")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert open_model("hf:owner/repo:F16").name == "hf:owner/repo/m.f16.gguf"
+
+
+def test_the_advice_for_a_cached_file_fetches_it_anew(hub, tiny, tmp_path):
+    hub.files[ROUTE.replace("main", COMMIT)] = tiny.read_bytes()
+    link = hub_file(tmp_path / "my cache", "m.gguf", tiny.read_bytes())
+    link.write_bytes(b"spoiled")
+    environment = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
+    environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "PATH": str(Path(sys.executable).parent)}
+    subprocess.run(refetch_command(open_source(link)), shell=True, check=True, env=environment)
+    assert link.read_bytes() == tiny.read_bytes()
+
+
+def test_shards_of_two_commits_are_not_mixed(hub, tmp_path):
+    first = build_model(tmp_path / "set.gguf", shard_tensors=8)
+    hub.files = {f"/owner/repo/resolve/main/{p.name}": p.read_bytes() for p in tmp_path.glob("*.gguf")}
+    source = open_source(f"hf:owner/repo/{first.name}")
+    hub.headers = {"X-Repo-Commit": "d" * 40}
+    with pytest.raises(SourceError, match="new commit"):
+        load_model(source)
 
 
 def test_a_token_goes_only_to_its_own_host(hub, site, tiny):

@@ -1,4 +1,6 @@
+import email.utils
 import itertools
+import time
 import tracemalloc
 from types import SimpleNamespace
 
@@ -51,7 +53,7 @@ def test_a_far_bit_is_read_without_what_lies_before_it(site, url, large):
     assert site.bytes_sent < 2 * HEADER_BYTES
 
 
-@pytest.mark.parametrize("quirk", [{"ranges": False}, {"longest_range": 300_000}, {"drops": 2}])
+@pytest.mark.parametrize("quirk", [{"ranges": False}, {"longest_range": 300_000}, {"drops": 9}])
 def test_a_quirky_server_gives_the_same_answer(site, url, large, quirk):
     vars(site).update(quirk)
     assert nameless(inspect(url)) == nameless(inspect(large))
@@ -134,6 +136,41 @@ def test_a_file_that_changes_between_reads_is_refused(site, url):
     site.files["/m.gguf"] = site.files["/m.gguf"][::-1]
     with pytest.raises(SourceError, match="changed"):
         source.read(1 << 20, 8)
+
+
+def test_a_new_time_of_modification_is_a_change_too(site, url):
+    site.headers = {"ETag": '"same"', "Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"}
+    source = open_source(url, header_only=True)
+    site.headers["Last-Modified"] = "Tue, 02 Jan 2024 00:00:00 GMT"
+    with pytest.raises(SourceError, match="changed"):
+        source.read(1 << 20, 8)
+
+
+@pytest.fixture
+def slept(monkeypatch):
+    pauses = []
+    monkeypatch.setattr(ranges, "time", SimpleNamespace(monotonic=time.monotonic, sleep=pauses.append))
+    return pauses
+
+
+def test_a_rate_limit_is_waited_out(site, url, slept):
+    date = email.utils.formatdate(time.time() + 100, usegmt=True)
+    site.limits = [
+        {"Retry-After": 7},
+        {"Retry-After": date},
+        {"RateLimit": '"api";r=0;t=55'},
+        {"Retry-After": 1},
+    ]
+    assert open_source(url, header_only=True).read(0, 4) == b"GGUF"
+    assert slept == [7, pytest.approx(100, abs=30), 55, 1]
+
+
+@pytest.mark.parametrize(("wait_s", "n_waits"), [(3600, 0), (1, ranges.MAX_WAITS)])
+def test_a_long_or_endless_rate_limit_is_told(site, url, slept, wait_s, n_waits):
+    site.limits = [{"Retry-After": wait_s}] * 99
+    with pytest.raises(SourceError, match=f"Try again in {wait_s:,} s"):
+        inspect(url)
+    assert len(slept) == n_waits
 
 
 def test_a_server_without_ranges_is_not_made_to_send_everything(site, url, monkeypatch):

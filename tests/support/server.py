@@ -1,13 +1,19 @@
 """A web server on loopback that serves bytes as Hugging Face does, and misbehaves on request."""
 
 import contextlib
+import functools
 import hashlib
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-COMMIT = "c" * 40
+from tests.support.stores import COMMIT
+
+
+@functools.lru_cache(8)
+def _etag(data):
+    return f'"{hashlib.sha256(data).hexdigest()}"'
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -37,12 +43,14 @@ class _Handler(BaseHTTPRequestHandler):
         site.requests.append((path, self.headers))
         if path in site.redirects:
             return self._head(302, b"", {"Location": site.redirects[path]})
+        if site.limits:
+            return self._head(429, b"", site.limits.pop(0))
         if site.status or path not in site.files:
             return self._head(
                 site.status or 404, b"", {} if site.status else {"X-Error-Code": "EntryNotFound"}
             )
         data = site.files[path]
-        headers = {"ETag": f'"{hashlib.sha256(data[:4096]).hexdigest()}"', "X-Repo-Commit": COMMIT}
+        headers = {"ETag": _etag(bytes(data)), "X-Repo-Commit": COMMIT}
         asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if not asked or not site.ranges:
             return self._head(200, data, headers)
@@ -73,6 +81,8 @@ class Site(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.redirects, self.headers = {}, {}, {}
         self.ranges, self.longest_range, self.status, self.drops = True, None, None, 0
+        self.limits = []
+        """The headers of the 429s with which the next requests are answered."""
         self.requests, self.bytes_sent = [], 0
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 

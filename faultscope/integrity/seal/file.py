@@ -4,10 +4,8 @@ import hashlib
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -25,20 +23,6 @@ VERSION = 1
 _MAGIC = b"FSCPSEAL"
 _HEAD = struct.Struct("<8s6I")
 _DIGEST_BYTES = 32
-
-
-class Sealed(msgspec.Struct, frozen=True, kw_only=True):
-    model: str
-    seal: Path
-    version: int = VERSION
-    model_bytes: int
-    seal_bytes: int
-    sha256: tuple[str, ...]
-    """Of each shard."""
-    sector_bytes: int
-    """One flip in each sector of this size is always mended."""
-    burst_bytes: int
-    """So is, at the same time, any damage within one run of this length."""
 
 
 def write_seal(view: View, geometry: Geometry, file: IO[bytes]) -> list[str]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from faultscope.errors import InputError
+from faultscope.errors import InputError, option
 
 DEFAULT_OVERHEAD_PERCENT = 0.5
 MAX_OVERHEAD_PERCENT = 10.0
@@ -84,13 +84,17 @@ class Geometry:
             yield range(first, min(first + self.stripe_sectors, self.n_sectors))
 
 
+def require_overhead(percent: float) -> None:
+    if not 0 < percent <= MAX_OVERHEAD_PERCENT:
+        raise InputError(
+            f"{option('overhead_percent', '--overhead')} must be above 0 and at most "
+            f"{MAX_OVERHEAD_PERCENT:g} percent, not {percent:g}."
+        )
+
+
 def plan(shard_bytes: Sequence[int], overhead_percent: float = DEFAULT_OVERHEAD_PERCENT) -> Geometry:
     """The geometry for a budget: the largest sectors that leave enough parity to spare after a lost page."""
-    if not 0 < overhead_percent <= MAX_OVERHEAD_PERCENT:
-        raise InputError(
-            f"The overhead must be above 0 and at most {MAX_OVERHEAD_PERCENT:g} percent, "
-            f"not {overhead_percent:g}."
-        )
+    require_overhead(overhead_percent)
     budget = max(int(sum(shard_bytes) * overhead_percent / 100), MIN_BUDGET_BYTES)
 
     def spare(geometry: Geometry) -> int:

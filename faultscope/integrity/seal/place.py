@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from faultscope.files import expanded, shard_name
+from faultscope.files import StrPath, expanded, shard_name
 from faultscope.sources import LocalFile, Source, ollama
 from faultscope.sources.hub import HubFile
 from faultscope.sources.origin import names_of
@@ -21,6 +21,14 @@ def seal_folder(file: LocalFile) -> Path:
     if ollama.is_blob(file.path):
         return file.path.parent.parent / ollama.SEALS_FOLDER
     return expanded(file.name).parent
+
+
+def find_seal(source: Source, named: StrPath | None) -> Path | None:
+    """The seal that was named, or the model's in a folder that was named, or else the default one."""
+    if named is None:
+        return default_seal(source)
+    path = expanded(named)
+    return path / seal_name(source) if path.is_dir() and isinstance(source, LocalFile) else path
 
 
 def default_seal(source: Source) -> Path | None:

@@ -1,0 +1,36 @@
+"""What a repair reports."""
+
+from pathlib import Path
+
+import msgspec
+
+from faultscope.integrity.findings import Finding
+
+
+class Repaired(msgspec.Struct, frozen=True, kw_only=True):
+    model: str
+    files: tuple[Path, ...] = ()
+    """Those written. None are if a model that was to be replaced, or one of several, needed no repair."""
+    sha256: tuple[str, ...] = ()
+    """Of each shard after the repair."""
+    verified: bool
+    """Whether a seal, a digest or a reference proves every byte. If not, the repair is a guess."""
+    bits_changed: int = 0
+    bytes_added: int = 0
+    bytes_removed: int = 0
+    guesses: tuple[Finding, ...] = ()
+    """The findings whose `likely_bit` was flipped back."""
+    remaining: tuple[Finding, ...] = ()
+    """What `check` still finds in a guessed copy."""
+    proof: str | None = None
+    """What verified it."""
+    disproof: str | None = None
+    """The digest that a guessed copy fails."""
+    replaced: bool = False
+    """Whether `files` are the model's own."""
+    bytes_fetched: int = 0
+    """Of a reference, beside its header."""
+
+    @property
+    def still_damaged(self) -> bool:
+        return bool(self.remaining or self.disproof)

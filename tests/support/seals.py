@@ -1,0 +1,15 @@
+"""For tests that make many seals."""
+
+import functools
+
+import pytest
+
+from faultscope.integrity.seal import sealing
+
+
+@pytest.fixture(scope="module")
+def no_loader():
+    """`seal` without asking llama.cpp about the model, which costs a process each time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sealing, "find_damage", functools.partial(sealing.find_damage, ask_loader=False))
+        yield
