@@ -16,8 +16,6 @@ from faultscope.errors import EngineError
 from faultscope.llamacpp.bindings import ggml, llama, take_errors
 from faultscope.llamacpp.imatrix import Imatrix, n_importances, read_imatrix
 from faultscope.llamacpp.machine import usable_cores
-from faultscope.llamacpp.runtime import LoadedModel
-from faultscope.llamacpp.settings import Settings
 from faultscope.quants import type_by_name
 from faultscope.quants.labels import NEED_IMATRIX, Label
 
@@ -35,10 +33,6 @@ class QuantizeJob:
     """Regular expressions for tensor names, and their types."""
     imatrix: Path | None
     threads: int | None
-
-
-def check_loads(path: Path) -> None:
-    LoadedModel(open_model(path).paths, Settings(repack=False), mapped=True).close()
 
 
 def quantize(job: QuantizeJob) -> None:

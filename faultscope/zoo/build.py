@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from faultscope.container import open_model
+from faultscope.container import Model, open_model
 from faultscope.engine import Settings
 from faultscope.errors import EngineError
 from faultscope.files import StrPath
 from faultscope.llamacpp.imatrix import write_imatrix
+from faultscope.llamacpp.loader import Loader
 from faultscope.llamacpp.process import run_isolated
-from faultscope.llamacpp.quantize import QuantizeJob, check_loads, quantize
+from faultscope.llamacpp.quantize import QuantizeJob, quantize
 from faultscope.progress import log
 from faultscope.zoo.cache import Built, Input, Shelf
 from faultscope.zoo.digests import fingerprint
@@ -53,7 +54,7 @@ class Builder:
         untie = "untied" in recipe.variants
         convert(self.shelf.entry, draft, name=self.shelf.name, label=recipe.label, untie=untie)
         # llama.cpp checks every tensor's presence and shape against the configuration.
-        run_isolated(check_loads, draft)
+        _require_loadable(open_model(draft), "the converted checkpoint")
         return []
 
     def _quantize(self, recipe: Recipe, draft: Path) -> list[Input]:
@@ -90,7 +91,7 @@ class Builder:
             original = self._original
             write_untied(open_model(original.path), draft)
             # Some architectures have no place for a head of their own.
-            run_isolated(check_loads, draft)
+            _require_loadable(open_model(draft), "this architecture with an untied head")
             return [original]
 
         return self.shelf.get("untied.gguf", Recipe("source", variants), untie).as_input()
@@ -98,7 +99,7 @@ class Builder:
     @cached_property
     def _original(self) -> Input:
         model = open_unquantized(self.shelf.entry.source)
-        run_isolated(check_loads, model.paths[0])
+        _require_loadable(model, model.name)
         return Input(model.paths[0], model.sha256())
 
     def _imatrix(self, recipe: Recipe) -> Input | None:
@@ -118,3 +119,9 @@ class Builder:
 
         own = Recipe("imatrix", imatrix_text_sha256=recipe.imatrix_text_sha256)
         return self.shelf.get(f"imatrix-{fingerprint(own.key)}.gguf", own, compute).as_input()
+
+
+def _require_loadable(model: Model, description: str) -> None:
+    with Loader() as loader:
+        if refusal := loader.ask(model).refusal:
+            raise EngineError(f"llama.cpp refuses {description}: {refusal}")

@@ -30,6 +30,8 @@ def natively_quantized(model: Model) -> dict[str, str]:
 
 def _require_unquantized(model: Model) -> None:
     model.require_sound()
+    if not model.tensors or not model.architecture:
+        raise InputError(f"{model.name} is a GGUF but no model: it has no tensors or no architecture.")
     if model.big_endian:
         raise InputError(f"{model.name} is big-endian, which llama.cpp here can't read. Use the usual file.")
     native = natively_quantized(model)
