@@ -27,6 +27,7 @@ _COMMANDS = {
     "risk": "risk:risk",
     "fit-risk": "risk:fit_risk",
     "diff": "diff:diff",
+    "blame": "blame:blame",
     "bench": "bench:bench",
     "check": "check:check",
     "seal": "seal:seal",

@@ -1,8 +1,9 @@
 """Which tokens of which text a whole file is scored on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
 
+from faultscope.container import Model
 from faultscope.engine.types import Probe
 from faultscope.errors import InputError, option
 
@@ -24,6 +25,14 @@ class Protocol:
     max_batch: int = MAX_CONTEXT
     allow_short: bool = False
     """A text of less than one window is then used whole."""
+    allow_narrow: bool = False
+    """Windows are then cut to the model's context."""
+
+    def within_context_of(self, model: Model) -> "Protocol":
+        context = model.hyperparameter("context_length")
+        if self.allow_narrow and context and 2 <= context < self.length:
+            return replace(self, length=context)
+        return self
 
     @staticmethod
     def of_probe(probe: Probe) -> "Protocol":
@@ -33,7 +42,9 @@ class Protocol:
     def of_long_probe(text: str, chunks: int | None = None) -> "Protocol":
         """Every position is scored, which tells files apart at half the cost of llama-perplexity's way."""
         count = _checked_count(chunks) or LONG_WINDOWS
-        return Protocol(text=text, length=LONG_WINDOW_TOKENS, count=count, allow_short=True)
+        return Protocol(
+            text=text, length=LONG_WINDOW_TOKENS, count=count, allow_short=True, allow_narrow=True
+        )
 
     @staticmethod
     def of_chunks(text: str, ctx: int, chunks: int | None) -> "Protocol":

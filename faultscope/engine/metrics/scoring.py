@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -45,8 +44,7 @@ class Reading(NamedTuple):
     notes: list[str]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Scored:
+class Scored(NamedTuple):
     tokens: ScoredTokens
     n_windows: int
     n_text_bytes: int
@@ -55,10 +53,19 @@ class Scored:
 
 
 def score_models(
-    models: Sequence[Model], base: Model | None, protocol: Protocol, settings: Settings
+    models: Sequence[Model],
+    base: Model | None,
+    protocol: Protocol,
+    settings: Settings,
+    *,
+    split_as_base: bool = False,
 ) -> list[Scored]:
-    """Each model's scores. Without a base, there must be one model."""
+    """Each model's scores. Without a base, there must be one model.
+
+    A model that splits the text otherwise than the base is refused, unless it is to be `split_as_base`.
+    """
     everyone = [*models, base] if base else models
+    protocol = protocol.within_context_of(base or models[0])
     for each in everyone:
         require_runnable(each, protocol.length)
     timeout_s = sum(start_timeout_s(each, protocol.length) for each in everyone) + len(protocol.text) / 1e4
@@ -73,7 +80,9 @@ def score_models(
             for first in range(0, n_windows, per_turn):
                 for index, model in enumerate(models):
                     if base:
-                        own_notes = worker.call(_load_candidate, model, base, timeout_s=timeout_s)
+                        own_notes = worker.call(
+                            _load_candidate, model, base, split_as_base, timeout_s=timeout_s
+                        )
                         notes[index] = list(dict.fromkeys(own_notes + reading.notes))
                     keep = index < len(models) - 1
                     for window in range(first, min(first + per_turn, n_windows)):
@@ -102,12 +111,21 @@ class _Batch(NamedTuple):
 class _Runner:
     """A loaded file."""
 
-    def __init__(self, model: Model, protocol: Protocol, settings: Settings, watch: AcceleratorWatch) -> None:
+    def __init__(
+        self,
+        model: Model,
+        protocol: Protocol,
+        settings: Settings,
+        watch: AcceleratorWatch,
+        windows: list[list[int]] | None = None,
+    ) -> None:
         self.model, self._first_scored = model, protocol.first_scored
         take_warnings()
         try:
             self._loaded = LoadedModel(model.paths, settings, mapped=True)
             self.reading = self._read(protocol)
+            if windows:
+                self.reading = self.reading._replace(windows=windows)
             length = len(self.reading.windows[0])
             self._n_batch = min(length, protocol.max_batch)
             self._context = Context(self._loaded, length, n_batch=self._n_batch, on_node=watch.on_node)
@@ -157,10 +175,11 @@ class _Scorer:
         self._kept: dict[int, list[_Batch]] = {}
         self._saw_predictions = False
 
-    def load_candidate(self, model: Model) -> list[str]:
+    def load_candidate(self, model: Model, split_as_base: bool) -> list[str]:
         if self._candidate:
             self._candidate.close()
-        self._candidate = _Runner(model, self._protocol, self._settings, self._watch)
+        windows = self.base.reading.windows if split_as_base else None
+        self._candidate = _Runner(model, self._protocol, self._settings, self._watch, windows)
         _require_same_tokens(self._candidate, self.base)
         return self._candidate.reading.notes
 
@@ -230,9 +249,9 @@ def _start(base: Model, protocol: Protocol, settings: Settings) -> Reading:
     return _scorer.base.reading
 
 
-def _load_candidate(model: Model, _base: Model) -> list[str]:
+def _load_candidate(model: Model, _base: Model, split_as_base: bool) -> list[str]:
     """The base is sent again so that its files, which are still mapped, stay watched for changes."""
-    return _scorer.load_candidate(model)
+    return _scorer.load_candidate(model, split_as_base)
 
 
 def _score(window: int, keep: bool) -> Floats:

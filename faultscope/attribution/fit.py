@@ -1,0 +1,132 @@
+"""Choosing a type for each tensor, so that the sum of their KLs is least within a size.
+
+A tensor's KL grows about as the squared error of its weights, so one measurement predicts it for every type.
+That is only a guess: a type also decides how activations are rounded, which can do most of the harm. So the
+choices that the guesses lead to are measured, and the choice is made again, a few times.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from faultscope.attribution.search import Group
+from faultscope.errors import EngineError
+from faultscope.progress import progress_bar
+from faultscope.quants import GgmlType
+
+_ROUNDS = 4
+# A choice that is predicted to cause less of the recipe's KL than this isn't worth a run.
+_NEGLIGIBLE_SHARE = 0.001
+# The KL that stands for logits that are not finite. No model that works comes near it.
+_RUINOUS_KL = 100.0
+# The solver's tolerance could overstep its limit by this share.
+_SIZE_TOLERANCE = 2e-6
+
+
+class Observation(NamedTuple):
+    type: GgmlType
+    error: float
+    kl: float
+
+
+@dataclass
+class Unit:
+    """Tensors that get one type: usually one tensor, or several of a role if the budget is short."""
+
+    names: Group
+    n_bytes: dict[GgmlType, int]
+    errors: dict[GgmlType, float]
+    """The squared error of the weights, for each type that it may take."""
+    in_model: Observation | None = None
+    """Of the model's own tensors, which may have been made in another way."""
+    measured: dict[GgmlType, float] = field(default_factory=dict)
+
+    def predicted_kl(self, ggml_type: GgmlType) -> float:
+        """Scaled from the observation that is most like it."""
+        error = self.errors[ggml_type]
+        known = [Observation(kind, self.errors[kind], kl) for kind, kl in self.measured.items()]
+        if self.in_model:
+            known.append(self.in_model)
+        if not (error and known):
+            return 0.0
+
+        def distance(seen: Observation) -> tuple[bool, float]:
+            # ggml rounds activations in blocks as long as the weights' own.
+            other_blocks = seen.type.layout.n_weights != ggml_type.layout.n_weights
+            return other_blocks, abs(math.log(seen.error / error))
+
+        nearest = min(known, key=distance)
+        return min(nearest.kl * error / nearest.error, _RUINOUS_KL)
+
+
+def fit_types(
+    units: Sequence[Unit], n_bytes: int, budget: int, measure: Callable[[Group, GgmlType], float]
+) -> tuple[list[GgmlType], int]:
+    """Each unit's type, and the runs taken. The units' smallest types must fit `n_bytes`."""
+    n_runs = 0
+    with progress_bar("trying types", total=budget, unit="run") as bar:
+
+        def try_out(choices: Sequence[tuple[Unit, GgmlType]]) -> None:
+            nonlocal n_runs
+            for unit, ggml_type in choices:
+                unit.measured[ggml_type] = measure(unit.names, ggml_type)
+                n_runs += 1
+                bar.update()
+
+        unknown = [unit for unit in units if unit.in_model is None and any(unit.errors.values())]
+        try_out([(unit, _middle_type(unit)) for unit in unknown])
+        for _ in range(_ROUNDS):
+            chosen = _cheapest(units, [list(unit.errors) for unit in units], n_bytes)
+            try_out(_doubtful(units, chosen)[: max(budget - n_runs + 1, 0) // 2])
+    # A fresh guess could no longer be checked, so the last choice is among those that have been made.
+    known = [list({**unit.measured, own: None}) for unit, own in zip(units, chosen, strict=True)]
+    return _cheapest(units, known, n_bytes), n_runs
+
+
+def _middle_type(unit: Unit) -> GgmlType:
+    lossy = sorted((kind for kind, error in unit.errors.items() if error), key=unit.n_bytes.__getitem__)
+    return lossy[len(lossy) // 2]
+
+
+def _doubtful(units: Sequence[Unit], chosen: Sequence[GgmlType]) -> list[tuple[Unit, GgmlType]]:
+    """The choices that rest on a guess, the weightiest first."""
+    choices = sorted(zip(units, chosen, strict=True), key=lambda choice: -choice[0].predicted_kl(choice[1]))
+    least = _NEGLIGIBLE_SHARE * sum(unit.predicted_kl(kind) for unit, kind in choices)
+    return [
+        (unit, kind)
+        for unit, kind in choices
+        if kind not in unit.measured and unit.predicted_kl(kind) > least
+    ]
+
+
+def _cheapest(units: Sequence[Unit], options: Sequence[Sequence[GgmlType]], n_bytes: int) -> list[GgmlType]:
+    """A multiple-choice knapsack: one option for each unit, with the least predicted KL."""
+    from scipy.optimize import Bounds, LinearConstraint, milp
+    from scipy.sparse import csr_array
+
+    smallest = [min(kinds, key=unit.n_bytes.__getitem__) for unit, kinds in zip(units, options, strict=True)]
+    spare_bytes = n_bytes - sum(unit.n_bytes[kind] for unit, kind in zip(units, smallest, strict=True))
+    if not units or spare_bytes <= 0:
+        return smallest
+    choices = [(index, kind) for index, kinds in enumerate(options) for kind in kinds]
+    kls = np.array([units[index].predicted_kl(kind) for index, kind in choices])
+    added = np.array(
+        [units[index].n_bytes[kind] - units[index].n_bytes[smallest[index]] for index, kind in choices]
+    )
+    one_each = csr_array((np.ones(len(choices)), ([index for index, _ in choices], np.arange(len(choices)))))
+    solution = milp(
+        kls / (np.median(kls[kls > 0]) if kls.any() else 1.0),
+        integrality=1,
+        bounds=Bounds(0, 1),
+        constraints=[
+            LinearConstraint(one_each, 1, 1),
+            LinearConstraint(added / spare_bytes, ub=1 - _SIZE_TOLERANCE),
+        ],
+        options={"mip_rel_gap": 0.002, "node_limit": 2000},
+    )
+    if solution.x is None:
+        raise EngineError(f"No recipe was found: {solution.message}")
+    return [kind for (_, kind), taken in zip(choices, solution.x, strict=True) if taken > 0.5]

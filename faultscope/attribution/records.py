@@ -1,0 +1,101 @@
+"""What `blame` finds. Every KL is KL(source || changed) in nats a token; None if logits are not finite."""
+
+from typing import Literal
+
+import msgspec
+
+from faultscope.engine.metrics.perplexity import Evaluation
+from faultscope.engine.metrics.serial import Interval
+
+
+class Drift(msgspec.Struct, frozen=True, kw_only=True):
+    kl_mean: float | None
+    kl_error: float | None
+    """One standard error, allowing for neighbouring tokens being alike."""
+    share: float | None
+    """Of the whole file's KL."""
+
+
+class Part(Drift, frozen=True, kw_only=True):
+    n_bytes_saved: int
+    kl_per_mb: float | None
+    """For each million bytes saved. None if none are."""
+
+
+class TensorBlame(Part, frozen=True, kw_only=True):
+    """The source with this one tensor of the model's in it."""
+
+    name: str
+    role: str
+    layer: int | None
+    type: str
+    source_type: str
+
+
+class GroupBlame(Part, frozen=True, kw_only=True):
+    """Tensors of one role that were swapped in together, since the budget ran out before they were split."""
+
+    role: str
+    names: list[str]
+
+
+class RoleSum(Part, frozen=True, kw_only=True):
+    role: str
+    n_tensors: int
+
+
+class LayerSum(Part, frozen=True, kw_only=True):
+    layer: int | None
+    """None for the tensors outside the layers."""
+    n_tensors: int
+
+
+class TypeChange(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    before: str
+    after: str
+    n_bytes_added: int
+
+
+class Suggestion(msgspec.Struct, frozen=True, kw_only=True):
+    path: str
+    command: str
+    """The llama-quantize command that builds it."""
+    n_bytes: int
+    size_limit: int
+    types: dict[str, str]
+    changes: list[TypeChange]
+    """From the model's types, the most bytes added first."""
+    better: Literal["recipe", "model"] | None
+    """On a text that the recipe was not fitted to. None for no measurable difference."""
+    recipe: Evaluation
+    model: Evaluation
+    kl_difference: Interval | None
+    """The recipe's KL less the model's."""
+    n_runs: int
+
+
+class Blame(msgspec.Struct, frozen=True, kw_only=True):
+    model: str
+    source: str
+    n_bytes: int
+    kl_mean: float | None
+    """Of the whole file, as `eval` gives it."""
+    kl_error: float | None
+    kl_all_swapped: float | None
+    """Of the source with all the model's tensors in it. It is `kl_mean` unless their metadata differ."""
+    kl_floor: float
+    """About what any change to a layer's weights gives, however small, since later values round otherwise."""
+    tensors: list[TensorBlame]
+    """Worst first. A tensor that equals the source's, or that nothing reads, is left out."""
+    groups: list[GroupBlame]
+    by_role: list[RoleSum]
+    by_layer: list[LayerSum]
+    """Of `tensors` alone, since a group spans layers."""
+    remainder: Drift
+    """The whole file's KL less that of all tensors and groups. It can be negative."""
+    tokens_scored: int
+    n_runs: int
+    backend: str
+    suggestion: Suggestion | None = None
+    notes: list[str] = []

@@ -1,0 +1,88 @@
+"""One run of `blame`, from two opened files to the report's record."""
+
+import math
+
+from faultscope.attribution.client import SwapClient
+from faultscope.attribution.origin import Changed, changed_tensors, differing_settings, is_quantized, some
+from faultscope.attribution.recipe import recipe_text
+from faultscope.attribution.records import Blame
+from faultscope.attribution.search import badness, coarse_to_fine
+from faultscope.attribution.suggest import RecipeSearch, Wish
+from faultscope.attribution.summary import Summary, finite_mean
+from faultscope.container import Model
+from faultscope.engine.runnable import require_runnable
+from faultscope.engine.types import Probe
+from faultscope.errors import option
+from faultscope.llamacpp.settings import Settings
+
+
+def attribute(
+    model: Model, source: Model, probe: Probe, settings: Settings, *, budget: int, wish: Wish | None
+) -> tuple[Blame, str | None]:
+    """The blame, and the text of the recipe's file if one is wished for."""
+    for each in (model, source):
+        require_runnable(each, probe.tokens)
+    changed = changed_tensors(model, source)
+    with SwapClient(model, source, probe, settings) as client:
+        overview = client.overview
+        search = RecipeSearch(model, source, wish, overview.retypable_names) if wish else None
+        names = [name for name in changed if name in overview.read_names]
+        all_swapped = client.kl_swapped(names)
+        measured, n_runs = coarse_to_fine(names, budget, client.kl_swapped)
+        fitted = search.fit(measured, client, budget) if search else None
+
+    notes = _notes_on_files(model, source, changed, wish)
+    if unread := [name for name in changed if name not in overview.read_names]:
+        notes.append(f"Scoring a text never reads {some(unread)}, so the figures say nothing of that.")
+    if overview.retokenized:
+        notes.append(
+            "The model splits the text otherwise than the source. Both were given the source's tokens."
+        )
+    if not math.isclose(badness(all_swapped), badness(overview.kl), rel_tol=1e-3, abs_tol=1e-9):
+        keys = differing_settings(model, source)
+        notes.append(
+            f"With all tensors swapped in, KL is {badness(all_swapped):.3g} and not the file's own "
+            f"{badness(overview.kl):.3g}, so the files differ in more than their tensors"
+            + (f": in {some(keys)}." if keys else ".")
+        )
+    summary = Summary(overview.kl, measured, changed)
+    whole = summary.whole()
+    blame = Blame(
+        model=model.name,
+        source=source.name,
+        n_bytes=model.n_bytes,
+        kl_mean=whole.kl_mean,
+        kl_error=whole.kl_error,
+        kl_all_swapped=finite_mean(all_swapped),
+        kl_floor=overview.kl_floor,
+        tensors=summary.tensors(),
+        groups=summary.groups(),
+        by_role=summary.by_role(),
+        by_layer=summary.by_layer(),
+        remainder=summary.remainder(),
+        tokens_scored=len(overview.kl),
+        n_runs=n_runs,
+        backend=overview.backend,
+        suggestion=search.judge(*fitted, probe, settings) if search and fitted else None,
+        notes=notes,
+    )
+    return blame, recipe_text(fitted[0]) if fitted else None
+
+
+def _notes_on_files(model: Model, source: Model, changed: dict[str, Changed], wish: Wish | None) -> list[str]:
+    notes = []
+    if is_quantized(source):
+        notes.append(
+            "The source is itself quantized, so KL is measured from it and not from the original weights. "
+            "An F16 or BF16 source gives sharper figures and better recipes."
+        )
+    if foreign := [name for name, each in changed.items() if not each.is_rounding]:
+        notes.append(
+            f"Rounding the source doesn't give {some(foreign)}. Those weights were edited or damaged."
+        )
+    if wish and not wish.imatrix and "quantize.imatrix.file" in model.metadata:
+        notes.append(
+            f"The model says that it was made with an importance matrix, and the recipe has none. "
+            f"Give that file as {option('imatrix')} for a fair contest."
+        )
+    return notes

@@ -1,0 +1,63 @@
+"""Spending a budget of runs: on finding the worst tensor, and on choosing types."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from faultscope.attribution.fit import Observation, Unit, fit_types
+from faultscope.attribution.search import coarse_to_fine
+from faultscope.quants import type_by_name
+
+NAMES = [f"blk.{layer}.{role}.weight" for layer in range(80) for role in ("q", "k", "v", "up", "down")]
+Q4, Q5, Q6, Q8 = map(type_by_name, ("Q4_0", "Q5_0", "Q6_K", "Q8_0"))
+BITS = {Q4: 4.5, Q5: 5.5, Q6: 6.5, Q8: 8.5}
+
+
+@pytest.mark.parametrize("harm", [200.0, np.nan])
+def test_one_bad_tensor_among_400_is_found_in_25_runs(harm):
+    calls = []
+
+    def measure(group):
+        calls.append(group)
+        return np.full(9, sum(harm if name == "blk.57.v.weight" else 1.0 for name in group))
+
+    measured, n_runs = coarse_to_fine(NAMES, 25, measure)
+    assert n_runs == len(calls) <= 25
+    assert ("blk.57.v.weight",) in measured
+    assert sorted(name for group in measured for name in group) == sorted(NAMES)
+
+
+def unit(name, n_weights, kl_per_error):
+    n_bytes = {kind: int(n_weights * bits / 8) for kind, bits in BITS.items()}
+    errors = {kind: 4.0**-bits for kind, bits in BITS.items()}
+    return Unit((name,), n_bytes, errors, Observation(Q4, errors[Q4], kl_per_error * errors[Q4]))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_choice_is_the_best_of_all_that_fit(seed):
+    rng = np.random.default_rng(seed)
+    units = {name: unit(name, int(10 ** rng.uniform(4, 7)), rng.lognormal(0, 2)) for name in "abcdef"}
+    limit = sum(each.n_bytes[Q5] for each in units.values()) + 1000
+
+    def kl(names, kind):
+        return units[names[0]].in_model.kl * 4.0 ** (BITS[Q4] - BITS[kind])
+
+    def totals(kinds):
+        pairs = list(zip(units.values(), kinds, strict=True))
+        return sum(each.n_bytes[kind] for each, kind in pairs), sum(
+            kl(each.names, kind) for each, kind in pairs
+        )
+
+    n_bytes, found = totals(fit_types(list(units.values()), limit, 50, kl)[0])
+    best = min(total for size, total in map(totals, itertools.product(BITS, repeat=6)) if size <= limit)
+    assert n_bytes <= limit and found == pytest.approx(best, rel=0.005)
+
+
+def test_a_type_that_does_more_harm_than_its_error_suggests_is_found_out():
+    def kl(names, kind):
+        return 1.0 if kind == Q6 else 4.0 ** -BITS[kind]
+
+    limit = unit("a", 1000, 1.0).n_bytes[Q6] + 10
+    assert fit_types([unit("a", 1000, 1.0)], limit, 0, kl) == ([Q6], 0)
+    assert fit_types([unit("a", 1000, 1.0)], limit, 10, kl) == ([Q5], 2)
