@@ -11,6 +11,7 @@ from faultscope.container import Model
 from faultscope.integrity.findings import Finding
 from faultscope.integrity.rules.floats import first_non_finite, form_of, magnitudes
 from faultscope.integrity.rules.scales import Suspect, implausible_scales
+from faultscope.integrity.rules.shared_row import rescaled_blocks
 from faultscope.integrity.rules.tiles import Tile
 from faultscope.llamacpp.codec import can_decode
 from faultscope.quants import Number
@@ -69,6 +70,8 @@ def value_findings(model: Model, tile: Tile, blocks: NDArray[np.uint8], *, room:
         if ggml_type.quantized:
             if can_decode(ggml_type):
                 suspects += implausible_scales(tile, blocks, number, patterns)
+                if tile.tensor is model.head and number.field == "d":
+                    suspects += rescaled_blocks(tile, blocks, number)
         elif not form.decode(largest) <= _ALWAYS_PLAUSIBLE and holds_weights(model):
             suspects += _implausible_weights(number, patterns)
     worst: dict[int, Suspect] = {}
