@@ -1,6 +1,7 @@
 """Is my copy damaged or badly made, and where?"""
 
 import dataclasses
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -17,7 +18,6 @@ from faultscope.integrity.companions import misfit
 from faultscope.integrity.digests import MissingBlob
 from faultscope.integrity.findings import Checked, CheckResult, Finding, Remedies
 from faultscope.integrity.kinds import kinds_named
-from faultscope.integrity.seal.file import open_seal
 from faultscope.llamacpp.loader import Loader
 from faultscope.llamacpp.settings import Settings
 from faultscope.report.findings import advice_for, worded
@@ -43,7 +43,7 @@ def check(
 
     A digest or a seal that lies at hand is used unasked; `against`, `seal` and `sha256` give one. Mistakes
     are `warnings`, which leave a model `sound` unless `strict`. `ignore` drops kinds of finding or warning.
-    `run` also scores a short probe.
+    `run` also scores a short probe. For several models, `seal` may be a folder of seals.
 
     A single file that can't be checked is an error. Among several, it gets the verdict `refused`.
     """
@@ -61,7 +61,7 @@ def check(
         reference.require_sound()
     request = Request(
         reference=reference,
-        seal=None if seal is None else open_seal(seal),
+        seal=seal,
         sha256=digests,
         strict=strict,
         probe=make_probe(text=text, passage=passage, tokens=tokens) if run else None,
@@ -76,7 +76,7 @@ def check(
                 if len(search.models) == 1:
                     raise
                 outcomes[found] = error
-    _fit_companions(outcomes, named={str(name) for name in given})
+    _fit_companions(outcomes, named=set(map(os.fspath, given)))
 
     verdicts, findings = [], []
     for found, outcome in outcomes.items():
@@ -107,17 +107,19 @@ def _examined(found: Found, request: Request, loader: Loader, *, alone: bool) ->
 
 
 def _fit_companions(outcomes: dict[Found, Examined | FaultscopeError], *, named: set[str]) -> None:
-    """Files belong together if one manifest lists them, if they were named together, or share a folder."""
-    groups: dict[object, list[Examined]] = defaultdict(list)
-    for found, outcome in outcomes.items():
-        if isinstance(outcome, Examined):
-            folder = found.path.parent if found.path and found.argument not in named else None
-            groups[found.group or folder].append(outcome)
-    for group in groups.values():
-        models = [examined.model for examined in group if examined.model]
-        for examined in group:
-            if examined.model and (warning := misfit(examined.model, models)):
-                examined.findings.append(warning)
+    """A named file is held against all the models, and another against its manifest's or folder's."""
+    readable = [(f, e, e.model) for f, e in outcomes.items() if isinstance(e, Examined) and e.model]
+    everything = [model for _, _, model in readable]
+    beside = defaultdict(list)
+    for found, _, model in readable:
+        beside[_home(found)].append(model)
+    for found, examined, model in readable:
+        if warning := misfit(model, everything if found.argument in named else beside[_home(found)]):
+            examined.findings.append(warning)
+
+
+def _home(found: Found) -> object:
+    return found.group or (found.path.parent if found.path else None)
 
 
 def _verdict(

@@ -3,7 +3,17 @@ from typing import Any
 import click
 
 from faultscope.api import check as api
-from faultscope.cli.options import FILE, emit, engine_options, examples, given, json_option, probe_options
+from faultscope.cli.options import (
+    FILE,
+    all_option,
+    emit,
+    engine_options,
+    examples,
+    given,
+    json_option,
+    probe_options,
+    sha256_option,
+)
 from faultscope.errors import FormatError
 from faultscope.report.check import check_lines
 from faultscope.report.text import counted
@@ -20,14 +30,14 @@ from faultscope.report.text import counted
 )
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True, type=FILE)
 @click.option("--against", type=FILE, metavar="REF", help="A sound copy: list the bits that differ.")
-@click.option("--seal", type=FILE, metavar="FILE", help="The model's seal: find any change since.")
-@click.option("--sha256", multiple=True, metavar="HEX", help="The digest that the model, or each shard, has.")
+@click.option("--seal", type=FILE, metavar="PATH", help="A seal, or a folder of them: find any change.")
+@sha256_option
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
 @click.option("--ignore", multiple=True, metavar="KIND", help="Drop this kind of warning or finding.")
 @click.option("--run", is_flag=True, help="Also score a short probe, to catch garbage.")
 @probe_options
 @engine_options
-@click.option("--all", "every", is_flag=True, help="List every finding and skipped file, however many.")
+@all_option
 @json_option
 def check(models: tuple[str, ...], every: bool, as_json: bool, **options: Any) -> None:
     """Find damage and bad conversions in models, folders or stores.

@@ -3,13 +3,14 @@
 import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import msgspec
 
 from faultscope.container import Model, load_model, shard_names
-from faultscope.container.shards import view_as as view_as
 from faultscope.engine.types import Probe
 from faultscope.errors import FormatError, InputError, SourceError
+from faultscope.files import StrPath
 from faultscope.integrity.digests import DigestMismatch, HashedSource
 from faultscope.integrity.findings import Finding, Remedies
 from faultscope.integrity.reference import ForeignReference, against_reference
@@ -18,8 +19,7 @@ from faultscope.integrity.rules.scan import blind_spots
 from faultscope.integrity.rules.structure import HeaderProblem
 from faultscope.integrity.rules.subject import Subject, apply_rules
 from faultscope.integrity.seal.file import Seal, open_seal
-from faultscope.integrity.seal.mending import foreign_message as foreign_message
-from faultscope.integrity.seal.place import default_seal
+from faultscope.integrity.seal.place import find_seal
 from faultscope.integrity.sealed import ForeignSeal, UnusableSeal, against_seal
 from faultscope.integrity.trial_run import run_probe
 from faultscope.llamacpp.loader import Loader
@@ -39,7 +39,7 @@ _LOOKS_SOUND = (
     "Flips in codes, signs, sub-scales and mantissas, small changes of a scale, and changed metadata, "
     "which all look like sound data. Only a digest, a seal or a reference shows them."
 )
-_NO_TOKENIZER = "Special tokens and turn markers, where llama.cpp can't load the vocabulary."
+_NO_TOKENIZER = "Special tokens and chat templates, where llama.cpp can't load the vocabulary."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,8 @@ class Request:
     """What the user asked for."""
 
     reference: Model | None = None
-    seal: Seal | None = None
+    seal: StrPath | None = None
+    """A seal, or a folder of them."""
     sha256: Sequence[str] = ()
     strict: bool = False
     probe: Probe | None = None
@@ -100,33 +101,36 @@ def check_model(source: Source, request: Request, loader: Loader) -> Examined:
         unreadable = error
     files = [HashedSource(file) for file in (examined.model.sources if examined.model else [source])]
     expected = _expected_digests(examined, source, request.sha256)
+    seal_path = find_seal(source, request.seal)
+    named_seal = open_seal(seal_path) if seal_path and request.seal is not None else None
+    seal_at_hand = None if named_seal or request.reference else seal_path
 
     if request.reference:
         _compare_with_reference(examined, source, request.reference)
-    if request.seal:
-        _compare_with_seal(examined, source, request.seal, named=True)
-    unchanged = not examined.findings
+    if named_seal:
+        _compare_with_seal(examined, source, named_seal, named=True)
+    changed = bool(examined.findings)
     subject = Subject(examined.model, loader) if examined.model else None
-    if subject:
-        _apply_rules_that_matter(examined, subject, files, request)
+    if subject and changed and not named_seal:
+        # Where a reference names the damaged blocks, there is no need to guess at them.
+        examined.add(apply_rules(builtin.STRUCTURE_RULES, subject))
+    elif subject and not changed and (request.strict or not named_seal):
+        _apply_every_rule(examined, subject, files if any(expected) or seal_at_hand else None)
+    elif named_seal:
+        examined.unchecked.append(_OLDER_THAN_SEAL)
     # A seal that matches has just been held against the files' own digests.
-    _verify_digests(examined, files, expected, request.seal.sha256 if request.seal and unchanged else None)
-    if not request.seal and not request.reference:
-        _compare_with_seal_at_hand(examined, source, files)
-    if unreadable and not request.seal:
+    _verify_digests(examined, files, expected, named_seal.sha256 if named_seal and not changed else None)
+    if seal_at_hand:
+        _compare_with_seal_at_hand(examined, source, files, seal_at_hand)
+
+    if unreadable and not examined.compared_with:
         if not any(finding.severity == "damage" for finding in examined.findings):
             raise unreadable
-        if not examined.compared_with:
-            examined.add([HeaderProblem(kind="unreadable_header", message=str(unreadable))])
-
-    if subject and request.probe:
-        run = run_probe(subject, request.probe, request.settings)
-        examined.findings += run.findings
-        examined.ppl = run.ppl
-        if run.why_not:
-            examined.unchecked.append(f"Its output: {run.why_not}")
-    if subject and not examined.proofs and not examined.compared_with:
+        examined.add([HeaderProblem(kind="unreadable_header", message=str(unreadable))])
+    if subject and not examined.remedies.has_digest and not examined.compared_with:
         examined.unchecked.insert(0, _LOOKS_SOUND)
+    if subject and request.probe:
+        _run(examined, subject, request.probe, request.settings)
     _note_ways_back(examined, source, files)
     return examined
 
@@ -139,26 +143,23 @@ def check_blob(source: Source) -> Examined:
     return examined
 
 
-def _apply_rules_that_matter(
-    examined: Examined, subject: Subject, files: Sequence[HashedSource], request: Request
-) -> None:
-    if examined.findings:
-        # Where a baseline names the damaged blocks, there is no need to guess at them.
-        if not request.seal:
-            examined.add(apply_rules(builtin.STRUCTURE_RULES, subject))
-        return
-    if request.seal and not request.strict:
-        examined.unchecked.append(_OLDER_THAN_SEAL)
-        return
+def _apply_every_rule(examined: Examined, subject: Subject, hashed: Sequence[HashedSource] | None) -> None:
+    """Where digests are wanted, the scan reads through the hashed files, so that each is read once."""
+    scanned = Subject(_reading_through(subject.model, hashed), subject.loader) if hashed else subject
     examined.findings += apply_rules(builtin.HEADER_RULES, subject)
-    wants_digests = examined.remedies.has_digest or default_seal(files[0].source)
-    scanned = _reading_through(subject.model, files) if wants_digests else subject.model
-    examined.findings += apply_rules(builtin.SCAN_RULES, Subject(scanned, subject.loader))
+    examined.findings += apply_rules(builtin.SCAN_RULES, scanned)
     examined.findings += apply_rules(builtin.ROW_RULES, subject)
-    if not request.reference:
-        examined.unchecked += blind_spots(subject.model)
+    examined.unchecked += blind_spots(subject.model)
     if subject.is_main_model and subject.vocabulary and not subject.tokenizer:
         examined.unchecked.append(_NO_TOKENIZER)
+
+
+def _run(examined: Examined, subject: Subject, probe: Probe, settings: Settings) -> None:
+    run = run_probe(subject, probe, settings)
+    examined.findings += run.findings
+    examined.ppl = run.ppl
+    if run.why_not:
+        examined.unchecked.append(f"Its output. {run.why_not}")
 
 
 def _reading_through(model: Model, files: Sequence[Source]) -> Model:
@@ -172,12 +173,14 @@ def _expected_digests(examined: Examined, source: Source, given: Sequence[str]) 
     """One for each file that is there."""
     sources = examined.model.sources if examined.model else (source,)
     digests = [expected_digest(file) for file in sources]
+    by_name: dict[str, Digest] = {}
     if given:
         in_set = examined.model is None or (examined.model.get("split.count") or 0) not in (0, 1)
         names = shard_names(sources[0].file_name) if in_set else [sources[0].file_name]
         by_name = dict(zip(names, given_digests(given, len(names)), strict=True))
         digests = [by_name.get(file.file_name) for file in sources]
-    examined.note_remedy(has_digest=any(digests))
+    typed = tuple(digest.sha256 for digest in by_name.values())
+    examined.note_remedy(has_digest=any(digests), given_sha256=typed)
     return digests
 
 
@@ -233,10 +236,9 @@ def _compare_with_seal(examined: Examined, source: Source, seal: Seal, *, named:
         examined.note_remedy(seal=as_argument(seal.file))
 
 
-def _compare_with_seal_at_hand(examined: Examined, source: Source, files: Sequence[HashedSource]) -> None:
-    path = default_seal(source)
-    if path is None:
-        return
+def _compare_with_seal_at_hand(
+    examined: Examined, source: Source, files: Sequence[HashedSource], path: Path
+) -> None:
     try:
         seal = open_seal(path)
         if tuple(file.sha256() for file in files) == seal.sha256:

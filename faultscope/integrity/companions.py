@@ -33,6 +33,8 @@ class AdapterOfOtherArchitecture(Caution, kw_only=True):
 
 def misfit(companion: Model, others: Sequence[Model]) -> Finding | None:
     """How a companion fails to fit the first of the language models among others, if it fits none of them."""
+    if companion.architecture not in ("clip", "controlvector") and companion.get("general.type") != "adapter":
+        return None
     bases = (other for other in others if "token_embd.weight" in other.by_name and not other.problems)
     found = [next(_misfits(companion, base), None) for base in bases]
     return found[0] if found and all(found) else None
@@ -50,7 +52,7 @@ def _misfits(companion: Model, base: Model) -> Iterator[Finding]:
                 yield AdapterMisfit(
                     tensor=tensor.name, base=base.name, shape=tensor.shape, base_shape=(base_width,)
                 )
-    elif companion.get("general.type") == "adapter":
+    else:
         yield from _lora_misfits(companion, base)
 
 

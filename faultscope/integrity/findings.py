@@ -48,6 +48,8 @@ class Remedies(msgspec.Struct, frozen=True, kw_only=True):
     reference: str | None = None
     refetch_command: str | None = None
     has_digest: bool = False
+    given_sha256: tuple[str, ...] = ()
+    """The digests, if the user typed them."""
     as_published: bool = False
     """Whether a digest shows that the file was made as it is."""
 

@@ -166,14 +166,14 @@ def _load(
     no_devices = (ctypes.c_void_p * 1)()
     params.devices = ctypes.addressof(no_devices)
     if overrides:
-        params.kv_overrides = _override_array(overrides)
+        params.kv_overrides = override_array(overrides)
     names = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
     take_errors()
     handle: int | None = llama().llama_model_load_from_splits(names, len(paths), params)
     return handle
 
 
-def _override_array(overrides: Overrides) -> Any:
+def override_array(overrides: Overrides) -> Any:
     # An entry with an empty key ends the array.
     entries = (llama().llama_model_kv_override * (len(overrides) + 1))()
     for entry, (key, value) in zip(entries, overrides.items(), strict=False):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
+from faultscope.integrity.digests import DigestMismatch
 from faultscope.integrity.findings import Finding, Remedies
 from faultscope.integrity.rules.structure import HeaderProblem
 from faultscope.report.findings_bytes import describe_damage
@@ -11,7 +12,7 @@ from faultscope.report.findings_conversion import describe_conversion
 from faultscope.report.findings_loading import describe_loading
 from faultscope.report.fixes import copy_path, quoted_command
 
-_AGAIN = "Download the file again."
+_AGAIN = "Download the file again"
 _NO_REMEDIES = Remedies()
 
 
@@ -25,7 +26,7 @@ def worded(findings: Iterable[Finding], remedies: Remedies = _NO_REMEDIES) -> tu
 def _message(finding: Finding, remedies: Remedies, advice: str | None) -> str:
     if damage := describe_damage(finding):
         return f"{damage} {advice}"
-    if _is_broken_header(finding) and advice and advice != _AGAIN:
+    if _is_broken_header(finding) and advice and advice != f"{_AGAIN}.":
         return f"{finding.message} {advice}"
     described = describe_loading(finding, remedies) or describe_conversion(finding, remedies)
     return described or finding.message or _from_its_record(finding)
@@ -56,10 +57,14 @@ def advice_for(findings: Sequence[Finding], remedies: Remedies) -> str | None:
         return f"Mend it with {quoted_command(*repair, '--against', remedies.reference, '--replace')}."
     if remedies.as_published:
         return "It has the right digest, so it was made like this: another download would be the same."
-    if remedies.refetch_command:
-        return f"Fetch it anew with `{remedies.refetch_command}`."
-    guessable = [finding.likely_bit is not None for finding in findings if finding.severity == "damage"]
-    if remedies.path and all(guessable):
+    damage = [f for f in findings if f.severity == "damage" and not isinstance(f, DigestMismatch)]
+    guessable = bool(damage) and all(finding.likely_bit is not None for finding in damage)
+    fetch = f"Fetch it anew with `{remedies.refetch_command}`" if remedies.refetch_command else _AGAIN
+    if guessable and remedies.has_digest:
+        digests = [word for sha256 in remedies.given_sha256 for word in ("--sha256", sha256)]
+        command = quoted_command(*repair, "--guess", *digests, "--replace")
+        return f"{fetch}, or try {command}, which keeps its guess only if the digest proves it."
+    if guessable and remedies.path and not remedies.refetch_command:
         command = quoted_command(*repair, "--guess", "-o", copy_path(remedies.path, "guessed"))
-        return f"Download the file again, or undo the likely flips, unproved, with {command}."
-    return _AGAIN if has_bad_bytes else None
+        return f"{fetch}, or undo the likely flips, unproved, with {command}."
+    return f"{fetch}." if has_bad_bytes or remedies.refetch_command else None

@@ -26,7 +26,7 @@ def describe_loading(finding: Finding, remedies: Remedies) -> str | None:
                 f"{finding.key}. A newer build or a fork may."
             )
         case loading.OtherRuntime():
-            layout = "holds an encoder, as Ollama's files do" if finding.has_tokenizer else "has no tokenizer"
+            layout = "is laid out as Ollama's own are" if finding.has_tokenizer else "has no tokenizer"
             return f"The file {layout}, so it is for another runtime. llama.cpp refuses it: {finding.reason}."
         case loading.NoGraph():
             return f"llama.cpp loads the file, but can't set it up to compute: {finding.reason}."

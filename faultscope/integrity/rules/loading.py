@@ -128,7 +128,7 @@ def _explained(subject: Subject, answer: Answer, reason: str) -> Finding:
             kind, key = _UNKNOWN_KEYS[unknown[1]]
             return UnknownName(kind=kind, key=key, value=str(model.get(key) or ""))
     has_tokenizer = TOKENS_KEY in model.metadata or "tokenizer.ggml.model" in model.metadata
-    if not has_tokenizer or _holds_an_encoder(model):
+    if not has_tokenizer or _is_ollamas_own(model):
         return OtherRuntime(reason=reason, has_tokenizer=has_tokenizer)
     if answer.died and (repeat := subject.vocabulary.first_repeat()):
         return DuplicateToken(tokens=repeat)
@@ -154,12 +154,17 @@ def _other_prefix(model: Model) -> str | None:
     return next(prefixes, None)
 
 
-def _holds_an_encoder(model: Model) -> bool:
-    """Ollama's own engine keeps a vision or audio encoder in the model's file, with keys of its own."""
+def _is_ollamas_own(model: Model) -> bool:
+    """Ollama converts models for its own engine, which names some things otherwise than llama.cpp does.
+
+    Its writer sorts the keys and adds a count of parameters, and it keeps an encoder in the model's file.
+    """
+    keys = list(model.metadata)
+    if "general.parameter_count" in keys and keys == sorted(keys):
+        return True
     sections = (f"{model.architecture}.vision.", f"{model.architecture}.audio.")
-    return any(key.startswith(sections) for key in model.metadata) and any(
-        name.startswith(("v.", "a.", "mm.")) for name in model.by_name
-    )
+    has_encoder = any(name.startswith(("v.", "a.", "mm.")) for name in model.by_name)
+    return has_encoder and any(key.startswith(sections) for key in keys)
 
 
 def _missing_key(reason: str) -> str | None:

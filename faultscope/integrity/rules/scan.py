@@ -74,8 +74,3 @@ def blind_spots(model: Model) -> Iterator[str]:
             yield f"{which} were checked only for being finite: ggml has no decoder for the type."
     if not holds_weights(model):
         yield "The values of an importance matrix can have any size, so no outliers were looked for."
-
-
-def scan(model: Model) -> Iterator[Finding]:
-    scanner = Scanner(model)
-    return scanner.findings(scanner.all_tiles())

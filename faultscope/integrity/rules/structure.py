@@ -56,13 +56,10 @@ def missing_layers(subject: Subject) -> Iterator[Finding]:
     whole = "token_embd.weight" in model.by_name and model.get("general.type") in (None, "model")
     if not declared or not whole or (not present and any("blk." in name for name in model.by_name)):
         return
-    # Layers that predict further tokens are optional, and may ship in a file of their own.
+    # In a deci, a layer whose attention and feed-forward were both pruned has no tensors.
+    if model.architecture == "deci" or subject.holds_only_draft_layers:
+        return
     required = declared - (model.hyperparameter("nextn_predict_layers") or 0)
-    if present and all(layer is not None and required <= layer < declared for layer in present):
-        return
-    # In these, a layer whose attention and feed-forward were both pruned has no tensors.
-    if model.architecture == "deci":
-        return
     n_missing = required - sum(layer is not None and layer < required for layer in present)
     if n_missing > 0:
         absent = (layer for layer in range(required) if layer not in present)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+from faultscope.bitmap import layer_of
 from faultscope.container import Model, Problem
 from faultscope.container.chat_template import TEMPLATE_KEY, Rendered, render
 from faultscope.container.oddities import find_oddities
@@ -39,7 +40,21 @@ class Subject:
         model = self.model
         if model.architecture in ("clip", "controlvector") or model.get("general.type") in _NO_MAIN_MODELS:
             return False
-        return "general.architecture" in model.metadata or TOKENS_KEY in model.metadata
+        claims_it = "general.architecture" in model.metadata or TOKENS_KEY in model.metadata
+        return claims_it and not self.holds_only_draft_layers
+
+    @cached_property
+    def holds_only_draft_layers(self) -> bool:
+        """Layers that predict further tokens are optional, and may ship in a file of their own."""
+        model = self.model
+        declared = model.hyperparameter("block_count") or 0
+        drafts = range(declared - (model.hyperparameter("nextn_predict_layers") or 0), declared)
+        present = {layer_of(name) for name in model.by_name if name.startswith("blk.")}
+        return (
+            bool(present)
+            and drafts.start > 0
+            and all(layer is not None and layer in drafts for layer in present)
+        )
 
     @cached_property
     def answer(self) -> Answer | None:
@@ -58,6 +73,8 @@ class Subject:
     @cached_property
     def chats(self) -> dict[str, Rendered]:
         """A short conversation in each of the model's chat templates, by key."""
+        if not self.answer:
+            return {}
         templates = [
             (key, entry.value)
             for key, entry in self.model.metadata.items()
