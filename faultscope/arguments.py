@@ -76,7 +76,7 @@ def as_list(given: T | Iterable[T] | None) -> list[T]:
         return []
     if isinstance(given, Iterable) and not isinstance(given, str | bytes):
         return [_plain(item) for item in given]
-    return [typing.cast(T, given)]
+    return [given]
 
 
 def as_names(given: str | Iterable[str] | None) -> list[str]:
@@ -128,14 +128,15 @@ def _is_a(value: Any, hint: Any) -> bool:
     if kind is bool:
         return value is None or isinstance(value, int)
     if kind in (int, float):
-        return (
-            isinstance(value, numbers.Integral if kind is int else numbers.Real) and type(value) is not bool
-        )
+        wanted = numbers.Integral if kind is int else numbers.Real
+        return not isinstance(value, bool) and isinstance(value, wanted)
     if _is_list(hint):
         if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping):
             return False
-        # Looking at an iterator's items would use them up.
-        return iter(value) is value or all(_fits(_plain(item), inner[0]) for item in value)
+        # Looking would use up an iterator's items, and a lazy sequence may have billions.
+        return not isinstance(value, list | tuple | set) or all(
+            _fits(_plain(item), inner[0]) for item in value
+        )
     return isinstance(value, kind)
 
 
@@ -145,7 +146,7 @@ def _is_list(hint: Any) -> bool:
 
 
 def _described(hint: Any) -> str:
-    words = []
+    words: list[str] = []
     for choice in _choices(hint):
         kind = typing.get_origin(choice) or choice
         if kind is typing.Literal:

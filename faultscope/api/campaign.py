@@ -4,62 +4,31 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import TypedDict, Unpack
+from typing import Unpack
 
+from faultscope.arguments import as_list, checked
 from faultscope.campaign import TrialRow, run_rows
+from faultscope.campaign.options import CampaignOptions, split_options
 from faultscope.campaign.plan import CampaignPlan, plan_campaign
-from faultscope.campaign.records import RunInfo
+from faultscope.campaign.populations import population_of
 from faultscope.campaign.results import CampaignReport
 from faultscope.campaign.resume import begin
-from faultscope.campaign.run import MakePool, run_campaign
+from faultscope.campaign.run import Campaign, run_campaign
 from faultscope.campaign.spec import make_spec, read_table, require_positive
-from faultscope.campaign.store.database import Store, read_store, write_store
+from faultscope.campaign.store.opening import read_store, scratch_copy, write_store
 from faultscope.campaign.summary import summarize_run
-from faultscope.campaign.targets import is_gguf, list_targets, nothing_ran, require_one_model
-from faultscope.campaign.workers.local import LocalPool
+from faultscope.campaign.supplied import supplied_for
+from faultscope.campaign.targets import list_targets, nothing_ran, require_one_model
+from faultscope.campaign.workers.local import LocalPool, MakePool
+from faultscope.container.discover import is_gguf
 from faultscope.engine.types import COLLAPSE_RATIO
-from faultscope.errors import InputError
+from faultscope.errors import InputError, option
 from faultscope.files import StrPath, check_output, expanded, write_text
 
 
-class CampaignOptions(TypedDict, total=False):
-    """Each overrides the spec's key of the same meaning; docs/campaigns.md describes them."""
-
-    trials: int | None
-    precision: float | None
-    seed: int | None
-    sampling: str | None
-    risk: bool | None
-    defences: bool | None
-    upset_rate: float | None
-    workers: int | None
-    text: StrPath | None
-    tokens: int | None
-    windows: int | None
-    fault: str | None
-    only: str | Sequence[str] | None
-    tensors: str | Sequence[str] | None
-    roles: str | Sequence[str] | None
-    layers: int | Sequence[int] | None
-    sweep: Sequence[float] | None
-    threads: int | None
-    gpu_layers: int | None
-    kv_type: str | None
-    generate: int | None
-    prompts: str | Sequence[str] | None
-
-
-_SPEC_KEYS = {
-    **{name: f"probe.{name}" for name in ("text", "tokens", "windows")},
-    **{name: f"faults.{name}" for name in ("only", "tensors", "roles", "layers", "sweep")},
-    **{name: f"engine.{name}" for name in ("threads", "gpu_layers", "kv_type")},
-    "fault": "faults.model",
-    "generate": "generation.tokens",
-    "prompts": "generation.prompts",
-}
-
-
+@checked
 def campaign_plan(
     source: StrPath | Sequence[StrPath],
     *,
@@ -68,37 +37,54 @@ def campaign_plan(
     force: bool = False,
     **options: Unpack[CampaignOptions],
 ) -> CampaignPlan:
-    """Work out a campaign's strata and time without flipping anything. `out` keeps them for the run."""
-    with (
-        tempfile.TemporaryDirectory(prefix="faultscope-") as scratch,
-        _opened(source, out or Path(scratch) / "plan", cluster, force, options) as campaign,
-    ):
-        plan = plan_campaign(*campaign)
+    """Work out a campaign's strata and time without flipping anything.
+
+    `out` keeps them for the run. One that holds results is allowed for, and left as it is.
+    """
+    with _opened(source, out, cluster, force, options, planning=True) as campaign:
+        plan = plan_campaign(campaign)
     if not plan.models:
         raise nothing_ran([failure.error for failure in plan.failed])
     return plan
 
 
+@checked
 def campaign_run(
     source: StrPath | Sequence[StrPath],
     *,
     out: StrPath,
+    html: StrPath | None = None,
     cluster: str | None = None,
     force: bool = False,
+    salvage: bool = False,
     **options: Unpack[CampaignOptions],
 ) -> CampaignReport:
     """Run or resume a campaign into the results file `out`. `source` is a spec file, or models.
 
     A model that can't be run is listed in the report's `failed`. It is an error only if no model could be.
+    `salvage` keeps what is sound of a damaged results file, and measures the rest again.
     """
-    with _opened(source, out, cluster, force, options) as campaign:
-        run_campaign(*campaign)
-    report = campaign_report(out)
+    if html is not None and os.path.realpath(expanded(html)) == os.path.realpath(expanded(out)):
+        raise InputError(f"{option('html')} and {option('out')} name one file.")
+    # The same command resumes a run, and then renews its own page.
+    replace_page = force or (html is not None and _is_campaign_page(html))
+    with _opened(
+        source, out, cluster, force, options, salvage=salvage, page=html, replace_page=replace_page
+    ) as campaign:
+        run_campaign(campaign)
+    report = campaign_report(out, html=html, force=replace_page)
     if not any(model.trials for model in report.models):
         raise nothing_ran([failure.error for failure in report.failed])
     return report
 
 
+def _is_campaign_page(path: StrPath) -> bool:
+    from faultscope.report.campaign_page import is_campaign_page
+
+    return is_campaign_page(expanded(path))
+
+
+@checked
 def campaign_report(
     run: StrPath,
     *,
@@ -122,6 +108,7 @@ def campaign_report(
     return report
 
 
+@checked
 def campaign_export(run: StrPath, *, collapse_ratio: float = COLLAPSE_RATIO) -> Iterator[TrialRow]:
     """Every trial of a run, with its population weight. Rows are read as they are asked for."""
     require_positive("collapse_ratio", collapse_ratio, above=1)
@@ -142,32 +129,42 @@ def _is_spec(name: str) -> bool:
 @contextlib.contextmanager
 def _opened(
     source: StrPath | Sequence[StrPath],
-    out: StrPath,
+    out: StrPath | None,
     cluster: str | None,
     force: bool,
     options: CampaignOptions,
-) -> Iterator[tuple[Store, RunInfo, MakePool]]:
-    if unknown := options.keys() - CampaignOptions.__annotations__.keys():
-        raise TypeError(f"A campaign has no option {min(unknown)!r}.")
-    names = [os.fspath(name) for name in ([source] if isinstance(source, str | os.PathLike) else source)]
+    *,
+    planning: bool = False,
+    salvage: bool = False,
+    page: StrPath | None = None,
+    replace_page: bool = False,
+) -> Iterator[Campaign]:
+    given: list[StrPath] = as_list(source)
+    names = [os.fspath(name) for name in given]
     spec_file = next(filter(_is_spec, names), None)
     if spec_file and len(names) > 1:
         raise InputError(f"Give either one spec or models. {spec_file} is a spec, and came with other names.")
-    overrides = {
-        _SPEC_KEYS.get(name, name): os.fspath(value) if isinstance(value, os.PathLike) else value
-        for name, value in options.items()
-    }
+    overrides, functions = split_options(options)
     spec = make_spec(read_table(spec_file) if spec_file else {"models": names}, overrides, origin=spec_file)
-    probe = spec.probe.load()
+    probe, population = spec.probe.load(), population_of(spec)
+    supplied = supplied_for(spec, functions, in_file=population.in_file)
     targets = list_targets(spec, expanded(spec_file).parent if spec_file else Path())
-    inputs = [*filter(None, (spec_file, spec.probe.text)), *(target.source for target in targets)]
+    inputs = [*filter(None, (spec_file, spec.probe.text, spec.coefficients)), *(t.source for t in targets)]
+    if page is not None:
+        check_output(page, force=replace_page, inputs=inputs)
     # Results are about to be dropped, so one more load is cheap. A cluster's models may not run here.
-    require_one_model(targets, spec, probe, load=force and cluster is None and expanded(out).exists())
+    load = force and cluster is None and out is not None and expanded(out).exists()
+    require_one_model(targets, spec, probe, check=population.require_selection, load=load)
     with contextlib.ExitStack() as stack:
-        make_pool: MakePool = lambda model, job: LocalPool(model, job, spec.workers)  # noqa: E731
+        make_pool: MakePool = partial(LocalPool, workers=spec.workers)
         if cluster is not None:
             from faultscope.campaign.workers.dask import connect
 
             make_pool = stack.enter_context(connect(cluster, workers=spec.workers))
-        store = stack.enter_context(write_store(out, force=force, inputs=inputs))
-        yield store, begin(store, spec, probe, targets), make_pool
+        if out is None:
+            out = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="faultscope-"))) / "plan"
+        store = stack.enter_context(write_store(out, force=force, inputs=inputs, salvage=salvage))
+        if planning and store.has_results():
+            store = stack.enter_context(scratch_copy(store))
+        store, info = begin(store, spec, probe, targets)
+        yield Campaign(store, info, supplied, make_pool)

@@ -1,7 +1,8 @@
 """Bit addresses as users type them."""
 
-import operator
+import numbers
 import re
+import reprlib
 
 from faultscope.errors import InputError
 
@@ -12,7 +13,9 @@ _ADDRESS = re.compile(rf"({_NUMBER})(?:\s*:\s*([0-7]))?", re.IGNORECASE | re.ASC
 def parse_address(address: int | str) -> int:
     """`8 * byte + bit`, from that number or from `BYTE:BIT`, in decimal or hexadecimal."""
     if not isinstance(address, str):
-        return operator.index(address)
+        if isinstance(address, bool) or not isinstance(address, numbers.Integral):
+            raise InputError(f"{reprlib.repr(address)} is no bit address. Give a whole number, or text.")
+        return int(address)
     match = _ADDRESS.fullmatch(address.strip())
     digits = re.sub("[,_]", "", match[1]).lower() if match else ""
     if not match or digits in ("", "0x"):

@@ -1,14 +1,17 @@
 """Bits in bulk: counted, selected and drawn by arithmetic, without ever being listed."""
 
 import bisect
+import dataclasses
+import difflib
 import fnmatch
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from faultscope.bitmap.regions import Region, regions
 from faultscope.bitmap.roles import layer_of, role_of
@@ -39,6 +42,11 @@ class Run:
         periods, which = divmod(self._count_below(self.start) + index, len(self.positions))
         return self.origin + periods * self.period + self.positions[which]
 
+    def addresses(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
+        periods, which = np.divmod(self._count_below(self.start) + indices, len(self.positions))
+        found: NDArray[np.int64] = self.origin + periods * self.period + np.array(self.positions)[which]
+        return found
+
 
 class BitSet:
     """Disjoint runs, numbered through from 0."""
@@ -51,6 +59,15 @@ class BitSet:
     def address(self, index: int) -> int:
         which = bisect.bisect_right(self._firsts, index) - 1
         return self.runs[which].address(index - self._firsts[which])
+
+    def addresses(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The addresses at many ascending indices."""
+        bounds = np.searchsorted(indices, self._firsts)
+        found = [
+            self.runs[which].addresses(indices[bounds[which] : bounds[which + 1]] - self._firsts[which])
+            for which in np.flatnonzero(np.diff(bounds)).tolist()
+        ]
+        return np.concatenate([indices[:0], *found])
 
     def draw(self, *, n: int, rng: np.random.Generator) -> list[int]:
         """`n` different addresses, each as likely as any other."""
@@ -119,6 +136,10 @@ class Selection:
     roles: tuple[str, ...] = ()
     layers: tuple[int, ...] = ()
     classes: tuple[str, ...] = ()
+    types: tuple[str, ...] = ()
+    fields: tuple[str, ...] = ()
+    field_bits: tuple[int, ...] = ()
+    """Bits of a field, counted from its lowest."""
 
 
 def select(model: Model, selection: Selection) -> list[BitGroup]:
@@ -129,19 +150,53 @@ def select(model: Model, selection: Selection) -> list[BitGroup]:
         groups = [group for group in groups if group.tensor and group.tensor.name in names]
         if not groups:
             globs = ", ".join(selection.tensors)
-            raise InputError(f"No tensor of {model.name} matches {globs}. `inspect --tensors` lists them.")
-    for attribute, what, wanted in (
-        ("role", "role", selection.roles),
-        ("layer", "layer", selection.layers),
-        ("bit_class", "class", selection.classes),
-    ):
-        present = dict.fromkeys(getattr(group, attribute) for group in groups)
-        groups = [group for group in groups if not wanted or getattr(group, attribute) in wanted]
+            close = difflib.get_close_matches(selection.tensors[0], model.by_name, 3, cutoff=0)
+            raise InputError(
+                f"No tensor of {model.name} matches {globs}. The closest are {', '.join(close) or 'none'}, "
+                "and `inspect --tensors` lists them all."
+            )
+    conditions: list[tuple[str, Sequence[object], Callable[[BitGroup], object]]] = [
+        ("role", selection.roles, lambda group: group.role),
+        ("layer", selection.layers, lambda group: group.layer),
+        ("type", [name.upper() for name in selection.types], lambda g: g.tensor and g.tensor.type.name),
+        ("field", selection.fields, lambda group: group.field),
+        ("class", selection.classes, lambda group: group.bit_class),
+    ]
+    for what, wanted, value_of in conditions:
+        present, allowed = dict.fromkeys(map(value_of, groups)), set(wanted)
+        groups = [group for group in groups if not wanted or value_of(group) in allowed]
         if not groups:
             choices = ", ".join(str(value) for value in present if value is not None) or "none"
             tied = " The head is tied, so it is token_embd." if "output" in wanted and model.head_tied else ""
             raise InputError(
-                f"No selected bit of {model.name} has the {what} {' or '.join(map(str, wanted))}. "
+                f"No selected bit of {model.name} has the {what} {' or '.join(map(str, wanted[:8]))}. "
                 f"The choices are: {choices}.{tied}"
             )
-    return groups
+    return _with_field_bits(model, groups, set(selection.field_bits)) if selection.field_bits else groups
+
+
+def _with_field_bits(model: Model, groups: list[BitGroup], wanted: set[int]) -> list[BitGroup]:
+    kept = []
+    present: defaultdict[str, set[int]] = defaultdict(set)
+    for group in groups:
+        if group.tensor and group.field:
+            field_bits = _field_bits(group.tensor.type, group.tensor.big_endian)
+            present[group.field].update(field_bits[position] for position in group.run.positions)
+            if positions := tuple(p for p in group.run.positions if field_bits[p] in wanted):
+                kept.append(
+                    dataclasses.replace(group, run=dataclasses.replace(group.run, positions=positions))
+                )
+    if not kept:
+        choices = ", ".join(f"{min(bits)} to {max(bits)} of {field}" for field, bits in present.items())
+        raise InputError(
+            f"No selected bit of {model.name} is bit {' or '.join(map(str, sorted(wanted)[:8]))} of its "
+            f"field. The choices are: {choices or 'none'}."
+        )
+    return kept
+
+
+@cache
+def _field_bits(ggml_type: GgmlType, big_endian: bool) -> dict[int, int]:
+    """By the position at which a bit is stored in its block."""
+    layout = ggml_type.layout
+    return {layout.position(at, big_endian=big_endian): bit.field_bit for at, bit in enumerate(layout.bits)}

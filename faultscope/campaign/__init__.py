@@ -1,16 +1,10 @@
-"""Campaigns: spec, design, results file, workers, estimates, and the scoring of defences."""
+"""Campaigns: spec, populations, sampling, workers, the results file, and estimates."""
 
+from faultscope.campaign.pooling import estimate_rate
+from faultscope.campaign.rows import TrialRow
 from faultscope.campaign.stats.estimate import Rate
-from faultscope.campaign.store.export import (
-    LoadedTrial,
-    RunModel,
-    TrialRow,
-    estimate_rate,
-    load_trial,
-    read_rows,
-    run_models,
-    run_rows,
-)
+from faultscope.campaign.store.export import LoadedTrial, RunModel, load_trial, run_models, run_rows
+from faultscope.campaign.store.reading import read_rows
 
 __all__ = [
     "LoadedTrial",

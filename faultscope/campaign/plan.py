@@ -6,18 +6,18 @@ from collections import Counter
 import msgspec
 import numpy as np
 
-from faultscope.campaign.records import RunInfo
+from faultscope.campaign.model_run import ModelRun
+from faultscope.campaign.populations import Population
 from faultscope.campaign.results import FailedModel
-from faultscope.campaign.run import MakePool, Prepared, each_model
+from faultscope.campaign.run import Campaign
 from faultscope.campaign.spec import Spec
 from faultscope.campaign.stats.estimate import stratified_rate
-from faultscope.campaign.stats.sampler import checkpoints, draws, sample_of, stratum_starts
+from faultscope.campaign.stats.sampler import checkpoints, sample_of, stratum_starts
+from faultscope.campaign.stats.stopping import StoppingRule
 from faultscope.campaign.stats.strata import Cell, class_populations, describe
-from faultscope.campaign.store.database import Store
-from faultscope.campaign.store.writer import trial_limit
-from faultscope.campaign.workers.worker import Station
+from faultscope.campaign.workers.worker import CampaignWorker
 from faultscope.engine import Baseline
-from faultscope.engine.controls import N_CONTROLS
+from faultscope.engine.controls import USUAL_CONTROLS
 from faultscope.quants import BitClass
 
 THIN_TRIALS = 5
@@ -58,24 +58,26 @@ class CampaignPlan(msgspec.Struct, frozen=True, kw_only=True):
     spec: Spec
 
 
-def plan_campaign(store: Store, info: RunInfo, make_pool: MakePool) -> CampaignPlan:
+def plan_campaign(campaign: Campaign) -> CampaignPlan:
     models: list[ModelPlan] = []
-    each_model(store, info, make_pool, lambda prepared: models.append(_plan(store, info.spec, prepared)))
+    campaign.each_model(lambda run: models.append(_plan(run)))
     return CampaignPlan(
         models=models,
-        failed=[FailedModel(target.name, target.error) for target in store.targets() if target.error],
+        failed=[
+            FailedModel(target.name, target.error) for target in campaign.store.targets() if target.error
+        ],
         expected_seconds=sum(model.expected_seconds for model in models),
-        spec=info.spec,
+        spec=campaign.info.spec,
     )
 
 
-def _plan(store: Store, spec: Spec, prepared: Prepared) -> ModelPlan:
-    target, model, pool = prepared
-    assert target.facts
-    cells, done = store.cells(target), store.count(target)
-    starts, counts = _rehearse(spec, cells)
+def _plan(run: ModelRun) -> ModelPlan:
+    run.design()
+    spec, target, model, pool = run.spec, run.target, run.model, run.pool
+    cells, done = run.store.cells(target), run.store.count(target)
+    starts, counts = _rehearse(run.population, cells, run.population.trial_limit(cells))
     trials = sum(counts)
-    baseline = pool.submit(Station.baseline).result()
+    baseline = pool.submit(CampaignWorker.baseline).result()
     costs = [_seconds(spec, cell, baseline, model.n_bytes) for cell in cells]
     left = float(np.dot(counts, costs)) * max(1 - done / trials, 0)
     by_class: Counter[BitClass | None] = Counter()
@@ -84,12 +86,12 @@ def _plan(store: Store, spec: Spec, prepared: Prepared) -> ModelPlan:
     populations = class_populations(cells)
     return ModelPlan(
         name=target.name,
-        sha256=target.facts.sha256,
-        population=sum(populations.values()) or 8 * model.n_bytes,
+        sha256=run.facts.sha256,
+        population=run.population.size(cells, run.facts),
         trials=trials,
         trials_done=done,
         workers=pool.size(),
-        expected_seconds=left and (left + N_CONTROLS * baseline.pass_s) / pool.size(),
+        expected_seconds=(left + USUAL_CONTROLS * baseline.pass_s) / pool.size() if left else 0.0,
         classes=[PlannedStratum(name, size, by_class[name]) for name, size in populations.items()],
         strata=[
             PlannedStratum(
@@ -101,19 +103,20 @@ def _plan(store: Store, spec: Spec, prepared: Prepared) -> ModelPlan:
     )
 
 
-def _rehearse(spec: Spec, cells: list[Cell]) -> tuple[list[int], list[int]]:
+def _rehearse(population: Population, cells: list[Cell], limit: int) -> tuple[list[int], list[int]]:
     """Draw as the run will, stopping where it would if the risk scores were right."""
-    order = draws(cells, seed=spec.seed, stratified=spec.sampling == "stratified")
-    limit, expected = trial_limit(spec, cells), np.array([cell.expected for cell in cells])
+    spec, expected = population.spec, np.array([cell.expected for cell in cells])
+    # A rule that has no aim never waits for a result.
+    order = filter(None, StoppingRule(cells).grouped_draws(spec.seed)) if spec.by else population.draws(cells)
     counts, cuts, drawn = [0] * len(cells), set(), 0
     for checkpoint in checkpoints():
         for draw in itertools.islice(order, min(checkpoint, limit) - drawn):
             counts[draw.cell] += 1
             cuts.add(draw.cut)
-        drawn, starts = checkpoint, stratum_starts(cuts)
+        drawn, starts = checkpoint, stratum_starts(cuts, cells)
         if drawn >= limit:
             break
-        if spec.precision and spec.uses_risk:
+        if spec.precision and spec.uses_risk and not spec.by:
             n, failures = (np.add.reduceat(counts * by, starts) for by in (np.ones(len(cells)), expected))
             weights = sample_of(cells, starts, []).populations / n
             if stratified_rate(weights, n, n, failures).has_precision(spec.precision):
@@ -124,9 +127,9 @@ def _rehearse(spec: Spec, cells: list[Cell]) -> tuple[list[int], list[int]]:
 def _seconds(spec: Spec, cell: Cell, baseline: Baseline, n_bytes: int) -> float:
     generated = len(spec.generation.prompts) * spec.generation.tokens if spec.generation else 0
     generating_s = generated * _TOKEN_PASSES * baseline.pass_s / spec.probe.windows
-    if cell.type is None:
+    if cell.type is None and not cell.error_rate:
         return baseline.pass_s + n_bytes / _LOAD_BYTES_PER_S + generating_s
-    if cell.in_head and baseline.head_shortcut and spec.faults.model == "flip":
+    if cell.in_head and baseline.head_shortcut and spec.single_flips:
         return _HEAD_PASSES * baseline.pass_s + generating_s
     return (_REPLAY_PASSES if baseline.replay else 1) * baseline.pass_s + generating_s
 

@@ -1,13 +1,18 @@
 """What a campaign sends to its workers, gets back, and stores."""
 
 import zlib
+from typing import Any
 
 import msgspec
 import numpy as np
 
-from faultscope.campaign.spec import GenerationSpec, Spec
-from faultscope.engine import Baseline, Continuation, Measurement, NoiseFloor, Outcome, Probe, Settings
-from faultscope.faults import Fault
+from faultscope.campaign.spec import Spec
+from faultscope.engine import Baseline, Measurement, NoiseFloor, Outcome, Probe, Settings, judge
+from faultscope.engine.metrics.base import Metric
+from faultscope.engine.types import COLLAPSE_RATIO, Readings
+from faultscope.faults import Fault, RunningFault
+from faultscope.trials.defences import Defence
+from faultscope.trials.runner import Result
 
 
 class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
@@ -51,8 +56,8 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     n_bytes: int
     probe: Probe
     settings: Settings
-    defences: bool
-    generation: GenerationSpec | None
+    metrics: tuple[Metric, ...] = ()
+    defences: tuple[Defence, ...] = ()
 
 
 class Calibration(msgspec.Struct, frozen=True, kw_only=True):
@@ -63,25 +68,12 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
     noise_floor: NoiseFloor
     ruinous_control: Outcome
     defence_bytes: dict[str, int] = {}
-    continuations: list[Continuation] = []
+    metrics: dict[str, Any] = {}
+    """What each metric measured of the clean model, as plain data."""
 
-
-class Generated(msgspec.Struct, frozen=True, kw_only=True):
-    """Greedy continuations with a fault, set against the clean ones."""
-
-    diverged_at: int | None
-    """The index of the first token that differs, in the prompt where that is earliest."""
-    empty: bool
-    loops: bool
-    """Like `empty`, true if it holds for a prompt whose clean continuation is free of it."""
-    texts: list[str]
-    """Kept only when one diverged."""
-
-
-class Result(msgspec.Struct, frozen=True):
-    measured: Measurement
-    alarms: dict[str, bool] = {}
-    generated: Generated | None = None
+    def judge(self, measured: Measurement, collapse_ratio: float = COLLAPSE_RATIO) -> Outcome:
+        floor_kl = self.noise_floor.kl_at(measured.depth)
+        return judge(measured, clean_nll=self.baseline.nll, floor_kl=floor_kl, collapse_ratio=collapse_ratio)
 
 
 class Batch(msgspec.Struct, frozen=True):
@@ -91,13 +83,45 @@ class Batch(msgspec.Struct, frozen=True):
     calibration: Calibration | None = None
 
 
+class Place(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """Where a fault was drawn. Each population fills in what applies to it."""
+
+    site: int | None = None
+    """A bit of the file."""
+    tensor: str | None = None
+    role: str | None = None
+    layer: int | None = None
+    block: int | None = None
+    field: str | None = None
+    field_bit: int | None = None
+    position: int | None = None
+    step: int | None = None
+    element: int | None = None
+
+
+class StoredTrial(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    trial_id: int
+    cell: int
+    cut: int | None = None
+    """From this trial on, a new stratum starts at this cell."""
+    place: Place
+    packed_bits: bytes | None = None
+    """None when only the site flipped."""
+    running_fault: RunningFault | None = None
+    kind: str
+    """The kind of worker, whose calibration it is judged against."""
+    measured: Measurement
+    alarms: tuple[str, ...] = ()
+    """The defences that raised one."""
+    metrics: dict[str, Readings] = {}
+
+    @property
+    def bits(self) -> list[int]:
+        if self.packed_bits is None:
+            return [] if self.place.site is None else [self.place.site]
+        bits: list[int] = np.frombuffer(zlib.decompress(self.packed_bits), "<i8").cumsum().tolist()
+        return bits
+
+
 def pack_bits(fault: Fault) -> bytes:
     return zlib.compress(np.diff(fault.bits, prepend=0).astype("<i8").tobytes(), 1)
-
-
-def unpack_bits(site: int | None, packed: bytes | None) -> list[int]:
-    """A fault that is just its site is stored without bits."""
-    if packed is None:
-        return [] if site is None else [site]
-    bits: list[int] = np.frombuffer(zlib.decompress(packed), "<i8").cumsum().tolist()
-    return bits

@@ -3,7 +3,7 @@
 import msgspec
 
 from faultscope.campaign.spec import Spec
-from faultscope.campaign.stats.estimate import Rate
+from faultscope.campaign.stats.estimate import NOT_MEASURED, Mean, Rate
 from faultscope.engine import Baseline, NoiseFloor, Outcome
 
 
@@ -13,6 +13,23 @@ class DefenceScore(msgspec.Struct, frozen=True, kw_only=True):
     harmless_alarms: Rate
     """Of masked and benign faults, the share that raise its alarm."""
     overhead_bytes: int
+
+
+class MetricReport(msgspec.Struct, frozen=True, kw_only=True):
+    """Among the faults for which the metric recorded each reading."""
+
+    events: dict[str, Rate]
+    values: dict[str, Mean]
+
+
+class GroupReport(msgspec.Struct, frozen=True, kw_only=True):
+    """One of the layers, roles, tensors or bits among which the trials were shared."""
+
+    population: int
+    hard_rate: Rate
+    loud_rate: Rate
+    degraded_rate: Rate
+    metrics: dict[str, MetricReport]
 
 
 class ClassReport(msgspec.Struct, frozen=True, kw_only=True):
@@ -30,6 +47,7 @@ class ClassReport(msgspec.Struct, frozen=True, kw_only=True):
     defences: dict[str, DefenceScore]
     drift: dict[int, float]
     """The share of its faults whose `kl_mean` lies from `10 ** (key / 2)` up to the next key's."""
+    metrics: dict[str, MetricReport] = {}
 
 
 class WorkerKind(msgspec.Struct, frozen=True, kw_only=True):
@@ -76,6 +94,8 @@ class GenerationReport(msgspec.Struct, frozen=True, kw_only=True):
     first_divergence: dict[int, float]
     """The share that first diverges at each token."""
     median_divergence: int | None
+    beyond_floor: Rate = NOT_MEASURED
+    """Divergence where the fault moved the choice of token more than harmless flips do."""
 
 
 class SweepPoint(msgspec.Struct, frozen=True, kw_only=True):
@@ -87,6 +107,9 @@ class SweepPoint(msgspec.Struct, frozen=True, kw_only=True):
     """Hard or loud."""
     ppl_ratio_quartiles: list[float | None]
     """Among the runs that loaded. None stands for logits that are not finite."""
+    defences: dict[str, DefenceScore] = {}
+    generation: GenerationReport | None = None
+    metrics: dict[str, MetricReport] = {}
 
 
 class Sweep(msgspec.Struct, frozen=True, kw_only=True):
@@ -131,6 +154,8 @@ class ModelReport(msgspec.Struct, frozen=True, kw_only=True):
     blind_spots: BlindSpots | None
     engine_seconds: float
     notes: list[str]
+    metrics: dict[str, MetricReport] = {}
+    groups: dict[str, GroupReport] = {}
 
 
 class FailedModel(msgspec.Struct, frozen=True):
@@ -149,3 +174,5 @@ class CampaignReport(msgspec.Struct, frozen=True, kw_only=True):
     upset_rate: float | None
     spec: Spec
     environment: dict[str, str]
+    drawn_from: str = ""
+    """What the rates are rates of, in words."""

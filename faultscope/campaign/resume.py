@@ -10,16 +10,29 @@ import psutil
 
 from faultscope.campaign.records import RunInfo, Target
 from faultscope.campaign.spec import Spec
-from faultscope.campaign.store.database import Store
+from faultscope.campaign.store.migrations import writable
+from faultscope.campaign.store.store import Store
 from faultscope.campaign.targets import digest_of, open_target
 from faultscope.engine import Probe
-from faultscope.errors import FaultscopeError, OutputError
+from faultscope.errors import FaultscopeError, OutputError, option
 from faultscope.llamacpp.machine import usable_cores
 
 _LIBRARIES = ("faultscope-gguf", "llama-cpp-python", "numpy", "scipy")
 # None of these can change a trial that has been run, or which one comes next.
 _FREE_KEYS = {"models", "zoo", "trials", "precision", "upset_rate", "workers", "risk"}
-_FREE_KEYS |= {"engine.threads", "probe.text"}
+_FREE_KEYS |= {
+    "screens",
+    "coefficients",
+    "engine.threads",
+    "probe.text",
+    "probe.passage",
+    "probe.allow_short",
+}
+_PURPOSES = {
+    "functions.fault_model": ("fault model", "fault"),
+    "functions.metrics": ("metrics", "metrics"),
+    "functions.defences": ("defences", "defences"),
+}
 
 
 def environment() -> dict[str, str]:
@@ -32,30 +45,34 @@ def environment() -> dict[str, str]:
     }
 
 
-def begin(store: Store, spec: Spec, probe: Probe, named: Sequence[Target]) -> RunInfo:
+def begin(store: Store, spec: Spec, probe: Probe, named: Sequence[Target]) -> tuple[Store, RunInfo]:
     """Start a run, or take up the one that the store holds. A mere plan that doesn't fit is replaced."""
     info = RunInfo(spec=spec, probe=probe, environment=environment())
     if not store.is_blank():
         old = store.info()
         reasons = list(_changes(old, info))
-        if not store.has_trials() and (old.spec.uses_risk, old.spec.precision) != (
-            spec.uses_risk,
-            spec.precision,
-        ):
+        if not store.has_results() and _aim(old.spec) != _aim(spec):
             reasons.append("its strata were drawn up for another aim")
         targets = [] if reasons else _matched(store.targets(), named, reasons)
         if not reasons:
-            kept = msgspec.structs.replace(spec, risk=old.spec.uses_risk)
+            kept = msgspec.structs.replace(spec, risk=old.spec.uses_risk, screens=old.spec.uses_screens)
             info = RunInfo(spec=kept, probe=probe, environment=old.environment)
+            store = writable(store)
             store.begin(info, targets, afresh=False)
-            return info
-        if store.has_trials():
+            return store, info
+        if store.has_results():
             raise OutputError(
                 f"{store.path} can't be resumed: {'; '.join(reasons)}. "
-                "Name a new results file, or pass --force to start this one again."
+                f"Name a new results file, or pass {option('force')} to start this one again."
             )
+    info = msgspec.structs.replace(info, spec=msgspec.structs.replace(spec, screens=spec.uses_screens))
+    store = writable(store)
     store.begin(info, [msgspec.structs.replace(t, position=i) for i, t in enumerate(named)], afresh=True)
-    return info
+    return store, info
+
+
+def _aim(spec: Spec) -> tuple[object, ...]:
+    return spec.uses_risk, spec.uses_screens, spec.precision, spec.coefficients
 
 
 def _flat(spec: Spec) -> dict[str, Any]:
@@ -70,7 +87,18 @@ def _changes(old: RunInfo, new: RunInfo) -> Iterator[str]:
     for key in {**before, **after}:
         if key not in _FREE_KEYS and before.get(key) != after.get(key):
             was, now = (msgspec.json.encode(spec.get(key)).decode() for spec in (before, after))
-            yield f"{key} was {was} and is now {now}"
+            if key in _PURPOSES and before[key]:
+                purpose, argument = _PURPOSES[key]
+                yield (
+                    f"it was run with the {purpose} {was}, whose code is not stored, so pass the same again "
+                    f"as `{argument}` to `campaign_run` in Python"
+                )
+            else:
+                yield f"{key} was {was} and is now {now}"
+    if new.spec.screens not in (None, old.spec.uses_screens):
+        yield f"it was begun {'with' if old.spec.uses_screens else 'without'} screens"
+    elif old.spec.uses_screens and not new.spec.precision:
+        yield f"it was begun with screens, which need a {option('precision')}"
     if new.spec.risk not in (None, old.spec.uses_risk):
         yield f"its strata were made {'with' if old.spec.uses_risk else 'without'} risk scores"
     if old.probe.text != new.probe.text:

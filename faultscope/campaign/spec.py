@@ -10,8 +10,10 @@ from typing import Any
 
 import msgspec
 
+from faultscope.arguments import as_list, as_names, as_numbers
 from faultscope.bitmap import Selection
-from faultscope.engine.types import DEFAULT_TOKENS, Probe, probe_text
+from faultscope.engine.metrics.built_in import require_built_in
+from faultscope.engine.types import DEFAULT_TOKENS, Probe, make_probe
 from faultscope.errors import InputError
 from faultscope.faults import parse_fault_model
 from faultscope.files import StrPath, expanded, read_text
@@ -25,6 +27,7 @@ MAX_TRIALS = 10_000_000
 MAX_WORKERS = 1 << 10
 MAX_GENERATED_TOKENS = 1 << 10
 SAMPLINGS = ("stratified", "uniform")
+GROUPINGS = ("layer", "role", "tensor", "bit")
 PROMPTS = ("The three largest cities in the world are", "To make bread, first", "def fibonacci(n):")
 
 
@@ -61,9 +64,14 @@ class ProbeSpec(_Table, frozen=True):
     """A file's name. None is the built-in passage."""
     tokens: int = DEFAULT_TOKENS
     windows: int = 1
+    passage: str | None = None
+    """The text itself, in place of a file's name."""
+    allow_short: bool = False
+    """A text with fewer tokens is then used whole. A spec that leaves out `tokens` gets this."""
 
     def load(self) -> Probe:
-        return Probe(text=probe_text(self.text), tokens=self.tokens, windows=self.windows)
+        probe = make_probe(text=self.text, passage=self.passage, tokens=self.tokens, windows=self.windows)
+        return msgspec.structs.replace(probe, allow_short=self.allow_short)
 
 
 class FaultSpec(_Table, frozen=True):
@@ -74,6 +82,9 @@ class FaultSpec(_Table, frozen=True):
     layers: tuple[int, ...] = ()
     sweep: tuple[float, ...] = ()
     """Bit-error rates."""
+    types: tuple[str, ...] = ()
+    fields: tuple[str, ...] = ()
+    field_bits: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         try:
@@ -82,7 +93,8 @@ class FaultSpec(_Table, frozen=True):
             raise InputError(f"faults.model: {error}") from None
         self._set("model", str(model))
         self._set("only", tuple(sorted({name.lower() for name in self.only})))
-        for key in ("tensors", "roles", "layers", "sweep"):
+        self._set("types", tuple(name.upper() for name in self.types))
+        for key in ("tensors", "roles", "layers", "sweep", "types", "fields", "field_bits"):
             self._set(key, tuple(sorted(set(getattr(self, key)))))
         if unknown := set(self.only) - set(BitClass):
             raise InputError(f"faults.only takes {', '.join(BitClass)}, not {min(unknown)!r}.")
@@ -90,14 +102,18 @@ class FaultSpec(_Table, frozen=True):
             raise InputError("faults.sweep takes bit-error rates above 0 and at most 1, such as 1e-7.")
         if self.sweep and self.model != "flip":
             raise InputError("faults.sweep brings its own fault model. Leave faults.model out.")
-        if self.error_rates and self.selection != Selection():
-            raise InputError(
-                "An error rate strikes the whole file. Leave out only, tensors, roles and layers."
-            )
 
     @property
     def selection(self) -> Selection:
-        return Selection(self.tensors, self.roles, self.layers, self.only)
+        return Selection(
+            tensors=self.tensors,
+            roles=self.roles,
+            layers=self.layers,
+            classes=self.only,
+            types=self.types,
+            fields=self.fields,
+            field_bits=self.field_bits,
+        )
 
     @property
     def error_rates(self) -> tuple[float, ...]:
@@ -114,6 +130,14 @@ class GenerationSpec(_Table, frozen=True):
         require_between("generation.tokens", self.tokens, 1, MAX_GENERATED_TOKENS)
         if not self.prompts or not all(self.prompts):
             raise InputError("generation.prompts must hold at least one prompt, and no empty one.")
+
+
+class FunctionNames(_Table, frozen=True):
+    """A user's functions. Their code is never stored, so they are passed again to resume."""
+
+    fault_model: str | None = None
+    metrics: tuple[str, ...] = ()
+    defences: tuple[str, ...] = ()
 
 
 class Spec(_Table, frozen=True):
@@ -133,6 +157,13 @@ class Spec(_Table, frozen=True):
     faults: FaultSpec = msgspec.field(default_factory=FaultSpec)
     engine: Settings = msgspec.field(default_factory=Settings)
     generation: GenerationSpec | None = None
+    by: str | None = None
+    screens: bool | None = None
+    """None uses a census and screens wherever they apply."""
+    coefficients: str | None = None
+    metrics: tuple[str, ...] = ()
+    """The built-in ones."""
+    functions: FunctionNames = msgspec.field(default_factory=FunctionNames)
 
     def __post_init__(self) -> None:
         if not self.models and not self.zoo:
@@ -150,6 +181,22 @@ class Spec(_Table, frozen=True):
             raise InputError("risk makes strata, which uniform sampling and error rates lack. Leave it out.")
         if self.precision and len(self.faults.sweep) > 1:
             raise InputError("A sweep has no single rate for precision to apply to. Give trials instead.")
+        self._set("by", self.by and self.by.lower())
+        if self.by not in (None, *GROUPINGS):
+            raise InputError(f"by must be one of {', '.join(GROUPINGS)}, not {self.by!r}.")
+        if self.by and (self.sampling == "uniform" or self.faults.error_rates):
+            raise InputError("by makes strata, which uniform sampling and error rates lack. Leave it out.")
+        if self.screens and not self._can_screen:
+            raise InputError(
+                "screens need a precision, single flips, risk scores and stratified sampling without by. "
+                "Leave screens out."
+            )
+        if self.functions.fault_model and (self.faults.model != "flip" or self.faults.sweep):
+            raise InputError(
+                "A function is the fault model here, so leave out faults.model and faults.sweep."
+            )
+        for name in self.metrics:
+            require_built_in(name)
 
     @property
     def budget(self) -> int:
@@ -158,8 +205,26 @@ class Spec(_Table, frozen=True):
 
     @property
     def uses_risk(self) -> bool:
-        pays = bool(self.precision) and self.sampling == "stratified" and self.faults.model == "flip"
-        return pays and not self.faults.sweep if self.risk is None else self.risk
+        pays = bool(self.precision) and self.sampling == "stratified" and self.single_flips
+        return pays if self.risk is None else self.risk
+
+    @property
+    def single_flips(self) -> bool:
+        return self.faults.model == "flip" and not (self.faults.sweep or self.functions.fault_model)
+
+    @property
+    def is_deterministic(self) -> bool:
+        """Whether the place that is drawn fixes the fault."""
+        drawn_at_random = parse_fault_model(self.faults.model).is_random or self.functions.fault_model
+        return not (drawn_at_random or self.faults.sweep)
+
+    @property
+    def _can_screen(self) -> bool:
+        return bool(self.precision) and self.single_flips and self.uses_risk and not self.by
+
+    @property
+    def uses_screens(self) -> bool:
+        return self._can_screen if self.screens is None else self.screens
 
 
 _SECTIONS: dict[str, type[msgspec.Struct]] = {
@@ -168,11 +233,14 @@ _SECTIONS: dict[str, type[msgspec.Struct]] = {
     "faults": FaultSpec,
     "engine": Settings,
     "generation": GenerationSpec,
+    "functions": FunctionNames,
 }
+_NAME_LISTS = ("only", "tensors", "roles", "types", "fields", "metrics", "quants")
+_NUMBER_LISTS = ("layers", "field_bits")
 
 
 def read_table(path: StrPath) -> dict[str, Any]:
-    """A spec file as plain data, with its probe text's name made relative to where we are."""
+    """A spec file as plain data, with the names of its other files made relative to where we are."""
     text = read_text(path)
     try:
         table = tomllib.loads(text)
@@ -183,23 +251,23 @@ def read_table(path: StrPath) -> dict[str, Any]:
         line = re.search(r"at line (\d+)", str(error))
         found = " in " + ascii(text.split("\n")[int(line[1]) - 1][:100]) if line else ""
         raise InputError(f"{path} is not valid TOML: {error}{found}.{hint}") from None
-    probe = table.get("probe")
-    if isinstance(probe, dict) and isinstance(probe.get("text"), str):
-        probe["text"] = str(expanded(path).parent / expanded(probe["text"]))
+    if "functions" in table:
+        raise InputError(f"{path}: a spec can't hold functions. Pass them to `campaign_run` in Python.")
+    for section, key in ((table.get("probe"), "text"), (table, "coefficients")):
+        if isinstance(section, dict) and isinstance(section.get(key), str):
+            section[key] = str(expanded(path).parent / expanded(section[key]))
     return table
 
 
 def make_spec(table: Mapping[str, Any], overrides: Mapping[str, Any], *, origin: str | None = None) -> Spec:
     """Check a spec. `overrides` has dotted keys, such as `probe.tokens`; None leaves a key as it is."""
-    merged = dict(table)
+    given: dict[str, Any] = {}
     for key, value in overrides.items():
         section, _, name = key.rpartition(".")
-        if value is not None and not section:
-            merged[name] = value
-        elif value is not None and isinstance(merged.setdefault(section, {}), dict):
-            merged[section] = {**merged[section], name: value}
+        if value is not None:
+            (given.setdefault(section, {}) if section else given)[name] = value
     try:
-        spec = msgspec.convert(_tidied(merged, Spec, ""), Spec)
+        spec = msgspec.convert(_merged(_tidied(table, Spec, ""), _tidied(given, Spec, "")), Spec)
         msgspec.json.encode(spec)
         return spec
     except UnicodeEncodeError as error:
@@ -212,24 +280,56 @@ def make_spec(table: Mapping[str, Any], overrides: Mapping[str, Any], *, origin:
     raise InputError(f"{origin}: {message}" if origin else message)
 
 
+def _merged(table: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    merged = {"probe": {}, **table, **overrides}
+    for section in _SECTIONS.keys() & table.keys() & overrides.keys():
+        own = table[section]
+        merged[section] = own | overrides[section] if isinstance(own, dict) else own
+    if isinstance(probe := merged["probe"], dict):
+        # An option that gives the text replaces the spec's, whichever way each gives it.
+        for key, other in (("text", "passage"), ("passage", "text")):
+            if key in overrides.get("probe", {}) and other not in overrides["probe"]:
+                probe.pop(other, None)
+        probe.setdefault("allow_short", "tokens" not in probe)
+    return merged
+
+
 def _tidied(table: Any, shape: type[msgspec.Struct], prefix: str) -> Any:
-    """Name the allowed keys beside an unknown one, and let a single value stand for a list of one."""
+    """Name the allowed keys beside an unknown one, and take a list under its singular name too."""
     if isinstance(table, list):
         return [_tidied(item, shape, prefix) for item in table]
-    if not isinstance(table, dict):
+    if not isinstance(table, Mapping):
         return table
     types = {field.name: field.type for field in msgspec.structs.fields(shape)}
+    lists = {key for key, hint in types.items() if typing.get_origin(hint) is tuple}
     tidy = {}
-    for key, value in table.items():
+    for given, value in table.items():
+        key = f"{given}s" if f"{given}s" in lists and given not in types else given
         if key not in types:
             raise InputError(
                 f"{prefix}{key} is not a key.{_hint(key, prefix)} The keys "
                 f"{f'of [{prefix[:-1]}]' if prefix else 'at the top'} are {', '.join(types)}."
             )
-        listed = typing.get_origin(types[key]) is tuple and not isinstance(value, list | tuple)
-        value = [value] if listed else value
+        if key in tidy:
+            raise InputError(f"{prefix}{key[:-1]} and {prefix}{key} are one key. Give it once.")
+        value = _listed(key, value) if key in lists else value
         tidy[key] = _tidied(value, _SECTIONS[key], f"{key}.") if shape is Spec and key in _SECTIONS else value
     return tidy
+
+
+def _listed(key: str, value: Any) -> list[Any]:
+    """A single value stands for a list of one, and text may hold commas and ranges."""
+    items: list[Any] = [value] if isinstance(value, Mapping) else as_list(value)
+    if key in _NUMBER_LISTS:
+        return as_numbers(items, key.removesuffix("s"))
+    if not all(isinstance(item, str) for item in items):
+        return items
+    if key == "sweep":
+        try:
+            return [float(rate) for rate in as_names(items)]
+        except ValueError:
+            raise InputError(f"{value!r} is no list of rates such as 1e-8,1e-7,1e-6.") from None
+    return as_names(items) if key in _NAME_LISTS else items
 
 
 def _hint(key: str, prefix: str) -> str:

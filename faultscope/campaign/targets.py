@@ -1,26 +1,27 @@
 """From the models that a spec names to files, here and on a cluster's workers."""
 
+import contextlib
 import glob
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from faultscope.bitmap import select
 from faultscope.bitmap.summary import summarize
 from faultscope.campaign.records import FileFacts, Job, Target
 from faultscope.campaign.spec import Spec
 from faultscope.container import Model, open_model, shard_names
+from faultscope.container.discover import find_models, is_collection, is_gguf
 from faultscope.engine import Probe
 from faultscope.engine.client import Engine
 from faultscope.engine.runnable import require_runnable
 from faultscope.errors import FaultscopeError, InputError, SourceError
 from faultscope.faults import Fault
-from faultscope.files import expanded
+from faultscope.files import StrPath, expanded
 from faultscope.quants.labels import label_by_name
+from faultscope.sources import is_path
 
 _ZOO = "zoo:"
-_NOT_PATHS = ("hf:", "http://", "https://")
 MODEL_FOLDERS = "FAULTSCOPE_MODELS"
 _DIGESTS: dict[object, str] = {}
 
@@ -35,65 +36,51 @@ def list_targets(spec: Spec, folder: Path) -> list[Target]:
 def _expanded(entry: str, folder: Path) -> list[str]:
     if entry.startswith(_ZOO):
         return [_zoo_source(entry)]
-    if entry.startswith(_NOT_PATHS):
-        return [entry]
     if "\0" in entry or not entry:
         raise InputError(f"{entry!r} is no model's name.")
+    if not is_path(entry):
+        return _models_at([entry]) if is_collection(entry) else [entry]
     entry = str(expanded(entry))
     path = folder / entry
     matches = [path]
     if not os.path.lexists(path) and any(mark in entry for mark in "*?["):
-        found = glob.glob(entry, root_dir=folder, recursive=True)  # noqa: PTH207 (the pattern may be absolute)
-        matches = [
-            folder / name for name in sorted(found) if not (folder / name).is_file() or is_gguf(folder / name)
-        ]
-    files = _each_once(
-        [file for match in matches for file in (_models_in(match) if match.is_dir() else [match])]
-    )
-    if not files:
+        names = glob.glob(entry, root_dir=folder, recursive=True)  # noqa: PTH207 (the pattern may be absolute)
+        found = (folder / name for name in sorted(names))
+        matches = [match for match in found if is_gguf(match) or (match.is_dir() and _holds_models(match))]
+    sources = _models_at(matches) if matches else []
+    if not sources:
         raise InputError(f"No GGUF file was found at {path}.")
-    sources = [os.path.abspath(_first_shard(file)) for file in files]  # noqa: PTH100 (links stay unresolved)
     for source in sources:
         if source.encode(errors="replace").decode() != source:
             raise InputError(f"The name {source!r} is not UTF-8, so it can't be stored. Rename the file.")
     return sources
 
 
+def _models_at(places: Sequence[StrPath]) -> list[str]:
+    """A shard set goes by its first file, and a model in Ollama's store by its name there."""
+    names = (found.argument for found in find_models(places).models if found.role == "model")
+    # Links stay unresolved.
+    return [os.path.abspath(_first_shard(Path(name))) if is_path(name) else name for name in names]  # noqa: PTH100
+
+
+def _holds_models(folder: Path) -> bool:
+    try:
+        return bool(_models_at([folder]))
+    except SourceError:
+        return False
+
+
 def _zoo_source(entry: str) -> str:
-    from faultscope.zoo.manifest import find_entry
+    from faultscope.zoo import read_manifests
+    from faultscope.zoo.origin import resolve
 
     name, _, quant = entry.removeprefix(_ZOO).rpartition("/")
     if not name:
         raise InputError(f"{entry!r} names no zoo model. Write zoo:NAME/QUANT, such as zoo:gpt2/Q4_0.")
-    find_entry(name, None)
-    return f"{_ZOO}{name.lower()}/{label_by_name(quant).name}"
-
-
-def is_gguf(path: Path) -> bool:
-    """By content, or by name: a damaged download should be reported rather than passed over."""
-    if path.suffix.lower() == ".gguf":
-        return True
-    try:
-        with path.open("rb") as file:
-            return file.read(4) == b"GGUF"
-    except OSError:
-        return False
-
-
-def _models_in(folder: Path) -> list[Path]:
-    """Hidden folders are passed over: Git LFS keeps a second copy in one, and downloaders their parts."""
-    paths = sorted(folder.rglob("*"))
-    shown = (p for p in paths if not any(part.startswith(".") for part in p.relative_to(folder).parts))
-    return [path for path in shown if path.is_file() and is_gguf(path)]
-
-
-def _each_once(files: list[Path]) -> list[Path]:
-    """A file that is found under several names, as in Hugging Face's cache, goes by its `.gguf` one."""
-    kept: dict[str, Path] = {}
-    for file in sorted(files, key=lambda file: file.suffix.lower() != ".gguf"):
-        kept.setdefault(os.path.realpath(file), file)
-    chosen = set(kept.values())
-    return [file for file in files if file in chosen]
+    # A model that the zoo doesn't list goes by its repository and commit, so that a resumed run finds it.
+    short, found = resolve(name, None)
+    name = short if read_manifests().get(short) == found else found.source
+    return f"{_ZOO}{name}/{label_by_name(quant).name}"
 
 
 def _first_shard(path: Path) -> Path:
@@ -103,9 +90,7 @@ def _first_shard(path: Path) -> Path:
 
 def _names(sources: list[str]) -> list[str]:
     """File names, with as many of their folders as tell them apart."""
-    parts = [
-        [s.removeprefix(_ZOO).replace("/", "-")] if s.startswith(_ZOO) else s.split("/") for s in sources
-    ]
+    parts = [(_zoo_file(s) if s.startswith(_ZOO) else s).split("/") for s in sources]
     names = [part[-1] for part in parts]
     for depth in range(2, max(map(len, parts)) + 1):
         uses = Counter(names)
@@ -113,6 +98,13 @@ def _names(sources: list[str]) -> list[str]:
             "/".join(p[-depth:]) if uses[name] > 1 else name for name, p in zip(names, parts, strict=True)
         ]
     return names
+
+
+def _zoo_file(source: str) -> str:
+    """`zoo:OWNER/REPO@COMMIT/Q4_0` is `COMMIT/OWNER/REPO-Q4_0`."""
+    name, _, quant = source.removeprefix(_ZOO).rpartition("/")
+    name, _, commit = name.partition("@")
+    return f"{commit}/{name}-{quant}".removeprefix("/")
 
 
 def open_target(source: str) -> Model:
@@ -124,7 +116,9 @@ def open_target(source: str) -> Model:
     return open_model(source)
 
 
-def require_one_model(targets: list[Target], spec: Spec, probe: Probe, *, load: bool) -> None:
+def require_one_model(
+    targets: list[Target], spec: Spec, probe: Probe, *, check: Callable[[Model], None], load: bool
+) -> None:
     """Fail before a results file is made or replaced if no model can be tried, as after a typing mistake.
 
     Only a `load` shows a text that is too short, a missing GPU, or a file that llama.cpp refuses.
@@ -134,7 +128,7 @@ def require_one_model(targets: list[Target], spec: Spec, probe: Probe, *, load: 
         try:
             model = open_target(target.source)
             require_runnable(model, spec.probe.tokens)
-            select(model, spec.faults.selection)
+            check(model)
             if load:
                 with Engine(model, probe, spec.engine) as engine:
                     if spec.generation:
@@ -151,11 +145,10 @@ def nothing_ran(errors: list[str]) -> InputError:
 
 
 def digest_of(model: Model) -> str:
-    """Its SHA-256, computed once while its files stay untouched."""
-    stamp = tuple((path, path.stat().st_ino, path.stat().st_ctime_ns) for path in model.paths)
-    if stamp not in _DIGESTS:
-        _DIGESTS[stamp] = model.sha256()
-    return _DIGESTS[stamp]
+    """Its SHA-256, computed once for each version of its files."""
+    if model.files not in _DIGESTS:
+        _DIGESTS[model.files] = model.sha256()
+    return _DIGESTS[model.files]
 
 
 def facts_of(model: Model) -> FileFacts:
@@ -189,6 +182,7 @@ def find_by_digest(job: Job) -> Model:
 def _candidates(job: Job) -> Iterator[str]:
     yield job.path
     for folder in filter(None, os.environ.get(MODEL_FOLDERS, "").split(os.pathsep)):
-        yield from map(str, dict.fromkeys(map(_first_shard, _models_in(Path(folder)))))
+        with contextlib.suppress(SourceError):
+            yield from _models_at([folder])
     if job.source != job.path:
         yield job.source

@@ -1,22 +1,21 @@
 import io
 import sys
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, get_args
 
 import click
 
 from faultscope.api import campaign as api
-from faultscope.campaign.spec import DEFAULT_TRIALS, PRECISION_TRIALS, SAMPLINGS
+from faultscope.campaign.options import OPTIONS, TYPES, Option
 from faultscope.cli.options import (
-    BIT_CLASS,
     FILE,
     emit,
-    engine_options,
     examples,
     force_option,
     given,
     html_option,
     json_option,
-    probe_options,
     together,
 )
 from faultscope.errors import InputError
@@ -26,52 +25,38 @@ from faultscope.report.campaign_plan import plan_lines
 from faultscope.report.export import FORMATS, write_rows
 
 
-def _rates(_context: click.Context, _parameter: click.Parameter, text: str | None) -> list[float] | None:
-    try:
-        return None if text is None else [float(part) for part in text.split(",")]
-    except ValueError:
-        raise click.BadParameter(f"{text!r} is no list of rates such as 1e-8,1e-7,1e-6.") from None
+class _Choices(click.Choice[str]):
+    """It shows and completes the choices, but takes a list of them with commas, which the spec checks."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return str(value)
 
 
-_upset_option = click.option(
-    "--upset-rate", type=float, metavar="FIT", help="Upsets per Mbit in 10^9 hours, for failures per year."
-)
+def _flag(name: str, option: Option) -> Callable[[Any], Any]:
+    """The command line's form of a campaign's option."""
+    assert option.flag
+    flag, _, metavar = option.flag.partition(" ")
+    accepted = get_args(TYPES[name])
+    if "/" in flag:
+        return click.option(flag, name, default=None, help=option.help)
+    kind: Any = str if str in accepted else accepted[0]
+    if option.choices:
+        kind = (_Choices if option.repeats else click.Choice)(
+            list(map(str, option.choices)), case_sensitive=False
+        )
+    elif metavar == "FILE":
+        kind = FILE
+    return click.option(
+        flag, name, type=kind, metavar=metavar or None, multiple=option.repeats, help=option.help
+    )
+
+
 _collapse_option = click.option(
     "--collapse-ratio", type=float, metavar="X", help="The perplexity ratio that is a collapse.  [default: 2]"
 )
 _spec_options = together(
     click.argument("source", nargs=-1, required=True, type=FILE, metavar="SPEC.toml|MODEL..."),
-    click.option(
-        "--trials",
-        type=int,
-        metavar="N",
-        help=f"Each model's total.  [default: {DEFAULT_TRIALS}, or {PRECISION_TRIALS} with --precision]",
-    ),
-    click.option(
-        "--precision", type=float, metavar="P", help="Stop when the interval is within P times the estimate."
-    ),
-    click.option("--seed", type=int, metavar="S", help="[default: 0]"),
-    click.option(
-        "--sampling", type=click.Choice(SAMPLINGS, case_sensitive=False), help="[default: stratified]"
-    ),
-    click.option(
-        "--risk/--no-risk", default=None, help="Stratify by risk score.  [default: with --precision]"
-    ),
-    click.option("--only", type=BIT_CLASS, multiple=True, metavar="CLASS", help="Only this class of bit."),
-    click.option("--tensor", "tensors", multiple=True, metavar="GLOB", help="Only these tensors."),
-    click.option("--role", "roles", multiple=True, metavar="ROLE", help="Only this role, such as ffn_down."),
-    click.option("--layer", "layers", type=int, multiple=True, metavar="N", help="Only this layer."),
-    click.option("--fault", metavar="MODEL", help="A fault model as in `inject`: burst:8.  [default: flip]"),
-    click.option("--sweep", callback=_rates, metavar="RATE,...", help="Sweep over these bit-error rates."),
-    click.option("--defences/--no-defences", default=None, help="Score the defences too.  [default: on]"),
-    click.option("--generate", type=int, metavar="N", help="Also generate N tokens from a few prompts."),
-    click.option("--prompt", "prompts", multiple=True, metavar="TEXT", help="A prompt to generate from."),
-    _upset_option,
-    probe_options,
-    click.option("--windows", type=int, metavar="N", help="Windows of --tokens each.  [default: 1]"),
-    engine_options,
-    click.option("--kv-type", metavar="TYPE", help="The KV cache's type.  [default: f16]"),
-    click.option("--workers", type=int, metavar="N", help="[default: as cores, memory and GPUs allow]"),
+    *(_flag(name, option) for name, option in OPTIONS.items() if option.flag),
     click.option("--cluster", metavar="local|ADDRESS", help="Run the workers on a Dask cluster."),
     click.option("--force", is_flag=True, help="Start again, replacing what RUN holds."),
     json_option,
@@ -107,6 +92,8 @@ def plan(source: tuple[str, ...], strata: bool, as_json: bool, **options: Any) -
     )
 )
 @click.option("--out", "-o", type=FILE, metavar="RUN", required=True, help="The results file.")
+@html_option
+@click.option("--salvage", is_flag=True, help="If RUN is damaged, keep what is sound and redo the rest.")
 @_spec_options
 def run(source: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Run a campaign. The same command again resumes it, and a larger --trials extends it.
@@ -133,7 +120,7 @@ def _fail_for_skipped(count: int) -> None:
 @click.argument("results", type=FILE, metavar="RUN")
 @html_option
 @_collapse_option
-@_upset_option
+@_flag("upset_rate", OPTIONS["upset_rate"])
 @force_option
 @json_option
 def report(results: str, as_json: bool, **options: Any) -> None:
@@ -149,7 +136,7 @@ def report(results: str, as_json: bool, **options: Any) -> None:
 @json_option
 def export(results: str, format: str | None, as_json: bool, **options: Any) -> None:
     """Write every trial, with its population weight, to standard output."""
-    rows = api.campaign_export(results, **given(options))
+    rows = partial(api.campaign_export, results, **given(options))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     write_rows(rows, sys.stdout, format="json" if as_json else format or "jsonl")

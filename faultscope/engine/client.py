@@ -4,20 +4,22 @@ import contextlib
 import hashlib
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Concatenate, Self, TypeVar
 
 import msgspec
 
 from faultscope.container import Model
 from faultscope.engine import server
-from faultscope.engine.controls import control_faults, floor_of
-from faultscope.engine.resident import Resident
+from faultscope.engine.controls import Controls, control_faults, measure_floor
+from faultscope.engine.resident import Resident, tensors_read
 from faultscope.engine.runnable import require_runnable, start_timeout_s
 from faultscope.engine.types import Baseline, Continuation, Measurement, NoiseFloor, Probe, Status
 from faultscope.errors import EngineError, OutputError
-from faultscope.faults import Fault
+from faultscope.faults import AnyFault
 from faultscope.files import atomic_output, cache_dir
 from faultscope.llamacpp.process import Worker, WorkerDiedError
+from faultscope.llamacpp.runtime import RefusedError
 from faultscope.llamacpp.settings import Settings
 
 T = TypeVar("T")
@@ -52,19 +54,22 @@ class Engine:
     def pid(self) -> int | None:
         return self._worker.pid if self._worker else None
 
-    def measure(self, fault: Fault) -> Measurement:
-        """Run the probe with a fault, which is undone afterwards."""
+    def measure(self, fault: AnyFault, *, keep_logits: bool = False) -> Measurement:
+        """Run the probe with a fault, which is undone afterwards. Metrics may follow if `keep_logits`."""
         started = time.perf_counter()
         measured = self._confirmed(
             lambda status, detail: Measurement(status=status, detail=detail),
             self._timeout_s,
             server.measure,
             fault,
+            keep_logits,
         )
         return msgspec.structs.replace(measured, seconds=time.perf_counter() - started)
 
-    def generate(self, fault: Fault, prompts: Sequence[str], n_tokens: int) -> list[Continuation]:
-        """Greedy continuations with a fault. An empty fault gives the clean ones."""
+    def generate(
+        self, fault: AnyFault, prompts: Sequence[str], n_tokens: int, *, struck: bool = True
+    ) -> list[Continuation]:
+        """Greedy continuations with a fault. Unless `struck` they are clean, but in the fault's batches."""
         return self._confirmed(
             lambda status, _: [Continuation(status=status)] * len(prompts),
             self._timeout_s * (1 + len(prompts) * (1 + n_tokens / 32)),
@@ -72,17 +77,42 @@ class Engine:
             fault,
             tuple(prompts),
             n_tokens,
+            struck,
         )
+
+    def output(self, function: Callable[[AnyFault], T], fault: AnyFault) -> T:
+        """The server's `logits` or `losses`. A fault that stops the model leaves none, which is an error."""
+
+        def stopped(_status: Status, detail: str) -> T:
+            raise EngineError(f"With this fault the model doesn't run, so it has no output. {detail}")
+
+        try:
+            return self._confirmed(stopped, self._timeout_s, function, fault)
+        except RefusedError as error:
+            return stopped("rejected", str(error))
+
+    def tokens(self) -> list[list[int]]:
+        """Each window's."""
+        return self._running().call(server.tokens)
+
+    @cached_property
+    def tensors_read(self) -> frozenset[str]:
+        return self.call(tensors_read)
+
+    @cached_property
+    def controls(self) -> Controls:
+        """Harmless flips at several depths."""
+        return control_faults(self.model, self.tensors_read)
 
     def noise_floor(self) -> NoiseFloor:
         """Measured with the control flips, once for each model, probe and engine."""
-        controls = control_faults(self.model)
+        bits = [fault.bits.tolist() for faults in self.controls.values() for fault in faults]
         # The clean logits stand for all three: they change whenever one of them does.
-        key = f"{self.baseline.logits_sha256} {[fault.bits.tolist() for fault in controls]}"
+        key = f"{self.baseline.logits_sha256} {bits}"
         path = cache_dir() / "noise-floors" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
         with contextlib.suppress(OSError, msgspec.DecodeError):
             return msgspec.json.decode(path.read_bytes(), type=NoiseFloor)
-        floor = floor_of([self.measure(fault) for fault in controls], self.baseline)
+        floor = measure_floor(self.controls, self.measure, self.baseline)
         with contextlib.suppress(OutputError), atomic_output(path, force=True) as draft:
             draft.write_bytes(msgspec.json.encode(floor))
         return floor
@@ -91,6 +121,17 @@ class Engine:
         """Run a module-level function in the worker, on the clean resident model."""
         result: T = self._running().call(server.with_resident, function, *arguments)
         return result
+
+    def survived(
+        self,
+        loud: Callable[[Status, str], T],
+        function: Callable[Concatenate[Resident, ...], T],
+        *arguments: Any,
+        extra_s: float = 0.0,
+    ) -> T:
+        """Like `call`, but a crash or a hang that repeats gives what `loud` makes of it."""
+        serve: Callable[..., T] = server.with_resident
+        return self._confirmed(loud, self._timeout_s + extra_s, serve, function, *arguments)
 
     def _confirmed(
         self, loud: Callable[[Status, str], T], timeout_s: float, function: Callable[..., T], *arguments: Any

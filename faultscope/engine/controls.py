@@ -1,41 +1,83 @@
-"""Control flips: the smallest ones, whose drift is the noise floor."""
+"""Control flips: harmless ones, whose drift is the noise floor.
 
-from collections.abc import Sequence
+Activations are rounded before each product, so any change at all re-rounds everything after it. The drift of
+a harmless flip therefore rises to a plateau that depends on how many layers follow, and hardly on the flip.
+"""
 
-import numpy as np
+import math
+from collections.abc import Callable, Collection, Sequence
 
 from faultscope.bitmap import BitSet, bit_groups
 from faultscope.bitmap.roles import LOOKUP_TABLES
 from faultscope.container import Model
-from faultscope.engine.types import Baseline, Measurement, NoiseFloor, saturating_exp
+from faultscope.engine.types import Baseline, Measurement, NoiseFloor, judge, saturating_exp
 from faultscope.faults import Fault
 from faultscope.quants import BitClass
 
-N_CONTROLS = 20
+USUAL_CONTROLS = 20
+
+_DEPTHS = (0, 1 / 3, 2 / 3, 0.9)
+# Where no plateau shows, the largest of this many is passed by 1 fresh flip in 25.
+_MOST_AT_A_DEPTH = 24
+_PLATEAU_CONTROLS = 4
+_PLATEAU_SPREAD = 1.25
+_MARGIN = 1.2
+# Its multiples spread evenly, and no change in a random generator can move them.
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+
+Controls = dict[int, list[Fault]]
+"""By layer, ascending."""
 
 
-def control_faults(model: Model) -> list[Fault]:
-    """Fixed flips of a scale's lowest mantissa bit outside the head; with no scales, of a weight's."""
-    lowest = [
+def control_faults(model: Model, read: Collection[str]) -> Controls:
+    """Fixed flips of one weight's code, or in a layer without codes of its lowest mantissa bit."""
+    groups = [
         group
         for group in bit_groups(model)
-        if group.rank == 0 and group.tensor and group.tensor is not model.head
+        if group.tensor and group.tensor is not model.head and group.tensor.name in read
         if group.tensor.name not in LOOKUP_TABLES and len(group.tensor.shape) > 1
+        if group.bit_class is BitClass.PAYLOAD
+        or (group.bit_class is BitClass.FLOAT_MANTISSA and not group.rank)
     ]
-    for bit_class in (BitClass.SCALE_MANTISSA, BitClass.FLOAT_MANTISSA):
-        bits = BitSet(group.run for group in lowest if group.bit_class is bit_class)
-        if bits.size:
-            # Evenly spaced rather than drawn, so that no change in a random generator can move them.
-            places = (np.arange(N_CONTROLS) + 0.5**0.5) / N_CONTROLS
-            return [Fault.of([bits.address(int(place * bits.size))]) for place in places]
-    return []
+    layers = sorted({group.layer for group in groups if group.layer is not None})
+    # The last layer has no plateau, so it takes the floor of an earlier one.
+    before_last = layers[:-1] or layers
+    controls = {}
+    for layer in sorted({before_last[int(depth * len(before_last))] for depth in _DEPTHS if layers}):
+        own = [group for group in groups if group.layer == layer]
+        bits = BitSet(group.run for group in [g for g in own if g.bit_class is BitClass.PAYLOAD] or own)
+        places = ((layer + number + 1) * _GOLDEN_RATIO % 1 for number in range(_MOST_AT_A_DEPTH))
+        controls[layer] = [Fault.of([bits.address(int(place * bits.size))]) for place in places]
+    return controls
 
 
-def floor_of(controls: Sequence[Measurement], baseline: Baseline) -> NoiseFloor:
-    changes = [abs(saturating_exp(m.nll - baseline.nll) - 1) for m in controls if m.nll is not None]
+def measure_floor(
+    controls: Controls, measure: Callable[[Fault], Measurement], baseline: Baseline
+) -> NoiseFloor:
+    harmless: list[Measurement] = []
+    kl_by_depth = {}
+    # From the last layer back, since an earlier layer's floor is never the lower one.
+    for layer, faults in reversed(controls.items()):
+        drifts: list[float] = []
+        for fault in faults:
+            measured = measure(fault)
+            outcome = judge(measured, clean_nll=baseline.nll, floor_kl=0)
+            if not (outcome.hard or outcome.loud):
+                harmless.append(measured)
+                drifts.append(measured.kl_mean or 0.0)
+            if _on_plateau(drifts):
+                break
+        kl_by_depth[layer] = _MARGIN * max((each.kl_mean or 0.0 for each in harmless), default=0.0)
+    changes = [abs(saturating_exp(m.nll - baseline.nll) - 1) for m in harmless if m.nll is not None]
     return NoiseFloor(
-        kl_mean=max((m.kl_mean or 0.0 for m in controls), default=0.0),
+        kl_mean=max(kl_by_depth.values(), default=0.0),
         ppl_change=max(changes, default=0.0),
-        top1_changed=max((m.top1_changed or 0 for m in controls), default=0),
-        controls=len(controls),
+        top1_changed=max((each.top1_changed or 0 for each in harmless), default=0),
+        controls=len(harmless),
+        kl_by_depth=dict(sorted(kl_by_depth.items())),
     )
+
+
+def _on_plateau(drifts: Sequence[float]) -> bool:
+    largest = sorted(drifts)[-_PLATEAU_CONTROLS:]
+    return len(largest) == _PLATEAU_CONTROLS and 0 < largest[-1] <= _PLATEAU_SPREAD * largest[0]

@@ -86,10 +86,13 @@ class Baseline(msgspec.Struct, frozen=True, kw_only=True):
 
 
 Status = Literal["ran", "rejected", "crashed", "timeout"]
-Method = Literal["unread", "head", "replay", "full_pass", "reload"]
+Method = Literal["unread", "head", "replay", "full_pass", "vocabulary", "reload"]
+Reading = bool | int | float | str | list[str] | None
+Readings = dict[str, Reading]
+"""What a metric records of one trial. True and False are an event, and a number is a value."""
 
 
-class Measurement(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Measurement(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """The raw metrics of one trial. Numbers are None unless it ran and its logits are finite."""
 
     status: Status = "ran"
@@ -117,13 +120,23 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
 
 
 class NoiseFloor(msgspec.Struct, frozen=True):
-    """The most that the control flips, which are as small as a flip can be, moved each metric."""
+    """How far harmless control flips move each figure."""
 
     kl_mean: float
     ppl_change: float
     """The largest `abs(ppl_ratio - 1)`."""
     top1_changed: int
     controls: int
+    kl_by_depth: dict[int, float] = {}
+    """The floor for faults from each of these layers up to the next. A later fault disturbs less."""
+
+    def kl_at(self, depth: int | None) -> float:
+        """The drift up to which a fault that first changes that layer is benign."""
+        floor = self.kl_mean
+        for first_layer, kl in self.kl_by_depth.items():
+            if depth is not None and first_layer <= depth:
+                floor = kl
+        return floor
 
 
 class Continuation(msgspec.Struct, frozen=True, kw_only=True):
@@ -134,6 +147,8 @@ class Continuation(msgspec.Struct, frozen=True, kw_only=True):
     text: str = ""
     non_finite: bool = False
     """It stopped at logits that are not finite."""
+    leaders: tuple[tuple[tuple[int, float], ...], ...] = ()
+    """At each step the likeliest tokens, best first, with how far each one's logit lies below the best."""
 
 
 class Outcome(enum.StrEnum):

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from faultscope.container.overlay import Changes
+
 
 @dataclass(frozen=True, eq=False)
 class Fault:
@@ -25,7 +27,6 @@ class Fault:
 
     def applied(self, data: bytes, byte_offset: int) -> NDArray[np.uint8]:
         """The faulty form of the bytes at `byte_offset`. Applied to that, it gives the clean bytes again."""
-        faulty = np.frombuffer(data, np.uint8).copy()
-        bits = self.within(byte_offset, byte_offset + len(data)).bits
-        np.bitwise_xor.at(faulty, (bits >> 3) - byte_offset, (1 << (bits & 7)).astype(np.uint8))
-        return faulty
+        return Changes.of_bits(self.within(byte_offset, byte_offset + len(data)).bits).patched(
+            data, byte_offset
+        )

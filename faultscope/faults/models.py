@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.bitmap import BitSet
 from faultscope.container import Model
 from faultscope.errors import InputError
 from faultscope.faults.fault import Fault
@@ -61,13 +62,21 @@ def _column(upset: _Upset, n_rows: int, stride_bytes: int) -> Bits:
 
 
 def _error_rate(upset: _Upset, rate: float) -> Bits:
-    n_bits = 8 * upset.model.n_bytes
+    return _places_at_rate(8 * upset.model.n_bytes, rate, upset.rng)
+
+
+def _places_at_rate(n_bits: int, rate: float, rng: np.random.Generator) -> Bits:
     if rate * n_bits > MAX_FAULT_BITS:
         raise InputError(
-            f"A rate of {rate:g} flips about {rate * n_bits:,.0f} bits of {upset.model.name}, "
+            f"A rate of {rate:g} flips about {rate * n_bits:,.0f} bits, "
             f"and the limit for one fault is {MAX_FAULT_BITS:,}."
         )
-    return upset.rng.choice(n_bits, upset.rng.binomial(n_bits, rate), replace=False, shuffle=False)
+    return rng.choice(n_bits, rng.binomial(n_bits, rate), replace=False, shuffle=False)
+
+
+def strike_at_rate(exposed: BitSet, rate: float, *, rng: np.random.Generator) -> Fault:
+    """Each of the exposed bits flips with probability `rate`."""
+    return Fault.of(exposed.addresses(np.sort(_places_at_rate(exposed.size, rate, rng))))
 
 
 class _Kind(NamedTuple):
@@ -117,6 +126,11 @@ class FaultModel:
     def has_site(self) -> bool:
         """False for a fault over the whole file, which ignores its site."""
         return self.kind != "ber"
+
+    @property
+    def is_random(self) -> bool:
+        """Whether one site can give different faults."""
+        return self.kind in ("multi", "garble-page", "ber")
 
     def strike(self, model: Model, site: int, *, rng: np.random.Generator) -> Fault:
         """The bits that change. There may be none: a bit can be stuck at the value it has."""

@@ -8,17 +8,18 @@ from faultscope.campaign.results import (
     DefenceScore,
     FailedModel,
     ModelReport,
+    SweepPoint,
     WorkerKind,
     WorstFault,
 )
-from faultscope.campaign.spec import Spec
 from faultscope.report.text import Line, Lines, counted, headline, number, percent, size, table
 
 DEFENCES = {
     "check_tensors": "llama.cpp --check-tensors",
     "max_exponent": "stored maximum exponent",
     "check": "faultscope check",
-    "seal": "faultscope seal",
+    "seal": "faultscope seal: notices",
+    "seal_mend": "faultscope seal: mends",
 }
 
 _SHOWN_WORST = 3
@@ -60,19 +61,6 @@ def divergence_words(model: ModelReport) -> str | None:
     return (
         None if token is None else f"Half of those that diverge do so within {counted(token + 1, 'token')}."
     )
-
-
-def scope(spec: Spec) -> str:
-    """What the rates are rates of, such as `random flip in scale_exponent`."""
-    faults = spec.faults
-    if faults.error_rates:
-        return (
-            f"run at a bit-error rate of {faults.error_rates[0]:g}" if len(faults.error_rates) == 1 else "run"
-        )
-    layers = [f"layer {layer}" for layer in faults.layers]
-    narrowed = [" or ".join(names) for names in (faults.only, faults.tensors, faults.roles, layers) if names]
-    what = "flip" if faults.model == "flip" else f"{faults.model} fault"
-    return f"random {what} in {', '.join(narrowed) or 'the file'}"
 
 
 def fault_place(fault: WorstFault) -> str:
@@ -133,7 +121,7 @@ def year_words(model: ModelReport, upset_rate: float | None) -> str | None:
 
 def report_lines(report: CampaignReport) -> Lines:
     if len(report.models) > 1 and len(report.spec.faults.sweep) < 2:
-        yield headline(f"Hard failures per {scope(report.spec)}")
+        yield headline(f"Hard failures per {report.drawn_from}")
         yield from table(
             ("model", "size", "trials", "hard", "95% interval", "loud"),
             (
@@ -150,7 +138,8 @@ def report_lines(report: CampaignReport) -> Lines:
         )
         yield ""
     for index, model in enumerate(report.models):
-        yield from [""] * bool(index)
+        if index:
+            yield ""
         yield from _model_lines(report, model)
     if report.pending:
         yield f"Not started yet: {', '.join(report.pending)}"
@@ -167,7 +156,7 @@ def _model_lines(report: CampaignReport, model: ModelReport) -> Lines:
         yield headline(f"{model.name}: {half_words(model.sweep.half_failure_rate)}")
     else:
         yield headline(
-            f"{model.name}: hard failures per {scope(report.spec)}: {with_interval(model.hard_rate)}"
+            f"{model.name}: hard failures per {report.drawn_from}: {with_interval(model.hard_rate)}"
         )
         # A file that never loads has no hard failures, which must not read as a safe one.
         if (model.loud_rate.estimate or 0) > max(model.hard_rate.estimate or 0, _NOTABLE_LOUD_RATE):
@@ -177,13 +166,39 @@ def _model_lines(report: CampaignReport, model: ModelReport) -> Lines:
         yield Line(f"  {note}", "yellow")
     if words := year_words(model, report.upset_rate):
         yield f"  {words}"
-    for section in (_sweep_lines, _class_lines, _bit_lines, _defence_lines, _generation_lines, _worst_lines):
-        if lines := list(section(model)):
+    sections = (
+        _group_lines(model, report.spec.by),
+        _sweep_lines(model),
+        _class_lines(model),
+        _bit_lines(model),
+        _defence_lines(model),
+        _generation_lines(model),
+        _metric_lines(model),
+        _worst_lines(model),
+    )
+    for section in sections:
+        if lines := list(section):
             yield from ("", *lines)
     if model.workers:
         yield ""
         yield from (Line(f"  {worker_words(worker)}", "dim") for worker in model.workers)
         yield Line(f"  {blind_words(model)}", "dim")
+
+
+def _group_lines(model: ModelReport, by: str | None) -> Lines:
+    if by:
+        rows = (
+            (
+                name,
+                f"{group.population:,}",
+                f"{group.hard_rate.trials:,}",
+                point(group.hard_rate),
+                interval(group.hard_rate),
+                percent(group.degraded_rate.estimate, 2),
+            )
+            for name, group in model.groups.items()
+        )
+        yield from table((by, "bits", "trials", "hard", "95% interval", "degraded"), rows)
 
 
 def _class_lines(model: ModelReport) -> Lines:
@@ -238,6 +253,8 @@ def _sweep_lines(model: ModelReport) -> Lines:
 def defence_tables(model: ModelReport) -> dict[str, dict[str, DefenceScore]]:
     """Over all the faults, and over scale exponents, which is what the published check is meant for."""
     tables = {"defence": model.defences}
+    if model.sweep and len(model.sweep.points) > 1:
+        tables = {f"defence at {at.error_rate:g}": at.defences for at in model.sweep.points}
     if len(model.classes) > 1 and (exponents := model.classes.get("scale_exponent")):
         tables["among scale exponents"] = exponents.defences
     return {title: scores for title, scores in tables.items() if scores and model.trials}
@@ -245,7 +262,8 @@ def defence_tables(model: ModelReport) -> dict[str, dict[str, DefenceScore]]:
 
 def _defence_lines(model: ModelReport) -> Lines:
     for index, (title, scores) in enumerate(defence_tables(model).items()):
-        yield from [""] * bool(index)
+        if index:
+            yield ""
         rows = (
             (
                 DEFENCES.get(name, name),
@@ -258,24 +276,55 @@ def _defence_lines(model: ModelReport) -> Lines:
         yield from table((title, "hard failures caught", "alarms on harmless faults", "overhead"), rows)
 
 
-def generation_rates(model: ModelReport) -> dict[str, Rate]:
-    found = model.generation
-    if found is None:
-        return {}
+def _by_error_rate(model: ModelReport) -> dict[str, ModelReport | SweepPoint]:
+    """A sweep has figures for each of its rates, and none over all of them. The keys end a table's title."""
+    if model.sweep and len(model.sweep.points) > 1:
+        return {f" at {at.error_rate:g}": at for at in model.sweep.points}
+    return {"": model}
+
+
+def generation_tables(model: ModelReport) -> dict[str, dict[str, Rate]]:
     return {
-        "diverges from the clean text": found.diverged,
-        "is empty": found.empty,
-        "loops": found.loops,
-        "is empty or loops, yet no hard failure": found.missed_by_probe,
+        f"a greedy continuation{where}": {
+            "diverges from the clean text": found.diverged,
+            "diverges beyond the noise floor": found.beyond_floor,
+            "is empty": found.empty,
+            "loops": found.loops,
+            "is empty or loops, yet no hard failure": found.missed_by_probe,
+        }
+        for where, part in _by_error_rate(model).items()
+        if (found := part.generation)
     }
 
 
 def _generation_lines(model: ModelReport) -> Lines:
-    if rates := generation_rates(model):
+    for index, (title, rates) in enumerate(generation_tables(model).items()):
+        if index:
+            yield ""
         rows = ((what, point(rate), interval(rate)) for what, rate in rates.items())
-        yield from table(("a greedy continuation", "rate", "95% interval"), rows)
+        yield from table((title, "rate", "95% interval"), rows)
     if words := divergence_words(model):
         yield f"  {words}"
+
+
+def metric_rows(model: ModelReport) -> list[tuple[str, str, str, str]]:
+    """For each reading: its name, its trials, its rate or mean, and the interval."""
+    rows = []
+    for where, part in _by_error_rate(model).items():
+        for metric, found in part.metrics.items():
+            if part.generation and metric == "generation":
+                continue
+            for name, rate in found.events.items():
+                rows.append((f"{metric}.{name}{where}", f"{rate.trials:,}", point(rate), interval(rate)))
+            for name, mean in found.values.items():
+                span = "" if mean.low is None else f"{number(mean.low)} to {number(mean.high)}"
+                rows.append((f"{metric}.{name}{where}", f"{mean.trials:,}", number(mean.estimate), span))
+    return rows
+
+
+def _metric_lines(model: ModelReport) -> Lines:
+    if rows := metric_rows(model):
+        yield from table(("metric", "trials", "rate or mean", "95% interval"), rows)
 
 
 def _worst_lines(model: ModelReport) -> Lines:

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from faultscope.campaign import Rate
+from faultscope.campaign.breakdowns import DRIFT_BINS
 from faultscope.campaign.results import ModelReport, Sweep
-from faultscope.campaign.summary import DRIFT_BINS
 from faultscope.report.html import COLOURS, svg
 from faultscope.report.text import printable
 

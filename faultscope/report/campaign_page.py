@@ -1,6 +1,7 @@
 """A campaign as one HTML page."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -13,6 +14,7 @@ from faultscope.report.html import render
 
 # Beyond this many models, each one's section starts folded.
 _OPEN_MODELS = 3
+_MARK = "<!-- A campaign's page, written by faultscope. -->\n"
 
 
 class HeatMap(NamedTuple):
@@ -46,16 +48,24 @@ def _shade(rate: Rate) -> str:
     return f"background:{background};color:{'#fff' if depth > 0.62 else '#1d2733'}"
 
 
+def is_campaign_page(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - len(_MARK), 0))
+        return file.read() == _MARK.encode()
+
+
 def campaign_page(report: CampaignReport) -> str:
     models = report.models
     curves = {model.name: model.sweep for model in models if model.sweep and len(model.sweep.points) > 1}
     classes = list(dict.fromkeys(name for model in models for name in model.by_class))
-    panels = {f"hard failures per {words.scope(report.spec)}": {m.name: m.hard_rate for m in models}}
+    panels = {f"hard failures per {report.drawn_from}": {m.name: m.hard_rate for m in models}}
     if len(classes) > 1 and "scale_exponent" in classes:
         with_scales = (model for model in models if "scale_exponent" in model.by_class)
         panels["per flip of a scale's exponent"] = {m.name: m.by_class["scale_exponent"] for m in with_scales}
     labels = {model.name: model.label or "" for model in models}
-    return render(
+    page = render(
         "campaign.html",
         report=report,
         words=words,
@@ -69,3 +79,4 @@ def campaign_page(report: CampaignReport) -> str:
         folded=len(models) > _OPEN_MODELS,
         spec_json=msgspec.json.format(msgspec.json.encode(report.spec)).decode(),
     )
+    return page + _MARK

@@ -2,44 +2,59 @@
 
 import csv
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TextIO
 
 import msgspec
 
-from faultscope.campaign import TrialRow
+from faultscope.campaign.rows import TrialRow, flattened
+from faultscope.campaign.store.reading import FORMULA_STARTS
 from faultscope.report.text import printable
 
 FORMATS = ("jsonl", "csv", "json")
 
-_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 
-
-def write_rows(rows: Iterable[TrialRow], out: TextIO, *, format: str) -> None:
+def write_rows(rows: Callable[[], Iterable[msgspec.Struct]], out: TextIO, *, format: str) -> None:
+    """`rows` starts them afresh, since CSV needs a first pass to learn its columns."""
     if format == "csv":
+        names = dict.fromkeys(name for row in rows() for name in _columns(row))
+        names = names or dict.fromkeys(name for name in TrialRow.__struct_fields__ if name != "metrics")
         writer = csv.writer(out, lineterminator="\n")
-        writer.writerow(TrialRow.__struct_fields__)
-        writer.writerows(map(_cell, msgspec.structs.astuple(row)) for row in rows)
+        writer.writerow(map(_text, names))
+        for columns in map(_columns, rows()):
+            writer.writerow(_cell(name, columns.get(name)) for name in names)
     elif format == "jsonl":
-        out.writelines(f"{_json(row)}\n" for row in rows)
+        out.writelines(f"{_json(row)}\n" for row in rows())
     else:
+        numbered = enumerate(rows())
         out.write("[")
-        out.writelines(f"{',' if index else ''}\n{_json(row)}" for index, row in enumerate(rows))
+        out.writelines(f"{',' if index else ''}\n{_json(row)}" for index, row in numbered)
         out.write("\n]\n")
 
 
-def _json(row: TrialRow) -> str:
-    text = msgspec.json.encode(row).decode()
+def _columns(row: msgspec.Struct) -> dict[str, Any]:
+    return flattened(row) if isinstance(row, TrialRow) else dict(msgspec.to_builtins(row))
+
+
+def _json(value: object) -> str:
+    text = msgspec.json.encode(value).decode()
     return text if text.isascii() else json.dumps(json.loads(text), separators=(",", ":"))
 
 
-def _cell(value: Any) -> Any:
-    """Lists are spaced. Text that a spreadsheet would run gets an apostrophe, after a separator too."""
+def _cell(column: str, value: Any) -> Any:
+    """A metric's text is written as JSON, so that it reads back whole, and a spreadsheet sees no formula."""
+    if value is None:
+        return None
+    if isinstance(value, dict) or column.startswith("metrics."):
+        return _json(value).replace(";", "\\u003b")
     if isinstance(value, str):
-        first, *rest = printable(value).split(";")
-        return ";".join(f"'{p}" if p.lstrip(' "').startswith(_FORMULA_STARTS) else p for p in (first, *rest))
-    if isinstance(value, list):
-        return " ".join(map(str, value))
-    if isinstance(value, dict):
-        return " ".join(name for name, alarm in value.items() if alarm)
+        return _text(value)
+    if isinstance(value, list | tuple):
+        return _text(" ".join(map(str, value)))
     return str(value).lower() if isinstance(value, bool) else value
+
+
+def _text(text: str) -> str:
+    """Text that a spreadsheet would run gets an apostrophe, after a separator too."""
+    parts = printable(text).split(";")
+    return ";".join(f"'{p}" if p.lstrip(' "').startswith(tuple(FORMULA_STARTS)) else p for p in parts)

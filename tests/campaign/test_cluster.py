@@ -11,7 +11,7 @@ from faultscope.api.campaign import campaign_export, campaign_run
 from faultscope.campaign.records import Job
 from faultscope.campaign.targets import MODEL_FOLDERS, find_by_digest
 from faultscope.campaign.workers.dask import LOOPBACK, local_cluster
-from faultscope.campaign.workers.dask_plugin import Berth
+from faultscope.campaign.workers.dask_plugin import claim_gpu
 from faultscope.container import open_model
 from faultscope.engine import Probe, Settings
 from faultscope.errors import SourceError
@@ -84,8 +84,6 @@ def test_a_worker_finds_its_copy_by_digest_and_not_by_name(tiny, tmp_path, monke
         n_bytes=tiny.stat().st_size,
         probe=Probe(text="text"),
         settings=Settings(),
-        defences=False,
-        generation=None,
     )
     monkeypatch.setenv(MODEL_FOLDERS, str(tmp_path))
     with pytest.raises(SourceError, match=job.sha256):
@@ -97,5 +95,5 @@ def test_a_worker_finds_its_copy_by_digest_and_not_by_name(tiny, tmp_path, monke
 def test_workers_that_see_the_same_gpus_take_one_each(tmp_path, monkeypatch):
     monkeypatch.setattr("faultscope.campaign.workers.dask_plugin.visible_gpus", lambda: ["2", "5"])
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    berths = [Berth() for _ in range(3)]
-    assert [berth.gpu_environment["CUDA_VISIBLE_DEVICES"] for berth in berths] == ["2", "5", "2"]
+    claims = [claim_gpu() for _ in range(3)]
+    assert [env["CUDA_VISIBLE_DEVICES"] for env, _ in claims] == ["2", "5", "2"]

@@ -121,11 +121,11 @@ def test_no_output_replaces_an_input_or_a_stranger(cli, tiny, unbroken, tmp_path
 @pytest.mark.parametrize(
     ("statement", "words"),
     [
-        ("PRAGMA user_version = 2", "Upgrade"),
-        ("DELETE FROM trials WHERE trial_id = 7", "lacks some trials"),
-        ("UPDATE run SET info = '{'", "damaged"),
-        ("UPDATE trials SET cell = 99999 WHERE trial_id = 7", "damaged"),
-        ("DELETE FROM calibrations", "damaged"),
+        ("PRAGMA user_version = 3", "Upgrade"),
+        ("DELETE FROM trials WHERE trial_id = 7", "399 trials instead of 400"),
+        ("UPDATE records SET record = '{' WHERE kind = 'run'", "damaged"),
+        ("UPDATE trials SET record = json_set(record, '$.cell', 3) WHERE trial_id = 7", "trial 7 is lost"),
+        ("DELETE FROM records WHERE kind = 'calibration'", "damaged"),
     ],
 )
 @pytest.mark.parametrize("command", ["report", "export"])

@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import sqlite3
 import subprocess
 from collections import Counter
 
@@ -16,12 +15,13 @@ from faultscope.api.inject import inject
 from faultscope.api.layout import inspect
 from faultscope.bitmap import BitMap, Selection, select
 from faultscope.campaign import estimate_rate, load_trial, run_models
-from faultscope.campaign.controls import run_controls
-from faultscope.campaign.generation import compare, loops
 from faultscope.campaign.stats.strata import BAND_EDGES, draw_up
+from faultscope.campaign.store.opening import write_store
+from faultscope.campaign.workers.controls import run_controls
 from faultscope.container import open_model
 from faultscope.engine import Continuation, Measurement, Outcome, Probe, Settings, judge, probe_text
 from faultscope.engine.client import Engine
+from faultscope.engine.metrics.generation import CleanText, compare, loops
 from faultscope.errors import EngineError, InputError, OutputError
 from faultscope.faults import Fault
 from faultscope.report.campaign import report_lines
@@ -173,13 +173,18 @@ def test_a_model_is_known_by_its_digest(tiny, unbroken, quick, tmp_path):
 
 
 def as_if_calibrated_elsewhere(run, baseline_changes):
-    with sqlite3.connect(run) as database:
-        database.execute("UPDATE trials SET kind = 'other'")
-        database.execute(
-            "UPDATE calibrations SET kind = 'other', calibration = json_patch(calibration, ?)",
-            (msgspec.json.encode({"kind": "other", "baseline": baseline_changes}).decode(),),
+    with write_store(run, force=False, inputs=()) as store:
+        [target] = store.targets()
+        [clean], trials, design = (
+            store.calibrations(target).values(),
+            list(store.trials(target)),
+            store.design(target),
         )
-    database.close()
+        store.begin(store.info(), [target], afresh=True)
+        store.put_target(target, design)
+        baseline = msgspec.structs.replace(clean.baseline, **baseline_changes)
+        store.put_calibration(target, msgspec.structs.replace(clean, kind="other", baseline=baseline))
+        store.append(target, [msgspec.structs.replace(trial, kind="other") for trial in trials])
 
 
 def test_an_engine_that_gives_other_logits_on_the_same_machine_is_refused(tiny, unbroken, quick, tmp_path):
@@ -289,11 +294,28 @@ def test_generation_counts_only_what_the_clean_model_does_not_do():
     varied, looping = tuple(range(16)), (1, 2, 3, 4) + (5, 6, 7) * 4
     assert loops(looping) and loops((9,) * 12) and not loops(varied) and not loops((9,) * 11)
     clean = [Continuation(tokens=varied, text="a"), Continuation(tokens=looping, text=" ")]
-    same = compare(clean, clean)
-    assert (same.diverged_at, same.empty, same.loops) == (None, False, False)
-    broken = compare(clean, [Continuation(tokens=(0, 1, *(9,) * 14), text="\n"), clean[1]])
-    assert (broken.diverged_at, broken.empty, broken.loops) == (2, True, True)
-    assert compare(clean, [Continuation(tokens=varied[:5], text="a"), clean[1]]).diverged_at == 5
+    calibrated = CleanText(clean)
+    same = compare(calibrated, clean)
+    assert (same["diverged_at"], same["empty"], same["loops"], same["texts"]) == (
+        None,
+        False,
+        False,
+        ["a", " "],
+    )
+    broken = compare(calibrated, [Continuation(tokens=(0, 1, *(9,) * 14), text="\n"), clean[1]])
+    assert (broken["diverged_at"], broken["empty"], broken["loops"]) == (2, True, True)
+    assert compare(calibrated, [Continuation(tokens=varied[:5], text="a"), clean[1]])["diverged_at"] == 5
+
+
+def test_a_divergence_is_beyond_the_floor_unless_it_only_tips_a_near_tie():
+    def choosing(*leaders):
+        return [Continuation(tokens=(leaders[0][0],), text="a", leaders=(leaders,))]
+
+    clean = CleanText(choosing((1, 0.0), (2, 0.1), (3, 4.0)), floor_swing=0.5)
+    assert compare(clean, choosing((2, 0.0), (1, 0.3)))["beyond_floor"] is False
+    assert compare(clean, choosing((2, 0.0), (1, 0.5)))["beyond_floor"] is True
+    assert compare(clean, choosing((3, 0.0), (1, 0.1)))["beyond_floor"] is True
+    assert compare(clean, choosing((9, 0.0), (1, 0.1)))["beyond_floor"] is True
 
 
 def test_the_controls_catch_an_engine_that_drifts_or_ignores_faults(tiny, monkeypatch):

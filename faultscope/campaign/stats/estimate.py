@@ -30,6 +30,17 @@ class Rate(msgspec.Struct, frozen=True):
         return self.estimate is not None and (self.high - self.low) / 2 <= precision * self.estimate
 
 
+class Mean(msgspec.Struct, frozen=True):
+    """A metric's mean over a population of faults, with its 95% interval."""
+
+    estimate: float | None
+    """None when no trial has a finite value."""
+    low: float | None = None
+    high: float | None = None
+    """None with too few trials to show a spread."""
+    trials: int = 0
+
+
 NOT_MEASURED = Rate(None, 0.0, 1.0)
 
 
@@ -50,13 +61,18 @@ def stratified_rate(
     weight = weight / population
     sums = events - estimate * counted
     squares = events * (1 - estimate) ** 2 + (counted - events) * estimate**2
-    # A lone trial shows no spread. Its distance from the overall rate stands in, and errs on the wide side.
-    spread = np.where(drawn > 1, (drawn * squares - sums**2) / np.maximum(drawn - 1, 1), squares)
-    variance = max(float(weight**2 @ spread), 0.0)
+    variance = float(weight**2 @ _spread(drawn, sums, squares))
     weight, rates = np.append(weight, unseen / population), np.append(events / counted, estimate)
     low = 1 - _upper_limit(1 - estimate, variance, weight, room=rates)
     high = _upper_limit(estimate, variance, weight, room=1 - rates)
     return Rate(estimate, min(low, estimate), max(high, estimate), round(counted.sum()), round(events.sum()))
+
+
+def _spread(drawn: Floats, sums: Floats, squares: Floats) -> Floats:
+    """The variance of each stratum's sum, from the sums of its trials' residuals and of their squares."""
+    # A lone trial shows no spread. Its distance from the overall estimate stands in, and errs wide.
+    spread = np.where(drawn > 1, (drawn * squares - sums**2) / np.maximum(drawn - 1, 1), squares)
+    return np.maximum(spread, 0.0)
 
 
 def _upper_limit(estimate: float, variance: float, weight: Floats, *, room: Floats) -> float:
@@ -78,6 +94,8 @@ class Sample:
 
     stratum: Ints
     populations: Floats
+    deterministic: bool = False
+    """Whether a place fixes its fault, so that trying every place leaves no doubt."""
 
     @cached_property
     def drawn(self) -> Floats:
@@ -96,7 +114,47 @@ class Sample:
         counted = self.drawn if among is None else self._tally(among)
         events = self._tally(event if among is None else event & among)
         possible = None if within is None else self._tally(within) > 0
-        return stratified_rate(self.weights, self.drawn, counted, events, possible=possible)
+        return self._rate(counted, events, possible)
+
+    def _rate(self, counted: Floats, events: Floats, possible: Flags | None) -> Rate:
+        rate = stratified_rate(self.weights, self.drawn, counted, events, possible=possible)
+        reached = counted > 0 if possible is None else possible | (counted > 0)
+        if (
+            self.deterministic
+            and rate.estimate is not None
+            and (self.drawn >= self.populations)[reached].all()
+        ):
+            return msgspec.structs.replace(rate, low=rate.estimate, high=rate.estimate)
+        return rate
+
+    def mean(self, values: Floats, among: Flags | None = None) -> Mean:
+        """The weighted mean of the values that are not NaN, with Student's interval for a ratio estimate."""
+        from scipy.special import stdtrit
+
+        known = ~np.isnan(values) if among is None else among & ~np.isnan(values)
+        if not known.any():
+            return Mean(None)
+        stratum, n_strata = self.stratum[known], len(self.populations)
+        # Scaled, so that the squares of huge values stay finite.
+        scale = float(np.abs(values[known]).max()) or 1.0
+        weights = self.weights / self.weights[stratum].sum()
+        estimate = float(weights[stratum] @ (values[known] / scale))
+        residuals = values[known] / scale - estimate
+        sums, squares = (
+            np.bincount(stratum, each, n_strata).astype(np.float64) for each in (residuals, residuals**2)
+        )
+        parts = weights**2 * _spread(self.drawn, sums, squares)
+        if self.deterministic:
+            parts[self.drawn >= self.populations] = 0
+        if len(stratum) < 2:
+            return Mean(scale * estimate, trials=len(stratum))
+        half_width = 0.0
+        if variance := float(parts.sum()):
+            # Satterthwaite's degrees of freedom: few, when a few heavy trials make up the variance.
+            freedom = 1 / ((parts / variance) ** 2 / np.maximum(self._tally(known) - 1, 1)).sum()
+            half_width = float(stdtrit(freedom, 1 - _TAIL)) * variance**0.5
+        low, high = (scale * end for end in (estimate - half_width, estimate + half_width))
+        return Mean(scale * estimate, low, high, len(stratum))
 
     def rates_by(
         self, key: Ints, event: Flags, among: Flags, *, crosses_strata: bool = False
@@ -107,8 +165,6 @@ class Sample:
         values, starts = np.unique(key[trials], return_index=True)
         possible = self._tally(trials) > 0 if crosses_strata else None
         return {
-            int(value): stratified_rate(
-                self.weights, self.drawn, self._tally(own), self._tally(own[event[own]]), possible=possible
-            )
+            int(value): self._rate(self._tally(own), self._tally(own[event[own]]), possible)
             for value, own in zip(values, np.split(trials, starts[1:]), strict=False)
         }

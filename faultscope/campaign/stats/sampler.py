@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from faultscope.campaign.stats.estimate import Sample
-from faultscope.campaign.stats.strata import Cell
+from faultscope.campaign.stats.strata import Cell, group_spans
 
 # A stratum is cut when its lighter half is due this many trials: enough to show a spread.
 _TRIALS_PER_HALF = 4
@@ -52,7 +52,10 @@ class _Span:
         self.first, self.first_place, self.n = first, first_place, 0
         self.population = sum(cell.population for cell in cells)
         self.share = sum(cell.share for cell in cells)
-        self.mixes_classes = cells[0].bit_class != cells[-1].bit_class
+        self.mixes_classes = (cells[0].bit_class, cells[0].evidence) != (
+            cells[-1].bit_class,
+            cells[-1].evidence,
+        )
         self.halves: tuple[_Span, _Span] | None = None
         self.ripe_at = math.inf
         if len(cells) == 1:
@@ -90,9 +93,11 @@ def _middle(cells: Sequence[Cell]) -> int:
     return min(cuts, key=lambda cut: abs(2 * before[cut] - before[-1]))
 
 
-def stratified_draws(cells: Sequence[Cell], seed: int) -> Iterator[Draw]:
-    """Every bit once. Stopping after any number of draws leaves an unbiased sample."""
-    root = _Span(cells, 0, 0, seed)
+def stratified_draws(cells: Sequence[Cell], seed: int, group: range | None = None) -> Iterator[Draw]:
+    """Every bit once, of all cells or of one group's. Stopping after any draw leaves an unbiased sample."""
+    group = range(len(cells)) if group is None else group
+    first_place = sum(cell.population for cell in cells[: group.start])
+    root = _Span(cells[group.start : group.stop], group.start, first_place, seed)
     waiting = [(root.turn, root)]
     while waiting:
         span = heapq.heappop(waiting)[1]
@@ -113,20 +118,18 @@ def uniform_draws(cells: Sequence[Cell], seed: int) -> Iterator[Draw]:
     return (Draw(bisect.bisect_right(ends, place), place) for place in _shuffled(ends[-1], seed, "uniform"))
 
 
-def sweep_draws(cells: Sequence[Cell]) -> Iterator[Draw]:
-    """Each error rate in turn, as a stratum of its own."""
+def draws_in_turn(cells: Sequence[Cell]) -> Iterator[Draw]:
+    """Each cell in turn, as a stratum of its own."""
     return (Draw(n % len(cells), 0, n if 0 < n < len(cells) else None) for n in itertools.count())
 
 
 def draws(cells: Sequence[Cell], *, seed: int, stratified: bool) -> Iterator[Draw]:
-    if cells[0].error_rate:
-        return sweep_draws(cells)
     return stratified_draws(cells, seed) if stratified else uniform_draws(cells, seed)
 
 
-def stratum_starts(cuts: Iterable[int | None]) -> list[int]:
-    """The first cell of each stratum, after the trials that made these cuts."""
-    return sorted({0, *filter(None, cuts)})
+def stratum_starts(cuts: Iterable[int | None], cells: Sequence[Cell] = ()) -> list[int]:
+    """The first cell of each stratum, after the trials that made these cuts. No stratum spans two groups."""
+    return sorted({0, *filter(None, cuts), *(span.start for span in group_spans(cells).values())})
 
 
 def sample_of(cells: Sequence[Cell], starts: Sequence[int], trial_cells: ArrayLike) -> Sample:

@@ -2,9 +2,10 @@
 
 import bisect
 import itertools
+import re
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -35,10 +36,14 @@ _CLASS_ORDER = {bit_class: place for place, bit_class in enumerate(BitClass)}
 _HEAD_BOOST = 4.0
 
 
-class Cell(msgspec.Struct, frozen=True, kw_only=True):
+class Cell(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The finest stratum: bits alike in all these ways. In a sweep, one error rate instead."""
 
+    group: str | None = None
+    """In a design that shares its trials equally among layers, say, which one it belongs to."""
     bit_class: BitClass | None = None
+    evidence: str | None = None
+    """What speaks for its bits besides single trials."""
     in_head: bool = False
     band: int | None = None
     """How many of `BAND_EDGES` lie at or below the bits' risk score."""
@@ -46,7 +51,11 @@ class Cell(msgspec.Struct, frozen=True, kw_only=True):
     role: str | None = None
     type: str | None = None
     field: str | None = None
+    layer: int | None = None
+    tensor: str | None = None
     error_rate: float | None = None
+    exposed_bits: int | None = None
+    """How many bits the error rate applies to."""
     population: int = 1
     expected: float = 0.0
     """The hard-failure rate that was assumed when sharing out the trials."""
@@ -54,10 +63,11 @@ class Cell(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def key(self) -> tuple[Any, ...]:
-        """Cells lie in this order, and strata are split by its items from first to last."""
+        """A group's cells lie in this order, and strata are split by its items from first to last."""
         place = _CLASS_ORDER[self.bit_class] if self.bit_class else 0
         names = (self.role or "", self.type or "", self.field or "")
-        return (place, self.in_head, self.band or 0, -(self.rank or 0), *names)
+        where = (self.layer or 0, self.tensor or "")
+        return (place, self.evidence or "", self.in_head, self.band or 0, -(self.rank or 0), *names, *where)
 
 
 class Part(msgspec.Struct, frozen=True, array_like=True):
@@ -79,6 +89,8 @@ class Design(NamedTuple):
     cells: list[Cell]
     parts: list[Part]
     """The cells' bits, one cell after another."""
+    facts: bytes = b""
+    """Whatever else its population needs to find the fault at a place."""
 
     def addresses(self) -> Callable[[int], int]:
         """From a bit's place among all the cells' bits to its address."""
@@ -91,51 +103,95 @@ class Design(NamedTuple):
         return address
 
 
+class Piece(NamedTuple):
+    """Some bits of a kind of cell, and the hard-failure rate that is expected of them."""
+
+    kind: Cell
+    part: Part
+    expected: float
+
+
 def draw_up(
     model: Model, groups: Sequence[BitGroup], scores: Scores | None, *, focused: bool, cheap_head: bool
 ) -> Design:
     """`focused` spends nearly everything on the overall rate; otherwise half goes to the tables."""
+    design = gathered(
+        Piece(cell_of(model, group, band), part, expected)
+        for group in groups
+        for band, part, expected in banded(group, scores)
+    )
+    return design._replace(cells=with_shares(design.cells, focused=focused, cheap_head=cheap_head))
+
+
+def cell_of(model: Model, group: BitGroup, band: int | None) -> Cell:
+    return Cell(
+        bit_class=group.bit_class,
+        in_head=group.tensor is not None and group.tensor is model.head,
+        band=band,
+        rank=group.rank,
+        role=group.role,
+        type=group.tensor.type.name if group.tensor else None,
+        field=group.field,
+    )
+
+
+def gathered(pieces: Iterable[Piece]) -> Design:
+    """One cell for each kind, in order, with no shares yet."""
     parts: defaultdict[Cell, list[Part]] = defaultdict(list)
     failures: defaultdict[Cell, float] = defaultdict(float)
-    for group in groups:
-        for band, part, expected in _banded(group, scores):
-            kind = Cell(
-                bit_class=group.bit_class,
-                in_head=group.tensor is not None and group.tensor is model.head,
-                band=band,
-                rank=group.rank,
-                role=group.role,
-                type=group.tensor.type.name if group.tensor else None,
-                field=group.field,
-            )
-            parts[kind].append(part)
-            failures[kind] += expected * part.size
+    for kind, part, expected in pieces:
+        parts[kind].append(part)
+        failures[kind] += expected * part.size
     kinds = sorted(parts, key=lambda kind: kind.key)
     sizes = [sum(part.size for part in parts[kind]) for kind in kinds]
     cells = [
         msgspec.structs.replace(kind, population=size, expected=failures[kind] / size)
         for kind, size in zip(kinds, sizes, strict=True)
     ]
-    cells = with_shares(cells, focused=focused, cheap_head=cheap_head)
     return Design(cells, [part for kind in kinds for part in parts[kind]])
 
 
-def _banded(group: BitGroup, scores: Scores | None) -> Iterator[tuple[int | None, Part, float]]:
+def joined(designs: Mapping[str, Design]) -> Design:
+    """One design in which each of these is a group, with numbers in their names in order."""
+
+    def order(name: str) -> list[str]:
+        return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+    names = sorted(designs, key=order)
+    return Design(
+        [msgspec.structs.replace(cell, group=name) for name in names for cell in designs[name].cells],
+        [part for name in names for part in designs[name].parts],
+        designs[names[0]].facts,
+    )
+
+
+def group_spans(cells: Sequence[Cell]) -> dict[str | None, range]:
+    """The indices of each group's cells. A design without groups has the one group None."""
+    spans: dict[str | None, range] = {}
+    for index, cell in enumerate(cells):
+        spans[cell.group] = range(spans[cell.group].start if cell.group in spans else index, index + 1)
+    return spans
+
+
+def banded(
+    group: BitGroup, scores: Scores | None, edges: Sequence[float] = BAND_EDGES
+) -> Iterator[tuple[int | None, Part, float]]:
+    """A group's bits in parts, each with its risk band and its mean score."""
     if scores is None:
         yield None, Part(group.run, group.run.size), _guess(group)
         return
     predicted = np.clip(np.nan_to_num(scores(group), nan=0.5), 0, 1)
     if not predicted.ndim:
-        yield bisect.bisect_right(BAND_EDGES, predicted), Part(group.run, group.run.size), float(predicted)
+        yield bisect.bisect_right(edges, predicted), Part(group.run, group.run.size), float(predicted)
         return
     for first in range(0, group.run.size, _CHUNK_BITS):
         chunk = predicted[first : first + _CHUNK_BITS]
-        lowest, highest = (bisect.bisect_right(BAND_EDGES, float(end)) for end in (chunk.min(), chunk.max()))
+        lowest, highest = (bisect.bisect_right(edges, float(end)) for end in (chunk.min(), chunk.max()))
         if lowest == highest:
             yield lowest, Part(group.run, len(chunk), first), float(chunk.mean())
             continue
         bands = np.zeros(len(chunk), np.uint8)
-        for edge in BAND_EDGES:
+        for edge in edges:
             bands += chunk >= edge
         for band in range(int(bands.min()), int(bands.max()) + 1):
             picked = bands == band
@@ -195,11 +251,15 @@ def _labels(cell: Cell) -> tuple[str | None, ...]:
         return (f"ber:{cell.error_rate:g}",)
     edges = (0, *BAND_EDGES, 1)
     return (
+        cell.group,
         cell.bit_class,
+        cell.evidence,
         ("head" if cell.in_head else "body") if cell.type else None,
         None if cell.band is None else f"risk:{edges[cell.band]:g}-{edges[cell.band + 1]:g}",
         None if cell.rank is None else f"bit:{cell.rank}",
         cell.role,
         cell.type,
         cell.field,
+        None if cell.layer is None else f"layer:{cell.layer}",
+        cell.tensor,
     )

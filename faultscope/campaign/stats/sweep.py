@@ -1,34 +1,10 @@
-"""From runs at several bit-error rates to the curve, and the rate at which half of them fail."""
+"""From runs at several bit-error rates to the rate at which half of them fail."""
 
 import math
 
 import numpy as np
 
-from faultscope.campaign.results import Sweep, SweepPoint
 from faultscope.campaign.stats.estimate import Floats, Rate
-from faultscope.campaign.store.table import Table
-from faultscope.engine import saturating_exp
-
-
-def summarize_sweep(table: Table, n_bits: int) -> Sweep:
-    points = []
-    for index, cell in enumerate(table.cells):
-        assert cell.error_rate
-        among = table.cell == index
-        loaded = np.nan_to_num(table.log_ppl_ratio[among & ~table.loud], nan=math.inf)
-        quartiles = np.quantile(loaded, (0.25, 0.5, 0.75), method="inverted_cdf") if len(loaded) else ()
-        points.append(
-            SweepPoint(
-                error_rate=cell.error_rate,
-                expected_flips=cell.error_rate * n_bits,
-                hard_rate=table.sample.rate(table.hard, among),
-                loud_rate=table.sample.rate(table.loud, among),
-                failure_rate=table.sample.rate(table.hard | table.loud, among),
-                ppl_ratio_quartiles=[saturating_exp(q) if q < 1e300 else None for q in quartiles],
-            )
-        )
-    columns = [(p.error_rate, p.failure_rate.trials, p.failure_rate.events) for p in points]
-    return Sweep(points=points, half_failure_rate=half_failure_rate(*np.array(columns, np.float64).T))
 
 
 def half_failure_rate(error_rates: Floats, trials: Floats, failures: Floats) -> Rate:

@@ -1,83 +1,63 @@
 """A model's stored trials as columns, judged as they are read."""
 
+import itertools
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.campaign.records import Calibration, Generated, Target
-from faultscope.campaign.stats.estimate import Flags, Floats, Ints, Sample
+from faultscope.campaign.records import Calibration, StoredTrial, Target
+from faultscope.campaign.spec import Spec
+from faultscope.campaign.stats.estimate import Flags, Floats, Ints, Rate, Sample
 from faultscope.campaign.stats.sampler import sample_of, stratum_starts
 from faultscope.campaign.stats.strata import Cell
-from faultscope.campaign.store.database import Store, StoredTrial
-from faultscope.engine import Measurement, Outcome, judge
-from faultscope.engine.types import COLLAPSE_RATIO
+from faultscope.campaign.store.store import PAGE_ROWS, Store
+from faultscope.engine import Outcome
+from faultscope.engine.types import COLLAPSE_RATIO, log_ppl_ratio
 
 OUTCOMES = tuple(Outcome)
 
 _CODES = {outcome: code for code, outcome in enumerate(OUTCOMES)}
 
-
-def measurement_of(trial: StoredTrial) -> Measurement:
-    return Measurement(
-        status=trial.status,
-        method=trial.method,
-        nll=trial.nll,
-        kl_mean=trial.kl_mean,
-        top1_changed=trial.top1_changed,
-        identical=bool(trial.identical),
-        flat=bool(trial.flat),
-        retokenized=bool(trial.retokenized),
-        detail=trial.detail,
-        seconds=trial.seconds,
-    )
-
-
-def generated_of(text: str | None) -> Generated | None:
-    return msgspec.json.decode(text, type=Generated) if text else None
-
-
-def outcome_of(measured: Measurement, clean: Calibration, collapse_ratio: float = COLLAPSE_RATIO) -> Outcome:
-    return judge(
-        measured,
-        clean_nll=clean.baseline.nll,
-        floor_kl=clean.noise_floor.kl_mean,
-        collapse_ratio=collapse_ratio,
-    )
+ByMetric = dict[str, dict[str, Floats]]
+"""By a metric's name, and then by that of its reading."""
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Each array has an item for each trial. An absent integer is -1, and an absent float NaN."""
+    """Each array has an item for each trial. What a trial lacks is NaN, so some whole numbers are floats."""
 
     cells: list[Cell]
     starts: list[int]
     calibrations: dict[str, Calibration]
     collapse_ratio: float
+    spec: Spec
     cell: Ints
-    layer: Ints
     kind: Ints
     """An index into `calibrations`."""
     outcome: Ints
     """An index into `OUTCOMES`."""
+    site: Floats
+    layer: Floats
+    position: Floats
     log_ppl_ratio: Floats
     kl_mean: Floats
-    alarms: Ints
-    diverged_at: Ints
-    """-2 where nothing was generated."""
-    broken_text: Ints
-    """1 for empty output, plus 2 for output that loops."""
     seconds: Floats
+    alarms: dict[str, Flags]
+    values: ByMetric
+    events: ByMetric
+    """1 where it happened, and 0 where it didn't."""
 
     def __len__(self) -> int:
         return len(self.cell)
 
     @cached_property
     def sample(self) -> Sample:
-        return sample_of(self.cells, self.starts, self.cell)
+        sample = sample_of(self.cells, self.starts, self.cell)
+        return Sample(sample.stratum, sample.populations, self.spec.is_deterministic)
 
     def having(self, *outcomes: Outcome) -> Flags:
         return np.array([outcome in outcomes for outcome in OUTCOMES])[self.outcome]
@@ -90,69 +70,90 @@ class Table:
     def loud(self) -> Flags:
         return self.having(*(outcome for outcome in Outcome if outcome.loud))
 
-    def by_cell(self, values: list[Any]) -> NDArray[Any]:
-        """From a value for each cell to a value for each trial."""
-        return np.array(values)[self.cell]
+    @cached_property
+    def everything(self) -> Flags:
+        return np.ones(len(self), np.bool_)
+
+    def by_cell(self, values: list[Any], dtype: type | None = None) -> NDArray[Any]:
+        """From a value for each cell to a value for each trial. As floats, None becomes NaN."""
+        return np.array(values, dtype)[self.cell]
+
+    def rates_by(
+        self, key: Floats, event: Flags, among: Flags, *, crosses_strata: bool = True
+    ) -> dict[int, Rate]:
+        """The rate for each value of a whole number, leaving out the trials that lack it."""
+        whole = np.nan_to_num(key).astype(np.int64)
+        return self.sample.rates_by(whole, event, among & ~np.isnan(key), crosses_strata=crosses_strata)
 
 
 def read_table(store: Store, target: Target, collapse_ratio: float = COLLAPSE_RATIO) -> Table:
-    # Counted first, so that every trial's calibration is there even while a campaign is writing.
-    count = store.count(target)
-    calibrations = store.calibrations(target)
+    count, cells, calibrations = store.count(target), store.cells(target), store.calibrations(target)
     kinds = {kind: index for index, kind in enumerate(calibrations)}
-    integers = np.empty((count, 5), np.int64)
-    floats = np.empty((count, 3))
-    texts = np.full((count, 2), (-2, 0))
-    cuts = set()
-    columns = ["cell", "cut", "ifnull(layer, -1)", "ifnull(alarms, 0)", "kind", "status", "nll", "kl_mean"]
-    columns += ["identical", "flat", "retokenized", "seconds", "generated"]
-    start = 0
-    for page in store.pages(target, count, columns):
-        whole: list[tuple[int, ...]] = []
-        real = []
-        for (
-            cell,
-            cut,
-            layer,
-            alarms,
-            kind,
-            status,
-            nll,
-            kl,
-            identical,
-            flat,
-            retokenized,
-            seconds,
-            text,
-        ) in page:
-            measured = Measurement(
-                status=status, nll=nll, kl_mean=kl, identical=identical, flat=flat, retokenized=retokenized
-            )
-            outcome = outcome_of(measured, calibrations[kind], collapse_ratio)
-            if generated := text and generated_of(text):
-                diverged_at = -1 if generated.diverged_at is None else generated.diverged_at
-                texts[start + len(whole)] = diverged_at, generated.empty + 2 * generated.loops
-            whole.append((cell, layer, kinds[kind], _CODES[outcome], alarms))
-            real.append((nll, kl, seconds))
-            cuts.add(cut)
-        integers[start : start + len(page)], floats[start : start + len(page)] = whole, real
-        start += len(page)
-    cell, layer, kind, outcomes, alarms = integers.T.copy()
-    nll, kl_mean, seconds = floats.T.copy()
-    clean_nll = np.array([clean.baseline.nll for clean in calibrations.values()])
+    defences = dict.fromkeys(name for clean in calibrations.values() for name in clean.defence_bytes)
+    columns: defaultdict[str, Floats] = defaultdict(lambda: np.full(count, np.nan))
+    alarms = {name: np.zeros(count, np.bool_) for name in defences}
+    readings = _Readings(count)
+    cuts: set[int | None] = set()
+    trials = store.trials(target)
+    for first in range(0, count, PAGE_ROWS):
+        page = list(itertools.islice(trials, PAGE_ROWS))
+        rows = slice(first, first + len(page))
+        judged = [(trial.measured, calibrations[trial.kind]) for trial in page]
+        columns["cell"][rows] = [trial.cell for trial in page]
+        columns["kind"][rows] = [kinds[trial.kind] for trial in page]
+        columns["outcome"][rows] = [
+            _CODES[clean.judge(measured, collapse_ratio)] for measured, clean in judged
+        ]
+        columns["site"][rows] = [trial.place.site for trial in page]
+        columns["layer"][rows] = [trial.place.layer for trial in page]
+        columns["position"][rows] = [trial.place.position for trial in page]
+        columns["rise"][rows] = [log_ppl_ratio(measured, clean.baseline.nll) for measured, clean in judged]
+        columns["kl_mean"][rows] = [trial.measured.kl_mean for trial in page]
+        columns["seconds"][rows] = [trial.measured.seconds for trial in page]
+        for name, fired in alarms.items():
+            fired[rows] = [name in trial.alarms for trial in page]
+        cuts.update(trial.cut for trial in page)
+        readings.add(first, page)
     return Table(
-        cells=store.cells(target),
-        starts=stratum_starts(cuts),
+        cells=cells,
+        starts=stratum_starts(cuts, cells),
         calibrations=calibrations,
         collapse_ratio=collapse_ratio,
-        cell=cell,
-        layer=layer,
-        kind=kind,
-        outcome=outcomes,
-        log_ppl_ratio=nll - clean_nll[kind],
-        kl_mean=kl_mean,
+        spec=store.info().spec,
+        cell=columns["cell"].astype(np.int64),
+        kind=columns["kind"].astype(np.int64),
+        outcome=columns["outcome"].astype(np.int64),
+        site=columns["site"],
+        layer=columns["layer"],
+        position=columns["position"],
+        log_ppl_ratio=columns["rise"],
+        kl_mean=columns["kl_mean"],
+        seconds=columns["seconds"],
         alarms=alarms,
-        diverged_at=texts[:, 0],
-        broken_text=texts[:, 1],
-        seconds=seconds,
+        values=readings.by_metric(numbers=True),
+        events=readings.by_metric(numbers=False),
     )
+
+
+class _Readings:
+    """The metrics' readings. One that is ever a number is a value, in which True counts as 1."""
+
+    def __init__(self, count: int) -> None:
+        self._columns: defaultdict[tuple[str, str], Floats] = defaultdict(lambda: np.full(count, np.nan))
+        self._numbers: set[tuple[str, str]] = set()
+
+    def add(self, first: int, trials: list[StoredTrial]) -> None:
+        for index, trial in enumerate(trials, first):
+            for metric, readings in trial.metrics.items():
+                for name, reading in readings.items():
+                    if isinstance(reading, int | float):
+                        self._columns[metric, name][index] = reading
+                        if not isinstance(reading, bool):
+                            self._numbers.add((metric, name))
+
+    def by_metric(self, *, numbers: bool) -> ByMetric:
+        found: ByMetric = {}
+        for (metric, name), column in self._columns.items():
+            if ((metric, name) in self._numbers) == numbers:
+                found.setdefault(metric, {})[name] = column
+        return found

@@ -5,16 +5,14 @@ import logging
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future
 from typing import Any, Concatenate, TypeVar
 
 from faultscope.campaign.records import Job
-from faultscope.campaign.run import ClusterError, MakePool
-from faultscope.campaign.workers.dask_plugin import dismiss, on_worker
-from faultscope.campaign.workers.local import sharing_cores, workers_that_fit
-from faultscope.campaign.workers.worker import Station
+from faultscope.campaign.workers.local import ClusterError, MakePool, sharing_cores, workers_that_fit
+from faultscope.campaign.workers.worker import CampaignWorker
 from faultscope.container import Model
-from faultscope.errors import InputError
+from faultscope.errors import InputError, option
 from faultscope.files import cache_dir
 from faultscope.progress import log
 
@@ -22,7 +20,6 @@ T = TypeVar("T")
 
 LOOPBACK = "127.0.0.1"
 
-_MAX_TASKS = 1 << 11
 _CONNECT_TIMEOUT_S = 10
 _RECOUNT_EVERY_S = 2.0
 # Dask gives up on a task after a few of its workers die. They may have been pre-empted, so it is sent again.
@@ -34,12 +31,13 @@ class ClusterPool:
     batch_s = 1.0
 
     def __init__(self, client: Any, job: Job) -> None:
-        self._client, self._ticket = client, uuid.uuid4().hex
-        self._threads = ThreadPoolExecutor(_MAX_TASKS)
+        from faultscope.campaign.workers.dask_plugin import ResidentModel
+
+        self._client, self._plugin_name = client, f"faultscope-{uuid.uuid4().hex}"
+        self._executor = client.get_executor(pure=False)
         self._size, self._recount_at = 1, 0.0
         with self._reachable():
-            # As a task's result, the probe travels once to each worker, and is made again if all are lost.
-            self._job = client.submit(lambda: job, key=f"job-{self._ticket}")
+            client.register_plugin(ResidentModel(job), name=self._plugin_name)
 
     def size(self) -> int:
         if time.monotonic() > self._recount_at:
@@ -61,29 +59,39 @@ class ClusterPool:
                 "The scheduler was lost. The trials so far are kept: run the same command again."
             ) from error
 
-    def submit(self, task: Callable[Concatenate[Station, ...], T], *arguments: Any) -> Future[T]:
+    def submit(self, task: Callable[Concatenate[CampaignWorker, ...], T], *arguments: Any) -> Future[T]:
         self.size()
+        outcome: Future[T] = Future()
         # In a closure, the faults are not searched for futures by Dask.
-        return self._threads.submit(self._run, lambda station: task(station, *arguments))
+        self._send(lambda worker: task(worker, *arguments), outcome, _MAX_LOSSES)
+        return outcome
 
-    def _run(self, task: Callable[[Station], T]) -> T:
+    def _send(self, task: Callable[[CampaignWorker], T], outcome: Future[T], attempts: int) -> None:
         from distributed import KilledWorker
 
-        for _ in range(_MAX_LOSSES):
-            with self._reachable(), contextlib.suppress(KilledWorker):
-                future = self._client.submit(on_worker, self._ticket, self._job, task, pure=False)
-                result: T = future.result()
-                return result
-        raise ClusterError(
-            "The cluster's workers keep dying. See their logs, and run the same command again."
-        )
+        from faultscope.campaign.workers.dask_plugin import on_worker
+
+        def settle(sent: Future[T]) -> None:
+            try:
+                with self._reachable():
+                    if isinstance(sent.exception(), KilledWorker):
+                        self._send(task, outcome, attempts - 1)
+                    else:
+                        outcome.set_result(sent.result())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        if not attempts:
+            raise ClusterError(
+                "The cluster's workers keep dying. See their logs, and run the same command again."
+            )
+        with self._reachable():
+            self._executor.submit(on_worker, self._plugin_name, task).add_done_callback(settle)
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
         with contextlib.suppress(ClusterError), self._reachable():
-            # This cancels the tasks that depend on it too, which frees the threads that wait for them.
-            self._job.cancel()
-            self._client.run(dismiss, self._ticket, on_error="ignore")
+            self._executor.shutdown(wait=False)
+            self._client.unregister_worker_plugin(self._plugin_name)
 
 
 @contextlib.contextmanager
@@ -92,7 +100,7 @@ def connect(address: str, *, workers: int | None) -> Iterator[MakePool]:
     try:
         import distributed
     except ImportError:
-        raise InputError("--cluster needs Dask: pip install 'dask[distributed]'") from None
+        raise InputError(f"{option('cluster')} needs Dask: pip install 'dask[distributed]'") from None
 
     with contextlib.ExitStack() as stack:
         cluster = stack.enter_context(local_cluster()) if address == "local" else None
@@ -119,7 +127,9 @@ def _checked(address: str) -> str:
     """Dask would guess a missing host or port, and given no address would start a cluster of its own."""
     host, _, port = address.rpartition("://")[2].rpartition(":")
     if not host or not (port.isascii() and port.isdigit() and 0 < int(port) < 1 << 16):
-        raise InputError(f"--cluster takes local, or an address such as tcp://HOST:8786, not {address!r}.")
+        raise InputError(
+            f"{option('cluster')} takes local, or an address such as tcp://HOST:8786, not {address!r}."
+        )
     return address
 
 

@@ -1,7 +1,7 @@
-"""What runs inside a Dask worker: it keeps one station, for the campaign that last asked."""
+"""What runs inside a Dask worker: a plugin that holds one model of one campaign."""
 
 import asyncio
-import functools
+import contextlib
 import itertools
 import os
 import tempfile
@@ -11,87 +11,96 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+from distributed import WorkerPlugin, get_worker
 from filelock import BaseFileLock, FileLock, Timeout
 
 from faultscope.campaign.records import Job
 from faultscope.campaign.targets import find_by_digest
 from faultscope.campaign.workers.local import visible_gpus
-from faultscope.campaign.workers.worker import Station
+from faultscope.campaign.workers.worker import CampaignWorker
 
 T = TypeVar("T")
 
-# A coordinator that was killed never says goodbye.
+# A coordinator that was killed never takes its plugin away.
 _IDLE_S = 120.0
 
 
-class Berth:
-    def __init__(self) -> None:
+class ResidentModel(WorkerPlugin):
+    """Dask sends it to every worker, also to those that join later. The model loads with the first task."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def setup(self, worker: Any) -> None:
+        self._dask_worker = worker
         self._lock = threading.Lock()
-        self._ticket: str | None = None
-        self._station: Station | None = None
+        self._resident: CampaignWorker | None = None
         self._idle: threading.Timer | None = None
-        self._claim: BaseFileLock | None = None
+        self._gpu: BaseFileLock | None = None
+        self._removed = False
 
-    @functools.cached_property
-    def gpu_environment(self) -> dict[str, str]:
-        """Workers that see the same GPUs number themselves with locks, which end with their processes."""
-        gpus = visible_gpus()
-        for index in itertools.count() if len(gpus) > 1 else ():
-            name = f"faultscope-{os.getuid()}-gpu-{gpus[index % len(gpus)]}-{index // len(gpus)}.lock"
-            self._claim = FileLock(Path(tempfile.gettempdir()) / name, blocking=False, thread_local=False)
-            try:
-                self._claim.acquire()
-            except Timeout:
-                continue
-            return {"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]}
-        return {}
+    async def teardown(self, worker: Any) -> None:
+        self._removed = True
+        if resident := self._resident:
+            resident.abort()
+        await asyncio.to_thread(self.unload)
 
-    def run(self, ticket: str, job: Job, threads: int, task: Callable[[Station], T]) -> T:
+    def run(self, task: Callable[[CampaignWorker], T]) -> T:
         with self._lock:
             if self._idle:
                 self._idle.cancel()
-            if self._station is None or self._ticket != ticket:
-                self._close()
-                settings = msgspec.structs.replace(job.settings, threads=job.settings.threads or threads)
-                env = self.gpu_environment if settings.gpu_layers else {}
-                self._station = Station(
-                    msgspec.structs.replace(job, settings=settings), find_by_digest(job), env
-                )
-                self._ticket = ticket
+            self._resident = self._resident or self._load()
+            if self._removed:
+                self._resident.abort()
             try:
-                return task(self._station)
+                return task(self._resident)
             finally:
-                self._idle = threading.Timer(_IDLE_S, self.vacate, [ticket])
+                self._idle = threading.Timer(_IDLE_S, self.unload)
                 self._idle.daemon = True
                 self._idle.start()
 
-    def abort(self, ticket: str) -> None:
-        if (station := self._station) and self._ticket == ticket:
-            station.abort()
+    def _load(self) -> CampaignWorker:
+        # There may be room for only one model.
+        for other in list(self._dask_worker.plugins.values()):
+            if isinstance(other, ResidentModel) and other is not self:
+                other.unload(wait=False)
+        threads = self._job.settings.threads or self._dask_worker.state.nthreads
+        settings = msgspec.structs.replace(self._job.settings, threads=threads)
+        env: dict[str, str] = {}
+        if settings.gpu_layers:
+            env, self._gpu = claim_gpu()
+        return CampaignWorker(
+            msgspec.structs.replace(self._job, settings=settings), find_by_digest(self._job), env
+        )
 
-    def vacate(self, ticket: str) -> None:
-        with self._lock:
-            if self._ticket == ticket:
-                self._close()
-
-    def _close(self) -> None:
-        if self._station:
-            self._station.close()
-        self._ticket = self._station = None
-
-
-# By address, since the workers of a local cluster share a process.
-_BERTHS: dict[str, Berth] = {}
+    def unload(self, *, wait: bool = True) -> None:
+        if not self._lock.acquire(blocking=wait):
+            return
+        try:
+            if self._resident:
+                self._resident.close()
+            if self._gpu:
+                self._gpu.release()
+            self._resident = self._gpu = None
+        finally:
+            self._lock.release()
 
 
-def on_worker(ticket: str, job: Job, task: Callable[[Station], T]) -> T:
-    from distributed import get_worker
+def claim_gpu() -> tuple[dict[str, str], BaseFileLock | None]:
+    """Workers that see the same GPUs number themselves with locks, which end with their processes."""
+    gpus = visible_gpus()
+    if len(gpus) < 2:
+        return {}, None
+    for turn, gpu in ((turn, gpu) for turn in itertools.count() for gpu in gpus):
+        path = Path(tempfile.gettempdir()) / f"faultscope-{os.getuid()}-gpu-{gpu}-{turn}.lock"
+        lock = FileLock(path, blocking=False, thread_local=False)
+        with contextlib.suppress(Timeout):
+            lock.acquire()
+            break
+    return {"CUDA_VISIBLE_DEVICES": gpu}, lock
 
-    worker = get_worker()
-    return _BERTHS.setdefault(worker.address, Berth()).run(ticket, job, worker.state.nthreads, task)
 
-
-async def dismiss(ticket: str, dask_worker: Any) -> None:
-    if berth := _BERTHS.get(dask_worker.address):
-        berth.abort(ticket)
-        await asyncio.to_thread(berth.vacate, ticket)
+def on_worker(plugin_name: str, task: Callable[[CampaignWorker], T]) -> T:
+    plugin = get_worker().plugins[plugin_name]
+    assert isinstance(plugin, ResidentModel)
+    return plugin.run(task)

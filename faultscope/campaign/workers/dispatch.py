@@ -1,27 +1,16 @@
-"""Keeps a pool busy with one model's trials, and hands their results to the ledger in the order of draws."""
+"""Keeps a pool busy with one model's trials, and hands back their results in the order of draws."""
 
-import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import NamedTuple
 
-import msgspec
-import numpy as np
-
-from faultscope.bitmap import BitMap, Site
-from faultscope.campaign.records import Batch, Calibration, Result, Target, pack_bits
-from faultscope.campaign.spec import Spec
-from faultscope.campaign.stats.sampler import Draw, draws
-from faultscope.campaign.stats.strata import Design
-from faultscope.campaign.store.database import StoredTrial, as_text, first_trial_id
-from faultscope.campaign.store.writer import Ledger
+from faultscope.campaign.records import Batch, Place, StoredTrial, pack_bits
+from faultscope.campaign.stats.sampler import Draw
 from faultscope.campaign.workers.local import Pool
-from faultscope.campaign.workers.worker import Station
-from faultscope.container import Model
-from faultscope.errors import EngineError
-from faultscope.faults import Fault, FaultModel, parse_fault_model
-from faultscope.progress import progress_bar
+from faultscope.campaign.workers.worker import CampaignWorker
+from faultscope.faults import AnyFault, Fault
+from faultscope.trials.runner import Result
 
 _MAX_BATCH_TRIALS = 512
 _MAX_BATCH_BITS = 1 << 18
@@ -33,57 +22,39 @@ _WAKE_EVERY_S = 0.5
 class Planned(NamedTuple):
     trial_id: int
     draw: Draw
-    site: Site | None
-    fault: Fault
+    fault: AnyFault
+    place: Place
 
-
-def planned_trials(
-    model: Model, target: Target, spec: Spec, design: Design, span: range
-) -> Iterator[Planned]:
-    bitmap, address = BitMap(model), design.addresses()
-    fault_model = parse_fault_model(spec.faults.model)
-    order = draws(design.cells, seed=spec.seed, stratified=spec.sampling == "stratified")
-    for number, draw in enumerate(itertools.islice(order, span.start, span.stop), span.start):
-        rate = design.cells[draw.cell].error_rate
-        site = None if rate else bitmap.locate(address(draw.place))
-        if site and fault_model.kind == "flip":
-            fault = Fault(np.array([site.bit]))
-        else:
-            striking = FaultModel("ber", (rate,)) if rate else fault_model
-            fault = striking.strike(
-                model, site.bit if site else 0, rng=np.random.default_rng([spec.seed, number])
-            )
-        yield Planned(first_trial_id(target) + number, draw, site, fault)
-
-
-def stored(trial: Planned, kind: str, result: Result) -> StoredTrial:
-    site, fault = trial.site, trial.fault
-    just_its_site = site is not None and len(fault) == 1 and fault.bits[0] == site.bit
-    place = (
-        (site.tensor, site.role, site.layer, site.block, site.field, site.field_bit) if site else (None,) * 6
-    )
-    return StoredTrial._make(
-        (
-            trial.trial_id,
-            trial.draw.cell,
-            trial.draw.cut,
-            site.bit if site else None,
-            None if just_its_site else pack_bits(fault),
-            *place,
-            kind,
-            *msgspec.structs.astuple(result.measured),
-            sum(alarm << bit for bit, alarm in enumerate(result.alarms.values())) if result.alarms else None,
-            as_text(result.generated) if result.generated else None,
+    def stored(self, kind: str, result: Result) -> StoredTrial:
+        fault, packed_bits = self.fault, None
+        if isinstance(fault, Fault) and not (len(fault) == 1 and fault.bits[0] == self.place.site):
+            packed_bits = pack_bits(fault)
+        return StoredTrial(
+            trial_id=self.trial_id,
+            cell=self.draw.cell,
+            cut=self.draw.cut,
+            place=self.place,
+            packed_bits=packed_bits,
+            running_fault=None if isinstance(fault, Fault) else fault,
+            kind=kind,
+            measured=result.measured,
+            alarms=tuple(name for name, alarm in result.alarms.items() if alarm),
+            metrics=result.metrics,
         )
-    )
 
 
-class _Dispatch:
-    """Batches under way, oldest first. They are sized to take the pool's `batch_s` each."""
+class Dispatch:
+    """Batches under way, oldest first. They are sized to take the pool's `batch_s` each.
 
-    def __init__(self, pool: Pool, trials: Iterator[Planned]) -> None:
-        self._pool, self._trials = pool, trials
-        self.queue: deque[tuple[list[Planned], Future[Batch]]] = deque()
+    None among the `trials` means that the next one is not known yet. A trial that is among the `spare` ones
+    is not measured again.
+    """
+
+    def __init__(
+        self, pool: Pool, trials: Iterator[Planned | None], spare: Mapping[int, StoredTrial]
+    ) -> None:
+        self._pool, self._trials, self._spare = pool, trials, spare
+        self._queue: deque[tuple[list[Planned], Future[Batch]]] = deque()
         self.running: set[Future[Batch]] = set()
         self._size = 1
         self._trials_seen, self._seconds_seen = 0.0, 0.0
@@ -91,20 +62,30 @@ class _Dispatch:
     def top_up(self) -> None:
         """Two batches a worker, so that the next is waiting when one ends."""
         workers = self._pool.size()
-        while len(self.running) < 2 * workers and len(self.queue) < _BATCHES_AHEAD * workers:
-            batch, n_bits = [], 0
-            for trial in self._trials:
-                batch.append(trial)
-                n_bits += len(trial.fault)
-                if len(batch) >= self._size or n_bits >= _MAX_BATCH_BITS:
-                    break
+        while len(self.running) < 2 * workers and len(self._queue) < _BATCHES_AHEAD * workers:
+            batch = self._next_batch()
             if not batch:
                 return
-            future = self._pool.submit(
-                Station.measure, [trial.fault for trial in batch], not self._pool.alike
-            )
-            self.queue.append((batch, future))
+            due = [trial for trial in batch if not self._is_spare(trial)]
+            faults, sites = [trial.fault for trial in due], [trial.place.site for trial in due]
+            future = self._pool.submit(CampaignWorker.measure, faults, sites, not self._pool.alike)
+            self._queue.append((batch, future))
             self.running.add(future)
+
+    def _next_batch(self) -> list[Planned]:
+        batch, n_bits = [], 0
+        for trial in self._trials:
+            if trial is None:
+                break
+            batch.append(trial)
+            n_bits += len(trial.fault) if isinstance(trial.fault, Fault) else 1
+            if len(batch) >= self._size or n_bits >= _MAX_BATCH_BITS:
+                break
+        return batch
+
+    def _is_spare(self, trial: Planned) -> bool:
+        spare = self._spare.get(trial.trial_id)
+        return spare is not None and (spare.cell, spare.place) == (trial.draw.cell, trial.place)
 
     def finished(self) -> Iterator[Batch]:
         done, self.running = wait(self.running, _WAKE_EVERY_S, FIRST_COMPLETED)
@@ -116,47 +97,12 @@ class _Dispatch:
             self._size = max(min(fitting, self._size + 1 + self._size // 4, _MAX_BATCH_TRIALS), 1)
             yield batch
 
-    def ready(self) -> Iterator[tuple[list[Planned], Batch]]:
+    def ready(self) -> Iterator[StoredTrial]:
         """Only an unbroken prefix is stored: without its slow trials, a sample would be biased."""
-        while self.queue and self.queue[0][1] not in self.running:
-            trials, future = self.queue.popleft()
-            yield trials, future.result()
-
-
-def run_trials(
-    pool: Pool,
-    ledger: Ledger,
-    trials: Iterator[Planned],
-    calibrating: Future[Calibration] | None,
-    *,
-    label: str,
-) -> None:
-    """Run until the ledger is done. What has been measured is saved however this ends.
-
-    Workers that are alike share one calibration, which is under way. Others send their own with each batch.
-    """
-    dispatch = _Dispatch(pool, trials)
-    try:
-        with progress_bar(label, total=ledger.forecast, unit="trial", initial=len(ledger)) as bar:
-            while not ledger.done:
-                dispatch.top_up()
-                for batch in dispatch.finished():
-                    if batch.calibration:
-                        ledger.admit(batch.calibration)
-                if calibrating and (calibrating.done() or not dispatch.running):
-                    ledger.admit(calibrating.result())
-                    calibrating = None
-                if calibrating:
-                    continue
-                for planned, batch in dispatch.ready():
-                    if batch.kind not in ledger.calibrations:
-                        raise EngineError(
-                            f"{label} failed the determinism check: two workers give different clean logits."
-                        )
-                    for trial, result in zip(planned, batch.results, strict=True):
-                        ledger.add(stored(trial, batch.kind, result))
-                ledger.save()
-                bar.total = max(ledger.forecast, len(ledger))
-                bar.update(len(ledger) - bar.n)
-    finally:
-        ledger.save(now=True)
+        while self._queue and self._queue[0][1] not in self.running:
+            trials, future = self._queue.popleft()
+            batch = future.result()
+            results = iter(batch.results)
+            for trial in trials:
+                spare = self._is_spare(trial)
+                yield self._spare[trial.trial_id] if spare else trial.stored(batch.kind, next(results))

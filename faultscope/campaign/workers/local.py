@@ -11,19 +11,22 @@ import msgspec
 import psutil
 
 from faultscope.campaign.records import Job
-from faultscope.campaign.workers.worker import Station
+from faultscope.campaign.workers.worker import CampaignWorker
 from faultscope.container import Model
+from faultscope.engine.memory import worker_bytes
+from faultscope.errors import FaultscopeError
 from faultscope.llamacpp.machine import gpu_devices, usable_cores
 from faultscope.llamacpp.process import run_isolated
 
 T = TypeVar("T")
 
-_WORKER_BYTES = 400 << 20
-# The clean logits, the faulty ones and the clean distribution, as float32.
-_BYTES_PER_LOGIT = 12
 # A fault in the header takes a load, which keeps a core busy and leaves the GPU idle.
 _WORKERS_PER_GPU = 4
 _SMALL_WORKER_BYTES = 3 << 29
+
+
+class ClusterError(FaultscopeError):
+    """The cluster failed, which is no model's fault."""
 
 
 class Pool(Protocol):
@@ -34,10 +37,13 @@ class Pool(Protocol):
 
     def size(self) -> int: ...
 
-    def submit(self, task: Callable[Concatenate[Station, ...], T], *arguments: Any) -> Future[T]: ...
+    def submit(self, task: Callable[Concatenate[CampaignWorker, ...], T], *arguments: Any) -> Future[T]: ...
 
     def close(self) -> None:
         """Stop at once, dropping the tasks that are under way."""
+
+
+MakePool = Callable[[Model, Job], Pool]
 
 
 @functools.cache
@@ -64,8 +70,7 @@ def _gpu_environment(gpus: list[str], index: int, n_workers: int) -> dict[str, s
 
 def workers_that_fit(model: Model, job: Job) -> int:
     """As many as the cores and the free memory allow, or one for each GPU and a few if the model is small."""
-    logits = (model.head.n_rows if model.head else 0) * job.probe.tokens * job.probe.windows
-    each = model.n_bytes + _WORKER_BYTES + _BYTES_PER_LOGIT * logits
+    each = worker_bytes(model, job.probe, job.settings)
     by_cores = usable_cores() // (job.settings.threads or 1)
     fitting = min(by_cores, psutil.virtual_memory().available // each)
     if job.settings.gpu_layers:
@@ -82,7 +87,7 @@ def sharing_cores(job: Job, n_workers: int) -> Job:
 
 
 class LocalPool:
-    """A thread for each station, which spends its time waiting on the station's process."""
+    """A thread for each worker, which spends its time waiting on the worker's process."""
 
     batch_s = 0.2
 
@@ -91,30 +96,30 @@ class LocalPool:
         gpus = visible_gpus() if job.settings.gpu_layers and count > 1 else []
         job = sharing_cores(job, count)
         self.alike = len(gpus) < 2
-        self._stations = [Station(job, model, _gpu_environment(gpus, i, count)) for i in range(count)]
-        # Last in, first out: a station that is never needed is never started.
-        self._idle: queue.LifoQueue[Station] = queue.LifoQueue()
-        for station in reversed(self._stations):
-            self._idle.put(station)
+        self._workers = [CampaignWorker(job, model, _gpu_environment(gpus, i, count)) for i in range(count)]
+        # Last in, first out: a worker that is never needed is never started.
+        self._idle: queue.LifoQueue[CampaignWorker] = queue.LifoQueue()
+        for worker in reversed(self._workers):
+            self._idle.put(worker)
         self._threads = ThreadPoolExecutor(count)
 
     def size(self) -> int:
-        return len(self._stations)
+        return len(self._workers)
 
-    def submit(self, task: Callable[Concatenate[Station, ...], T], *arguments: Any) -> Future[T]:
+    def submit(self, task: Callable[Concatenate[CampaignWorker, ...], T], *arguments: Any) -> Future[T]:
         def run() -> T:
-            station = self._idle.get()
+            worker = self._idle.get()
             try:
-                return task(station, *arguments)
+                return task(worker, *arguments)
             finally:
-                self._idle.put(station)
+                self._idle.put(worker)
 
         return self._threads.submit(run)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        for station in self._stations:
-            station.abort()
+        for worker in self._workers:
+            worker.abort()
         self._threads.shutdown()
-        for station in self._stations:
-            station.close()
+        for worker in self._workers:
+            worker.close()

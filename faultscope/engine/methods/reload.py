@@ -35,14 +35,16 @@ class ScratchCopy:
             ) from error
 
     @contextlib.contextmanager
-    def loaded(self, fault: Fault, *, working_bytes: int) -> Iterator[LoadedModel]:
+    def loaded(
+        self, fault: Fault, *, working_bytes: int, vocabulary_only: bool = False
+    ) -> Iterator[LoadedModel]:
         """Load the copy with a fault in it. Asking for far more memory than the clean model needs fails."""
         paths = [f"/dev/fd/{file.fileno()}" for file in self._files]
         self._rewrite(fault, fault)
         try:
             with (
                 _memory_cap(2 * (self._model.n_bytes + working_bytes) + _SPARE_BYTES),
-                LoadedModel(paths, self._settings, mapped=True) as model,
+                LoadedModel(paths, self._settings, mapped=True, vocabulary_only=vocabulary_only) as model,
             ):
                 yield model
         except RefusedError as error:

@@ -1,33 +1,100 @@
-"""Greedy continuations."""
+"""The generation metric: how greedy continuations with a fault differ from the clean ones.
 
-import numpy as np
+Two tokens are often nearly tied, and then any rounding picks the other, so most harmless faults change the
+text somewhere. The swing at the first difference tells those apart: it is how far the fault moved the new
+token's logit against the old one's. The control flips set the swing that counts as noise.
+"""
 
-from faultscope.engine.types import MAX_TOKENS, Continuation
-from faultscope.errors import InputError
-from faultscope.llamacpp.runtime import Context, LoadedModel
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from faultscope.engine.client import Engine
+from faultscope.engine.types import Continuation, Measurement, Readings
+from faultscope.faults import AnyFault, Fault
+
+NAME = "generation"
+
+_LOOP_TOKENS = 12
+_LOOP_REPEATS = 3
+_N_CONTROLS = 8
 
 
-def continue_prompt(
-    model: LoadedModel, prompt: str, n_tokens: int, max_positions: int | None
-) -> Continuation:
-    tokens = model.tokenize(prompt, special=True)
-    limit = min(max_positions or MAX_TOKENS, MAX_TOKENS)
-    if not tokens:
-        raise InputError("The prompt is empty. Give some text to continue.")
-    if len(tokens) + n_tokens > limit:
-        raise InputError(
-            f"A prompt of {len(tokens):,} tokens and {n_tokens:,} more pass the limit of {limit:,}."
+class CleanText(msgspec.Struct, frozen=True):
+    continuations: list[Continuation]
+    floor_swing: float | None = None
+    """The most that a control flip moved one leading token's logit against another's."""
+    controls: int = 0
+    controls_diverged: int = 0
+
+
+@dataclass(frozen=True)
+class Generation:
+    prompts: tuple[str, ...]
+    n_tokens: int
+    name: str = NAME
+
+    def calibrate(self, engine: Engine) -> CleanText:
+        clean = engine.generate(Fault.of([]), self.prompts, self.n_tokens)
+        earliest = next(iter(engine.controls.values()), [])[:_N_CONTROLS]
+        harmless = [engine.generate(fault, self.prompts, self.n_tokens) for fault in earliest]
+        pairs = [pair for texts in harmless for pair in zip(clean, texts, strict=True)]
+        return CleanText(
+            clean,
+            floor_swing=max((_largest_swing(*pair) for pair in pairs), default=0.0),
+            controls=len(harmless),
+            controls_diverged=sum(bool(compare(CleanText(clean), texts)["diverged"]) for texts in harmless),
         )
-    made: list[int] = []
-    finite = True
-    with Context(model, len(tokens) + n_tokens) as context:
-        batch, position = tokens, 0
-        while len(made) < n_tokens:
-            logits = context.decode(batch, position=position, logits_from=len(batch) - 1)[0]
-            finite = bool(np.isfinite(logits).all())
-            token = int(logits.argmax())
-            if not finite or model.ends_generation(token):
-                break
-            made.append(token)
-            batch, position = [token], position + len(batch)
-    return Continuation(tokens=tuple(made), text=model.detokenize(made), non_finite=not finite)
+
+    def measure(self, engine: Engine, fault: AnyFault, measured: Measurement, clean: CleanText) -> Readings:
+        return compare(clean, engine.generate(fault, self.prompts, self.n_tokens))
+
+
+def compare(clean: CleanText, faulty: Sequence[Continuation]) -> Readings:
+    """`empty` and `loops` count only for a prompt whose clean continuation is free of them."""
+    pairs = list(zip(clean.continuations, faulty, strict=True))
+    diverged = [(a, b, _shared_tokens(a, b)) for a, b in pairs if a.tokens != b.tokens]
+    floor = clean.floor_swing
+    return {
+        "diverged": bool(diverged),
+        "diverged_at": min((step for _, _, step in diverged), default=None),
+        "beyond_floor": None if floor is None else any(_swing(*each) > floor for each in diverged),
+        "empty": any(a.text.strip() and not b.text.strip() for a, b in pairs),
+        "loops": any(loops(b.tokens) and not loops(a.tokens) for a, b in pairs),
+        "texts": [b.text for b in faulty],
+    }
+
+
+def loops(tokens: Sequence[int]) -> bool:
+    """Whether it ends in one phrase said three times or more, over at least twelve tokens."""
+    for period in range(1, len(tokens) // _LOOP_REPEATS + 1):
+        length = max(_LOOP_TOKENS, _LOOP_REPEATS * period)
+        if length <= len(tokens) and tokens[-length:-period] == tokens[period - length :]:
+            return True
+    return False
+
+
+def _shared_tokens(clean: Continuation, faulty: Continuation) -> int:
+    pairs = zip(clean.tokens, faulty.tokens, strict=False)
+    shorter = min(len(clean.tokens), len(faulty.tokens))
+    return next((step for step, (a, b) in enumerate(pairs) if a != b), shorter)
+
+
+def _swing(clean: Continuation, faulty: Continuation, step: int) -> float:
+    """Infinite unless each side's choice at that step is among the other's leading tokens."""
+    if step >= min(len(clean.leaders), len(faulty.leaders)):
+        return math.inf
+    before, after = dict(clean.leaders[step]), dict(faulty.leaders[step])
+    return before.get(next(iter(after)), math.inf) + after.get(next(iter(before)), math.inf)
+
+
+def _largest_swing(clean: Continuation, faulty: Continuation) -> float:
+    """Among the leading tokens, over the steps that both take from the same text."""
+    steps = list(zip(clean.leaders, faulty.leaders, strict=False))[: _shared_tokens(clean, faulty) + 1]
+    largest = 0.0
+    for before, after in ((dict(a), dict(b)) for a, b in steps):
+        if moves := [after[token] - before[token] for token in before if token in after]:
+            largest = max(largest, max(moves) - min(moves))
+    return largest

@@ -1,6 +1,6 @@
 """The checks that a model and a worker pass before any of their trials count."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import msgspec
 
@@ -8,17 +8,17 @@ from faultscope.bitmap import BitGroup, bit_groups
 from faultscope.container import Model
 from faultscope.engine import Outcome, judge
 from faultscope.engine.client import Engine
-from faultscope.engine.controls import control_faults
 from faultscope.errors import EngineError
 from faultscope.faults import Fault
 from faultscope.quants import BitClass
 
+_LAST_NORM = "output_norm.weight"
 _RUINED_NUMBERS = 1 << 11
 
 
-def ruinous_fault(model: Model) -> Fault:
+def ruinous_fault(model: Model, read: Collection[str]) -> Fault:
     """Set the exponent bits of the last norm, or else of the head, which makes them NaN or infinite."""
-    tensor = model.by_name.get("output_norm.weight") or model.head
+    tensor = model.by_name[_LAST_NORM] if _LAST_NORM in read else model.head
     if tensor is None:
         raise EngineError(f"{model.name} has no output head, so it is no language model.")
     start = tensor.byte_offset
@@ -36,8 +36,9 @@ def ruinous_fault(model: Model) -> Fault:
 def run_controls(engine: Engine) -> Outcome:
     """A harmless flip must measure the same before and after a ruinous fault, whose outcome is returned."""
     model = engine.model
-    harmless = next(iter(control_faults(model)[-1:]), Fault.of([]))
-    before, ruined, after = (engine.measure(fault) for fault in (harmless, ruinous_fault(model), harmless))
+    harmless = next(reversed(engine.controls.values()), [Fault.of([])])[0]
+    ruinous = ruinous_fault(model, engine.tensors_read)
+    before, ruined, after = (engine.measure(fault) for fault in (harmless, ruinous, harmless))
     if msgspec.structs.replace(before, seconds=after.seconds) != after:
         raise EngineError(
             f"{model.name} failed the determinism check: one fault gave a log-likelihood of {before.nll} and "

@@ -1,0 +1,14 @@
+"""Where faults are drawn from. A new population is a module here, and a line in `population_of`."""
+
+from faultscope.campaign.populations.base import Population
+from faultscope.campaign.populations.error_rates import ErrorRates
+from faultscope.campaign.populations.file_bits import FileBits
+from faultscope.campaign.spec import Spec
+
+__all__ = ["Population", "population_of"]
+
+
+def population_of(spec: Spec) -> Population:
+    if spec.faults.error_rates:
+        return ErrorRates(spec)
+    return FileBits(spec)

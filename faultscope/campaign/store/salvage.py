@@ -1,0 +1,126 @@
+"""Rebuilding a damaged results file from the records that pass their checksums."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from faultscope.campaign.records import Calibration, RunInfo, StoredTrial, Target
+from faultscope.campaign.spec import MAX_TRIALS
+from faultscope.campaign.stats.strata import Cell, Design
+from faultscope.campaign.store.database import DamagedError, Database, checksum
+from faultscope.campaign.store.store import Places, Store, first_trial_id, sound_trial
+from faultscope.errors import FormatError, option
+from faultscope.files import atomic_output
+from faultscope.progress import log
+
+Records = dict[tuple[str, int], dict[int, bytes]]
+"""By kind and position, and then by number."""
+
+_LARGEST_PAGE_BYTES = 1 << 16
+# A search for the end of an unreadable stretch of rows gives up after this many.
+_LONGEST_GAP = 1 << 12
+
+
+def salvage_in_place(file: Path) -> dict[int, StoredTrial]:
+    """The damaged file is kept beside the new one. Returns the sound trials that lie beyond a gap."""
+    records, trials = _sound_records(file)
+    if not (records.get(("run", 0)) and records.get(("models", 0))):
+        raise FormatError(
+            f"Nothing in {file} can be proved sound: it is of version 1, or its description of the run is "
+            f"lost. Use another copy, or start again with {option('force')}."
+        )
+    names = (file.with_name(f"{file.name}.damaged{number or ''}") for number in itertools.count())
+    kept = next(name for name in names if not os.path.lexists(name))
+    with atomic_output(kept, force=False) as draft:
+        shutil.copyfile(file, draft)
+    with (
+        atomic_output(file, force=True) as draft,
+        contextlib.closing(Database(draft, "rw", name=file)) as new,
+    ):
+        store = Store(new)
+        with store.writing():
+            n_kept = _rebuild(store, records, trials)
+    log.info("Kept %s sound trials. The damaged file is now %s.", f"{n_kept + len(trials):,}", kept)
+    return trials
+
+
+def _rebuild(store: Store, records: Records, trials: dict[int, StoredTrial]) -> int:
+    """Moves each model's unbroken prefix out of `trials` into the store, and returns how many those are."""
+
+    def unbroken(kind: str, position: int) -> list[bytes]:
+        found = records.get((kind, position), {})
+        return [found[number] for number in itertools.takewhile(found.__contains__, itertools.count())]
+
+    targets = msgspec.json.decode(unbroken("models", 0)[0], type=list[Target])
+    store.begin(msgspec.json.decode(unbroken("run", 0)[0], type=RunInfo), targets, afresh=True)
+    for target in targets:
+        cells, places = unbroken("cells", target.position), unbroken("places", target.position)
+        if not (cells and places):
+            # The design is drawn up again. Trials that it draws too are still of use.
+            store.put_target(msgspec.structs.replace(target, facts=None))
+            continue
+        design = Design(
+            msgspec.json.decode(cells[0], type=list[Cell]), *msgspec.json.decode(places[0], type=Places)
+        )
+        store.put_target(target, design)
+        for record in records.get(("calibration", target.position), {}).values():
+            store.put_calibration(target, msgspec.json.decode(record, type=Calibration))
+        kinds, prefix = store.calibrations(target), []
+        for trial_id in itertools.count(first_trial_id(target)):
+            if trial_id not in trials or trials[trial_id].kind not in kinds:
+                break
+            prefix.append(trials.pop(trial_id))
+        store.append(target, prefix)
+        for kind in (kind for kind, at in records if at == target.position and kind.startswith("evidence.")):
+            found = [msgspec.Raw(record) for record in unbroken(kind, target.position)]
+            store.add_evidence(target, kind.removeprefix("evidence."), found)
+    return sum(map(store.count, targets))
+
+
+def _sound_records(file: Path) -> tuple[Records, dict[int, StoredTrial]]:
+    records: Records = {}
+    trials: dict[int, StoredTrial] = {}
+    with tempfile.TemporaryDirectory(prefix="faultscope-") as folder:
+        copy = shutil.copyfile(file, Path(folder) / "copy")
+        # SQLite reads nothing of a last page that is cut short.
+        os.truncate(copy, copy.stat().st_size + -copy.stat().st_size % _LARGEST_PAGE_BYTES)
+        with contextlib.closing(Database(copy, "ro")) as database:
+            # With this it also reads a file that has fewer pages than its header says.
+            database.query("PRAGMA writable_schema = ON")
+            for _, kind, position, number, record, stored in _rows(database, "records", 0):
+                if isinstance(kind, bytes) and isinstance(record, bytes):
+                    name = kind.decode(errors="replace")
+                    if checksum(name, position, number, record) == stored:
+                        records.setdefault((name, position), {})[number] = record
+            for position in {position for _, position in records}:
+                first = position * MAX_TRIALS
+                for _, _, record, stored in _rows(database, "trials", first, first + MAX_TRIALS):
+                    if trial := sound_trial(record, stored):
+                        trials[trial.trial_id] = trial
+    return records, trials
+
+
+def _rows(database: Database, table: str, start: int, end: int = 1 << 62) -> Iterator[list[Any]]:
+    """Every row that SQLite can reach, one at a time, stepping over those that it can't."""
+    query = f"SELECT rowid, * FROM {table} WHERE rowid >= ? AND rowid < ? ORDER BY rowid LIMIT 1"
+    n_failures = 0
+    while n_failures < _LONGEST_GAP:
+        try:
+            found = database.query(query, start, end)
+        except DamagedError:
+            found = None
+        if found == []:
+            return
+        # A damaged id may lie anywhere, and must not carry the search past the rows after it.
+        if found and start <= found[0][0] < start + _LONGEST_GAP:
+            yield found[0]
+            start, n_failures = found[0][0] + 1, 0
+        else:
+            start, n_failures = start + 1, n_failures + 1

@@ -1,0 +1,175 @@
+"""What a results file holds, and reading and writing it. docs/results-file.md describes the format."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+import msgspec
+from zlib_ng.zlib_ng import crc32
+
+from faultscope.campaign.records import Calibration, RunInfo, StoredTrial, Target
+from faultscope.campaign.spec import MAX_TRIALS
+from faultscope.campaign.stats.strata import Cell, Design, Part
+from faultscope.campaign.store.database import SCHEMA, Database
+
+T = TypeVar("T")
+
+# Rows are read a page at a time, so that a slow reader never keeps the writer waiting.
+PAGE_ROWS = 5_000
+
+Contents = dict[str, dict[int, int]]
+"""How many records there are of each kind, for the model at each position."""
+
+Places = tuple[list[Part], bytes]
+"""A design but for its cells, which reports read alone."""
+
+_TRIAL_DECODER = msgspec.json.Decoder(StoredTrial)
+
+
+def first_trial_id(target: Target) -> int:
+    return target.position * MAX_TRIALS
+
+
+class Store:
+    """A model's trials are always a prefix of its order of draws, so pending just means absent.
+
+    A reader sees the run as it was when the file was opened, however far a campaign has gone on since.
+    """
+
+    def __init__(self, database: Database) -> None:
+        self.path, self.database = database.name, database
+        self.spare_trials: dict[int, StoredTrial] = {}
+        """Sound trials that lay beyond a gap in a damaged file. They need not be measured again."""
+        self._contents: Contents = {}
+
+    def verify(self) -> None:
+        """Read the contents, and check all but the trials, which are checked as they are read."""
+        database = self.database
+        self._contents = database.decoded(database.get("contents", 0, 1)[0], Contents)
+        for kind, counts in self._contents.items():
+            for position, count in counts.items() if kind != "trial" else ():
+                database.get(kind, position, count)
+        # Trials beyond the contents would mean that these are older ones, brought back by the damage.
+        [(n_trials,)] = database.query("SELECT count(*) FROM trials")
+        if n_trials != (expected := sum(self._contents.get("trial", {}).values())):
+            raise database.damaged(f"it has {n_trials:,} trials instead of {expected:,}")
+
+    def _count(self, kind: str, position: int) -> int:
+        return self._contents.get(kind, {}).get(position, 0)
+
+    def _records(self, kind: str, position: int, shape: type[T]) -> list[T]:
+        found = self.database.get(kind, position, self._count(kind, position))
+        return [self.database.decoded(record, shape) for record in found]
+
+    def is_blank(self) -> bool:
+        return not self._contents
+
+    def has_results(self) -> bool:
+        return any(kind == "trial" or kind.startswith("evidence") for kind in self._contents)
+
+    def info(self) -> RunInfo:
+        return self._records("run", 0, RunInfo)[0]
+
+    def targets(self) -> list[Target]:
+        return self._records("models", 0, list[Target])[0]
+
+    def cells(self, target: Target) -> list[Cell]:
+        return self._records("cells", target.position, list[Cell])[0]
+
+    def design(self, target: Target) -> Design:
+        [(parts, facts)] = self._records("places", target.position, Places)
+        return Design(self.cells(target), parts, facts)
+
+    def calibrations(self, target: Target) -> dict[str, Calibration]:
+        return {found.kind: found for found in self._records("calibration", target.position, Calibration)}
+
+    def evidence(self, target: Target, kind: str, shape: type[T]) -> list[T]:
+        return self._records(f"evidence.{kind}", target.position, shape)
+
+    def count(self, target: Target) -> int:
+        return self._count("trial", target.position)
+
+    def trials(self, target: Target) -> Iterator[StoredTrial]:
+        first = first_trial_id(target)
+        end = first + self.count(target)
+        for start in range(first, end, PAGE_ROWS):
+            yield from self._page(start, min(start + PAGE_ROWS, end))
+
+    def trial(self, trial_id: int) -> StoredTrial | None:
+        position, number = divmod(trial_id, MAX_TRIALS)
+        return self._page(trial_id, trial_id + 1)[0] if number < self._count("trial", position) else None
+
+    def _page(self, start: int, end: int) -> list[StoredTrial]:
+        query = "SELECT record, checksum FROM trials WHERE trial_id >= ? AND trial_id < ? ORDER BY trial_id"
+        trials = [sound_trial(*row) for row in self.database.query(query, start, end)]
+        for trial_id, trial in zip(range(start, end), [*trials, None], strict=False):
+            if trial is None or trial.trial_id != trial_id:
+                raise self.database.damaged(f"trial {trial_id} is lost or fails its checksum")
+        return [trial for trial in trials if trial]
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """All that is written within this is stored together, or none of it."""
+        before = {kind: dict(counts) for kind, counts in self._contents.items()}
+        try:
+            with self.database.transaction(writing=True):
+                yield
+                self.database.put("contents", 0, 0, [self._contents])
+        except Exception:
+            self._contents = before
+            raise
+
+    def _put(self, kind: str, position: int, records: Sequence[object], *, append: bool = False) -> None:
+        first = self._count(kind, position) if append else 0
+        self.database.put(kind, position, first, records)
+        self._contents.setdefault(kind, {})[position] = first + len(records)
+
+    def begin(self, info: RunInfo, targets: Sequence[Target], *, afresh: bool) -> None:
+        """Record what the run now consists of. `afresh` drops all that it held."""
+        with self.writing():
+            if self.is_blank():
+                for statement in SCHEMA:
+                    self.database.query(statement)
+            elif afresh:
+                self.database.query("DELETE FROM records")
+                self.database.query("DELETE FROM trials")
+                self._contents = {}
+            self._put("run", 0, [info])
+            self._put("models", 0, [sorted(targets, key=lambda target: target.position)])
+
+    def put_target(self, target: Target, design: Design | None = None) -> None:
+        with self.writing():
+            targets = [target if known.position == target.position else known for known in self.targets()]
+            self._put("models", 0, [targets])
+            if design:
+                self._put("cells", target.position, [design.cells])
+                self._put("places", target.position, [(design.parts, design.facts)])
+
+    def put_calibration(self, target: Target, calibration: Calibration) -> None:
+        with self.writing():
+            self._put("calibration", target.position, [calibration], append=True)
+
+    def add_evidence(self, target: Target, kind: str, records: Sequence[object]) -> None:
+        with self.writing():
+            self._put(f"evidence.{kind}", target.position, records, append=True)
+
+    def append(self, target: Target, trials: Sequence[StoredTrial]) -> None:
+        """The model's next trials. After Ctrl-C, some may be sent again."""
+        if not trials:
+            return
+        records = [msgspec.json.encode(trial) for trial in trials]
+        rows = [
+            (trial.trial_id, record, crc32(record)) for trial, record in zip(trials, records, strict=True)
+        ]
+        with self.writing():
+            self.database.insert("REPLACE INTO trials VALUES (?, CAST(? AS TEXT), ?)", rows)
+            count = trials[-1].trial_id - first_trial_id(target) + 1
+            self._contents.setdefault("trial", {})[target.position] = count
+
+
+def sound_trial(record: object, checksum: object) -> StoredTrial | None:
+    """A trial's record holds its own id, so its checksum covers its key."""
+    if isinstance(record, bytes) and crc32(record) == checksum:
+        with contextlib.suppress(msgspec.DecodeError):
+            return _TRIAL_DECODER.decode(record)
+    return None

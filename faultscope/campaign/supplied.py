@@ -1,0 +1,59 @@
+"""What a campaign needs that its results file doesn't hold: code, and the contents of other files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from faultscope.campaign.spec import Spec
+from faultscope.engine.metrics.base import Metric
+from faultscope.engine.metrics.built_in import MetricFunction, metrics_of
+from faultscope.engine.metrics.generation import Generation
+from faultscope.errors import InputError
+from faultscope.functions import DEFAULT_TIMEOUT_S, UserFunction, name_of
+from faultscope.risk import Coefficients, load_coefficients
+from faultscope.trials.defences import Defence, DefenceFunction, defences_of
+from faultscope.trials.runner import require_distinct
+from faultscope.trials.striking import FaultFunction
+
+
+@dataclass(frozen=True)
+class Functions:
+    """A user's own, as given."""
+
+    fault_model: FaultFunction | None = None
+    metrics: Sequence[MetricFunction] = ()
+    defences: Sequence[DefenceFunction] = ()
+    timeout_s: float = DEFAULT_TIMEOUT_S
+
+    @property
+    def names(self) -> dict[str, object]:
+        """As the spec's `functions` table."""
+        return {
+            "fault_model": name_of(self.fault_model) if self.fault_model else None,
+            "metrics": [name_of(function) for function in self.metrics],
+            "defences": [name_of(function) for function in self.defences],
+        }
+
+
+@dataclass(frozen=True)
+class Supplied:
+    fault_model: UserFunction | None
+    metrics: tuple[Metric, ...]
+    defences: tuple[Defence, ...]
+    coefficients: Coefficients | None
+
+
+def supplied_for(spec: Spec, functions: Functions, *, in_file: bool) -> Supplied:
+    if functions.defences and not in_file:
+        raise InputError("A defence looks at the file, which these faults leave as it is.")
+    metrics: list[Metric] = []
+    if spec.generation:
+        metrics.append(Generation(spec.generation.prompts, spec.generation.tokens))
+    metrics += metrics_of([*spec.metrics, *functions.metrics], functions.timeout_s)
+    require_distinct(metrics)
+    fault_model = functions.fault_model
+    return Supplied(
+        fault_model=UserFunction.of("fault model", fault_model, functions.timeout_s) if fault_model else None,
+        metrics=tuple(metrics),
+        defences=tuple(defences_of(spec.defences and in_file, functions.defences, functions.timeout_s)),
+        coefficients=None if spec.coefficients is None else load_coefficients(spec.coefficients),
+    )

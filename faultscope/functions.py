@@ -1,0 +1,127 @@
+"""Users' own functions, which run in worker processes so that one that hangs can be stopped."""
+
+import contextlib
+import faulthandler
+import reprlib
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from types import FrameType, FunctionType
+from typing import Any, TypeVar
+
+from faultscope.errors import FunctionError, InputError, option
+
+T = TypeVar("T")
+
+DEFAULT_TIMEOUT_S = 60.0
+MAX_TIMEOUT_S = 1e6
+
+# A function that is stuck in C never sees the alarm. This much later its process is ended.
+_GRACE_S = 5.0
+
+
+class _TimeIsUp(BaseException):
+    """No Exception, so that the function can't catch it by accident."""
+
+
+@dataclass(frozen=True)
+class UserFunction:
+    """A function packed for another process. Only its name is ever stored."""
+
+    purpose: str
+    """`fault model`, `metric` or `defence`."""
+    name: str
+    packed: bytes
+    timeout_s: float
+
+    @staticmethod
+    def of(purpose: str, function: Callable[..., Any], timeout_s: float) -> "UserFunction":
+        import cloudpickle
+
+        if not 0 < timeout_s <= MAX_TIMEOUT_S:
+            raise InputError(f"{option('function_timeout_s')} must be above 0 and at most {MAX_TIMEOUT_S:g}.")
+        name = name_of(function)
+        try:
+            with _module_by_value(function):
+                return UserFunction(purpose, name, cloudpickle.dumps(function), timeout_s)
+        except Exception as error:
+            raise InputError(
+                f"The {purpose} {name} can't be sent to a worker process: {error}. "
+                "Open files, locks and sessions inside the function, not around it."
+            ) from error
+
+    def call(self, *arguments: Any, convert: Callable[[Any], T]) -> T:
+        """Use it in a worker. `convert` checks the answer, and raises TypeError to say what it should be."""
+        try:
+            with _time_limit(self.timeout_s):
+                answer = _unpacked(self.packed)(*arguments)
+        except _TimeIsUp as error:
+            advice = f"If it needs longer, raise {option('function_timeout_s')}."
+            raise self.failure(f"gave no answer in {self.timeout_s:g} s. {advice}", error) from None
+        except (Exception, SystemExit) as error:
+            raise self.failure(f"raised {type(error).__name__}: {error}", error) from None
+        try:
+            return convert(answer)
+        except TypeError as error:
+            raise self.failure(f"returned {_sketch(answer)}. {error}") from None
+
+    def failure(self, what: str, cause: BaseException | None = None) -> FunctionError:
+        lines = [f"The {self.purpose} {self.name} {what}"]
+        if cause:
+            frames = traceback.extract_tb(cause.__traceback__)
+            if theirs := [frame for frame in frames if frame.filename != __file__]:
+                lines += ["Traceback (most recent call last):", "".join(traceback.format_list(theirs))]
+        return FunctionError("\n".join(lines).rstrip())
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """Its own name, that of the function in a `functools.partial`, or else its class's."""
+    named = getattr(function, "func", function)
+    return str(getattr(function, "__name__", getattr(named, "__name__", type(function).__name__)))
+
+
+def _sketch(answer: object) -> str:
+    shape = getattr(answer, "shape", None)
+    return f"an array of shape {tuple(shape)}" if shape else reprlib.repr(answer)
+
+
+@contextlib.contextmanager
+def _module_by_value(function: Callable[..., Any]) -> Iterator[None]:
+    """A worker may lack the function's module, as on a cluster, or find a newer one than was imported."""
+    import cloudpickle
+
+    module = sys.modules.get(function.__module__) if isinstance(function, FunctionType) else None
+    if module is None or module.__name__ in cloudpickle.list_registry_pickle_by_value():
+        yield
+        return
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
+
+
+@cache
+def _unpacked(packed: bytes) -> Callable[..., Any]:
+    import cloudpickle
+
+    function: Callable[..., Any] = cloudpickle.loads(packed)
+    return function
+
+
+@contextlib.contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    def interrupt(_signal: int, _frame: FrameType | None) -> None:
+        raise _TimeIsUp
+
+    signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    faulthandler.dump_traceback_later(seconds + _GRACE_S, exit=True)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        faulthandler.cancel_dump_traceback_later()

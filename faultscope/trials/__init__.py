@@ -1,0 +1,1 @@
+"""A whole trial: the engine's measurement, the metrics' readings and the defences' verdicts."""

@@ -1,0 +1,105 @@
+"""The core of a `Session`, which a campaign's workers hold too: faults go in, and raw results come out."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from faultscope.bitmap import BitMap
+from faultscope.container import Model
+from faultscope.engine import Measurement, Probe, Settings
+from faultscope.engine.client import Engine
+from faultscope.engine.metrics.base import Metric
+from faultscope.engine.metrics.from_passes import PassMetric
+from faultscope.engine.types import Readings
+from faultscope.errors import InputError
+from faultscope.faults import AnyFault, Fault
+from faultscope.faults.values import struck_values
+from faultscope.trials.defences import Alarms, Defence, DefenceWatch
+
+
+class Result(msgspec.Struct, frozen=True):
+    """A trial before it is judged."""
+
+    measured: Measurement
+    alarms: Alarms = {}
+    metrics: dict[str, Readings] = {}
+
+
+def require_distinct(metrics: Sequence[Metric]) -> None:
+    for name, count in Counter(metric.name for metric in metrics).items():
+        if count > 1:
+            raise InputError(f"{count} metrics are named {name}. Give each function a name of its own.")
+
+
+class TrialRunner:
+    """Only `abort` may be called while another method runs."""
+
+    def __init__(
+        self,
+        model: Model,
+        probe: Probe,
+        settings: Settings,
+        *,
+        metrics: Sequence[Metric] = (),
+        defences: Sequence[Defence] = (),
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        require_distinct(metrics)
+        self._metrics, self._bitmap = metrics, BitMap(model)
+        with contextlib.ExitStack() as processes:
+            # The defences' process starts while the model loads.
+            self._watch = DefenceWatch(model, defences) if defences else None
+            if self._watch:
+                processes.callback(self._watch.close)
+            self.engine = processes.enter_context(Engine(model, probe, settings, env=env))
+            self._processes = processes.pop_all()
+
+    @cached_property
+    def clean_readings(self) -> dict[str, Any]:
+        """What each metric measured of the clean model."""
+        return {metric.name: metric.calibrate(self.engine) for metric in self._metrics}
+
+    @property
+    def defence_bytes(self) -> dict[str, int]:
+        return self._watch.overhead_bytes.result() if self._watch else {}
+
+    def alarms(self, faults: Sequence[Fault]) -> list[Alarms]:
+        return self._watch.alarms(faults).result() if self._watch else [{} for _ in faults]
+
+    def run(self, faults: Sequence[AnyFault], sites: Sequence[int | None] | None = None) -> list[Result]:
+        """`sites` has for each fault a bit of the file whose number is recorded, before and after."""
+        # A defence looks at a file, which a fault in the running model leaves as it is.
+        in_file = {index: fault for index, fault in enumerate(faults) if isinstance(fault, Fault)}
+        watching = self._watch.alarms(list(in_file.values())) if self._watch else None
+        trials = list(map(self._trial, faults, sites or [None] * len(faults)))
+        alarms = dict(zip(in_file, watching.result(), strict=True)) if watching else {}
+        return [
+            Result(measured, alarms.get(index, {}), readings)
+            for index, (measured, readings) in enumerate(trials)
+        ]
+
+    def _trial(self, fault: AnyFault, site: int | None) -> tuple[Measurement, dict[str, Readings]]:
+        clean = self.clean_readings
+        keep_logits = any(isinstance(metric, PassMetric) for metric in self._metrics)
+        measured = self.engine.measure(fault, keep_logits=keep_logits)
+        if site is not None and isinstance(fault, Fault):
+            before, after = struck_values(self._bitmap, fault, site)
+            measured = msgspec.structs.replace(measured, value_before=before, value_after=after)
+        if measured.status != "ran":
+            return measured, {}
+        return measured, {
+            metric.name: metric.measure(self.engine, fault, measured, clean[metric.name])
+            for metric in self._metrics
+        }
+
+    def abort(self) -> None:
+        self.engine.abort()
+        if self._watch:
+            self._watch.abort()
+
+    def close(self) -> None:
+        self._processes.close()
