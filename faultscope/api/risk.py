@@ -6,33 +6,36 @@ from collections.abc import Sequence
 
 import msgspec
 
+from faultscope.arguments import as_list, checked
 from faultscope.bitmap import BitMap, parse_address
 from faultscope.campaign import run_models, run_rows
 from faultscope.container import Model, open_model
-from faultscope.engine import Probe, Settings, probe_text
+from faultscope.engine import Settings
 from faultscope.engine.client import Engine
-from faultscope.engine.types import DEFAULT_TOKENS
+from faultscope.engine.types import make_probe
 from faultscope.errors import InputError
 from faultscope.files import StrPath, atomic_output, check_output, read_text, write_text
 from faultscope.risk import Coefficients, fit, load_coefficients, score_bits
 from faultscope.risk.summary import Risk, summarize_risk
 
 
+@checked
 def predict_risk(
     model: StrPath,
     *,
-    bits: StrPath | Sequence[int | str] | None = None,
+    bits: StrPath | int | Sequence[int | str] | None = None,
     html: StrPath | None = None,
     coefficients: StrPath | None = None,
     force: bool = False,
     text: StrPath | None = None,
-    tokens: int = DEFAULT_TOKENS,
+    passage: str | None = None,
+    tokens: int | None = None,
     threads: int | None = None,
     gpu_layers: int = 0,
 ) -> Risk:
     """Predict, from one clean pass, how likely a flip of each bit is to be a hard failure.
 
-    `bits` is a list of addresses, or a file with one a line, whose own probabilities are wanted.
+    `bits` is an address, a list of them, or a file with one a line, whose own probabilities are wanted.
     """
     opened, fitted = open_model(model), load_coefficients(coefficients)
     inputs = [
@@ -42,7 +45,7 @@ def predict_risk(
     if html is not None:
         check_output(html, force=force, inputs=inputs)
     addresses = None if bits is None else _addresses(opened, bits)
-    probe = Probe(text=probe_text(text), tokens=tokens)
+    probe = make_probe(text=text, passage=passage, tokens=tokens)
     with Engine(opened, probe, Settings(threads=threads, gpu_layers=gpu_layers)) as engine:
         risks = score_bits(engine, coefficients=fitted)
     result = summarize_risk(risks, engine.baseline)
@@ -57,10 +60,12 @@ def predict_risk(
     return result
 
 
-def _addresses(model: Model, bits: StrPath | Sequence[int | str]) -> list[int]:
+def _addresses(model: Model, bits: StrPath | int | Sequence[int | str]) -> list[int]:
     bitmap, addresses = BitMap(model), []
     from_file = isinstance(bits, str | os.PathLike)
-    entries = read_text(bits).split("\n") if isinstance(bits, str | os.PathLike) else bits
+    entries: Sequence[int | str] = (
+        read_text(bits).split("\n") if isinstance(bits, str | os.PathLike) else as_list(bits)
+    )
     for number, entry in enumerate(entries, 1):
         # A spreadsheet quotes a number that has commas in it.
         cell = entry.partition("#")[0].strip().strip('"') if isinstance(entry, str) else entry
@@ -74,11 +79,12 @@ def _addresses(model: Model, bits: StrPath | Sequence[int | str]) -> list[int]:
     return addresses
 
 
+@checked
 def fit_risk(runs: StrPath | Sequence[StrPath], *, output: StrPath, force: bool = False) -> Coefficients:
     """Refit the prediction to the single flips of campaigns, for use as `predict_risk`'s `coefficients`."""
-    runs = [runs] if isinstance(runs, str | os.PathLike) else runs
-    models = {run: run_models(run) for run in runs}
-    inputs = [*runs, *(model.path for found in models.values() for model in found)]
+    paths: list[StrPath] = as_list(runs)
+    models = {run: run_models(run) for run in paths}
+    inputs = [*paths, *(model.path for found in models.values() for model in found)]
     check_output(output, force=force, inputs=inputs)
     examples = []
     for run in models:

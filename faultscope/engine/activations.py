@@ -1,49 +1,44 @@
-"""What flows into and out of each weight in the clean pass. It runs in the worker, through `Engine.call`."""
+"""What flows through the graph in the clean pass. It runs in the worker, through `Engine.call`."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.engine.resident import Resident
-from faultscope.llamacpp.bindings import GgmlTensor
-from faultscope.llamacpp.graph import Node, as_array, read_array
+from faultscope.llamacpp.bindings import GgmlTensor, ggml
+from faultscope.llamacpp.codec import can_decode, decode
+from faultscope.llamacpp.graph import DTYPES, Node, read_array, read_bytes
 
 Values = NDArray[np.float32]
-"""The first axis is the probe's tokens, through all its windows."""
+
+ATTENTION = "ATTENTION"
+_VIEWS = frozenset({"VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"})
 
 
 @dataclass(frozen=True)
-class Use:
-    """The first operation that reads a weight."""
+class Step:
+    """One operation. A whole attention is one, whose sources are its queries, its keys and its values."""
 
+    node: Node
     op: str
-    index: int
-    """Its place in the graph."""
-    inputs: Values | None
-    ids: NDArray[np.int32] | None
-    """The rows that a lookup fetches, or the experts that a product is routed to."""
-    output_size: Values
-    outputs: Values | None
-    """Kept only where a gate multiplies them."""
-
-
-@dataclass(frozen=True)
-class Norm:
-    index: int
-    inputs: Values
-    gain: str | None
-    """The weight that multiplies its result."""
-    reads_residual: bool
-    """Else it normalizes one branch's output before that joins the residual stream."""
+    sources: tuple[Node, ...]
+    scale: float = 1.0
+    """Of an attention's scores."""
+    shares: Node | None = None
+    """An attention's softmax. Flash attention has none."""
+    n_kv_heads: int = 1
 
 
 @dataclass(frozen=True)
 class Head:
-    """Logits are `cap * tanh(slope * product / cap)`, or `slope * product` without a cap."""
+    """Logits are `cap * tanh(slope * product / cap)`, or `slope * product` without a cap.
+
+    The first axis of each array is the scored tokens, through all the windows.
+    """
 
     inputs: Values
     logits: Values
@@ -53,123 +48,187 @@ class Head:
     cap: float | None
 
 
-@dataclass(frozen=True)
-class Activations:
-    uses: dict[str, Use]
-    norms: list[Norm]
-    """Those as wide as the residual stream, in order."""
-    attention: dict[int, Values]
-    """By place in the graph: what share of its attention each token gives to each position of its window."""
-    head: Head | None
+def parameter(node: Node, index: int) -> float:
+    """One of an operation's floating-point parameters."""
+    return float(np.int32(GgmlTensor.from_address(node.address).op_params[index]).view(np.float32))
 
 
-def capture(resident: Resident) -> Activations:
-    nodes, n_tokens = resident.nodes, resident.probe.tokens
-    consumers: dict[Node, list[Node]] = defaultdict(list)
+def owner(node: Node) -> Node:
+    """The operation or the leaf that a view shows."""
+    while node.op in _VIEWS:
+        node = node.sources[0]
+    return node
+
+
+def is_index(node: Node) -> bool:
+    return np.issubdtype(DTYPES.get(GgmlTensor.from_address(node.address).type, np.float32), np.integer)
+
+
+def n_items(node: Node) -> int:
+    """How many items a tensor's memory spans, gaps included."""
+    span: int = ggml().nbytes(node.address) // ggml().type_size(GgmlTensor.from_address(node.address).type)
+    return span
+
+
+def laid_out(memory: NDArray[Any], node: Node) -> NDArray[Any]:
+    """A tensor's part of its owner's memory (windows x items), as windows x ggml's dimensions reversed."""
+    tensor, whole = GgmlTensor.from_address(node.address), GgmlTensor.from_address(owner(node).address)
+    item_bytes = ggml().type_size(whole.type)
+    offset, *strides = (
+        n // item_bytes * memory.itemsize for n in (tensor.data - whole.data, *tensor.nb[::-1])
+    )
+    shape = (len(memory), *node.shape[::-1])
+    return np.ndarray(shape, memory.dtype, memory.data, offset, (memory.strides[0], *strides))
+
+
+def can_lay_out(node: Node) -> bool:
+    """Whether it holds plain numbers, all of them inside its owner."""
+    tensor, whole = GgmlTensor.from_address(node.address), GgmlTensor.from_address(owner(node).address)
+    end = tensor.data + ggml().nbytes(node.address)
+    return whole.type in DTYPES and whole.data <= tensor.data <= end <= whole.data + ggml().nbytes(
+        owner(node).address
+    )
+
+
+class Dataflow:
+    """The graph up to the head as steps, and the values of the tensors that are asked for."""
+
+    def __init__(self, resident: Resident) -> None:
+        self._resident, self.model = resident, resident.model
+        self.n_tokens, self.n_windows = resident.probe.tokens, len(resident.windows)
+        self._originals = _originals(resident.nodes)
+        self._cached = {
+            node.base: self._original(node.sources[0]) for node in resident.nodes if node.op == "SET_ROWS"
+        }
+        self.steps = [self._step(node) for node in resident.nodes[: resident.head_index] if node.computed]
+        self.head_input: Node | None = None
+        if resident.head_index is not None:
+            self.head_input = self._original(resident.nodes[resident.head_index].sources[1])
+        self._memory: dict[Node, NDArray[Any]] = {}
+        self._rows: dict[Node, Values] = {}
+        self.attended: dict[Node, Values] = {}
+        """For each softmax, as windows x heads x tokens: all the attention that a token is given."""
+
+    def _original(self, node: Node) -> Node:
+        return self._originals.get(node, node)
+
+    def _step(self, node: Node) -> Step:
+        step = Step(node, node.op, tuple(map(self._original, node.sources)))
+        if node.op == "FLASH_ATTN_EXT":
+            queries, keys, values = step.sources[:3]
+            return self._attention(replace(step, scale=parameter(node, 0)), queries, keys, values) or step
+        if node.op != "MUL_MAT" or node.sources[1].op != "SOFT_MAX":
+            return step
+        values, shares = node.sources
+        scale, scores = parameter(shares, 0), shares.sources[0]
+        while scores.op in ("SCALE", "TANH", "ADD"):
+            scale *= parameter(scores, 0) if scores.op == "SCALE" else 1
+            scores = scores.sources[0]
+        if scores.op != "MUL_MAT":
+            return step
+        keys, queries = scores.sources
+        return self._attention(replace(step, scale=scale, shares=shares), queries, keys, values) or step
+
+    def _attention(self, step: Step, queries: Node, keys: Node, values: Node) -> Step | None:
+        """Keys and values are read from the cache, so they are traded for what was written there."""
+        written = [self._cached.get(_cache_behind(part)) for part in (keys, values)]
+        if written[0] is None or written[1] is None or queries.shape[1] != self.n_tokens:
+            return None
+        return replace(
+            step, op=ATTENTION, sources=(queries, written[0], written[1]), n_kv_heads=keys.shape[2]
+        )
+
+    def watch(self, nodes: Iterable[Node]) -> None:
+        """Run the probe, and keep these tensors. Each is read at once, since a later one may overwrite it."""
+        wanted = {owner(node) for node in nodes if can_lay_out(node) and not node.base.is_weight}
+        softmaxes = {step.shares for step in self.steps if step.op == ATTENTION and step.shares}
+        for index, window in enumerate(self._resident.windows):
+
+            def see(node: Node, index: int = index) -> None:
+                if node in softmaxes:
+                    self._keep_attended(node, index)
+                else:
+                    self._keep(node, index, read_bytes(node.address))
+
+            for node in wanted:
+                if node.address in window.inputs:
+                    self._keep(node, index, window.inputs[node.address])
+            computed = [node for node in wanted | softmaxes if node.computed]
+            self._resident.context.observe(window.tokens, computed, see)
+
+    def _keep(self, node: Node, window: int, data: NDArray[np.uint8]) -> None:
+        items = data.view(DTYPES[GgmlTensor.from_address(node.address).type])
+        if node not in self._memory:
+            dtype = np.float32 if items.dtype == np.float16 else items.dtype
+            self._memory[node] = np.empty((self.n_windows, len(items)), dtype)
+        self._memory[node][window] = items
+
+    def _keep_attended(self, softmax: Node, window: int) -> None:
+        shape = (self.n_windows, softmax.shape[2], self.n_tokens)
+        kept = self.attended.setdefault(softmax, np.empty(shape, np.float32))
+        kept[window] = read_array(softmax.address)[0, :, :, : self.n_tokens].sum(axis=1)
+
+    def values(self, node: Node) -> NDArray[Any]:
+        """As `laid_out` gives them. What can't be seen, such as a recurrent state, counts as ones."""
+        memory = self._memory.get(owner(node))
+        if node.base.is_weight:
+            memory = self.weights(node.base).reshape(1, -1)
+        if memory is None or not can_lay_out(node):
+            return np.broadcast_to(np.float32(1), (self.n_windows, *node.shape[::-1]))
+        return laid_out(memory, node)
+
+    def rows(self, node: Node) -> Values:
+        """Its values as one matrix, which all the products that read it share."""
+        if node not in self._rows:
+            self._rows[node] = self.values(node).reshape(-1, node.shape[0])
+        return self._rows[node]
+
+    def weights(self, leaf: Node) -> Values:
+        """A weight's values from the file, since llama.cpp may hold them rearranged."""
+        tensor = self.model.by_name.get(leaf.name)
+        if tensor is None or not can_decode(tensor.type):
+            return np.ones(math.prod(leaf.shape), np.float32)
+        return decode(tensor.type, self.model.read_blocks(tensor)).ravel()
+
+    def forget(self, node: Node) -> None:
+        self._memory.pop(node, None)
+
+    def head(self) -> Head | None:
+        """`head_input` must have been watched."""
+        if self.head_input is None:
+            return None
+        slope, cap = 1.0, None
+        for node in self._resident.nodes[self._resident.head_index :]:
+            if node.op == "TANH":
+                cap = 1.0
+            elif node.op == "SCALE":
+                slope, cap = slope * parameter(node, 0), cap and cap * parameter(node, 0)
+        references = [window.reference for window in self._resident.windows]
+        return Head(
+            np.concatenate(list(self.values(self.head_input)[:, 0, 0, :-1])),
+            np.concatenate([reference.logits[:-1] for reference in references]),
+            np.concatenate([reference.log_total[:-1] for reference in references]),
+            np.concatenate([reference.targets for reference in references]),
+            slope,
+            cap,
+        )
+
+
+def _originals(nodes: Iterable[Node]) -> dict[Node, Node]:
+    """Between two devices, ggml's scheduler puts a copy of a tensor that is named `BACKEND#NAME#0`."""
+    latest: dict[str, Node] = {}
+    originals = {}
     for node in nodes:
-        for source in node.sources if node.computed else ():
-            consumers[source].append(node)
-    width = resident.model.hyperparameter("embedding_length")
-    norms = {
-        i: n
-        for i, n in enumerate(nodes)
-        if n.op in ("NORM", "RMS_NORM") and n.shape == (width, n_tokens, 1, 1)
-    }
-    softmaxes = {i: n for i, n in enumerate(nodes) if n.op == "SOFT_MAX" and len(n.sources) > 1}
-    readers = {
-        weight.tensor.name: weight.readers[0]
-        for weight in resident.weights.all
-        if weight.readers[0] != resident.head_index and n_tokens in nodes[weight.readers[0]].shape
-    }
-    operands = {name: [s for s in nodes[i].sources if not s.base.is_weight] for name, i in readers.items()}
-    head_input = [] if resident.head_index is None else [nodes[resident.head_index].sources[1]]
-    whole = [*head_input, *(n.sources[0] for n in norms.values()), *(s for o in operands.values() for s in o)]
-    whole += [nodes[i] for name, i in readers.items() if "ffn_up" in name or "ffn_gate" in name]
-    seen = _watch(
-        resident,
-        {
-            "values": (whole, lambda values: _by_token(values, n_tokens)),
-            "size": ([nodes[i] for i in readers.values()], lambda values: _size(_by_token(values, n_tokens))),
-            "attention": (list(softmaxes.values()), lambda values: values.mean(axis=(0, 1))[:, :n_tokens]),
-        },
-    )
-    values = seen["values"]
-    uses = {}
-    for name, index in readers.items():
-        given = [values[source] for source in operands[name] if source in values]
-        ids = next((each for each in given if each.dtype == np.int32), None)
-        inputs = next((each for each in given if each.dtype == np.float32), None)
-        node = nodes[index]
-        uses[name] = Use(node.op, index, inputs, ids, seen["size"][node], values.get(node))
-
-    def norm(index: int, node: Node) -> Norm:
-        gains = (s.base.name for user in consumers[node] for s in user.sources if s.base.is_weight)
-        joins = any(user.op in ("ADD", "GET_ROWS", "SCALE") for user in consumers[node.sources[0]])
-        inputs = values[node.sources[0]][:, 0]
-        centred = inputs - inputs.mean(axis=1, keepdims=True) if node.op == "NORM" else inputs
-        return Norm(index, centred, next(gains, None), joins or index == max(norms))
-
-    return Activations(
-        uses,
-        [norm(index, node) for index, node in norms.items()],
-        {index: seen["attention"][node] for index, node in softmaxes.items()},
-        _head(resident, values[head_input[0]][:, 0]) if head_input else None,
-    )
+        for source in node.sources:
+            original = latest.get(source.name.partition("#")[2].rpartition("#")[0])
+            if source.op == "NONE" and original and original.shape == source.shape:
+                originals.setdefault(source, original)
+        if node.name and (node.computed or node.op in _VIEWS):
+            latest[node.name] = node
+    return originals
 
 
-def _by_token(values: NDArray[Any], n_tokens: int) -> NDArray[Any] | None:
-    """As tokens x heads or experts x channels. None for a tensor that has no axis of tokens."""
-    if n_tokens not in values.shape:
-        return None
-    moved = np.moveaxis(values, values.shape.index(n_tokens), 0)
-    return np.ascontiguousarray(moved).reshape(n_tokens, -1, moved.shape[-1])
-
-
-def _size(values: NDArray[Any] | None) -> Values | None:
-    return None if values is None else np.linalg.norm(values.reshape(len(values), -1), axis=1)
-
-
-def _watch(
-    resident: Resident,
-    wanted: dict[str, tuple[Sequence[Node], Callable[[NDArray[Any]], NDArray[Any] | None]]],
-) -> dict[str, dict[Node, NDArray[Any]]]:
-    """Each node is read as soon as it is computed, because later ones may overwrite it in place."""
-    jobs: dict[Node, set[str]] = defaultdict(set)
-    for kind, (nodes, _) in wanted.items():
-        for node in nodes:
-            jobs[node].add(kind)
-    parts: dict[str, dict[Node, list[NDArray[Any]]]] = {kind: defaultdict(list) for kind in wanted}
-
-    def keep(node: Node, values: NDArray[Any]) -> None:
-        for kind in jobs[node]:
-            if (reduced := wanted[kind][1](values)) is not None:
-                parts[kind][node].append(reduced)
-
-    for window in resident.windows:
-        for node in jobs:
-            if node.address in window.inputs:
-                keep(node, as_array(node.address, window.inputs[node.address]))
-        resident.context.observe(window.tokens, list(jobs), lambda node: keep(node, read_array(node.address)))
-    return {
-        kind: {node: np.concatenate(found.pop(node)) for node in list(found)} for kind, found in parts.items()
-    }
-
-
-def _head(resident: Resident, inputs: Values) -> Head:
-    slope, cap = 1.0, None
-    for node in resident.nodes[resident.head_index :]:
-        if node.op == "TANH":
-            cap = 1.0
-        elif node.op == "SCALE":
-            factor = float(np.int32(GgmlTensor.from_address(node.address).op_params[0]).view(np.float32))
-            slope, cap = slope * factor, cap and cap * factor
-    references = [window.reference for window in resident.windows]
-    scored = np.arange(len(inputs)) % resident.probe.tokens < resident.probe.tokens - 1
-    return Head(
-        inputs[scored],
-        np.concatenate([reference.logits[:-1] for reference in references]),
-        np.concatenate([reference.log_total[:-1] for reference in references]),
-        np.concatenate([reference.targets for reference in references]),
-        slope,
-        cap,
-    )
+def _cache_behind(node: Node) -> Node:
+    while node.op in _VIEWS or node.op == "CONT":
+        node = node.sources[0]
+    return node

@@ -14,7 +14,7 @@ from faultscope.llamacpp.runtime import Context, LoadedModel
 COMPUTE_FLAG = 16
 WEIGHTS_USAGE, _COMPUTE_USAGE = 1, 2
 _VIEWS = frozenset({"NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"})
-_DTYPES = {0: np.float32, 1: np.float16, 26: np.int32, 27: np.int64}
+DTYPES = {0: np.float32, 1: np.float16, 26: np.int32, 27: np.int64}
 
 
 def read_bytes(address: int) -> NDArray[np.uint8]:
@@ -32,7 +32,7 @@ def write_bytes(address: int, data: NDArray[Any], byte_offset: int = 0) -> None:
 def as_array(address: int, data: NDArray[np.uint8]) -> NDArray[Any]:
     """A tensor's memory as a four-dimensional array, with ggml's first dimension last."""
     tensor = GgmlTensor.from_address(address)
-    return np.ndarray(tensor.ne[::-1], _DTYPES[tensor.type], data.data, strides=tensor.nb[::-1])
+    return np.ndarray(tensor.ne[::-1], DTYPES[tensor.type], data.data, strides=tensor.nb[::-1])
 
 
 def read_array(address: int) -> NDArray[Any]:

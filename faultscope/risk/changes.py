@@ -28,16 +28,20 @@ def weight_changes(ggml_type: GgmlType, blocks: Blocks, positions: Indices) -> V
     return decode(ggml_type, faulty) - decode(ggml_type, blocks)
 
 
+def by_columns(inputs: Values, ggml_type: GgmlType) -> Values:
+    """A product's inputs as the functions below take them: columns of blocks x a block's weights x tokens."""
+    return np.ascontiguousarray(inputs.T).reshape(-1, ggml_type.layout.n_weights, len(inputs))
+
+
 def output_changes(changes: Values, columns: Indices, inputs: Values) -> Values:
     """Changes x tokens: each change times the inputs of its block's column."""
-    by_column = inputs.reshape(len(inputs), -1, changes.shape[1])
     if changes.shape[1] == 1:
-        single: Values = changes * by_column[:, columns, 0].T
+        single: Values = changes * inputs[columns, 0]
         return single
-    outputs = np.empty((len(changes), len(inputs)), np.float32)
+    outputs = np.empty((len(changes), inputs.shape[2]), np.float32)
     for column in np.unique(columns):
         here = columns == column
-        outputs[here] = changes[here] @ by_column[:, column].T
+        outputs[here] = changes[here] @ inputs[column]
     return outputs
 
 
@@ -55,10 +59,9 @@ def unit_outputs(ggml_type: GgmlType, blocks: Blocks, scale: Number, inputs: Val
             inside = [(rank, p % 8) for rank, p in enumerate(number.positions) if p // 8 == byte]
             kept = 0xFF - sum(1 << bit for _, bit in inside)
             unit[:, byte] = unit[:, byte] & kept | sum((one >> rank & 1) << bit for rank, bit in inside)
-    by_column = inputs.reshape(len(inputs), -1, ggml_type.layout.n_weights).transpose(1, 2, 0)
-    weights = decode(ggml_type, unit).reshape(-1, *by_column.shape[:2])
-    outputs = np.empty((*weights.shape[:2], len(inputs)), np.float32)
-    np.matmul(weights.swapaxes(0, 1), by_column, out=outputs.swapaxes(0, 1))
+    weights = decode(ggml_type, unit).reshape(-1, *inputs.shape[:2])
+    outputs = np.empty((*weights.shape[:2], inputs.shape[2]), np.float32)
+    np.matmul(weights.swapaxes(0, 1), inputs, out=outputs.swapaxes(0, 1))
     return outputs
 
 

@@ -12,6 +12,7 @@ from faultscope.quants import Number
 from faultscope.risk.changes import (
     Blocks,
     Indices,
+    by_columns,
     output_changes,
     pieces,
     scale_steps,
@@ -28,17 +29,24 @@ class HeadRisk:
     def __init__(self, tensor: Tensor, head: Head) -> None:
         self._type, self._head = tensor.type, head
         self._per_row = tensor.shape[0] // tensor.type.layout.n_weights
-        self._inputs = head.slope * _as_ggml_rounds(head.inputs, tensor)
+        self._inputs = by_columns(head.slope * _as_ggml_rounds(head.inputs, tensor), tensor.type)
         self._log_total = head.log_total.astype(np.float32)
+        self._mean = np.full(len(head.targets), 1 / len(head.targets), np.float32)
+        self._is_target = np.zeros(head.logits.shape[1], bool)
+        self._is_target[head.targets] = True
 
     def of_bits(self, blocks: Blocks, indices: Indices, positions: Indices) -> NDArray[np.bool_]:
         """Whether each flip is a hard failure."""
-        hard = np.empty(len(indices), bool)
-        for part in pieces(len(indices), max(len(self._inputs), self._type.layout.n_weights)):
+        hard = np.zeros(len(indices), bool)
+        for part in pieces(len(indices), max(len(self._mean), self._type.layout.n_weights)):
             rows, columns = np.divmod(indices[part], self._per_row)
             changes = weight_changes(self._type, blocks[indices[part]], positions[part])
             moves = output_changes(changes, columns, self._inputs)
-            hard[part] = self._collapses(rows, self._head.logits[:, rows].T, moves)
+            # A token's loss changes by no more than the logit does.
+            large = np.flatnonzero(~(np.abs(moves).mean(axis=1) < _COLLAPSE_NATS))
+            hard[part.start + large] = self._collapses(
+                rows[large], self._head.logits[:, rows[large]].T, moves[large]
+            )
         return hard
 
     def of_scale(self, blocks: Blocks, scale: Number, positions: list[int]) -> NDArray[np.bool_]:
@@ -52,12 +60,12 @@ class HeadRisk:
             logits = np.ascontiguousarray(self._head.logits[:, rows].T)
             log_shares = logits - self._log_total
             likeliest = log_shares.max(axis=1, keepdims=True)
-            rare = (likeliest < _RARE_LOG_SHARE) & ~np.isin(np.r_[rows], self._head.targets)[:, None]
-            mean = np.full(n_tokens, 1 / n_tokens, np.float32)
-            mean_rise = (np.abs(steps) * (np.abs(unit) @ mean) + steps * (unit @ mean)) / 2
+            rare = (likeliest < _RARE_LOG_SHARE) & ~self._is_target[rows, None]
+            sizes = np.abs(unit)
+            mean_rise = (np.abs(steps) * (sizes @ self._mean) + steps * (unit @ self._mean)) / 2
             # The loss rises by at most the logit's mean rise, and by at least that less the token's handicap.
             safe = rare & (mean_rise < _COLLAPSE_NATS)
-            safe |= rare & (likeliest + np.abs(steps) * np.abs(unit).max(axis=2) < 0)
+            safe |= rare & (likeliest + np.abs(steps) * sizes.max(axis=2) < 0)
             sure = rare & (mean_rise + log_shares.mean(axis=1, keepdims=True) > _COLLAPSE_NATS + 0.02)
             hard[:, rows] = sure = sure & (self._head.cap is None)
             which, row, column = np.nonzero(~(safe | sure))
@@ -73,12 +81,15 @@ class HeadRisk:
             )
         log_shares = logits - self._log_total
         risen = log_shares + moves
-        # log(others + exp(risen)), without overflow.
-        top = np.maximum(risen, 0)
-        others = np.maximum(1 - np.exp(log_shares), 1e-7)
-        loss = top + np.log(others * np.exp(-np.minimum(top, 60)) + np.exp(np.maximum(risen - top, -60)))
-        loss -= moves * (rows[:, None] == self._head.targets)
-        harmless: NDArray[np.bool_] = loss.mean(axis=1) < _COLLAPSE_NATS
+        # The loss rises by log(others + exp(risen)). Beyond these bounds, one of the two is all that counts.
+        bounded = np.clip(risen, -60, 30)
+        excess = np.maximum(np.subtract(risen, bounded, out=risen), 0, out=risen)
+        others = np.maximum(1 - np.exp(log_shares, out=log_shares), 1e-7, out=log_shares)
+        others += np.exp(bounded, out=bounded)
+        rise = np.log(others, out=others) @ self._mean + excess @ self._mean
+        targeted = np.flatnonzero(self._is_target[rows])
+        rise[targeted] -= (moves[targeted] * (rows[targeted, None] == self._head.targets)) @ self._mean
+        harmless: NDArray[np.bool_] = (rise < _COLLAPSE_NATS) & np.isfinite(moves @ self._mean)
         return ~harmless
 
 

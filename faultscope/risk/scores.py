@@ -1,132 +1,191 @@
 """The predicted probability of a hard failure for any bit of a model, worked out one tensor at a time."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cache, cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from faultscope.bitmap import BitGroup, BitMap
 from faultscope.container import Model, Tensor
-from faultscope.engine.activations import Activations, Values, capture
+from faultscope.engine.activations import Values
 from faultscope.engine.client import Engine
 from faultscope.llamacpp.codec import can_decode
-from faultscope.quants import BitClass, Number
+from faultscope.quants import BitClass, GgmlType, Number
 from faultscope.risk.body import FEATURES, BodyRisk
 from faultscope.risk.changes import Indices
-from faultscope.risk.coefficients import Coefficients, Examples, load_coefficients
+from faultscope.risk.coefficients import Coefficients, Examples, floor_share, load_coefficients, probability
 from faultscope.risk.head import HeadRisk
-from faultscope.risk.routes import Routes
+from faultscope.risk.route import Kind
+from faultscope.risk.survey import Survey, survey
 
-# Groups that aren't scored bit by bit get the mean of this many of their bits. The head is far larger.
+# Bits that aren't scored one by one get the mean of this many of their kind. The head is far larger.
 _SAMPLE, _HEAD_SAMPLE = 64, 8192
 _HEAD_CLASSES = (BitClass.SCALE_EXPONENT, BitClass.SCALE_SIGN)
+# The log-odds of a flip in the head that is computed to be harmless. Only an unread bit has -inf.
+_HARMLESS = -60.0
 
 
-def probability(scores: Values) -> Values:
-    """From log-odds. They are infinite where the answer is computed, not fitted."""
-    with np.errstate(over="ignore"):
-        probabilities: Values = 1 / (1 + np.exp(-scores))
-    return probabilities
+class Scores(NamedTuple):
+    """The log-odds of a group's bits: of each in order, or of a sample."""
+
+    log_odds: Values
+    floor: float
+    sampled: bool = False
+    share: float = 1.0
+    """The share of the group that a sample stands for. The rest is never read."""
+
+    def mean(self, shift: float = 0.0) -> float:
+        """The group's mean probability, with the log-odds shifted."""
+        # Most bits are at the floor, and leaving them out saves most of the time.
+        doubtful = self.log_odds[self.log_odds > -40]
+        n_at_floor = np.count_nonzero(self.log_odds > -np.inf) - len(doubtful)
+        total = probability(doubtful + shift, self.floor).sum(dtype=np.float64) + self.floor * n_at_floor
+        return float(self.share * total / len(self.log_odds))
+
+
+_UNREAD = Scores(np.full(1, -np.inf, np.float32), 0.0, sampled=True)
 
 
 class _TensorRisk:
-    def __init__(
-        self, model: Model, tensor: Tensor, seen: Activations, routes: Routes, weights: Values
-    ) -> None:
-        self.tensor, self._weights = tensor, weights
-        self._blocks = model.read_blocks(tensor)
-        self._body = BodyRisk(tensor, list(routes.sheets(tensor)))
+    def __init__(self, model: Model, tensor: Tensor, seen: Survey, coefficients: Coefficients) -> None:
+        self.tensor, self._floor, self._weights = tensor, coefficients.floor, coefficients.vector()
+        self._blocks, self._sheets = model.read_blocks(tensor), seen.sheets.get(tensor.name, [])
+        self._body = BodyRisk(tensor, self._sheets)
         self.head = HeadRisk(tensor, seen.head) if tensor is model.head and seen.head else None
         self._scales: dict[tuple[tuple[int, ...], BitClass], dict[int, Values]] = {}
 
-    def _places(self, bits: Indices) -> tuple[Indices, Indices]:
+    def places(self, bits: Indices) -> tuple[Indices, Indices]:
+        """The block of each address, and its position there."""
         return np.divmod(bits - 8 * self.tensor.byte_offset, 8 * self.tensor.type.layout.n_bytes)
 
-    def features(self, bits: Indices) -> Values:
-        with np.errstate(all="ignore"):
-            return self._body.of_bits(self._blocks, *self._places(bits))
+    def floor_shares(self, positions: Indices) -> Values:
+        """The head's outcomes are computed, so its exponents hold no more surprises than other bits."""
+        bits = self.tensor.type.layout.bits
+        return np.array(
+            [floor_share(None if self.head else bits[p].bit_class) for p in positions], np.float32
+        )
 
-    def scores(self, bits: Indices) -> Values:
-        features = self.features(bits)
-        scores = np.where(features[0], self._weights @ features, -np.inf).astype(np.float32)
+    def features(self, indices: Indices, positions: Indices) -> Values:
+        with np.errstate(all="ignore"):
+            return self._body.of_bits(self._blocks, indices, positions)
+
+    def log_odds(self, indices: Indices, positions: Indices) -> Values:
+        features = self.features(indices, positions)
+        log_odds: Values = np.where(features[0], self._weights @ features, np.float32(-np.inf))
         if self.head:
             with np.errstate(all="ignore"):
-                scores[self.head.of_bits(self._blocks, *self._places(bits))] = np.inf
-        return scores
+                return _with_head(log_odds, self.head.of_bits(self._blocks, indices, positions))
+        return log_odds
 
-    def of_group(self, group: BitGroup) -> Values:
-        bits = self.tensor.type.layout.bits
-        return np.stack(
-            [self._of_scale(bits[p].number, group.bit_class)[p] for p in group.run.positions], 1
-        ).ravel()
+    def of_group(self, group: BitGroup) -> Scores:
+        run, bits = group.run, self.tensor.type.layout.bits
+        floor = self._floor * float(self.floor_shares(np.array(run.positions[:1]))[0])
+        if not self._scores_each(group.bit_class):
+            positions, log_odds, share = self._sample
+            in_group = np.zeros(run.period, bool)
+            in_group[list(run.positions)] = True
+            return Scores(log_odds[in_group[positions]], floor, sampled=True, share=share)
+        whole = np.stack([self._of_scale(bits[p].number, group.bit_class)[p] for p in run.positions], 1)
+        block, position = divmod(run.address(0) - run.origin, run.period)
+        first = block * len(run.positions) + run.positions.index(position)
+        return Scores(whole.ravel()[first : first + run.size], floor)
+
+    def _scores_each(self, bit_class: BitClass) -> bool:
+        return bit_class in _HEAD_CLASSES if self.head else bit_class is BitClass.SCALE_EXPONENT
 
     def _of_scale(self, scale: Number, bit_class: BitClass) -> dict[int, Values]:
         if (scale.positions, bit_class) not in self._scales:
             positions = [p for p in scale.positions if self.tensor.type.layout.bits[p].bit_class is bit_class]
             with np.errstate(all="ignore"):
-                scores = self._body.of_scale(self._blocks, scale, positions, self._weights)
+                log_odds = self._body.of_scale(self._blocks, scale, positions, self._weights)
                 if self.head:
-                    scores[self.head.of_scale(self._blocks, scale, positions)] = np.inf
-            self._scales[scale.positions, bit_class] = dict(zip(positions, scores, strict=True))
+                    log_odds = _with_head(log_odds, self.head.of_scale(self._blocks, scale, positions))
+            self._scales[scale.positions, bit_class] = dict(zip(positions, log_odds, strict=True))
         return self._scales[scale.positions, bit_class]
+
+    @cached_property
+    def _sample(self) -> tuple[Indices, Values, float]:
+        """Positions, the log-odds of their flips in blocks that are read, and the share of such blocks."""
+        spans = [(0, len(self._blocks))] if self.head else [(s.first_block, s.n_blocks) for s in self._sheets]
+        firsts, lengths = np.array(spans).T
+        ends, n_read = np.cumsum(lengths), int(lengths.sum())
+        counts = np.minimum(
+            _samples_by_position(self.tensor.type, _HEAD_SAMPLE if self.head else _SAMPLE), n_read
+        )
+        counts[[self._scores_each(bit.bit_class) for bit in self.tensor.type.layout.bits]] = 0
+        positions = np.repeat(np.arange(len(counts)), counts)
+        places = np.arange(len(positions))
+        # Steps of the golden ratio spread evenly, and fall in step with no row length.
+        spread = ((places + 1) * (5**0.5 - 1) / 2 % 1 * n_read).astype(np.int64)
+        places = np.where(counts[positions] == n_read, places % n_read, spread)
+        indices = places + (firsts + lengths - ends)[np.searchsorted(ends, places, "right")]
+        return positions, self.log_odds(indices, positions), n_read / len(self._blocks)
+
+
+def _with_head(log_odds: Values, hard: NDArray[np.bool_]) -> Values:
+    return np.where(hard, np.float32(np.inf), np.maximum(log_odds, np.float32(_HARMLESS)))
+
+
+@cache
+def _samples_by_position(ggml_type: GgmlType, n_of_a_kind: int) -> Indices:
+    kinds = [(bit.bit_class, bit.field, bit.rank) for bit in ggml_type.layout.bits]
+    n_alike = Counter(kinds)
+    return np.array([-(-n_of_a_kind // n_alike[kind]) for kind in kinds])
 
 
 class RiskMap:
     """Predictions for one model and probe. It keeps one tensor's workings, so ask in the file's order."""
 
-    def __init__(self, model: Model, seen: Activations, coefficients: Coefficients) -> None:
-        self.model, self.coefficients = model, coefficients
-        self._seen, self._routes = seen, Routes(model, seen)
-        self._weights = np.array([coefficients.weights[name] for name in FEATURES], np.float32)
+    def __init__(self, model: Model, seen: Survey, coefficients: Coefficients) -> None:
+        self.model, self.coefficients, self._seen = model, coefficients, seen
         self._current: _TensorRisk | None = None
 
     @property
-    def doubling(self) -> float:
-        """What twice the move in the activations adds to the log-odds."""
-        return float(np.log(2) * abs(self._weights[1] + self._weights[2]))
+    def fallback_tensors(self) -> list[str]:
+        """Those of which some weights are read by a way that is not traced."""
+        sheets = self._seen.sheets
+        untraced = {name for name in sheets if any(Kind.FALLBACK in sheet.kind for sheet in sheets[name])}
+        return [name for name in self.model.by_name if name in untraced]
+
+    @property
+    def unread_tensors(self) -> list[str]:
+        return [tensor.name for tensor in self.model.tensors if not self._is_read(tensor)]
 
     def probabilities(self, group: BitGroup) -> Values | float:
         """For each bit of a group in order, or one number for all of them."""
-        scores = probability(self.group_scores(group))
-        return scores if len(scores) == group.run.size else float(scores.mean())
+        scores = self.group_scores(group)
+        return scores.mean() if scores.sampled else probability(scores.log_odds, scores.floor)
 
-    def group_scores(self, group: BitGroup) -> Values:
-        """Log-odds of every bit where most of the risk lies, and elsewhere of a fixed sample."""
+    def group_scores(self, group: BitGroup) -> Scores:
+        """Of every bit where most of the risk lies, and elsewhere of a fixed sample."""
         risk = self._of(group.tensor)
-        if risk is None:
-            return np.full(1, -np.inf, np.float32)
-        if group.bit_class is BitClass.SCALE_EXPONENT or (risk.head and group.bit_class in _HEAD_CLASSES):
-            return risk.of_group(group)
-        run, n_sampled = group.run, _HEAD_SAMPLE if risk.head else _SAMPLE
-        chosen = np.arange(min(run.size, n_sampled))
-        if run.size > n_sampled:
-            # Steps of the golden ratio spread evenly, and fall in step with no row length.
-            chosen = ((chosen + 1) * (5**0.5 - 1) / 2 % 1 * run.size).astype(np.int64)
-        blocks, which = np.divmod(chosen, len(run.positions))
-        return risk.scores(run.origin + blocks * run.period + np.array(run.positions)[which])
+        return risk.of_group(group) if risk else _UNREAD
 
     def of_bits(self, bits: ArrayLike) -> Values:
         """Each address's own probability. Bits outside the weights are not predicted, and get 0."""
         addresses = np.asarray(bits, np.int64)
-        scores = np.full(len(addresses), -np.inf, np.float32)
+        probabilities = np.zeros(len(addresses), np.float32)
         for risk, chosen in self._by_tensor(addresses):
-            scores[chosen] = risk.scores(addresses[chosen])
-        return probability(scores)
-
-    def features(self, bits: ArrayLike) -> Values:
-        """A column for each address, all zero where the fitted model has no say: in the head, or unread."""
-        addresses = np.asarray(bits, np.int64)
-        features = np.zeros((len(FEATURES), len(addresses)), np.float32)
-        for risk, chosen in self._by_tensor(addresses):
-            if not risk.head:
-                features[:, chosen] = risk.features(addresses[chosen])
-        return features
+            indices, positions = risk.places(addresses[chosen])
+            floors = self.coefficients.floor * risk.floor_shares(positions)
+            probabilities[chosen] = probability(risk.log_odds(indices, positions), floors)
+        return probabilities
 
     def examples(self, name: str, hard_by_bit: Mapping[int, bool]) -> Examples:
-        features = self.features(list(hard_by_bit))
-        read = features[0] > 0
-        return Examples(name, features[:, read], np.array(list(hard_by_bit.values()), bool)[read])
+        """Measured flips, less those where the fitted model has no say: in the head, or unread."""
+        addresses = np.array(list(hard_by_bit), np.int64)
+        features = np.zeros((len(FEATURES), len(addresses)), np.float32)
+        floor_shares = np.zeros(len(addresses), np.float32)
+        for risk, chosen in self._by_tensor(addresses):
+            if not risk.head:
+                indices, positions = risk.places(addresses[chosen])
+                features[:, chosen] = risk.features(indices, positions)
+                floor_shares[chosen] = risk.floor_shares(positions)
+        read, hard = features[0] > 0, np.array(list(hard_by_bit.values()), bool)
+        return Examples(name, addresses[read], features[:, read], floor_shares[read], hard[read])
 
     @cached_property
     def _bitmap(self) -> BitMap:
@@ -140,15 +199,21 @@ class RiskMap:
             if first < last and region.kind == "tensor" and (risk := self._of(region.tensor)):
                 yield risk, order[first:last]
 
+    def _is_read(self, tensor: Tensor) -> bool:
+        head = self.model.head if self._seen.head else None
+        return tensor.name in self._seen.sheets or bool(
+            head and head.name == tensor.name and can_decode(head.type)
+        )
+
     def _of(self, tensor: Tensor | None) -> _TensorRisk | None:
-        if tensor is None or not can_decode(tensor.type):
+        if tensor is None or not self._is_read(tensor):
             return None
         if self._current is None or self._current.tensor.name != tensor.name:
             own = self.model.by_name[tensor.name]
-            self._current = _TensorRisk(self.model, own, self._seen, self._routes, self._weights)
+            self._current = _TensorRisk(self.model, own, self._seen, self.coefficients)
         return self._current
 
 
 def score_bits(engine: Engine, *, coefficients: Coefficients | None = None) -> RiskMap:
     """Watch one clean pass. The map no longer needs the engine."""
-    return RiskMap(engine.model, engine.call(capture), coefficients or load_coefficients())
+    return RiskMap(engine.model, engine.call(survey), coefficients or load_coefficients())

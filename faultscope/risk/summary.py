@@ -8,10 +8,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.bitmap import BitGroup, bit_groups
+from faultscope.bitmap import BitGroup, bit_groups, role_of
 from faultscope.engine import Baseline
 from faultscope.progress import progress_bar
-from faultscope.risk.scores import RiskMap, probability
+from faultscope.risk.scores import RiskMap
 
 K = TypeVar("K", bound=Hashable)
 
@@ -65,6 +65,9 @@ class Risk(msgspec.Struct, frozen=True, kw_only=True):
     """Of `bits`, in order."""
     fitted_on: list[str]
     notes: list[str]
+    fallback_tensors: list[str] = []
+    """Those whose way into the residual stream is not traced, so that their risk is a rougher guess."""
+    unread_tensors: list[str] = []
 
 
 class _Scored(NamedTuple):
@@ -107,19 +110,19 @@ def summarize_risk(risks: RiskMap, baseline: Baseline) -> Risk:
         ],
         protection_curve=curve,
         fitted_on=risks.coefficients.fitted_on,
-        notes=list(_notes(baseline)),
+        notes=list(_notes(risks, baseline)),
+        fallback_tensors=risks.fallback_tensors,
+        unread_tensors=risks.unread_tensors,
     )
 
 
 def _score_groups(risks: RiskMap) -> Iterator[_Scored]:
+    doubling = risks.coefficients.doubling
     with progress_bar("scoring bits", total=risks.model.n_bytes, unit="B") as bar:
         for group in bit_groups(risks.model):
             scores = risks.group_scores(group)
-            # Most bits are certainly harmless, and leaving them out saves most of the time.
-            doubtful = scores[scores > -40]
-            shifts = (0.0, -risks.doubling, risks.doubling)
-            sums = [probability(doubtful + shift).sum(dtype=np.float64) for shift in shifts]
-            yield _Scored(group, np.array(sums) * group.run.size / len(scores))
+            means = [scores.mean(shift) for shift in (0.0, -doubling, doubling)]
+            yield _Scored(group, np.array(means) * group.run.size)
             bar.update(group.run.size / 8)
 
 
@@ -146,8 +149,19 @@ def _protection_curve(scored: Sequence[_Scored], file_bytes: int) -> list[Protec
     return [Protection(int(n_bytes), n_bytes / file_bytes, share) for n_bytes, share in points]
 
 
-def _notes(baseline: Baseline) -> Iterator[str]:
+def _roles(names: Sequence[str]) -> str:
+    return ", ".join(dict.fromkeys(map(role_of, names)))
+
+
+def _notes(risks: RiskMap, baseline: Baseline) -> Iterator[str]:
     yield from baseline.notes
+    if untraced := risks.fallback_tensors:
+        yield (
+            f"No route into the residual stream is traced for {_roles(untraced)}. As a fallback, a flip "
+            "there is taken to change what follows by the same fraction as its own output."
+        )
+    if unread := risks.unread_tensors:
+        yield f"The graph never reads {len(unread):,} of the tensors ({_roles(unread)}), which count as 0."
     yield "Header bits are not predicted and count as 0: a flip there is nearly always harmless or loud."
     unused = (
         f"{baseline.vocabulary_size - baseline.tokens_used:,} of {baseline.vocabulary_size:,} embedding rows"

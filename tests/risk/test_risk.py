@@ -1,7 +1,9 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.special import expit, logit
 
 from faultscope.api.campaign import campaign_run
 from faultscope.api.risk import predict_risk
@@ -10,9 +12,12 @@ from faultscope.container import open_model
 from faultscope.engine import Probe, Settings, judge, probe_text
 from faultscope.engine.client import Engine
 from faultscope.faults import Fault
-from faultscope.risk import score_bits
+from faultscope.risk import fit, load_coefficients, score_bits
+from faultscope.risk.body import FEATURES
+from faultscope.risk.coefficients import Examples
 from tests.support.models import build_model
 
+VERSION_1 = Path(__file__).parent / "coefficients-v1.json"
 QUICK = ("--tokens", 32, "--threads", 1)
 RECIPES = [
     {},
@@ -55,15 +60,16 @@ def drawn(model, n, **selection):
 def test_scoring_a_whole_group_equals_scoring_its_bits_one_by_one(recipe, tmp_path):
     with running(build_model(tmp_path / "m.gguf", **recipe), windows=2) as engine:
         risks = score_bits(engine)
-    compared = 0
-    for group in bit_groups(engine.model):
-        bulk = risks.probabilities(group)
-        assert np.all((bulk >= 0) & (bulk <= 1))
-        if isinstance(bulk, np.ndarray) and (group.rank or 0) in (0, 3, 4, 7):
-            single = risks.of_bits([group.run.address(index) for index in range(group.run.size)])
+    exponents = [group for group in bit_groups(engine.model) if group.bit_class.endswith("exponent")]
+    in_bulk = one_by_one = 0
+    for group in (group for group in exponents if group.rank in (0, 3, 4, 7)):
+        run, bulk = group.run, risks.probabilities(group)
+        starts = np.arange(run.origin, run.end, run.period)
+        single = risks.of_bits(np.add.outer(starts, run.positions).ravel())
+        if isinstance(bulk, np.ndarray):
             assert np.mean(np.abs(bulk - single) > 0.01) < 0.003, (group.tensor, group.field, group.rank)
-            compared += 1
-    assert compared > 0
+        in_bulk, one_by_one = in_bulk + np.mean(bulk) * run.size, one_by_one + single.sum()
+    assert in_bulk == pytest.approx(one_by_one, rel=0.1) and one_by_one > 100
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=str)
@@ -118,8 +124,50 @@ def test_a_refit_predicts_its_own_campaigns_count(cli, tiny, tmp_path):
     ]
     refitted = predict_risk(tiny, bits=bits, coefficients=tmp_path / "fit.json", tokens=32, threads=1)
     assert np.mean(refitted.probabilities) == pytest.approx(report.models[0].hard_rate.estimate, abs=0.005)
-    (tmp_path / "bad.json").write_text("{}")
-    assert "no risk coefficients" in cli("risk", tiny, "--coefficients", tmp_path / "bad.json").err
+
+
+def test_coefficients_of_version_1_still_decide_the_prediction(tiny, tmp_path):
+    stored = json.loads(VERSION_1.read_text())
+    loaded = load_coefficients(VERSION_1)
+    assert (loaded.format_version, loaded.weights) == (1, stored["weights"])
+    stored["weights"]["constant"] += 3
+    (tmp_path / "bolder.json").write_text(json.dumps(stored))
+    with running(tiny) as engine:
+        bits = drawn(engine.model, 500, tensors=("blk.*",), classes=("scale_exponent",))
+        plain, bolder = (
+            score_bits(engine, coefficients=each).of_bits(bits)
+            for each in (loaded, load_coefficients(tmp_path / "bolder.json"))
+        )
+    doubtful = (plain > 0.05) & (plain < 0.5)
+    assert doubtful.sum() > 5
+    assert logit(bolder[doubtful]) == pytest.approx(logit(plain[doubtful]) + 3, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{}", "no risk coefficients"),
+        ('{"more": ' + "[" * 200_000 + "]" * 200_000 + "}", "nested too deeply"),
+        ('{"format_version": 3, "weights": []}', "Upgrade"),
+        (VERSION_1.read_text().replace('"format_version": 1', '"format_version": 2'), "exactly the weights"),
+        (VERSION_1.read_text().replace("-0.69", "1e300"), "no risk coefficients"),
+    ],
+    ids=["empty", "nested", "newer", "short", "huge"],
+)
+def test_bad_coefficients_are_refused(text, message, cli, tiny, tmp_path):
+    (tmp_path / "bad.json").write_text(text)
+    ran = cli("risk", tiny, "--coefficients", tmp_path / "bad.json")
+    assert ran.status == 2 and message in ran.err
+
+
+def test_a_fit_recovers_the_floor_that_made_its_failures():
+    rng, n = np.random.default_rng(0), 40_000
+    features = np.zeros((len(FEATURES), n), np.float32)
+    features[0], features[1] = 1, rng.uniform(-12, 4, n)
+    hard = (rng.random(n) < expit(1 + 2 * features[1])) | (rng.random(n) < 0.01)
+    fitted = fit([Examples("made up", np.arange(n), features, np.ones(n), hard)])
+    assert fitted.floor == pytest.approx(0.01, rel=0.2)
+    assert (fitted.weights["constant"], fitted.weights["log_move_next"]) == pytest.approx((1, 2), abs=0.15)
 
 
 @pytest.mark.real

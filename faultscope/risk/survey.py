@@ -1,0 +1,179 @@
+"""One sweep back through llama.cpp's graph, which finds the route of every weight that it reads.
+
+It runs in the worker, through `Engine.call`.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from faultscope.container import Tensor
+from faultscope.engine.activations import (
+    Dataflow,
+    Head,
+    Step,
+    can_lay_out,
+    is_index,
+    laid_out,
+    n_items,
+    owner,
+)
+from faultscope.engine.resident import Resident
+from faultscope.llamacpp.codec import can_decode
+from faultscope.llamacpp.graph import Node
+from faultscope.risk.route import TINY, Array, Kind, Route, uniform
+from faultscope.risk.rules import BLIND_RULES, PARTIAL_RULES, RULES, Routes, fallback, shape_of
+from faultscope.risk.sheets import Sheet, is_whole, product_sheets, table_sheets, vector_sheet
+
+_NORMS = ("NORM", "RMS_NORM")
+_PRODUCTS = ("MUL_MAT", "MUL_MAT_ID")
+
+
+@dataclass(frozen=True)
+class Survey:
+    sheets: dict[str, list[Sheet]]
+    """For every tensor that is read other than by the head. Rows that the probe never uses are in none."""
+    head: Head | None
+
+
+def survey(resident: Resident) -> Survey:
+    flow = Dataflow(resident)
+    sweep = _Sweep(flow)
+    flow.watch(sweep.needed())
+    head = flow.head()
+    with np.errstate(all="ignore"):
+        sheets = sweep.run()
+        for weight in resident.weights.all:
+            tensor, only_head = weight.tensor, weight.readers == (resident.head_index,)
+            if tensor.name not in sheets and not only_head and can_decode(tensor.type):
+                sheets[tensor.name] = [_unrouted(flow, tensor, weight.copies[0])]
+    return Survey(sheets, head)
+
+
+def _unrouted(flow: Dataflow, tensor: Tensor, leaf: Node) -> Sheet:
+    """With no path to the stream, as when it only picks experts, it moves that by the same fraction."""
+    gain2 = uniform(2 * flow.n_tokens / (float(np.square(flow.weights(leaf)).sum()) + TINY))
+    return vector_sheet(flow, tensor, Route.direct(gain2, gain2, Kind.FALLBACK))
+
+
+class _Sweep:
+    def __init__(self, flow: Dataflow) -> None:
+        self._flow = flow
+        self._users: dict[Node, list[Step]] = defaultdict(list)
+        for step in flow.steps:
+            for source in step.sources:
+                self._users[source].append(step)
+        last_norm = next((step for step in reversed(flow.steps) if step.op in _NORMS), None)
+        self._last = last_norm.sources[0] if last_norm else flow.head_input
+        self._sites = {node for node in self._users if self._is_stream(node)}
+        self._sites |= {node for node in (self._last, flow.head_input) if node}
+        self._routes: dict[Node, Route] = {}
+        self._sheets: dict[str, list[Sheet]] = {}
+
+    def _is_stream(self, node: Node) -> bool:
+        """The residual stream is what a branch reads, and what is also passed on around that branch."""
+        ops = {step.op for step in self._users[node]}
+        passed_on, read = ops & {"ADD", "GET_ROWS", "SCALE"}, ops & {*_NORMS, *_PRODUCTS}
+        return bool(passed_on and read and self._last and node.shape == self._last.shape)
+
+    def needed(self) -> list[Node]:
+        """The tensors whose values the sweep will ask for."""
+        wanted, reached = list(self._sites), set(map(owner, self._sites))
+        for step in reversed(self._flow.steps):
+            if step.node in reached:
+                reached.update(map(owner, step.sources))
+                if step.op not in BLIND_RULES:
+                    wanted += step.sources
+                if (step.op not in RULES or step.op in PARTIAL_RULES) and not self._matrix(step):
+                    wanted.append(step.node)
+        return wanted
+
+    def _matrix(self, step: Step) -> Tensor | None:
+        """The weight that a product multiplies by, or that a lookup fetches from."""
+        if step.op not in (*_PRODUCTS, "GET_ROWS") or not step.sources[0].base.is_weight:
+            return None
+        leaf = step.sources[0]
+        tensor = self._flow.model.by_name.get(leaf.base.name)
+        in_order = leaf is leaf.base or (leaf.op == "RESHAPE" and leaf.sources[0] is leaf.base)
+        return (
+            tensor
+            if tensor and in_order and can_decode(tensor.type) and is_whole(tensor, leaf.shape)
+            else None
+        )
+
+    def run(self) -> dict[str, list[Sheet]]:
+        sites = defaultdict(list)
+        for site in self._sites:
+            sites[owner(site)].append(site)
+        last_gain2 = self._gain2_at(self._last) if self._last else uniform(0)
+        for step in reversed(self._flow.steps):
+            for site in sites[step.node]:
+                gain2 = self._gain2_at(site)
+                ends = site is self._flow.head_input
+                self._add(site, Route.direct(gain2, gain2 if ends else last_gain2))
+            if route := self._routes.pop(step.node, None):
+                for source, own in self._back(step, route):
+                    if source not in self._sites:
+                        self._add(source, own)
+            self._flow.forget(step.node)
+        for leaf, route in self._routes.items():
+            tensor = self._flow.model.by_name.get(leaf.name)
+            if leaf.is_weight and tensor and can_decode(tensor.type) and tensor.name not in self._sheets:
+                self._sheets[tensor.name] = [vector_sheet(self._flow, tensor, route)]
+        return self._sheets
+
+    def _gain2_at(self, site: Node) -> Array:
+        """A move counts against the stream as it is, and again as its norm's gains weigh it."""
+        values, gains2 = self._flow.values(site), uniform(1)
+        if norm := next((step for step in self._users[site] if step.op in _NORMS), None):
+            if norm.op == "NORM":
+                values = values - values.mean(axis=-1, keepdims=True)
+            for step in self._users[norm.node]:
+                if step.op == "MUL" and step.sources[1].shape == (site.shape[0], 1, 1, 1):
+                    gains2 = np.square(self._flow.values(step.sources[1]))
+        squares = np.square(values)
+        plain, weighed = ((squares * each).sum(axis=-1, keepdims=True) + TINY for each in (1, gains2))
+        gain2: Array = 1 / plain + gains2 / weighed
+        return gain2
+
+    def _back(self, step: Step, route: Route) -> Routes:
+        if tensor := self._matrix(step):
+            if step.op == "GET_ROWS":
+                self._sheets[tensor.name] = table_sheets(self._flow, step, tensor, route)
+            else:
+                self._sheets[tensor.name], inputs = product_sheets(self._flow, step, tensor, route)
+                yield step.sources[1], inputs
+            return
+        routed = set()
+        for source, own in RULES[step.op](self._flow, step, route) if step.op in RULES else ():
+            routed.add(source)
+            yield source, own
+        for source in step.sources:
+            if (
+                source not in routed
+                and (source.base.is_weight or owner(source).computed)
+                and not is_index(source)
+            ):
+                yield source, fallback(self._flow, step, route, source)
+
+    def _add(self, node: Node, route: Route) -> None:
+        """Routes are kept for the owners of views. A view of a weight stands for all of it."""
+        target, shape = owner(node), shape_of(self._flow, node)
+        if not target.computed and not target.is_weight:
+            return
+        if node is not target and (target.is_weight or not can_lay_out(node)):
+            route = route.reduced(shape, (1, 2, 3, 4)).scaled(1 / np.prod(node.shape, dtype=np.float32))
+        elif node is not target:
+            route = route.mapped(lambda array, none: _in_owner(self._flow, node, array, none))
+        known = self._routes.get(target)
+        self._routes[target] = known.merged(route) if known else route
+
+
+def _in_owner(flow: Dataflow, view: Node, array: Array, none: float) -> Array:
+    whole = owner(view)
+    if array.size == 1 and np.prod(view.shape) == np.prod(whole.shape):
+        return array
+    memory = np.full((flow.n_windows, n_items(whole)), none, array.dtype)
+    laid_out(memory, view)[...] = array
+    return laid_out(memory, whole)

@@ -1,0 +1,54 @@
+"""Cores, accelerators and a worker's memory."""
+
+import os
+
+import psutil
+import pytest
+
+from faultscope.container import open_model
+from faultscope.engine import Probe, Settings, probe_text
+from faultscope.engine.client import Engine
+from faultscope.engine.memory import worker_bytes
+from faultscope.llamacpp import machine
+from tests.support import graphs
+from tests.support.models import build_model
+
+
+@pytest.mark.parametrize(
+    ("efficient", "allowed", "expected"),
+    [
+        (None, range(24), 16),
+        ("16-23\n", range(24), 8),
+        ("16-19,20,21-23\n", range(24), 8),
+        ("16-23\n", [0, 2, 16, 17], 2),
+        ("16-23\n", [16, 17, 18], 3),
+    ],
+)
+def test_efficiency_cores_are_left_out(efficient, allowed, expected, monkeypatch, tmp_path):
+    """Eight performance cores of two threads each, and eight efficiency cores."""
+    if efficient:
+        (tmp_path / "cpus").write_text(efficient)
+    monkeypatch.setattr(machine, "_EFFICIENCY_CPUS", tmp_path / "cpus")
+    monkeypatch.setattr(machine.sys, "platform", "linux")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed), raising=False)
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 16)
+    assert machine.usable_cores() == expected
+
+
+def test_an_accelerator_that_takes_part_is_named(tiny):
+    with Engine(open_model(tiny), Probe(text=probe_text(None), tokens=8), Settings(threads=1)) as engine:
+        assert engine.baseline.backend == "CPU"
+        baseline = engine.call(graphs.baseline_with_the_cpu_as_an_accelerator)
+    assert baseline.backend == "CPU+CPU"
+    assert any("-DGGML_BLAS=OFF" in note for note in baseline.notes)
+
+
+def test_the_memory_budget_grows_as_a_workers_memory_does(tmp_path):
+    model, settings = open_model(build_model(tmp_path / "m.gguf", heads=8, layers=1)), Settings(threads=1)
+    used, budgets = [], []
+    for tokens in (16, 2048):
+        probe = Probe(text=probe_text(None) * 4, tokens=tokens)
+        with Engine(model, probe, settings) as engine:
+            used.append(psutil.Process(engine.pid).memory_info().rss)
+        budgets.append(worker_bytes(model, probe, settings))
+    assert budgets[1] - budgets[0] == pytest.approx(used[1] - used[0], rel=0.25)
