@@ -15,11 +15,11 @@ from faultscope.container.header import DEFAULT_ALIGNMENT
 from faultscope.errors import EngineError
 from faultscope.llamacpp.bindings import ggml, llama, take_errors
 from faultscope.llamacpp.imatrix import Imatrix, n_importances, read_imatrix
+from faultscope.llamacpp.loader import override_array
 from faultscope.llamacpp.machine import usable_cores
 from faultscope.quants import type_by_name
 from faultscope.quants.labels import NEED_IMATRIX, Label
 
-_INTEGER, _STRING = 0, 3
 _MAX_STRING_BYTES = 127
 
 
@@ -56,7 +56,7 @@ def quantize(job: QuantizeJob) -> None:
         rows = [(name.encode(), w.ctypes.data_as(floats), w.size) for name, w in weights.items()]
         params.imatrix = _terminated(llama().llama_model_imatrix_data, rows)
         keys |= _imatrix_keys(job.imatrix, imatrix)
-    params.kv_overrides = _key_overrides(keys)
+    params.kv_overrides = override_array(keys)
     take_errors()
     if llama().llama_model_quantize(
         os.fsencode(source.paths[0]), os.fsencode(job.output), ctypes.byref(params)
@@ -93,21 +93,14 @@ def _even_weights(job: QuantizeJob, source: Model) -> dict[str, NDArray[np.float
 def _imatrix_keys(path: Path, imatrix: Imatrix) -> dict[str, str | int]:
     """The keys by which llama-quantize says that it had an importance matrix."""
     values: dict[str, str | int] = {
-        "file": path.name,
-        "dataset": imatrix.dataset,
+        "file": _shortened(path.name),
+        "dataset": _shortened(imatrix.dataset),
         "entries_count": len(imatrix.importance),
         "chunks_count": imatrix.n_chunks,
     }
     return {f"quantize.imatrix.{key}": value for key, value in values.items() if value}
 
 
-def _key_overrides(values: dict[str, str | int]) -> Any:
-    slots = (llama().llama_model_kv_override * (len(values) + 1))()
-    for slot, (key, value) in zip(slots, values.items(), strict=False):
-        slot.key = key.encode()
-        if isinstance(value, str):
-            cut = value.encode(errors="replace")[:_MAX_STRING_BYTES].decode(errors="ignore")
-            slot.tag, slot.value.val_str = _STRING, cut.encode()
-        else:
-            slot.tag, slot.value.val_i64 = _INTEGER, value
-    return slots
+def _shortened(text: str) -> str:
+    """llama.cpp has a fixed room for a key's value."""
+    return text.encode(errors="replace")[:_MAX_STRING_BYTES].decode(errors="ignore")

@@ -55,16 +55,6 @@ def read_manifests(manifest: StrPath | None = None) -> dict[str, Entry]:
     return entries
 
 
-def find_entry(name: str, manifest: StrPath | None) -> tuple[str, Entry]:
-    """A model's name as the zoo spells it, and its entry."""
-    entries = read_manifests(manifest)
-    if name.lower() not in entries:
-        raise InputError(
-            f"The zoo has no model {name!r}. It has {', '.join(entries)}; add your own with --manifest."
-        )
-    return name.lower(), entries[name.lower()]
-
-
 def _read(path: Path) -> dict[str, Entry]:
     try:
         models = msgspec.toml.decode(read_text(path), type=_Manifest).models
