@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 import gguf
 import numpy as np
+import numpy as np
 import pytest
 from gguf.scripts import gguf_convert_endian
 from hypothesis import given, settings, strategies as st
 
 from faultscope.bitmap import BitMap, regions
 from faultscope.bitmap.summary import summarize
-from faultscope.container import Array, cursor, header, load_model, open_model, read_array
+from faultscope.container import open_model, Array, cursor, header, load_model, open_model, read_array
 from faultscope.errors import FormatError
 from faultscope.report.jsonout import to_json
 from faultscope.report.layout import site_lines, summary_lines
@@ -209,3 +210,27 @@ def test_a_terabyte_of_tensors_is_summarized_without_reading_it():
     summary = summarize(parse(data, len(data) + 18 * 2**36))
     assert not summary.problems
     assert (summary.bits["scale_exponent"], summary.bits["payload"]) == (5 * 2**36, 128 * 2**36)
+
+
+@pytest.mark.parametrize(
+    "as_text",
+    [
+        lambda data: data.replace(b"\n", b"\r\n"),
+        lambda data: data.replace(b"\r\n", b"\n"),
+        lambda data: data.decode(errors="replace").encode(),
+    ],
+)
+@pytest.mark.parametrize("name", ["a", "ten_letter"])
+def test_a_transfer_in_text_mode_is_named(tmp_path, as_text, name):
+    data = gguf_bytes({}, [Raw(name, (1 << 22,), 24, np.random.default_rng(0).bytes(1 << 22))])
+    (tmp_path / "sent.gguf").write_bytes(as_text(data))
+    with pytest.raises(FormatError, match="text mode"):
+        open_model(tmp_path / "sent.gguf").require_sound()
+    (tmp_path / "cut.gguf").write_bytes(data[:-64])
+    assert [problem.kind for problem in open_model(tmp_path / "cut.gguf").problems] == ["truncated"]
+
+
+def test_type_id_4_is_mxfp4_only_in_gpt_oss():
+    tensors = [Raw("a", (64,), 4, bytes(34))]
+    files = (gguf_bytes({"general.architecture": name}, tensors) for name in ("gptoss", "llama"))
+    assert [parse(data).tensors[0].type.name for data in files] == ["MXFP4", "Q4_2"]

@@ -1,10 +1,48 @@
+import contextlib
+import itertools
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+import faultscope.api.check
 from faultscope.container import open_model
 from faultscope.llamacpp.codec import encode
+from faultscope.llamacpp.loader import Loader
 from faultscope.quants import type_by_name
 from tests.support.ggufs import Raw, gguf_bytes
+from tests.support.chat import chat_model
+
+
+@pytest.fixture(scope="module", autouse=True)
+def loader():
+    """All of a module's checks share one worker, where each would start its own."""
+    with Loader() as shared, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(faultscope.api.check, "Loader", lambda: contextlib.nullcontext(shared))
+        yield shared
+
+
+@pytest.fixture
+def chat(tmp_path):
+    """`chat(keys, ...)` writes a sound chat model, or with arguments one that went wrong."""
+    numbers = itertools.count()
+    return lambda *given, **options: chat_model(tmp_path / f"chat's {next(numbers)}.gguf", *given, **options)
+
+
+@pytest.fixture
+def follow():
+    """Run the last command that a message advises, in a shell, as it is printed."""
+
+    def run(message):
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        command = re.findall(r"`([^`]+)`", message)[-1]
+        subprocess.run(command, shell=True, check=True, capture_output=True, env=os.environ | {"PATH": path})
+
+    return run
 
 
 @pytest.fixture

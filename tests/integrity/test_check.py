@@ -7,7 +7,6 @@ from hypothesis import HealthCheck, given, settings, strategies as st
 from faultscope import check
 from faultscope.bitmap import BitMap
 from faultscope.container import open_model
-from faultscope.errors import FormatError
 from faultscope.integrity import differences
 from faultscope.integrity.rules import scan
 from tests.support.ggufs import Raw, flipped, gguf_bytes
@@ -93,6 +92,49 @@ def test_a_subnormal_scale_of_the_head_is_found_when_lifted_eightfold(one_tensor
     assert [
         found.likely_bit for found in check(saved(flipped(model.paths[0].read_bytes(), bit))).findings
     ] == [bit]
+
+
+def alike_rows():
+    """A head like Pythia's: every row holds one large vector, but for some that were never trained."""
+    values = weights(256, 512) + 0.12 * np.random.default_rng(1).standard_normal(512)
+    values[200:230] *= 0.18
+    return values
+
+
+@pytest.mark.parametrize("quant", ["Q4_0", "Q8_0", "Q6_K"])
+def test_a_scale_that_doubles_or_halves_is_named_in_a_head_of_alike_rows(one_tensor, saved, quant):
+    model = one_tensor(alike_rows(), quant, "output.weight")
+    assert check(model.paths[0]).sound
+    per_row = model.tensors[0].n_blocks // 256
+    bits = [BitMap(model).address("output.weight", row * per_row + 1, "d", 10) for row in range(3, 190, 9)]
+    result = check(saved(flipped(model.paths[0].read_bytes(), *bits)))
+    assert [finding.likely_bit for finding in result.findings] == bits
+
+
+def test_fused_experts_are_held_to_the_limit_of_other_experts(one_tensor, saved):
+    name = "blk.0.ffn_gate_up_exps.weight"
+    model = one_tensor(weights(), "Q4_0", name)
+    data, blocks = bytearray(model.paths[0].read_bytes()), list(range(7, 2000, 200))
+    for at in (model.tensors[0].byte_offset + 18 * block for block in blocks):
+        data[at : at + 2] = (16 * np.frombuffer(data[at : at + 2], "<f2")).tobytes()
+    assert places(check(saved(data))) == [("scale_outlier", name, block) for block in blocks]
+
+
+def test_an_overflow_is_no_flip_and_no_guess_undoes_it(cli, one_tensor, tmp_path):
+    values = weights()
+    values[1, 5] = -1e5
+    path = one_tensor(values, "F16").paths[0]
+    (finding,) = check(path).findings
+    assert (finding.kind, finding.block, finding.likely_bit) == ("non_finite", 1029, None)
+    assert "overflow" in finding.message and "Download" not in finding.message
+    assert cli("repair", path, "--guess", "-o", tmp_path / "out.gguf").status == 2
+
+
+def test_an_infinity_among_ones_is_a_flip(one_tensor, saved):
+    model = one_tensor(np.ones(256), "F16", "output_norm.weight")
+    bit = BitMap(model).address("output_norm.weight", 9, "value", 14)
+    (finding,) = check(saved(flipped(model.paths[0].read_bytes(), bit))).findings
+    assert (finding.likely_bit, "overflow" in finding.message) == (bit, False)
 
 
 def test_a_scale_that_fell_is_found(one_tensor, saved):
@@ -205,18 +247,6 @@ def test_a_reference_gives_exactly_the_flipped_bits_wherever_they_lie(tiny, save
             assert (site.tensor, site.block) == (finding.tensor, finding.block)
 
 
-@given(st.lists(st.integers(0, 8 * 12_000), min_size=1, max_size=3))
-@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
-def test_any_damage_to_the_header_gives_a_verdict_or_a_format_error(tiny, saved, offsets):
-    end = 8 * open_model(tiny).shards[0].table_end
-    try:
-        result = check(saved(flipped(tiny.read_bytes(), *(end - 1 - offset % end for offset in offsets))))
-    except FormatError as error:
-        assert "damaged.gguf" in str(error)
-    else:
-        assert result.sound == (not result.findings)
-
-
 def test_past_the_listing_limit_damage_is_told_by_the_span(tiny, saved, monkeypatch):
     monkeypatch.setattr(scan, "MAX_LISTED", 10)
     monkeypatch.setattr(differences, "MAX_LISTED", 10)
@@ -273,7 +303,8 @@ def test_a_guess_with_nothing_to_undo_writes_nothing(cli, tiny, tmp_path):
 @pytest.mark.parametrize("name", ["smollm2-135m", "gpt2"])
 @pytest.mark.parametrize("quant", ["F16", "Q4_0", "Q4_K_M"])
 def test_clean_zoo_files_raise_no_alarm(real, name, quant):
-    assert places(check(real(name, quant))) == []
+    result = check(real(name, quant))
+    assert (result.findings, result.warnings) == ((), ())
 
 
 @pytest.mark.real

@@ -1,14 +1,26 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
-from faultscope import check, seal
+from faultscope import check, repair, seal
 from faultscope.bitmap import BitMap, BitSet, Selection, select
 from faultscope.container import open_model
-from faultscope.errors import FormatError
+from faultscope.errors import FaultscopeError, FormatError
 from faultscope.faults import Fault, parse_fault_model, write_copy
+from faultscope.integrity import defences as defences_module
 from faultscope.integrity.defences import Defences
 from faultscope.llamacpp.bindings import llama
 from tests.support.models import build_model
+from tests.support.seals import no_loader  # noqa: F401 (a fixture)
+
+pytestmark = pytest.mark.usefixtures("no_loader")
+
+
+@pytest.fixture(autouse=True)
+def one_worker(loader, monkeypatch):
+    monkeypatch.setattr(defences_module, "Loader", lambda: loader)
+    monkeypatch.setattr(defences_module, "weakref", SimpleNamespace(finalize=lambda *_: None))
 
 
 def faults(model, kind, classes, n):
@@ -44,6 +56,30 @@ def test_verdicts_are_those_of_the_real_commands_on_a_written_copy(tmp_path, sha
         copy = write_copy(model, fault, tmp_path / "copy", force=True)[0]
         alarms = defences.alarms(fault)
         assert (alarms["check"], alarms["seal"]) == (check_objects(copy), check_objects(copy, seal=made.seal))
+
+
+def test_a_header_fault_that_only_the_loader_sees_is_an_alarm(tiny):
+    model, data = open_model(tiny), tiny.read_bytes()
+    defences = Defences(model)
+    renamed = 8 * data.index(b"blk.1.ffn_up") + 8 * len("blk.1.ffn_u")
+    repeated = 8 * (data.index("\u2581w2".encode()) + 4)
+    respelt = repeated + 6
+    alarms = [defences.alarms(Fault.of([bit]))["check"] for bit in (renamed, repeated, respelt)]
+    assert alarms == [True, True, False]
+
+
+def test_the_seal_is_scored_by_whether_a_real_repair_succeeds(tmp_path):
+    model = open_model(build_model(tmp_path / "model.gguf", width=128, ffn=256, layers=4))
+    defences, made, verdicts = Defences(model), seal(model.paths[0]), []
+    for kind in ("flip", "garble-page:4096", "garble-page:65536", "ber:2e-5", "ber:2e-3"):
+        (fault,) = faults(model, kind, (), 1)
+        (copy,) = write_copy(model, fault, tmp_path / "copy.gguf", force=True)
+        try:
+            verdicts.append(repair(copy, seal=made.seal, output=tmp_path / "out.gguf", force=True).verified)
+        except FaultscopeError:
+            verdicts.append(False)
+        assert defences.alarms(fault)["seal_mend"] == verdicts[-1]
+    assert verdicts == [True, True, False, True, False]
 
 
 def test_check_tensors_agrees_with_a_real_load(tiny, tmp_path):

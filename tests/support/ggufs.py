@@ -3,6 +3,8 @@
 import struct
 from typing import NamedTuple
 
+import numpy as np
+
 
 class Raw(NamedTuple):
     """A tensor as the table declares it. `offset` overrides where it is said to lie."""
@@ -20,20 +22,22 @@ def _string(text, order):
 
 
 def _type_id(value):
-    return {bool: 7, int: 4, float: 6, str: 8, bytes: 8, list: 9}[type(value)]
+    return {bool: 7, int: 4, float: 6, str: 8, bytes: 8, list: 9, np.ndarray: 9, np.uint16: 2}[type(value)]
 
 
 def _value(value, order):
+    if isinstance(value, np.ndarray):
+        return struct.pack(f"{order}IQ", 5, len(value)) + value.astype(f"{order}i4").tobytes()
     if isinstance(value, list):
         head = struct.pack(f"{order}IQ", _type_id(value[0]) if value else 4, len(value))
         return head + b"".join(_value(item, order) for item in value)
     if isinstance(value, str | bytes):
         return _string(value, order)
-    return struct.pack(order + {bool: "?", int: "I", float: "f"}[type(value)], value)
+    return struct.pack(order + {bool: "?", int: "I", float: "f", np.uint16: "H"}[type(value)], value)
 
 
 def gguf_bytes(metadata=(), tensors=(), *, version=3, order="<", alignment=32):
-    """`metadata` is a dict, or pairs where a key should repeat."""
+    """`metadata` is a dict, or pairs where a key should repeat. A numpy array is stored as INT32."""
     pairs = list(metadata.items() if isinstance(metadata, dict) else metadata)
     if alignment != 32:
         pairs.append(("general.alignment", alignment))
