@@ -7,16 +7,16 @@ our own. It runs in a worker, since it answers some files by aborting.
 import contextlib
 import ctypes
 import os
+import struct
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
 import msgspec
 
-from faultscope.container import Model
+from faultscope.container import Model, Shard, ValueType
+from faultscope.container.header import FIXED_HEADER_BYTES
 from faultscope.errors import EngineError
-from faultscope.files import StrPath
 from faultscope.llamacpp.bindings import llama, take_errors, transcript
 from faultscope.llamacpp.process import Worker, WorkerDiedError
 from faultscope.sources import LocalFile
@@ -95,8 +95,7 @@ class Loader:
         return msgspec.structs.replace(answer, graph_failure=graph_failure)
 
     def _keep(self, model: Model, *, vocabulary_only: bool) -> Answer:
-        with _header_files(model) as paths:
-            answer = self.call(_load_and_keep, paths, vocabulary_only)
+        answer = self.call(_load_and_keep, _files_of(model), vocabulary_only)
         self._kept = model
         return answer
 
@@ -115,11 +114,14 @@ class Loader:
             return False
         # Building a real vocabulary takes nearly all of a load's time.
         blank: Overrides = {"tokenizer.ggml.model": "none", f"{model.architecture}.vocab_size": n_tokens}
-        with _header_files(model) as paths:
-            try:
-                return self.call(_loads, paths, {**blank, **overrides})
-            except WorkerDiedError:
-                return False
+        files = list(_files_of(model))
+        # llama.cpp applies an override of a count for each layer only if the file has the key.
+        if absent := [key for key in overrides if key not in model.metadata]:
+            files[0] = _with_keys(model.shards[0], absent)
+        try:
+            return self.call(_loads, files, {**blank, **overrides})
+        except WorkerDiedError:
+            return False
 
     def close(self) -> None:
         if self._worker:
@@ -133,18 +135,33 @@ class Loader:
         self.close()
 
 
-@contextlib.contextmanager
-def _header_files(model: Model) -> Iterator[Sequence[StrPath]]:
-    """The model's own files or, for a view or a remote model, sparse ones that hold only its headers."""
+class _Header(NamedTuple):
+    """Stands in for a file that is not on this machine as it reads, such as a view with a fault."""
+
+    data: bytes
+    file_bytes: int
+
+
+_Files = Sequence[LocalFile | _Header]
+
+
+def _files_of(model: Model) -> _Files:
     if all(isinstance(source, LocalFile) for source in model.sources):
-        yield model.files
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        paths = [Path(folder, Path(shard.source.file_name).name or "model") for shard in model.shards]
-        for path, shard in zip(paths, model.shards, strict=True):
-            path.write_bytes(shard.source.read(0, shard.table_end - shard.start))
-            os.truncate(path, shard.source.n_bytes)
-        yield paths
+        return model.files
+    return [_header_of(shard) for shard in model.shards]
+
+
+def _header_of(shard: Shard) -> _Header:
+    return _Header(shard.source.read(0, shard.table_end - shard.start), shard.source.n_bytes)
+
+
+def _with_keys(shard: Shard, keys: Sequence[str]) -> _Header:
+    """A little-endian header with more keys, each a number."""
+    data, file_bytes = _header_of(shard)
+    names = [key.encode() for key in keys]
+    added = b"".join(struct.pack(f"<Q{len(name)}sII", len(name), name, ValueType.UINT32, 0) for name in names)
+    start = data[: FIXED_HEADER_BYTES - 8] + struct.pack("<Q", len(shard.entries) + len(keys))
+    return _Header(start + added + data[FIXED_HEADER_BYTES:], file_bytes + len(added) + shard.alignment)
 
 
 # The rest runs in the worker.
@@ -155,9 +172,7 @@ def _start() -> None:
     llama()
 
 
-def _load(
-    paths: Sequence[StrPath], *, vocabulary_only: bool, overrides: Overrides | None = None
-) -> int | None:
+def _load(files: _Files, *, vocabulary_only: bool, overrides: Overrides | None = None) -> int | None:
     params = llama().llama_model_default_params()
     params.no_alloc = True
     params.load_mode = params.lazy_mode = params.n_gpu_layers = 0
@@ -167,10 +182,25 @@ def _load(
     params.devices = ctypes.addressof(no_devices)
     if overrides:
         params.kv_overrides = override_array(overrides)
-    names = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
     take_errors()
-    handle: int | None = llama().llama_model_load_from_splits(names, len(paths), params)
+    with contextlib.ExitStack() as stack:
+        paths = [
+            os.fsencode(file) if isinstance(file, LocalFile) else stack.enter_context(_sparse(file))
+            for file in files
+        ]
+        names = (ctypes.c_char_p * len(paths))(*paths)
+        handle: int | None = llama().llama_model_load_from_splits(names, len(paths), params)
     return handle
+
+
+@contextlib.contextmanager
+def _sparse(header: _Header) -> Iterator[bytes]:
+    """The path of a file that has no name, so that a kill leaves nothing behind."""
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.write(header.data)
+        file.truncate(header.file_bytes)
+        file.seek(0)
+        yield f"/dev/fd/{file.fileno()}".encode()
 
 
 def override_array(overrides: Overrides) -> Any:
@@ -185,21 +215,21 @@ def override_array(overrides: Overrides) -> Any:
     return entries
 
 
-def _loads(paths: Sequence[StrPath], overrides: Overrides) -> bool:
-    if handle := _load(paths, vocabulary_only=False, overrides=overrides):
+def _loads(files: _Files, overrides: Overrides) -> bool:
+    if handle := _load(files, vocabulary_only=False, overrides=overrides):
         llama().llama_model_free(handle)
     return bool(handle)
 
 
-def _load_and_keep(paths: Sequence[StrPath], vocabulary_only: bool) -> Answer:
+def _load_and_keep(files: _Files, vocabulary_only: bool) -> Answer:
     while _kept:
         llama().llama_model_free(_kept.pop())
     with transcript() as log:
-        handle = _load(paths, vocabulary_only=vocabulary_only)
+        handle = _load(files, vocabulary_only=vocabulary_only)
     refusal = None
     if not handle:
         refusal = take_errors()
-        handle = _load(paths, vocabulary_only=True)
+        handle = _load(files, vocabulary_only=True)
     if not handle:
         return Answer(refusal=refusal, log=tuple(log))
     _kept.append(handle)

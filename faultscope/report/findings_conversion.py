@@ -7,7 +7,7 @@ from faultscope.integrity.findings import Finding, Remedies
 from faultscope.integrity.rules import chat, experts, special_tokens
 from faultscope.integrity.rules.values import Overflow
 from faultscope.report.findings_bytes import block_place
-from faultscope.report.fixes import quoted_token, with_keys, with_special_token
+from faultscope.report.fixes import quoted_token, with_keys, with_new_metadata
 from faultscope.report.text import number
 
 _ADD_BOS, _ADD_EOS = "tokenizer.ggml.add_bos_token", "tokenizer.ggml.add_eos_token"
@@ -54,7 +54,7 @@ def _of_tokens(finding: Finding, remedies: Remedies) -> str | None:
             token = quoted_token(finding.token) if finding.token else "the EOS"
             return (
                 f"{_ADD_EOS} is true, so every prompt ends with {token}, and the model takes it as finished. "
-                f"{with_keys({_ADD_EOS: 0}, remedies)}"
+                f"{with_new_metadata(['--force', '--remove-metadata', _ADD_EOS], remedies)}"
             )
     return None
 
@@ -77,7 +77,7 @@ def _of_chat(finding: Finding, remedies: Remedies) -> str | None:
             return (
                 f"The chat template ends a turn with {quoted_token(finding.token)}, but a runtime won't stop "
                 f"generating there: {eos}, and no EOT key names it. "
-                f"{with_special_token('eos', finding.token, remedies)}"
+                f"{with_new_metadata(['--special-token-by-id', 'eos', str(finding.token.id)], remedies)}"
             )
         case chat.MarkerAsText():
             return (

@@ -1,7 +1,9 @@
 """The commands that findings advise. Each runs as printed, and writes a copy beside the model."""
 
+import itertools
+import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from faultscope.container.vocabulary import Token
@@ -21,12 +23,12 @@ def quoted_command(*words: str) -> str:
 
 
 def copy_path(path: str, label: str) -> str:
-    """A name for a changed copy. Beside a blob or a cached file, its owner would delete or mistake it."""
+    """A free name for a changed copy. It stays out of caches, whose owners would delete it."""
     file = Path(path)
-    name = f"{file.stem}-{label}.gguf"
-    if file.name.startswith("sha256") or "blobs" in file.parts or "snapshots" in file.parts:
-        return f"./model-{label}.gguf"
-    return str(file.with_name(name))
+    cached = file.name.startswith("sha256") or "blobs" in file.parts or "snapshots" in file.parts
+    stem = f"./model-{label}" if cached else str(file.with_name(f"{file.stem}-{label}"))
+    names = (f"{stem}{f'-{number}' if number > 1 else ''}.gguf" for number in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
 
 
 def with_keys(values: Mapping[str, int], remedies: Remedies) -> str:
@@ -45,8 +47,9 @@ def by_setting(values: Mapping[str, int], remedies: Remedies) -> str:
     return f"With {settings} it loads. {with_keys(values, remedies) or 'Convert it again.'}"
 
 
-def with_special_token(job: str, token: Token, remedies: Remedies) -> str:
+def with_new_metadata(options: Sequence[str], remedies: Remedies) -> str:
+    """The same for a copy that gguf-new-metadata writes with these options."""
     if not remedies.path:
         return ""
-    words = ["gguf-new-metadata", remedies.path, copy_path(remedies.path, "fixed")]
-    return f"For a fixed copy, run {quoted_command(*words, '--special-token-by-id', job, str(token.id))}."
+    words = ["gguf-new-metadata", remedies.path, copy_path(remedies.path, "fixed"), *options]
+    return f"For a fixed copy, run {quoted_command(*words)}."

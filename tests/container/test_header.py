@@ -7,14 +7,13 @@ from dataclasses import dataclass
 
 import gguf
 import numpy as np
-import numpy as np
 import pytest
 from gguf.scripts import gguf_convert_endian
 from hypothesis import given, settings, strategies as st
 
 from faultscope.bitmap import BitMap, regions
 from faultscope.bitmap.summary import summarize
-from faultscope.container import open_model, Array, cursor, header, load_model, open_model, read_array
+from faultscope.container import Array, cursor, header, load_model, open_model, read_array
 from faultscope.errors import FormatError
 from faultscope.report.jsonout import to_json
 from faultscope.report.layout import site_lines, summary_lines

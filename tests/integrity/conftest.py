@@ -14,8 +14,8 @@ from faultscope.container import open_model
 from faultscope.llamacpp.codec import encode
 from faultscope.llamacpp.loader import Loader
 from faultscope.quants import type_by_name
-from tests.support.ggufs import Raw, gguf_bytes
 from tests.support.chat import chat_model
+from tests.support.ggufs import Raw, gguf_bytes
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -77,7 +77,11 @@ def test_a_mistake_is_one_warning_that_names_its_facts(chat, options, kind, fact
         {"keys": {TEMPLATE: "{{ bos_token }}" + template()}},
         {"keys": {TEMPLATE: template("### ", "\n")}},
         {"keys": {TEMPLATE: EACH + "<|{{ m.role }}|>[INST]{{ m.content }}{{ eos_token }}{% endfor %}"}},
-        {"keys": {TEMPLATE: EACH + "{% generation %}{{ m.content }}{% endgeneration %}{% break %}{% endfor %}"}},
+        {
+            "keys": {
+                TEMPLATE: EACH + "{% generation %}{{ m.content }}{% endgeneration %}{% break %}{% endfor %}"
+            }
+        },
         {"keys": {TEMPLATE: EACH + "{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"}},
         {"keys": {TEMPLATE: "{{ raise_exception('A system message comes first') }}"}},
         {"keys": {TEMPLATE: "chatml"}},
@@ -137,7 +141,9 @@ def test_a_companion_is_held_against_the_model_given_with_it(chat, saved, compan
     path = saved(companion, "companion.gguf")
     assert check(path, strict=True).sound
     warnings = check([chat(), path]).warnings
-    assert [(warning.model, fact in warning.message) for warning in warnings] == ([(str(path), True)] if fact else [])
+    assert [(warning.model, fact in warning.message) for warning in warnings] == (
+        [(str(path), True)] if fact else []
+    )
 
 
 def test_a_projector_is_not_held_against_the_models_of_other_folders(chat, tmp_path):
@@ -150,7 +156,9 @@ def test_a_projector_is_not_held_against_the_models_of_other_folders(chat, tmp_p
 
 
 def test_a_run_finds_random_weights_to_be_garbage_and_skips_what_can_not_run(chat, saved):
-    result = check([chat(), saved(projector(WIDTH, WIDTH))], run=True, passage="the other one " * 9, threads=1)
+    result = check(
+        [chat(), saved(projector(WIDTH, WIDTH))], run=True, passage="the other one " * 9, threads=1
+    )
     assert [(finding.kind, finding.ppl > 100) for finding in result.findings] == [("garbage", True)]
     assert any("projector" in text for text in result.models[1].unchecked)
 

@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
@@ -8,19 +6,12 @@ from faultscope.bitmap import BitMap, BitSet, Selection, select
 from faultscope.container import open_model
 from faultscope.errors import FaultscopeError, FormatError
 from faultscope.faults import Fault, parse_fault_model, write_copy
-from faultscope.integrity import defences as defences_module
 from faultscope.integrity.defences import Defences
 from faultscope.llamacpp.bindings import llama
 from tests.support.models import build_model
 from tests.support.seals import no_loader  # noqa: F401 (a fixture)
 
 pytestmark = pytest.mark.usefixtures("no_loader")
-
-
-@pytest.fixture(autouse=True)
-def one_worker(loader, monkeypatch):
-    monkeypatch.setattr(defences_module, "Loader", lambda: loader)
-    monkeypatch.setattr(defences_module, "weakref", SimpleNamespace(finalize=lambda *_: None))
 
 
 def faults(model, kind, classes, n):

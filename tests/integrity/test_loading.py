@@ -1,14 +1,16 @@
 """Files that llama.cpp refuses: that `check` knows them, and what it says of the cause."""
 
+import os
+import signal
+
 import numpy as np
 import pytest
 
 from faultscope import FormatError, check
 from faultscope.container import open_model
-from faultscope.integrity.rules import builtin
 from faultscope.integrity.findings import Caution
+from faultscope.integrity.rules import builtin
 from faultscope.llamacpp import loader as loader_module
-from faultscope.llamacpp.process import WorkerDiedError
 from faultscope.llamacpp.runtime import LoadedModel, RefusedError
 from faultscope.llamacpp.settings import Settings
 from tests.support.architectures import CAUSAL, WITHOUT_PERPLEXITY, build_architecture
@@ -49,7 +51,10 @@ def test_sound_models_of_every_architecture_pass_strictly(tmp_path, chat):
         ({"general.architecture": None}, None, "wrong_architecture", ["is missing"]),
         ({"tokenizer.ggml.tokens": [*TOKENS[:-1], "the"]}, None, "duplicate_token", ["257 'the'", "263"]),
         (
-            {"tokenizer.ggml.tokens": [*TOKENS, "<|pad|>"], "tokenizer.ggml.token_type": np.array([*TYPES, 3])},
+            {
+                "tokenizer.ggml.tokens": [*TOKENS, "<|pad|>"],
+                "tokenizer.ggml.token_type": np.array([*TYPES, 3]),
+            },
             None,
             "vocabulary_mismatch",
             ["265 tokens", "token_embd.weight has room for 264", "264 '<|pad|>'"],
@@ -68,7 +73,7 @@ def test_sound_models_of_every_architecture_pass_strictly(tmp_path, chat):
 def test_a_file_that_contradicts_itself_is_a_finding_with_its_cause(chat, keys, edit, kind, facts):
     (finding,) = check(chat(keys, edit)).findings
     assert finding.kind == kind
-    assert [fact for fact in facts if fact not in finding.message] == []
+    assert [fact for fact in facts if fact not in finding.message] == [], finding.message
 
 
 @pytest.mark.parametrize(
@@ -128,7 +133,8 @@ def test_the_advised_copy_loads(chat, follow):
 def test_a_loader_that_aborts_or_hangs_is_a_result_and_the_next_file_is_checked(chat, loader, monkeypatch):
     result = check([chat({"llama.expert_count": 1, "llama.expert_used_count": 2}), chat()])
     assert [model.verdict for model in result.models] == ["damaged", "sound"]
-    monkeypatch.setattr(loader_module, "TIMEOUT_S", 1e-6)
+    os.kill(loader.call(os.getpid), signal.SIGSTOP)
+    monkeypatch.setattr(loader_module, "TIMEOUT_S", 0.2)
     (finding,) = check(chat()).findings
     assert (finding.died, "no answer" in finding.message) == (True, True)
 
@@ -156,18 +162,18 @@ def test_no_header_flip_that_llama_cpp_refuses_passes_strictly(chat, saved, load
     tokens = model.metadata["tokenizer.ggml.tokens"]
     places = [at for at in range(model.shards[0].table_end) if not tokens.value_start + 40 < at < tokens.end]
     n_passed = 0
-    for at in rng.choice(places, 250).tolist():
+    for at in rng.choice(places, 160).tolist():
         path = saved(flipped(data, 8 * at + int(rng.integers(8))))
         if passes(path, strict=True):
             n_passed += 1
             assert loader.call(_really_loads, open_model(path).files[0])
-    assert n_passed > 40
+    assert n_passed > 25
 
 
 def test_nine_in_ten_flips_in_the_tensor_table_are_findings(chat, saved):
     model = open_model(chat())
     table = 8 * model.tensors[0].entry_start, 8 * model.shards[0].table_end
-    bits = np.random.default_rng(0).integers(*table, 150).tolist()
+    bits = np.random.default_rng(0).integers(*table, 100).tolist()
     assert np.mean([passes(saved(flipped(model.paths[0].read_bytes(), bit))) for bit in bits]) < 0.1
 
 

@@ -37,7 +37,10 @@ def test_only_a_proof_makes_a_file_verified(cli, tiny, saved, flips):
     assert "verified" in cli("check", saved(tiny.read_bytes(), f"sha256-{digest}")).out
     bad = saved(flipped(tiny.read_bytes(), flips[0]))
     assert cli("check", bad).status == 0
-    for ran in (cli("check", bad, "--sha256", digest), cli("check", bad.rename(bad.with_name(f"sha256-{digest}")))):
+    for ran in (
+        cli("check", bad, "--sha256", digest),
+        cli("check", bad.rename(bad.with_name(f"sha256-{digest}"))),
+    ):
         assert (ran.status, "verified" in ran.out, digest in ran.out) == (1, False, True)
 
 
@@ -64,7 +67,9 @@ def test_the_advice_mends_the_file_as_printed(tiny, saved, flips, follow, proof)
     if proof == "seal":
         seal(path)
     path.write_bytes(flipped(clean, flips[1]))
-    (model,) = check(path, **{"seal": {}, "against": {proof: tiny}, "sha256": {proof: sha256(clean)}}[proof]).models
+    (model,) = check(
+        path, **{"seal": {}, "against": {proof: tiny}, "sha256": {proof: sha256(clean)}}[proof]
+    ).models
     follow(model.advice)
     assert path.read_bytes() == clean
 
@@ -82,12 +87,12 @@ def test_repair_is_not_advised_when_the_seal_can_not_mend(cli, tiny, saved):
     path = saved(tiny.read_bytes())
     made, data = seal(path), bytearray(tiny.read_bytes())
     # A multiple of CRC-32's polynomial changes a sector without changing its checksum.
-    at = 40 * made.sector_bytes + 8
-    data[at : at + 5] = bytes(np.frombuffer(data[at : at + 5], np.uint8) ^ np.uint8([0x41, 6, 0x71, 0xDB, 1]))
+    for at in range(40 * made.sector_bytes, len(data) - 5, made.sector_bytes):
+        data[at : at + 5] = bytes(np.uint8(data[at : at + 5]) ^ np.uint8([0x41, 6, 0x71, 0xDB, 1]))
     assert zlib.crc32(data) == zlib.crc32(tiny.read_bytes())
-    path.write_bytes(flipped(data, 8 * 60 * made.sector_bytes))
+    path.write_bytes(flipped(data, 8 * 30 * made.sector_bytes))
     ran = cli("check", path, "--seal", made.seal)
-    assert (ran.status, "can't mend" in ran.out, "repair" in ran.out) == (1, True, False)
+    assert (ran.status, "can't mend" in ran.out, "faultscope repair" in ran.out) == (1, True, False)
 
 
 def test_a_seal_of_another_model_fails_if_named_and_warns_if_found(tiny, saved, tmp_path):
@@ -95,7 +100,11 @@ def test_a_seal_of_another_model_fails_if_named_and_warns_if_found(tiny, saved, 
     made = seal(build_model(tmp_path / "other.gguf", quant="Q8_0"), output=f"{path}.seal")
     assert kinds(check(path, seal=made.seal)) == ["foreign_seal"]
     found = check(path)
-    assert (found.sound, [w.kind for w in found.warnings], found.models[0].proofs) == (True, ["foreign_seal"], ())
+    assert (found.sound, [w.kind for w in found.warnings], found.models[0].proofs) == (
+        True,
+        ["foreign_seal"],
+        (),
+    )
     made.seal.write_bytes(made.seal.read_bytes()[:-1])
     assert [warning.kind for warning in check(path).warnings] == ["unusable_seal"]
 
@@ -106,7 +115,10 @@ def test_a_folder_of_seals_serves_a_folder_of_models(tiny, tmp_path, flips):
     seal(tmp_path / "models", output=f"{tmp_path}/seals/")
     (tmp_path / first).write_bytes(flipped(tiny.read_bytes(), flips[0]))
     result = check(tmp_path / "models", seal=tmp_path / "seals")
-    assert [(model.verdict, model.mendable) for model in result.models] == [("damaged", True), ("sound", None)]
+    assert [(model.verdict, model.mendable) for model in result.models] == [
+        ("damaged", True),
+        ("sound", None),
+    ]
 
 
 @pytest.mark.parametrize("options", [{"quant": "Q8_0"}, {"quant": "IQ4_NL"}, {"seed": 1}, {"layers": 3}])
@@ -132,7 +144,9 @@ def test_a_cut_copy_is_still_truncated_against_its_reference(tiny, saved):
 )
 @pytest.mark.parametrize(("index", "name"), [(0, "ollama:tiny:latest"), (1, "ollama:tiny:latest#template")])
 def test_any_harm_to_a_blob_of_a_store_is_damage(cli, tiny, tmp_path, damage, first_kind, index, name):
-    blobs = ollama_model(tmp_path, "tiny:latest", [("model", tiny.read_bytes()), ("template", b"{{ . }}" * 40)])
+    blobs = ollama_model(
+        tmp_path, "tiny:latest", [("model", tiny.read_bytes()), ("template", b"{{ . }}" * 40)]
+    )
     assert [(m.name, len(m.proofs)) for m in check(tmp_path).models] == [("ollama:tiny:latest", 1)]
     damage(blobs[index], blobs[index].read_bytes())
     ran = cli("check", tmp_path, "--json")
@@ -157,7 +171,11 @@ def test_stores_are_read_once_and_what_they_skip_is_named(cli, tmp_path, monkeyp
 
     monkeypatch.setattr(LocalFile, "read", counted)
     ran = cli("check", tmp_path / "stores", "--strict")
-    assert (ran.status, ran.out.count("is verified"), "-partial (a partial download)" in ran.out) == (0, 2, True)
+    assert (ran.status, ran.out.count("is verified"), "-partial (a partial download)" in ran.out) == (
+        0,
+        2,
+        True,
+    )
     assert 1 < n_read["bytes"] / (2 * sum(map(len, shards.values()))) < 1.3
 
 

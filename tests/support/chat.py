@@ -14,14 +14,25 @@ TYPES = [1] * 258 + [3] * len(_SPECIAL)
 
 def template(start="<|im_start|>", end="<|im_end|>"):
     turn = start + "{{ m.role }}\n{{ m.content }}" + end + "\n"
-    return "{% for m in messages %}" + turn + "{% endfor %}{% if add_generation_prompt %}" + start + "{% endif %}"
+    return (
+        "{% for m in messages %}"
+        + turn
+        + "{% endfor %}{% if add_generation_prompt %}"
+        + start
+        + "{% endif %}"
+    )
 
 
 def _weights(experts):
     rng = np.random.default_rng(0)
     stack = (experts,) if experts else ()
     suffix = "_exps" if experts else ""
-    layer = {"attn_norm": (WIDTH,), "attn_q": (WIDTH, WIDTH), "attn_output": (WIDTH, WIDTH), "ffn_norm": (WIDTH,)}
+    layer = {
+        "attn_norm": (WIDTH,),
+        "attn_q": (WIDTH, WIDTH),
+        "attn_output": (WIDTH, WIDTH),
+        "ffn_norm": (WIDTH,),
+    }
     layer |= dict.fromkeys(["attn_k", "attn_v"], (WIDTH // 2, WIDTH))
     layer |= dict.fromkeys([f"ffn_gate{suffix}", f"ffn_up{suffix}"], (*stack, HIDDEN, WIDTH))
     layer[f"ffn_down{suffix}"] = (*stack, WIDTH, HIDDEN)
@@ -41,8 +52,17 @@ def raw_tensors(weights):
 
 def chat_model(path, keys=None, edit=None, *, arch="llama", experts=0):
     """`keys` sets values, or removes those given as None. `edit` changes the dict of weights in place."""
-    sizes = {"block_count": 2, "context_length": 512, "embedding_length": WIDTH, "feed_forward_length": HIDDEN}
-    sizes |= {"attention.head_count": 2, "attention.head_count_kv": 1, "attention.layer_norm_rms_epsilon": 1e-5}
+    sizes = {
+        "block_count": 2,
+        "context_length": 512,
+        "embedding_length": WIDTH,
+        "feed_forward_length": HIDDEN,
+    }
+    sizes |= {
+        "attention.head_count": 2,
+        "attention.head_count_kv": 1,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+    }
     if experts:
         sizes |= {"expert_count": experts, "expert_used_count": 2}
     tokenizer = {"model": "gpt2", "pre": "llama-bpe", "tokens": TOKENS, "merges": ["t h", "th e"]}
