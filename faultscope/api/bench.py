@@ -1,8 +1,8 @@
 """How fast files run."""
 
-import os
 from collections.abc import Sequence
 
+from faultscope.arguments import as_list, checked
 from faultscope.container import open_model
 from faultscope.engine import Settings
 from faultscope.files import StrPath
@@ -11,6 +11,7 @@ from faultscope.speed.records import Benchmark
 from faultscope.speed.timing import Workload
 
 
+@checked
 def bench(
     models: StrPath | Sequence[StrPath],
     *,
@@ -28,5 +29,5 @@ def bench(
     """
     settings = Settings(threads=threads, gpu_layers=gpu_layers)
     workload = Workload(prompt_tokens=prompt_tokens, decode_tokens=decode_tokens, depth=depth)
-    names = [models] if isinstance(models, str | os.PathLike) else models
+    names: list[StrPath] = as_list(models)
     return measure_speeds([open_model(n) for n in names], settings, workload, rounds=rounds, sweep=sweep)

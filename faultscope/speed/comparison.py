@@ -3,16 +3,17 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import msgspec
 
-from faultscope.bitmap.roles import role_of, streamed_bytes, streamed_bytes_per_token
+from faultscope.bitmap.roles import role_of, streamed_by_tensor, streamed_bytes_per_token
 from faultscope.container import Model, Tensor
 from faultscope.engine import Settings
-from faultscope.engine.runnable import require_runnable, start_timeout_s
-from faultscope.errors import EngineError, InputError
+from faultscope.engine.runnable import require_loadable, start_timeout_s
+from faultscope.errors import EngineError, InputError, option
 from faultscope.llamacpp.bindings import versions
 from faultscope.llamacpp.machine import usable_cores
 from faultscope.llamacpp.process import Worker
@@ -20,7 +21,6 @@ from faultscope.progress import progress_bar
 from faultscope.speed.meters import memory_bytes_per_s
 from faultscope.speed.records import Benchmark, ModelSpeed, RoleGap, SpeedRatio, SweepPoint, TypeTime
 from faultscope.speed.timing import (
-    OTHER,
     Job,
     Load,
     Round,
@@ -29,6 +29,8 @@ from faultscope.speed.timing import (
     time_cold_load,
     time_round,
 )
+
+T = TypeVar("T")
 
 CONFIDENCE = 0.99
 MARGIN = 0.02
@@ -42,8 +44,15 @@ _NOISY_SPREAD = 1.25
 class _Timings:
     model: Model
     job: Job
-    cold: list[Load] = field(default_factory=list)
+    cold_load: Load | None = None
     rounds: list[Round] = field(default_factory=list)
+
+    @property
+    def timeout_s(self) -> float:
+        work = self.job.workload
+        return start_timeout_s(
+            self.model, work.positions + 8 * work.decode_tokens * (1 + len(self.job.sweep))
+        )
 
     def decode_speeds(self) -> list[float]:
         return [self.job.workload.decode_tokens / run.decode_s for run in self.rounds]
@@ -52,11 +61,11 @@ class _Timings:
         return [self.job.workload.prompt_tokens / run.prompt_s for run in self.rounds]
 
     def seconds_in(self, name: str) -> float:
-        return statistics.median(run.profile.get(name, 0.0) for run in self.rounds)
+        return statistics.median(run.profile.products_s.get(name, 0.0) for run in self.rounds)
 
     def matrices(self) -> dict[str, Tensor]:
         """Those that a token is multiplied by. A tied embedding goes by the name of the head that it is."""
-        used = (tensor for tensor in self.model.tensors if tensor.name in self.rounds[0].profile)
+        used = (tensor for tensor in self.model.tensors if tensor.name in self.rounds[0].profile.products_s)
         return {"output.weight" if tensor is self.model.head else tensor.name: tensor for tensor in used}
 
 
@@ -66,16 +75,18 @@ def measure_speeds(
     if not models:
         raise InputError("Name at least one model to time.")
     if not 2 <= rounds <= MAX_ROUNDS:
-        raise InputError(f"rounds must be from 2 to {MAX_ROUNDS:,}, not {rounds}.")
+        raise InputError(f"{option('rounds')} must be from 2 to {MAX_ROUNDS:,}, not {rounds}.")
     for model in models:
-        require_runnable(model, workload.positions)
+        require_loadable(model, workload.positions)
     threads = settings.threads or usable_cores()
-    counts = tuple(1 << power for power in range((threads - 1).bit_length())) if sweep else ()
-    files = [_Timings(m, Job(m.paths, frozenset(m.by_name), settings, workload, counts)) for m in models]
+    fewer_threads = tuple(2**power for power in range((threads - 1).bit_length())) if sweep else ()
+    files = [
+        _Timings(m, Job(m.files, frozenset(m.by_name), settings, workload, fewer_threads)) for m in models
+    ]
     with Worker() as worker:
         _run_rounds(worker, files, rounds)
         bandwidth = worker.call(memory_bytes_per_s, usable_cores())
-        backend, device = worker.call(running_device, settings)
+        backend, device = worker.call(running_device, files[0].job, timeout_s=files[0].timeout_s)
         libraries = worker.call(versions)
     speeds = [_summarize(file, files[0], bandwidth) for file in files]
     if sweep:
@@ -102,19 +113,22 @@ def measure_speeds(
 def _run_rounds(worker: Worker, files: list[_Timings], rounds: int) -> None:
     """Every round times every file, in alternating order, so that a machine's drift hits all alike."""
     with progress_bar("timing", total=(rounds + 1) * len(files), unit="run") as bar:
-        for index in range(rounds + 1):
-            for file in files[:: -1 if index % 2 else 1]:
-                job = file.job
-                tokens = job.workload.positions + 8 * job.workload.decode_tokens * (1 + len(job.sweep))
-                timeout_s = start_timeout_s(file.model, tokens)
-                try:
-                    if index:
-                        file.rounds.append(worker.call(time_round, job, timeout_s=timeout_s))
-                    else:
-                        file.cold.append(worker.call(time_cold_load, job, timeout_s=timeout_s))
-                except EngineError as error:
-                    raise EngineError(f"{file.model.name} can't be run: {error}") from None
+        for file in files:
+            file.cold_load = _call(worker, time_cold_load, file)
+            bar.update()
+        order = list(files)
+        for _ in range(rounds):
+            order.reverse()
+            for file in order:
+                file.rounds.append(_call(worker, time_round, file))
                 bar.update()
+
+
+def _call(worker: Worker, timed: Callable[[Job], T], file: _Timings) -> T:
+    try:
+        return worker.call(timed, file.job, timeout_s=file.timeout_s)
+    except EngineError as error:
+        raise EngineError(f"{file.model.name} can't be run: {error}") from None
 
 
 def speed_ratio(speeds: Sequence[float], first: Sequence[float]) -> SpeedRatio:
@@ -136,7 +150,7 @@ def _summarize(file: _Timings, first: _Timings, bandwidth: float) -> ModelSpeed:
     streamed = streamed_bytes_per_token(model) + kv_bytes
     effective = streamed * statistics.geometric_mean(decode)
     # A load counts as cold or warm by what it really took from the disk.
-    cold = [load.seconds for load in file.cold if load.disk_bytes >= 0.9 * model.n_bytes]
+    cold = file.cold_load
     warm = [run.load.seconds for run in file.rounds if run.load.disk_bytes <= 0.1 * model.n_bytes]
     joules = [run.decode_joules / n_tokens for run in file.rounds if run.decode_joules and on_cpu]
     return ModelSpeed(
@@ -153,13 +167,13 @@ def _summarize(file: _Timings, first: _Timings, bandwidth: float) -> ModelSpeed:
         effective_bytes_per_s=effective,
         bandwidth_share=effective / bandwidth if on_cpu else None,
         by_type=_by_type(file),
-        other_seconds_per_token=file.seconds_in(OTHER),
+        other_seconds_per_token=statistics.median(run.profile.other_s for run in file.rounds),
         gaps=_gaps(file, first),
         sweep=[
             SweepPoint(threads, statistics.geometric_mean(n_tokens / r.sweep_s[threads] for r in file.rounds))
             for threads in file.job.sweep
         ],
-        cold_load_s=_median(cold),
+        cold_load_s=cold.seconds if cold and cold.disk_bytes >= 0.9 * model.n_bytes else None,
         warm_load_s=_median(warm),
         joules_per_token=_median(joules),
     )
@@ -173,9 +187,9 @@ def _by_type(file: _Timings) -> list[TypeTime]:
     groups = defaultdict(list)
     for tensor in file.matrices().values():
         groups[tensor.type.name].append(tensor)
-    times = []
+    times, streamed = [], streamed_by_tensor(file.model)
     for name, tensors in groups.items():
-        n_bytes = sum(streamed_bytes(file.model, tensor) for tensor in tensors)
+        n_bytes = sum(streamed[tensor.name] for tensor in tensors)
         seconds = sum(file.seconds_in(tensor.name) for tensor in tensors)
         times.append(TypeTime(name, len(tensors), n_bytes, seconds, n_bytes / seconds if seconds else None))
     return sorted(times, key=lambda time: -time.seconds_per_token)
@@ -196,7 +210,7 @@ def _gaps(file: _Timings, first: _Timings) -> list[RoleGap]:
 def _notes(speeds: list[ModelSpeed], settings: Settings) -> Iterator[str]:
     ratios = [speed.decode_ratio for speed in speeds if speed.decode_ratio]
     if any(r.verdict == "no difference" and r.high > _NOISY_SPREAD * r.low for r in ratios):
-        yield "The runs vary enough to hide a real difference. Use an idle machine, or more --rounds."
+        yield "The runs vary enough to hide a real difference. Use an idle machine, or more rounds."
     if any((speed.bandwidth_share or 0) > 1 for speed in speeds):
         yield "A share above 100% means that much of the model stays in the processor's caches."
     if settings.gpu_layers:

@@ -56,7 +56,9 @@ def _counter(path: Path) -> int:
 
 def evict(paths: Sequence[Path]) -> None:
     """Ask the system to drop files from its cache. Only `disk_bytes_read` tells whether it did."""
-    for path in paths if hasattr(os, "posix_fadvise") else ():
+    if not hasattr(os, "posix_fadvise"):
+        return
+    for path in paths:
         with contextlib.suppress(OSError), path.open("rb") as file:
             # The pages of a file that was just written stay until they are on the disk.
             with contextlib.suppress(OSError):

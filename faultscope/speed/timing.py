@@ -6,21 +6,20 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
 import msgspec
 import numpy as np
 
-from faultscope.errors import EngineError, InputError
+from faultscope.errors import EngineError, InputError, option
 from faultscope.llamacpp.bindings import GgmlTensor, ggml, llama
-from faultscope.llamacpp.machine import CPU_DEVICE, describe_device, gpu_devices
+from faultscope.llamacpp.graph import AcceleratorWatch
+from faultscope.llamacpp.machine import CPU_DEVICE, accelerators, describe_device, gpu_devices
 from faultscope.llamacpp.runtime import Context, LoadedModel
 from faultscope.llamacpp.settings import Settings
+from faultscope.sources import LocalFile
 from faultscope.speed.meters import EnergyMeter, disk_bytes_read, evict
 
 MAX_POSITIONS = 1 << 20
-OTHER = ""
-"""In a profile, everything but the products with weights."""
 
 _BATCH_TOKENS = 512
 _WARM_UP_TOKENS = 8
@@ -39,7 +38,7 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
         for name, least in (("prompt_tokens", 1), ("decode_tokens", 1), ("depth", 0)):
             if not least <= getattr(self, name) <= MAX_POSITIONS:
                 raise InputError(
-                    f"{name} must be from {least} to {MAX_POSITIONS:,}, not {getattr(self, name)}."
+                    f"{option(name)} must be from {least} to {MAX_POSITIONS:,}, not {getattr(self, name)}."
                 )
 
     @property
@@ -49,7 +48,7 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class Job:
-    paths: tuple[Path, ...]
+    files: tuple[LocalFile, ...]
     weight_names: frozenset[str]
     settings: Settings
     workload: Workload
@@ -64,26 +63,40 @@ class Load:
 
 
 @dataclass(frozen=True)
+class Profile:
+    """Where one decoded token spends its time."""
+
+    products_s: dict[str, float]
+    """By the name of the weight."""
+    other_s: float
+
+
+@dataclass(frozen=True)
 class Round:
     load: Load
     prompt_s: float
     decode_s: float
     decode_joules: float | None
     sweep_s: dict[int, float]
-    profile: dict[str, float]
-    """Seconds that one token spends in the product with each weight, and in OTHER."""
+    profile: Profile
     kv_bytes: int
 
 
-def running_device(settings: Settings) -> tuple[str, str]:
-    """The back end and the product name of the device that a loaded model ran on."""
-    return describe_device(
-        gpu_devices()[0] if settings.gpu_layers else ggml().backend_dev_by_type(CPU_DEVICE)
-    )
+def running_device(job: Job) -> tuple[str, str]:
+    """The back end, with any library such as BLAS that takes part in a prompt, and the device's name."""
+    watch, n_tokens = AcceleratorWatch(), min(job.workload.prompt_tokens, _BATCH_TOKENS)
+    if accelerators():
+        with (
+            LoadedModel(job.files, job.settings, mapped=True) as model,
+            Context(model, n_tokens, on_node=watch.on_node) as context,
+        ):
+            _feed(context, 0, n_tokens, n_tokens)
+    device = gpu_devices()[0] if job.settings.gpu_layers else ggml().backend_dev_by_type(CPU_DEVICE)
+    return watch.backend(device), describe_device(device)[1]
 
 
 def time_cold_load(job: Job) -> Load:
-    evict(job.paths)
+    evict([file.path for file in job.files])
     model, context, load = _load(job)
     with model, context:
         return load
@@ -116,7 +129,7 @@ def _load(job: Job) -> tuple[LoadedModel, Context, Load]:
     llama()
     positions = job.workload.positions
     read_before, started = disk_bytes_read(), time.perf_counter()
-    model = LoadedModel(job.paths, job.settings, mapped=True)
+    model = LoadedModel(job.files, job.settings, mapped=True)
     context = Context(model, positions, n_batch=min(positions, _BATCH_TOKENS))
     context.decode([0])
     return model, context, Load(time.perf_counter() - started, disk_bytes_read() - read_before)
@@ -154,7 +167,7 @@ def _state_at_depth(job: Job, context: Context) -> tuple[_State | None, int]:
 def _restore(context: Context, state: _State | None) -> None:
     context.clear()
     if state and not llama().llama_state_seq_set_data(context.handle, state, len(state), 0):
-        raise EngineError("llama.cpp could not restore its KV cache. Leave out --depth.")
+        raise EngineError(f"llama.cpp could not restore its KV cache. Leave out {option('depth')}.")
 
 
 @cache
@@ -181,9 +194,10 @@ class _Stopwatch:
         return True
 
 
-def _profile(job: Job, model: LoadedModel, state: _State | None) -> dict[str, float]:
+def _profile(job: Job, model: LoadedModel, state: _State | None) -> Profile:
     watch = _Stopwatch()
-    samples: dict[str, list[float]] = defaultdict(lambda: [0.0] * _PROFILED_TOKENS)
+    products_s: dict[str, list[float]] = defaultdict(lambda: [0.0] * _PROFILED_TOKENS)
+    other_s = [0.0] * _PROFILED_TOKENS
     with Context(model, job.workload.positions, n_batch=1, on_node=watch) as context:
         for token in range(_PROFILED_TOKENS):
             _restore(context, state)
@@ -194,7 +208,7 @@ def _profile(job: Job, model: LoadedModel, state: _State | None) -> dict[str, fl
             for op, operand, seconds in watch.laps:
                 name = operand.decode(errors="backslashreplace")
                 if op not in _IDLE_OPS:
-                    samples[name if name in job.weight_names else OTHER][token] += max(
-                        seconds - overhead_s, 0
-                    )
-    return {name: statistics.median(seconds) for name, seconds in samples.items()}
+                    totals = products_s[name] if name in job.weight_names else other_s
+                    totals[token] += max(seconds - overhead_s, 0)
+    medians = {name: statistics.median(seconds) for name, seconds in products_s.items()}
+    return Profile(medians, statistics.median(other_s))

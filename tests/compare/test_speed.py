@@ -1,4 +1,4 @@
-import statistics
+import shutil
 
 import numpy as np
 import pytest
@@ -6,8 +6,11 @@ from scipy import stats
 
 from faultscope.api.bench import bench
 from faultscope.api.layout import inspect
+from faultscope.llamacpp.process import Worker
 from faultscope.report.bench import bench_lines
+from faultscope.speed import timing
 from faultscope.speed.comparison import speed_ratio
+from faultscope.speed.meters import memory_bytes_per_s
 from tests.support.models import build_model
 
 QUICK = {"rounds": 2, "prompt_tokens": 8, "decode_tokens": 4}
@@ -38,20 +41,27 @@ def test_verdicts_hold_on_a_machine_that_drifts(truth, verdict):
     assert np.mean([ratio.verdict == verdict for ratio in ratios]) >= 0.99
 
 
-def test_the_figures_follow_from_the_samples(pair, tiny):
-    first, second = pair.models
-    assert pair.backend == "CPU"
-    assert (first.decode_ratio, len(first.decode_samples)) == (None, 2)
-    assert first.decode_tokens_per_s == pytest.approx(statistics.geometric_mean(first.decode_samples))
-    assert second.decode_ratio.estimate == pytest.approx(
-        second.decode_tokens_per_s / first.decode_tokens_per_s
-    )
-    assert second.prompt_ratio.estimate == pytest.approx(
-        second.prompt_tokens_per_s / first.prompt_tokens_per_s
-    )
-    assert first.streamed_bytes_per_token == inspect(tiny).streamed_bytes_per_token
-    streamed_per_s = first.streamed_bytes_per_token * first.decode_tokens_per_s
-    assert first.bandwidth_share == pytest.approx(streamed_per_s / pair.memory_bytes_per_s)
+def test_the_figures_follow_from_the_seconds(tiny, tmp_path, monkeypatch):
+    """A clock of known readings: the first file takes 1 s and 4 s a round to decode, the second half that."""
+    decode_s = {tiny.name: iter([1.0, 4.0]), "copy.gguf": iter([0.5, 2.0])}
+
+    def call(worker, function, *arguments, timeout_s=None):
+        if function is timing.time_round:
+            seconds = next(decode_s[arguments[0].files[0].file_name])
+            return timing.Round(timing.Load(0.25, 0), 0.1, seconds, 8.0, {}, timing.Profile({}, 0.0), 1000)
+        answers = {timing.time_cold_load: timing.Load(3.0, 10**9), memory_bytes_per_s: 1e6}
+        return (answers | {timing.running_device: ("CPU", "a device")}).get(function, {})
+
+    monkeypatch.setattr(Worker, "call", call)
+    first, second = bench([tiny, shutil.copy(tiny, tmp_path / "copy.gguf")], **QUICK, threads=1).models
+    assert (first.decode_samples, first.decode_ratio) == ([4.0, 1.0], None)
+    assert (first.decode_tokens_per_s, first.prompt_tokens_per_s) == pytest.approx((2, 80))
+    assert (second.decode_ratio.estimate, second.prompt_ratio.estimate) == pytest.approx((2, 1))
+    assert (first.cold_load_s, first.warm_load_s, first.joules_per_token) == (3.0, 0.25, 2.0)
+    # Five norms, a Q8_0 head and two layers of Q4_0, and the cache.
+    streamed = 5 * 64 * 4 + 320 * 64 * 34 // 32 + 2 * (4 * 64 * 64 + 3 * 64 * 128) * 18 // 32 + 1000
+    assert first.streamed_bytes_per_token == streamed
+    assert first.bandwidth_share == pytest.approx(2 * streamed / 1e6)
 
 
 def test_a_sweep_doubles_the_threads_up_to_those_of_the_main_run(tmp_path):
@@ -63,6 +73,7 @@ def test_a_sweep_doubles_the_threads_up_to_those_of_the_main_run(tmp_path):
 
 def test_a_gap_is_traced_to_the_matrices_whose_types_differ(pair):
     first, second = pair.models
+    assert pair.backend == "CPU"
     assert {time.type: time.tensors for time in first.by_type} == {"Q4_0": 14, "Q8_0": 1}
     roles = {"attn_q", "attn_k", "attn_v", "attn_output", "ffn_up", "ffn_gate", "ffn_down"}
     assert {(g.role, g.first_type, g.type, g.tensors) for g in second.gaps} == {
@@ -96,9 +107,9 @@ def test_every_matrix_of_a_real_model_is_timed(real):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        (["--rounds", 1], "rounds"),
-        (["--decode-tokens", 0], "decode_tokens"),
-        (["--depth", -1], "depth"),
+        (["--rounds", 1], "--rounds"),
+        (["--decode-tokens", 0], "--decode-tokens"),
+        (["--depth", -1], "--depth"),
         (["--depth", 500], "512 positions"),
     ],
 )
