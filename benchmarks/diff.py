@@ -17,9 +17,10 @@ from benchmarks.synthetic import big_model
 from faultscope.api.diff import diff
 from faultscope.container import open_model
 from faultscope.llamacpp.process import run_isolated
+from faultscope.zoo import build_file
 
 SIZES_MB = (100, 4000)
-FLIPS = 20
+FEW_FLIPS, MANY_FLIPS = 20, 1000
 
 
 def _best_s(job: Callable[[], object], repeats: int) -> float:
@@ -45,9 +46,10 @@ def measure(a: Path, b: Path, repeats: int) -> tuple[float, float, list[str]]:
     return seconds, peak / 1e6, sorted(set(causes))
 
 
-def _flip(path: Path) -> None:
+def _flip(n_flips: int, path: Path) -> None:
     data = np.memmap(path, np.uint8, "r+", offset=open_model(path).shards[0].data_start)
-    data[np.random.default_rng(0).integers(len(data), size=FLIPS)] ^= 1
+    rng = np.random.default_rng(n_flips)
+    data[rng.integers(len(data), size=n_flips)] ^= 1 << rng.integers(8, size=n_flips, dtype=np.uint8)
     data.flush()
 
 
@@ -61,22 +63,34 @@ def _replace_weights(path: Path) -> None:
             file.write(blocks.data)
 
 
+def _report(a: Path, b: Path, changes: dict[str, Callable[[Path], None] | None]) -> None:
+    """Each change is made on top of the one before."""
+    repeats = 5 if a.stat().st_size < 1e9 else 1
+    shutil.copyfile(a, b)
+    hash_s = _best_s(partial(_hash, a, b), repeats)
+    print(f"{a.name}, {a.stat().st_size / 1e6:,.0f} MB: SHA-256 of both takes {hash_s:.2f} s")
+    for name, change in changes.items():
+        if change:
+            run_isolated(change, b)
+        seconds, peak_mb, causes = run_isolated(measure, a, b, 1 if change is _replace_weights else repeats)
+        print(f"  {name:12} {seconds:6.2f} s  {seconds / hash_s:5.2f} x {peak_mb:4.0f} MB  {causes}")
+
+
 def main() -> None:
-    print("targets: equal or nearly equal files in at most 2 x the time of SHA-256; any diff under 500 MB")
-    for size_mb in [int(argument) for argument in sys.argv[1:]] or SIZES_MB:
-        repeats = 5 if size_mb < 1000 else 1
-        with tempfile.TemporaryDirectory() as folder:
-            a = run_isolated(big_model, Path(folder) / "a.gguf", size_mb * 10**6)
-            b = Path(shutil.copyfile(a, Path(folder) / "b.gguf"))
-            hash_s = _best_s(partial(_hash, a, b), repeats)
-            print(f"{a.stat().st_size / 1e6:,.0f} MB: SHA-256 of both takes {hash_s:.2f} s")
-            for name, change in (("equal", None), (f"{FLIPS} flips", _flip), ("all other", _replace_weights)):
-                if change:
-                    run_isolated(change, b)
-                seconds, peak_mb, causes = run_isolated(
-                    measure, a, b, 1 if change is _replace_weights else repeats
-                )
-                print(f"  {name:10} {seconds:6.2f} s  {seconds / hash_s:5.2f} x {peak_mb:4.0f} MB  {causes}")
+    print(
+        f"targets: up to {MANY_FLIPS:,} flips apart in at most 2 x the time of SHA-256; any diff under 500 MB"
+    )
+    flips = {
+        "equal": None,
+        f"{FEW_FLIPS} flips": partial(_flip, FEW_FLIPS),
+        f"{MANY_FLIPS:,} flips": partial(_flip, MANY_FLIPS - FEW_FLIPS),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder) / "copy.gguf"
+        _report(build_file("smollm2-135m", "Q4_0"), copy, flips)
+        for size_mb in [int(argument) for argument in sys.argv[1:]] or SIZES_MB:
+            synthetic = run_isolated(big_model, Path(folder) / "synthetic.gguf", size_mb * 10**6)
+            _report(synthetic, copy, flips | {"all other": _replace_weights})
 
 
 if __name__ == "__main__":

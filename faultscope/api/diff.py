@@ -1,26 +1,27 @@
-"""How two files differ, why, and what it costs."""
+"""How two files differ, why, and which is better."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Sequence
 
 import msgspec
 
 from faultscope.api.bench import bench as run_bench
-from faultscope.api.evaluate import evaluate as run_evaluation
-from faultscope.compare.comparison import compare
-from faultscope.compare.records import Comparison
-from faultscope.compare.scan import Pair, pair_up
+from faultscope.api.diff_evaluation import Scoring, evaluate_pair, source_notes
+from faultscope.arguments import as_names, checked
+from faultscope.compare.comparison import Differences, compare
+from faultscope.compare.gate import failed_kinds, gated_kinds
+from faultscope.compare.pair import Pair, pair_up
+from faultscope.compare.records import Comparison, Consequence
 from faultscope.container import open_model
-from faultscope.engine import Probe, Settings, probe_text
-from faultscope.engine.types import DEFAULT_TOKENS
-from faultscope.errors import EngineError, FormatError, InputError
+from faultscope.errors import EngineError, FormatError, InputError, option
 from faultscope.files import StrPath, check_output, write_text
+from faultscope.integrity.check import header_findings
+from faultscope.report.causes import worded_comparison
 from faultscope.report.diff_page import diff_page
+from faultscope.report.findings import worded
 from faultscope.sources import open_source
 
-T = TypeVar("T")
 
-
+@checked
 def diff(
     a: StrPath,
     b: StrPath,
@@ -29,8 +30,12 @@ def diff(
     source: StrPath | None = None,
     evaluate: bool = False,
     bench: bool = False,
+    fail_on: str | Sequence[str] | None = None,
     text: StrPath | None = None,
-    tokens: int = DEFAULT_TOKENS,
+    passage: str | None = None,
+    tokens: int | None = None,
+    ctx: int | None = None,
+    chunks: int | None = None,
     threads: int | None = None,
     gpu_layers: int = 0,
     html: StrPath | None = None,
@@ -40,14 +45,17 @@ def diff(
 
     `layout_only` reads just the headers, so URLs will do. `source` is the unquantized model, from which the
     routes to both files are tried. `evaluate` and `bench` run both; if they can't be run, `notes` says why.
+    With `source` and `evaluate`, `evaluation.better` names the file that drifts less from the source.
+    `failed` lists the causes that are of a kind in `fail_on`.
     """
     if layout_only and (source is not None or evaluate or bench):
-        raise InputError("--layout-only reads only headers, so it can't go with --source, --eval or --bench.")
-    if not evaluate and (text is not None or tokens != DEFAULT_TOKENS):
-        raise InputError("--text and --tokens set the probe of --eval, so give --eval too.")
-    # A mistake in these should stop the command now, and not turn into a note at its end.
-    Probe(text=probe_text(text), tokens=tokens)
-    Settings(threads=threads, gpu_layers=gpu_layers)
+        raise InputError(
+            f"{option('layout_only')} reads only headers, so it can't go with {option('source')}, "
+            f"{option('evaluate', '--eval')} or {option('bench')}."
+        )
+    scoring = Scoring(text, passage, tokens, ctx, chunks, threads, gpu_layers)
+    scoring.validate(evaluating=evaluate, has_source=source is not None)
+    gate = None if fail_on is None else gated_kinds(as_names(fail_on), layout_only=layout_only)
     inputs = [name for name in (a, b, source, text) if name is not None]
     if html is not None:
         check_output(html, force=force, inputs=inputs)
@@ -60,28 +68,42 @@ def diff(
     # An `hf:` name has a path only now.
     models = filter(None, (pair.a, pair.b, original))
     inputs += [shard.source.path for model in models for shard in model.shards if shard.source.path]
-    result = compare(pair, layout_only=layout_only, source=original)
-
-    notes: list[str] = []
-
-    def attempt(what: str, job: Callable[[], T]) -> T | None:
-        try:
-            return job()
-        except (EngineError, FormatError, InputError) as error:
-            notes.append(f"{what} was not measured: {error}")
-            return None
+    notes = source_notes(pair, original) if evaluate and original else []
+    found = compare(pair, layout_only=layout_only, source=original)
 
     evaluation = benchmark = None
     if evaluate:
-        evaluation = attempt(
-            "Perplexity",
-            lambda: run_evaluation(
-                b, against=a, text=text, tokens=tokens, threads=threads, gpu_layers=gpu_layers
-            ),
-        )
+        evaluation, unmeasured = evaluate_pair(a, b, source, scoring)
+        notes += unmeasured
     if bench:
-        benchmark = attempt("Speed", lambda: run_bench([a, b], threads=threads, gpu_layers=gpu_layers))
-    result = msgspec.structs.replace(result, evaluation=evaluation, benchmark=benchmark, notes=notes)
+        try:
+            benchmark = run_bench([a, b], threads=threads, gpu_layers=gpu_layers)
+        except (EngineError, FormatError, InputError) as error:
+            notes.append(f"Speed was not measured: {error}")
+    result = msgspec.structs.replace(
+        worded_comparison(found),
+        consequences=_consequences(pair, found),
+        evaluation=evaluation,
+        benchmark=benchmark,
+        notes=notes,
+        failed=None if gate is None else failed_kinds(found.reasons, gate),
+    )
     if html is not None:
         write_text(html, diff_page(result), force=force, inputs=inputs)
     return result
+
+
+def _consequences(pair: Pair, found: Differences) -> list[Consequence]:
+    """What `check` says of one header and not of the other, such as that llama.cpp refuses it."""
+    if not found.may_run_differently:
+        return []
+    try:
+        ours, theirs = (
+            {finding.message: finding.kind for finding in worded(header_findings(model))}
+            for model in (pair.a, pair.b)
+        )
+    except EngineError:
+        return []
+    only_a = [Consequence("a", kind, message) for message, kind in ours.items() if message not in theirs]
+    only_b = [Consequence("b", kind, message) for message, kind in theirs.items() if message not in ours]
+    return only_a + only_b

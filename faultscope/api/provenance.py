@@ -6,10 +6,11 @@ from faultscope.bitmap.summary import Summary
 from faultscope.compare.provenance.history import history
 from faultscope.compare.records import TracedSummary
 from faultscope.container import Model
+from faultscope.report.history import worded_history
 
 
 def with_provenance(summary: Summary, model: Model, source: Model | None) -> TracedSummary:
     """The values of a remote model are not read."""
     local = all(shard.source.path for shard in model.shards)
     traced = history(model, read_values=local, source=source)
-    return TracedSummary(**msgspec.structs.asdict(summary), provenance=traced.provenance)
+    return TracedSummary(**msgspec.structs.asdict(summary), provenance=worded_history(traced))

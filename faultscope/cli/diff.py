@@ -21,6 +21,7 @@ from faultscope.report.diff import diff_lines
     epilog=examples(
         "diff ours.gguf theirs.gguf --html diff.html",
         "diff ours.gguf theirs.gguf --source model-F16.gguf --eval --bench",
+        "diff released.gguf candidate.gguf --fail-on tokenizer,chat_template,different_weights",
         "diff hf:one/repo/model.gguf hf:other/repo/model.gguf --layout-only",
     )
 )
@@ -30,7 +31,21 @@ from faultscope.report.diff import diff_lines
 @click.option(
     "--source", type=FILE, metavar="F16", help="Try the routes from this unquantized model to both."
 )
-@click.option("--eval", "evaluate", is_flag=True, help="Add perplexity, and the KL divergence of B from A.")
+@click.option(
+    "--eval",
+    "evaluate",
+    is_flag=True,
+    help="Add the KL divergence of B from A and, with --source, say which is better.",
+)
+@click.option(
+    "--ctx", type=int, metavar="N", help="Evaluate as llama-perplexity does, in chunks of N tokens."
+)
+@click.option(
+    "--chunks", type=int, metavar="N", help="Score at most N chunks, or N windows against --source."
+)
+@click.option(
+    "--fail-on", metavar="KIND,...", multiple=True, help="Exit with 1 only for these kinds of cause."
+)
 @click.option("--bench", is_flag=True, help="Add decode and prompt speed.")
 @click.option("--all", "everything", is_flag=True, help="List every differing tensor, key and bit.")
 @probe_options
@@ -41,7 +56,9 @@ from faultscope.report.diff import diff_lines
 def diff(a: str, b: str, everything: bool, as_json: bool, **options: Any) -> None:
     """Say how two models differ and why.
 
-    Exits with 0 if they are the same and 1 if they differ.
+    Exits with 0 if they are the same and 1 if they differ. With --fail-on, only a cause of those kinds, or
+    a damaged file, gives 1.
     """
     result = api.diff(a, b, **given(options))
-    emit(result, diff_lines(result, everything=everything), as_json=as_json, found=not result.same)
+    found = not result.same if result.failed is None else bool(result.failed)
+    emit(result, diff_lines(result, everything=everything), as_json=as_json, found=found)

@@ -1,1 +1,1 @@
-"""How two files differ and why, where one file came from, and how fast each runs."""
+"""How two files differ and why, and where one file came from. These are facts: report/ words them."""

@@ -1,72 +1,111 @@
 """The whole comparison of two models: gather the differences, then name their causes."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Literal, get_args
 
 import numpy as np
 
 from faultscope.compare import layout
-from faultscope.compare.causes import flips, types as type_causes, values as value_causes
-from faultscope.compare.metadata import key_causes, key_changes
-from faultscope.compare.provenance.history import History, history
-from faultscope.compare.records import Cause, CauseKind, Comparison, KeyChange
-from faultscope.compare.scan import Pair, same_structure
-from faultscope.compare.tensors import Changes, compare_tensors
+from faultscope.compare.assumptions import with_assumptions
+from faultscope.compare.causes import arrangement, flips, types, weights
+from faultscope.compare.causes.keys import key_causes
+from faultscope.compare.causes.records import Reason
+from faultscope.compare.causes.rounding import Histories, rounding_causes
+from faultscope.compare.edits import header_bits
+from faultscope.compare.metadata import key_changes
+from faultscope.compare.pair import Pair, same_structure
+from faultscope.compare.provenance.history import history
+from faultscope.compare.records import CauseKind, Flip, KeyChange, Side, TensorChange
+from faultscope.compare.tensors import TensorDifferences, compare_tensors
 from faultscope.container import Model
 
-# Errors against the source are estimated from samples, so a smaller lead names no winner.
+# Errors against the source are estimated from samples, so a smaller lead may be chance.
 _CLEAR_LEAD = 1.001
 
 
-def compare(pair: Pair, *, layout_only: bool = False, source: Model | None = None) -> Comparison:
+@dataclass(frozen=True, kw_only=True)
+class Differences:
+    """A `Comparison` before it is worded."""
+
+    layout_only: bool
+    reasons: list[Reason]
+    a: Side
+    b: Side
+    histories: Histories | None
+    size_difference: dict[str, int]
+    closer_to_source: Literal["a", "b", "neither"] | None
+    identical_tensors: int | None
+    tensors: list[TensorChange]
+    keys: list[KeyChange]
+    flipped_bits: list[int]
+    flips: list[Flip]
+    may_run_differently: bool
+    """Whether two sound headers of one family differ in something that llama.cpp reads."""
+
+
+def compare(pair: Pair, *, layout_only: bool = False, source: Model | None = None) -> Differences:
     a, b = pair.a, pair.b
     read_values = not layout_only
     identical = pair.bits is not None and not len(pair.bits) and not pair.borrower
-    changes = Changes() if identical else compare_tensors(pair, read_values=read_values)
-    # A borrowed header describes the other file, so its keys are not this one's.
-    unknown_keys = pair.borrower or _lacks_first_shard(a) != _lacks_first_shard(b)
-    keys = [] if identical or unknown_keys else key_changes(a, b)
-    heads = layout.head_kind(a, read_values=read_values), layout.head_kind(b, read_values=read_values)
-    related = a.architecture == b.architecture
+    found = TensorDifferences() if identical else compare_tensors(pair, read_values=read_values)
+    header = header_bits(pair)
+    keys = []
+    if not identical and _keys_are_known(pair):
+        keys = with_assumptions(a, b, key_changes(a, b, header.lone_edits))
+    related = layout.same_family(a, b)
     histories = None
-    if source or (related and (changes.named("rounded") or type_causes.retyped_tensors(a, b))):
+    if source or (related and (found.named("rounded") or types.retyped_tensors(a, b))):
         histories = (
             history(a, read_values=read_values, source=source),
             history(b, read_values=read_values, source=source),
         )
 
-    outside = flips.outside_tensors(pair, changes)
-    flipped_bits, located = flips.gather(pair, changes, outside)
-    causes = list(filter(None, [flips.flips_cause(pair, changes, outside, located)]))
-    causes += value_causes.weights_causes(a, b, changes)
-    causes += value_causes.damage_causes(a, b, changes, flips_explain_header=bool(len(outside)))
-    if related and type_causes.tying_differs(a, b):
-        causes.append(type_causes.tying_cause(a, b, heads, read_values=read_values))
+    outside = flips.flips_outside_tensors(pair, header, found)
+    flipped_bits, located = flips.locate_flips(pair, found, outside)
+    reasons: list[Reason] = list(weights.weights_causes(a, b, found))
+    if flipped := flips.bit_flips(pair, found, outside, located):
+        reasons.append(flipped)
+    if not len(outside):
+        reasons += weights.damaged_sides(a, b)
+    reasons += weights.damaged_tensors(found)
+    if related and types.tying_differs(a, b):
+        reasons.append(types.head_tying(a, b, read_values=read_values))
     if related and histories:
-        causes += _quantizer_causes(a, b, changes, histories)
-    causes += key_causes(a, b, keys, causes)
-    if related:
-        causes += layout.arrangement_causes(a, b, keys)
-    if not causes and not identical and (read_values or not _same_headers(a, b, keys)):
-        causes.append(layout.residual_cause(a, b))
-    causes.sort(key=lambda cause: get_args(CauseKind).index(cause.kind))
+        reasons += _quantizer_causes(a, b, found, histories)
+    reasons += list(key_causes(a, b, keys, reasons))
+    if related and (moved := arrangement.rearranged(a, b, keys)):
+        reasons.append(moved)
+    if not reasons and not identical and (read_values or keys or not same_structure(a, b)):
+        reasons.append(arrangement.only_bytes_differ(a, b))
 
-    ours, theirs = (side.provenance for side in histories) if histories else (None, None)
-    return Comparison(
-        same=not causes,
-        verdict=_verdict(causes, changes, layout_only=layout_only),
+    sound = not (a.problems or b.problems or len(outside))
+    return Differences(
         layout_only=layout_only,
-        causes=causes,
-        a=layout.outline(a, heads[0], ours),
-        b=layout.outline(b, heads[1], theirs),
+        reasons=sorted(reasons, key=lambda reason: get_args(CauseKind).index(reason.kind)),
+        a=layout.outline(a, layout.head_kind(a, read_values=read_values)),
+        b=layout.outline(b, layout.head_kind(b, read_values=read_values)),
+        histories=histories,
         size_difference={} if identical else layout.size_difference(a, b),
-        closer_to_source=_closer(histories),
-        identical_tensors=None if layout_only else len(a.by_name | b.by_name) - len(changes.tensors),
-        tensors=changes.tensors,
-        metadata=keys,
+        closer_to_source=_closer(histories) if histories else None,
+        identical_tensors=None if layout_only else len(a.by_name | b.by_name) - len(found.tensors),
+        tensors=found.tensors,
+        keys=keys,
         flipped_bits=flipped_bits,
         flips=located,
+        may_run_differently=related and sound and _headers_differ_in_use(a, keys, found),
     )
+
+
+def _headers_differ_in_use(a: Model, keys: list[KeyChange], found: TensorDifferences) -> bool:
+    used = ("tokenizer.", "general.architecture", f"{a.architecture}.")
+    declared = any(tensor.change in ("only_a", "only_b", "reshaped") for tensor in found.tensors)
+    return declared or any(change.key.startswith(used) for change in keys)
+
+
+def _keys_are_known(pair: Pair) -> bool:
+    """A borrowed header describes the other file, so its keys are not this one's."""
+    return not pair.borrower and _lacks_first_shard(pair.a) == _lacks_first_shard(pair.b)
 
 
 def _lacks_first_shard(model: Model) -> bool:
@@ -75,35 +114,17 @@ def _lacks_first_shard(model: Model) -> bool:
     return lost and bool(model.shards[0].get("split.no"))
 
 
-def _same_headers(a: Model, b: Model, keys: list[KeyChange]) -> bool:
-    return not keys and same_structure(a, b)
+def _quantizer_causes(a: Model, b: Model, found: TensorDifferences, histories: Histories) -> Iterator[Reason]:
+    by_imatrix = types.chosen_by_imatrix(a, b, histories)
+    yield from types.type_causes(a, b, histories, by_imatrix)
+    yield from rounding_causes(a, b, found, histories, by_imatrix)
 
 
-def _quantizer_causes(
-    a: Model, b: Model, changes: Changes, histories: tuple[History, History]
-) -> Iterator[Cause]:
-    by_imatrix = type_causes.chosen_by_imatrix(a, b, histories)
-    yield from type_causes.type_causes(a, b, histories, by_imatrix)
-    yield from value_causes.rounding_causes(a, b, changes, histories, by_imatrix)
-
-
-def _closer(histories: tuple[History, History] | None) -> Literal["a", "b", "neither"] | None:
-    routes = [side.provenance.route for side in histories or ()]
-    errors = [route.relative_error for route in routes if route and route.relative_error is not None]
-    if len(errors) < 2:
+def _closer(histories: Histories) -> Literal["a", "b", "neither"] | None:
+    errors = [side.trace.relative_error for side in histories if side.trace]
+    if len(errors) < 2 or None in errors:
         return None
-    ours, theirs = np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
-    return "a" if ours * _CLEAR_LEAD < theirs else "b" if theirs * _CLEAR_LEAD < ours else "neither"
-
-
-def _verdict(causes: list[Cause], changes: Changes, *, layout_only: bool) -> str:
-    if not causes:
-        return (
-            "same layout and metadata; values were not compared"
-            if layout_only
-            else "identical, byte for byte"
-        )
-    kinds = ", ".join(dict.fromkeys(cause.kind.replace("_", " ") for cause in causes))
-    if changes.tensors or layout_only:
-        return f"different: {kinds}"
-    return f"same tensors, but different: {kinds}"
+    ours, theirs = np.nan_to_num(np.array(errors, float), nan=np.inf, posinf=np.inf)
+    if ours * _CLEAR_LEAD < theirs:
+        return "a"
+    return "b" if theirs * _CLEAR_LEAD < ours else "neither"

@@ -1,15 +1,14 @@
-"""What two headers say about where the bytes went: each file's outline, the size gap, and arrangement."""
+"""What two headers say about where the bytes went: each file's outline, and the gap in size."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
 from faultscope.bitmap import layer_of, regions, role_of
 from faultscope.bitmap.roles import streamed_bytes_per_token
-from faultscope.compare.records import Cause, Cell, Head, KeyChange, Provenance, Side
-from faultscope.compare.scan import same_bytes
-from faultscope.compare.wording import n_of, some
+from faultscope.compare.records import Cell, Head, Side
 from faultscope.container import Model, Tensor
+from faultscope.container.overlay import same_bytes
 
 K = TypeVar("K", bound=Hashable)
 
@@ -21,6 +20,14 @@ def same_shape(ours: Tensor, theirs: Tensor) -> bool:
     """ggml doesn't tell a shape from the same one with more ones at its end."""
     shared = all(x == y for x, y in zip(ours.shape, theirs.shape, strict=False))
     return shared and ours.n_weights == theirs.n_weights
+
+
+def same_family(a: Model, b: Model) -> bool:
+    """Whether types and order can be compared. Converters give one model's architecture several names."""
+    alike = [
+        ours for name, ours in a.by_name.items() if name in b.by_name and same_shape(ours, b.by_name[name])
+    ]
+    return a.architecture == b.architecture or len(alike) > len(a.by_name | b.by_name) / 2
 
 
 def is_copy(a: Model, ours: Tensor, b: Model, theirs: Tensor) -> bool:
@@ -38,9 +45,8 @@ def head_kind(model: Model, *, read_values: bool) -> Head | None:
     return "copy" if read_values and embedding and is_copy(model, head, model, embedding) else "separate"
 
 
-def _bits_per_weight(tensors: Iterable[Tensor]) -> float:
-    n_bytes, n_weights = map(sum, zip(*((t.n_bytes, t.n_weights) for t in tensors), strict=True))
-    return 8 * n_bytes / n_weights
+def _bits_per_weight(tensors: list[Tensor]) -> float:
+    return 8 * sum(tensor.n_bytes for tensor in tensors) / sum(tensor.n_weights for tensor in tensors)
 
 
 def _grouped(tensors: Iterable[Tensor], key: Callable[[str], K]) -> dict[K, list[Tensor]]:
@@ -50,7 +56,7 @@ def _grouped(tensors: Iterable[Tensor], key: Callable[[str], K]) -> dict[K, list
     return groups
 
 
-def outline(model: Model, head: Head | None, provenance: Provenance | None) -> Side:
+def outline(model: Model, head: Head | None) -> Side:
     tensors = [tensor for tensor in model.tensors if tensor.n_weights]
     layers = _grouped(tensors, layer_of)
     return Side(
@@ -71,7 +77,7 @@ def outline(model: Model, head: Head | None, provenance: Provenance | None) -> S
             for role, group in _grouped(members, role_of).items()
         ],
         problems=list(model.problems),
-        provenance=provenance,
+        provenance=None,
     )
 
 
@@ -93,44 +99,3 @@ def size_difference(a: Model, b: Model) -> dict[str, int]:
                     part = "missing or overlapping data" if model.problems or other.problems else "tensors"
             parts[part] += sign * (region.end - region.start)
     return {part: n for part, n in sorted(parts.items(), key=lambda item: -abs(item[1])) if n}
-
-
-def _order(model: Model, other: Model) -> tuple[list[str], list[str]]:
-    """The shared tensors as the table lists them, and as their data lies."""
-    shared = [tensor for tensor in model.by_name.values() if tensor.name in other.by_name]
-    return [t.name for t in shared], [t.name for t in sorted(shared, key=lambda t: t.byte_offset)]
-
-
-def arrangement_causes(a: Model, b: Model, keys: list[KeyChange]) -> Iterator[Cause]:
-    found, evidence = [], dict[str, object]()
-    for ours, theirs in zip(_order(a, b), _order(b, a), strict=True):
-        if moved := [name for name, other in zip(ours, theirs, strict=True) if name != other]:
-            found.append(f"the tensors are in another order ({len(moved):,} of {len(ours):,} moved)")
-            evidence["moved"] = moved
-            break
-    facts: dict[str, Callable[[Model], str]] = {
-        "alignment": lambda model: f"aligned to {n_of(model.shards[0].alignment, 'byte')}",
-        "shards": lambda model: f"in {n_of(len(model.shards), 'file')}",
-        "byte_order": lambda model: "big-endian" if model.big_endian else "little-endian",
-    }
-    for name, fact in facts.items():
-        if fact(a) != fact(b) and (name != "shards" or not (a.problems or b.problems)):
-            found.append(f"A is {fact(a)} and B {fact(b)}")
-            evidence[name] = [fact(a), fact(b)]
-    if names := [change.key for change in keys if change.kind == "order_or_alignment"]:
-        found = found or [f"the keys that describe it differ ({some(names)})"]
-        evidence["keys"] = names
-    if found:
-        yield Cause("order_or_alignment", f"The arrangement differs: {'; '.join(found)}.", evidence)
-
-
-def residual_cause(a: Model, b: Model) -> Cause:
-    """For unequal files in which every key and every tensor is the same."""
-    if list(a.metadata) != list(b.metadata):
-        what = "the metadata keys are in another order"
-    elif [t.shape for t in a.tensors] != [t.shape for t in b.tensors]:
-        what = "some shapes are written with more dimensions of size 1"
-    else:
-        what = "the padding or the placement of the tensors differs"
-    message = f"No key or tensor was found to differ, but {what}."
-    return Cause("order_or_alignment", message, {"file_bytes": [a.n_bytes, b.n_bytes]})

@@ -1,14 +1,14 @@
-"""Which metadata keys differ, and the causes that they amount to."""
+"""Which metadata keys differ, and in what: values, items of arrays, tokens and lines of templates."""
 
 import difflib
 import re
-from collections.abc import Iterator
-from typing import get_args
+from collections.abc import Mapping
+from typing import Any, Literal, get_args
 
-from faultscope.compare.records import Cause, CauseKind, KeyChange
-from faultscope.compare.scan import same_bytes
-from faultscope.compare.wording import n_of
+from faultscope.compare.records import ArrayChange, CauseKind, ItemChange, KeyChange, Scalar
 from faultscope.container import Array, Entry, Model, Value, read_array
+from faultscope.container.overlay import same_bytes
+from faultscope.container.vocabulary import TokenType, Vocabulary
 
 IMATRIX_KEYS = "quantize.imatrix."
 LABEL_KEYS = ("general.file_type", "general.quantization_version")
@@ -17,33 +17,50 @@ LABEL_KEYS = ("general.file_type", "general.quantization_version")
 MAX_ARRAY_BYTES = 16 << 20
 MAX_ARRAY_ITEMS = 1 << 20
 MAX_TEXT_LINES = 5000
+MAX_LISTED_ITEMS = 512
 
+TOKEN_TYPES_KEY = "tokenizer.ggml.token_type"
+_ONE_FOR_EACH_TOKEN = (TOKEN_TYPES_KEY, "tokenizer.ggml.scores")
+_TYPE_NAMES = {token_type.value: token_type.name for token_type in TokenType}
 _AFTER_TAG = re.compile(r"(?<=%\})(?!\n)")
 
 
-def key_changes(a: Model, b: Model) -> list[KeyChange]:
-    """Tokenizer and chat template first."""
+def key_changes(a: Model, b: Model, lone_edits: Mapping[str, int]) -> list[KeyChange]:
+    """Tokenizer and chat template first. `lone_edits` has the address of a key's one differing bit."""
     changes = []
+    vocabularies = Vocabulary(a), Vocabulary(b)
     for key in a.metadata | b.metadata:
         ours, theirs = a.metadata.get(key), b.metadata.get(key)
         if ours and theirs and _same(a, ours, b, theirs):
             continue
+        change: Literal["only_a", "only_b", "changed"] = "only_a" if ours else "only_b"
+        stored_as = array = None
+        if ours and theirs:
+            change = "changed"
+            if ours.value_type != theirs.value_type:
+                stored_as = ours.value_type.name, theirs.value_type.name
+            elif listable(ours) and listable(theirs):
+                array = _array_change(key, read_array(a, ours), read_array(b, theirs), vocabularies)
         kind = _kind(key)
         changes.append(
             KeyChange(
                 key=key,
                 kind=kind,
-                change="changed" if ours and theirs else "only_a" if ours else "only_b",
+                change=change,
                 a=shown(ours.value) if ours else None,
                 b=shown(theirs.value) if theirs else None,
-                detail=_detail(a, ours, b, theirs) if ours and theirs else None,
                 text_diff=_text_diff(a.get(key), b.get(key)) if kind == "chat_template" else [],
+                stored_as=stored_as,
+                array=array,
+                token_a=_token_named(ours, vocabularies[0]),
+                token_b=_token_named(theirs, vocabularies[1]),
+                bit=lone_edits.get(key),
             )
         )
     return sorted(changes, key=lambda change: get_args(CauseKind).index(change.kind))
 
 
-def shown(value: Value) -> int | float | bool | str:
+def shown(value: Value) -> Scalar:
     return f"[{value.count:,} x {value.item_type.name}]" if isinstance(value, Array) else value
 
 
@@ -59,36 +76,55 @@ def _same(a: Model, ours: Entry, b: Model, theirs: Entry) -> bool:
         return False
     if a.big_endian == b.big_endian:
         return same_bytes(a, ours.value_start, b, theirs.value_start, n_bytes)
-    return ours.value == theirs.value and (
-        not _listable(ours) or read_array(a, ours) == read_array(b, theirs)
-    )
+    return ours.value == theirs.value and (not listable(ours) or read_array(a, ours) == read_array(b, theirs))
 
 
-def _listable(entry: Entry) -> bool:
+def listable(entry: Entry) -> bool:
     small = entry.end - entry.start <= MAX_ARRAY_BYTES
     return small and isinstance(entry.value, Array) and entry.value.count <= MAX_ARRAY_ITEMS
 
 
-def _detail(a: Model, ours: Entry, b: Model, theirs: Entry) -> str | None:
-    if ours.value_type != theirs.value_type:
-        return f"stored as {ours.value_type.name} in A and {theirs.value_type.name} in B"
-    if not (_listable(ours) and _listable(theirs)):
-        return None
-    left, right = read_array(a, ours), read_array(b, theirs)
+def _token_named(entry: Entry | None, vocabulary: Vocabulary) -> str | None:
+    if entry and entry.key.endswith("_token_id") and isinstance(entry.value, int):
+        return vocabulary.token(entry.value).text
+    return None
+
+
+def _array_change(
+    key: str, ours: list[Any], theirs: list[Any], vocabularies: tuple[Vocabulary, Vocabulary]
+) -> ArrayChange:
     # A NaN is unequal to itself, but prints the same.
-    places = [i for i, (x, y) in enumerate(zip(left, right, strict=False)) if x != y and repr(x) != repr(y)]
-    parts = []
-    if places:
-        first = f"item {places[0]:,}: {_item(left[places[0]])} in A, {_item(right[places[0]])} in B"
-        parts.append(f"{len(places):,} of {min(len(left), len(right)):,} items differ, first {first}")
-    if extra := len(right) - len(left):
-        parts.append(f"{'B' if extra > 0 else 'A'} has {n_of(abs(extra), 'item')} more")
-    return "; ".join(parts) or None
+    pairs = enumerate(zip(ours, theirs, strict=False))
+    differing = [index for index, (x, y) in pairs if x != y and repr(x) != repr(y)]
+    shorter, longer = sorted((len(ours), len(theirs)))
+    places = [*differing, *range(shorter, longer)]
+    if len(places) > 1 and all(isinstance(side[0], bytes) for side in (ours, theirs) if side):
+        places = _new_texts_first(places, ours, theirs)
+
+    def item(side: list[Any], index: int) -> Scalar | None:
+        if index >= len(side):
+            return None
+        value: Scalar | bytes | list[Any] = side[index]
+        if isinstance(value, bytes):
+            return value.decode(errors="backslashreplace")
+        if isinstance(value, list):
+            return repr(value)[:200]
+        return _TYPE_NAMES.get(value, value) if key == TOKEN_TYPES_KEY and isinstance(value, int) else value
+
+    def token(index: int) -> str | None:
+        if key not in _ONE_FOR_EACH_TOKEN:
+            return None
+        return vocabularies[0 if index < len(ours) else 1].token(index).text
+
+    items = [ItemChange(i, item(ours, i), item(theirs, i), token(i)) for i in places[:MAX_LISTED_ITEMS]]
+    return ArrayChange(len(ours), len(theirs), len(differing), items)
 
 
-def _item(item: object) -> str:
-    text = repr(item.decode(errors="backslashreplace") if isinstance(item, bytes) else item)
-    return text if len(text) <= 60 else f"{text[:57]}..."
+def _new_texts_first(places: list[int], ours: list[bytes], theirs: list[bytes]) -> list[int]:
+    """One token that is inserted moves all those after it, which would bury it."""
+    in_a, in_b = ({side[i] for i in places if i < len(side)} for side in (ours, theirs))
+    in_both = in_a & in_b
+    return sorted(places, key=lambda i: all(side[i] in in_both for side in (ours, theirs) if i < len(side)))
 
 
 def _text_diff(ours: Value | None, theirs: Value | None) -> list[str]:
@@ -100,43 +136,3 @@ def _text_diff(ours: Value | None, theirs: Value | None) -> list[str]:
     if max(len(left), len(right)) > MAX_TEXT_LINES:
         return []
     return list(difflib.unified_diff(left, right, "A", "B", n=2, lineterm=""))
-
-
-def _described(change: KeyChange) -> str:
-    if change.change != "changed":
-        return f"{change.key} (only in {change.change[-1].upper()})"
-    if change.kind == "chat_template" or change.a == change.b:
-        return change.key
-    return f"{change.key} ({_item(change.a)} in A, {_item(change.b)} in B)"
-
-
-def key_causes(a: Model, b: Model, changes: list[KeyChange], others: list[Cause]) -> Iterator[Cause]:
-    """A key that only records one of the `others` is no cause of its own."""
-    kinds = {cause.kind for cause in others}
-    recorded = (IMATRIX_KEYS,) * ("imatrix" in kinds) + LABEL_KEYS * ("type_mix" in kinds)
-    leads: dict[CauseKind, str] = {
-        "tokenizer": "The tokenizers differ, which can change the output even with equal tensors",
-        "chat_template": "The chat templates differ, so one conversation can become two different prompts",
-        "metadata": "Metadata differs",
-    }
-    for kind, lead in leads.items():
-        mine = [c for c in changes if c.kind == kind and not c.key.startswith(recorded)]
-        if not mine:
-            continue
-        keys = [change.key for change in mine]
-        more = f"; and {len(mine) - 3:,} more" if len(mine) > 3 else ""
-        message = f"{lead}: {'; '.join(map(_described, mine[:3]))}{more}."
-        if "tokenizer.ggml.pre" in keys and None in (
-            a.get("tokenizer.ggml.pre"),
-            b.get("tokenizer.ggml.pre"),
-        ):
-            message += " Without a pre-tokenizer key, llama.cpp splits a BPE model's text by a default rule."
-        if any(key.startswith(f"{a.architecture}.") for key in keys):
-            message += f" The keys under {a.architecture} can change what the model computes."
-        if any(key.startswith(IMATRIX_KEYS) for key in keys):
-            message += " The importance matrix is only a claim: no difference found here is traced to one."
-        yield Cause(kind, message, {"keys": keys})
-    versions = a.shards[0].version, b.shards[0].version
-    if versions[0] != versions[1]:
-        message = f"A is GGUF version {versions[0]} and B version {versions[1]}."
-        yield Cause("metadata", message, {"versions": versions})

@@ -8,11 +8,20 @@ from faultscope.bitmap import Site
 from faultscope.bitmap.summary import Summary
 from faultscope.container import Problem
 from faultscope.engine.metrics.perplexity import Evaluation
+from faultscope.engine.metrics.ranking import Ranking
 from faultscope.speed.records import Benchmark
 
 CauseKind = Literal[
     "tokenizer",
     "chat_template",
+    "row_order",
+    "transposed",
+    "shifted",
+    "rescaled",
+    "overflow",
+    "experts",
+    "token_rows",
+    "foreign_shard",
     "different_weights",
     "bit_flips",
     "head_tying",
@@ -42,12 +51,15 @@ Head = Literal["tied", "copy", "separate"]
 RouteKind = Literal["direct", "requantized", "other_weights", "unknown"]
 PlanName = Literal["standard", "imatrix", "pure"]
 Answer = Literal["yes", "no", "unknown"]
+Which = Literal["a", "b"]
+Scalar = int | float | bool | str
 
 
 class Cause(msgspec.Struct, frozen=True):
     kind: CauseKind
     message: str
     evidence: dict[str, Any]
+    """The fields of the typed record that the message words."""
 
 
 class TensorChange(msgspec.Struct, frozen=True, kw_only=True):
@@ -70,6 +82,27 @@ class TensorChange(msgspec.Struct, frozen=True, kw_only=True):
     rms_error: float | None = None
     relative_error: float | None = None
     """The norm of the difference over the norm of A's tensor."""
+    explained_by: CauseKind | None = None
+    """Set if the change is a converter's step, such as `row_order`."""
+
+
+class ItemChange(msgspec.Struct, frozen=True):
+    """One place in an array. A side that is too short has None, and a token's type shows by its name."""
+
+    index: int
+    a: Scalar | None
+    b: Scalar | None
+    token: str | None = None
+    """The token's text, in an array of types or scores."""
+
+
+class ArrayChange(msgspec.Struct, frozen=True):
+    length_a: int
+    length_b: int
+    differing: int
+    """Among the places that both have."""
+    items: list[ItemChange]
+    """The first few hundred."""
 
 
 class KeyChange(msgspec.Struct, frozen=True, kw_only=True):
@@ -78,10 +111,20 @@ class KeyChange(msgspec.Struct, frozen=True, kw_only=True):
     key: str
     kind: CauseKind
     change: Literal["only_a", "only_b", "changed"]
-    a: int | float | bool | str | None
-    b: int | float | bool | str | None
+    a: Scalar | None
+    b: Scalar | None
     detail: str | None = None
     text_diff: list[str] = []
+    stored_as: tuple[str, str] | None = None
+    """The value's type in A and in B, if these differ."""
+    array: ArrayChange | None = None
+    token_a: str | None = None
+    """The text of the token that an id stands for."""
+    token_b: str | None = None
+    assumed: str | None = None
+    """What llama.cpp takes for the file that lacks the key, if it tells."""
+    bit: int | None = None
+    """The address in B, if the values lie one bit apart and so may also be a flip."""
 
 
 class Flip(msgspec.Struct, frozen=True):
@@ -135,7 +178,7 @@ class Route(msgspec.Struct, frozen=True, kw_only=True):
 class Provenance(msgspec.Struct, frozen=True, kw_only=True):
     """Where a file came from. `claims` is what its metadata says; the rest is what it shows."""
 
-    claims: dict[str, int | float | bool | str]
+    claims: dict[str, Scalar]
     head: Head | None
     recipe: Recipe
     imatrix: Sign
@@ -175,6 +218,23 @@ class Side(msgspec.Struct, frozen=True, kw_only=True):
     """Worked out when types or rounding differ, or when a source is given."""
 
 
+class Consequence(msgspec.Struct, frozen=True):
+    """What `check` finds in one file's header and not in the other's."""
+
+    side: Which
+    kind: str
+    message: str
+
+
+class PairEvaluation(Evaluation, frozen=True, kw_only=True):
+    """The fields of `Evaluation` are those of B against A."""
+
+    better: Which | None = None
+    """The file that drifts less from the source. None for no measurable difference, or without a source."""
+    against_source: Ranking | None = None
+    """The figures behind `better`. None if they were not measured."""
+
+
 class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     same: bool
     verdict: str
@@ -185,6 +245,7 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     size_difference: dict[str, int]
     """B's bytes less A's, in parts that add up to the whole difference."""
     closer_to_source: Literal["a", "b", "neither"] | None
+    """By the error of sampled weights, which says little of which file is better."""
     identical_tensors: int | None
     tensors: list[TensorChange]
     metadata: list[KeyChange]
@@ -192,7 +253,9 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     """Addresses in B."""
     flips: list[Flip]
     """Where each of them lies, if they are few."""
-    evaluation: Evaluation | None = None
-    """B against A."""
+    consequences: list[Consequence] = []
+    evaluation: PairEvaluation | None = None
     benchmark: Benchmark | None = None
     notes: list[str] = []
+    failed: list[CauseKind] | None = None
+    """The kinds of cause that fail the gate. None if there was no gate."""

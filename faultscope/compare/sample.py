@@ -1,6 +1,7 @@
 """Small, repeatable samples of a tensor, and the test of whether two samples round the same weights."""
 
-from typing import TypeVar
+import math
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,9 +19,29 @@ _MAX_CROSSED = 0.002
 _MAX_ROUNDING_ERROR = 0.5
 # Two roundings to a 1.6-bit grid differ by this much; unrelated weights differ by 1.4.
 _MAX_GRID_ERROR = {"IQ1": 0.9, "IQ2": 0.7, "IQ3": 0.45, "TQ1": 1.0, "TQ2": 1.0, "Q1_": 1.0, "Q2_": 0.9}
+BF16_ERROR = 2.0**-8
+# A type of n bits a weight rounds Gaussian weights with a relative error of about 2 / 2**n. Tails add to it.
+_NOISE_PER_STEP = 6
 
 Floats = NDArray[np.float32]
 S = TypeVar("S", bound=np.generic)
+
+
+class TensorPair(NamedTuple):
+    """The tensors of one name in two models."""
+
+    a: Model
+    ours: Tensor
+    b: Model
+    theirs: Tensor
+
+    @property
+    def types(self) -> tuple[GgmlType, GgmlType]:
+        return self.ours.type, self.theirs.type
+
+    @property
+    def decodable(self) -> bool:
+        return readable(self.ours) and readable(self.theirs)
 
 
 def readable(tensor: Tensor) -> bool:
@@ -42,6 +63,14 @@ def sample_values(model: Model, tensor: Tensor) -> Floats:
     return decode(tensor.type, sample_blocks(model, tensor)).ravel()
 
 
+def read_weights(model: Model, tensor: Tensor, first: int, count: int) -> Floats:
+    """A run of weights, counted through the whole tensor."""
+    per_block = tensor.type.layout.n_weights
+    first_block, skipped = divmod(first, per_block)
+    blocks = model.read_blocks(tensor, first_block, math.ceil((skipped + count) / per_block))
+    return decode(tensor.type, blocks).ravel()[skipped : skipped + count]
+
+
 def in_groups(values: NDArray[S], size: int = GROUP) -> NDArray[S]:
     flat = values.ravel()
     return flat[: flat.size // size * size].reshape(-1, size) if flat.size >= size else flat[None]
@@ -50,6 +79,24 @@ def in_groups(values: NDArray[S], size: int = GROUP) -> NDArray[S]:
 def on_grid(ggml_type: GgmlType) -> bool:
     """Whether a type rounds several weights at once, which can swap their order."""
     return ggml_type.name.startswith(("IQ1", "IQ2", "IQ3"))
+
+
+def rounding_limit(types: tuple[GgmlType, GgmlType]) -> float:
+    """A relative error that two roundings of the same weights stay under, by whatever route."""
+    return max(_MAX_GRID_ERROR.get(ggml_type.name[:3], _MAX_ROUNDING_ERROR) for ggml_type in types)
+
+
+def rounding_noise(types: tuple[GgmlType, GgmlType]) -> float:
+    """A relative error that they stay under if each was rounded once, after a pass through BF16 at worst."""
+    bits_per_weight = (8 * kind.layout.n_bytes / kind.layout.n_weights for kind in types)
+    errors = [max(_NOISE_PER_STEP * 2**-n_bits, BF16_ERROR) for n_bits in bits_per_weight]
+    return min(math.hypot(*errors), rounding_limit(types))
+
+
+def relative_gap(ours: Floats, theirs: Floats) -> float:
+    """The norm of the difference over the larger of the two norms. NaN if both are zero or one overflows."""
+    with np.errstate(all="ignore"):
+        return float(np.linalg.norm(ours - theirs) / max(np.linalg.norm(ours), np.linalg.norm(theirs)))
 
 
 def same_origin(ours: Floats, theirs: Floats, types: tuple[GgmlType, GgmlType]) -> bool:
@@ -64,8 +111,7 @@ def same_origin(ours: Floats, theirs: Floats, types: tuple[GgmlType, GgmlType]) 
             return True
         x, y = (in_groups(values)[differing].astype(np.float64) for values in (ours, theirs))
         errors = np.sqrt(((x - y) ** 2).sum(1) / np.maximum((x * x).sum(1), (y * y).sum(1)))
-    limit = max(_MAX_GRID_ERROR.get(ggml_type.name[:3], _MAX_ROUNDING_ERROR) for ggml_type in types)
-    if np.median(np.nan_to_num(errors, nan=2.0)) > limit:
+    if np.count_nonzero(errors <= rounding_limit(types)) < len(errors) / 2:
         return False
     if any(map(on_grid, types)):
         return True

@@ -2,49 +2,181 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
+import msgspec
 import numpy as np
 
 from faultscope.bitmap import layer_of, role_of
-from faultscope.compare import values
+from faultscope.compare.conversions.records import Step
+from faultscope.compare.conversions.search import steps_between_shapes, steps_between_values
 from faultscope.compare.layout import is_copy, same_shape
+from faultscope.compare.pair import LONE_BITS_PER_BYTE, Bits, Pair
 from faultscope.compare.records import Change, TensorChange
-from faultscope.compare.sample import readable
-from faultscope.compare.scan import LONE_BITS_PER_BYTE, MAX_FLIPS, Bits, Pair, set_bits
-from faultscope.compare.values import Gap
+from faultscope.compare.sample import BF16_ERROR, TensorPair
+from faultscope.compare.values import MAX_BURST_BITS, Gap, gap_across_types, gap_within_type, norm_in_a
 from faultscope.container import Tensor
+from faultscope.container.overlay import Changes
 from faultscope.progress import progress_bar
+
+# Fewer differing bytes than this say too little about their cause.
+_FEW_BYTES = 32
 
 
 @dataclass
-class Changes:
+class TensorDifferences:
     tensors: list[TensorChange] = field(default_factory=list)
     flips: list[tuple[Bits, Bits]] = field(default_factory=list)
     """Addresses in A and in B."""
+    numbers: dict[int, tuple[float | int, float | int]] = field(default_factory=dict)
+    """By a flip's address in B, the number that it is part of in A and in B, where that was read anyway."""
     zeroed: dict[str, str] = field(default_factory=dict)
     """For tensors whose differing bytes are all zero on one side, that side."""
+    steps: list[Step] = field(default_factory=list)
+    """What a converter did to the tensors that are `explained_by` it."""
+
+    def having(self, *changes: Change) -> list[TensorChange]:
+        """Those that no converter's step explains."""
+        return [tensor for tensor in self.tensors if tensor.change in changes and not tensor.explained_by]
 
     def named(self, *changes: Change) -> list[str]:
-        return [tensor.name for tensor in self.tensors if tensor.change in changes]
+        return [tensor.name for tensor in self.having(*changes)]
 
 
-def _record(
-    name: str, ours: Tensor | None, theirs: Tensor | None, change: Change, **facts: Any
-) -> TensorChange:
-    return TensorChange(
-        name=name,
-        role=role_of(name),
-        layer=layer_of(name),
-        change=change,
-        type_a=ours.type.name if ours else None,
-        type_b=theirs.type.name if theirs else None,
-        shape_a=ours.shape if ours else None,
-        shape_b=theirs.shape if theirs else None,
-        bytes_a=ours.n_bytes if ours else 0,
-        bytes_b=theirs.n_bytes if theirs else 0,
-        **facts,
-    )
+def compare_tensors(files: Pair, *, read_values: bool) -> TensorDifferences:
+    comparer = _Comparer(files)
+    names = files.a.by_name | files.b.by_name
+    with progress_bar("comparing tensors", total=sum(t.n_bytes for t in names.values()), unit="B") as bar:
+        for name, either in names.items():
+            comparer.compare(name, read_values=read_values)
+            bar.update(either.n_bytes)
+    comparer.judge_gaps()
+    comparer.found.tensors = [comparer.changes[name] for name in names if name in comparer.changes]
+    return comparer.found
+
+
+class _Comparer:
+    """Gaps within one type wait to be judged together, since a slight one can't be told alone."""
+
+    def __init__(self, files: Pair) -> None:
+        self.found = TensorDifferences()
+        self.changes: dict[str, TensorChange] = {}
+        self._files = files
+        self._waiting: list[tuple[TensorPair, Gap]] = []
+        self._n_listed = 0
+
+    def compare(self, name: str, *, read_values: bool) -> None:
+        ours, theirs = self._files.a.by_name.get(name), self._files.b.by_name.get(name)
+        declared = _declared_change(ours, theirs)
+        if declared:
+            self.changes[name] = _record(name, ours, theirs, declared)
+        if not (read_values and ours and theirs) or declared == "incomplete":
+            return
+        pair = TensorPair(self._files.a, ours, self._files.b, theirs)
+        if declared and not pair.decodable:
+            return
+        if declared == "reshaped":
+            self._explain(name, steps_between_shapes(pair))
+        elif declared == "retyped":
+            self._across_types(pair)
+        elif ours.type.known:
+            self._within_type(pair)
+        else:
+            self._as_bytes(pair)
+
+    def _explain(self, name: str, steps: list[Step]) -> None:
+        if steps:
+            self.found.steps += steps
+            self.changes[name] = msgspec.structs.replace(self.changes[name], explained_by=steps[0].kind)
+
+    def _across_types(self, pair: TensorPair) -> None:
+        gap = gap_across_types(pair)
+        size, steps = norm_in_a(pair, gap), steps_between_values(pair, gap)
+        quantized = any(kind.quantized for kind in pair.types)
+        rounded = gap.same_origin if quantized else _plausible_rounding(gap, pair.ours, size)
+        change: Change = "retyped" if rounded and not steps else "different"
+        record = _record(pair.ours.name, pair.ours, pair.theirs, change)
+        self.changes[record.name] = _with_errors(record, pair, gap, size)
+        self._explain(record.name, steps)
+
+    def _within_type(self, pair: TensorPair) -> None:
+        known_bits = _known_bits(self._files, pair)
+        if known_bits is not None and not len(known_bits):
+            return
+        gap = gap_within_type(pair, known_bits, self._n_listed)
+        if not gap.n_bits:
+            return
+        steps = []
+        if not _is_slight(gap, pair.ours):
+            steps = steps_between_values(pair, gap)
+            gap.drop_samples()
+        if steps:
+            self.changes[pair.ours.name] = _counted_record(pair, gap, "different", norm_in_a(pair, gap))
+            self._explain(pair.ours.name, steps)
+        else:
+            self._n_listed += sum(map(len, gap.positions))
+            self._waiting.append((pair, gap))
+
+    def _as_bytes(self, pair: TensorPair) -> None:
+        """An unknown type is sized by the gap to the next tensor, so only the shorter span is compared."""
+        a, ours, b, theirs = pair
+        if is_copy(*pair):
+            return
+        n_bytes = min(ours.n_bytes_present, theirs.n_bytes_present)
+        pieces = zip(
+            a.chunks(ours.byte_offset, ours.byte_offset + n_bytes),
+            b.chunks(theirs.byte_offset, theirs.byte_offset + n_bytes),
+            strict=True,
+        )
+        n_bits, start, found = 0, 0, []
+        for left, right in pieces:
+            changes = Changes.between(left, right, start)
+            n_bits += changes.n_bits
+            if n_bits < _FEW_BYTES:
+                found.append(changes.bits())
+            start += len(left)
+        if not n_bits:
+            return
+        if n_bits < _FEW_BYTES:
+            bits = np.concatenate(found)
+            self.found.flips.append((8 * ours.byte_offset + bits, 8 * theirs.byte_offset + bits))
+        record = _record(ours.name, ours, theirs, "flipped" if n_bits < _FEW_BYTES else "undecoded")
+        self.changes[ours.name] = msgspec.structs.replace(record, differing_bits=n_bits)
+
+    def judge_gaps(self) -> None:
+        flipped = _flipped([(pair.ours, gap) for pair, gap in self._waiting])
+        for pair, gap in self._waiting:
+            name = pair.ours.name
+            if name in flipped:
+                # The norm takes a pass over the whole tensor, which a few flipped bits don't deserve.
+                self.changes[name] = _counted_record(pair, gap, "flipped", None)
+                if sum(map(len, gap.positions)) == gap.n_bits:
+                    self._list_flips(pair, gap)
+            elif pair.decodable:
+                self._judge_values(pair, gap)
+            else:
+                self.changes[name] = _counted_record(pair, gap, "undecoded", None)
+
+    def _list_flips(self, pair: TensorPair, gap: Gap) -> None:
+        positions = np.concatenate(gap.positions)
+        in_a, in_b = _addresses(pair.ours, positions), _addresses(pair.theirs, positions)
+        self.found.flips.append((in_a, in_b))
+        self.found.numbers.update(zip(in_b[: len(gap.numbers)].tolist(), gap.numbers, strict=True))
+
+    def _judge_values(self, pair: TensorPair, gap: Gap) -> None:
+        tensor, size = pair.ours, norm_in_a(pair, gap)
+        zeroed_side = {gap.n_zero_in_b: "B", gap.n_zero_in_a: "A"}.get(gap.n_bytes)
+        # Light training moves some weights a little, while bytes from elsewhere move some a long way.
+        abrupt = not gap.max_error < size / math.sqrt(tensor.n_weights)
+        change: Change = "different"
+        if zeroed_side and not gap.same_origin:
+            change = "overwritten"
+        elif _plausible_rounding(gap, tensor, size):
+            change = "rounded"
+        elif (abrupt and gap.n_blocks < tensor.n_blocks / 2) or pair.a.problems or pair.b.problems:
+            change = "overwritten"
+        if change == "overwritten" and zeroed_side:
+            self.found.zeroed[tensor.name] = zeroed_side
+        self.changes[tensor.name] = _counted_record(pair, gap, change, size)
 
 
 def _declared_change(ours: Tensor | None, theirs: Tensor | None) -> Change | None:
@@ -57,131 +189,95 @@ def _declared_change(ours: Tensor | None, theirs: Tensor | None) -> Change | Non
     return "incomplete" if ours.type.known and ours.n_bytes_present != theirs.n_bytes_present else None
 
 
-def compare_tensors(pair: Pair, *, read_values: bool) -> Changes:
-    a, b = pair.a, pair.b
-    changes, found = Changes(), dict[str, TensorChange]()
-    gaps: dict[str, Gap] = {}
-    names = a.by_name | b.by_name
-    room = MAX_FLIPS
-    with progress_bar("comparing tensors", total=sum(t.n_bytes for t in names.values()), unit="B") as bar:
-        for name, either in names.items():
-            ours, theirs = a.by_name.get(name), b.by_name.get(name)
-            declared = _declared_change(ours, theirs)
-            if not (read_values and ours and theirs) or declared not in (None, "retyped"):
-                if declared:
-                    found[name] = _record(name, ours, theirs, declared)
-            elif declared:
-                found[name] = _across_types(pair, ours, theirs)
-            elif not ours.type.known:
-                if change := _undecoded(pair, ours, theirs, changes):
-                    found[name] = change
-            elif (hints := _hints(pair, ours, theirs)) is None or len(hints):
-                gap = values.gap_within_type(a, ours, b, theirs, hints, room)
-                room -= sum(map(len, gap.positions))
-                if gap.n_bits:
-                    gaps[name] = gap
-            bar.update(either.n_bytes)
-    flipped = _flipped(pair, gaps)
-    for name, gap in gaps.items():
-        found[name] = _within_type(pair, name, gap, changes, flipped=name in flipped)
-    changes.tensors = [found[name] for name in names if name in found]
-    return changes
-
-
-def _hints(pair: Pair, ours: Tensor, theirs: Tensor) -> Bits | None:
-    """What the scan of both files found within a tensor, counted from its start."""
-    if pair.bits is None or (ours.byte_offset, ours.big_endian) != (theirs.byte_offset, theirs.big_endian):
-        return None
-    start = 8 * ours.byte_offset
-    n_bytes = ours.n_blocks * ours.type.layout.n_bytes if ours.type.known else ours.n_bytes_present
-    if not n_bytes:
-        return pair.bits[:0]
-    first, last = np.searchsorted(pair.bits, (start, start + 8 * n_bytes))
-    return pair.bits[first:last] - start
-
-
-def _errors(gap: Gap, tensor: Tensor, size: float | None) -> dict[str, float | None]:
-    return {
-        "max_error": gap.max_error,
-        "rms_error": math.sqrt(gap.squared_error / tensor.n_weights),
-        "relative_error": math.sqrt(gap.squared_error) / size if size else None,
-    }
-
-
-def _across_types(pair: Pair, ours: Tensor, theirs: Tensor) -> TensorChange:
-    if not (readable(ours) and readable(theirs)):
-        return _record(ours.name, ours, theirs, "retyped")
-    gap = values.gap_across_types(pair.a, ours, pair.b, theirs)
-    size = values.norm(pair.a, ours, gap)
-    quantized = ours.type.quantized or theirs.type.quantized
-    same = gap.same_origin if quantized else values.plausible_rounding(gap, ours, size)
-    return _record(ours.name, ours, theirs, "retyped" if same else "different", **_errors(gap, ours, size))
-
-
-def _undecoded(pair: Pair, ours: Tensor, theirs: Tensor, changes: Changes) -> TensorChange | None:
-    """An unknown type is sized by the gap to the next tensor, so only the shorter span is compared."""
-    if is_copy(pair.a, ours, pair.b, theirs):
-        return None
-    n_bytes = min(ours.n_bytes_present, theirs.n_bytes_present)
-    pieces = (
-        model.chunks(t.byte_offset, t.byte_offset + n_bytes)
-        for model, t in ((pair.a, ours), (pair.b, theirs))
+def _record(name: str, ours: Tensor | None, theirs: Tensor | None, change: Change) -> TensorChange:
+    return TensorChange(
+        name=name,
+        role=role_of(name),
+        layer=layer_of(name),
+        change=change,
+        type_a=ours.type.name if ours else None,
+        type_b=theirs.type.name if theirs else None,
+        shape_a=ours.shape if ours else None,
+        shape_b=theirs.shape if theirs else None,
+        bytes_a=ours.n_bytes if ours else 0,
+        bytes_b=theirs.n_bytes if theirs else 0,
     )
-    n_bits, start, found = 0, 0, []
-    for left, right in zip(*pieces, strict=True):
-        changed = np.frombuffer(left, np.uint8) ^ np.frombuffer(right, np.uint8)
-        n_bits += int(np.bitwise_count(changed).sum())
-        if n_bits < values.FEW_BYTES:
-            found.append(8 * start + set_bits(changed))
-        start += len(left)
-    if not n_bits:
+
+
+def _with_errors(record: TensorChange, pair: TensorPair, gap: Gap, size: float | None) -> TensorChange:
+    """`size` is the norm of A's tensor."""
+    return msgspec.structs.replace(
+        record,
+        max_error=gap.max_error,
+        rms_error=math.sqrt(gap.squared_error / pair.ours.n_weights),
+        relative_error=math.sqrt(gap.squared_error) / size if size else None,
+    )
+
+
+def _counted_record(pair: TensorPair, gap: Gap, change: Change, size: float | None) -> TensorChange:
+    record = msgspec.structs.replace(
+        _record(pair.ours.name, pair.ours, pair.theirs, change),
+        blocks=pair.ours.n_blocks,
+        differing_blocks=gap.n_blocks,
+        differing_bits=gap.n_bits,
+    )
+    return _with_errors(record, pair, gap, size) if gap.n_decoded else record
+
+
+def _known_bits(files: Pair, pair: TensorPair) -> Bits | None:
+    """What the scan of both files found within a tensor's whole blocks, counted from its start."""
+    ours, theirs = pair.ours, pair.theirs
+    if files.bits is None or (ours.byte_offset, ours.big_endian) != (theirs.byte_offset, theirs.big_endian):
         return None
-    if n_bits < values.FEW_BYTES:
-        bits = np.concatenate(found)
-        changes.flips.append((8 * ours.byte_offset + bits, 8 * theirs.byte_offset + bits))
-    change: Change = "flipped" if n_bits < values.FEW_BYTES else "undecoded"
-    return _record(ours.name, ours, theirs, change, differing_bits=n_bits)
+    start, n_bits = 8 * ours.byte_offset, 8 * ours.n_blocks * ours.type.layout.n_bytes
+    if not n_bits:
+        return files.bits[:0]
+    first, last = np.searchsorted(files.bits, (start, start + n_bits))
+    return files.bits[first:last] - start
 
 
-def _flipped(pair: Pair, gaps: dict[str, Gap]) -> set[str]:
+def _plausible_rounding(gap: Gap, tensor: Tensor, size: float) -> bool:
+    """Vectors are never quantized, so rounding moves them no further than BF16 does."""
+    return gap.same_origin and (tensor.n_rows > 1 or math.sqrt(gap.squared_error) <= BF16_ERROR * size)
+
+
+def _is_slight(gap: Gap, tensor: Tensor) -> bool:
+    """Whether so little differs that only the rest of the file can tell a flip from a rounding."""
+    return gap.n_bytes < _FEW_BYTES and (gap.n_bytes <= tensor.n_bytes // 4 or gap.n_bits == gap.n_bytes)
+
+
+def _looks_flipped(gap: Gap, tensor: Tensor) -> bool:
+    if gap.lone_bits and gap.n_bytes <= tensor.n_bytes / 4:
+        return True
+    return not gap.same_origin and gap.n_bits <= MAX_BURST_BITS and gap.n_blocks < tensor.n_blocks / 2
+
+
+def _flipped(gaps: list[tuple[Tensor, Gap]]) -> set[str]:
     """The tensors whose differences are flipped bits. Slight ones are judged together.
 
     Two builds of one quantizer, or a source stored in F16 and in F32, round a block here and there
     differently. That keeps the order of the weights and changes several bits of a byte; flips do neither.
     """
-    tensors = pair.a.by_name
-    slight = {name: gap for name, gap in gaps.items() if values.is_slight(gap, tensors[name])}
-    flipped = {n for n, gap in gaps.items() if n not in slight and values.looks_flipped(gap, tensors[n])}
-    orderly = {name: gap for name, gap in slight.items() if gap.same_origin and tensors[name].n_rows > 1}
-    sparse = [
-        gap
-        for name, gap in gaps.items()
-        if name not in slight and name not in flipped and gap.same_origin
-        if gap.n_blocks < tensors[name].n_blocks / 10
-    ]
-    pool = [*orderly.values(), *sparse]
-    n_bytes, n_bits = sum(gap.n_bytes for gap in pool), sum(gap.n_bits for gap in pool)
-    rounding = n_bytes >= values.FEW_BYTES and n_bits > LONE_BITS_PER_BYTE * n_bytes
-    if rounding and (sparse or len(orderly) > 0.9 * len(slight)):
-        return flipped | (slight.keys() - orderly.keys())
-    return flipped | slight.keys()
-
-
-def _within_type(pair: Pair, name: str, gap: Gap, changes: Changes, *, flipped: bool) -> TensorChange:
-    ours, theirs = pair.a.by_name[name], pair.b.by_name[name]
-    decodable = readable(ours) and readable(theirs)
-    # The norm takes a pass over the whole tensor, which a few flipped bits don't deserve.
-    size = values.norm(pair.a, ours, gap) if decodable and not flipped else None
-    change: Change = "flipped" if flipped else "undecoded" if size is None else values.nature(gap, ours, size)
-    if change == "different" and (pair.a.problems or pair.b.problems):
-        change = "overwritten"
-    if flipped and sum(map(len, gap.positions)) == gap.n_bits:
-        positions = np.concatenate(gap.positions)
-        changes.flips.append((_addresses(ours, positions), _addresses(theirs, positions)))
-    if change == "overwritten" and gap.n_bytes in gap.n_zeroed:
-        changes.zeroed[name] = "AB"[gap.n_zeroed.index(gap.n_bytes)]
-    counts = {"blocks": ours.n_blocks, "differing_blocks": gap.n_blocks, "differing_bits": gap.n_bits}
-    return _record(name, ours, theirs, change, **counts, **(_errors(gap, ours, size) if decodable else {}))
+    if all(gap.lone_bits for _, gap in gaps):
+        return {tensor.name for tensor, gap in gaps if _is_slight(gap, tensor) or _looks_flipped(gap, tensor)}
+    flipped, slight = set[str](), set[str]()
+    slight_and_orderly: dict[str, Gap] = {}
+    sparse_and_orderly: list[Gap] = []
+    for tensor, gap in gaps:
+        if _is_slight(gap, tensor):
+            slight.add(tensor.name)
+            if gap.same_origin and tensor.n_rows > 1:
+                slight_and_orderly[tensor.name] = gap
+        elif _looks_flipped(gap, tensor):
+            flipped.add(tensor.name)
+        elif gap.same_origin and gap.n_blocks < tensor.n_blocks / 10:
+            sparse_and_orderly.append(gap)
+    orderly = [*slight_and_orderly.values(), *sparse_and_orderly]
+    n_bytes, n_bits = sum(gap.n_bytes for gap in orderly), sum(gap.n_bits for gap in orderly)
+    rounding = n_bytes >= _FEW_BYTES and n_bits > LONE_BITS_PER_BYTE * n_bytes
+    if rounding and (sparse_and_orderly or len(slight_and_orderly) > 0.9 * len(slight)):
+        slight -= slight_and_orderly.keys()
+    return flipped | slight
 
 
 def _addresses(tensor: Tensor, positions: Bits) -> Bits:

@@ -1,48 +1,68 @@
-"""How far two tensors of one name are apart, and what kind of change that looks like."""
+"""How far the values of two tensors of one name are apart."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.compare.records import Change
-from faultscope.compare.sample import GROUP, Floats, readable, same_origin, sample_values
-from faultscope.compare.scan import FEW_BITS, LONE_BITS_PER_BYTE, Bits, set_bits
+from faultscope.compare.pair import LONE_BITS_PER_BYTE, MAX_FLIPS, MAX_LOCATED, Bits
+from faultscope.compare.sample import GROUP, Floats, TensorPair, same_origin, sample_values
 from faultscope.container import Model, Tensor
+from faultscope.container.overlay import Changes
 from faultscope.llamacpp.codec import decode
+from faultscope.quants import GgmlType
 
-_PIECE_WEIGHTS = 1 << 18
-_UNIT = 256
-"""Weights are fetched around a change in units that hold whole blocks of every type."""
+MAX_BURST_BITS = 512
+PIECE_WEIGHTS = 1 << 18
+_RUN_WEIGHTS = 256
 _SAMPLE_WEIGHTS = 1 << 15
-_MAX_BURST_BITS = 512
-_BF16_ERROR = 2.0**-8
-# Fewer differing bytes than this say too little about their cause.
-FEW_BYTES = 32
+# Fetching one group costs about as much as comparing this many bytes.
+_BYTES_A_FETCH = 8192
 
 Blocks = NDArray[np.uint8]
+Samples = tuple[Floats, Floats]
+"""The same weights in A and in B."""
 
 
 @dataclass
 class Gap:
     """Totals over one pair of tensors, filled in piece by piece. Bytes are counted only within one type."""
 
+    types: tuple[GgmlType, GgmlType]
     n_blocks: int = 0
     n_bytes: int = 0
     n_bits: int = 0
-    n_zeroed: tuple[int, int] = (0, 0)
-    """The differing bytes that are zero in A, and in B."""
+    n_zero_in_a: int = 0
+    """The differing bytes that are zero in A."""
+    n_zero_in_b: int = 0
     squared_error: float = 0.0
     max_error: float = 0.0
     squared_size: float = 0.0
     """Of A's weights, over the `n_decoded` blocks that were decoded."""
     n_decoded: int = 0
-    same_origin: bool = False
-    """Whether a sample of the differing weights can be two roundings of the same ones."""
+    samples: Samples | None = None
+    """Of the differing weights, until `drop_samples`."""
     positions: list[Bits] = field(default_factory=list)
-    """The differing bits, counted through little-endian blocks, unless there were more than asked for."""
+    """The differing bits, counted through little-endian blocks, unless there are too many."""
+    numbers: list[tuple[float | int, float | int]] = field(default_factory=list)
+    """For the first of those, the stored number that the bit is part of, in A and in B."""
+
+    @cached_property
+    def same_origin(self) -> bool:
+        """Whether the samples can be two roundings of the same weights."""
+        return self.samples is not None and same_origin(*self.samples, self.types)
+
+    def drop_samples(self) -> None:
+        """Keeps what they show. A model's samples together would take much memory."""
+        self.same_origin, self.samples = self.same_origin, None
+
+    @property
+    def lone_bits(self) -> bool:
+        """Whether the differing bits seldom share a byte, as flips do."""
+        return 0 < self.n_bits <= LONE_BITS_PER_BYTE * self.n_bytes
 
     def add_error(self, ours: Floats, theirs: Floats) -> None:
         with np.errstate(all="ignore"):
@@ -52,10 +72,17 @@ class Gap:
         self.n_decoded += len(ours)
         self.max_error = float(np.maximum(self.max_error, np.abs(error, out=error).max(initial=0)))
 
+    def add_bytes(self, ours: Blocks, theirs: Blocks, changed: Blocks) -> None:
+        differing = changed != 0
+        self.n_bytes += int(np.count_nonzero(differing))
+        self.n_bits += int(np.bitwise_count(changed).sum(dtype=np.uint32))
+        self.n_zero_in_a += int(np.count_nonzero(differing & (ours == 0)))
+        self.n_zero_in_b += int(np.count_nonzero(differing & (theirs == 0)))
+
 
 def _sum_of_squares(values: Floats) -> float:
     """In short runs of single precision, which is much faster, unless that overflows."""
-    runs = values.reshape(-1, math.gcd(values.size, _UNIT))
+    runs = values.reshape(-1, math.gcd(values.size, _RUN_WEIGHTS))
     with np.errstate(all="ignore"):
         total = float(np.einsum("ij,ij->i", runs, runs).sum(dtype=np.float64))
         return total if 0 < total < math.inf else float(np.einsum("i,i", values, values, dtype=np.float64))
@@ -64,8 +91,8 @@ def _sum_of_squares(values: Floats) -> float:
 def _pieces(tensor: Tensor, n_weights: int) -> Iterator[tuple[int, int]]:
     """First blocks and counts that cover a tensor's first weights."""
     per_block = tensor.type.layout.n_weights
-    for first in range(0, n_weights, _PIECE_WEIGHTS):
-        yield first // per_block, min(_PIECE_WEIGHTS, n_weights - first) // per_block
+    for first in range(0, n_weights, PIECE_WEIGHTS):
+        yield first // per_block, min(PIECE_WEIGHTS, n_weights - first) // per_block
 
 
 def _decoded(model: Model, tensor: Tensor) -> Iterator[Floats]:
@@ -73,35 +100,41 @@ def _decoded(model: Model, tensor: Tensor) -> Iterator[Floats]:
         yield decode(tensor.type, model.read_blocks(tensor, first, count))
 
 
-def norm(model: Model, tensor: Tensor, gap: Gap) -> float:
-    if gap.n_decoded == tensor.n_blocks:
+def decoded_pieces(pair: TensorPair) -> Iterator[tuple[Floats, Floats]]:
+    return zip(_decoded(pair.a, pair.ours), _decoded(pair.b, pair.theirs), strict=True)
+
+
+def norm_in_a(pair: TensorPair, gap: Gap) -> float:
+    if gap.n_decoded == pair.ours.n_blocks:
         return math.sqrt(gap.squared_size)
-    return math.sqrt(sum(_sum_of_squares(piece.ravel()) for piece in _decoded(model, tensor)))
+    return math.sqrt(sum(_sum_of_squares(piece.ravel()) for piece in _decoded(pair.a, pair.ours)))
 
 
-def gap_across_types(a: Model, ours: Tensor, b: Model, theirs: Tensor) -> Gap:
-    gap = Gap(
-        same_origin=same_origin(sample_values(a, ours), sample_values(b, theirs), (ours.type, theirs.type))
-    )
-    for x, y in zip(_decoded(a, ours), _decoded(b, theirs), strict=True):
-        gap.add_error(x, y)
+def gap_across_types(pair: TensorPair) -> Gap:
+    gap = Gap(pair.types, samples=(sample_values(pair.a, pair.ours), sample_values(pair.b, pair.theirs)))
+    for ours, theirs in decoded_pieces(pair):
+        gap.add_error(ours, theirs)
     return gap
 
 
 def _unequal_pieces(
-    a: Model, ours: Tensor, b: Model, theirs: Tensor, hints: Bits | None
+    pair: TensorPair, known_bits: Bits | None, group_blocks: int
 ) -> Iterator[tuple[NDArray[np.int64], Blocks, Blocks]]:
-    """Block numbers and both sides' blocks, of at least every block that differs."""
+    """Block indices and both sides' blocks, of at least every group that differs."""
+    a, ours, b, theirs = pair
     layout = ours.type.layout
-    if hints is not None and len(hints) < FEW_BITS:
-        per_unit = _UNIT // layout.n_weights
-        firsts = (np.unique(hints // (8 * layout.n_bytes * per_unit)) * per_unit).tolist()
-        if firsts:
-            x, y = (
-                [m.read_blocks(t, first, per_unit) for first in firsts] for m, t in ((a, ours), (b, theirs))
-            )
-            numbers = [np.arange(first, first + len(part)) for first, part in zip(firsts, x, strict=True)]
-            yield np.concatenate(numbers), np.concatenate(x), np.concatenate(y)
+    if (
+        known_bits is not None
+        and len(known_bits) <= 8 + ours.n_bytes / _BYTES_A_FETCH
+        and not ours.big_endian
+    ):
+        group_bits = 8 * layout.n_bytes * group_blocks
+        groups, fetched_as = np.unique(known_bits // group_bits, return_inverse=True)
+        firsts = groups * group_blocks
+        left = np.concatenate([a.read_blocks(ours, first, group_blocks) for first in firsts.tolist()])
+        right, flipped = left.copy(), fetched_as * group_bits + known_bits % group_bits
+        np.bitwise_xor.at(right.reshape(-1), flipped // 8, (1 << flipped % 8).astype(np.uint8))
+        yield np.add.outer(firsts, range(group_blocks)).ravel(), left, right
         return
     for first, count in _pieces(ours, min(ours.n_blocks, theirs.n_blocks) * layout.n_weights):
         left, right = a.read_blocks(ours, first, count), b.read_blocks(theirs, first, count)
@@ -109,62 +142,44 @@ def _unequal_pieces(
             yield np.arange(first, first + count), left, right
 
 
-def gap_within_type(
-    a: Model, ours: Tensor, b: Model, theirs: Tensor, hints: Bits | None, max_bits: int
-) -> Gap:
-    """`hints` are the differing bits from the tensor's start, where they are known already."""
-    gap, kind, block_bits = Gap(), ours.type, 8 * ours.type.layout.n_bytes
-    decodable = readable(ours) and readable(theirs)
-    per_group = max(GROUP // kind.layout.n_weights, 1)
-    per_piece = max(_SAMPLE_WEIGHTS // math.ceil(max(ours.n_weights, 1) / _PIECE_WEIGHTS), 2 * _UNIT)
-    samples: list[tuple[Floats, Floats]] = []
-    for numbers, left, right in _unequal_pieces(a, ours, b, theirs, hints):
+def gap_within_type(pair: TensorPair, known_bits: Bits | None, n_listed: int) -> Gap:
+    """`known_bits` count from the tensor's start. `n_listed` bits of other tensors have positions already."""
+    gap, kind, decodable = Gap(pair.types), pair.ours.type, pair.decodable
+    # Floats are decoded in groups of adjacent ones, whose order tells a rounding from another change.
+    group_blocks = math.gcd(max(GROUP // kind.layout.n_weights, 1), pair.ours.n_blocks, pair.theirs.n_blocks)
+    group_weights = group_blocks * kind.layout.n_weights
+    n_pieces = math.ceil(max(pair.ours.n_weights, 1) / PIECE_WEIGHTS)
+    weights_to_sample = max(_SAMPLE_WEIGHTS // n_pieces, 2 * _RUN_WEIGHTS)
+    sampled_a, sampled_b = [], []
+    for block_indices, left, right in _unequal_pieces(pair, known_bits, group_blocks):
         changed = left ^ right
-        mask = changed != 0
-        rows = np.flatnonzero(mask.any(axis=1))
-        gap.n_blocks += len(rows)
-        gap.n_bytes += int(np.count_nonzero(mask))
-        gap.n_bits += int(np.bitwise_count(changed).sum())
-        in_a, in_b = (int(np.count_nonzero(mask & (side == 0))) for side in (left, right))
-        gap.n_zeroed = gap.n_zeroed[0] + in_a, gap.n_zeroed[1] + in_b
-        if gap.n_bits <= max_bits and (gap.n_bits <= _MAX_BURST_BITS or gap.n_bits <= 1.5 * gap.n_bytes):
-            row, position = np.divmod(set_bits(changed.ravel()), block_bits)
-            gap.positions.append(numbers[row] * block_bits + position)
-        if decodable:
-            chosen = rows if len(rows) < len(left) / 4 else slice(None)
-            gap.add_error(decode(kind, left[chosen]), decode(kind, right[chosen]))
-            step = math.ceil(len(rows) * per_group * kind.layout.n_weights / per_piece)
-            around = (
-                np.unique(rows[::step] // per_group)[:, None] * per_group + np.arange(per_group)
-            ).ravel()
-            around = around[around < len(left)]
-            samples.append((decode(kind, left[around]).ravel(), decode(kind, right[around]).ravel()))
-    if samples:
-        x, y = map(np.concatenate, zip(*samples, strict=True))
-        gap.same_origin = same_origin(x, y, (kind, kind))
+        differing = _nonzero_rows(changed)
+        gap.n_blocks += int(np.count_nonzero(differing))
+        gap.add_bytes(left, right, changed)
+        may_be_flips = gap.n_bits <= max(MAX_BURST_BITS, 1.5 * gap.n_bytes)
+        if may_be_flips and n_listed + gap.n_bits <= MAX_FLIPS:
+            rows, places = np.divmod(Changes.of_xor(changed.ravel(), 0).bits(), 8 * kind.layout.n_bytes)
+            gap.positions.append(block_indices[rows] * 8 * kind.layout.n_bytes + places)
+            if n_listed + gap.n_bits <= MAX_LOCATED:
+                for row, place in zip(rows.tolist(), places.tolist(), strict=True):
+                    number = kind.layout.bits[place].number
+                    gap.numbers.append((number.value(left[row]), number.value(right[row])))
+        if not decodable:
+            continue
+        groups = np.flatnonzero(_nonzero_rows(differing.reshape(-1, group_blocks)))
+        if len(groups) * group_blocks < len(left) / 4:
+            left, right = (side.reshape(-1, group_blocks * side.shape[1])[groups] for side in (left, right))
+            groups = np.arange(len(groups))
+        ours, theirs = decode(kind, left), decode(kind, right)
+        gap.add_error(ours, theirs)
+        chosen = groups[:: math.ceil(len(groups) * group_weights / weights_to_sample)]
+        sampled_a.append(ours.reshape(-1, group_weights)[chosen].ravel())
+        sampled_b.append(theirs.reshape(-1, group_weights)[chosen].ravel())
+    if sampled_a:
+        gap.samples = np.concatenate(sampled_a), np.concatenate(sampled_b)
     return gap
 
 
-def is_slight(gap: Gap, tensor: Tensor) -> bool:
-    """Whether so little differs that only the rest of the file can tell a flip from a rounding."""
-    return gap.n_bytes < FEW_BYTES and (gap.n_bytes <= tensor.n_bytes // 4 or gap.n_bits == gap.n_bytes)
-
-
-def plausible_rounding(gap: Gap, tensor: Tensor, size: float) -> bool:
-    """Vectors are never quantized, so rounding moves them no further than BF16 does."""
-    return gap.same_origin and (tensor.n_rows > 1 or math.sqrt(gap.squared_error) <= _BF16_ERROR * size)
-
-
-def looks_flipped(gap: Gap, tensor: Tensor) -> bool:
-    if gap.n_bits <= LONE_BITS_PER_BYTE * gap.n_bytes and gap.n_bytes <= tensor.n_bytes / 4:
-        return True
-    return not gap.same_origin and gap.n_bits <= _MAX_BURST_BITS and gap.n_blocks < tensor.n_blocks / 2
-
-
-def nature(gap: Gap, tensor: Tensor, size: float) -> Change:
-    """What a change within one type that is not a matter of flipped bits is. `size` is the norm in A."""
-    if max(gap.n_zeroed) == gap.n_bytes and not gap.same_origin:
-        return "overwritten"
-    if plausible_rounding(gap, tensor, size):
-        return "rounded"
-    return "overwritten" if gap.n_blocks < tensor.n_blocks / 2 else "different"
+def _nonzero_rows(table: NDArray[np.uint8 | np.bool_]) -> NDArray[np.bool_]:
+    """As strings, since `any` is slow along short rows. numpy ignores a string's trailing zeros."""
+    return np.asarray(table.view(f"S{table.shape[1]}")[:, 0] != b"")

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from faultscope.compare.records import Comparison, Flip, KeyChange, Side, TensorChange
 from faultscope.report.bench import bench_lines
-from faultscope.report.evaluate import evaluation_lines
+from faultscope.report.evaluate import evaluation_lines, kl_with_interval, note_lines, ranking_lines
+from faultscope.report.keys import item_text
 from faultscope.report.layout import describe_site, stored_value
 from faultscope.report.provenance import HEADS, provenance_lines
 from faultscope.report.text import Line, Lines, counted, headline, number, percent, size, table
@@ -14,6 +15,8 @@ from faultscope.report.text import Line, Lines, counted, headline, number, perce
 _ROWS = 10
 _TEXT_LINES = 30
 _WIDTH = 110
+# Files whose weights were off by 4.7% and 4.9% have had KLs of 0.08 and 0.45.
+_TELLING_LEAD = 1.1
 
 
 class Table(NamedTuple):
@@ -25,30 +28,40 @@ class Table(NamedTuple):
 
 def verdict_lines(result: Comparison) -> Lines:
     """The answer and its causes, without the details."""
+    if gate := gate_sentence(result):
+        yield headline(gate, good=not result.failed)
     yield headline(result.verdict, good=result.same or None)
     yield f"  A  {result.a.name}"
     yield f"  B  {result.b.name}"
+    if better := better_sentence(result):
+        yield ""
+        yield headline(better)
     for cause in result.causes:
-        yield ""
-        yield Line(cause.kind, "bold yellow")
-        wrapped = textwrap.wrap(cause.message, _WIDTH, break_long_words=False, break_on_hyphens=False)
-        yield from (f"  {line}" for line in wrapped)
+        yield from _paragraph(cause.kind, cause.message)
+    for consequence in result.consequences:
+        yield from _paragraph(f"only {consequence.side.upper()} has: {consequence.kind}", consequence.message)
     if closer := closer_sentence(result):
-        yield ""
-        yield headline(closer)
+        yield from _paragraph("weights against the source", closer)
+
+
+def _paragraph(title: str, text: str) -> Lines:
+    yield ""
+    yield Line(title, "bold yellow")
+    for line in textwrap.wrap(text, _WIDTH, break_long_words=False, break_on_hyphens=False):
+        yield f"  {line}"
 
 
 def diff_lines(result: Comparison, *, everything: bool = False) -> Lines:
     yield from verdict_lines(result)
-    for note in notes(result):
-        yield Line(f"note: {note}", "yellow")
+    yield from note_lines(notes(result))
     yield from cost_lines(result)
-    for title, headers, align, rows in () if result.same else (outline_table(result), *detail_tables(result)):
-        yield ""
-        yield headline(title)
-        shown = rows if everything else rows[:_ROWS]
-        yield from table(headers, shown, align=align)
-        yield from _more(len(rows) - len(shown))
+    if not result.same:
+        for title, headers, align, rows in (outline_table(result), *detail_tables(result)):
+            yield ""
+            yield headline(title)
+            shown = rows if everything else rows[:_ROWS]
+            yield from table(headers, shown, align=align)
+            yield from _more(len(rows) - len(shown))
     for change in result.metadata:
         if change.text_diff:
             yield ""
@@ -69,11 +82,15 @@ def _more(count: int) -> Lines:
 
 
 def notes(result: Comparison) -> list[str]:
-    shared = [f"Both are damaged. {problem.message}" for problem in result.a.problems[:1] if result.same]
-    return shared + result.notes
+    if result.same and result.a.problems:
+        return [f"Both are damaged. {result.a.problems[0].message}", *result.notes]
+    return result.notes
 
 
 def cost_lines(result: Comparison) -> Lines:
+    if result.evaluation and result.evaluation.against_source:
+        yield ""
+        yield from ranking_lines(result.evaluation.against_source)
     if result.evaluation:
         yield ""
         yield from evaluation_lines(result.evaluation)
@@ -82,18 +99,40 @@ def cost_lines(result: Comparison) -> Lines:
         yield from bench_lines(result.benchmark)
 
 
-def closer_sentence(result: Comparison) -> str | None:
-    if result.closer_to_source is None:
+def gate_sentence(result: Comparison) -> str | None:
+    if result.failed is None:
         return None
-    routes = [side.provenance.route for side in (result.a, result.b) if side.provenance]
-    ours, theirs = (percent(route.relative_error if route else None, 4) for route in routes)
-    winner = result.closer_to_source.capitalize()
-    sentence = (
-        f"{winner} is closer to the source: the sampled weights are off by {ours} in A and {theirs} in B"
+    return (
+        f"FAILS on {', '.join(result.failed)}"
+        if result.failed
+        else "passes: no cause is of a kind that fails"
     )
-    if any(side.provenance and side.provenance.imatrix.answer == "yes" for side in (result.a, result.b)):
-        sentence += " (an importance matrix can raise this error and still give better output)"
-    return sentence
+
+
+def better_sentence(result: Comparison) -> str | None:
+    if not result.evaluation or not result.evaluation.against_source:
+        return None
+    ours, theirs = map(kl_with_interval, result.evaluation.against_source.models)
+    better = result.evaluation.better
+    answer = f"{better.upper()} is better" if better else "No measurable difference"
+    return f"{answer}: KL from the source is {ours} in A and {theirs} in B"
+
+
+def closer_sentence(result: Comparison) -> str | None:
+    routes = [side.provenance.route for side in (result.a, result.b) if side.provenance]
+    errors = [route.relative_error for route in routes if route and route.relative_error is not None]
+    if result.closer_to_source is None or len(errors) < 2:
+        return None
+    figures = f"The sampled weights are off by {percent(errors[0], 4)} in A and {percent(errors[1], 4)} in B"
+    if max(errors) <= _TELLING_LEAD * min(errors):
+        sentence = f"{figures}, which is too alike to rank them."
+    else:
+        sentence = f"{figures}, so those of {result.closer_to_source.upper()} are nearer."
+        if any(side.provenance and side.provenance.imatrix.answer == "yes" for side in (result.a, result.b)):
+            sentence += " An importance matrix can raise this error and still give better output."
+    if result.evaluation or result.same:
+        return sentence
+    return f"{sentence} Add --eval to measure which file is better."
 
 
 def outline_table(result: Comparison) -> Table:
@@ -123,6 +162,7 @@ def detail_tables(result: Comparison) -> Iterator[Table]:
             "Flipped bits", ("address in B", "where", "A", "B"), "rlrr", list(map(_flip_row, result.flips))
         ),
         Table("Metadata", ("key", "A", "B", ""), "llll", list(map(_key_row, result.metadata))),
+        Table("Items of arrays", ("key", "index", "token", "A", "B"), "lrlll", _item_rows(result.metadata)),
         Table(
             f"Size: B has {counted(abs(gap), 'byte')} {'more' if gap >= 0 else 'less'}",
             ("part", "bytes"),
@@ -168,6 +208,15 @@ def _key_row(change: KeyChange) -> tuple[str, ...]:
     return change.key, short(change.a), short(change.b), change.detail or ""
 
 
+def _item_rows(changes: list[KeyChange]) -> list[tuple[str, ...]]:
+    return [
+        (change.key, str(item.index), item.token or "", item_text(change, item.a), item_text(change, item.b))
+        for change in changes
+        if change.array
+        for item in change.array.items
+    ]
+
+
 def _tensor_row(tensor: TensorChange) -> tuple[str, ...]:
     def declared(type_name: str | None, shape: tuple[int, ...] | None) -> str:
         dimensions = f" {' x '.join(map(str, shape or ()))}" if tensor.change == "reshaped" else ""
@@ -175,7 +224,8 @@ def _tensor_row(tensor: TensorChange) -> tuple[str, ...]:
 
     return (
         tensor.name,
-        {"only_a": "only in A", "only_b": "only in B"}.get(tensor.change, tensor.change),
+        tensor.explained_by
+        or {"only_a": "only in A", "only_b": "only in B"}.get(tensor.change, tensor.change),
         declared(tensor.type_a, tensor.shape_a),
         declared(tensor.type_b, tensor.shape_b),
         "-" if tensor.blocks is None else f"{tensor.differing_blocks:,} of {tensor.blocks:,}",

@@ -39,7 +39,7 @@ class _Map(NamedTuple):
 def diff_page(result: Comparison) -> str:
     cells = result.a.cells + result.b.cells
     roles = list(dict.fromkeys(cell.role for cell in sorted(cells, key=lambda cell: cell.layer is not None)))
-    layers = sorted({cell.layer for cell in cells}, key=lambda layer: -1 if layer is None else layer)
+    layers = sorted({cell.layer for cell in cells}, key=lambda layer: (layer is not None, layer))
     types = [cell.type for cell in sorted(cells, key=lambda cell: cell.bits_per_weight)]
     quantized = dict.fromkeys(name for name in types if name not in _UNQUANTIZED)
     colours = {name: COLOURS[i % len(COLOURS)] for i, name in enumerate(quantized)} | _UNQUANTIZED
@@ -47,6 +47,8 @@ def diff_page(result: Comparison) -> str:
     return render(
         "diff.html",
         result=result,
+        gate=diff.gate_sentence(result),
+        better=diff.better_sentence(result),
         closer=diff.closer_sentence(result),
         notes=diff.notes(result),
         costs=[line.text if isinstance(line, Line) else line for line in diff.cost_lines(result)][1:],
@@ -81,7 +83,10 @@ def _change_map(result: Comparison) -> _Map:
     cells = {(cell.role, cell.layer): (_CHANGES["same"], "same") for cell in result.a.cells + result.b.cells}
     for tensor in result.tensors:
         error = "" if tensor.relative_error is None else f", relative error {percent(tensor.relative_error)}"
-        cells[tensor.role, tensor.layer] = _CHANGES[tensor.change], tensor.change + error
+        cells[tensor.role, tensor.layer] = (
+            _CHANGES[tensor.change],
+            (tensor.explained_by or tensor.change) + error,
+        )
     used = {colour for colour, _ in cells.values()}
     legend = {change.replace("_", " in "): colour for change, colour in _CHANGES.items() if colour in used}
     return _Map("What differs in the headers" if result.layout_only else "What differs", cells, legend)

@@ -58,8 +58,9 @@ def test_every_single_flip_of_a_small_file_is_found_from_either_side(write):
     for bit in range(8 * len(data)):
         pair = clean, write(flipped(data, bit))
         result = diff(*(pair if bit % 3 else pair[::-1]))
-        assert result.flipped_bits == [bit]
-        assert "bit_flips" in kinds(result)
+        edited = [change.bit for change in result.metadata if change.bit is not None]
+        assert result.flipped_bits + edited == [bit]
+        assert ("bit_flips" in kinds(result)) == (not edited)
         assert set(kinds(result)) <= {"bit_flips", "metadata", "tokenizer", "order_or_alignment"}
 
 
@@ -72,7 +73,8 @@ def test_a_flip_in_any_region_of_a_shard_set_is_found(tmp_path):
         bit, shard = int(rng.integers(8 * region.start, 8 * region.end)), model.shards[region.shard]
         data, copy = shard.source.path.read_bytes(), tmp_path / "b" / shard.source.file_name
         copy.write_bytes(flipped(data, bit - 8 * shard.start))
-        assert diff(first, tmp_path / "b" / first.name).flipped_bits == [bit]
+        result = diff(first, tmp_path / "b" / first.name)
+        assert [bit] in (result.flipped_bits, [change.bit for change in result.metadata])
         copy.write_bytes(data)
 
 
@@ -128,19 +130,19 @@ def test_unequal_bytes_never_give_an_empty_diff(write):
     tensor = Raw("t", (3,), 0, bytes(12))
     data = gguf_bytes({"a": 1, "b": 2}, [tensor])
     others = [
-        data[:-1],
-        data[:-24],
-        data + bytes(1),
-        data[:-8] + b"\xff" * 8,
-        gguf_bytes({"b": 2, "a": 1}, [tensor]),
-        gguf_bytes([("a", 1), ("b", 2), ("b", 3)], [tensor]),
-        gguf_bytes({"a": 1, "b": 2}, [tensor._replace(shape=(3, 1))]),
-        gguf_bytes({"a": 1, "b": 2}, [tensor], version=2),
-        bytes(40) + data[40:],
+        (data[:-1], "order_or_alignment"),
+        (data[:-24], "unexplained"),
+        (data + bytes(1), "unexplained"),
+        (data[:-8] + b"\xff" * 8, "order_or_alignment"),
+        (gguf_bytes({"b": 2, "a": 1}, [tensor]), "order_or_alignment"),
+        (gguf_bytes([("a", 1), ("b", 2), ("b", 3)], [tensor]), "unexplained"),
+        (gguf_bytes({"a": 1, "b": 2}, [tensor._replace(shape=(3, 1))]), "order_or_alignment"),
+        (gguf_bytes({"a": 1, "b": 2}, [tensor], version=2)[:-1], "metadata"),
+        (bytes(40) + data[40:], "bit_flips"),
     ]
-    for other in others:
-        assert kinds(diff(write(data, "a"), write(other)))
-        assert kinds(diff(write(other), write(data, "a")))
+    for other, kind in others:
+        assert kinds(diff(write(data, "a"), write(other))) == [kind]
+        assert kinds(diff(write(other), write(data, "a"))) == [kind]
 
 
 def test_tokenizer_and_template_come_first_with_their_details(tiny, tmp_path):
@@ -189,6 +191,13 @@ def test_other_models_have_different_weights_and_no_quantizer_is_blamed(tiny, tm
     found = kinds(diff(tiny, build_model(tmp_path / "b.gguf", **other)))
     assert "different_weights" in found
     assert set(found) <= {"different_weights", "metadata"}
+
+
+def test_flips_all_over_a_file_are_listed_also_where_a_value_could_be_an_edit(tiny, write):
+    model = open_model(tiny)
+    token_type = 8 * (model.metadata["tokenizer.ggml.token_type"].end - 4) + 1
+    bits = [token_type, *range(8 * model.shards[0].data_start, 8 * model.n_bytes, 5001)]
+    assert diff(tiny, write(flipped(tiny.read_bytes(), *bits))).flipped_bits == bits
 
 
 def test_damage_is_not_mistaken_for_other_weights(tiny, write):
@@ -256,10 +265,25 @@ def test_the_page_replaces_nothing_unasked_and_never_an_input(cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [("--layout-only", "--eval"), ("--tokens", 9), ("--eval", "--tokens", -1)]
+    ("options", "words"),
+    [
+        (("--layout-only", "--eval"), "--layout-only reads only headers"),
+        (("--tokens", 9), "give --eval too"),
+        (("--ctx", 64), "give --eval too"),
+        (("--eval", "--tokens", -1), "tokens"),
+        (("--eval", "--ctx", 1), "--ctx must be"),
+        (("--eval", "--chunks", 2), "--chunks needs"),
+        (("--eval", "--ctx", 64, "--chunks", 0), "--chunks must be"),
+        (("--eval", "--ctx", 64, "--tokens", 9), "leave out --tokens"),
+        (("--fail-on", "tokeniser"), "not 'tokeniser'. They are: tokenizer, chat_template"),
+        (("--fail-on", ""), "takes kinds of cause"),
+        (("--fail-on", "bit_flips", "--layout-only"), "Headers can't show bit_flips"),
+    ],
 )
-def test_options_that_make_no_sense_are_refused(cli, tiny, options):
-    assert cli("diff", tiny, tiny, *options).status == 2
+def test_options_that_make_no_sense_are_refused(cli, tiny, options, words):
+    ran = cli("diff", tiny, tiny, *options)
+    assert ran.status == 2
+    assert words in ran.err
 
 
 def test_eval_and_bench_measure_b_against_a(cli, tiny, tmp_path):
@@ -291,4 +315,4 @@ def test_lost_shards_are_damage_and_no_other_cause(tmp_path, lost, layout_only):
             paths[lost[side]].unlink()
     result = diff(*entries, layout_only=layout_only)
     assert kinds(result) == ["unexplained"] * len(lost)
-    assert all("is missing" in cause.message for cause in result.causes)
+    assert [cause.evidence["side"] for cause in result.causes if "is missing" in cause.message] == list(lost)

@@ -15,7 +15,9 @@ from faultscope.llamacpp.imatrix import write_imatrix
 from faultscope.llamacpp.process import Worker
 from faultscope.llamacpp.quantize import QuantizeJob, quantize
 from faultscope.quants.labels import label_by_name
+from faultscope.report.diff import closer_sentence
 from tests.support.models import build_model
+from tests.support.requantize import requantize
 from tests.support.rewrite import rewrite
 
 UNNAMED = dict.fromkeys(
@@ -106,6 +108,7 @@ def test_requantizing_is_named_with_the_source_and_not_guessed_without(make, sou
     assert [cause.kind for cause in result.causes] == ["requantized"]
     assert (result.a.provenance.route.route, result.b.provenance.route.through) == ("direct", [stop])
     assert result.closer_to_source == "a"
+    assert "too alike to rank them" in closer_sentence(result)
 
 
 def test_stale_imatrix_keys_are_not_believed(make, source, tmp_path):
@@ -165,6 +168,7 @@ def test_the_recipe_is_llama_cpps_on_any_architecture(make, tmp_path, options):
     recipe = traced(made).recipe
     assert (recipe.nearest, recipe.departures) == ("standard", [])
     fallen = {t.name for t in gguf.GGUFReader(made).tensors if t.tensor_type.name in ("Q5_0", "Q5_1")}
+    assert fallen
     assert fallen <= {choice.tensor for choice in recipe.fallbacks}
     assert {choice.row_length for choice in recipe.fallbacks} == {96}
 
@@ -207,6 +211,23 @@ def test_a_bf16_origin_shows_and_is_a_route(make, source, tmp_path):
 def test_a_source_of_another_precision_is_not_taken_for_flipped_bits(make, tmp_path):
     single = build_model(tmp_path / "F32.gguf", quant="F32", head_quant="F32", width=256, ffn=256)
     assert kinds(make("Q4_0"), make("Q4_0", single)) == {"unexplained"}
+
+
+def test_iq3_xxs_is_no_proof_of_an_importance_matrix(source, tmp_path):
+    old = requantize(source, tmp_path / "old.gguf", "IQ3_XXS", only=["blk.0.ffn_up.weight"])
+    assert traced(old).imatrix.answer == "unknown"
+
+
+def test_types_are_compared_under_another_name_of_the_architecture(source, tmp_path):
+    renamed = tmp_path / "renamed.gguf"
+    renamed.write_bytes(
+        requantize(source, tmp_path / "q.gguf", "Q8_0").read_bytes().replace(b"llama", b"qwen2")
+    )
+    causes = {cause.kind: cause for cause in diff(source, renamed).causes}
+    assert causes.keys() == {"type_mix", "metadata", "tokenizer"}
+    assert "F16 to Q8_0 (15)" in causes["type_mix"].message
+    assert "general.architecture ('llama' in A, 'qwen2' in B)" in causes["metadata"].message
+    assert "block_count" not in causes["metadata"].message
 
 
 def test_what_llama_cpp_does_not_know_is_left_open(tmp_path):

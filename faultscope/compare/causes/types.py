@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
-from faultscope.compare.layout import EMBEDDING, HEAD, is_copy, same_shape
+from faultscope.compare.causes.records import HeadRelation, HeadTying, Reason, ShapeFallback, TypeMix
+from faultscope.compare.layout import EMBEDDING, HEAD, head_kind, is_copy, same_shape
 from faultscope.compare.provenance.history import History
-from faultscope.compare.records import Cause, Head
 from faultscope.compare.sample import readable, same_origin, sample_values
-from faultscope.compare.wording import n_of, tally
 from faultscope.container import Model, Tensor
 
 Retyped = list[tuple[Tensor, Tensor]]
@@ -23,32 +22,29 @@ def tying_differs(a: Model, b: Model) -> bool:
     return whole and {a.head_tied, b.head_tied} == {True, False}
 
 
-def tying_cause(a: Model, b: Model, heads: tuple[Head | None, Head | None], *, read_values: bool) -> Cause:
-    tied, untied, (first, second) = (a, b, "AB") if a.head_tied else (b, a, "BA")
-    head, shared, own = untied.by_name[HEAD], tied.by_name[EMBEDDING], untied.by_name.get(EMBEDDING)
-    message = (
-        f"{first} ties its head to the embedding, while {second} stores {HEAD} "
-        f"({head.type.name}, {head.n_bytes:,} bytes)."
+def head_tying(a: Model, b: Model, *, read_values: bool) -> HeadTying:
+    tied, untied = (a, b) if a.head_tied else (b, a)
+    head, own = untied.by_name[HEAD], untied.by_name.get(EMBEDDING)
+    return HeadTying(
+        tied="a" if a.head_tied else "b",
+        head_type=head.type.name,
+        head_bytes=head.n_bytes,
+        head_and_embedding=_head_relation(tied, untied) if read_values else "not compared",
+        tied_embedding_type=tied.by_name[EMBEDDING].type.name,
+        untied_embedding_type=own.type.name if own else None,
     )
-    relation = "not compared"
-    if "copy" in heads:
-        relation = "byte copy"
-        message += " That head is a byte copy of its embedding, so it adds size and nothing else."
-    elif read_values and is_copy(untied, head, tied, shared):
-        relation = "byte copy of the other file's"
-        message += f" That head is a byte copy of {first}'s embedding."
-    elif read_values and readable(head) and readable(shared) and same_shape(head, shared):
-        same = same_origin(sample_values(untied, head), sample_values(tied, shared), (head.type, shared.type))
-        relation = "same weights" if same else "other weights"
-        message += " That head holds " + (
-            "the embedding's weights, rounded differently."
-            if same
-            else "weights of its own, so the two files compute different logits."
-        )
-    if own and own.type != shared.type:
-        message += f" The embedding is {shared.type.name} in {first} and {own.type.name} in {second}."
-    evidence = {"tied": first.lower(), "head_type": head.type.name, "head_bytes": head.n_bytes}
-    return Cause("head_tying", message, evidence | {"head_and_embedding": relation})
+
+
+def _head_relation(tied: Model, untied: Model) -> HeadRelation:
+    head, shared = untied.by_name[HEAD], tied.by_name[EMBEDDING]
+    if head_kind(untied, read_values=True) == "copy":
+        return "byte copy"
+    if is_copy(untied, head, tied, shared):
+        return "byte copy of the other file's"
+    if not (readable(head) and readable(shared) and same_shape(head, shared)):
+        return "not compared"
+    same = same_origin(sample_values(untied, head), sample_values(tied, shared), (head.type, shared.type))
+    return "same weights" if same else "other weights"
 
 
 def _by_recipe(histories: tuple[History, History], ours: Tensor, theirs: Tensor) -> bool:
@@ -57,7 +53,7 @@ def _by_recipe(histories: tuple[History, History], ours: Tensor, theirs: Tensor)
 
 def chosen_by_imatrix(a: Model, b: Model, histories: tuple[History, History]) -> list[str]:
     """The tensors whose types differ just as the recipe does with and without an importance matrix."""
-    nearest = {history.provenance.recipe.nearest for history in histories}
+    nearest = {history.recipe.nearest for history in histories}
     if a.label != b.label or nearest != {"standard", "imatrix"}:
         return []
     plans = histories[0].plans
@@ -71,7 +67,7 @@ def chosen_by_imatrix(a: Model, b: Model, histories: tuple[History, History]) ->
 
 def type_causes(
     a: Model, b: Model, histories: tuple[History, History], explained: list[str]
-) -> Iterator[Cause]:
+) -> Iterator[Reason]:
     """`explained` names tensors whose types another cause accounts for."""
     mixed: Retyped = []
     fallen: Retyped = []
@@ -89,18 +85,14 @@ def type_causes(
         if not (fell_back and asked[0] == asked[1]):
             mixed.append((ours, theirs))
     if mixed:
-        yield _mix_cause(a, b, histories, mixed)
+        yield TypeMix(
+            tensors=[ours.name for ours, _ in mixed],
+            bytes=_added_bytes(mixed),
+            labels=[model.label.name if model.label else "nothing" for model in (a, b)],
+            recipes=[history.recipe.nearest for history in histories],
+        )
     if fallen:
-        names = {ours.name for ours, _ in fallen}
-        parts = []
-        for side, history in zip("AB", histories, strict=True):
-            choices = [choice for choice in history.provenance.recipe.fallbacks if choice.tensor in names]
-            if choices:
-                parts.append(
-                    f"in {side}, " + tally(f"{c.expected} to {c.type} at {c.row_length:,}" for c in choices)
-                )
-        message = f"Rows that the recipe's blocks don't divide fell back to other types: {'; '.join(parts)}."
-        yield Cause("shape_fallback", message, _evidence(fallen))
+        yield ShapeFallback(tensors=[ours.name for ours, _ in fallen], bytes=_added_bytes(fallen))
 
 
 def _moved_by_tying(a: Model, b: Model, histories: tuple[History, History]) -> bool:
@@ -113,23 +105,5 @@ def _moved_by_tying(a: Model, b: Model, histories: tuple[History, History]) -> b
     return a.head is not None and b.head is not None and a.head.type == b.head.type
 
 
-def _evidence(pairs: Retyped) -> dict[str, object]:
-    return {
-        "tensors": [ours.name for ours, _ in pairs],
-        "bytes": sum(theirs.n_bytes - ours.n_bytes for ours, theirs in pairs),
-    }
-
-
-def _mix_cause(a: Model, b: Model, histories: tuple[History, History], mixed: Retyped) -> Cause:
-    labels = [model.label.name if model.label else "nothing" for model in (a, b)]
-    swaps = tally(f"{ours.type.name} to {theirs.type.name}" for ours, theirs in mixed)
-    message = f"The type differs in {n_of(len(mixed), 'tensor')}, from A to B: {swaps}."
-    if labels[0] != labels[1]:
-        message += f" A is labelled {labels[0]} and B {labels[1]}."
-    recipes = [history.provenance.recipe for history in histories]
-    for side, recipe in zip("AB", recipes, strict=True):
-        if recipe.nearest and (recipe.departures or labels[0] == labels[1]):
-            message += f" {side} {recipe.message}."
-    return Cause(
-        "type_mix", message, _evidence(mixed) | {"labels": labels, "recipes": [r.nearest for r in recipes]}
-    )
+def _added_bytes(pairs: Retyped) -> int:
+    return sum(theirs.n_bytes - ours.n_bytes for ours, theirs in pairs)

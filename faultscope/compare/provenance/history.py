@@ -5,60 +5,66 @@ from dataclasses import dataclass
 from faultscope.compare.layout import head_kind
 from faultscope.compare.metadata import LABEL_KEYS, shown
 from faultscope.compare.provenance import marks
+from faultscope.compare.provenance.records import Mark, RecipeFit, Trace, Unread
 from faultscope.compare.provenance.routes import trace
-from faultscope.compare.records import PlanName, Provenance, Recipe, Sign, TypeChoice
-from faultscope.compare.wording import n_of, tally
+from faultscope.compare.records import Head, PlanName, Scalar, TypeChoice
 from faultscope.container import Model, Tensor
 from faultscope.errors import EngineError
 from faultscope.llamacpp.recipe import Plan, plans
 
 _CLAIMS = ("quantize.", "general.quantized_by", "general.source.", "general.base_model.", *LABEL_KEYS)
-_UNREAD = Sign("unknown", "only the header was read")
 _LEFT_ALONE = "unquantized"
 
 
 @dataclass(frozen=True)
 class History:
-    """A provenance, with the plans behind its recipe: none if llama.cpp can't say."""
-
-    provenance: Provenance
+    claims: dict[str, Scalar]
+    head: Head | None
+    recipe: RecipeFit
     plans: dict[str, Plan]
+    """Those behind the recipe: none if llama.cpp can't say."""
+    imatrix: Mark
+    bf16_origin: Mark
+    quantized_up: Mark
+    trace: Trace | None
+    """If a source was given."""
 
     def follows(self, plan: PlanName, tensor: Tensor) -> bool:
         return plan in self.plans and _follows(self.plans[plan], tensor)
 
     def asked(self, tensor: Tensor) -> str | None:
         """The type that the recipe wanted for a tensor that got what the recipe gives it."""
-        nearest = self.provenance.recipe.nearest
-        return (
-            self.plans[nearest].asked.get(tensor.name) if nearest and self.follows(nearest, tensor) else None
-        )
+        nearest = self.recipe.nearest
+        if nearest is None or not self.follows(nearest, tensor):
+            return None
+        return self.plans[nearest].asked.get(tensor.name)
 
 
 def history(model: Model, *, read_values: bool, source: Model | None = None) -> History:
-    imatrix = bf16_origin = quantized_up = _UNREAD
-    route = None
+    imatrix: Mark = Unread("unknown")
+    bf16_origin = quantized_up = imatrix
+    traced = None
     if read_values:
         samples = marks.take_samples(model)
-        imatrix, bf16_origin = marks.imatrix_sign(samples), marks.bf16_sign(samples)
-        quantized_up = marks.quantized_up_sign(samples)
+        imatrix, bf16_origin = marks.imatrix_mark(samples), marks.bf16_mark(samples)
+        quantized_up = marks.quantized_up_mark(samples)
         if source:
-            route, imatrix = trace(model, samples, source, imatrix)
+            traced, imatrix = trace(model, samples, source, imatrix)
     try:
         known = plans(model)
         recipe = _recipe(model, known, imatrix)
     except EngineError as error:
-        known, recipe = {}, Recipe(nearest=None, message=f"can't tell llama.cpp's recipe: {error}")
-    provenance = Provenance(
+        known, recipe = {}, RecipeFit(nearest=None, failure=str(error))
+    return History(
         claims={key: shown(entry.value) for key, entry in model.metadata.items() if key.startswith(_CLAIMS)},
         head=head_kind(model, read_values=read_values),
         recipe=recipe,
+        plans=known,
         imatrix=imatrix,
         bf16_origin=bf16_origin,
         quantized_up=quantized_up,
-        route=route,
+        trace=traced,
     )
-    return History(provenance, known)
 
 
 def _follows(plan: Plan, tensor: Tensor) -> bool:
@@ -67,7 +73,7 @@ def _follows(plan: Plan, tensor: Tensor) -> bool:
     return tensor.type.known and not tensor.type.quantized
 
 
-def _recipe(model: Model, known: dict[str, Plan], imatrix: Sign) -> Recipe:
+def _recipe(model: Model, known: dict[str, Plan], imatrix: Mark) -> RecipeFit:
     tensors = list(model.by_name.values())
     candidates: tuple[PlanName, ...] = (
         ("standard", "pure") if imatrix.answer == "no" else ("standard", "imatrix", "pure")
@@ -87,12 +93,4 @@ def _recipe(model: Model, known: dict[str, Plan], imatrix: Sign) -> Recipe:
         for t in misses[usual]
     ]
     label = model.label.name if model.label else None
-    recipe = f"llama.cpp's recipe for {label}" + " with an importance matrix" * (nearest == "imatrix")
-    if nearest == "pure":
-        message = f"is {label} as --pure makes it, unlike the recipe in {n_of(len(departures), 'tensor')}"
-    elif departures:
-        swaps = tally(f"{choice.type} for {choice.expected}" for choice in departures)
-        message = f"departs from {recipe} in {n_of(len(departures), 'tensor')}: {swaps}"
-    else:
-        message = f"follows {recipe}"
-    return Recipe(nearest=nearest, message=message, fallbacks=fallbacks, departures=departures)
+    return RecipeFit(nearest=nearest, label=label, fallbacks=fallbacks, departures=departures)

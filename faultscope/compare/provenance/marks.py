@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.bitmap import layer_of
-from faultscope.compare.records import Sign
+from faultscope.compare.provenance import records
+from faultscope.compare.provenance.records import Mark
 from faultscope.compare.sample import in_groups, readable, sample_blocks
-from faultscope.compare.wording import n_of
 from faultscope.container import Model, Tensor
 from faultscope.llamacpp.codec import decode
 from faultscope.quants import BitClass, GgmlType, Number
@@ -19,7 +19,8 @@ Blocks = NDArray[np.uint8]
 Flags = NDArray[np.bool_]
 
 MAX_SAMPLED_TENSORS = 1024
-_NEEDS_IMATRIX = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS")
+# Today's llama.cpp also demands one for IQ3_XXS, but older ones made that type without.
+_NEEDS_IMATRIX = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S")
 _EVEN_STEPS = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
 # An importance matrix takes 5% to 35% of blocks off their anchor; flipped bits take a few.
 _MIN_UNANCHORED_SHARE = 0.005
@@ -80,26 +81,26 @@ _ANCHORED: dict[str, Callable[[Sample], Flags]] = {
 }
 
 
-def imatrix_sign(samples: list[Sample]) -> Sign:
+def imatrix_mark(samples: list[Sample]) -> Mark:
     layers = [s for s in samples if layer_of(s.tensor.name) is not None and s.tensor.type.quantized]
     if needy := [s.tensor for s in layers if s.tensor.type.name in _NEEDS_IMATRIX]:
-        evidence = f"llama.cpp makes {needy[0].type.name} only with one"
-        return Sign("yes", evidence, [tensor.name for tensor in needy])
+        return records.TypeNeedsImatrix("yes", [tensor.name for tensor in needy], type=needy[0].type.name)
     if all(sample.tensor.type.name == "Q8_0" for sample in layers):
-        return Sign("no", "no layer has a type that an importance matrix affects")
+        return records.NoWeightedType("no")
     n_blocks, n_off, marked = 0, 0, []
     for sample in layers:
         if anchored := _ANCHORED.get(sample.tensor.type.name):
+            # A block whose scale is zero has no anchor. The mask drops the sign.
             live = np.all([n.raw(sample.blocks) & 0x7FFF for n in sample.tensor.type.layout.floats], axis=0)
             off = int((live & ~anchored(sample)).sum())
-            n_blocks, n_off = n_blocks + int(live.sum()), n_off + off
-            marked += [sample.tensor.name] * (off > 0)
-    found = f"{n_off:,} of {n_of(n_blocks, 'sampled block')} have a scale that only a weighted search gives"
+            n_blocks += int(live.sum())
+            n_off += off
+            if off:
+                marked.append(sample.tensor.name)
     if n_off >= max(_MIN_UNANCHORED, _MIN_UNANCHORED_SHARE * n_blocks):
-        return Sign("yes", found, marked)
-    if n_blocks >= _ENOUGH_BLOCKS and n_off <= n_blocks * _MIN_UNANCHORED_SHARE / 5:
-        return Sign("no", found)
-    return Sign("unknown", found if n_blocks else "the file's types keep no mark of one")
+        return records.SearchedScales("yes", marked, n_searched=n_off, n_blocks=n_blocks)
+    none = n_blocks >= _ENOUGH_BLOCKS and n_off <= n_blocks * _MIN_UNANCHORED_SHARE / 5
+    return records.SearchedScales("no" if none else "unknown", n_searched=n_off, n_blocks=n_blocks)
 
 
 # The float that copies a weight, but for a power of two, and its bits that BF16 has no room for.
@@ -113,26 +114,30 @@ _BF16_MARKS = {
 }
 
 
-def bf16_sign(samples: list[Sample]) -> Sign:
+def bf16_mark(samples: list[Sample]) -> Mark:
     """Says nothing about requantizing, since the mark survives a pass through Q8_0."""
     marked, unmarked = list[Tensor](), list[Tensor]()
     for sample in samples:
         tensor = sample.tensor
         if tensor.type.name == "BF16":
             marked.append(tensor)
-        elif mark := _BF16_MARKS.get(tensor.type.name):
-            raw = tensor.type.layout.floats[mark[0]].raw(sample.blocks)
+        elif tensor.type.name in _BF16_MARKS:
+            which_float, low_bits = _BF16_MARKS[tensor.type.name]
+            raw = tensor.type.layout.floats[which_float].raw(sample.blocks)
             # A constant, such as a norm of ones, fits every format.
-            if len(np.unique(raw)) >= 8:
-                (marked if (raw & mark[1] == 0).mean() > 0.9 else unmarked).append(tensor)
+            if len(np.unique(raw)) < 8:
+                continue
+            if (raw & low_bits == 0).mean() > 0.9:
+                marked.append(tensor)
+            else:
+                unmarked.append(tensor)
     if marked:
-        kinds = ", ".join(sorted({tensor.type.name for tensor in marked}))
-        evidence = f"the values or scales of {n_of(len(marked), 'tensor')} ({kinds}) have only BF16's 8 bits"
-        return Sign("yes", evidence, [tensor.name for tensor in marked])
+        types = sorted({tensor.type.name for tensor in marked})
+        return records.OnlyBf16Bits("yes", [tensor.name for tensor in marked], types=types)
     # A weighted search or a K-quant on the way wipes the mark from scales, but not from plain floats.
     if plain := [tensor for tensor in unmarked if not tensor.type.quantized]:
-        return Sign("no", f"the values of {n_of(len(plain), 'unquantized tensor')} have more bits than BF16")
-    return Sign("unknown", "no tensor would keep the mark")
+        return records.MoreBitsThanBf16("no", n_tensors=len(plain))
+    return records.NothingKeepsMark("unknown")
 
 
 def _levels(sample: Sample) -> NDArray[np.intp]:
@@ -156,16 +161,11 @@ def _has_gaps(sample: Sample) -> bool | None:
     return bool(np.count_nonzero(steps == 1) < 0.02 * n_steps) if n_steps >= _ENOUGH_STEPS else None
 
 
-def quantized_up_sign(samples: list[Sample]) -> Sign:
+def quantized_up_mark(samples: list[Sample]) -> Mark:
     verdicts = [(sample, _has_gaps(sample)) for sample in samples if sample.tensor.n_rows > 1]
     if gapped := [sample for sample, verdict in verdicts if verdict]:
         most = max(int(_levels(sample).max()) for sample in gapped)
-        evidence = f"the weights of {n_of(len(gapped), 'tensor')} skip levels that their type offers"
-        if most <= 16:
-            evidence += f", with at most {most} different values in 32"
-        return Sign("yes", evidence, [sample.tensor.name for sample in gapped])
+        return records.SkippedLevels("yes", [sample.tensor.name for sample in gapped], most_levels=most)
     if tested := sum(verdict is not None for _, verdict in verdicts):
-        return Sign(
-            "no", f"none of {n_of(tested, 'tensor')} skips levels (a pass through more bits leaves no mark)"
-        )
-    return Sign("unknown", "no tensor would keep the mark")
+        return records.NoSkippedLevels("no", n_tensors=tested)
+    return records.NothingKeepsMark("unknown")

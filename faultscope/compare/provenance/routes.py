@@ -8,9 +8,9 @@ import numpy as np
 from faultscope.bitmap import layer_of
 from faultscope.compare.layout import EMBEDDING, HEAD, same_shape
 from faultscope.compare.provenance.marks import Sample
-from faultscope.compare.records import Route, RouteKind, Sign
+from faultscope.compare.provenance.records import Mark, OnlyEmbeddingReproduced, PlainlyReproduced, Trace
+from faultscope.compare.records import RouteKind
 from faultscope.compare.sample import RUN, Floats, in_groups, on_grid, readable, same_origin, sample_values
-from faultscope.compare.wording import n_of, tally
 from faultscope.container import Model, Tensor
 from faultscope.errors import EngineError, InputError
 from faultscope.llamacpp.codec import decode, encode
@@ -91,14 +91,15 @@ def _trials(samples: list[Sample], source: Model) -> list[_Trial]:
     trials = []
     for sample in samples:
         tensor = sample.tensor
-        theirs = source.by_name.get(tensor.name) or source.by_name.get(
-            EMBEDDING if tensor.name == HEAD else ""
-        )
+        theirs = source.head if tensor.name == HEAD else source.by_name.get(tensor.name)
         if theirs and tensor.n_rows > 1 and same_shape(tensor, theirs) and readable(theirs):
             original, values = sample_values(source, theirs), decode(tensor.type, sample.blocks).ravel()
             related = same_origin(original, values, (theirs.type, tensor.type))
-            copied = np.array_equal(original, values)
-            route = DIRECT if copied else _route_of(tensor, original, values) if related else None
+            route = None
+            if np.array_equal(original, values):
+                route = DIRECT
+            elif related:
+                route = _route_of(tensor, original, values)
             trials.append(_Trial(tensor, original, values, route, related))
     return trials
 
@@ -113,64 +114,64 @@ def _relative_error(trials: list[_Trial]) -> float | None:
     return math.sqrt(error / size) if size else None
 
 
-def trace(model: Model, samples: list[Sample], source: Model, imatrix: Sign) -> tuple[Route, Sign]:
-    """The file's route, and the sign of an importance matrix in the light of it."""
+def trace(model: Model, samples: list[Sample], source: Model, imatrix: Mark) -> tuple[Trace, Mark]:
+    """The file's route, and the mark of an importance matrix in the light of it."""
     trials = _trials(samples, source)
     if not trials:
         raise InputError(
             f"{source.name} has no matrix with the name and shape of one in {model.name}, so it is not its "
             "source. Give the F16, BF16 or F32 file of the same model."
         )
-    route, through, message, imatrix = _conclude(trials, imatrix)
-    return Route(
+    n_unrelated = sum(not trial.related for trial in trials)
+    route: RouteKind = "other_weights"
+    through: list[str] = []
+    if n_unrelated <= len(trials) / 2:
+        imatrix = _imatrix_by_routes(trials, imatrix)
+        route, through = _conclude(trials, imatrix)
+    found = Trace(
         source=source.name,
         route=route,
         through=through,
-        message=message,
         tensors={trial.tensor.name: trial.route for trial in trials},
+        n_unrelated=n_unrelated,
+        n_missed=len(_missed(trials)),
         relative_error=_relative_error(trials),
-    ), imatrix
+    )
+    return found, imatrix
 
 
-def _conclude(trials: list[_Trial], imatrix: Sign) -> tuple[RouteKind, list[str], str, Sign]:
-    sampled = n_of(len(trials), "sampled tensor")
-    if (n_strangers := sum(not trial.related for trial in trials)) > len(trials) / 2:
-        return "other_weights", [], f"{n_strangers:,} of {sampled} are no rounding of the source's", imatrix
-    routes = [trial.route for trial in trials if trial.route]
-    through = sorted(set(routes) - {DIRECT})
-    message = f"ggml reproduces {len(routes):,} of {sampled}"
-    if routes:
-        message += ": " + tally(route if route == DIRECT else f"through {route}" for route in routes)
-    missed = [trial for trial in trials if trial.route is None and trial.related]
-    if len(routes) == len(trials):
-        imatrix = Sign("no", "quantizing the source without one reproduces every sampled tensor")
-    elif imatrix.answer == "unknown" and _only_layers_missed(trials):
-        evidence = "the plain quantizer reproduces the embedding, which takes none, but not the layers"
-        imatrix = Sign("yes", evidence, [trial.tensor.name for trial in missed])
-    if through or not missed:
-        return "requantized" if through else "direct", through, message, imatrix
+def _missed(trials: list[_Trial]) -> list[_Trial]:
+    """The roundings of the source that no route reproduces."""
+    return [trial for trial in trials if trial.route is None and trial.related]
+
+
+def _imatrix_by_routes(trials: list[_Trial], imatrix: Mark) -> Mark:
+    if all(trial.route for trial in trials):
+        return PlainlyReproduced("no")
+    if imatrix.answer == "unknown" and _only_layers_missed(trials):
+        return OnlyEmbeddingReproduced("yes", [trial.tensor.name for trial in _missed(trials)])
+    return imatrix
+
+
+def _conclude(trials: list[_Trial], imatrix: Mark) -> tuple[RouteKind, list[str]]:
+    """With the types on the way."""
+    if through := sorted({trial.route for trial in trials if trial.route} - {DIRECT}):
+        return "requantized", through
+    missed = _missed(trials)
+    if not missed:
+        return "direct", []
     passed = {stop: _passed(missed, type_by_name(stop)) for stop in _TIE_STOPS}
     if stop := next((stop for stop, verdict in passed.items() if verdict), None):
-        return (
-            "requantized",
-            [stop],
-            f"{message}; in the rest, weights that {stop} makes equal stay equal",
-            imatrix,
-        )
+        return "requantized", [stop]
     if imatrix.answer == "yes" and passed["Q8_0"] is False:
-        return (
-            "direct",
-            [],
-            f"{message}; the rest took an importance matrix and show no stop on the way",
-            imatrix,
-        )
-    return "unknown", [], message, imatrix
+        return "direct", []
+    return "unknown", []
 
 
 def _only_layers_missed(trials: list[_Trial]) -> bool:
     """Whether most layers are missed although they round the source as closely as the plain quantizer."""
     layers = [t for t in trials if layer_of(t.tensor.name) is not None and t.tensor.type.name != "Q8_0"]
-    missed = [trial for trial in layers if trial.route is None and trial.related]
+    missed = _missed(layers)
     if len(missed) <= len(layers) / 2 or not any(t.tensor.name == EMBEDDING and t.route for t in trials):
         return False
     try:

@@ -6,17 +6,20 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.container import Model, Problem, load_model, shard_names
-from faultscope.errors import FormatError
+from faultscope.container import Model, Problem, load_model
+from faultscope.container.model import CHUNK_BYTES
+from faultscope.container.overlay import byte_diff
+from faultscope.container.shards import view_as
+from faultscope.errors import FormatError, InputError
 from faultscope.progress import progress_bar
 from faultscope.sources import Source
 
 MAX_FLIPS = 1 << 20
+MAX_LOCATED = 4096
 FEW_BITS = 64
 # Independent flips seldom share a byte, while a code that moves by one step changes 1.7 bits on average.
 LONE_BITS_PER_BYTE = 1.15
-# Both pieces stay in the processor's cache.
-_PIECE_BYTES = 1 << 18
+_APART_BITS = 16
 
 Bits = NDArray[np.int64]
 
@@ -33,38 +36,27 @@ class Pair:
     """The side that is read so."""
 
 
-def set_bits(data: NDArray[np.uint8]) -> Bits:
-    """The addresses of the ones in a run of bytes, in order."""
-    places = np.flatnonzero(data != 0)
-    which, bit = np.nonzero(np.unpackbits(data[places, None], axis=1, bitorder="little"))
-    return (8 * places[which] + bit).astype(np.int64)
-
-
-def same_bytes(a: Model, start_a: int, b: Model, start_b: int, n_bytes: int) -> bool:
-    pieces = zip(a.chunks(start_a, start_a + n_bytes), b.chunks(start_b, start_b + n_bytes), strict=False)
-    return all(ours == theirs for ours, theirs in pieces)
-
-
 def differing_bits(a: Model, b: Model) -> Bits | None:
+    """None if the files have other lengths, or differ in more than MAX_FLIPS bits."""
     if [shard.end for shard in a.shards] != [shard.end for shard in b.shards]:
         return None
     found, count = [np.empty(0, np.int64)], 0
     with progress_bar("comparing bytes", total=a.n_bytes, unit="B") as bar:
-        for start in range(0, a.n_bytes, _PIECE_BYTES):
-            ours, theirs = a.read(start, _PIECE_BYTES), b.read(start, _PIECE_BYTES)
-            bar.update(len(ours))
-            if ours != theirs:
-                changed = np.frombuffer(ours, np.uint8) ^ np.frombuffer(theirs, np.uint8)
-                found.append(8 * start + set_bits(changed))
-                count += len(found[-1])
+        for start in range(0, a.n_bytes, CHUNK_BYTES):
+            end = min(start + CHUNK_BYTES, a.n_bytes)
+            for changes in byte_diff(a, b, start, end):
+                count += changes.n_bits
                 if count > MAX_FLIPS:
                     return None
+                found.append(changes.bits())
+            bar.update(end - start)
     return np.concatenate(found)
 
 
 def scattered(bits: Bits) -> bool:
-    """Whether bits lie apart, as independent flips do and edits don't."""
-    return len(bits) <= LONE_BITS_PER_BYTE * len(np.unique(bits // 16))
+    """Whether ascending bits lie apart, as independent flips do and edits don't."""
+    n_close = int(np.count_nonzero(np.diff(bits) < _APART_BITS))
+    return len(bits) <= LONE_BITS_PER_BYTE * (len(bits) - n_close)
 
 
 def same_structure(a: Model, b: Model) -> bool:
@@ -111,6 +103,7 @@ def _parsed(source: Source) -> Model | FormatError:
 
 
 def _damage(side: Model | FormatError) -> tuple[bool, int, int]:
+    """Less for the side whose header can be trusted more."""
     if isinstance(side, FormatError):
         return True, 0, 0
     return False, len(side.problems), sum(not tensor.type.known for tensor in side.tensors)
@@ -118,13 +111,13 @@ def _damage(side: Model | FormatError) -> tuple[bool, int, int]:
 
 def _lend(lender: Model, source: Source) -> Model | None:
     """The bytes of `source` and its siblings under the lender's header, if they are just as long."""
-    names = shard_names(source.file_name) if len(lender.shards) > 1 else [source.file_name]
-    if len(names) != len(lender.shards):
+    try:
+        view = view_as(source, tuple(file.n_bytes for file in lender.sources), lender.name)
+    except InputError:
         return None
     shards = []
-    for shard, name in zip(lender.shards, names, strict=True):
-        sibling = source if name == source.file_name else source.sibling(name)
-        if sibling is None or sibling.n_bytes != shard.source.n_bytes:
+    for shard, file in zip(lender.shards, view.files, strict=True):
+        if file.stored is None or file.n_bytes_stored != file.n_bytes:
             return None
-        shards.append(dataclasses.replace(shard, source=sibling))
+        shards.append(dataclasses.replace(shard, source=file.stored))
     return Model(source.name, tuple(shards), ())

@@ -1,0 +1,97 @@
+"""`diff --eval`: B against A, and each of them against their source."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from faultscope.api.evaluate import evaluate
+from faultscope.attribution.origin import changed_tensors, is_quantized
+from faultscope.compare.pair import Pair
+from faultscope.compare.records import PairEvaluation
+from faultscope.container import Model
+from faultscope.engine import Settings
+from faultscope.engine.metrics.perplexity import Evaluation
+from faultscope.engine.metrics.protocol import Protocol
+from faultscope.engine.metrics.ranking import Ranking
+from faultscope.engine.types import DEFAULT_TOKENS, make_probe
+from faultscope.errors import EngineError, FormatError, InputError, option
+from faultscope.files import StrPath
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """The arguments of `diff` that say what is scored, and on what."""
+
+    text: StrPath | None
+    passage: str | None
+    tokens: int | None
+    ctx: int | None
+    chunks: int | None
+    threads: int | None
+    gpu_layers: int
+
+    @property
+    def sets_tokens(self) -> bool:
+        return self.tokens not in (None, DEFAULT_TOKENS)
+
+    def validate(self, *, evaluating: bool, has_source: bool) -> None:
+        """A mistake should stop the command now, and not turn into a note at its end."""
+        given = [name for name in ("text", "passage", "ctx", "chunks") if getattr(self, name) is not None]
+        if self.sets_tokens:
+            given.append("tokens")
+        if given and not evaluating:
+            raise InputError(
+                f"{option(given[0])} says what to score, so give {option('evaluate', '--eval')} too."
+            )
+        if self.sets_tokens and (clash := {"ctx", "chunks"}.intersection(given)):
+            raise InputError(f"{option(min(clash))} replaces the probe, so leave out {option('tokens')}.")
+        if self.chunks is not None and self.ctx is None and not has_source:
+            raise InputError(f"{option('chunks')} needs {option('ctx')} or {option('source')}.")
+        probe = make_probe(text=self.text, passage=self.passage, tokens=self.tokens)
+        Settings(threads=self.threads, gpu_layers=self.gpu_layers)
+        if self.ctx is None:
+            Protocol.of_long_probe(probe.text, self.chunks)
+        else:
+            Protocol.of_chunks(probe.text, self.ctx, self.chunks)
+
+    def b_against_a(self, a: StrPath, b: StrPath) -> Evaluation:
+        if self.ctx is None:
+            return evaluate(b, against=a, **vars(self) | {"chunks": None})
+        return evaluate(b, against=a, long=True, **vars(self))
+
+    def against_source(self, a: StrPath, b: StrPath, source: StrPath) -> Ranking:
+        return evaluate([a, b], against=source, long=not self.sets_tokens, **vars(self))
+
+
+def source_notes(pair: Pair, source: Model) -> list[str]:
+    """Refuses the source of neither file, against which `better` would mean nothing."""
+    source.require_sound()
+    refusals = []
+    for model in (pair.a, pair.b):
+        try:
+            changed_tensors(model, source)
+        except InputError as refusal:
+            refusals.append(refusal)
+    if len(refusals) == 2:
+        raise refusals[0]
+    notes = list(map(str, refusals))
+    if is_quantized(source):
+        notes.append(f"{source.name} is itself quantized, so the drift from the unquantized model is larger.")
+    return notes
+
+
+def evaluate_pair(
+    a: StrPath, b: StrPath, source: StrPath | None, scoring: Scoring
+) -> tuple[PairEvaluation | None, list[str]]:
+    """With a note on what could not be measured."""
+    try:
+        evaluation = PairEvaluation(**msgspec.structs.asdict(scoring.b_against_a(a, b)))
+    except (EngineError, FormatError, InputError) as error:
+        return None, [f"Perplexity was not measured: {error}"]
+    if source is None:
+        return evaluation, []
+    try:
+        ranking = scoring.against_source(a, b, source)
+    except (EngineError, FormatError, InputError) as error:
+        return evaluation, [f"Which file is better was not measured: {error}"]
+    return msgspec.structs.replace(evaluation, better=ranking.pairs[0].better, against_source=ranking), []

@@ -1,0 +1,43 @@
+"""Which causes fail a publisher's gate."""
+
+from collections.abc import Sequence
+from typing import get_args
+
+from faultscope.compare.causes.records import BitFlips, Damaged, Reason
+from faultscope.compare.records import CauseKind
+from faultscope.errors import InputError, option
+
+KINDS: tuple[CauseKind, ...] = get_args(CauseKind)
+# Each says more exactly how the weights differ, so a gate on `different_weights` has to stop them too.
+_KINDS_OF_DIFFERENT_WEIGHTS = (
+    *("row_order", "transposed", "shifted", "rescaled"),
+    *("overflow", "experts", "token_rows", "foreign_shard"),
+)
+_SHOWN_ONLY_BY_VALUES = (*_KINDS_OF_DIFFERENT_WEIGHTS, "bit_flips", "requantized")
+
+
+def gated_kinds(names: Sequence[str], *, layout_only: bool) -> set[str]:
+    """A kind that could never be found is refused, since its gate would always pass."""
+    kinds = {name.lower().replace("-", "_").replace(" ", "_") for name in names}
+    unknown = sorted(kinds.difference(KINDS))
+    if unknown or not kinds:
+        wrong = f", not {unknown[0]!r}" if unknown else ""
+        raise InputError(f"{option('fail_on')} takes kinds of cause{wrong}. They are: {', '.join(KINDS)}.")
+    if layout_only and (unseen := sorted(kinds.intersection(_SHOWN_ONLY_BY_VALUES))):
+        raise InputError(
+            f"Headers can't show {unseen[0]}, so leave out {option('layout_only')} to fail on it."
+        )
+    if "different_weights" in kinds:
+        kinds.update(_KINDS_OF_DIFFERENT_WEIGHTS)
+    return kinds
+
+
+def failed_kinds(reasons: list[Reason], kinds: set[str]) -> list[CauseKind]:
+    """Damage to a file's structure fails every gate, since it can hide a cause of any kind."""
+
+    def hides_causes(reason: Reason) -> bool:
+        return isinstance(reason, Damaged) or (
+            isinstance(reason, BitFlips) and bool(reason.header_borrowed_by)
+        )
+
+    return list(dict.fromkeys(r.kind for r in reasons if r.kind in kinds or hides_causes(r)))

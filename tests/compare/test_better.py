@@ -1,0 +1,70 @@
+"""`diff --source --eval`: which file drifts less from the source."""
+
+import functools
+
+import gguf
+import pytest
+
+from faultscope.api.diff import diff
+from faultscope.api.evaluate import evaluate
+from faultscope.compare.provenance import history
+from faultscope.errors import InputError
+from tests.support.models import build_model
+from tests.support.requantize import requantize
+from tests.support.rewrite import rewrite
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("better")
+    source = build_model(folder / "F16.gguf", quant="F16", head_quant="F16")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(history, "plans", functools.cache(history.plans))
+        yield source, *(requantize(source, folder / f"{kind}.gguf", kind) for kind in ("Q4_0", "Q8_0"))
+
+
+def test_the_finer_file_is_better_and_the_released_figures_keep_their_meaning(cli, files, tmp_path):
+    source, coarse, fine = files
+    options = "--source", source, "--eval", "--chunks", 3, "--threads", 1, "--html", tmp_path / "d.html"
+    evaluation = cli("diff", coarse, fine, *options, "--json").json["evaluation"]
+    assert evaluation["better"] == "b"
+    assert [model["chunks"] for model in evaluation["against_source"]["models"]] == [3, 3]
+    assert evaluation["kl_mean"] == evaluate(fine, against=coarse, threads=1).kl_mean
+    assert evaluation["tokens_scored"] == 127
+    assert "B is better: KL from the source is" in (tmp_path / "d.html").read_text()
+
+
+def test_equal_weights_show_no_measurable_difference(cli, files, tmp_path):
+    source, coarse, _ = files
+    twin = rewrite(coarse, tmp_path / "twin.gguf", keys={"general.name": "twin"})
+    out = cli(
+        "diff", coarse, twin, "--source", source, "--eval", "--ctx", 64, "--chunks", 2, "--threads", 1
+    ).out
+    assert "No measurable difference: KL from the source" in out
+    assert out.count("62 tokens scored in 2 windows") == 2
+
+
+def test_a_quantized_source_works_with_a_note(files):
+    _, coarse, fine = files
+    result = diff(fine, coarse, source=fine, evaluate=True, chunks=2, threads=1)
+    assert result.evaluation.better == "a"
+    assert "is itself quantized" in result.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [({"seed": 1}, "another model"), ({"ffn": 96}, "shape"), ({"vocabulary": 300}, "vocabulary")],
+)
+def test_the_source_of_neither_file_is_refused(files, tmp_path, other, words):
+    stranger = build_model(tmp_path / "x.gguf", quant="F16", head_quant="F16", **other)
+    with pytest.raises(InputError, match=words):
+        diff(*files[1:], source=stranger, evaluate=True)
+
+
+def test_with_another_tokenizer_what_can_still_be_compared_is_said(files, tmp_path):
+    source, coarse, fine = files
+    tokens = gguf.GGUFReader(fine).fields["tokenizer.ggml.tokens"].contents()
+    other = rewrite(fine, tmp_path / "b.gguf", keys={"tokenizer.ggml.tokens": [*tokens[:-1], "th"]})
+    result = diff(coarse, other, source=source, evaluate=True, threads=1)
+    assert (result.causes[0].kind, result.evaluation) == ("tokenizer", None)
+    assert "Bits per byte" in result.notes[-1]
