@@ -15,6 +15,7 @@ from faultscope.engine.client import Engine
 from faultscope.faults import Fault, parse_fault_model
 from faultscope.llamacpp.process import Worker
 from tests.support import oracle
+from tests.support.architectures import build_architecture
 from tests.support.models import build_model
 
 CLEAN = Fault.of([])
@@ -88,6 +89,14 @@ def test_a_fault_in_any_tensor_equals_a_fresh_load(recipe, settings, tmp_path):
         methods[check(in_row(model, model.head, 319, 14))] += 1
         assert methods["replay"] > 0
         assert methods["head"] > 0 or oracle.SETTINGS.gpu_layers
+
+
+@pytest.mark.parametrize("name", ["granitehybrid", "gemma4"])
+def test_recurrent_state_and_shared_caches_equal_a_fresh_load(name, tmp_path):
+    rng, path = np.random.default_rng(0), build_architecture(tmp_path / "model.gguf", name)
+    with held_against_fresh_loads(path, tmp_path) as (engine, check):
+        faults = (exponent_flips(engine.model, tensor.name, 1, rng)[0] for tensor in engine.model.tensors)
+        assert Counter(map(check, faults))["replay"] > 10
 
 
 @pytest.mark.parametrize(
