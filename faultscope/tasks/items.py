@@ -1,0 +1,74 @@
+"""The two kinds of task."""
+
+import re
+
+import msgspec
+
+DEFAULT_ANSWER_TOKENS = 32
+
+
+class ChoiceTask(msgspec.Struct, frozen=True, kw_only=True, tag="choice", omit_defaults=True):
+    """The model's answer is the choice whose tokens are likeliest after the prompt, on average."""
+
+    line: int
+    prompt: str
+    choices: tuple[str, ...]
+    answer: int
+    rest: str | None = None
+    """For a choice that fills a gap, as in WinoGrande, the text after it. That text is what is scored."""
+
+    @property
+    def question(self) -> str:
+        return self.prompt if self.rest is None else f"{self.prompt}_{self.rest}"
+
+    @property
+    def expected(self) -> str:
+        return self.choices[self.answer].strip()
+
+
+class PromptTask(msgspec.Struct, frozen=True, kw_only=True, tag="prompt", omit_defaults=True):
+    """The model's answer is its greedy continuation of the prompt."""
+
+    line: int
+    prompt: str
+    answers: tuple[str, ...]
+    max_tokens: int = DEFAULT_ANSWER_TOKENS
+
+    @property
+    def question(self) -> str:
+        return self.prompt
+
+    @property
+    def expected(self) -> str:
+        return self.answers[0]
+
+    def accepts(self, text: str) -> bool:
+        """Whether a text holds one of the answers as whole words or numbers, in any case and spacing."""
+        return any(re.search(_standing_alone(answer), _plain(text)) for answer in self.answers)
+
+
+Task = ChoiceTask | PromptTask
+
+
+class TaskSet(msgspec.Struct, frozen=True):
+    name: str
+    items: tuple[Task, ...]
+    chat: bool = False
+    """Each prompt is a user's turn in the model's chat template."""
+
+    @property
+    def questions(self) -> list[Task]:
+        """Its items wherever they stand in their file, which is what a resumed campaign must find again."""
+        return [msgspec.structs.replace(item, line=0) for item in self.items]
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split())
+
+
+def _standing_alone(answer: str) -> str:
+    """5 is not in 15, 2.5 or 5,000. Scripts that put no spaces between words have no edges to look for."""
+    answer = _plain(answer)
+    before = r"(?<![a-z0-9])(?<!\d[.,])" if re.match("[a-z0-9]", answer) else ""
+    after = r"(?![a-z0-9])(?![.,]\d)" if re.search("[a-z0-9]$", answer) else ""
+    return before + re.escape(answer) + after
