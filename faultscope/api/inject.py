@@ -1,189 +1,180 @@
-"""Flip bits, in memory or into a copy, and measure what that does."""
+"""Strike a model with one fault, in memory or into a copy, and measure what that does."""
 
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable
+from typing import Any, Literal, TypeVar, Unpack
 
 import msgspec
 import numpy as np
 
-from faultscope.bitmap import BitMap, BitSet, Selection, parse_address, select
-from faultscope.container import Model, open_model
-from faultscope.engine import Probe, Settings, probe_text
-from faultscope.engine.client import Engine
-from faultscope.engine.injection import Injection, describe_injection, measure_injection
-from faultscope.errors import InputError
-from faultscope.faults import Fault, copy_targets, parse_fault_model, write_copy
-from faultscope.files import StrPath, check_output
+from faultscope.api import inject_sites
+from faultscope.api.inject_session import InjectionSession
+from faultscope.api.inject_sites import MAX_INJECTED_BITS, Request, RunningChoice
+from faultscope.arguments import as_numbers, checked
+from faultscope.bitmap.selectors import Numbers, Selectors, selection_of
+from faultscope.container import open_model
+from faultscope.engine import Probe, Settings
+from faultscope.engine.injection import Injection, describe_bits
+from faultscope.engine.metrics.range_defence import parse_defence
+from faultscope.engine.types import MAX_TOKENS, make_probe
+from faultscope.errors import InputError, option
+from faultscope.faults import AnyFault, Fault, copy_targets, parse_fault_model, write_copy
+from faultscope.faults.running import TimedFault
+from faultscope.faults.running_space import Narrowing
+from faultscope.files import StrPath, check_outputs
+from faultscope.tasks import DEFAULT, optional_tasks
 
-T = TypeVar("T")
 R = TypeVar("R", Probe, Settings)
 
-MAX_INJECTED_BITS = 1 << 20
-"""Every flipped bit is described in the result, which is what limits their number."""
 
-
-class _Job(NamedTuple):
-    model: Model
-    fault: Fault
-    probe: Probe
-    settings: Settings
-
-
+@checked
 def inject(
     model: StrPath | None = None,
     *,
-    bits: Sequence[int | str] = (),
-    tensor: str | None = None,
-    block: int | None = None,
-    field: str | None = None,
-    field_bit: int | None = None,
+    bits: int | str | Iterable[int | str] | None = (),
+    block: Numbers = None,
     random: int | None = None,
     seed: int = 0,
-    role: str | None = None,
-    layer: int | None = None,
-    only: str | None = None,
     fault: str = "flip",
+    at: Literal["weights", "activation", "key", "value", "kv"] = "weights",
+    position: Numbers = None,
+    element: Numbers = None,
+    value_bit: Numbers = None,
+    step: Numbers = None,
+    duration: int | None = None,
     run: StrPath | None = None,
     trial: int | None = None,
     output: StrPath | None = None,
     force: bool = False,
     evaluate: bool = True,
+    max_sites: int = MAX_INJECTED_BITS,
     generate: str | None = None,
     generate_tokens: int = 32,
+    tasks: StrPath | None = None,
+    chat: bool = False,
+    item: int | None = None,
+    defend: str | None = None,
     text: StrPath | None = None,
+    passage: str | None = None,
     tokens: int | None = None,
     threads: int | None = None,
     gpu_layers: int | None = None,
+    kv_type: str | None = None,
+    flash_attention: bool | None = None,
+    **selectors: Unpack[Selectors],
 ) -> Injection:
-    """Apply a fault at sites given in one of four ways, and measure its effect on the probe.
+    """Apply a fault, and measure its effect on the probe.
 
-    The sites are `bits`; or `tensor`, `block`, `field` and `field_bit`; or `random` draws among the bits that
-    `tensor` (a glob), `role`, `layer` and `only` leave; or those of a `trial` of a campaign's `run`, which
-    also brings its probe and settings. `fault` is what happens at each site, such as `"burst:8"`.
+    In the file, the sites are `bits`; or `tensor`, `block`, `field` and `field_bit`; or `random` draws among
+    the bits that the selectors leave. With `step`, only the tokens from that position on see the fault, for
+    `duration` tokens.
+
+    `at="activation"` takes `tensor`, `position`, `element` and `value_bit`. `at="key"` and `at="value"` take
+    `layer`, `position`, `step`, `element` and `value_bit`. With `random`, those narrow the draws.
+
+    A `trial` of a campaign's `run` brings its own fault, probe and settings. Otherwise `fault` is what
+    happens at each site, such as `"burst:8"`. The result describes the first `max_sites` flipped bits.
     """
-    kind = parse_fault_model(fault)
-    named = (block, field, field_bit) != (None, None, None)
-    replayed = run is not None or trial is not None
-    if sum((bool(len(bits)), named, random is not None, replayed, not kind.has_site)) != 1:
+    if unknown := selectors.keys() - Selectors.__annotations__.keys():
+        raise TypeError(f"inject() got an unexpected keyword argument {min(unknown)!r}")
+    if seed < 0 or max_sites < 0:
+        raise InputError(f"{option('seed' if seed < 0 else 'max_sites')} can't be negative.")
+    if random is not None and random < 1:
+        raise InputError(f"{option('random')} needs at least 1 bit, not {random}.")
+    if not 1 <= generate_tokens <= MAX_TOKENS:
         raise InputError(
-            "Say which bits in exactly one way: --bit ADDR; --tensor NAME --block N --field NAME "
-            "--field-bit N; --random N; --from RUN --trial ID; or --fault ber:RATE."
+            f"{option('generate_tokens')} must be at least 1 and at most {MAX_TOKENS:,}, "
+            f"not {generate_tokens:,}."
         )
-    narrowed = (role, layer, only) != (None, None, None) or (tensor is not None and not named)
-    if narrowed and not kind.has_site:
-        raise InputError(
-            "An error rate strikes the whole file. Leave out --tensor, --role, --layer and --only."
-        )
-    if narrowed and random is None:
-        raise InputError(
-            "--role, --layer, --only and a --tensor without --block narrow --random N, so give that too."
-        )
-    if seed < 0 or generate_tokens < 1:
-        raise InputError("--seed can't be negative, and --generate-tokens must be at least 1.")
-    if generate is not None and not evaluate:
-        raise InputError("--generate runs the model, so it can't go with --no-eval.")
+    request = Request(
+        at=at,
+        kind=parse_fault_model(fault),
+        bits=tuple(inject_sites.addresses_of(bits)),
+        blocks=tuple(as_numbers(block, "block")),
+        selection=selection_of(selectors),
+        narrowing=Narrowing(
+            positions=tuple(as_numbers(position, "position")),
+            steps=tuple(as_numbers(step, "step")),
+            elements=tuple(as_numbers(element, "element")),
+        ),
+        value_bits=tuple(as_numbers(value_bit, "value_bit")),
+        duration=duration,
+        random=random,
+        item=item,
+    )
+    defence = None if defend is None else parse_defence(defend)
+    rng = np.random.default_rng(seed)
 
-    inputs = tuple(path for path in (text, run) if path is not None)
-    if replayed:
-        if kind.kind != "flip":
-            raise InputError("A trial brings its own fault, so --fault can't go with --from.")
-        job = _from_trial(model, run, trial)
+    chosen: AnyFault | RunningChoice
+    floor = None
+    if run is not None or trial is not None:
+        request.require_nothing()
+        opened, chosen, probe, settings, floor = inject_sites.replayed_trial(model, run, trial)
     elif model is None:
         raise InputError("Name the model to inject into.")
     else:
-        opened = open_model(model)
-        rng, bitmap = np.random.default_rng(seed), BitMap(opened)
-        if named:
-            sites = [_named_site(bitmap, tensor, block, field, field_bit)]
-        elif random is not None:
-            selection = Selection(_one(tensor), _one(role), _one(layer), _one(only))
-            sites = _random_sites(opened, selection, random, rng)
-        else:
-            sites = _given_sites(bitmap, bits) if kind.has_site else [0]
-        struck, n_bits = [], 0
-        for site in sites:
-            struck.append(kind.strike(opened, site, rng=rng).bits)
-            _require_describable(n_bits := n_bits + len(struck[-1]))
-        job = _Job(opened, Fault.of(np.concatenate(struck)), Probe(text=probe_text(None)), Settings())
-    _require_describable(len(job.fault))
-    for target in () if output is None else copy_targets(job.model.sources, output):
-        check_output(target, force=force, inputs=(*job.model.paths, *inputs))
-    job = job._replace(
-        probe=_with(job.probe, text=None if text is None else probe_text(text), tokens=tokens),
-        settings=_with(job.settings, threads=threads, gpu_layers=gpu_layers),
+        opened, probe, settings = open_model(model), make_probe(), Settings()
+        chosen = request.fault(opened, rng)
+    if any(given is not None for given in (text, passage, tokens, gpu_layers, kv_type, flash_attention)):
+        floor = None
+    probe = _probe(probe, text=text, passage=passage, tokens=tokens, tasks=tasks, chat=chat)
+    settings = _with(
+        settings, threads=threads, gpu_layers=gpu_layers, kv_type=kv_type, flash_attention=flash_attention
     )
-    if evaluate:
-        with Engine(job.model, job.probe, job.settings) as engine:
-            result = measure_injection(engine, job.fault, generate, generate_tokens)
-    else:
-        result = describe_injection(job.model, job.fault)
+    if not isinstance(chosen, Fault) and (output is not None or not evaluate):
+        raise InputError(
+            "This fault exists only while the model runs, so it can't go with "
+            f"{option('output') if evaluate else option('evaluate', '--no-eval')}."
+        )
+    for name, given in (("generate", generate), ("tasks", tasks), ("defend", defend)):
+        if given is not None and not evaluate:
+            raise InputError(
+                f"{option(name)} runs the model, so it can't go with {option('evaluate', '--no-eval')}."
+            )
+    if not isinstance(chosen, Fault) and (chosen.item is None) != (probe.tasks is None):
+        raise InputError(
+            f"A fault while running strikes one {option('item')} of the {option('tasks')}. Give both."
+        )
+
+    inputs = tuple(path for path in (text, run, tasks) if path not in (None, DEFAULT))
     if output is not None:
-        files = write_copy(job.model, job.fault, output, force=force, protect=inputs)
-        result = msgspec.structs.replace(result, files=[str(file) for file in files])
+        check_outputs(copy_targets(opened.sources, output), force=force, inputs=(*opened.paths, *inputs))
+    result = Injection(model=opened.name, bits=[], sites=[])
+    if evaluate:
+        with InjectionSession(opened, probe, settings, defence, floor) as session:
+            if isinstance(chosen, RunningChoice):
+                n_tokens = session.n_positions(item, generate, generate_tokens)
+                chosen = chosen.fault(session.sites(), n_tokens, rng)
+            result = session.inject(chosen, generate, generate_tokens)
+    flipped = Fault.of(chosen.bits) if isinstance(chosen, TimedFault) else chosen
+    if isinstance(flipped, Fault):
+        sites = describe_bits(opened, flipped, max_sites)
+        result = msgspec.structs.replace(result, bits=flipped.bits.tolist(), sites=sites)
+        if output is not None:
+            files = write_copy(opened, flipped, output, force=force, protect=inputs)
+            result = msgspec.structs.replace(result, files=[str(file) for file in files])
     return result
 
 
-def _one(value: T | None) -> tuple[T, ...]:
-    return () if value is None else (value,)
-
-
-def _with(record: R, **changes: Any) -> R:
-    return type(record)(
-        **msgspec.structs.asdict(record) | {k: v for k, v in changes.items() if v is not None}
+def _probe(
+    probe: Probe,
+    *,
+    text: StrPath | None,
+    passage: str | None,
+    tokens: int | None,
+    tasks: StrPath | None,
+    chat: bool,
+) -> Probe:
+    """A probe with whatever was given in place of its own."""
+    given = make_probe(text=text, passage=passage, tokens=tokens)
+    return _with(
+        probe,
+        text=None if text is None and passage is None else given.text,
+        tokens=tokens,
+        allow_short=None if tokens is None else False,
+        tasks=optional_tasks(tasks, chat=chat),
     )
 
 
-def _require_describable(n_bits: int) -> None:
-    if n_bits > MAX_INJECTED_BITS:
-        raise InputError(
-            f"One injection flips at most {MAX_INJECTED_BITS:,} bits, and this asks for {n_bits:,} or more."
-        )
-
-
-def _given_sites(bitmap: BitMap, bits: Sequence[int | str]) -> list[int]:
-    sites = [parse_address(bit) for bit in ([bits] if isinstance(bits, str) else bits)]
-    seen = set()
-    for site in sites:
-        bitmap.region_at(site)
-        if site in seen:
-            raise InputError(
-                f"Bit {site} is given twice. A second flip would undo the first, so give it once."
-            )
-        seen.add(site)
-    return sites
-
-
-def _named_site(
-    bitmap: BitMap, tensor: str | None, block: int | None, field: str | None, bit: int | None
-) -> int:
-    if tensor is None or block is None or field is None or bit is None:
-        raise InputError("A named site needs all of --tensor, --block, --field and --field-bit.")
-    return bitmap.address(tensor, block, field, bit)
-
-
-def _random_sites(model: Model, selection: Selection, n: int, rng: np.random.Generator) -> list[int]:
-    if n < 1:
-        raise InputError(f"--random needs at least 1 bit, not {n}.")
-    _require_describable(n)
-    return BitSet(group.run for group in select(model, selection)).draw(n=n, rng=rng)
-
-
-def _from_trial(name: StrPath | None, run: StrPath | None, trial: int | None) -> _Job:
-    from faultscope.campaign import load_trial
-
-    if run is None or trial is None:
-        raise InputError("Replaying a trial needs both --from RUN and --trial ID.")
-    stored = load_trial(run, trial)
-    if name is None and not Path(stored.model.path).exists():
-        raise InputError(
-            f"Trial {trial} was run on {stored.model.name}, which is no longer at {stored.model.path}. "
-            "Name that file as MODEL."
-        )
-    model = open_model(stored.model.path if name is None else name)
-    if model.sha256() != stored.model.sha256:
-        raise InputError(
-            f"Trial {trial} was run on {stored.model.name}, whose SHA-256 is {stored.model.sha256}. "
-            f"{model.name} has other bytes. Name that file as MODEL."
-        )
-    return _Job(model, stored.fault, stored.model.probe, stored.model.settings)
+def _with(record: R, **changes: Any) -> R:
+    given = {name: value for name, value in changes.items() if value is not None}
+    return type(record)(**msgspec.structs.asdict(record) | given)

@@ -4,7 +4,6 @@ import click
 
 from faultscope.api import inject as api
 from faultscope.cli.options import (
-    BIT_CLASS,
     FILE,
     emit,
     engine_options,
@@ -14,8 +13,9 @@ from faultscope.cli.options import (
     json_option,
     probe_options,
 )
+from faultscope.cli.running_options import cache_options, defend_option, task_options
 from faultscope.faults.models import KINDS, usage
-from faultscope.report.inject import injection_lines
+from faultscope.report.inject import SHOWN_SITES, injection_lines
 
 _FAULTS = "\b\nFault models:\n" + "\n".join(
     f"  {usage(name):<20}{kind.meaning}" for name, kind in KINDS.items()
@@ -25,22 +25,35 @@ _EXAMPLES = examples(
     'inject model.gguf --random 3 --only scale_exponent --generate "The largest planet is"',
     "inject model.gguf --bit 0x2faf081:6 -o faulty.gguf --no-eval",
     "inject model.gguf --fault ber:1e-7 --seed 4",
+    "inject model.gguf --at activation --tensor blk.3.ffn_up.weight --position 9 --element 5 --value-bit 30",
+    "inject model.gguf --at key --layer 3 --position 2 --step 10 --element 5 --value-bit 14",
     "inject --from run.db --trial 17",
 )
 
 
 @click.command(epilog=f"{_FAULTS}\n\n{_EXAMPLES}")
 @click.argument("model", type=FILE, required=False)
-@click.option("--bit", "bits", multiple=True, metavar="ADDR", help="8 * byte + bit, or BYTE:BIT. Repeatable.")
-@click.option("--tensor", metavar="NAME", help="The site's tensor; with --random, a glob.")
-@click.option("--block", type=int, metavar="N", help="The site's block, from 0 within the tensor.")
-@click.option("--field", metavar="NAME", help="The site's field, such as d or qs.")
-@click.option("--field-bit", type=int, metavar="N", help="The site's bit in that field, lowest first.")
+@click.option("--bit", "bits", multiple=True, metavar="ADDR", help="8 * byte + bit, or BYTE:BIT.")
+@click.option("--tensor", multiple=True, metavar="NAME", help="The site's tensor; with --random, a glob.")
+@click.option("--block", multiple=True, metavar="N", help="The site's block, from 0 within the tensor.")
+@click.option("--field", multiple=True, metavar="NAME", help="The site's field, such as d or qs.")
+@click.option("--field-bit", multiple=True, metavar="N", help="The site's bit in that field, lowest first.")
 @click.option("--random", type=int, metavar="N", help="Draw N sites.")
 @click.option("--seed", type=int, metavar="S", help="For all that is random.  [default: 0]")
-@click.option("--role", metavar="ROLE", help="Draw only from this role, such as ffn_down.")
-@click.option("--layer", type=int, metavar="N", help="Draw only from this layer.")
-@click.option("--only", type=BIT_CLASS, metavar="CLASS", help="Draw only from this class of bits.")
+@click.option("--role", multiple=True, metavar="ROLE", help="Draw only from this role, such as ffn_down.")
+@click.option("--layer", multiple=True, metavar="N", help="The cache's layer; or draw only from this one.")
+@click.option("--type", multiple=True, metavar="TYPE", help="Draw only from this type, such as Q6_K.")
+@click.option("--only", multiple=True, metavar="CLASS", help="Draw only from this class of bits.")
+@click.option(
+    "--at",
+    type=click.Choice(["weights", "activation", "key", "value", "kv"], case_sensitive=False),
+    help="What to strike. With --random, kv is keys and values.  [default: weights]",
+)
+@click.option("--position", multiple=True, metavar="P", help="With --at, the token that is struck.")
+@click.option("--element", multiple=True, metavar="E", help="With --at, the element of that token's vector.")
+@click.option("--value-bit", multiple=True, metavar="B", help="With --at, that element's bit, lowest first.")
+@click.option("--step", multiple=True, metavar="S", help="Strike the cache or the weights before token S.")
+@click.option("--duration", type=int, metavar="N", help="With --step, mend the weights after N tokens.")
 @click.option("--fault", metavar="KIND", help="What happens at each site (see below).  [default: flip]")
 @click.option("--from", "run", type=FILE, metavar="RUN", help="Replay a trial of this campaign.")
 @click.option("--trial", type=int, metavar="ID", help="The trial to replay, with its probe and settings.")
@@ -51,13 +64,20 @@ _EXAMPLES = examples(
 @click.option("--no-eval", is_flag=True, help="Don't run the model.")
 @click.option("--generate", metavar="PROMPT", help="Show the clean and the faulty greedy continuation.")
 @click.option("--generate-tokens", type=int, metavar="N", help="Their length.  [default: 32]")
+@task_options
+@click.option("--item", type=int, metavar="N", help="With --at or --step, the task that is struck, from 0.")
+@defend_option
 @probe_options
 @engine_options
+@cache_options
 @json_option
 def inject(model: str | None, no_eval: bool, as_json: bool, **options: Any) -> None:
     """Flip bits and measure the drift. MODEL itself is never changed.
 
+    Options that choose sites can be repeated, and take commas and ranges, such as --layer 0-5,9.
     With --from, MODEL may be left out: the campaign knows where it was.
     """
+    if not as_json:
+        options["max_sites"] = SHOWN_SITES
     result = api.inject(model, evaluate=not no_eval, **given(options))
     emit(result, injection_lines(result), as_json=as_json)

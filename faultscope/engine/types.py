@@ -10,6 +10,7 @@ import msgspec
 from faultscope.errors import InputError, option
 from faultscope.faults.running import Strike
 from faultscope.files import StrPath, read_text
+from faultscope.tasks import TaskSet
 
 DEFAULT_TOKENS = 128
 MAX_TOKENS = 1 << 13
@@ -28,6 +29,8 @@ class Probe(msgspec.Struct, frozen=True, kw_only=True):
     windows: int = 1
     allow_short: bool = False
     """A text with fewer tokens is then used whole."""
+    tasks: TaskSet | None = None
+    """Questions that faults are also judged by."""
 
     def __post_init__(self) -> None:
         if not 2 <= self.tokens <= MAX_TOKENS:

@@ -88,20 +88,20 @@ class CacheFault(_InValue, frozen=True, tag="cache"):
 
 
 class TimedFault(_Running, frozen=True, tag="timed"):
-    """Flipped bits of the file's weights, which the tokens from `step` on see, for `steps` tokens."""
+    """Flipped bits of the file's weights, which the tokens from `step` on see, for `duration` tokens."""
 
     bits: tuple[int, ...]
     step: int
-    steps: int | None = None
+    duration: int | None = None
     """None lasts to the end."""
 
     def __post_init__(self) -> None:
-        self._require_integers("step", *(() if self.steps is None else ("steps",)))
+        self._require_integers("step", *(() if self.duration is None else ("duration",)))
         given: list[Any] = as_list(self.bits)
         addresses = {parse_address(bit) if isinstance(bit, str) else _integer("bits", bit) for bit in given}
         self._set("bits", tuple(sorted(addresses)))
-        if self.steps is not None and self.steps < 1:
-            raise InputError(f"{option('steps')} must be at least 1, not {self.steps:,}.")
+        if self.duration is not None and self.duration < 1:
+            raise InputError(f"{option('duration')} must be at least 1, not {self.duration:,}.")
 
 
 SingleFault = ActivationFault | CacheFault | TimedFault
@@ -179,8 +179,8 @@ def split_points(faults: Iterable[SingleFault]) -> list[int]:
     points = set()
     for fault in faults:
         points.add(first_step(fault))
-        if isinstance(fault, TimedFault) and fault.steps is not None:
-            points.add(fault.step + fault.steps)
+        if isinstance(fault, TimedFault) and fault.duration is not None:
+            points.add(fault.step + fault.duration)
     return sorted(points)
 
 

@@ -28,8 +28,6 @@ class Narrowing:
     positions: tuple[int, ...] = ()
     steps: tuple[int, ...] = ()
     elements: tuple[int, ...] = ()
-    bits: tuple[int, ...] = ()
-    fields: tuple[str, ...] = ()
 
 
 class SiteGroup(NamedTuple):
@@ -110,10 +108,16 @@ class FaultSpace:
         return len(group.elements) * self._moments.size
 
     def fault_at(self, place: int, *, model: str = "flip", seed: int = 0) -> ActivationFault | CacheFault:
-        """`place` counts through the groups in order. `seed` is for a fault model that draws more bits."""
+        """`place` counts through the groups in order."""
         which = bisect.bisect_right(self._firsts, place) - 1
-        target, bit, elements = self.groups[which]
-        moment, index = divmod(place - self._firsts[which], len(elements))
+        return self.fault_in(self.groups[which], place - self._firsts[which], model=model, seed=seed)
+
+    def fault_in(
+        self, group: SiteGroup, place: int, *, model: str, seed: int
+    ) -> ActivationFault | CacheFault:
+        """`seed` is for a fault model that draws more bits."""
+        target, bit, elements = group
+        moment, index = divmod(place, len(elements))
         sequence, position, step = self._moments.at(moment)
         window, item = (0, sequence) if self._in_items else (sequence, None)
         seed = seed if model.startswith("multi") else 0
@@ -128,9 +132,11 @@ def _targets(sites: Sites, where: Where, selection: Selection) -> list[Product |
     targets: list[Product | Cache] = list(sites.products)
     if where != "activation":
         sites.require_cache()
-        targets = _keep(list(sites.caches), "part", () if where == "kv" else (where,), lambda each: each.role)
-        if selection.layers and not any(each.layer in selection.layers for each in targets):
-            sites.cache("value" if where == "value" else "key", selection.layers[0])
+        targets = [each for each in sites.caches if where in ("kv", each.role)]
+        layers = selection.layers or [each.layer for each in sites.caches]
+        if not any(each.layer in layers for each in targets):
+            # This raises, with the reason why that layer has none.
+            sites.cache("value" if where == "value" else "key", layers[0])
     if selection.tensors:
         names = [each.tensor for each in targets]
         matched = {name for glob in selection.tensors for name in fnmatch.filter(names, glob)}
@@ -140,12 +146,12 @@ def _targets(sites: Sites, where: Where, selection: Selection) -> list[Product |
                 f"The names run from {names[0]} to {names[-1]}."
             )
         targets = [each for each in targets if each.tensor in matched]
+    targets = _keep(targets, "type", [name.upper() for name in selection.types], lambda each: each.type)
     targets = _keep(targets, "role", selection.roles, lambda each: each.role)
     return _keep(targets, "layer", selection.layers, lambda each: each.layer)
 
 
 def _groups(targets: list[Product | Cache], selection: Selection, narrowing: Narrowing) -> list[SiteGroup]:
-    """Groups of one kind are neighbours, in the order in which a campaign's strata are split."""
     _allowed("element", narrowing.elements, range(max(target.n_elements for target in targets)))
     groups = [
         SiteGroup(target, bit, elements)
@@ -154,8 +160,8 @@ def _groups(targets: list[Product | Cache], selection: Selection, narrowing: Nar
         if (elements := _elements(target, bit, narrowing.elements))
     ]
     groups = _keep(groups, "class", selection.classes, lambda group: group.bit.bit_class)
-    groups = _keep(groups, "field", narrowing.fields, lambda group: group.bit.field)
-    return _keep(groups, "bit", narrowing.bits, lambda group: group.bit.bit)
+    groups = _keep(groups, "field", selection.fields, lambda group: group.bit.field)
+    return _keep(groups, "bit", selection.field_bits, lambda group: group.bit.bit)
 
 
 def _elements(target: Product | Cache, bit: ValueBit, wanted: Sequence[int]) -> Sequence[int]:

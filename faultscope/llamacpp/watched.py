@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.llamacpp.bindings import GgmlTensor
+from faultscope.llamacpp.bindings import GgmlTensor, llama
 from faultscope.llamacpp.graph import COMPUTE_FLAG, Node, Trace
 from faultscope.llamacpp.runtime import BatchToken, Context, LoadedModel
 
@@ -24,6 +24,11 @@ class Watcher(NamedTuple):
     """Called just after a node that was wanted. What it writes reaches the later nodes."""
 
 
+class Extents(NamedTuple):
+    shape: list[int]
+    strides: list[int]
+
+
 class WatchedContext(Context):
     def __init__(
         self, model: LoadedModel, n_tokens: int, *, n_batch: int | None = None, n_sequences: int = 1
@@ -31,6 +36,9 @@ class WatchedContext(Context):
         self._watchers: Sequence[Watcher] = ()
         self._wanting: list[Watcher] = []
         self._skipped: list[GgmlTensor] = []
+        self._reshaped: list[tuple[GgmlTensor, Extents]] = []
+        self._held: list[int] = []
+        self._n_sequences = n_sequences
         self._index = 0
         self._rehearsing = False
         self._failure: Exception | None = None
@@ -46,6 +54,10 @@ class WatchedContext(Context):
             # llama.cpp keeps the graph for the next batch of this shape.
             while self._skipped:
                 self._skipped.pop().flags |= COMPUTE_FLAG
+            while self._reshaped:
+                tensor, extents = self._reshaped.pop()
+                tensor.ne[:], tensor.nb[:] = extents
+        self._held += [entry.token for entry in batch]
         if self._failure:
             raise self._failure
         return logits
@@ -56,6 +68,23 @@ class WatchedContext(Context):
         if tensor.flags & COMPUTE_FLAG:
             tensor.flags &= ~COMPUTE_FLAG
             self._skipped.append(tensor)
+
+    def reshape(self, address: int, extents: Extents) -> None:
+        """From a watcher's `wants`: give the node other extents for this decode."""
+        tensor = GgmlTensor.from_address(address)
+        self._reshaped.append((tensor, Extents(tensor.ne[:], tensor.nb[:])))
+        tensor.ne[:], tensor.nb[:] = extents
+
+    def clear(self) -> None:
+        self._held = []
+        super().clear()
+
+    def rewind(self, tokens: Sequence[int]) -> bool:
+        """Forget what follows these tokens, if the context's only sequence begins with them."""
+        if self._n_sequences > 1 or self._held[: len(tokens)] != list(tokens):
+            return False
+        del self._held[len(tokens) :]
+        return bool(llama().llama_memory_seq_rm(llama().llama_get_memory(self.handle), 0, len(tokens), -1))
 
     def rehearse(self, batch: Sequence[BatchToken]) -> None:
         """Let llama.cpp note that it holds these tokens, without computing anything."""

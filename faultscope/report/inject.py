@@ -3,37 +3,49 @@
 import itertools
 import textwrap
 
-from faultscope.engine import Continuation, Outcome
-from faultscope.engine.injection import Generated, Hit, Injection
+from faultscope.engine import Continuation, Outcome, saturating_exp
+from faultscope.engine.injection import Answered, Generated, Hit, Injection
+from faultscope.engine.types import Readings
+from faultscope.faults.running import Strike, TimedFault
 from faultscope.report.layout import describe_site, stored_value
+from faultscope.report.tasks import shown_answer
 from faultscope.report.text import Line, Lines, counted, headline, number, percent, printable, table
 
-_SHOWN_SITES = 20
+SHOWN_SITES = 20
 _COLUMN_WIDTH = 46
 _WITHOUT_NUMBERS = {
     Outcome.NON_FINITE: "the logits hold NaN or infinity",
     Outcome.REJECTED: "llama.cpp refuses the faulty file",
-    Outcome.CRASHED: "llama.cpp crashes on the faulty file",
-    Outcome.TIMEOUT: "llama.cpp hangs on the faulty file",
+    Outcome.CRASHED: "llama.cpp crashes with this fault",
+    Outcome.TIMEOUT: "llama.cpp hangs with this fault",
 }
 
 
 def injection_lines(result: Injection) -> Lines:
     yield _verdict(result)
-    yield from (f"  {_hit(site)}" for site in result.sites[:_SHOWN_SITES])
-    if len(result.sites) > _SHOWN_SITES:
-        yield f"  and {len(result.sites) - _SHOWN_SITES:,} more bits, which --json lists"
-    if not result.sites:
+    yield from (f"  {_hit(site)}" for site in result.sites[:SHOWN_SITES])
+    yield from (f"  {describe_strike(strike)}" for strike in result.strikes[:SHOWN_SITES])
+    n_hits = len(result.bits) + len(result.strikes)
+    if n_hits > SHOWN_SITES:
+        yield f"  and {n_hits - SHOWN_SITES:,} more bits, which --json lists"
+    if not result.bits and not any(strike.n_bits_changed for strike in result.strikes):
         yield "  the fault changes no bit"
+    if isinstance(timed := result.running_fault, TimedFault):
+        lasting = "to the end" if timed.duration is None else f"for {counted(timed.duration, 'token')}"
+        yield f"  in the weights from step {timed.step:,} on, {lasting}"
     if result.noise_floor and result.kl_mean is not None and result.outcome is not Outcome.MASKED:
-        floor = result.noise_floor
+        among = "the answer's" if result.tokens_scored is None else result.tokens_scored
         yield (
-            f"  KL {number(result.kl_mean)} nats, {result.top1_changed} of {result.tokens_scored} top tokens "
-            f"changed (harmless flips: up to {number(floor.kl_mean)} and {floor.top1_changed})"
+            f"  KL {number(result.kl_mean)} nats, {result.top1_changed} of {among} top tokens changed "
+            f"(harmless flips: up to {number(result.floor_kl)} and {result.noise_floor.top1_changed})"
         )
+    if result.defended:
+        yield f"  with the range defence: {_defended(result.defended)}"
     if result.retokenized:
         yield "  the faulty file splits the probe into other tokens; it was scored on the clean ones"
     yield from (Line(f"note: {note}", "yellow") for note in result.notes)
+    if result.answers:
+        yield from _answer_lines(result.answers)
     if result.generated:
         yield from _side_by_side(result.generated)
     yield from (f"wrote {file}" for file in result.files)
@@ -70,6 +82,46 @@ def _hit(site: Hit) -> str:
             f"reaching {counted(site.weights_reached, 'weight')}"
         )
     return f"{describe_site(site)}{change}  (bit {site.bit})"
+
+
+def describe_strike(strike: Strike) -> str:
+    if strike.at == "activation":
+        where = f"the product of {strike.tensor}  position {strike.position:,}"
+    else:
+        where = f"layer {strike.layer}'s cached {strike.at}  position {strike.position:,}"
+        where += f" at step {strike.step:,}"
+    owner = f" (head {strike.head})" if strike.head is not None else ""
+    if strike.expert is not None:
+        owner = f" (expert {strike.expert})"
+    field = "" if strike.field == "value" else f" {strike.field}"
+    return (
+        f"{where}, element {strike.element:,}{owner}, {strike.type}{field} bit {strike.bit} "
+        f"({strike.bit_class.replace('_', ' ')}): "
+        f"{stored_value(strike.value_before)} -> {stored_value(strike.value_after)}"
+    )
+
+
+def _defended(readings: Readings) -> str:
+    rise, parts = readings["log_ppl_ratio"], [str(readings["outcome"])]
+    if isinstance(rise, float):
+        parts.append(f"perplexity x{number(saturating_exp(rise), 4)}")
+    if "answer_changed" in readings:
+        parts.append("an answer changes" if readings["answer_changed"] else "no answer changes")
+    return ", ".join(parts)
+
+
+def _answer_lines(answers: list[Answered]) -> Lines:
+    changed = [each for each in answers if each.clean != each.faulty]
+    n_spoiled = sum(each.clean_correct and not each.faulty_correct for each in answers)
+    yield ""
+    asked = counted(len(answers), "answer")
+    yield f"  {len(changed):,} of {asked} changed, {n_spoiled:,} from right to wrong"
+    rows = [
+        (f"{each.item:,}", *map(shown_answer, (each.expected, each.clean, each.faulty)))
+        for each in (changed if len(answers) > 1 else answers)[:SHOWN_SITES]
+    ]
+    if rows:
+        yield from table(("item", "expected", "clean", "faulty"), rows, align="rlll")
 
 
 def _side_by_side(generated: Generated) -> Lines:

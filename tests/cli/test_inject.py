@@ -9,6 +9,7 @@ import pytest
 from gguf.scripts.gguf_convert_endian import convert_byteorder
 
 from faultscope.api.inject import inject
+from faultscope.bitmap import BitMap
 from faultscope.container import open_model
 from faultscope.engine import Probe, Settings, probe_text
 from faultscope.engine.client import Engine
@@ -81,6 +82,9 @@ def test_continuations_show_side_by_side(cli, tiny):
         (("--bit", 1, "--tokens", 8000), "too short"),
         (("--bit", 1, "--threads", 0), "threads"),
         (("--trial", 1), "--from"),
+        (("--bit", "9-7"), "must rise"),
+        (("--bit", "0-99999999999999999999999"), "at most"),
+        (("--bit", 1, "--generate", "Once", "--generate-tokens", 10_000_000), "at most 8,192"),
     ],
 )
 def test_a_mistake_is_named(cli, tiny, arguments, words):
@@ -180,9 +184,52 @@ def test_a_real_model_shrugs_off_a_small_flip_and_collapses_on_a_large_one(real)
     assert "Jupiter" in ruined.generated.clean.text and "Jupiter" not in ruined.generated.faulty.text
 
 
-def test_an_error_rate_cannot_be_narrowed(tiny):
-    with pytest.raises(InputError, match="strikes the whole file"):
-        inject(tiny, fault="ber:1e-4", layer=0, evaluate=False)
+def test_an_error_rate_keeps_to_its_selection(tiny):
+    sites = inject(tiny, fault="ber:1e-2", layer=0, field="d", evaluate=False).sites
+    assert {(site.layer, site.field) for site in sites} == {(0, "d")} and 130 < len(sites) < 280
+
+
+def test_selectors_take_lists_commas_and_ranges_under_either_name(cli, tiny):
+    drawn = inject(tiny, random=40, roles=["ffn_up", "attn_q"], layers=range(2), evaluate=False)
+    assert {(site.role, site.layer) for site in drawn.sites} == {
+        (r, n) for r in ("ffn_up", "attn_q") for n in (0, 1)
+    }
+    typed = cli(
+        "inject", tiny, "--random", 40, "--role", "ffn_up,attn_q", "--layer", "0-1", "--no-eval", "--json"
+    )
+    assert typed.json["bits"] == drawn.bits
+    named = inject(tiny, tensors=SCALE[1], blocks=[5, 6], field="d", field_bit="13-14", evaluate=False)
+    assert [(site.block, site.field_bit) for site in named.sites] == [(5, 13), (5, 14), (6, 13), (6, 14)]
+    assert inject(tiny, bit=9, evaluate=False).bits == [9]
+    assert inject(tiny, bits=["9,0x2:0-0x2:2", "1,234"], evaluate=False).bits == [9, 16, 17, 18, 1234]
+    with pytest.raises(InputError, match="`random` takes a whole number"):
+        inject(tiny, random="3")
+    with pytest.raises(TypeError, match="layr"):
+        inject(tiny, random=3, layr=1)
+
+
+def test_a_short_passage_is_used_whole(tiny):
+    assert inject(tiny, bits=9, passage="Short", threads=1).tokens_scored == 6
+
+
+def test_many_bits_have_the_values_that_the_faulty_copy_holds(cli, tiny, tmp_path):
+    result = inject(tiny, fault="ber:2e-2", seed=1, layer="0-1", output=tmp_path / "c.gguf", evaluate=False)
+    clean, faulty = BitMap(open_model(tiny)), BitMap(open_model(tmp_path / "c.gguf"))
+    for site in result.sites[::20]:
+        values = [bitmap.locate(site.bit, with_value=True).value for bitmap in (clean, faulty)]
+        assert repr([site.value, site.value_after]) == repr(values)
+    assert len(result.sites) > 5000
+    printed = cli("inject", tiny, "--fault", "ber:2e-2", "--seed", 1, "--layer", "0-1", "--no-eval").out
+    assert f"and {len(result.bits) - 20:,} more bits" in printed
+
+
+def test_a_trial_of_more_bits_than_are_described_can_be_replayed(cli, tmp_path):
+    path, run = build_model(tmp_path / "m.gguf", quant="F16"), tmp_path / "run.db"
+    options = ("--sweep", 0.9, "--layer", "0-1", "--trials", 1, "--no-defences", "--workers", 1)
+    assert cli("campaign", "run", path, "--out", run, *options, *QUICK).status == 0
+    replayed = inject(run=run, trial=0, output=tmp_path / "c.gguf", max_sites=3)
+    assert len(replayed.bits) > 1 << 20 and len(replayed.sites) == 3 and replayed.outcome.hard
+    assert differing_bits(path, tmp_path / "c.gguf") == replayed.bits
 
 
 def test_a_file_of_the_other_byte_order_is_refused_as_such(tiny, tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ from faultscope.bitmap import Selection
 from faultscope.container import open_model
 from faultscope.engine import Probe, probe_text, server
 from faultscope.engine.running import probe
+from faultscope.engine.running.sites import find_sites
 from faultscope.faults.running import ActivationFault, CacheFault, CombinedFault, first_step, single_faults
 from faultscope.faults.running_space import FaultSpace, Narrowing
 from faultscope.llamacpp.process import Worker
@@ -38,9 +39,9 @@ def load(worker):
     return load
 
 
-def drawn(call, where, n, seed=0, **narrowing):
+def drawn(call, where, n, seed=0, bits=()):
     lengths = [len(tokens) for tokens in call(windows_of)]
-    space = FaultSpace(call(probe.sites), where, lengths, Selection(), Narrowing(**narrowing))
+    space = FaultSpace(call(find_sites), where, lengths, Selection(field_bits=bits), Narrowing())
     return [space.fault_at(int(place)) for place in np.random.default_rng(seed).integers(space.size, size=n)]
 
 
@@ -66,7 +67,7 @@ def assert_exact(call, faults):
 @pytest.mark.parametrize("name", CAUSAL)
 def test_every_architecture_gives_the_plain_decodes_logits(load, tmp_path, name):
     call = load(build_architecture(tmp_path / "model.gguf", name))
-    sites, n = call(probe.sites), 3 if name == "gemma3n" else 8
+    sites, n = call(find_sites), 3 if name == "gemma3n" else 8
     by_role = {product.role: product for product in sites.products}
     faults = [
         ActivationFault(product.tensor, (0, 17, N_TOKENS - 1)[index % 3], product.n_elements - 1, 29)

@@ -127,3 +127,15 @@ def both_ways(resident, faults):
         theirs = [plain.logits(tokens, *single_faults(fault), struck=struck) for struck in (True, False)]
         results.append((probe.measure(resident, fault), *ours, *theirs))
     return results
+
+
+def timed_logits(resident, fault):
+    """With the weights patched for one batch alone."""
+    from faultscope.faults import Fault
+
+    tokens, plain = resident.windows[0].tokens, PlainDecoder(resident.loaded, resident.probe.tokens)
+    start, end = fault.step, fault.step + (fault.duration or len(tokens))
+    before = plain.decode(tokens[:start], 0)
+    with resident.weights.patched(resident.weights.hit_by(Fault.of(fault.bits))):
+        during = plain.decode(tokens[start:end], start)
+    return np.concatenate([before, during, plain.decode(tokens[end:], end)])

@@ -35,6 +35,7 @@ class Memory:
         kept = {node.base for node in nodes if node.computed and not node.base.is_temporary}
         caches = {cache.tensor: cache for cache in find_caches(nodes)}
         self._tensors = [(tensor.address, caches.get(tensor.name)) for tensor in kept]
+        self._only_caches = all(cache for _, cache in self._tensors)
         self._addresses = {tensor.name: tensor.address for tensor in kept}
 
     def save(self, tokens: Sequence[int]) -> Snapshot:
@@ -46,13 +47,16 @@ class Memory:
         return Snapshot(tokens, contents)
 
     def restore(self, snapshot: Snapshot) -> None:
-        self._context.clear()
         n_tokens = len(snapshot.tokens)
         if not n_tokens:
+            self._context.clear()
             return
-        self._context.rehearse(batch_of(snapshot.tokens, logits_from=n_tokens - 1))
+        if not (self._only_caches and self._context.rewind(snapshot.tokens)):
+            self._context.clear()
+            self._context.rehearse(batch_of(snapshot.tokens, logits_from=n_tokens - 1))
         for (address, cache), content in zip(self._tensors, snapshot.contents, strict=True):
-            if cache and cache.transposed:
+            if cache:
+                # The later cells are zeroed: attention multiplies even a masked NaN.
                 data = np.zeros(ggml().nbytes(address), np.uint8)
                 _by_cell(address, cache, data)[:n_tokens] = content
                 content = data
@@ -61,7 +65,8 @@ class Memory:
     def read_row(self, cache: Cache, position: int) -> Bytes:
         """A position's bytes, in the order of its elements however they are stored."""
         address = self._addresses[cache.tensor]
-        return _by_cell(address, cache, read_bytes(address))[position].copy().view(np.uint8)
+        row: Bytes = _by_cell(address, cache, read_bytes(address))[position].copy().view(np.uint8)
+        return row
 
     def write_row(self, cache: Cache, position: int, row: Bytes) -> None:
         address = self._addresses[cache.tensor]

@@ -1,51 +1,31 @@
 """Running the probe with a fault that strikes on the way. Each function takes the worker's resident model."""
 
-from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
-from faultscope.bitmap import layer_of
-from faultscope.engine.metrics.logits import Floats, Reference, TokenScores, pooled
+from faultscope.engine.metrics.logits import Floats, Reference, TokenScores
 from faultscope.engine.resident import Resident
-from faultscope.engine.running.sequence import Logits, Openings, StruckSequence, hits_in_weights
+from faultscope.engine.running.answers import strike_item
+from faultscope.engine.running.sequence import Logits, Openings, StruckSequence
 from faultscope.engine.running.sites import find_sites
 from faultscope.engine.running.splits import Splits
 from faultscope.engine.running.striker import Limits, Striker
-from faultscope.engine.types import Measurement, Method
-from faultscope.errors import InputError, option
+from faultscope.engine.running.trial import StruckTrial, measurement
+from faultscope.engine.types import Measurement
+from faultscope.errors import InputError
 from faultscope.faults.running import (
     ActivationFault,
     CacheFault,
     RunningFault,
-    SingleFault,
-    Strike,
-    TimedFault,
     first_step,
     single_faults,
 )
-from faultscope.faults.running_sites import Sites
-
-
-class WindowTrial(NamedTuple):
-    """What became of the one window that a fault strikes."""
-
-    scores: TokenScores | None
-    clean_nll: Floats
-    strikes: Sequence[Strike]
-    method: Method
-
-
-@cache
-def sites(resident: Resident) -> Sites:
-    return find_sites(resident)
 
 
 @cache
 def probe_striker(resident: Resident) -> Striker:
-    return Striker(resident, sites(resident), resident.probe.tokens)
+    return Striker(resident, resident.probe.tokens)
 
 
 @cache
@@ -57,6 +37,8 @@ def _splits(resident: Resident, limits: Limits | None) -> Splits:
 
 def measure(resident: Resident, fault: RunningFault, limits: Limits | None = None) -> Measurement:
     """With `limits`, products are clamped in the struck window, for the fault and its baseline alike."""
+    if fault.item is not None:
+        return strike_item(resident, fault, limits).measured
     trial = _trial(resident, fault, limits)
     others = [
         window.reference.clean for index, window in enumerate(resident.windows) if index != fault.window
@@ -86,43 +68,16 @@ def logits(resident: Resident, fault: RunningFault, struck: bool = True) -> list
     return [own if index == fault.window else w.reference.logits for index, w in enumerate(resident.windows)]
 
 
-def measurement(
-    resident: Resident, fault: RunningFault, trial: WindowTrial, others: Sequence[TokenScores] = ()
-) -> Measurement:
-    """`others` are the scores of the windows that were not struck."""
-    only = trial.strikes[0] if len(trial.strikes) == 1 else None
-    return msgspec.structs.replace(
-        pooled([trial.scores, *others], trial.method),
-        flat=trial.scores is not None and trial.scores.flat,
-        clean_nll=float(np.concatenate([trial.clean_nll, *(other.nll for other in others)]).mean()),
-        depth=min(_depth(resident, each) for each in single_faults(fault)),
-        value_before=only.value_before if only else None,
-        value_after=only.value_after if only else None,
-        strikes=tuple(trial.strikes),
-    )
-
-
-def _depth(resident: Resident, fault: SingleFault) -> int:
-    n_layers = sites(resident).n_layers
-    if isinstance(fault, TimedFault):
-        hits = hits_in_weights(probe_striker(resident), fault.bits)
-        return min((layer_of(weight.tensor.name) or 0 for weight, _ in hits), default=0)
-    layer = sites(resident).target(fault).layer
-    if layer is not None:
-        return layer
-    return n_layers if sites(resident).target(fault) == sites(resident).products[-1] else 0
-
-
 def _require_in_probe(resident: Resident, fault: RunningFault) -> None:
     if fault.item is not None:
-        raise InputError(f"This fault strikes item {fault.item} of a task set, so give {option('tasks')}.")
+        raise InputError("A fault in an item of a task set gives an answer, but no logits of the probe.")
     if not 0 <= fault.window < len(resident.windows):
         raise InputError(f"The probe has windows 0 to {len(resident.windows) - 1:,}, not {fault.window:,}.")
     for each in single_faults(fault):
-        sites(resident).check(each, resident.probe.tokens)
+        find_sites(resident).check(each, resident.probe.tokens)
 
 
-def _trial(resident: Resident, fault: RunningFault, limits: Limits | None) -> WindowTrial:
+def _trial(resident: Resident, fault: RunningFault, limits: Limits | None) -> StruckTrial:
     _require_in_probe(resident, fault)
     if isinstance(fault, ActivationFault | CacheFault):
         return _from_the_fault(_splits(resident, limits), fault)
@@ -138,10 +93,10 @@ def _trial(resident: Resident, fault: RunningFault, limits: Limits | None) -> Wi
     reference = Reference(clean, tokens[1:])
     later = reference.tail(step).score(faulty[step:])
     scored = _joined(reference.clean.nll[:step], later, np.zeros(0))
-    return WindowTrial(scored, reference.clean.nll, sequence.strikes, "full_pass")
+    return StruckTrial(scored, reference.clean.nll, sequence.strikes, "full_pass")
 
 
-def _from_the_fault(splits: Splits, fault: ActivationFault | CacheFault) -> WindowTrial:
+def _from_the_fault(splits: Splits, fault: ActivationFault | CacheFault) -> StruckTrial:
     step = first_step(fault)
     before, suffix = splits.prefix(fault.window, step).nll, splits.suffix(fault.window, step)
     run, reference = splits.run(fault, suffix), suffix.reference
@@ -153,7 +108,7 @@ def _from_the_fault(splits: Splits, fault: ActivationFault | CacheFault) -> Wind
     else:
         changed = Reference(reference.logits[:n_rows], reference.targets[:n_rows].tolist()).score(run.logits)
     scored = _joined(before, changed, after[n_rows:] if n_rows else after[:0])
-    return WindowTrial(scored, np.concatenate([before, after]), [run.strike], run.method)
+    return StruckTrial(scored, np.concatenate([before, after]), [run.strike], run.method)
 
 
 def _joined(before: Floats, changed: TokenScores | None, after: Floats) -> TokenScores | None:

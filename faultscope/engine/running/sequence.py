@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from faultscope.engine.running.memory import Snapshot
 from faultscope.engine.running.striker import Limits, Striker
-from faultscope.engine.weights import Hits
+from faultscope.engine.weights import Hits, Weights
 from faultscope.errors import InputError
 from faultscope.faults import Fault
 from faultscope.faults.running import (
@@ -107,15 +107,15 @@ class StruckSequence:
             bit
             for fault in self._faults
             if self._struck and isinstance(fault, TimedFault) and fault.step <= self._position
-            if fault.steps is None or self._position < fault.step + fault.steps
+            if fault.duration is None or self._position < fault.step + fault.duration
             for bit in fault.bits
         ]
-        with self._striker.weights.patched(hits_in_weights(self._striker, bits) if bits else ()):
+        with self._striker.weights.patched(hits_in_weights(self._striker.weights, bits) if bits else ()):
             yield
 
 
-def hits_in_weights(striker: Striker, bits: Sequence[int]) -> Hits:
-    hits = striker.weights.hit_by(Fault.of(bits))
+def hits_in_weights(weights: Weights, bits: Sequence[int]) -> Hits:
+    hits = weights.hit_by(Fault.of(bits))
     if hits is None:
         raise InputError(
             "A fault that begins at a step must lie in the weights: the rest of the file is read only once, "

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Sequence
+from functools import cache
 
+from faultscope.bitmap import layer_of
 from faultscope.engine.resident import Resident
 from faultscope.faults.running_sites import Cache, Product, Sites
 from faultscope.llamacpp.bindings import GgmlTensor
@@ -16,6 +18,7 @@ def is_product(node: Node) -> bool:
     return node.computed and node.op in ("MUL_MAT", "MUL_MAT_ID") and node.sources[0].base.is_weight
 
 
+@cache
 def find_sites(resident: Resident) -> Sites:
     products: dict[str, Product] = {}
     n_tokens = resident.probe.tokens
@@ -28,7 +31,7 @@ def find_sites(resident: Resident) -> Sites:
             n_elements = node.shape[0] * node.shape[3 - axes[0]] * node.shape[3]
             products.setdefault(name, Product(name, n_elements, axes[0]))
     caches = find_caches(resident.nodes)
-    last_layer = max((each.layer or 0 for each in (*products.values(), *caches)), default=0)
+    last_layer = max(layer_of(name) or 0 for name in products)
     return Sites(resident.model.name, last_layer + 1, tuple(products.values()), tuple(caches))
 
 
@@ -51,4 +54,4 @@ def find_caches(nodes: Sequence[Node]) -> list[Cache]:
                 transposed=transposed,
             )
             caches.setdefault(found.tensor, found)
-    return sorted(caches.values(), key=lambda cache: (cache.layer, cache.role))
+    return sorted(caches.values(), key=lambda each: (each.layer, each.role))

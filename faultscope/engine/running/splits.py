@@ -11,6 +11,7 @@ unsplit pass is kept only once, which with most kernels is all of it.
 """
 
 import bisect
+import ctypes
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from cachetools import LRUCache, cached
 from numpy.typing import NDArray
 
 from faultscope.engine.methods.replay import live_at_cuts
+from faultscope.engine.methods.trimming import attention_trims
 from faultscope.engine.metrics.logits import Floats, Reference
 from faultscope.engine.running.memory import Bytes, Snapshot
 from faultscope.engine.running.sequence import Logits
@@ -30,13 +32,15 @@ from faultscope.faults.running import ActivationFault, CacheFault, Strike, first
 from faultscope.llamacpp.bindings import GgmlTensor
 from faultscope.llamacpp.graph import Node, read_bytes, write_bytes
 from faultscope.llamacpp.runtime import BatchToken, batch_of
-from faultscope.llamacpp.watched import WatchedContext, Watcher
+from faultscope.llamacpp.watched import Extents, WatchedContext, Watcher
 
 # For recordings that differ from the unsplit pass. One that is dropped is made again when it is needed.
 _PREFIX_BYTES = 256 << 20
 _SUFFIX_BYTES = 512 << 20
 # A fault that outlives this many cuts is in the residual stream, where nothing rounds it away.
 _CUTS_CHECKED = 3
+# A lone token's attention is summed in steps of up to this many cells, which trimming must keep whole.
+_CELL_STEP = 64
 
 
 class Prefix(NamedTuple):
@@ -56,6 +60,8 @@ class _Plan:
     readers: dict[str, tuple[int, int]]
     """The first and the last node that a fault in each product or cache changes directly."""
     n_nodes: int
+    trims: dict[int, Extents]
+    """What leaves the cache's unused cells out of attention."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +84,7 @@ class Splits:
     ) -> None:
         self._striker, self._windows, self._skips = striker, windows, skips
         self._clamps = [striker.clamping(limits)] if limits else []
+        self._trims = skips
         self._unsplit: dict[int, tuple[Suffix, Snapshot]] = {}
         self.prefix: Callable[[int, int], Prefix] = cached(
             LRUCache(_PREFIX_BYTES, lambda prefix: _own_bytes(prefix.memory.contents))
@@ -117,7 +124,7 @@ class Splits:
 
     def _whole(self, window: int) -> tuple[Suffix, Snapshot]:
         if window not in self._unsplit:
-            plan, recorded, logits = self._record(window, Snapshot((), []))
+            plan, recorded, logits = self._record(window, Snapshot((), []), trims=False)
             tokens = self._windows[window]
             whole = Suffix(Reference(logits.copy(), tokens[1:]), plan, recorded)
             self._unsplit[window] = whole, self._striker.memory.save(tokens)
@@ -142,22 +149,35 @@ class Splits:
         whole = self._whole(window)[0]
         if not step:
             return whole
-        plan, recorded, logits = self._record(window, self.prefix(window, step).memory)
+        prefix = self.prefix(window, step).memory
+        plan, recorded, logits = self._record(window, prefix, trims=self._trims)
+        as_unsplit = np.array_equal(logits, whole.reference.logits[step:])
+        if plan.trims and not as_unsplit:
+            # Nothing shows then that trimming is exact.
+            self._trims = False
+            return self._record_suffix(window, step)
         for index in recorded.keys() & whole.recorded.keys():
             recorded[index] = _shared(recorded[index], whole.recorded[index][-len(recorded[index]) :])
-        if np.array_equal(logits, whole.reference.logits[step:]):
+        if as_unsplit:
             return Suffix(whole.reference.tail(step), plan, recorded)
         return Suffix(Reference(logits.copy(), self._windows[window][step + 1 :]), plan, recorded)
 
-    def _record(self, window: int, prefix: Snapshot) -> tuple[_Plan, dict[int, Bytes], Logits]:
+    def _record(
+        self, window: int, prefix: Snapshot, *, trims: bool
+    ) -> tuple[_Plan, dict[int, Bytes], Logits]:
         context, batch = self._striker.context, self._batch(window, len(prefix.tokens))
         self._striker.memory.restore(prefix)
-        plan = _plan_of(context.graph_of(batch), skips=self._skips)
+        nodes = context.graph_of(batch)
+        plan = _plan_of(
+            nodes, _trims_of(nodes, len(self._windows[window])) if trims else {}, skips=self._skips
+        )
         recorded: dict[int, Bytes] = {}
         addresses: list[int] = []
 
         def ends_stretch(index: int, address: int) -> bool:
             addresses.append(address)
+            if index in plan.trims:
+                context.reshape(address, plan.trims[index])
             return index + 1 in plan.live
 
         def record(index: int, _: int) -> None:
@@ -188,6 +208,8 @@ class _Resumed:
         self._addresses.append(address)
         if self.swallowed or self._plan.first_skippable <= index < self._start:
             self._context.skip(address)
+        if index in self._plan.trims:
+            self._context.reshape(address, self._plan.trims[index])
         return index + 1 == self._start
 
     def _restore(self, *_: int) -> None:
@@ -201,12 +223,21 @@ class _Resumed:
         )
 
 
-def _plan_of(nodes: Sequence[Node], *, skips: bool) -> _Plan:
+def _trims_of(nodes: Sequence[Node], n_tokens: int) -> dict[int, Extents]:
+    if nodes[-1].device is not None:
+        return {}
+    indices = {node.address: index for index, node in enumerate(nodes)}
+    edits = attention_trims(nodes, n_tokens // _CELL_STEP * _CELL_STEP + _CELL_STEP - 1)
+    return {indices[ctypes.addressof(tensor)]: Extents(shape, strides) for tensor, shape, strides in edits}
+
+
+def _plan_of(nodes: Sequence[Node], trims: dict[int, Extents], *, skips: bool) -> _Plan:
     head = max(index for index, node in enumerate(nodes) if is_product(node))
     # The first cut is where the last device's stretch begins. What lies before it is always computed.
     (first_skippable, _), *cuts = live_at_cuts(nodes, head).items()
     needed = dict(cuts) if skips else {}
-    live, readers = {}, {}
+    live = {}
+    readers: dict[str, tuple[int, int]] = {}
     last_writers: dict[Node, int] = {}
     for index, node in enumerate(nodes):
         if index in needed:
@@ -219,7 +250,7 @@ def _plan_of(nodes: Sequence[Node], *, skips: bool) -> _Plan:
         for source in node.sources:
             if not source.base.is_temporary and not source.base.is_weight:
                 readers[source.base.name] = readers.get(source.base.name, (index,))[0], index
-    return _Plan(first_skippable, live, readers, len(nodes))
+    return _Plan(first_skippable, live, readers, len(nodes), trims)
 
 
 def _owner(address: int) -> int:

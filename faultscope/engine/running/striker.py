@@ -8,12 +8,13 @@ from numpy.typing import NDArray
 
 from faultscope.engine.resident import Resident
 from faultscope.engine.running.memory import Bytes, Memory
-from faultscope.engine.running.sites import is_product
+from faultscope.engine.running.sites import find_sites, is_product
 from faultscope.faults.running import ActivationFault, CacheFault, Strike, first_step
-from faultscope.faults.running_sites import Cache, Product, Sites, bit_in_row, struck_row
+from faultscope.faults.running_sites import Cache, Product, bit_in_row, struck_row
 from faultscope.llamacpp.bindings import GgmlTensor
 from faultscope.llamacpp.codec import decode
 from faultscope.llamacpp.graph import COMPUTE_FLAG, as_array, read_array, read_bytes, write_bytes
+from faultscope.llamacpp.runtime import LoadedModel
 from faultscope.llamacpp.watched import WatchedContext, Watcher
 from faultscope.quants import type_by_name
 
@@ -22,13 +23,15 @@ Limits = tuple[tuple[str, float, float], ...]
 
 
 class Striker:
-    def __init__(self, resident: Resident, sites: Sites, n_tokens: int, *, n_sequences: int = 1) -> None:
-        self.sites, self.weights = sites, resident.weights
-        self.context = WatchedContext(resident.loaded, n_tokens, n_sequences=n_sequences)
+    def __init__(
+        self, resident: Resident, n_tokens: int, *, n_sequences: int = 1, loaded: LoadedModel | None = None
+    ) -> None:
+        """`loaded` is a faulty copy to run in place of the resident model."""
+        self.sites, self.weights = find_sites(resident), resident.weights
+        self.context = WatchedContext(loaded or resident.loaded, n_tokens, n_sequences=n_sequences)
         self.memory = Memory(self.context)
-        products = list(filter(is_product, resident.nodes))
-        # Weights belong to the model, so their addresses are the same in every context and graph.
-        self._names = {node.sources[0].base.address: node.sources[0].base.name for node in products}
+        products = filter(is_product, resident.nodes)
+        self._names = {product.tensor.encode(): product.tensor for product in self.sites.products}
         self._operations = {GgmlTensor.from_address(node.address).op for node in products}
 
     def product_at(self, address: int) -> str | None:
@@ -36,7 +39,8 @@ class Striker:
         node = GgmlTensor.from_address(address)
         if node.op not in self._operations or not node.flags & COMPUTE_FLAG:
             return None
-        return self._names.get(GgmlTensor.from_address(node.src[0]).view_src or node.src[0])
+        weight = GgmlTensor.from_address(node.src[0]).view_src or node.src[0]
+        return self._names.get(GgmlTensor.from_address(weight).name)
 
     def watch_products(self, see: Callable[[str, int], None]) -> Watcher:
         return Watcher(

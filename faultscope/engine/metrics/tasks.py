@@ -1,0 +1,174 @@
+"""The task metric: whether a fault changes the answers that the model gives.
+
+A fault in the file meets every item. A fault while running strikes one item, and only that one is run.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, NoReturn
+
+import msgspec
+
+from faultscope.engine import server
+from faultscope.engine.client import Engine
+from faultscope.engine.resident import Resident
+from faultscope.engine.runnable import start_timeout_s
+from faultscope.engine.running.answers import Answer, answer_with, clean_answer, strike_item
+from faultscope.engine.running.items import check_items
+from faultscope.engine.running.ranges import learned_limits
+from faultscope.engine.types import MAX_TOKENS, Measurement, Readings, Status
+from faultscope.errors import EngineError
+from faultscope.faults import AnyFault, Fault, RunningFault
+from faultscope.llamacpp.runtime import RefusedError
+from faultscope.progress import progress_bar
+
+NAME = "tasks"
+
+_ITEMS_A_CALL = 16
+# Enough control flips to show whether rounding alone changes answers, for the price of a few trials.
+_WHOLE_SET_CONTROLS = 8
+_ONE_ITEM_CONTROLS = 48
+_NO_ANSWER = Answer(text="", correct=False, failed=True, n_positions=0)
+
+
+class Changes(msgspec.Struct, frozen=True):
+    """Of the items that one fault met."""
+
+    n_items: int
+    n_changed: int
+    n_spoiled: int
+    """Those that were right and are now wrong."""
+
+
+class CleanAnswers(msgspec.Struct, frozen=True):
+    answers: list[Answer]
+    harmless: list[Changes]
+    """What the noise floor's control flips did, on as many items as a trial's fault meets."""
+
+
+class AnswerPairs(NamedTuple):
+    clean: Sequence[Answer]
+    faulty: Sequence[Answer]
+
+    @property
+    def changes(self) -> Changes:
+        pairs = list(zip(self.clean, self.faulty, strict=True))
+        return Changes(
+            n_items=len(pairs),
+            n_changed=sum(after.said != before.said for before, after in pairs),
+            n_spoiled=sum(before.correct and not after.correct for before, after in pairs),
+        )
+
+
+@dataclass(frozen=True)
+class Tasks:
+    """For an engine whose probe has tasks."""
+
+    harmless_on: Literal["one item", "all items"] | None = None
+    """What each control flip is run on, to be like the faults. None runs none."""
+    name: str = NAME
+
+    def calibrate(self, engine: Engine) -> CleanAnswers:
+        clean = sound_answers(engine)
+        # Each depth in turn.
+        controls = [fault for faults in zip(*engine.controls.values(), strict=True) for fault in faults]
+        runs = []
+        if self.harmless_on == "one item":
+            runs = [(fault, [turn % len(clean)]) for turn, fault in enumerate(controls[:_ONE_ITEM_CONTROLS])]
+        elif self.harmless_on:
+            runs = [(fault, list(range(len(clean)))) for fault in controls[:_WHOLE_SET_CONTROLS]]
+        harmless = [
+            AnswerPairs([clean[index] for index in items], list(_answers(engine, fault, items))).changes
+            for fault, items in runs
+        ]
+        return CleanAnswers(clean, harmless)
+
+    def measure(
+        self, engine: Engine, fault: AnyFault, measured: Measurement, clean: CleanAnswers
+    ) -> Readings:
+        pairs = answer_pairs(engine, fault, clean.answers)
+        if pairs is None:
+            return {}
+        changes = pairs.changes
+        readings: Readings = {
+            "answer_changed": changes.n_changed > 0,
+            "answer_spoiled": changes.n_spoiled > 0,
+            "share_changed": changes.n_changed / changes.n_items,
+            "accuracy": sum(answer.correct for answer in pairs.faulty) / changes.n_items,
+            "answers": [answer.text for answer in pairs.faulty],
+        }
+        if not isinstance(fault, Fault):
+            readings["clean_answer"] = pairs.clean[0].text
+        return readings
+
+
+def answer_pairs(
+    engine: Engine, fault: AnyFault, clean: Sequence[Answer], margin: float | None = None
+) -> AnswerPairs | None:
+    """None for a fault that strikes the probe alone. `clean` is needed only for a fault in the file.
+
+    A `margin` turns the range defence on.
+    """
+    if isinstance(fault, Fault):
+        return AnswerPairs(clean, list(_answers(engine, fault, range(len(clean)), margin)))
+    if fault.item is None:
+        return None
+    return engine.survived(lambda *_: None, _struck_answers, fault, margin, extra_s=_extra_s(engine))
+
+
+def clean_answers(engine: Engine, margin: float | None = None) -> list[Answer]:
+    def stopped(_: Status, detail: str) -> NoReturn:
+        raise EngineError(f"{engine.model.name} can't read the tasks, or its chat template hangs: {detail}.")
+
+    assert engine.probe.tasks is not None
+    n_items, answers = len(engine.probe.tasks.items), []
+    engine.survived(stopped, check_items, extra_s=n_items / 100)
+    with progress_bar("answering", total=n_items, unit="task") as bar:
+        for answer in _answers(engine, Fault.of([]), range(n_items), margin):
+            answers.append(answer)
+            bar.update()
+    return answers
+
+
+def sound_answers(engine: Engine) -> list[Answer]:
+    """The clean answers, where faults are to be judged by them."""
+    assert engine.probe.tasks is not None
+    answers = clean_answers(engine)
+    for task, answer in zip(engine.probe.tasks.items, answers, strict=True):
+        if answer.failed:
+            raise EngineError(
+                f"Even without a fault, {engine.model.name} gives no finite logits for line {task.line:,} of "
+                f"{engine.probe.tasks.name}. Run `faultscope check` on it."
+            )
+    return answers
+
+
+def _answers(
+    engine: Engine, fault: Fault, items: Sequence[int], margin: float | None = None
+) -> Iterator[Answer]:
+    for start in range(0, len(items), _ITEMS_A_CALL):
+        some = items[start : start + _ITEMS_A_CALL]
+        answers = engine.survived(lambda *_: None, _answer, fault, some, margin, extra_s=_extra_s(engine))
+        yield from answers or [_NO_ANSWER] * len(some)
+
+
+def _extra_s(engine: Engine) -> float:
+    return start_timeout_s(engine.model, MAX_TOKENS)
+
+
+def _answer(
+    resident: Resident, fault: Fault, items: Sequence[int], margin: float | None
+) -> list[Answer] | None:
+    limits = None if margin is None else learned_limits(resident, margin)
+    if resident.weights.hit_by(fault) == []:
+        return [clean_answer(resident, index, limits) for index in items]
+    try:
+        with server.faulty_model(fault) as loaded:
+            return [answer_with(resident, loaded, index, limits) for index in items]
+    except RefusedError:
+        return None
+
+
+def _struck_answers(resident: Resident, fault: RunningFault, margin: float | None) -> AnswerPairs:
+    trial = strike_item(resident, fault, None if margin is None else learned_limits(resident, margin))
+    return AnswerPairs([trial.clean], [trial.faulty])
