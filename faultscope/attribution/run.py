@@ -1,14 +1,12 @@
 """One run of `blame`, from two opened files to the report's record."""
 
-import math
-
 from faultscope.attribution.client import SwapClient
 from faultscope.attribution.origin import Changed, changed_tensors, differing_settings, is_quantized, some
 from faultscope.attribution.recipe import recipe_text
 from faultscope.attribution.records import Blame
 from faultscope.attribution.search import badness, coarse_to_fine
 from faultscope.attribution.suggest import RecipeSearch, Wish
-from faultscope.attribution.summary import Summary, finite_mean
+from faultscope.attribution.summary import Summary, finite_mean, same_kl
 from faultscope.container import Model
 from faultscope.engine.runnable import require_runnable
 from faultscope.engine.types import Probe
@@ -38,7 +36,7 @@ def attribute(
         notes.append(
             "The model splits the text otherwise than the source. Both were given the source's tokens."
         )
-    if not math.isclose(badness(all_swapped), badness(overview.kl), rel_tol=1e-3, abs_tol=1e-9):
+    if not same_kl(finite_mean(all_swapped), finite_mean(overview.kl)):
         keys = differing_settings(model, source)
         notes.append(
             f"With all tensors swapped in, KL is {badness(all_swapped):.3g} and not the file's own "

@@ -21,6 +21,12 @@ def finite_mean(kl: Floats) -> float | None:
     return float(kl.mean()) if np.isfinite(kl).all() else None
 
 
+def same_kl(one: float | None, other: float | None) -> bool:
+    if one is None or other is None:
+        return one is other
+    return math.isclose(one, other, rel_tol=1e-3, abs_tol=1e-9)
+
+
 class Summary:
     """Sums are taken token by token, so that their errors allow for parts rising and falling together."""
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from faultscope.attribution.records import Blame, Drift, GroupBlame, Part, Suggestion, TensorBlame
+from faultscope.attribution.summary import same_kl
 from faultscope.bitmap.roles import layer_of
 from faultscope.report.evaluate import kl_with_interval, note_lines, with_error
 from faultscope.report.html import render
@@ -99,13 +100,17 @@ def conditions(result: Blame) -> str:
 
 def remainder_sentence(result: Blame) -> str:
     remainder = result.remainder
-    if remainder.share is None:
+    if remainder.share is None or remainder.kl_mean is None:
         return "The parts can't be held against the whole file's KL."
-    why = "errors that reinforce each other" if remainder.share > 0 else "errors that overlap or cancel"
-    return (
-        f"The parts sum to {1 - remainder.share:.0%} of the whole. "
-        f"The remainder, {kl_text(remainder)}, comes from {why}."
-    )
+    if not same_kl(result.kl_mean, result.kl_all_swapped):
+        why = "is partly due to other differences between the files"
+    elif abs(remainder.kl_mean) <= 2 * (remainder.kl_error or 0):
+        why = "is within its error of none"
+    elif remainder.kl_mean > 0:
+        why = "comes from errors that reinforce each other"
+    else:
+        why = "comes from errors that overlap or cancel"
+    return f"The parts sum to {1 - remainder.share:.0%} of the whole. The remainder, {kl_text(remainder)}, {why}."
 
 
 def suggestion_answer(result: Blame, suggestion: Suggestion) -> str:
