@@ -3,7 +3,7 @@
 import io
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from faultscope.report import text
 
@@ -18,11 +18,17 @@ _STYLE = {
     "svg.fonttype": "none",
     "text.parse_math": False,
     "svg.hashsalt": "faultscope",
+    # TrueType, since journals refuse Type 3 fonts.
+    "pdf.fonttype": 42,
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": "#66727f",
     "legend.frameon": False,
+}
+_METADATA_LEFT_OUT = {
+    "svg": ("Creator", "Date", "Format", "Type"),
+    "pdf": ("CreationDate", "Creator", "Producer"),
 }
 
 
@@ -44,9 +50,18 @@ def render(template: str, **values: Any) -> str:
 
 
 def svg(draw: "Callable[[Figure], None]", *, width: float = 7.5, height: float = 3.0) -> "Markup":
-    """A figure as inline SVG. Mathtext is off, so a log axis needs a plain tick formatter."""
-    import matplotlib
+    """A figure as inline SVG."""
     from markupsafe import Markup
+
+    document = figure_bytes(draw, "svg", width=width, height=height).decode()
+    return Markup(document[document.index("<svg") :])
+
+
+def figure_bytes(
+    draw: "Callable[[Figure], None]", format: Literal["svg", "pdf"], *, width: float, height: float
+) -> bytes:
+    """A figure's file, the same on every run. Mathtext is off, so a log axis needs a plain tick formatter."""
+    import matplotlib
     from matplotlib.figure import Figure
 
     with matplotlib.rc_context(), warnings.catch_warnings():
@@ -55,6 +70,6 @@ def svg(draw: "Callable[[Figure], None]", *, width: float = 7.5, height: float =
         matplotlib.rcParams["axes.prop_cycle"] = f"cycler(color={list(COLOURS)})"
         figure = Figure((width, height), layout="constrained")
         draw(figure)
-        out = io.StringIO()
-        figure.savefig(out, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    return Markup(out.getvalue()[out.getvalue().index("<svg") :])
+        out = io.BytesIO()
+        figure.savefig(out, format=format, metadata=dict.fromkeys(_METADATA_LEFT_OUT[format]))
+    return out.getvalue()
