@@ -11,7 +11,7 @@ from faultscope.attribution.run import attribute
 from faultscope.attribution.suggest import Wish
 from faultscope.container import open_model
 from faultscope.engine import Settings
-from faultscope.engine.types import make_probe
+from faultscope.engine.types import DEFAULT_TOKENS, make_probe
 from faultscope.errors import InputError, option
 from faultscope.files import StrPath, atomic_outputs, expanded
 from faultscope.report.blame import blame_page
@@ -53,6 +53,9 @@ def blame(
         )
     if budget < 1:
         raise InputError(f"{option('budget')} counts runs, and must be at least 1, not {budget}.")
+    if tokens is None and windows != 1:
+        # Otherwise a short text would be cut into ever shorter windows.
+        tokens = DEFAULT_TOKENS
     probe = make_probe(text=text, passage=passage, tokens=tokens, windows=windows)
     settings = Settings(threads=threads, gpu_layers=gpu_layers)
     quantized, original = open_model(model), open_model(source)

@@ -65,9 +65,11 @@ def _errors(
 
     own = model.by_name.get(tensor.name)
     with np.errstate(all="ignore"):
-        by_type = {kind: error(decode(kind, encode(kind, exact, weighting))) for kind in types}
+        by_type = {
+            kind: error(decode(kind, encode(kind, exact, weighting))) for kind in types if kind != tensor.type
+        }
         of_model = error(_sample(model, own)) if own and readable(own) else 0.0
-    return RoundingErrors(by_type, of_model if np.isfinite(of_model) else 0.0)
+    return RoundingErrors(by_type | {tensor.type: 0.0}, of_model if np.isfinite(of_model) else 0.0)
 
 
 def _sample(model: Model, tensor: Tensor) -> NDArray[np.float32]:

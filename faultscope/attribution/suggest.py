@@ -1,6 +1,7 @@
 """From the blame of a model's tensors to a recipe, which is then built and judged on another text."""
 
 import math
+import shutil
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -27,7 +28,7 @@ from faultscope.engine.metrics.protocol import Protocol, long_passage
 from faultscope.engine.metrics.ranking import paired_verdict
 from faultscope.engine.metrics.scoring import score_models
 from faultscope.engine.types import Probe, probe_text
-from faultscope.errors import InputError, option
+from faultscope.errors import InputError, OutputError, option
 from faultscope.files import scratch_file
 from faultscope.llamacpp.imatrix import read_imatrix
 from faultscope.llamacpp.process import run_isolated
@@ -54,7 +55,7 @@ class Wish:
 
 
 class RecipeSearch:
-    """It is made before any tensor is measured, so that a size out of reach is refused at once."""
+    """It is made before any tensor is measured, so that a recipe out of reach is refused at once."""
 
     def __init__(self, model: Model, source: Model, wish: Wish, retypable: set[str]) -> None:
         self._model, self._source, self._wish = model, source, wish
@@ -78,6 +79,7 @@ class RecipeSearch:
                 f"No recipe for {source.name} fits in {wish.size_limit:,} bytes. The smallest takes "
                 f"{self._least_bytes:,}, so set {option('size')} to {self._least_bytes} or more.{smaller}"
             )
+        _require_room(wish.path, min(wish.size_limit, source.n_bytes))
 
     def _own_type(self, name: str) -> GgmlType:
         return (self._model.by_name.get(name) or self._model.head or self._source.by_name[name]).type
@@ -184,6 +186,15 @@ class RecipeSearch:
                     TypeChange(name=name, before=before.name, after=after.name, n_bytes_added=added)
                 )
         return sorted(changes, key=lambda change: -change.n_bytes_added)
+
+
+def _require_room(path: Path, n_bytes: int) -> None:
+    free_bytes = shutil.disk_usage(path.parent).free
+    if free_bytes < n_bytes:
+        raise OutputError(
+            f"The recipe is judged by building it beside {path}, which takes up to {n_bytes:,} bytes, and "
+            f"{free_bytes:,} are free there. Make room, or write it to another disk."
+        )
 
 
 def _unseen_text(probe: Probe) -> Protocol:

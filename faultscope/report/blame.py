@@ -110,7 +110,8 @@ def remainder_sentence(result: Blame) -> str:
         why = "comes from errors that reinforce each other"
     else:
         why = "comes from errors that overlap or cancel"
-    return f"The parts sum to {1 - remainder.share:.0%} of the whole. The remainder, {kl_text(remainder)}, {why}."
+    explained = f"The parts sum to {1 - remainder.share:.0%} of the whole."
+    return f"{explained} The remainder, {kl_text(remainder)}, {why}."
 
 
 def suggestion_answer(result: Blame, suggestion: Suggestion) -> str:

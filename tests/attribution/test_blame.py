@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from faultscope import InputError, evaluate, zoo_build
+from faultscope import InputError, OutputError, evaluate, zoo_build
 from faultscope.api.blame import blame
 from faultscope.attribution.recipe import patterns, quantize_command
 from faultscope.container import open_model
@@ -159,6 +159,14 @@ def test_bad_options_are_refused_and_leave_nothing(
     monkeypatch.chdir(tmp_path)
     ran = cli("blame", spoiled, "--source", source, "--threads", 1, *arguments)
     assert ran.status == 2 and reason in ran.err
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_disk_too_full_to_judge_a_recipe_is_refused_before_the_work(source, spoiled, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=50_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(OutputError, match="50,000 are free"):
+        blame(spoiled, source=source, suggest=tmp_path / "recipe", size="1MB", threads=1)
     assert list(tmp_path.iterdir()) == []
 
 
