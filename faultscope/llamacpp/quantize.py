@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from faultscope.container import Model, open_model
 from faultscope.container.header import DEFAULT_ALIGNMENT
-from faultscope.errors import EngineError
+from faultscope.errors import EngineError, OutputError
 from faultscope.llamacpp.bindings import ggml, llama, take_errors
 from faultscope.llamacpp.imatrix import Imatrix, n_importances, read_imatrix
 from faultscope.llamacpp.loader import override_array
@@ -61,7 +61,13 @@ def quantize(job: QuantizeJob) -> None:
     if llama().llama_model_quantize(
         os.fsencode(source.paths[0]), os.fsencode(job.output), ctypes.byref(params)
     ):
-        raise EngineError(f"llama.cpp could not quantize it: {take_errors()}")
+        reason = take_errors()
+        # Of a failed write, llama.cpp says only that its stream failed.
+        if "iostream" in reason:
+            raise OutputError(
+                f"Can't write {job.output}. Its disk or your quota may be full: free some space."
+            )
+        raise EngineError(f"llama.cpp could not quantize it: {reason}")
 
 
 def _terminated(struct: Any, rows: list[Any]) -> Any:

@@ -1,9 +1,6 @@
 """Built files, each beside a record of how it was made. Any number of processes may share the cache."""
 
 import contextlib
-import errno
-import os
-import shutil
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from importlib import metadata
@@ -12,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from faultscope.errors import EngineError, OutputError, SourceError
+from faultscope.errors import OutputError, SourceError
 from faultscope.files import atomic_output, cache_dir
 from faultscope.progress import log
 from faultscope.zoo.checkpoint import identity
@@ -22,7 +19,6 @@ from faultscope.zoo.recipe import Recipe
 
 # A change to the bytes that any recipe gives needs a new number here.
 _LAYOUT = "v1"
-_FULL_DISK_BYTES = 1 << 20
 _TOOLS = ("faultscope-gguf", "gguf", "llama-cpp-python")
 
 
@@ -85,11 +81,6 @@ class Shelf:
                     raise SourceError(f"{self.entry.source} changed during the build. Build it again.")
                 record = self._record(draft, recipe, inputs)
                 draft.replace(path)
-            except EngineError:
-                # llama.cpp says of a failed write only that its stream failed.
-                if shutil.disk_usage(self.folder).free < _FULL_DISK_BYTES:
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
-                raise
             finally:
                 draft.unlink(missing_ok=True)
             with atomic_output(path.with_suffix(".json"), force=True) as note:
@@ -144,5 +135,6 @@ def _locked(path: Path) -> Iterator[None]:
             yield
     except OSError as error:
         raise OutputError(
-            f"Can't build {path}: {error.strerror or error}. FAULTSCOPE_CACHE chooses another folder."
+            f"Can't build {path}: {error.strerror or error}. "
+            "If the disk is full, free some of it. FAULTSCOPE_CACHE chooses another folder."
         ) from error

@@ -91,8 +91,9 @@ def _named(model: Architecture, folder: Path, untie: bool) -> dict[str, StoredTe
     for stored in stored_tensors(folder):
         if stored.name.endswith(model.buffers):
             continue
-        for key in model.parts_of(stored.name) or [names.get_name(stored.name, (".weight", ".bias"))]:
-            if key is None or key in tensors:
+        usual_key = names.get_name(stored.name, try_suffixes=(".weight", ".bias")) or ""
+        for key in model.parts_of(stored.name) or [usual_key]:
+            if not key or key in tensors:
                 raise UnsupportedError(
                     f"{stored.path} holds {stored.name}, for which its architecture has no place."
                 )

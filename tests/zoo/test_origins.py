@@ -3,6 +3,8 @@
 import hashlib
 import json
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import gguf
@@ -169,6 +171,24 @@ def test_a_source_that_is_replaced_meanwhile_leaves_nothing_in_the_cache(tmp_pat
     with pytest.raises(SourceError, match="changed during the build"):
         build_file(source, "Q8_0")
     assert not list(tmp_path.glob("cache/**/*.gguf"))
+
+
+def test_a_full_disk_is_named_and_leaves_no_draft(tmp_path):
+    source = build_architecture(tmp_path / "m.gguf", "llama", quant="F16")
+    command = [
+        "sh",
+        "-c",
+        'ulimit -f 40; exec "$@"',
+        "sh",
+        sys.executable,
+        "-m",
+        "faultscope",
+        "zoo",
+        "build",
+    ]
+    ran = subprocess.run([*command, source], capture_output=True, text=True, check=False)
+    assert (ran.returncode, list(tmp_path.glob("cache/**/*.part"))) == (2, [])
+    assert "may be full" in ran.stderr
 
 
 def test_a_gguf_that_is_cut_short_or_does_not_load_is_refused(cli, tmp_path):
