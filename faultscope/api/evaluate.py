@@ -6,9 +6,11 @@ import shlex
 from collections.abc import Sequence
 from typing import Any, overload
 
+from faultscope.api.tasks import evaluate_tasks
 from faultscope.arguments import as_list, checked
 from faultscope.container import open_model
 from faultscope.engine import Settings
+from faultscope.engine.metrics.accuracy import TaskEvaluation
 from faultscope.engine.metrics.perplexity import Evaluation, GatedKey, gated, summarize
 from faultscope.engine.metrics.protocol import Protocol, long_passage
 from faultscope.engine.metrics.ranking import Ranking, rank
@@ -16,10 +18,13 @@ from faultscope.engine.metrics.scoring import score_models
 from faultscope.engine.types import DEFAULT_TOKENS, make_probe
 from faultscope.errors import EngineError, InputError, option
 from faultscope.files import StrPath
+from faultscope.tasks import optional_tasks
 
 MAX_MODELS = 256
 
 
+@overload
+def evaluate(model: StrPath, *, tasks: StrPath, **options: Any) -> TaskEvaluation: ...
 @overload
 def evaluate(model: StrPath, **options: Any) -> Evaluation: ...  # type: ignore[overload-overlap]
 @overload
@@ -37,14 +42,16 @@ def evaluate(
     chunks: int | None = None,
     max_kl: float | None = None,
     max_ppl_ratio: float | None = None,
+    tasks: StrPath | None = None,
+    chat: bool = False,
     threads: int | None = None,
     gpu_layers: int = 0,
-) -> Evaluation | Ranking:
+) -> Evaluation | Ranking | TaskEvaluation:
     """Score a model, or rank a list of models by their KL divergence from `against`, which is run once.
 
     They are scored on the probe; with `long`, on 16 windows of a longer text; with `ctx`, by
     llama-perplexity's protocol. `chunks` counts the windows of the last two. A result's `passed` is False if
-    it is above `max_kl` or `max_ppl_ratio`.
+    it is above `max_kl` or `max_ppl_ratio`. With `tasks`, one model answers those instead.
     """
     protocol = _protocol(text=text, passage=passage, tokens=tokens, long=long, ctx=ctx, chunks=chunks)
     limits = _limits(max_kl, max_ppl_ratio)
@@ -53,6 +60,11 @@ def evaluate(
     names: list[StrPath] = as_list(model)
     if not 1 <= len(names) <= MAX_MODELS:
         raise InputError(f"One to {MAX_MODELS} models can be evaluated together, not {len(names):,}.")
+    if task_set := optional_tasks(tasks, chat=chat):
+        if several or limits or long or (text, passage, tokens, ctx) != (None,) * 4:
+            raise InputError(f"{option('tasks')} scores the answers of one model, with no text and no gate.")
+        answering = None if against is None else open_model(against)
+        return evaluate_tasks(open_model(names[0]), answering, task_set, settings)
     if against is None and (several or limits):
         what = "Several models are ranked by" if several else "A gate limits"
         raise InputError(f"{what} the divergence from a base, so give {option('against')} too.")

@@ -4,7 +4,9 @@ import click
 
 from faultscope.api import evaluate as api
 from faultscope.cli.options import FILE, emit, engine_options, examples, given, json_option, probe_options
+from faultscope.cli.running_options import task_options
 from faultscope.report.evaluate import evaluation_lines, ranking_lines
+from faultscope.report.tasks import task_evaluation_lines
 
 
 @click.command(
@@ -14,6 +16,7 @@ from faultscope.report.evaluate import evaluation_lines, ranking_lines
         "eval ours.gguf theirs.gguf --against f16.gguf --long",
         "eval q4.gguf --against f16.gguf --long --max-kl 0.1",
         "eval model.gguf --text book.txt --ctx 512 --chunks 20",
+        "eval model.gguf --tasks questions.jsonl --chat",
     ),
 )
 @click.argument("models", metavar="MODEL...", type=FILE, nargs=-1, required=True)
@@ -24,6 +27,7 @@ from faultscope.report.evaluate import evaluation_lines, ranking_lines
 @click.option("--chunks", type=int, metavar="K", help="With --ctx or --long, stop after K chunks.")
 @click.option("--max-kl", type=float, metavar="X", help="Fail if the mean KL divergence is above X.")
 @click.option("--max-ppl-ratio", type=float, metavar="X", help="Fail if the perplexity ratio is above X.")
+@task_options
 @engine_options
 @json_option
 def evaluate(models: tuple[str, ...], as_json: bool, **options: Any) -> None:
@@ -31,7 +35,10 @@ def evaluate(models: tuple[str, ...], as_json: bool, **options: Any) -> None:
 
     Exits with 1 if a model is above --max-kl or --max-ppl-ratio.
     """
-    if len(models) == 1:
+    if len(models) == 1 and options["tasks"] is not None:
+        answered = api.evaluate(models[0], tasks=options.pop("tasks"), **given(options))
+        emit(answered, task_evaluation_lines(answered), as_json=as_json)
+    elif len(models) == 1:
         result = api.evaluate(models[0], **given(options))
         emit(result, evaluation_lines(result), as_json=as_json, found=not result.passed)
     else:
