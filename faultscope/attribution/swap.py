@@ -33,7 +33,6 @@ from faultscope.llamacpp.runtime import LoadedModel
 from faultscope.llamacpp.settings import Settings
 from faultscope.quants import GgmlType
 
-_N_CONTROLS = 4
 _TAKE_ANY_TYPE = frozenset({"MUL_MAT", "MUL_MAT_ID", "GET_ROWS"})
 
 
@@ -59,7 +58,7 @@ class Overview:
     kl: Floats
     """Of the model itself, at each token."""
     kl_floor: float
-    """What the least possible change of a weight does to the source, on average."""
+    """What the least possible change of a weight typically does to the source."""
     read_names: set[str]
     """The model's tensors that its graph reads."""
     retypable_names: set[str]
@@ -101,10 +100,10 @@ class Swapper:
         )
 
     def _kl_floor(self) -> float:
-        resident, controls = self._resident, control_faults(self._source)
-        hits = map(resident.weights.hit_by, controls[:: max(len(controls) // _N_CONTROLS, 1)])
+        resident, controls = self._resident, control_faults(self._source, self._own_reads)
+        hits = (resident.weights.hit_by(at_depth[0]) for at_depth in controls.values())
         kls = [pooled(*resident.trial(each)).kl_mean or 0.0 for each in hits if each]
-        return sum(kls) / len(kls) if kls else 0.0
+        return float(np.median(kls)) if kls else 0.0
 
     def kl_swapped(self, names: Sequence[str]) -> Floats:
         """The KL at each token with these tensors of the model in the source."""
