@@ -1,7 +1,8 @@
-"""`seal`, `check --seal` and `check` against SHA-256, and the seal against par2 at equal overhead.
+"""`seal`, `check --seal` and `repair` against SHA-256, and the seal against par2 at equal overhead.
 
 Each command is timed in a fresh process, after its imports, with the file in the page cache. Its memory is
-the growth of that process's peak. The comparison with par2 needs that program on PATH.
+the growth of that process's peak. `seal` also checks the model, on a second core, and for that it starts
+llama.cpp's loader: that fixed cost is the time to seal 1 MB. The comparison with par2 needs it on PATH.
 """
 
 import argparse
@@ -17,9 +18,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from faultscope.api.integrity import check, repair, seal
 
 from benchmarks.synthetic import big_model
+from faultscope import check, repair, seal
 from faultscope.errors import FaultscopeError
 from faultscope.zoo import build_file
 
@@ -31,19 +32,20 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _seal_of(path: Path) -> Path:
+    return path.with_suffix(".seal")
+
+
 def _seal(path: Path) -> None:
-    seal(path, force=True)
+    seal(path, output=_seal_of(path), force=True)
 
 
 def _check_sealed(path: Path) -> None:
-    assert check(path, seal=f"{path}.seal").sound
+    assert check(path, seal=_seal_of(path)).sound
 
 
-def _check(path: Path) -> None:
-    assert check(path).sound
-
-
-COMMANDS = {"seal": (_seal, 3), "check --seal": (_check_sealed, 3), "check": (_check, 6)}
+def _repair(path: Path) -> None:
+    assert repair(path, seal=_seal_of(path), output=path.with_name("mended.gguf"), force=True).bits_changed
 
 
 def _seconds(job: Callable[[Path], object], path: Path) -> float:
@@ -60,16 +62,29 @@ def _measured(job: Callable[[Path], None], path: Path, rounds: int) -> tuple[flo
     return *np.min(times, axis=0), grown * 1024 / 1e6
 
 
-def speed(path: Path) -> None:
-    n_bytes = path.stat().st_size
-    print(f"{n_bytes / 1e6:,.0f} MB")
-    for name, (job, target) in COMMANDS.items():
-        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-            ours, hashing, memory = pool.submit(_measured, job, path, 5 if n_bytes < 1e9 else 1).result()
-        print(
-            f"  {name:12} {ours:6.2f} s, {ours / hashing:.1f} times SHA-256 (target {target}), "
-            f"{memory:.0f} MB (target {MEMORY_TARGET_MB})"
-        )
+def measured(job: Callable[[Path], None], path: Path) -> tuple[float, float, float]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(_measured, job, path, 5 if path.stat().st_size < 1e9 else 1).result()
+
+
+def _report(name: str, job: Callable[[Path], None], path: Path, target: str, fixed_s: float = 0) -> None:
+    ours, hashing, memory = measured(job, path)
+    beyond = f", {max(ours - fixed_s, 0) / hashing:.1f} beyond the fixed cost" if fixed_s else ""
+    print(
+        f"  {name:12} {ours:6.2f} s, {ours / hashing:.1f} times SHA-256{beyond} ({target}), "
+        f"{memory:.0f} MB (target {MEMORY_TARGET_MB})"
+    )
+
+
+def speed(path: Path, fixed_s: float) -> None:
+    print(f"{path.stat().st_size / 1e6:,.0f} MB")
+    _report("seal", _seal, path, "target 3", fixed_s)
+    _report("check --seal", _check_sealed, path, "target 3")
+    with path.open("rb+") as file:
+        file.seek(path.stat().st_size // 2)
+        file.write(bytes(4096))
+    _report("repair", _repair, path, "a lost page, to a copy")
+    path.with_name("mended.gguf").unlink()
 
 
 def _par2(*arguments: object) -> bool:
@@ -87,7 +102,7 @@ def _damaged(clean: bytes, *, flips: int, runs: int, run_bytes: int) -> np.ndarr
 def against_par2(path: Path) -> None:
     """par2 gets the most recovery blocks that fit in the seal's bytes, each as large as it can be."""
     clean, digest, folder = path.read_bytes(), _sha256(path), path.parent
-    made, index = seal(path, force=True), folder / "model.par2"
+    made, index = seal(path, output=_seal_of(path), force=True), folder / "model.par2"
 
     # par2 stores 20 bytes for each block and 68 for each recovery block, and repeats the former in a volume
     # once for each bit of its block count. Its index file is left out of the size, being a copy.
@@ -141,8 +156,10 @@ def main() -> None:
     sizes = parser.parse_args().sizes
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.gguf"
+        fixed_s = measured(_seal, big_model(path, 10**6))[0]
+        print(f"seal's fixed cost: {fixed_s:.2f} s")
         for megabytes in sizes:
-            speed(big_model(path, megabytes * 10**6))
+            speed(big_model(path, megabytes * 10**6), fixed_s)
         if shutil.which("par2"):
             # A synthetic file repeats itself, which misleads par2's search for moved blocks.
             against_par2(Path(shutil.copyfile(build_file("smollm2-135m", "Q4_0"), path)))

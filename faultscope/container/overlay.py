@@ -16,6 +16,9 @@ from faultscope.sources import Source
 # Both sides of a comparison stay in the processor's cache.
 _PIECE_BYTES = 1 << 18
 
+Spans = Sequence[tuple[int, int]]
+"""Each a start and an end, in bytes."""
+
 
 class Readable(Protocol):
     def read(self, byte_offset: int, n_bytes: int) -> bytes: ...

@@ -61,7 +61,7 @@ def _repair_lines(result: Repaired, every: bool) -> Lines:
         subject = f"{result.model}, in place," if result.replaced else where
         yield headline(f"mended: {subject} is verified by {result.proof} ({_work(result)})", good=True)
         if result.bytes_fetched:
-            yield f"  {size(result.bytes_fetched)} were taken from the reference."
+            yield f"  {size(result.bytes_fetched)} of the reference were read."
         return
     yield headline(f"guessed: {where} has {counted(result.bits_changed, 'likely flip')} undone")
     if not result.disproof:

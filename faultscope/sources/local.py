@@ -34,6 +34,8 @@ class LocalFile:
 
     @staticmethod
     def open(name: StrPath) -> "LocalFile":
+        if not os.fspath(name):
+            raise SourceError("A file's name is empty. Name a file.")
         # Links stay unresolved: in Hugging Face's cache, a shard's siblings lie beside the link.
         path = expanded(name).absolute()
         try:

@@ -16,8 +16,9 @@ from faultscope.sources.origin import with_refetch_advice
 class NoGuessError(InputError):
     """No flip explains these findings, if there are any. The caller words them."""
 
-    def __init__(self, model: Model, findings: list[Finding]) -> None:
-        super().__init__(f"There is no likely flip to undo in {model.name}")
+    def __init__(self, model: Model, proof: Proof, findings: list[Finding]) -> None:
+        fails = f", though it fails {proof.name}" if proof.name else ""
+        super().__init__(f"There is no likely flip to undo in {model.name}{fails}")
         self.findings = findings
 
 
@@ -30,7 +31,7 @@ def repair_by_guess(model: Model, proof: Proof, to: Destination) -> Repaired:
     if not (findings or proof.name or to.copies_sound):
         return Repaired(model=model.name, verified=False)
     if not guesses:
-        raise NoGuessError(model, findings)
+        raise NoGuessError(model, proof, findings)
     if to.replaces and not proof.name:
         raise InputError(
             f"Nothing could prove a guess about {model.name}, so it is not replaced. Give its digest as "

@@ -1,34 +1,27 @@
 """A repair from a sound copy, of which as little is fetched as will make each file pass its digest."""
 
 import contextlib
-import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-
-import numpy as np
 
 from faultscope.container import Model, Shard, load_model
-from faultscope.container.overlay import View, ViewedFile
+from faultscope.container.overlay import Spans, View
 from faultscope.container.shards import view_as
 from faultscope.errors import FormatError, InputError, option
 from faultscope.integrity.check import find_damage
 from faultscope.integrity.findings import Finding
 from faultscope.integrity.proof import Proof
 from faultscope.integrity.reference import FOREIGN_SHARE, is_other_model
-from faultscope.integrity.repair.destination import Destination, length_changes, write_file
+from faultscope.integrity.repair.destination import Destination, length_changes
+from faultscope.integrity.repair.graft import Graft
 from faultscope.integrity.repair.records import Repaired
 from faultscope.integrity.seal.file import Seal
-from faultscope.integrity.seal.geometry import PAGE_BYTES
 from faultscope.integrity.seal.mending import diagnose, foreign_message
-from faultscope.progress import log, progress_bar
+from faultscope.progress import log
 from faultscope.sources import LocalFile, Source
 from faultscope.sources.origin import claimed_sha256
 
-Spans = Sequence[tuple[int, int]]
-
-_REQUEST_PAGES = 4096
 # Hashing is so much quicker than downloading that it pays to look this often whether the search can stop.
 _SEARCH_PARTS = 8
 
@@ -82,50 +75,6 @@ def _other_model(source: Source, reference: Model) -> InputError:
     )
 
 
-class _Draft:
-    """A copy of one damaged file, into which pages of the reference's file are taken, each at most once."""
-
-    def __init__(self, file: ViewedFile, reference: Source, path: Path) -> None:
-        self.file, self.path, self._reference = file, path, reference
-        self.sha256 = write_file(file, path)
-        self.n_bytes_fetched = self.n_bytes_changed = self.n_bits_changed = 0
-        self._taken = np.zeros(-(-file.n_bytes // PAGE_BYTES), bool)
-
-    @property
-    def differs(self) -> bool:
-        return self.file.differs or self.n_bytes_changed > 0
-
-    def take(self, spans: Spans) -> None:
-        """The spans are of the whole model."""
-        wanted = np.zeros_like(self._taken)
-        for start, end in spans:
-            first, last = max(start - self.file.start, 0), max(end - self.file.start, 0)
-            wanted[first // PAGE_BYTES : -(-last // PAGE_BYTES)] = True
-        wanted &= ~self._taken
-        if not wanted.any():
-            return
-        self._taken |= wanted
-        runs = np.flatnonzero(np.diff(wanted, prepend=False, append=False)).reshape(-1, 2).tolist()
-        bar = progress_bar("fetching", total=int(wanted.sum()) * PAGE_BYTES, unit="B")
-        with bar, self.path.open("rb+") as copy:
-            for first, last in runs:
-                for page in range(first, last, _REQUEST_PAGES):
-                    copy.seek(page * PAGE_BYTES)
-                    bar.update(copy.write(self._fetch(page, min(last - page, _REQUEST_PAGES))))
-            copy.seek(0)
-            self.sha256 = hashlib.file_digest(copy, "sha256").hexdigest()
-
-    def _fetch(self, page: int, n_pages: int) -> bytes:
-        span = page * PAGE_BYTES, n_pages * PAGE_BYTES
-        theirs = self._reference.read(*span)
-        ours = self.file.stored.read(span[0], len(theirs)) if self.file.stored else b""
-        xor = np.frombuffer(ours, np.uint8) ^ np.frombuffer(theirs, np.uint8, len(ours))
-        self.n_bytes_fetched += len(theirs)
-        self.n_bytes_changed += int(np.count_nonzero(xor))
-        self.n_bits_changed += int(np.bitwise_count(xor[xor != 0]).sum())
-        return theirs
-
-
 @dataclass(frozen=True)
 class _Repair:
     source: Source
@@ -137,17 +86,17 @@ class _Repair:
 
     def run(self, to: Destination) -> Repaired:
         proof = self.proof.completed_by(Proof.at_hand(View.of(self.reference.sources)))
-        drafts: list[_Draft] = []
+        grafts: list[Graft] = []
         with to.drafts(self.view) as paths:
             for index, (target, path) in enumerate(list(paths.items())):
                 shard, digest = self.reference.shards[index], proof.digests[index]
-                drafts.append(draft := _Draft(self.view.files[index], shard.source, path))
-                self._fill(draft, shard, digest.sha256 if digest else claimed_sha256(shard.source))
-                if to.replaces and not draft.differs:
+                grafts.append(graft := Graft(self.view.files[index], shard.source, path))
+                self._fill(graft, shard, digest.sha256 if digest else claimed_sha256(shard.source))
+                if to.replaces and not graft.differs:
                     paths.pop(target).unlink()
-            found = tuple(draft.sha256 for draft in drafts)
-            self._judge(drafts, proof, found)
-            if not to.wants_sound and not any(draft.differs for draft in drafts):
+            found = tuple(graft.sha256 for graft in grafts)
+            self._judge(grafts, proof, found)
+            if not to.wants_sound and not any(graft.differs for graft in grafts):
                 paths.clear()
         n_added, n_removed = length_changes(self.view)
         return Repaired(
@@ -155,25 +104,25 @@ class _Repair:
             files=tuple(paths),
             sha256=found,
             verified=True,
-            bits_changed=sum(draft.n_bits_changed for draft in drafts),
+            bits_changed=sum(graft.n_bits_changed for graft in grafts),
             bytes_added=n_added,
             bytes_removed=n_removed,
             proof=self.proof.name or f"the reference {self.reference.name}",
             replaced=to.replaces and bool(paths),
-            bytes_fetched=sum(draft.n_bytes_fetched for draft in drafts),
+            bytes_fetched=sum(graft.n_bytes_fetched for graft in grafts),
         )
 
-    def _fill(self, draft: _Draft, shard: Shard, sha256: str | None) -> None:
+    def _fill(self, graft: Graft, shard: Shard, sha256: str | None) -> None:
         if sha256 is None:
             if shard.source.path is None:
                 log.info(
                     "With no seal or digest to say when it is mended, all of %s is read", shard.source.name
                 )
-            draft.take([(shard.start, shard.end)])
+            graft.take([(shard.start, shard.end)])
             return
         stages = self._likeliest_first(shard)
-        while draft.sha256 != sha256 and (spans := next(stages, None)) is not None:
-            draft.take(spans)
+        while graft.sha256 != sha256 and (spans := next(stages, None)) is not None:
+            graft.take(spans)
 
     def _likeliest_first(self, shard: Shard) -> Iterator[Spans]:
         yield [*self.view.absent(), *(self.sealed_damage or ())]
@@ -189,19 +138,19 @@ class _Repair:
         model = _parsed(self.view.files[0])
         return find_damage(model, ask_loader=False) if model else None
 
-    def _judge(self, drafts: list[_Draft], proof: Proof, found: tuple[str, ...]) -> None:
+    def _judge(self, grafts: list[Graft], proof: Proof, found: tuple[str, ...]) -> None:
         """Refuse a result that a digest disproves. Without one, the reference must look like a sound copy."""
         if digest := proof.failed_by(found):
             raise InputError(
                 f"The reference {self.reference.name} is damaged too, or is another version than "
                 f"{self.source.name}: it fails {digest}. Name another copy."
             )
-        if self.proof.name or not any(draft.differs for draft in drafts):
+        if self.proof.name or not any(graft.differs for graft in grafts):
             return
         n_stored = sum(min(file.n_bytes_stored, file.n_bytes) for file in self.view.files)
-        if sum(draft.n_bytes_changed for draft in drafts) > FOREIGN_SHARE * n_stored and not self._is_wreck():
+        if sum(graft.n_bytes_changed for graft in grafts) > FOREIGN_SHARE * n_stored and not self._is_wreck():
             raise _other_model(self.source, self.reference)
-        if not proof.name and self._brings_damage(drafts):
+        if not proof.name and self._brings_damage(grafts):
             raise InputError(
                 f"The reference {self.reference.name} shows damage that {self.source.name} doesn't. Name "
                 f"a sound copy, or if it was made so, give its digest as {option('sha256')}."
@@ -211,8 +160,8 @@ class _Repair:
         """As opposed to a sound file of other content, such as a fine-tune."""
         return not any(length_changes(self.view)) if self._damage is None else bool(self._damage)
 
-    def _brings_damage(self, drafts: list[_Draft]) -> bool:
-        files = {d.file.file_name: LocalFile.open(d.path) if d.differs else d.file.stored for d in drafts}
+    def _brings_damage(self, grafts: list[Graft]) -> bool:
+        files = {d.file.file_name: LocalFile.open(d.path) if d.differs else d.file.stored for d in grafts}
         mended = load_model(View(files, self.view.sizes).files[0])
         old = {(finding.kind, finding.byte_offset) for finding in self._damage or ()}
         return any((new.kind, new.byte_offset) not in old for new in find_damage(mended, ask_loader=False))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.container.overlay import NO_CHANGES, Changes, View
+from faultscope.container.overlay import NO_CHANGES, Changes, Spans, View
 from faultscope.integrity.seal.cauchy import parity_of
 from faultscope.integrity.seal.crc import checksums, double_flip, single_flips
 from faultscope.integrity.seal.file import Seal
@@ -19,7 +19,6 @@ from faultscope.integrity.seal.stripes import Folds, sector_batches
 from faultscope.progress import progress_bar
 
 Sectors = NDArray[np.intp]
-Spans = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Sealing one model, after looking whether it deserves a seal."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
@@ -41,12 +42,18 @@ def seal_model(
     model.require_sound()
     view = View.of(model.sources)
     geometry, proof = plan(view.sizes, overhead_percent), Proof.at_hand(view, sha256)
-    with atomic_output(path, force=force, inputs=model.paths) as draft, draft.open("wb") as file:
-        digests = write_seal(view, geometry, file)
+    # The two passes run side by side. If the check is interrupted, closing the file ends the other.
+    with (
+        atomic_output(path, force=force, inputs=model.paths) as draft,
+        ThreadPoolExecutor(1) as thread,
+        draft.open("wb") as file,
+    ):
+        writing = thread.submit(write_seal, view, geometry, file)
+        findings = find_damage(model)
+        digests = writing.result()
         if failed := proof.failed_by(digests):
             message = f"{model.name} is not sealed: it fails {failed}, so it is damaged or another file."
             raise FormatError(with_refetch_advice(message, model.sources[0]))
-        findings = find_damage(model)
     return Sealed(
         model=model.name,
         seal=path,
