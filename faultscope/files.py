@@ -23,13 +23,17 @@ _SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<index>\d{5})-of-(?P<count>\d{5})(?P<
 def shard_name(file_name: str, index: int = 0) -> str:
     """The name of one of the set that a file's name makes it part of, counted from 0."""
     match = _shard_match(file_name)
-    return f"{match['stem']}-{index + 1:05}-of-{match['count']}{match['suffix']}" if match else file_name
+    return _numbered(match, index) if match else file_name
 
 
 def shard_names(file_name: str) -> list[str]:
     """The names of the set that a file's name makes it part of. A plain name is a set of one."""
     match = _shard_match(file_name)
-    return [shard_name(file_name, index) for index in range(int(match["count"]) if match else 1)]
+    return [_numbered(match, index) for index in range(int(match["count"]))] if match else [file_name]
+
+
+def _numbered(match: re.Match[str], index: int) -> str:
+    return f"{match['stem']}-{index + 1:05}-of-{match['count']}{match['suffix']}"
 
 
 def _shard_match(file_name: str) -> re.Match[str] | None:

@@ -72,10 +72,6 @@ def find_models(names: Iterable[StrPath]) -> Search:
     return Search(tuple(finder.models.values()), tuple(dict.fromkeys(finder.skipped)))
 
 
-def model_names(names: list[StrPath]) -> list[str]:
-    return [found.argument for found in find_models(names).models if found.is_model]
-
-
 def is_collection(name: StrPath) -> bool:
     """Whether a name stands for a folder or a whole store."""
     text = os.fspath(name)

@@ -213,9 +213,43 @@ def test_damage_that_keeps_its_checksum_is_caught_by_sha256(cli, tiny, saved, tm
     polynomial = 0x1DB710641
     damaged = saved(flipped(tiny.read_bytes(), *(8 * 20_480 + i for i in range(33) if polynomial >> i & 1)))
     assert zlib.crc32(damaged.read_bytes()) == zlib.crc32(tiny.read_bytes())
-    assert cli("check", damaged, "--seal", made.seal).status == 1
+    checked = cli("check", damaged, "--seal", made.seal)
+    assert (checked.status, "can't mend" in checked.out, "faultscope repair" in checked.out) == (
+        1,
+        True,
+        False,
+    )
     ran = cli("repair", damaged, "--seal", made.seal, "-o", tmp_path / "out.gguf")
     assert (ran.status, "SHA-256" in ran.err, (tmp_path / "out.gguf").exists()) == (2, True, False)
+
+
+def test_no_repair_is_advised_when_only_sha256_shows_that_it_would_fail(cli, saved, tmp_path):
+    data = fixture_model()
+    silent = [8 * 20_480 + i for i in range(33) if 0x1DB710641 >> i & 1]
+    checked = cli("check", saved(flipped(data, *silent, 8 * 200_000)), "--seal", FIXTURE)
+    assert (checked.status, "can't mend" in checked.out, "faultscope repair" in checked.out) == (
+        1,
+        True,
+        False,
+    )
+
+
+def test_a_last_sector_that_mimics_a_flip_in_its_padding_is_mended(mended):
+    data = fixture_model()
+    tail = data[len(data) // 256 * 256 :]
+    wanted = zlib.crc32(flipped(tail.ljust(256, b"\0"), 8 * 255))
+    # A CRC is linear, so some choice of flips in the tail's last four bytes gives any CRC.
+    basis = []
+    for bit in range(8 * len(tail) - 32, 8 * len(tail)):
+        effect, bits = zlib.crc32(flipped(bytes(256), bit)) ^ zlib.crc32(bytes(256)), {bit}
+        for other, others in basis:
+            effect, bits = (effect ^ other, bits ^ others) if effect ^ other < effect else (effect, bits)
+        basis.append((effect, bits))
+    left, chosen = wanted ^ zlib.crc32(tail.ljust(256, b"\0")), set()
+    for effect, bits in basis:
+        left, chosen = (left ^ effect, chosen ^ bits) if left ^ effect < left else (left, chosen)
+    assert zlib.crc32(flipped(tail, *chosen).ljust(256, b"\0")) == wanted
+    assert mended(data[: -len(tail)] + flipped(tail, *chosen), FIXTURE) == data
 
 
 def test_a_header_too_damaged_to_parse_is_mended_and_blocks_are_still_named(tiny, saved, mended, tmp_path):
@@ -260,6 +294,12 @@ def test_a_foreign_seal_is_called_foreign(cli, sealed, saved, tmp_path):
     ran = cli("repair", other, "--seal", made.seal, "-o", tmp_path / "out.gguf")
     assert (ran.status, "another file" in ran.err, (tmp_path / "out.gguf").exists()) == (2, True, False)
     assert "foreign_seal" in [finding.kind for finding in check(other, seal=made.seal).findings]
+
+
+def test_the_seal_of_a_much_larger_file_is_foreign_and_no_sign_of_a_cut(saved):
+    made = seal(saved(model_bytes(1_000_000), "model.gguf"))
+    findings = check(saved(model_bytes(250_000, b"another")), seal=made.seal).findings
+    assert [finding.kind for finding in findings] == ["foreign_seal"]
 
 
 @given(numbers, st.booleans())

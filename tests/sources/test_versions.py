@@ -1,5 +1,6 @@
 """A command uses one version of each file throughout, or stops and keeps nothing."""
 
+import itertools
 import os
 import shutil
 
@@ -88,3 +89,30 @@ def test_an_engine_neither_measures_nor_restarts_on_another_version(model):
             with pytest.raises(ChangedError):
                 engine.measure(Fault.of([]))
             engine.close()
+
+
+def test_a_campaign_stops_when_its_model_is_replaced_and_resumes_on_the_first(
+    cli, model, tiny, tmp_path, monkeypatch
+):
+    call, calls = Worker.call, itertools.count()
+    other = build_model(tmp_path / "other.gguf", seed=1)
+
+    def replace_midway(worker, *arguments, **options):
+        if next(calls) == 80:
+            other.replace(model)
+        return call(worker, *arguments, **options)
+
+    def run(name):
+        small = "--trials", 100, "--only", "scale_exponent", "--tokens", 16, "--workers", 1, "--threads", 1
+        return cli("campaign", "run", model, *small, "-o", tmp_path / name)
+
+    assert run("clean.db").status == 0
+    monkeypatch.setattr(Worker, "call", replace_midway)
+    stopped = run("run.db")
+    assert (stopped.status, "changed while" in stopped.out + stopped.err) == (2, True)
+    shutil.copyfile(tiny, model)
+    assert run("run.db").status == 0
+    assert (
+        cli("campaign", "export", tmp_path / "run.db").out
+        == cli("campaign", "export", tmp_path / "clean.db").out
+    )
