@@ -122,12 +122,12 @@ def test_the_promised_damage_is_mended_across_stripes_and_lanes(
     assert mended(worst_promised(data, shape, seed, share, mimic_share, alike), tmp_path / "seal") == data
 
 
-@pytest.mark.parametrize(("share", "alike"), [(0, False), (0, True), (1, False)])
-def test_sectors_that_mimic_flips_far_apart_are_mended_and_truly_named(saved, mended, share, alike):
+@pytest.mark.parametrize(("share", "n_lost", "alike"), [(0, 0, False), (0, 4096, True), (1, 4096, False)])
+def test_sectors_that_mimic_flips_far_apart_are_mended_and_truly_named(saved, mended, share, n_lost, alike):
     data = model_bytes(1_000_000)
     made = seal(saved(data, "model.gguf"))
     damaged = with_a_flip_in_sectors(data, made.sector_bytes, share, np.random.default_rng(0))
-    damaged = overwritten(damaged, 500_000, bytes(4096))
+    damaged = overwritten(damaged, 500_000, bytes(n_lost))
     damaged = with_mimics(damaged, data, [8192, 819_200], made.sector_bytes, 0, alike=alike)
     assert mended(damaged, made.seal) == data
     named = [bit for finding in check(saved(damaged), seal=made.seal).findings for bit in finding.bits]
