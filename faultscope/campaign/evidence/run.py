@@ -1,0 +1,77 @@
+"""One model's run to a precision: the survey, and then step after step, each stored as it ends."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from faultscope.campaign.evidence.flips import effect_of, try_alone
+from faultscope.campaign.evidence.forecast import Forecast, forecast_passes
+from faultscope.campaign.evidence.records import KINDS, SURVEY, Abandonment, Effect, Flip, Goal, Record
+from faultscope.campaign.evidence.schedule import RunTrials, next_step
+from faultscope.campaign.evidence.steps import Steps
+from faultscope.campaign.evidence.stored import read_findings, read_survey, trials_of
+from faultscope.campaign.evidence.survey import survey_model
+from faultscope.campaign.model_run import ModelRun
+from faultscope.campaign.stats.estimate import Ints
+from faultscope.faults import Fault
+from faultscope.progress import Progress
+
+# Progress is shown between runs of single trials, which are at least this long.
+_TRIALS_A_SHOWING = 128
+
+
+class _WorkerPasses:
+    def __init__(self, run: ModelRun) -> None:
+        self._pool, self._address = run.pool, run.store.design(run.target).addresses()
+
+    def sites(self, places: Ints) -> Ints:
+        return np.array([self._address(place) for place in places.tolist()], np.int64)
+
+    def together(self, sites: Ints) -> Callable[[], Effect]:
+        return self._pool.submit(effect_of, Fault.of(sites)).result
+
+    def alone(self, site: int) -> Callable[[], Flip]:
+        task = self._pool.submit(try_alone, [site])
+        return lambda: task.result()[0]
+
+
+def forecast(run: ModelRun) -> Forecast:
+    """The model is surveyed and its design frozen, unless they are stored already."""
+    spec = run.spec
+    assert spec.precision
+    # A salvaged file may have its design and not its survey.
+    if not run.designed or read_survey(run.store, run.target) is None:
+        design, survey = survey_model(run.model, spec, run.pool, run.supplied.coefficients)
+        run.store.add_evidence(run.target, SURVEY, [survey])
+        if not run.designed:
+            run.freeze(design)
+    cells = run.store.cells(run.target)
+    return forecast_passes(cells, precision=spec.precision, max_passes=spec.budget, seed=spec.seed)
+
+
+def gather_evidence(run: ModelRun) -> None:
+    if not run.designed:
+        run.start_calibrating()
+    spec, n_expected = run.spec, sum(forecast(run))
+    findings = read_findings(run.store, run.target, run.table())
+    assert findings and spec.precision
+    steps = Steps(list(findings.cells), spec.seed, _WorkerPasses(run))
+    with Progress(run.target.name, "pass") as progress:
+        while step := next_step(findings, spec.precision, spec.budget):
+            done = findings.n_passes
+            progress.show(done, min(max(n_expected, done + done // 10), spec.budget))
+            if isinstance(step, RunTrials):
+                n_more = max(_TRIALS_A_SHOWING, findings.n_trials // 8)
+                run.run_trials(limit=min(step.limit, findings.n_trials + n_more))
+                findings.set_trials(trials_of(run.table()))
+                continue
+            records: list[Record]
+            if isinstance(step, Goal | Abandonment):
+                records = [step]
+            else:
+                # A resumed run must first show that its engine is the one that it began with.
+                run.calibration()
+                records = steps.carry_out(step)
+            run.store.add_evidence(run.target, KINDS[type(records[0])], records)
+            for record in records:
+                findings.add(record)

@@ -1,0 +1,69 @@
+"""The real design, screens, estimator and stopping rule, on simulated files of known truth.
+
+`python -m benchmarks.coverage` runs every case many more times.
+"""
+
+import pytest
+
+from faultscope.campaign.evidence.screens import miss_rate
+from tests.support.simulated_file import CASES, SimulatedFile, coverage, typical
+
+
+@pytest.mark.parametrize(
+    "name", ["failures that tend to go unseen", "a reversed predictor", "pools that hide many faults"]
+)
+def test_intervals_cover_the_truth_and_reach_the_precision(name):
+    found = coverage(CASES[name], 40)
+    assert found.covered >= 0.93 and found.reached == 1
+
+
+def test_a_screen_whose_pools_hide_every_fault_gives_way_to_single_bits():
+    file = SimulatedFile(CASES["pools that hide every fault"])
+    findings = file.run(seed=0)
+    rate = findings.hard_rate()
+    assert findings.abandoned == {"screen_1", "screen_2"}
+    assert all(screen.unpooled for screen in findings.screens_relied_on().values())
+    assert rate.low <= file.truth <= rate.high and rate.has_precision(0.5)
+
+
+def test_the_upper_limit_allows_for_what_the_pools_may_have_missed():
+    findings = SimulatedFile(CASES["a predictor that misses a third"]).run(seed=0)
+    screen = findings.screens["screen_1"]
+    found, highest = findings.screen_count(screen).estimate, screen.miss_rate.high
+    assert found > 0 and 0 < highest < 1 and screen.n_missed == 0
+    before = findings.hard_rate()
+    del screen.plantings[2:]
+    assert (
+        findings.hard_rate().high - before.high
+        > found * (1 / (1 - 0.84) - 1 / (1 - highest)) / findings.population
+    )
+
+
+@pytest.mark.parametrize("max_passes", [1, 5, 64, 70, 100, 150])
+def test_a_cap_counts_every_pass_and_a_higher_one_goes_on_from_it(max_passes):
+    case = CASES["a predictor that misses a third"]
+    short = SimulatedFile(case._replace(max_passes=max_passes)).run(seed=1)
+    long = SimulatedFile(case._replace(max_passes=400)).run(seed=1)
+    assert 0.75 * max_passes <= short.n_passes <= max_passes
+    assert short.trials.site.tolist() == long.trials.site[: short.n_trials].tolist()
+    for name, screen in short.screens.items():
+        assert screen.failures == long.screens[name].failures[: len(screen.failures)]
+        assert screen.plantings == long.screens[name].plantings[: len(screen.plantings)]
+
+
+def test_the_classes_add_up_to_the_whole():
+    findings = SimulatedFile(
+        CASES["a right predictor"]._replace(bits=typical(codes=1e-3), precision=0.3)
+    ).run(seed=0)
+    populations = {}
+    for cell in findings.cells:
+        populations[cell.bit_class] = populations.get(cell.bit_class, 0) + cell.population
+    by_class = [size * findings.hard_rate(name).estimate for name, size in populations.items()]
+    assert sum(part > 0 for part in by_class) == 2
+    assert sum(by_class) == pytest.approx(findings.population * findings.hard_rate().estimate)
+
+
+def test_a_miss_rate_has_the_published_exact_limits():
+    # Clopper and Pearson's limits for 0 and for 3 of 10.
+    assert miss_rate(10, 0).high == pytest.approx(0.3085, abs=1e-4)
+    assert (miss_rate(10, 3).low, miss_rate(10, 3).high) == pytest.approx((0.0667, 0.6525), abs=1e-4)
