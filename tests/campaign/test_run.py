@@ -19,7 +19,7 @@ from faultscope.campaign.stats.strata import BAND_EDGES, draw_up
 from faultscope.campaign.store.opening import write_store
 from faultscope.campaign.workers.controls import run_controls
 from faultscope.container import open_model
-from faultscope.engine import Continuation, Measurement, Outcome, Probe, Settings, judge, probe_text
+from faultscope.engine import Continuation, Measurement, Probe, Settings, judge, probe_text
 from faultscope.engine.client import Engine
 from faultscope.engine.metrics.generation import CleanText, compare, loops
 from faultscope.errors import EngineError, InputError, OutputError
@@ -84,6 +84,7 @@ def test_stratified_and_uniform_intervals_hold_the_rate_of_a_census(tiny, quick,
     assert {row.weight for row in rows} == {1}
     truth = np.mean([row.outcome.hard for row in rows])
     assert 0 < truth < 1
+    assert (census.hard_rate.low, census.hard_rate.high) == pytest.approx((truth, truth))
     for sampling in ("stratified", "uniform"):
         [model] = campaign_run(tiny, out=tmp_path / sampling, trials=150, sampling=sampling, **options).models
         assert model.hard_rate.low <= truth <= model.hard_rate.high
@@ -124,7 +125,7 @@ def test_risk_bands_hold_every_selected_bit_once_and_in_its_scores_band(tiny, mo
 def test_a_plan_flips_nothing_and_foretells_the_runs_strata(tiny, unbroken, quick, tmp_path):
     [plan] = campaign_plan(tiny, out=tmp_path / "run.db", trials=400, **quick).models
     assert {s.name: s.trials for s in plan.strata} == Counter(row.stratum for row in rows_of(unbroken))
-    assert plan.expected_seconds > 0 and all(cell.trials < 5 for cell in plan.thin_cells)
+    assert plan.expected_seconds > 0 and {cell.trials for cell in plan.thin_cells} == {0, 1, 2, 3, 4}
     [model] = campaign_report(tmp_path / "run.db", html=tmp_path / "page.html").models
     assert (model.trials, model.complete, model.hard_rate.estimate) == (0, False, None)
     assert campaign_run(tiny, out=tmp_path / "run.db", trials=3, seed=9, **quick).models[0].trials == 3
@@ -287,7 +288,8 @@ def test_a_fault_model_strikes_at_each_drawn_site(tiny, quick, tmp_path):
     assert all(row.bits == list(range(row.site, row.site + 5)) and row.layer == 0 for row in rows)
     diverged = report.models[0].generation.diverged
     assert 0 < diverged.events == sum(row.diverged_at is not None for row in rows) < 40
-    assert all(row.empty for row in rows if row.outcome is Outcome.NON_FINITE and row.diverged_at == 0)
+    texts = {row.diverged_at is None: row.metrics["generation"]["texts"] for row in rows}
+    assert len(texts[True]) == len(texts[False]) == 3 and texts[True] != texts[False]
 
 
 def test_generation_counts_only_what_the_clean_model_does_not_do():

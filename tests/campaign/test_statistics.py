@@ -8,7 +8,8 @@ import pytest
 from scipy.stats import binomtest
 
 from faultscope.campaign.stats.estimate import NOT_MEASURED, Sample
-from faultscope.campaign.stats.sampler import checkpoints, draws, sample_of, stratum_starts
+from faultscope.campaign.stats.sampler import draws, sample_of, stratum_starts
+from faultscope.campaign.stats.stopping import StoppingRule
 from faultscope.campaign.stats.strata import Cell, with_shares
 from faultscope.campaign.stats.sweep import half_failure_rate
 from faultscope.quants import BitClass
@@ -61,25 +62,40 @@ def banded(low, middle, high):
     ]
 
 
-def simulate(cells, truth, *, trials, precision=None, stratified=True, repeats=REPEATS, among=None):
-    """The reported rates of many campaigns, and the true rate."""
+def simulate(cells, truth, *, trials, stratified=True, repeats=REPEATS, among=None):
+    """The reported rates of many campaigns with a fixed budget, and the true rate."""
     rng = np.random.default_rng(1)
-    stops = [*itertools.takewhile(lambda n: n < trials, checkpoints() if precision else ()), trials]
     picked = np.array([among is None or among(cell) for cell in cells])
     rates = []
     for seed in range(ORDERS[stratified]):
         drawn = list(itertools.islice(draws(cells, seed=seed, stratified=stratified), trials))
         cell = np.array([draw.cell for draw in drawn])
-        samples = [sample_of(cells, stratum_starts(d.cut for d in drawn[:n]), cell[:n]) for n in stops]
+        sample = sample_of(cells, stratum_starts(draw.cut for draw in drawn), cell)
         for _ in range(repeats // ORDERS[stratified]):
-            hard = rng.random(trials) < truth[cell]
-            for n, sample in zip(stops, samples, strict=True):
-                rate = sample.rate(hard[:n], among and picked[cell[:n]])
-                if precision and rate.has_precision(precision):
-                    break
-            rates.append(rate)
+            rates.append(sample.rate(rng.random(trials) < truth[cell], among and picked[cell]))
     populations = np.array([cell.population for cell in cells]) * picked
     return rates, float(populations @ truth / populations.sum())
+
+
+def simulate_stopping(cells, truth, *, limit, precision, repeats):
+    """The same for campaigns that the stopping rule ends."""
+    rng, rates = np.random.default_rng(1), []
+    for seed in range(ORDERS[True]):
+        drawn = list(itertools.islice(draws(cells, seed=seed, stratified=True), limit))
+        chances = truth[[draw.cell for draw in drawn]]
+        for _ in range(repeats // ORDERS[True]):
+            rule = StoppingRule(cells)
+            rule.aim(limit=limit, precision=precision)
+            for draw, hard in zip(drawn, (rng.random(limit) < chances).tolist(), strict=True):
+                rule.add(draw.cell, draw.cut, hard=hard)
+                if rule.done:
+                    break
+            rates.append(rule.hard_rate())
+    return rates, np.average(truth, weights=[cell.population for cell in cells])
+
+
+def mean_width(rates):
+    return np.mean([rate.high - rate.low for rate in rates])
 
 
 def coverage(rates, truth):
@@ -112,6 +128,10 @@ def test_intervals_cover_the_truth_at_a_fixed_budget(case, stratified):
     rows, trials = FIXED[case]
     rates, truth = simulate(*world(rows, focused=False), trials=trials, stratified=stratified)
     assert coverage(rates, truth) >= 0.93
+    if trials >= 60:
+        # Twice what uniform sampling of half as many trials would give.
+        plain = binomtest(round(truth * trials / 2), trials // 2).proportion_ci()
+        assert mean_width(rates) < 2 * (plain.high - plain.low)
 
 
 STOPPED = {
@@ -128,17 +148,18 @@ STOPPED = {
 @pytest.mark.parametrize("case", STOPPED)
 def test_intervals_cover_the_truth_when_stopping_at_a_precision(case):
     precision = 0.2 if case in ("reversed predictor", "useless predictor") else 0.1
-    rates, truth = simulate(
-        *world(STOPPED[case], focused=True), trials=1000, precision=precision, repeats=900
+    rates, truth = simulate_stopping(
+        *world(STOPPED[case], focused=True), limit=1000, precision=precision, repeats=900
     )
     assert coverage(rates, truth) >= 0.93
-    assert np.mean([rate.has_precision(precision) for rate in rates]) > 0.9
+    # As narrow as was asked for, and not much narrower, which would mean that it stopped late.
+    assert 0.85 < mean_width(rates) / (2 * precision * truth) < 1.05
     assert np.mean([rate.estimate for rate in rates]) == pytest.approx(truth, rel=0.03)
 
 
 def test_a_good_predictor_reaches_a_precision_in_a_tenth_of_the_uniform_trials():
-    rates, truth = simulate(
-        *world(STOPPED["right predictor"], focused=True), trials=2000, precision=0.05, repeats=60
+    rates, truth = simulate_stopping(
+        *world(STOPPED["right predictor"], focused=True), limit=2000, precision=0.05, repeats=60
     )
     assert np.mean([rate.trials for rate in rates]) < 0.1 * 1.96**2 * (1 - truth) / (truth * 0.05**2)
 
@@ -233,3 +254,15 @@ def test_a_sweeps_interval_covers_the_rate_at_which_half_the_runs_fail(shape):
 
 def test_a_sweep_that_never_reaches_half_gives_no_such_rate():
     assert half_failure_rate(np.array([1e-9, 1e-8]), np.full(2, 20.0), np.array([0.0, 3.0])).estimate is None
+
+
+def test_a_means_interval_covers_the_truth_and_is_no_wider_than_the_estimates_vary():
+    cells, levels = world(banded(1.0, 5.0, lambda role: 20.0 * len(role)), focused=False)
+    rng, means = np.random.default_rng(0), []
+    for seed in range(30):
+        drawn = list(itertools.islice(draws(cells, seed=seed, stratified=True), 300))
+        cell = [draw.cell for draw in drawn]
+        sample = sample_of(cells, stratum_starts(draw.cut for draw in drawn), cell)
+        means += [sample.mean(rng.exponential(levels[cell])) for _ in range(30)]
+    assert coverage(means, np.average(levels, weights=[cell.population for cell in cells])) >= 0.93
+    assert mean_width(means) < 1.2 * 2 * 1.96 * np.std([mean.estimate for mean in means])

@@ -29,7 +29,8 @@ class StoppingRule:
     def __init__(self, cells: Sequence[Cell]) -> None:
         self._cells = cells
         self._trial_cells, self._hard = array("q"), array("b")
-        self._cuts: set[int | None] = set()
+        self._spans = group_spans(cells)
+        self._cuts: set[int | None] = {span.start for span in self._spans.values()}
         self._populations: Counter[str | None] = Counter()
         for cell in cells:
             self._populations[cell.group] += cell.population
@@ -74,8 +75,9 @@ class StoppingRule:
 
     def hard_rate(self, group: str | None = None) -> Rate:
         trial_cells = np.array(self._trial_cells)
-        sample = sample_of(self._cells, stratum_starts(self._cuts, self._cells), trial_cells)
-        among = np.array([cell.group == group for cell in self._cells])[trial_cells]
+        sample = sample_of(self._cells, stratum_starts(self._cuts), trial_cells)
+        span = self._spans[group]
+        among = (span.start <= trial_cells) & (trial_cells < span.stop)
         return sample.rate(np.array(self._hard, np.bool_), among)
 
     def _check(self, group: str | None) -> None:
@@ -96,7 +98,7 @@ class StoppingRule:
         drawn = Counter(self._counts)
         orders = {
             group: itertools.islice(stratified_draws(self._cells, seed, span), drawn[group], None)
-            for group, span in group_spans(self._cells).items()
+            for group, span in self._spans.items()
         }
         while orders:
             group = min(orders, key=drawn.__getitem__)

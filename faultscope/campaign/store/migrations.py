@@ -1,6 +1,7 @@
 """Results files of version 1. They are read as they are, and rewritten only when a run goes on."""
 
 import itertools
+import zlib
 from typing import Any, TypeVar
 
 import msgspec
@@ -107,7 +108,7 @@ class Version1Store(Store):
             raise self.database.damaged(f"it lacks some trials from {start} on")
         try:
             return [self._converted(dict(zip(_COLUMNS, row, strict=True))) for row in rows]
-        except (msgspec.DecodeError, UnicodeDecodeError, TypeError, KeyError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, TypeError, KeyError, zlib.error) as error:
             raise self.database.damaged(f"a trial from {start} on can't be read ({error})") from error
 
     def _converted(self, stored: dict[str, Any]) -> StoredTrial:
@@ -127,7 +128,10 @@ class Version1Store(Store):
             ],
             "metrics": {generation.NAME: _readings(row["generated"], clean)} if row["generated"] else {},
         }
-        return msgspec.convert(fields, StoredTrial)
+        trial = msgspec.convert(fields, StoredTrial)
+        if packed_bits is not None:
+            zlib.decompress(packed_bits)
+        return trial
 
     def migrated(self) -> Store:
         """Rewrite the file in place, in one transaction: whatever stops it leaves version 1."""

@@ -1,0 +1,173 @@
+"""Results files that a release wrote, and damaged ones."""
+
+import json
+import lzma
+import random
+import shutil
+import sqlite3
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from faultscope import (
+    FaultscopeError,
+    FormatError,
+    campaign_export,
+    campaign_plan,
+    campaign_report,
+    campaign_run,
+    read_rows,
+)
+from faultscope.campaign.store.store import Store
+from faultscope.campaign.workers.worker import CampaignWorker
+
+# Written by the last release: a run of the tiny model with these options, at 40 trials and extended to 80.
+RELEASE = Path(__file__).with_name("release")
+OPTIONS = {"tokens": 16, "workers": 1, "threads": 1, "generate": 4, "prompts": ["ab", "cd"], "seed": 5}
+
+
+def released(name):
+    return lzma.decompress((RELEASE / f"{name}.xz").read_bytes())
+
+
+def released_rows(name):
+    return [json.loads(line) for line in released(name).splitlines()]
+
+
+@pytest.fixture
+def old(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("run.db").write_bytes(released("40-trials.db"))
+    return Path("run.db")
+
+
+def narrowed(new, old):
+    """The new document with only the keys that the old one has."""
+    if isinstance(old, dict):
+        return {key: narrowed(new[key], value) for key, value in old.items()}
+    if isinstance(old, list) and len(old) == len(new):
+        return list(map(narrowed, new, old))
+    return pytest.approx(new, rel=1e-9) if isinstance(new, float) else new
+
+
+def rows_of(run):
+    return msgspec.to_builtins(list(campaign_export(run)))
+
+
+def test_version_1_reports_and_exports_as_its_release_did_and_stays_as_it_is(old, cli):
+    report, rows = json.loads(released("40-trials-report.json")), released_rows("40-trials.jsonl")
+    assert narrowed(cli("campaign", "report", old, "--json", "--html", "page.html").json, report) == report
+    assert narrowed(rows_of(old), rows) == rows
+    assert old.read_bytes() == released("40-trials.db")
+
+
+def test_version_1_exports_read_back_from_either_format():
+    rows = read_rows(RELEASE / "40-trials.jsonl.xz")
+    assert read_rows(RELEASE / "40-trials.csv.xz") == rows and len(rows) == 40
+
+
+def test_version_1_resumes_to_the_rows_of_its_release_and_keeps_its_floor(old, tiny):
+    before = rows_of(old)
+    campaign_run(tiny, out=old, trials=40, **OPTIONS)
+    assert rows_of(old) == before
+    report = campaign_run(tiny, out=old, trials=80, **OPTIONS)
+    rows, expected = rows_of(old), released_rows("80-trials.jsonl")
+    assert report.schema_version == 2
+    if len(report.models[0].workers) > 1:
+        # Another processor rounds differently, and has a baseline of its own.
+        expected = [{key: row[key] for key in ("bits", "stratum", "weight")} for row in expected]
+    for row in expected:
+        row.pop("method", None)
+        if row.get("bit_class") in ("metadata", "tensor_table"):
+            # `check` has since learnt to see more of a header.
+            row["alarms"].pop("check")
+    assert narrowed(rows, expected) == expected
+
+
+def test_a_migration_that_is_stopped_leaves_version_1(old, tiny, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Store, "append", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        campaign_run(tiny, out=old, trials=80, **OPTIONS)
+    assert old.read_bytes() == released("40-trials.db")
+
+
+def test_a_plan_leaves_a_run_with_results_as_it_is(tiny, unbroken, quick):
+    before = unbroken.read_bytes()
+    [plan] = campaign_plan(tiny, out=unbroken, trials=900, **quick).models
+    assert (plan.trials, plan.trials_done) == (900, 400) and unbroken.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "column", ["status = 'melted'", "cell = 9999", "kind = 'other'", "nll = 'text'", "bits = x'00'"]
+)
+def test_nonsense_in_version_1_is_called_damage(old, cli, column):
+    with sqlite3.connect(old) as database:
+        database.execute(f"UPDATE trials SET {column} WHERE trial_id = 3")
+    database.close()
+    ran = cli("campaign", "export", old)
+    assert ran.status == 2 and "is damaged" in ran.err
+
+
+@pytest.mark.parametrize("lost", [1, 1000, 4096, 9000])
+def test_a_file_that_lost_its_end_is_damaged_in_either_version(old, unbroken, lost):
+    for data in (old.read_bytes(), unbroken.read_bytes()):
+        old.write_bytes(data[:-lost])
+        with pytest.raises(FormatError, match="is damaged"):
+            campaign_report(old)
+
+
+def damaged(data, rng):
+    data, at = bytearray(data), rng.randrange(len(data))
+    # Half go to where a page keeps its pointers, since records take up most of the file.
+    at = at - at % 4096 + rng.randrange(24 if at > 4096 else 120) if rng.random() < 0.5 else at
+    if rng.random() < 0.7:
+        data[at] ^= 1 << rng.randrange(8)
+    else:
+        data[at : at + 64] = rng.choice((bytes, rng.randbytes))(64)
+    return data
+
+
+def test_damage_never_changes_a_report_or_an_export_silently(tiny, quick, tmp_path):
+    run, rng, noticed = tmp_path / "run.db", random.Random(0), 0
+    campaign_run(tiny, out=run, trials=40, role="ffn_up", defences=False, **quick)
+    sound, rows, report = run.read_bytes(), rows_of(run), campaign_report(run)
+    for _ in range(300):
+        run.write_bytes(damaged(sound, rng))
+        try:
+            assert rows_of(run) == rows and campaign_report(run) == report
+        except FaultscopeError:
+            noticed += 1
+    assert noticed > 150
+
+
+@pytest.mark.parametrize("how", ["a row", "a page", "the end", "the design"])
+def test_salvage_keeps_what_is_sound_and_measures_only_the_rest(
+    tiny, unbroken, quick, tmp_path, monkeypatch, how
+):
+    run, data = Path(shutil.copy(unbroken, tmp_path)), bytearray(unbroken.read_bytes())
+    at = data.index(b'{"trial_id":50,')
+    if how == "a row":
+        data[at + 40] ^= 1
+    elif how == "a page":
+        data[at - at % 4096 : at - at % 4096 + 4096] = bytes(4096)
+    elif how == "the end":
+        del data[-1000:]
+    else:
+        data[data.index(b'"population":') + 13] ^= 1
+    run.write_bytes(data)
+    with pytest.raises(FormatError, match="`salvage`"):
+        campaign_run(tiny, out=run, trials=400, **quick)
+    measured, measure = [], CampaignWorker.measure
+
+    def counting(worker, faults, *rest):
+        measured.extend(faults)
+        return measure(worker, faults, *rest)
+
+    monkeypatch.setattr(CampaignWorker, "measure", counting)
+    campaign_run(tiny, out=run, trials=400, salvage=True, **quick)
+    assert rows_of(run) == rows_of(unbroken) and len(measured) < 20
+    assert (tmp_path / "run.db.damaged").read_bytes() == data
