@@ -13,16 +13,18 @@ import time
 from pathlib import Path
 
 from faultscope.api.campaign import campaign_report
-from faultscope.campaign.records import Batch, Result
+from faultscope.campaign.records import Batch
 from faultscope.campaign.resume import begin
-from faultscope.campaign.run import run_campaign
+from faultscope.campaign.run import Campaign, run_campaign
 from faultscope.campaign.spec import make_spec
-from faultscope.campaign.store.database import write_store
+from faultscope.campaign.store.opening import write_store
+from faultscope.campaign.supplied import Functions, supplied_for
 from faultscope.campaign.targets import list_targets
 from faultscope.campaign.workers.dask import LOOPBACK, connect, local_cluster
 from faultscope.campaign.workers.local import LocalPool
-from faultscope.campaign.workers.worker import Station
+from faultscope.campaign.workers.worker import CampaignWorker
 from faultscope.engine import Measurement
+from faultscope.trials.runner import Result
 from tests.support.models import build_model
 
 LOCAL_TRIALS = 1_000_000
@@ -40,8 +42,8 @@ class InstantPool:
 
     def submit(self, task, *arguments):
         # Dask sends a nested function by value, so its workers need not import this module.
-        def instant(station, faults, calibrated):
-            clean = station.calibrate()
+        def instant(worker, faults, sites, calibrated):
+            clean = worker.calibrate()
             results = []
             for _ in faults:
                 drift = 10 ** random.uniform(-6, 0)
@@ -51,15 +53,16 @@ class InstantPool:
                 results.append(Result(measured, dict.fromkeys(clean.defence_bytes, drift > 0.1)))
             return Batch(clean.kind, results, GPU_TRIAL_S * len(faults), clean if calibrated else None)
 
-        return self.pool.submit(instant if task is Station.measure else task, *arguments)
+        return self.pool.submit(instant if task is CampaignWorker.measure else task, *arguments)
 
 
 def trials_per_s(model, run, trials, make_pool):
     spec = make_spec({"models": [str(model)], "trials": trials, "probe": {"tokens": 16}}, {})
     with write_store(run, force=False, inputs=()) as store:
-        info = begin(store, spec, spec.probe.load(), list_targets(spec, Path()))
+        store, info = begin(store, spec, spec.probe.load(), list_targets(spec, Path()))
         started = time.perf_counter()
-        run_campaign(store, info, lambda model, job: InstantPool(make_pool(model, job)))
+        supplied = supplied_for(spec, Functions(), in_file=True)
+        run_campaign(Campaign(store, info, supplied, lambda model, job: InstantPool(make_pool(model, job))))
         assert store.count(store.targets()[0]) == trials
         return trials / (time.perf_counter() - started)
 

@@ -1,6 +1,7 @@
 from .api.bench import bench as bench
 from .api.blame import blame as blame
 from .api.campaign import (
+    campaign_compare as campaign_compare,
     campaign_export as campaign_export,
     campaign_plan as campaign_plan,
     campaign_report as campaign_report,
@@ -22,9 +23,10 @@ from .bitmap.summary import Summary as Summary
 from .campaign.frames import data_frame as data_frame
 from .campaign.plan import CampaignPlan as CampaignPlan
 from .campaign.pooling import estimate_rate as estimate_rate
-from .campaign.results import CampaignReport as CampaignReport
+from .campaign.results import CampaignComparison as CampaignComparison, CampaignReport as CampaignReport
 from .campaign.rows import TrialRow as TrialRow
 from .campaign.stats.estimate import Mean as Mean, Rate as Rate
+from .campaign.stats.ratio import Ratio as Ratio
 from .campaign.store.reading import read_rows as read_rows
 from .compare.records import Comparison as Comparison
 from .engine.injection import Injection as Injection

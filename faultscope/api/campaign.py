@@ -10,15 +10,16 @@ from typing import Unpack
 
 from faultscope.arguments import as_list, checked
 from faultscope.campaign import TrialRow, run_rows
+from faultscope.campaign.comparison import compare_models
 from faultscope.campaign.options import CampaignOptions, split_options
 from faultscope.campaign.plan import CampaignPlan, plan_campaign
 from faultscope.campaign.populations import population_of
-from faultscope.campaign.results import CampaignReport
+from faultscope.campaign.results import CampaignComparison, CampaignReport
 from faultscope.campaign.resume import begin
 from faultscope.campaign.run import Campaign, run_campaign
 from faultscope.campaign.spec import make_spec, read_table, require_positive
 from faultscope.campaign.store.opening import read_store, scratch_copy, write_store
-from faultscope.campaign.summary import summarize_run
+from faultscope.campaign.summary import estimate_models, summarize_run
 from faultscope.campaign.supplied import supplied_for
 from faultscope.campaign.targets import list_targets, nothing_ran, require_one_model
 from faultscope.campaign.workers.local import LocalPool, MakePool
@@ -26,6 +27,7 @@ from faultscope.container.discover import is_gguf
 from faultscope.engine.types import COLLAPSE_RATIO
 from faultscope.errors import InputError, option
 from faultscope.files import StrPath, check_output, expanded, write_text
+from faultscope.progress import log
 
 
 @checked
@@ -89,13 +91,17 @@ def campaign_report(
     run: StrPath,
     *,
     html: StrPath | None = None,
+    figures: StrPath | None = None,
     collapse_ratio: float = COLLAPSE_RATIO,
     upset_rate: float | None = None,
     force: bool = False,
 ) -> CampaignReport:
-    """Estimate a run's rates, finished or not. `upset_rate` is in FIT per Mbit."""
-    require_positive("collapse_ratio", collapse_ratio, above=1)
-    require_positive("upset_rate", upset_rate)
+    """Estimate a run's rates, finished or not. `upset_rate` is in FIT per Mbit.
+
+    `figures` is a folder, which gets each chart as SVG and PDF, with its numbers as CSV.
+    """
+    require_positive(option("collapse_ratio"), collapse_ratio, above=1)
+    require_positive(option("upset_rate"), upset_rate)
     with read_store(run) as store:
         inputs = [run, *(target.path or target.source for target in store.targets())]
         if html is not None:
@@ -105,13 +111,34 @@ def campaign_report(
         from faultscope.report.campaign_page import campaign_page
 
         write_text(html, campaign_page(report), force=force, inputs=inputs)
+    if figures is not None:
+        from faultscope.report.campaign_charts import write_figures
+
+        written = write_figures(report, figures, force=force, inputs=inputs)
+        log.info("Wrote %d files to %s.", len(written), figures)
     return report
+
+
+@checked
+def campaign_compare(
+    runs: StrPath | Sequence[StrPath], *, collapse_ratio: float = COLLAPSE_RATIO
+) -> CampaignComparison:
+    """Say which of the models in one or several results files is safer, per flip and per device."""
+    require_positive(option("collapse_ratio"), collapse_ratio, above=1)
+    given: list[StrPath] = as_list(runs)
+    if not given:
+        raise InputError("Name at least one results file to compare.")
+    models = []
+    for run in {os.path.realpath(expanded(run)): run for run in given}.values():
+        with read_store(run) as store:
+            models += estimate_models(store, collapse_ratio)
+    return compare_models(models)
 
 
 @checked
 def campaign_export(run: StrPath, *, collapse_ratio: float = COLLAPSE_RATIO) -> Iterator[TrialRow]:
     """Every trial of a run, with its population weight. Rows are read as they are asked for."""
-    require_positive("collapse_ratio", collapse_ratio, above=1)
+    require_positive(option("collapse_ratio"), collapse_ratio, above=1)
     with read_store(run):
         return run_rows(run, collapse_ratio=collapse_ratio)
 

@@ -4,6 +4,7 @@ import msgspec
 
 from faultscope.campaign.spec import Spec
 from faultscope.campaign.stats.estimate import NOT_MEASURED, Mean, Rate
+from faultscope.campaign.stats.ratio import Ratio
 from faultscope.engine import Baseline, NoiseFloor, Outcome
 
 
@@ -163,6 +164,42 @@ class FailedModel(msgspec.Struct, frozen=True):
     error: str
 
 
+class ModelPair(msgspec.Struct, frozen=True, kw_only=True):
+    a: str
+    b: str
+    per_flip: Ratio
+    """The hard-failure rate of `b` over that of `a`."""
+    per_device: Ratio | None
+    """The same for failures in a given time, so with each one's bits. None unless a file's bits are drawn."""
+    safer_per_flip: str | None
+    safer_per_device: str | None
+    """A name, or None for no measurable difference. The verdicts of all pairs hold together at 95%."""
+    shared_draws: bool
+
+
+class RankedModel(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    hard_rate: Rate
+    population: int
+    best_rank: int
+    worst_rank: int
+    """With `best_rank`, the places that the verdicts leave open. 1 is the safest."""
+
+
+class ComparisonWarning(msgspec.Struct, frozen=True):
+    kind: str
+    """What differs between the runs, or `unfinished` or `no_rate`."""
+    models: dict[str, str]
+    """The models concerned, each with its value."""
+
+
+class CampaignComparison(msgspec.Struct, frozen=True, kw_only=True):
+    pairs: list[ModelPair]
+    ranking: list[RankedModel]
+    """Safest first, per device where that applies."""
+    warnings: list[ComparisonWarning]
+
+
 class CampaignReport(msgspec.Struct, frozen=True, kw_only=True):
     run: str
     schema_version: int
@@ -176,3 +213,5 @@ class CampaignReport(msgspec.Struct, frozen=True, kw_only=True):
     environment: dict[str, str]
     drawn_from: str = ""
     """What the rates are rates of, in words."""
+    comparison: CampaignComparison | None = None
+    """With two models or more."""

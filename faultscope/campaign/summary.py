@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from faultscope.campaign import breakdowns, results
+from faultscope.campaign.comparison import Estimated, compare_models, influences_of
 from faultscope.campaign.populations import Population, population_of
 from faultscope.campaign.records import Target
 from faultscope.campaign.spec import Spec
@@ -24,12 +25,11 @@ HOURS_PER_YEAR = 8766
 def summarize_run(store: Store, *, collapse_ratio: float, upset_rate: float | None) -> results.CampaignReport:
     info, targets = store.info(), store.targets()
     upset_rate = upset_rate or info.spec.upset_rate
-    population = population_of(info.spec)
-    planned = [target for target in targets if target.facts]
+    population, models = population_of(info.spec), estimate_models(store, collapse_ratio, upset_rate)
     return results.CampaignReport(
         run=store.path,
         schema_version=store.database.version,
-        models=[_model(store, population, target, collapse_ratio, upset_rate) for target in planned],
+        models=[model.report for model in models],
         failed=[results.FailedModel(target.name, target.error) for target in targets if target.error],
         pending=[target.name for target in targets if not target.facts and not target.error],
         collapse_ratio=collapse_ratio,
@@ -37,13 +37,29 @@ def summarize_run(store: Store, *, collapse_ratio: float, upset_rate: float | No
         spec=info.spec,
         environment=info.environment,
         drawn_from=population.description,
+        comparison=compare_models(models) if len(models) > 1 and population.has_one_rate else None,
     )
 
 
+def estimate_models(store: Store, collapse_ratio: float, upset_rate: float | None = None) -> list[Estimated]:
+    info, estimated = store.info(), []
+    population = population_of(info.spec)
+    for target in store.targets():
+        if target.facts:
+            table = read_table(store, target, collapse_ratio)
+            report = _model(store, population, target, table, upset_rate)
+            estimated.append(
+                Estimated(
+                    report, store.path, info, population.description, population.in_file, influences_of(table)
+                )
+            )
+    return estimated
+
+
 def _model(
-    store: Store, population: Population, target: Target, collapse_ratio: float, upset_rate: float | None
+    store: Store, population: Population, target: Target, table: Table, upset_rate: float | None
 ) -> results.ModelReport:
-    spec, facts, table = population.spec, target.facts, read_table(store, target, collapse_ratio)
+    spec, facts = population.spec, target.facts
     assert facts
     n_bits, limit = population.size(table.cells, facts), population.trial_limit(table.cells)
 

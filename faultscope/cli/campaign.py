@@ -1,13 +1,19 @@
 import io
+import shlex
 import sys
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
+from pathlib import Path
 from typing import Any, get_args
 
 import click
 
 from faultscope.api import campaign as api
+from faultscope.arguments import as_list
 from faultscope.campaign.options import OPTIONS, TYPES, Option
+from faultscope.campaign.results import CampaignReport
+from faultscope.campaign.spec import PRECISION_TRIALS
 from faultscope.cli.options import (
     FILE,
     emit,
@@ -20,9 +26,11 @@ from faultscope.cli.options import (
 )
 from faultscope.errors import InputError
 from faultscope.progress import log
-from faultscope.report.campaign import report_lines
+from faultscope.report.campaign import precision_advice, report_lines
+from faultscope.report.campaign_compare import comparison_lines
 from faultscope.report.campaign_plan import plan_lines
 from faultscope.report.export import FORMATS, write_rows
+from faultscope.report.text import Lines
 
 
 class _Choices(click.Choice[str]):
@@ -105,8 +113,26 @@ def run(source: tuple[str, ...], as_json: bool, **options: Any) -> None:
     except KeyboardInterrupt:
         log.info("The trials so far are kept in %s. The same command resumes the campaign.", options["out"])
         raise
-    emit(result, report_lines(result), as_json=as_json)
+    emit(result, chain(report_lines(result), _advice(result, source, given(options))), as_json=as_json)
     _fail_for_skipped(len(result.failed))
+
+
+def _advice(result: CampaignReport, source: tuple[str, ...], options: dict[str, Any]) -> Lines:
+    """After a budget of trials alone: the same campaign as a command that runs to a precision."""
+    words = ["faultscope", "campaign", "run", *source]
+    for name, value in options.items():
+        option = OPTIONS.get(name)
+        if option and option.flag and name not in ("trials", "sampling", "risk", "screens"):
+            flag = option.flag.partition(" ")[0]
+            if isinstance(value, bool):
+                words.append(flag.split("/")[0 if value else 1])
+            else:
+                words += [word for item in as_list(value) for word in (flag, str(item))]
+    out = Path(options["out"])
+    words += ["--precision", "0.1", "--out", str(out.with_name(f"{out.stem}-precise{out.suffix}"))]
+    # A spec's own budget would cap it.
+    words += ["--trials", str(PRECISION_TRIALS)] if "trials" not in options and result.spec.trials else []
+    return precision_advice(result, shlex.join(words))
 
 
 def _fail_for_skipped(count: int) -> None:
@@ -119,6 +145,7 @@ def _fail_for_skipped(count: int) -> None:
 )
 @click.argument("results", type=FILE, metavar="RUN")
 @html_option
+@click.option("--figures", type=FILE, metavar="DIR", help="Also write each chart as SVG, PDF and CSV.")
 @_collapse_option
 @_flag("upset_rate", OPTIONS["upset_rate"])
 @force_option
@@ -127,6 +154,17 @@ def report(results: str, as_json: bool, **options: Any) -> None:
     """Report a campaign's rates with their intervals, even while it runs."""
     result = api.campaign_report(results, **given(options))
     emit(result, report_lines(result), as_json=as_json)
+
+
+@campaign.command(epilog=examples("campaign compare run.db", "campaign compare q4.db q8.db --json"))
+@click.argument("runs", type=FILE, metavar="RUN...", nargs=-1, required=True)
+@click.option("--all", "everything", is_flag=True, help="List every pair, however many.")
+@_collapse_option
+@json_option
+def compare(runs: tuple[str, ...], everything: bool, as_json: bool, **options: Any) -> None:
+    """Say which model is safer, per flip and per device."""
+    result = api.campaign_compare(runs, **given(options))
+    emit(result, comparison_lines(result, everything=everything), as_json=as_json)
 
 
 @campaign.command(epilog=examples("campaign export run.db --format csv > trials.csv"))

@@ -12,6 +12,8 @@ from faultscope.campaign.results import (
     WorkerKind,
     WorstFault,
 )
+from faultscope.report.campaign_compare import comparison_lines
+from faultscope.report.rates import interval, point, with_interval
 from faultscope.report.text import Line, Lines, counted, headline, number, percent, size, table
 
 DEFENCES = {
@@ -24,21 +26,7 @@ DEFENCES = {
 
 _SHOWN_WORST = 3
 _NOTABLE_LOUD_RATE = 0.05
-
-
-def interval(rate: Rate) -> str:
-    if rate.estimate is None:
-        return ""
-    digits = 3 if rate.high < 2 * rate.low else 2
-    return f"{percent(rate.low, digits)} to {percent(rate.high, digits)}"
-
-
-def point(rate: Rate) -> str:
-    return "not measured" if rate.estimate is None else percent(rate.estimate)
-
-
-def with_interval(rate: Rate) -> str:
-    return point(rate) if rate.estimate is None else f"{point(rate)} ({interval(rate)})"
+_TIGHT = 0.1
 
 
 def ratio(value: float | None) -> str:
@@ -120,22 +108,8 @@ def year_words(model: ModelReport, upset_rate: float | None) -> str | None:
 
 
 def report_lines(report: CampaignReport) -> Lines:
-    if len(report.models) > 1 and len(report.spec.faults.sweep) < 2:
-        yield headline(f"Hard failures per {report.drawn_from}")
-        yield from table(
-            ("model", "size", "trials", "hard", "95% interval", "loud"),
-            (
-                (
-                    m.name,
-                    size(m.n_bytes),
-                    f"{m.trials:,}",
-                    point(m.hard_rate),
-                    interval(m.hard_rate),
-                    point(m.loud_rate),
-                )
-                for m in report.models
-            ),
-        )
+    if report.comparison:
+        yield from comparison_lines(report.comparison)
         yield ""
     for index, model in enumerate(report.models):
         if index:
@@ -144,6 +118,16 @@ def report_lines(report: CampaignReport) -> Lines:
     if report.pending:
         yield f"Not started yet: {', '.join(report.pending)}"
     yield from failure_lines(report.failed)
+
+
+def precision_advice(report: CampaignReport, command: str) -> Lines:
+    rates = [model.hard_rate for model in report.models if model.hard_rate.estimate is not None]
+    if not (report.spec.precision or report.spec.by) and not all(
+        rate.has_precision(_TIGHT) for rate in rates
+    ):
+        yield ""
+        yield "A budget of trials gives a wide interval. For the rate to within 10%, run:"
+        yield f"  {command}"
 
 
 def failure_lines(failed: Sequence[FailedModel]) -> Lines:

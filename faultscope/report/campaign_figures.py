@@ -1,11 +1,14 @@
-"""The figures of a campaign's page."""
+"""Drawing a campaign's charts."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgspec
 
 from faultscope.campaign import Rate
 from faultscope.campaign.breakdowns import DRIFT_BINS
+from faultscope.campaign.plan import THIN_TRIALS
 from faultscope.campaign.results import ModelReport, Sweep
 from faultscope.report.html import COLOURS, svg
 from faultscope.report.text import printable
@@ -17,6 +20,55 @@ if TYPE_CHECKING:
 
 _GRID = "#e6eaef"
 _MAX_LABEL = 48
+_QUARTILES = ("ppl_ratio_q1", "ppl_ratio_median", "ppl_ratio_q3")
+
+
+class Chart(NamedTuple):
+    draw: Callable[["Figure"], None]
+    width: float
+    height: float
+    numbers: list[dict[str, Any]]
+    """What it shows, as the rows of a table."""
+
+    def inline(self) -> "Markup":
+        return svg(self.draw, width=self.width, height=self.height)
+
+
+class HeatRow(NamedTuple):
+    role: str
+    rates: Mapping[int, Rate]
+    margin: Rate | None
+
+
+class HeatMap(NamedTuple):
+    key: str
+    """What its columns count."""
+    columns: list[int]
+    rows: list[HeatRow]
+    """The last holds the margins of the columns."""
+
+
+def is_measured(rate: Rate | None) -> bool:
+    """A cell of a few trials would paint noise, unless they were all of its bits."""
+    return (
+        rate is not None
+        and rate.estimate is not None
+        and (rate.trials >= THIN_TRIALS or rate.low == rate.high)
+    )
+
+
+def shade(rate: Rate) -> tuple[str, str]:
+    """A cell's colour and its text's: yellow to dark red, by the square root so that a few percent show."""
+    from matplotlib import colormaps
+    from matplotlib.colors import to_hex
+
+    depth = (rate.estimate or 0) ** 0.5
+    background = to_hex(colormaps["YlOrRd"](0.1 + 0.8 * depth)) if depth else "#eef2f6"
+    return background, "#fff" if depth > 0.62 else "#1d2733"
+
+
+def cell_text(rate: Rate) -> str:
+    return "<1" if rate.estimate and rate.estimate < 0.005 else f"{100 * (rate.estimate or 0):.0f}"
 
 
 def _label(text: str) -> str:
@@ -32,7 +84,7 @@ def _bars(rates: Sequence[Rate], scale: float = 100) -> tuple[list[float], list[
     return points, [below, above]
 
 
-def forest(panels: Mapping[str, Mapping[str, Rate]], *, groups: Mapping[str, str] | None = None) -> "Markup":
+def forest(panels: Mapping[str, Mapping[str, Rate]], *, groups: Mapping[str, str] | None = None) -> Chart:
     """Rates with their intervals, a row each, in panels that share their rows. A group has one colour."""
     names = list(dict.fromkeys(name for rates in panels.values() for name in rates))
     kinds = list(dict.fromkeys((groups or {}).values()))
@@ -59,10 +111,46 @@ def forest(panels: Mapping[str, Mapping[str, Rate]], *, groups: Mapping[str, str
         every_axes[0].set_yticks(range(len(names)), map(_label, names))
         every_axes[0].set_ylim(len(names) - 0.4, -0.6)
 
-    return svg(draw, width=9 if len(panels) > 1 else 7.5, height=0.7 + 0.25 * len(names))
+    numbers = [
+        {"rate_of": title, "name": name, **msgspec.structs.asdict(rate)}
+        for title, rates in panels.items()
+        for name, rate in rates.items()
+    ]
+    return Chart(draw, 9 if len(panels) > 1 else 7.5, 0.7 + 0.25 * len(names), numbers)
 
 
-def drift(model: ModelReport) -> "Markup | None":
+def heat(grid: HeatMap) -> Chart:
+    """Hard failures in percent, by role. A cell with too few trials is hatched."""
+
+    def draw(figure: "Figure") -> None:
+        from matplotlib.patches import Rectangle
+
+        axes = figure.subplots()
+        for y, row in enumerate(grid.rows):
+            for x, rate in enumerate(map(row.rates.get, grid.columns)):
+                corner = (x - 0.47, y - 0.45)
+                if rate and is_measured(rate):
+                    background, ink = shade(rate)
+                    axes.add_patch(Rectangle(corner, 0.94, 0.9, color=background, lw=0))
+                    axes.text(x, y, cell_text(rate), ha="center", va="center", color=ink, fontsize=7)
+                else:
+                    axes.add_patch(Rectangle(corner, 0.94, 0.9, fill=False, hatch="////", ec="#ccd3db", lw=0))
+        axes.set(xlim=(-0.5, len(grid.columns) - 0.5), ylim=(len(grid.rows) - 0.5, -0.5), xlabel=grid.key)
+        axes.set_xticks(range(len(grid.columns)), map(str, grid.columns))
+        axes.set_yticks(range(len(grid.rows)), [_label(row.role) for row in grid.rows])
+        axes.tick_params(length=0)
+        axes.spines[:].set_visible(False)
+        figure.suptitle(f"hard failures (%); hatched: under {THIN_TRIALS} trials", fontsize=9)
+
+    numbers = [
+        {"role": row.role, grid.key: column, **msgspec.structs.asdict(rate), "shown": is_measured(rate)}
+        for row in grid.rows
+        for column, rate in row.rates.items()
+    ]
+    return Chart(draw, max(1.6 + 0.27 * len(grid.columns), 3.4), 0.9 + 0.24 * len(grid.rows), numbers)
+
+
+def drift(model: ModelReport) -> Chart | None:
     """For each class, how far its faults move the output, beside the noise floor."""
     classes = {name: found.drift for name, found in model.classes.items() if found.drift}
     floors = {worker.noise_floor.kl_mean for worker in model.workers} - {0}
@@ -90,7 +178,12 @@ def drift(model: ModelReport) -> "Markup | None":
         every_axes[-1].set_xlabel("mean KL divergence from the clean model (nats)")
         figure.supylabel("faults (%)", fontsize=9)
 
-    return svg(draw, height=1.0 + 0.55 * len(classes))
+    numbers = [
+        {"class": name, "kl_from": 10 ** (key / 2), "kl_to": 10 ** ((key + 1) / 2), "share": share}
+        for name, shares in classes.items()
+        for key, share in shares.items()
+    ]
+    return Chart(draw, 7.5, 1.0 + 0.55 * len(classes), numbers)
 
 
 def _power(power: int) -> str:
@@ -106,7 +199,7 @@ def _logarithmic(axes: "Axes", which: str) -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
-def sweeps(curves: Mapping[str, Sweep], collapse_ratio: float) -> "Markup":
+def sweeps(curves: Mapping[str, Sweep], collapse_ratio: float) -> Chart:
     """Perplexity and the share of failed runs against the bit-error rate."""
     ceiling = 1e6
 
@@ -135,4 +228,14 @@ def sweeps(curves: Mapping[str, Sweep], collapse_ratio: float) -> "Markup":
         if len(curves) > 1:
             figure.legend(loc="outside lower center", ncols=3)
 
-    return svg(draw, width=9, height=3.3)
+    numbers = [
+        {
+            "model": name,
+            "error_rate": point.error_rate,
+            **msgspec.structs.asdict(point.failure_rate),
+            **dict(zip(_QUARTILES, point.ppl_ratio_quartiles or [None] * 3, strict=True)),
+        }
+        for name, sweep in curves.items()
+        for point in sweep.points
+    ]
+    return Chart(draw, 9, 3.3, numbers)

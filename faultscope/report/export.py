@@ -20,7 +20,7 @@ def write_rows(rows: Callable[[], Iterable[msgspec.Struct]], out: TextIO, *, for
         names = dict.fromkeys(name for row in rows() for name in _columns(row))
         names = names or dict.fromkeys(name for name in TrialRow.__struct_fields__ if name != "metrics")
         writer = csv.writer(out, lineterminator="\n")
-        writer.writerow(map(_text, names))
+        writer.writerow(map(spreadsheet_text, names))
         for columns in map(_columns, rows()):
             writer.writerow(_cell(name, columns.get(name)) for name in names)
     elif format == "jsonl":
@@ -48,13 +48,13 @@ def _cell(column: str, value: Any) -> Any:
     if isinstance(value, dict) or column.startswith("metrics."):
         return _json(value).replace(";", "\\u003b")
     if isinstance(value, str):
-        return _text(value)
+        return spreadsheet_text(value)
     if isinstance(value, list | tuple):
-        return _text(" ".join(map(str, value)))
+        return spreadsheet_text(" ".join(map(str, value)))
     return str(value).lower() if isinstance(value, bool) else value
 
 
-def _text(text: str) -> str:
+def spreadsheet_text(text: str) -> str:
     """Text that a spreadsheet would run gets an apostrophe, after a separator too."""
     parts = printable(text).split(";")
     return ";".join(f"'{p}" if p.lstrip(' "').startswith(tuple(FORMULA_STARTS)) else p for p in parts)

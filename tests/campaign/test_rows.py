@@ -63,9 +63,7 @@ def test_a_row_has_the_struck_number_before_and_after(rows):
 @pytest.mark.parametrize("library", ["pandas", "polars"])
 def test_a_data_frame_gives_the_estimates_of_its_rows(unbroken, rows, library):
     frame = data_frame(unbroken, library)
-    assert (
-        list(frame["kl_mean"])[0] == rows[0].kl_mean and sum(frame["hard"]) == estimate_rate(rows).events > 0
-    )
+    assert frame["kl_mean"][0] == rows[0].kl_mean and sum(frame["hard"]) == estimate_rate(rows).events > 0
     expected = estimate_rate(rows, lambda row: row.alarms["check"], lambda row: row.role == "ffn_up")
     assert msgspec.structs.astuple(
         estimate_rate(frame, "alarms.check", frame["role"] == "ffn_up")

@@ -134,8 +134,9 @@ def test_a_run_that_a_function_stopped_resumes_to_the_rows_of_an_unbroken_one(ru
 def test_a_function_typed_into_an_interpreter_runs_on_a_cluster(tiny, tmp_path):
     script = (
         "import faultscope, sys\nlimit = 3\n"
-        "report = faultscope.campaign_run(sys.argv[1], out=sys.argv[2], trials=3, tokens=4, layer=0, workers=1,"
-        " cluster='local', defences=False, metrics=lambda clean, faulty: limit + len(clean.tokens))\n"
+        "report = faultscope.campaign_run(sys.argv[1], out=sys.argv[2], trials=3, tokens=4, layer=0,"
+        " workers=1, cluster='local', defences=False,"
+        " metrics=lambda clean, faulty: limit + len(clean.tokens))\n"
         "print(report.models[0].metrics['<lambda>'].values['value'].estimate)"
     )
     printed = subprocess.check_output([sys.executable, "-c", script, tiny, tmp_path / "run.db"])

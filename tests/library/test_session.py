@@ -112,7 +112,7 @@ def test_a_short_text_is_used_whole_whether_file_or_string_unless_tokens_are_ask
         assert len(from_file.tokens) == 8 and from_file.baseline.nll == given.baseline.nll
     with pytest.raises(InputError, match="closed"):
         given.logits()
-    with pytest.raises(InputError, match="has 8 tokens, and 128 are needed. Give a longer `text`"):
+    with pytest.raises(InputError, match=r"has 8 tokens, and 128 are needed\. Give a longer `text`"):
         Session(tiny, passage="abc de", tokens=128)
 
 

@@ -11,7 +11,7 @@ Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 Ints = NDArray[np.int64]
 
-_TAIL = 0.025
+TAIL = 0.025
 
 
 class Rate(msgspec.Struct, frozen=True):
@@ -85,7 +85,7 @@ def _upper_limit(estimate: float, variance: float, weight: Floats, *, room: Floa
         return 1.0
     mean = estimate + shift
     size = mean * (1 - mean) * (1 + 2 * weight[worst]) / (variance + shift**2) - 1
-    return float(betaincinv(mean * size, (1 - mean) * size, 1 - _TAIL)) if mean < 1 and size > 0 else 1.0
+    return float(betaincinv(mean * size, (1 - mean) * size, 1 - TAIL)) if mean < 1 and size > 0 else 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +127,13 @@ class Sample:
             return msgspec.structs.replace(rate, low=rate.estimate, high=rate.estimate)
         return rate
 
+    def influences(self, event: Flags) -> Floats:
+        """Each trial's part in the error of `rate(event)`. A lone trial of a stratum shows none."""
+        rates = self._tally(event) / np.maximum(self.drawn, 1)
+        scale = self.weights * np.sqrt(self.drawn / np.maximum(self.drawn - 1, 1)) / self.populations.sum()
+        errors: Floats = scale[self.stratum] * (event - rates[self.stratum])
+        return errors
+
     def mean(self, values: Floats, among: Flags | None = None) -> Mean:
         """The weighted mean of the values that are not NaN, with Student's interval for a ratio estimate."""
         from scipy.special import stdtrit
@@ -152,7 +159,7 @@ class Sample:
         if variance := float(parts.sum()):
             # Satterthwaite's degrees of freedom: few, when a few heavy trials make up the variance.
             freedom = 1 / ((parts / variance) ** 2 / np.maximum(self._tally(known) - 1, 1)).sum()
-            half_width = float(stdtrit(freedom, 1 - _TAIL)) * variance**0.5
+            half_width = float(stdtrit(freedom, 1 - TAIL)) * variance**0.5
         low, high = (scale * end for end in (estimate - half_width, estimate + half_width))
         return Mean(scale * estimate, low, high, len(stratum))
 

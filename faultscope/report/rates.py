@@ -1,0 +1,21 @@
+"""A rate and its interval in words."""
+
+from faultscope.campaign import Rate
+from faultscope.report.text import percent
+
+
+def interval(rate: Rate) -> str:
+    if rate.estimate is None:
+        return ""
+    if rate.low == rate.high:
+        return "exact"
+    digits = 3 if rate.high < 2 * rate.low else 2
+    return f"{percent(rate.low, digits)} to {percent(rate.high, digits)}"
+
+
+def point(rate: Rate) -> str:
+    return "not measured" if rate.estimate is None else percent(rate.estimate)
+
+
+def with_interval(rate: Rate) -> str:
+    return point(rate) if rate.estimate is None else f"{point(rate)} ({interval(rate)})"
