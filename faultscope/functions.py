@@ -2,17 +2,19 @@
 
 import contextlib
 import faulthandler
+import linecache
+import pickle
 import reprlib
 import signal
 import sys
 import traceback
+import uuid
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field, replace
 from types import FrameType, FunctionType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from faultscope.errors import FunctionError, InputError, option
+from faultscope.errors import FaultscopeError, FunctionError, InputError, option
 
 T = TypeVar("T")
 
@@ -27,6 +29,21 @@ class _TimeIsUp(BaseException):
     """No Exception, so that the function can't catch it by accident."""
 
 
+class _NotSentError(FaultscopeError):
+    """This worker has not seen the function yet."""
+
+
+class _Code(NamedTuple):
+    pickled: bytes
+    file_name: str
+    lines: tuple[str, ...]
+    """Of its file or notebook cell, for tracebacks."""
+
+
+# In a worker: the functions that it has been sent, by their keys.
+_received: dict[str, tuple[Callable[..., Any], _Code]] = {}
+
+
 @dataclass(frozen=True)
 class UserFunction:
     """A function packed for another process. Only its name is ever stored."""
@@ -34,8 +51,9 @@ class UserFunction:
     purpose: str
     """`fault model`, `metric` or `defence`."""
     name: str
-    packed: bytes
     timeout_s: float
+    key: str
+    code: _Code | None = field(compare=False, repr=False)
 
     @staticmethod
     def of(purpose: str, function: Callable[..., Any], timeout_s: float) -> "UserFunction":
@@ -46,18 +64,32 @@ class UserFunction:
         name = name_of(function)
         try:
             with _module_by_value(function):
-                return UserFunction(purpose, name, cloudpickle.dumps(function), timeout_s)
+                pickled = cloudpickle.dumps(function)
         except Exception as error:
             raise InputError(
                 f"The {purpose} {name} can't be sent to a worker process: {error}. "
                 "Open files, locks and sessions inside the function, not around it."
             ) from error
+        file_name = function.__code__.co_filename if isinstance(function, FunctionType) else ""
+        code = _Code(pickled, file_name, tuple(linecache.getlines(file_name)))
+        return UserFunction(purpose, name, timeout_s, uuid.uuid4().hex, code)
+
+    def sent(self, send: Callable[["UserFunction"], T]) -> T:
+        """`send` it to a worker, with its code only if that is needed: it may carry large arrays."""
+        try:
+            return send(replace(self, code=None))
+        except _NotSentError:
+            return send(self)
 
     def call(self, *arguments: Any, convert: Callable[[Any], T]) -> T:
         """Use it in a worker. `convert` checks the answer, and raises TypeError to say what it should be."""
+        if self.key not in _received and self.code is None:
+            raise _NotSentError
         try:
             with _time_limit(self.timeout_s):
-                answer = _unpacked(self.packed)(*arguments)
+                if self.code and self.key not in _received:
+                    _received[self.key] = pickle.loads(self.code.pickled), self.code
+                answer = _received[self.key][0](*arguments)
         except _TimeIsUp as error:
             advice = f"If it needs longer, raise {option('function_timeout_s')}."
             raise self.failure(f"gave no answer in {self.timeout_s:g} s. {advice}", error) from None
@@ -72,9 +104,20 @@ class UserFunction:
         lines = [f"The {self.purpose} {self.name} {what}"]
         if cause:
             frames = traceback.extract_tb(cause.__traceback__)
-            if theirs := [frame for frame in frames if frame.filename != __file__]:
+            if theirs := [self._with_source(frame) for frame in frames if frame.filename != __file__]:
                 lines += ["Traceback (most recent call last):", "".join(traceback.format_list(theirs))]
         return FunctionError("\n".join(lines).rstrip())
+
+    def _with_source(self, frame: traceback.FrameSummary) -> traceback.FrameSummary:
+        """A function that came by value has lost its file."""
+        if frame.line or self.key not in _received:
+            return frame
+        code = _received[self.key][1]
+        above = code.lines[: frame.lineno]
+        start = "lambda" if frame.name == "<lambda>" else f"def {frame.name}("
+        if not any(start in line for line in above):
+            return frame
+        return traceback.FrameSummary(code.file_name, frame.lineno, frame.name, line=above[-1].strip())
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -102,14 +145,6 @@ def _module_by_value(function: Callable[..., Any]) -> Iterator[None]:
         yield
     finally:
         cloudpickle.unregister_pickle_by_value(module)
-
-
-@cache
-def _unpacked(packed: bytes) -> Callable[..., Any]:
-    import cloudpickle
-
-    function: Callable[..., Any] = cloudpickle.loads(packed)
-    return function
 
 
 @contextlib.contextmanager

@@ -17,11 +17,12 @@ from faultscope.quants import BitClass
 USUAL_CONTROLS = 20
 
 _DEPTHS = (0, 1 / 3, 2 / 3, 0.9)
-# Where no plateau shows, the largest of this many is passed by 1 fresh flip in 25.
+# Where no plateau shows, the largest of this many is passed by 1 fresh flip in 25 on average.
 _MOST_AT_A_DEPTH = 24
 _PLATEAU_CONTROLS = 4
 _PLATEAU_SPREAD = 1.25
-_MARGIN = 1.2
+_MARGIN_ON_PLATEAU = 1.2
+_MARGIN_WITHOUT = 2.0
 # Its multiples spread evenly, and no change in a random generator can move them.
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
@@ -55,7 +56,7 @@ def measure_floor(
     controls: Controls, measure: Callable[[Fault], Measurement], baseline: Baseline
 ) -> NoiseFloor:
     harmless: list[Measurement] = []
-    kl_by_depth = {}
+    kl_by_depth: dict[int, float] = {}
     # From the last layer back, since an earlier layer's floor is never the lower one.
     for layer, faults in reversed(controls.items()):
         drifts: list[float] = []
@@ -67,7 +68,8 @@ def measure_floor(
                 drifts.append(measured.kl_mean or 0.0)
             if _on_plateau(drifts):
                 break
-        kl_by_depth[layer] = _MARGIN * max((each.kl_mean or 0.0 for each in harmless), default=0.0)
+        margin = _MARGIN_ON_PLATEAU if _on_plateau(drifts) else _MARGIN_WITHOUT
+        kl_by_depth[layer] = max([margin * max(drifts, default=0.0), *kl_by_depth.values()])
     changes = [abs(saturating_exp(m.nll - baseline.nll) - 1) for m in harmless if m.nll is not None]
     return NoiseFloor(
         kl_mean=max(kl_by_depth.values(), default=0.0),

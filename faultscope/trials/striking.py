@@ -25,7 +25,9 @@ _opened: ModelFile | None = None
 def striking(model: Model, fault_model: FaultModel | UserFunction) -> Iterator[Strike]:
     if isinstance(fault_model, UserFunction):
         with contextlib.closing(SideProcess(model)) as process:
-            yield partial(process.call, _strike, fault_model, runs=fault_model)
+            yield lambda site, seed: fault_model.sent(
+                lambda function: process.call(_strike, function, site, seed, runs=fault_model)
+            )
     elif fault_model.kind == "flip":
         # Making a generator would take longer than all the rest of drawing a trial.
         yield lambda site, _seed: Fault(np.array([site]))

@@ -11,6 +11,7 @@ from faultscope import EngineError, InputError, Session
 from faultscope.container import open_model
 from faultscope.faults import Fault
 from faultscope.llamacpp.process import Worker
+from tests.support.models import build_model
 from tests.support.oracle import SETTINGS, assert_close, fresh_logits, plain_scores
 
 
@@ -49,9 +50,7 @@ def test_logits_losses_and_trials_are_those_of_a_fresh_load(session, tiny, tmp_p
             np.array([trial.kl_mean, trial.ppl_ratio, trial.metrics["worst_token"]["loss_rise"]]),
             np.array([kl.mean(), np.exp(rise.mean()), rise.max()]),
         )
-    assert trials[0].value_after == trials[0].value_before * 2.0 ** (
-        4 if trials[0].value_after / trials[0].value_before > 1 else -4
-    )
+    assert trials[0].value_after / trials[0].value_before in (2.0**4, 2.0**-4)
 
 
 def test_a_session_gives_a_campaigns_rows(session, tiny, tmp_path):
@@ -59,9 +58,7 @@ def test_a_session_gives_a_campaigns_rows(session, tiny, tmp_path):
     rows = list(faultscope.campaign_export(tmp_path / "run.db"))
     trials = session.measure(row.site for row in rows)
     for name in ("bits", "outcome", "ppl_ratio", "kl_mean", "floor_kl", "value_before"):
-        assert [getattr(trial, name) for trial in trials] == pytest.approx(
-            [getattr(row, name) for row in rows], nan_ok=True
-        )
+        assert [getattr(trial, name) for trial in trials] == [getattr(row, name) for row in rows]
     assert len({row.outcome for row in rows}) >= 4
 
 
@@ -117,14 +114,14 @@ def test_a_short_text_is_used_whole_whether_file_or_string_unless_tokens_are_ask
 
 
 def test_a_session_that_is_dropped_ends_its_worker(tiny):
-    pid = Session(tiny, tokens=4)._runner.engine.pid
+    session = Session(tiny, tokens=4)
+    pid = session._runner.engine.pid
+    del session
     gc.collect()
     assert not psutil.pid_exists(pid)
 
 
 def test_few_fresh_code_flips_are_degraded_at_any_depth(tmp_path):
-    from tests.support.models import build_model
-
     with Session(build_model(tmp_path / "deep.gguf", layers=6), tokens=32, threads=1) as deep:
         floors = list(deep.noise_floor.kl_by_depth.values())
         assert floors == sorted(floors, reverse=True) and floors[-1] < floors[0]

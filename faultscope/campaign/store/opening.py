@@ -1,5 +1,6 @@
 """Opening a results file: to read it, even during a run, or as its only writer."""
 
+import collections
 import contextlib
 import os
 import shutil
@@ -85,6 +86,7 @@ def write_store(
 
                 spare = salvage_in_place(file)
         with _opened(path, "rwc") as store:
+            _read_every_trial(store)
             store.spare_trials = spare
             yield store
 
@@ -98,12 +100,17 @@ def scratch_copy(store: Store) -> Iterator[Store]:
             yield opened
 
 
+def _read_every_trial(store: Store) -> None:
+    """So that damage is found before anything is written."""
+    if not store.is_blank():
+        for target in store.targets():
+            collections.deque(store.trials(target), maxlen=0)
+
+
 def _is_sound(path: StrPath) -> bool:
     try:
         with _opened(path, "rw") as store:
-            for target in [] if store.is_blank() else store.targets():
-                for _ in store.trials(target):
-                    pass
+            _read_every_trial(store)
     except DamagedError:
         return False
     return True

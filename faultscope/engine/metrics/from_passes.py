@@ -38,7 +38,10 @@ class PassMetric:
             # llama.cpp has just run this fault and lived, so the function is to blame.
             raise self.function.failure(f"hung or ended its process: {detail}")
 
-        return engine.survived(died, _apply, fault, self.function, extra_s=2 * self.function.timeout_s)
+        extra_s = 2 * self.function.timeout_s
+        return self.function.sent(
+            lambda function: engine.survived(died, _apply, fault, function, extra_s=extra_s)
+        )
 
 
 def _apply(_resident: Resident, fault: AnyFault, function: UserFunction) -> Readings:
