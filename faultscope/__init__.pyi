@@ -30,6 +30,7 @@ from .campaign.stats.ratio import Ratio as Ratio
 from .campaign.store.reading import read_rows as read_rows
 from .compare.records import Comparison as Comparison
 from .engine.injection import Injection as Injection
+from .engine.metrics.accuracy import TaskEvaluation as TaskEvaluation
 from .engine.metrics.perplexity import Evaluation as Evaluation
 from .engine.metrics.ranking import Ranking as Ranking
 from .engine.passes import Pass as Pass

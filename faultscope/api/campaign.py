@@ -176,7 +176,10 @@ def _opened(
     probe, population = spec.probe.load(), population_of(spec)
     supplied = supplied_for(spec, functions, in_file=population.in_file)
     targets = list_targets(spec, expanded(spec_file).parent if spec_file else Path())
-    inputs = [*filter(None, (spec_file, spec.probe.text, spec.coefficients)), *(t.source for t in targets)]
+    inputs = [
+        *filter(None, (spec_file, spec.probe.text, spec.probe.tasks, spec.coefficients)),
+        *(t.source for t in targets),
+    ]
     if page is not None:
         check_output(page, force=replace_page, inputs=inputs)
     # Results are about to be dropped, so one more load is cheap. A cluster's models may not run here.

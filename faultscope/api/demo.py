@@ -27,10 +27,11 @@ class Demo(msgspec.Struct, frozen=True, kw_only=True):
     diff: Comparison
     campaign: CampaignReport
     html: str
+    cached: Injection
 
 
 def demo(*, out: StrPath = "faultscope-demo", force: bool = False) -> Demo:
-    """Build SmolLM2-135M, flip two bits of one scale, diff two files of one label, and run a campaign."""
+    """Build SmolLM2-135M, flip bits of a scale and of the cache, diff two files, and run a campaign."""
     run, page = Path(out) / "demo.db", Path(out) / "demo.html"
     # A page beside the demo's own results file is the demo's own page.
     replace_page = force or run.exists()
@@ -41,6 +42,17 @@ def demo(*, out: StrPath = "faultscope-demo", force: bool = False) -> Demo:
         inject(model, tensor="blk.12.ffn_down.weight", block=1033, field="d", field_bit=bit, generate=_PROMPT)
         for bit in (_LOWEST_MANTISSA_BIT, _TOP_EXPONENT_BIT)
     )
+    log.info("Flipping one bit of the KV cache while the model generates.")
+    cached = inject(
+        model,
+        at="value",
+        layer=12,
+        position=2,
+        step=7,
+        element=5,
+        value_bit=_TOP_EXPONENT_BIT,
+        generate=_PROMPT,
+    )
     log.info("Comparing it with a second %s file, made by way of Q8_0.", _QUANT)
     comparison = diff(
         model, build_file(_MODEL, _QUANT, variant="requantized"), source=build_file(_MODEL, "F16")
@@ -49,5 +61,11 @@ def demo(*, out: StrPath = "faultscope-demo", force: bool = False) -> Demo:
     campaign_run(model, out=run, trials=_TRIALS, force=force)
     report = campaign_report(run, html=page, force=replace_page)
     return Demo(
-        model=str(model), harmless=harmless, ruinous=ruinous, diff=comparison, campaign=report, html=str(page)
+        model=str(model),
+        harmless=harmless,
+        ruinous=ruinous,
+        diff=comparison,
+        campaign=report,
+        html=str(page),
+        cached=cached,
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,6 +14,8 @@ from faultscope.container import Model, open_model
 from faultscope.engine import Baseline, Continuation, NoiseFloor, Probe, Settings, server
 from faultscope.engine.metrics.base import Metric
 from faultscope.engine.metrics.built_in import MetricFunction, metrics_of
+from faultscope.engine.metrics.range_defence import parse_defence
+from faultscope.engine.metrics.tasks import Tasks
 from faultscope.engine.types import COLLAPSE_RATIO, MAX_TOKENS, make_probe
 from faultscope.errors import InputError
 from faultscope.faults import AnyFault, Fault, FaultModel, RunningFault, parse_fault_model
@@ -20,6 +23,7 @@ from faultscope.files import StrPath
 from faultscope.functions import DEFAULT_TIMEOUT_S, UserFunction
 from faultscope.model_file import Address, ModelFile, fault_of
 from faultscope.progress import progress_bar
+from faultscope.tasks import optional_tasks
 from faultscope.trials.defences import Defence, DefenceFunction, defences_of
 from faultscope.trials.runner import TrialRunner
 from faultscope.trials.striking import FaultFunction, striking
@@ -37,7 +41,7 @@ class Session:
 
     Every fault is undone after its trial. One that crashes llama.cpp is a result, and the session goes on.
     `metrics` are built-in names or functions. `defences` is True for the built-in ones, or functions.
-    Use it from one thread at a time.
+    `tasks` and `defend` add the metrics `tasks` and `range`. Use it from one thread at a time.
     """
 
     _function_timeout_s = DEFAULT_TIMEOUT_S
@@ -53,6 +57,9 @@ class Session:
         windows: int = 1,
         metrics: str | MetricFunction | Iterable[str | MetricFunction] | None = None,
         defences: bool | DefenceFunction | Iterable[DefenceFunction] | None = None,
+        tasks: StrPath | None = None,
+        chat: bool = False,
+        defend: str | None = None,
         function_timeout_s: float = DEFAULT_TIMEOUT_S,
         threads: int | None = None,
         gpu_layers: int = 0,
@@ -61,6 +68,10 @@ class Session:
         repack: bool = True,
     ) -> None:
         probe = make_probe(text=text, passage=passage, tokens=tokens, windows=windows)
+        probe = msgspec.structs.replace(probe, tasks=optional_tasks(tasks, chat=chat))
+        built_in: list[Metric] = [Tasks()] if probe.tasks else []
+        if defend is not None:
+            built_in.append(parse_defence(defend))
         settings = Settings(
             threads=threads,
             gpu_layers=gpu_layers,
@@ -75,7 +86,7 @@ class Session:
             open_model(model),
             probe,
             settings,
-            metrics_of(own_metrics, function_timeout_s),
+            [*built_in, *metrics_of(own_metrics, function_timeout_s)],
             defences_of(bool(defences), own_defences, function_timeout_s),
         )
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple, TypedDict, get_type_hints
 
 from faultscope.arguments import as_list, either_spelling
 from faultscope.bitmap.selectors import Names, Numbers
-from faultscope.campaign.spec import DEFAULT_TRIALS, GROUPINGS, PRECISION_TRIALS, SAMPLINGS
+from faultscope.campaign.spec import DEFAULT_TRIALS, GROUPINGS, PLACES, PRECISION_TRIALS, SAMPLINGS
 from faultscope.campaign.supplied import Functions
 from faultscope.engine.metrics.built_in import BUILT_IN, MetricFunction
 from faultscope.engine.types import DEFAULT_TOKENS
@@ -58,6 +58,7 @@ class CampaignOptions(TypedDict, total=False):
         StrPath | None,
         Option("coefficients", "--coefficients FILE", "Score risk with a fit made by fit-risk."),
     ]
+    at: Annotated[str | None, Option("faults.at", "--at", "What is struck.  [default: weights]", PLACES)]
     only: Annotated[
         Names, Option("faults.only", "--only CLASS", "Only this class of bit.", tuple(BitClass), repeats=True)
     ]
@@ -93,6 +94,17 @@ class CampaignOptions(TypedDict, total=False):
     metrics: Annotated[
         str | MetricFunction | Iterable[str | MetricFunction] | None,
         Option("metrics", "--metric NAME", f"Also record one of: {', '.join(BUILT_IN)}.", repeats=True),
+    ]
+    tasks: Annotated[
+        StrPath | None,
+        Option("probe.tasks", "--tasks FILE", "Questions with known answers; `default` is a built-in set."),
+    ]
+    chat: Annotated[
+        bool | None, Option("probe.chat", "--chat/--no-chat", "Put each task in the model's chat template.")
+    ]
+    defend: Annotated[
+        str | None,
+        Option("defend", "--defend range[:MARGIN]", "Run each fault again with every product clamped."),
     ]
     generate: Annotated[
         int | None, Option("generation.tokens", "--generate N", "Also generate N tokens from a few prompts.")

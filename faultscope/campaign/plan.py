@@ -25,6 +25,8 @@ THIN_TRIALS = 5
 # What a trial costs, in full passes over the probe. A load also takes time by the file's size.
 _REPLAY_PASSES = 0.6
 _HEAD_PASSES = 0.01
+_RUNNING_PASSES = 0.3
+_TASK_TOKENS = 50
 _TOKEN_PASSES = 0.04
 _LOAD_BYTES_PER_S = 3e8
 
@@ -78,7 +80,9 @@ def _plan(run: ModelRun) -> ModelPlan:
     starts, counts = _rehearse(run.population, cells, run.population.trial_limit(cells))
     trials = sum(counts)
     baseline = pool.submit(CampaignWorker.baseline).result()
-    costs = [_seconds(spec, cell, baseline, model.n_bytes) for cell in cells]
+    tasks = run.store.info().probe.tasks
+    n_tasks = len(tasks.items) if tasks else 0
+    costs = [_seconds(spec, cell, baseline, model.n_bytes, n_tasks) for cell in cells]
     left = float(np.dot(counts, costs)) * max(1 - done / trials, 0)
     by_class: Counter[BitClass | None] = Counter()
     for cell, count in zip(cells, counts, strict=True):
@@ -124,7 +128,16 @@ def _rehearse(population: Population, cells: list[Cell], limit: int) -> tuple[li
     return starts, counts
 
 
-def _seconds(spec: Spec, cell: Cell, baseline: Baseline, n_bytes: int) -> float:
+def _seconds(spec: Spec, cell: Cell, baseline: Baseline, n_bytes: int, n_tasks: int) -> float:
+    task_s = _TASK_TOKENS * baseline.pass_s / baseline.tokens_scored
+    if spec.faults.at == "weights":
+        once_s = _file_seconds(spec, cell, baseline, n_bytes) + n_tasks * task_s
+    else:
+        once_s = 2 * task_s if n_tasks else _RUNNING_PASSES * baseline.pass_s / spec.probe.windows
+    return 2 * once_s if spec.defend else once_s
+
+
+def _file_seconds(spec: Spec, cell: Cell, baseline: Baseline, n_bytes: int) -> float:
     generated = len(spec.generation.prompts) * spec.generation.tokens if spec.generation else 0
     generating_s = generated * _TOKEN_PASSES * baseline.pass_s / spec.probe.windows
     if cell.type is None and not cell.error_rate:

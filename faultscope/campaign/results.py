@@ -2,6 +2,7 @@
 
 import msgspec
 
+from faultscope.campaign.running_summary import RangeReport, RunningReport, TasksReport
 from faultscope.campaign.spec import Spec
 from faultscope.campaign.stats.estimate import NOT_MEASURED, Mean, Rate
 from faultscope.campaign.stats.ratio import Ratio
@@ -157,6 +158,11 @@ class ModelReport(msgspec.Struct, frozen=True, kw_only=True):
     notes: list[str]
     metrics: dict[str, MetricReport] = {}
     groups: dict[str, GroupReport] = {}
+    running: RunningReport | None = None
+    """For faults in the activations or the cache."""
+    tasks: TasksReport | None = None
+    answer_changed_rate: Rate | None = None
+    range_defence: RangeReport | None = None
 
 
 class FailedModel(msgspec.Struct, frozen=True):

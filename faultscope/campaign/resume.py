@@ -26,6 +26,7 @@ _FREE_KEYS |= {
     "engine.threads",
     "probe.text",
     "probe.passage",
+    "probe.tasks",
     "probe.allow_short",
 }
 _PURPOSES = {
@@ -103,6 +104,8 @@ def _changes(old: RunInfo, new: RunInfo) -> Iterator[str]:
         yield f"its strata were made {'with' if old.spec.uses_risk else 'without'} risk scores"
     if old.probe.text != new.probe.text:
         yield "the probe's text has changed"
+    if (old.probe.tasks and old.probe.tasks.questions) != (new.probe.tasks and new.probe.tasks.questions):
+        yield "the tasks have changed"
     was, now = (info.environment["llama-cpp-python"] for info in (old, new))
     if was != now:
         yield f"the engine was llama-cpp-python {was} and is now {now}"

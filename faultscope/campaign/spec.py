@@ -13,13 +13,16 @@ import msgspec
 from faultscope.arguments import as_list, as_names, as_numbers
 from faultscope.bitmap import Selection
 from faultscope.engine.metrics.built_in import require_built_in
+from faultscope.engine.metrics.range_defence import parse_defence
 from faultscope.engine.types import DEFAULT_TOKENS, Probe, make_probe
 from faultscope.errors import InputError
 from faultscope.faults import parse_fault_model
+from faultscope.faults.running import bit_level_model
 from faultscope.files import StrPath, expanded, read_text
 from faultscope.llamacpp.settings import Settings
 from faultscope.quants import BitClass
 from faultscope.quants.labels import label_by_name
+from faultscope.tasks import DEFAULT, optional_tasks
 
 DEFAULT_TRIALS = 1_000
 PRECISION_TRIALS = 20_000
@@ -28,6 +31,7 @@ MAX_WORKERS = 1 << 10
 MAX_GENERATED_TOKENS = 1 << 10
 SAMPLINGS = ("stratified", "uniform")
 GROUPINGS = ("layer", "role", "tensor", "bit")
+PLACES = ("weights", "activation", "kv", "key", "value")
 PROMPTS = ("The three largest cities in the world are", "To make bread, first", "def fibonacci(n):")
 
 
@@ -68,10 +72,14 @@ class ProbeSpec(_Table, frozen=True):
     """The text itself, in place of a file's name."""
     allow_short: bool = False
     """A text with fewer tokens is then used whole. A spec that leaves out `tokens` gets this."""
+    tasks: str | None = None
+    """A file's name, or `default`."""
+    chat: bool = False
 
     def load(self) -> Probe:
         probe = make_probe(text=self.text, passage=self.passage, tokens=self.tokens, windows=self.windows)
-        return msgspec.structs.replace(probe, allow_short=self.allow_short)
+        tasks = optional_tasks(self.tasks, chat=self.chat)
+        return msgspec.structs.replace(probe, allow_short=self.allow_short, tasks=tasks)
 
 
 class FaultSpec(_Table, frozen=True):
@@ -85,6 +93,7 @@ class FaultSpec(_Table, frozen=True):
     types: tuple[str, ...] = ()
     fields: tuple[str, ...] = ()
     field_bits: tuple[int, ...] = ()
+    at: str = "weights"
 
     def __post_init__(self) -> None:
         try:
@@ -102,6 +111,11 @@ class FaultSpec(_Table, frozen=True):
             raise InputError("faults.sweep takes bit-error rates above 0 and at most 1, such as 1e-7.")
         if self.sweep and self.model != "flip":
             raise InputError("faults.sweep brings its own fault model. Leave faults.model out.")
+        self._set("at", self.at.lower())
+        if self.at not in PLACES:
+            raise InputError(f"faults.at must be one of {', '.join(PLACES)}, not {self.at!r}.")
+        if self.at != "weights":
+            bit_level_model(self.model)
 
     @property
     def selection(self) -> Selection:
@@ -164,6 +178,7 @@ class Spec(_Table, frozen=True):
     metrics: tuple[str, ...] = ()
     """The built-in ones."""
     functions: FunctionNames = msgspec.field(default_factory=FunctionNames)
+    defend: str | None = None
 
     def __post_init__(self) -> None:
         if not self.models and not self.zoo:
@@ -197,6 +212,24 @@ class Spec(_Table, frozen=True):
             )
         for name in self.metrics:
             require_built_in(name)
+        self._set("defend", None if self.defend is None else str(parse_defence(self.defend)))
+        if self.faults.at != "weights":
+            self._require_running_options()
+
+    def _require_running_options(self) -> None:
+        for_the_file = {
+            "faults.sweep": self.faults.sweep,
+            "risk": self.risk,
+            "coefficients": self.coefficients,
+            "upset_rate": self.upset_rate,
+            "generation": self.generation,
+            "a function as the fault model": self.functions.fault_model,
+        }
+        for name, given in for_the_file.items():
+            if given:
+                raise InputError(f"{name} is for faults in the file, and faults.at is {self.faults.at}.")
+        if self.probe.tasks and (self.metrics or self.functions.metrics):
+            raise InputError("metrics read the probe's logits, but these faults strike the tasks instead.")
 
     @property
     def budget(self) -> int:
@@ -210,7 +243,9 @@ class Spec(_Table, frozen=True):
 
     @property
     def single_flips(self) -> bool:
-        return self.faults.model == "flip" and not (self.faults.sweep or self.functions.fault_model)
+        """In the file."""
+        flips = self.faults.model == "flip" and not (self.faults.sweep or self.functions.fault_model)
+        return flips and self.faults.at == "weights"
 
     @property
     def is_deterministic(self) -> bool:
@@ -253,8 +288,14 @@ def read_table(path: StrPath) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML: {error}{found}.{hint}") from None
     if "functions" in table:
         raise InputError(f"{path}: a spec can't hold functions. Pass them to `campaign_run` in Python.")
-    for section, key in ((table.get("probe"), "text"), (table, "coefficients")):
+    for section, key in (
+        (table.get("probe"), "text"),
+        (table.get("probe"), "tasks"),
+        (table, "coefficients"),
+    ):
         if isinstance(section, dict) and isinstance(section.get(key), str):
+            if key == "tasks" and section[key] == DEFAULT:
+                continue
             section[key] = str(expanded(path).parent / expanded(section[key]))
     return table
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from faultscope.campaign import breakdowns, results
+from faultscope.campaign import breakdowns, results, running_summary
 from faultscope.campaign.comparison import Estimated, compare_models, influences_of
 from faultscope.campaign.populations import Population, population_of
 from faultscope.campaign.records import Target
@@ -78,6 +78,7 @@ def _model(
         for name, size in class_populations(table.cells).items()
     }
     per_year = _per_year(hard_rate, n_bits, upset_rate) if classes and population.in_file else None
+    tasks = running_summary.tasks_report(table) if population.has_one_rate else None
     return results.ModelReport(
         name=target.name,
         source=target.source,
@@ -109,6 +110,10 @@ def _model(
         notes=list(_notes(spec, table, limit, complete=complete, imprecise=imprecise)),
         metrics=breakdowns.metric_reports(table, table.everything),
         groups=groups,
+        running=running_summary.running_report(table),
+        tasks=tasks,
+        answer_changed_rate=tasks.answer_changed_rate if tasks else None,
+        range_defence=running_summary.range_report(table) if population.has_one_rate else None,
     )
 
 

@@ -7,6 +7,8 @@ from faultscope.campaign.spec import Spec
 from faultscope.engine.metrics.base import Metric
 from faultscope.engine.metrics.built_in import MetricFunction, metrics_of
 from faultscope.engine.metrics.generation import Generation
+from faultscope.engine.metrics.range_defence import parse_defence
+from faultscope.engine.metrics.tasks import Tasks
 from faultscope.errors import InputError
 from faultscope.functions import DEFAULT_TIMEOUT_S, UserFunction, name_of
 from faultscope.risk import Coefficients, load_coefficients
@@ -48,6 +50,10 @@ def supplied_for(spec: Spec, functions: Functions, *, in_file: bool) -> Supplied
     metrics: list[Metric] = []
     if spec.generation:
         metrics.append(Generation(spec.generation.prompts, spec.generation.tokens))
+    if spec.probe.tasks:
+        metrics.append(Tasks(harmless_on="all items" if in_file else "one item"))
+    if spec.defend:
+        metrics.append(parse_defence(spec.defend))
     metrics += metrics_of([*spec.metrics, *functions.metrics], functions.timeout_s)
     require_distinct(metrics)
     fault_model = functions.fault_model

@@ -17,4 +17,8 @@ def demo(as_json: bool, **options: Any) -> None:
     The first run downloads SmolLM2-135M (270 MB) and builds it in Q4_0.
     """
     tour = api.demo(**given(options))
-    emit(tour, demo_lines(tour.harmless, tour.ruinous, tour.diff, tour.campaign, tour.html), as_json=as_json)
+    emit(
+        tour,
+        demo_lines(tour.harmless, tour.ruinous, tour.cached, tour.diff, tour.campaign, tour.html),
+        as_json=as_json,
+    )

@@ -13,6 +13,7 @@ from faultscope.campaign.results import (
     WorstFault,
 )
 from faultscope.report.campaign_compare import comparison_lines
+from faultscope.report.campaign_running import running_lines
 from faultscope.report.rates import interval, point, with_interval
 from faultscope.report.text import Line, Lines, counted, headline, number, percent, size, table
 
@@ -52,10 +53,10 @@ def divergence_words(model: ModelReport) -> str | None:
 
 
 def fault_place(fault: WorstFault) -> str:
-    if fault.site is None:
+    if fault.site is None and fault.tensor is None:
         return f"{counted(fault.n_bits, 'bit')} across the file"
     bit = f"{fault.bit_class}{'' if fault.rank is None else f' bit {fault.rank}'}"
-    more = "" if fault.n_bits == 1 else f" ({counted(fault.n_bits, 'bit')})"
+    more = "" if fault.n_bits <= 1 else f" ({counted(fault.n_bits, 'bit')})"
     return f"{fault.tensor or 'header'}, {bit}{more}"
 
 
@@ -155,6 +156,7 @@ def _model_lines(report: CampaignReport, model: ModelReport) -> Lines:
         _sweep_lines(model),
         _class_lines(model),
         _bit_lines(model),
+        running_lines(model),
         _defence_lines(model),
         _generation_lines(model),
         _metric_lines(model),
@@ -296,7 +298,8 @@ def metric_rows(model: ModelReport) -> list[tuple[str, str, str, str]]:
     rows = []
     for where, part in _by_error_rate(model).items():
         for metric, found in part.metrics.items():
-            if part.generation and metric == "generation":
+            has_section = {"generation": part.generation, "tasks": model.tasks, "range": model.range_defence}
+            if has_section.get(metric):
                 continue
             for name, rate in found.events.items():
                 rows.append((f"{metric}.{name}{where}", f"{rate.trials:,}", point(rate), interval(rate)))

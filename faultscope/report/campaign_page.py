@@ -12,6 +12,7 @@ from faultscope.report import (
     campaign_compare,
     campaign_figures as figures,
 )
+from faultscope.report.campaign_running import running_sections
 from faultscope.report.html import render
 
 # Beyond this many models, each one's section starts folded.
@@ -36,6 +37,7 @@ def campaign_page(report: CampaignReport) -> str:
         charts=campaign_charts,
         figures=figures,
         classes=list(dict.fromkeys(name for model in report.models for name in model.by_class)),
+        running_sections=running_sections,
         thin=THIN_TRIALS,
         folded=len(report.models) > _OPEN_MODELS,
         spec_json=msgspec.json.format(msgspec.json.encode(report.spec)).decode(),

@@ -10,13 +10,21 @@ from faultscope.report.text import Line, Lines
 
 
 def demo_lines(
-    harmless: Injection, ruinous: Injection, comparison: Comparison, campaign: CampaignReport, page: str
+    harmless: Injection,
+    ruinous: Injection,
+    cached: Injection,
+    comparison: Comparison,
+    campaign: CampaignReport,
+    page: str,
 ) -> Lines:
     parts = {
         "1. The lowest bit of one block's scale (faultscope inject)": injection_lines(harmless),
         "2. The top exponent bit of the same scale": injection_lines(ruinous),
-        "3. Two files with one label (faultscope diff --source)": verdict_lines(comparison),
-        "4. How exposed is the whole file? (faultscope campaign run)": report_lines(campaign),
+        "3. One bit of the KV cache, while the model runs (faultscope inject --at value)": injection_lines(
+            cached
+        ),
+        "4. Two files with one label (faultscope diff --source)": verdict_lines(comparison),
+        "5. How exposed is the whole file? (faultscope campaign run)": report_lines(campaign),
     }
     for title, lines in parts.items():
         yield Line(title, "bold cyan")

@@ -3,12 +3,15 @@
 from faultscope.campaign.populations.base import Population
 from faultscope.campaign.populations.error_rates import ErrorRates
 from faultscope.campaign.populations.file_bits import FileBits
+from faultscope.campaign.populations.running import RunningValues
 from faultscope.campaign.spec import Spec
 
 __all__ = ["Population", "population_of"]
 
 
 def population_of(spec: Spec) -> Population:
+    if spec.faults.at != "weights":
+        return RunningValues(spec)
     if spec.faults.error_rates:
         return ErrorRates(spec)
     return FileBits(spec)
