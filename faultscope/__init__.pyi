@@ -2,6 +2,7 @@ from .api.bench import bench as bench
 from .api.blame import blame as blame
 from .api.campaign import (
     campaign_compare as campaign_compare,
+    campaign_evidence as campaign_evidence,
     campaign_export as campaign_export,
     campaign_plan as campaign_plan,
     campaign_report as campaign_report,

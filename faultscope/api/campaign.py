@@ -11,6 +11,7 @@ from typing import Unpack
 from faultscope.arguments import as_list, checked
 from faultscope.campaign import TrialRow, run_rows
 from faultscope.campaign.comparison import compare_models
+from faultscope.campaign.evidence.export import EvidenceRow, evidence_rows
 from faultscope.campaign.options import CampaignOptions, split_options
 from faultscope.campaign.plan import CampaignPlan, plan_campaign
 from faultscope.campaign.populations import population_of
@@ -141,6 +142,15 @@ def campaign_export(run: StrPath, *, collapse_ratio: float = COLLAPSE_RATIO) -> 
     require_positive(option("collapse_ratio"), collapse_ratio, above=1)
     with read_store(run):
         return run_rows(run, collapse_ratio=collapse_ratio)
+
+
+@checked
+def campaign_evidence(run: StrPath) -> Iterator[EvidenceRow]:
+    """What a run to a precision rests on besides its single trials: proofs, the census and screens."""
+    with read_store(run) as store:
+        if not store.info().spec.uses_screens:
+            raise InputError(f"{run} holds single trials only. A run with a {option('precision')} has more.")
+    return evidence_rows(run)
 
 
 def _is_spec(name: str) -> bool:

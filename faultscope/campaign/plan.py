@@ -6,6 +6,7 @@ from collections import Counter
 import msgspec
 import numpy as np
 
+from faultscope.campaign.evidence.run import forecast
 from faultscope.campaign.model_run import ModelRun
 from faultscope.campaign.populations import Population
 from faultscope.campaign.results import FailedModel
@@ -43,6 +44,8 @@ class ModelPlan(msgspec.Struct, frozen=True, kw_only=True):
     population: int
     trials: int
     """With a precision to reach, a prediction from the risk scores, or without them the cap."""
+    other_passes: int = 0
+    """Predicted for the screens' pools and planted faults."""
     trials_done: int
     workers: int
     expected_seconds: float
@@ -74,16 +77,18 @@ def plan_campaign(campaign: Campaign) -> CampaignPlan:
 
 
 def _plan(run: ModelRun) -> ModelPlan:
+    ahead = forecast(run) if run.spec.uses_screens else None
     run.design()
     spec, target, model, pool = run.spec, run.target, run.model, run.pool
     cells, done = run.store.cells(target), run.store.count(target)
-    starts, counts = _rehearse(run.population, cells, run.population.trial_limit(cells))
-    trials = sum(counts)
+    limit = ahead.trials if ahead else run.population.trial_limit(cells)
+    starts, counts = _rehearse(run.population, cells, limit)
+    trials, other_passes = sum(counts), ahead.other_passes if ahead else 0
     baseline = pool.submit(CampaignWorker.baseline).result()
     tasks = run.store.info().probe.tasks
     n_tasks = len(tasks.items) if tasks else 0
     costs = [_seconds(spec, cell, baseline, model.n_bytes, n_tasks) for cell in cells]
-    left = float(np.dot(counts, costs)) * max(1 - done / trials, 0)
+    left = (float(np.dot(counts, costs)) + other_passes * baseline.pass_s) * max(1 - done / trials, 0)
     by_class: Counter[BitClass | None] = Counter()
     for cell, count in zip(cells, counts, strict=True):
         by_class[cell.bit_class] += count
@@ -93,6 +98,7 @@ def _plan(run: ModelRun) -> ModelPlan:
         sha256=run.facts.sha256,
         population=run.population.size(cells, run.facts),
         trials=trials,
+        other_passes=other_passes,
         trials_done=done,
         workers=pool.size(),
         expected_seconds=(left + USUAL_CONTROLS * baseline.pass_s) / pool.size() if left else 0.0,
@@ -120,7 +126,7 @@ def _rehearse(population: Population, cells: list[Cell], limit: int) -> tuple[li
         drawn, starts = checkpoint, stratum_starts(cuts, cells)
         if drawn >= limit:
             break
-        if spec.precision and spec.uses_risk and not spec.by:
+        if spec.precision and spec.uses_risk and not (spec.by or spec.uses_screens):
             n, failures = (np.add.reduceat(counts * by, starts) for by in (np.ones(len(cells)), expected))
             weights = sample_of(cells, starts, []).populations / n
             if stratified_rate(weights, n, n, failures).has_precision(spec.precision):

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from faultscope.campaign.evidence.results import EvidenceReport
 from faultscope.campaign.running_summary import RangeReport, RunningReport, TasksReport
 from faultscope.campaign.spec import Spec
 from faultscope.campaign.stats.estimate import NOT_MEASURED, Mean, Rate
@@ -163,6 +164,8 @@ class ModelReport(msgspec.Struct, frozen=True, kw_only=True):
     tasks: TasksReport | None = None
     answer_changed_rate: Rate | None = None
     range_defence: RangeReport | None = None
+    evidence: EvidenceReport | None = None
+    """For a run with screens: what its hard-failure rates and recalls rest on besides the single trials."""
 
 
 class FailedModel(msgspec.Struct, frozen=True):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from faultscope.campaign.evidence.run import gather_evidence
 from faultscope.campaign.model_run import ModelRun
 from faultscope.campaign.records import Job, RunInfo, Target
 from faultscope.campaign.store.database import DamagedError
@@ -69,7 +70,7 @@ class Campaign:
 
 
 def run_campaign(campaign: Campaign) -> None:
-    campaign.each_model(_run_model)
+    campaign.each_model(gather_evidence if campaign.info.spec.uses_screens else _run_model)
 
 
 def _run_model(run: ModelRun) -> None:

@@ -4,19 +4,23 @@ import shlex
 from collections.abc import Iterator
 
 import numpy as np
+from msgspec.structs import replace
 
 from faultscope.campaign import breakdowns, results, running_summary
 from faultscope.campaign.comparison import Estimated, compare_models, influences_of
+from faultscope.campaign.evidence.report import Evidence, read_evidence
 from faultscope.campaign.populations import Population, population_of
 from faultscope.campaign.records import Target
 from faultscope.campaign.spec import Spec
 from faultscope.campaign.stats.estimate import NOT_MEASURED, Flags, Ints, Rate
+from faultscope.campaign.stats.ratio import Influences
 from faultscope.campaign.stats.stopping import StoppingRule
 from faultscope.campaign.stats.strata import class_populations
 from faultscope.campaign.store.store import Store, first_trial_id
 from faultscope.campaign.store.table import OUTCOMES, Table, read_table
 from faultscope.engine import Outcome, saturating_exp
 from faultscope.engine.types import COLLAPSE_RATIO
+from faultscope.quants import BitClass
 
 N_WORST = 10
 HOURS_PER_YEAR = 8766
@@ -47,17 +51,22 @@ def estimate_models(store: Store, collapse_ratio: float, upset_rate: float | Non
     for target in store.targets():
         if target.facts:
             table = read_table(store, target, collapse_ratio)
-            report = _model(store, population, target, table, upset_rate)
+            evidence = read_evidence(store, target, info.spec, table)
+            report = _model(store, population, target, table, evidence, upset_rate)
+            influences = Influences.of(evidence.influences()) if evidence else influences_of(table)
             estimated.append(
-                Estimated(
-                    report, store.path, info, population.description, population.in_file, influences_of(table)
-                )
+                Estimated(report, store.path, info, population.description, population.in_file, influences)
             )
     return estimated
 
 
 def _model(
-    store: Store, population: Population, target: Target, table: Table, upset_rate: float | None
+    store: Store,
+    population: Population,
+    target: Target,
+    table: Table,
+    evidence: Evidence | None,
+    upset_rate: float | None,
 ) -> results.ModelReport:
     spec, facts = population.spec, target.facts
     assert facts
@@ -68,13 +77,18 @@ def _model(
         whole = population.has_one_rate and table.sample.drawn.all()
         return table.sample.rate(event) if whole else NOT_MEASURED
 
-    hard_rate, groups = overall(table.hard), breakdowns.group_reports(table)
+    hard_rate = evidence.hard_rate() if evidence else overall(table.hard)
+    groups = breakdowns.group_reports(table)
     aimed_at = {name: group.hard_rate for name, group in groups.items()} or {target.name: hard_rate}
     imprecise = [name for name, rate in aimed_at.items() if not rate.has_precision(spec.precision or 0)]
     reached = not imprecise if spec.precision else None
-    complete = len(table) >= limit or bool(spec.precision and _stopped(store, target, table, limit))
+    if evidence:
+        complete, spent = evidence.complete, f"{evidence.n_passes:,} of at most {spec.budget:,} passes"
+    else:
+        complete = len(table) >= limit or bool(spec.precision and _stopped(store, target, table, limit))
+        spent = f"{len(table):,} of at most {limit:,} trials"
     classes = {
-        name.value: breakdowns.class_report(table, name, size)
+        name.value: _with_evidence(breakdowns.class_report(table, name, size), evidence, name)
         for name, size in class_populations(table.cells).items()
     }
     per_year = _per_year(hard_rate, n_bits, upset_rate) if classes and population.in_file else None
@@ -100,21 +114,39 @@ def _model(
         by_class={name: found.hard_rate for name, found in classes.items()},
         classes=classes,
         hard_failures_per_device_year=per_year,
-        defences=breakdowns.defence_scores(table, table.everything),
+        defences=_with_recalls(breakdowns.defence_scores(table, table.everything), evidence, None),
         generation=breakdowns.generation_report(table, table.everything) if spec.generation else None,
         sweep=breakdowns.sweep_report(table, n_bits) if spec.faults.error_rates else None,
         worst=list(_worst(store, target, table)),
         workers=_workers(table),
         blind_spots=_blind_spots(table),
         engine_seconds=float(table.seconds.sum()),
-        notes=list(_notes(spec, table, limit, complete=complete, imprecise=imprecise)),
+        notes=list(_notes(spec, table, limit, spent, complete=complete, imprecise=imprecise)),
         metrics=breakdowns.metric_reports(table, table.everything),
         groups=groups,
         running=running_summary.running_report(table),
         tasks=tasks,
         answer_changed_rate=tasks.answer_changed_rate if tasks else None,
         range_defence=running_summary.range_report(table) if population.has_one_rate else None,
+        evidence=evidence.section() if evidence else None,
     )
+
+
+def _with_recalls(
+    scores: dict[str, results.DefenceScore], evidence: Evidence | None, bit_class: BitClass | None
+) -> dict[str, results.DefenceScore]:
+    if evidence is None:
+        return scores
+    return {name: replace(score, recall=evidence.recall(name, bit_class)) for name, score in scores.items()}
+
+
+def _with_evidence(
+    found: results.ClassReport, evidence: Evidence | None, bit_class: BitClass
+) -> results.ClassReport:
+    if evidence is None:
+        return found
+    defences = _with_recalls(found.defences, evidence, bit_class)
+    return replace(found, hard_rate=evidence.hard_rate(bit_class), defences=defences)
 
 
 def _stopped(store: Store, target: Target, table: Table, limit: int) -> bool:
@@ -191,14 +223,17 @@ def _blind_spots(table: Table) -> results.BlindSpots | None:
     )
 
 
-def _notes(spec: Spec, table: Table, limit: int, *, complete: bool, imprecise: list[str]) -> Iterator[str]:
+def _notes(
+    spec: Spec, table: Table, limit: int, spent: str, *, complete: bool, imprecise: list[str]
+) -> Iterator[str]:
     if not complete:
-        yield f"Unfinished, after {len(table):,} of at most {limit:,} trials. The same command resumes it."
+        yield f"Unfinished, after {spent}. The same command resumes it."
     elif limit < spec.budget:
         yield f"The selection holds only {limit:,} bits, and none is tried twice."
     if complete and spec.precision and imprecise:
         where = f" for {spec.by} {', '.join(imprecise)}" if spec.by else ""
-        yield f"The precision of {spec.precision:g} was not reached in {len(table):,} trials{where}."
+        within = spent if spec.uses_screens else f"{len(table):,} trials"
+        yield f"The precision of {spec.precision:g} was not reached in {within}{where}."
     if len(np.unique(table.kind)) > 1:
         yield "A mixture of kinds of worker ran these trials. Each is judged against its own kind's baseline."
     yield from dict.fromkeys(note for clean in table.calibrations.values() for note in clean.baseline.notes)

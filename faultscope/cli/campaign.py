@@ -170,11 +170,14 @@ def compare(runs: tuple[str, ...], everything: bool, as_json: bool, **options: A
 @campaign.command(epilog=examples("campaign export run.db --format csv > trials.csv"))
 @click.argument("results", type=FILE, metavar="RUN")
 @click.option("--format", type=click.Choice(FORMATS, case_sensitive=False), help="[default: jsonl]")
+@click.option("--evidence", is_flag=True, help="Write the census, pools and plantings instead.")
 @_collapse_option
 @json_option
-def export(results: str, format: str | None, as_json: bool, **options: Any) -> None:
+def export(results: str, format: str | None, evidence: bool, as_json: bool, **options: Any) -> None:
     """Write every trial, with its population weight, to standard output."""
-    rows = partial(api.campaign_export, results, **given(options))
+    if evidence and given(options):
+        raise click.UsageError("--evidence writes raw measurements, so it takes no --collapse-ratio.")
+    rows = partial(api.campaign_evidence if evidence else api.campaign_export, results, **given(options))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     write_rows(rows, sys.stdout, format="json" if as_json else format or "jsonl")

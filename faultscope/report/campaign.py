@@ -14,6 +14,7 @@ from faultscope.campaign.results import (
 )
 from faultscope.report.campaign_compare import comparison_lines
 from faultscope.report.campaign_running import running_lines
+from faultscope.report.evidence import evidence_lines, evidence_notes
 from faultscope.report.rates import interval, point, with_interval
 from faultscope.report.text import Line, Lines, counted, headline, number, percent, size, table
 
@@ -42,7 +43,12 @@ def type_mix(model: ModelReport) -> str:
 def sample_words(report: CampaignReport, model: ModelReport) -> str:
     strata = "" if model.sweep or model.strata == 1 else f" in {model.strata:,} strata"
     reached = f"; precision {report.spec.precision:g} reached" if model.precision_reached else ""
-    return f"{counted(model.trials, 'trial')}{strata} over {model.population:,} bits{reached}"
+    passes = f", {model.evidence.passes:,} passes in all," if model.evidence else ""
+    return f"{counted(model.trials, 'trial')}{strata}{passes} over {model.population:,} bits{reached}"
+
+
+def notes(model: ModelReport) -> list[str]:
+    return [*model.notes, *(evidence_notes(model.evidence) if model.evidence else ())]
 
 
 def divergence_words(model: ModelReport) -> str | None:
@@ -147,11 +153,12 @@ def _model_lines(report: CampaignReport, model: ModelReport) -> Lines:
         if (model.loud_rate.estimate or 0) > max(model.hard_rate.estimate or 0, _NOTABLE_LOUD_RATE):
             yield Line(f"  refused, crashed or hung besides: {with_interval(model.loud_rate)}", "yellow")
     yield f"  {sample_words(report, model)}; 95% intervals"
-    for note in model.notes:
+    for note in notes(model):
         yield Line(f"  {note}", "yellow")
     if words := year_words(model, report.upset_rate):
         yield f"  {words}"
     sections = (
+        evidence_lines(model.evidence) if model.evidence else (),
         _group_lines(model, report.spec.by),
         _sweep_lines(model),
         _class_lines(model),

@@ -11,6 +11,7 @@ from faultscope.report import (
     campaign_charts,
     campaign_compare,
     campaign_figures as figures,
+    evidence,
 )
 from faultscope.report.campaign_running import running_sections
 from faultscope.report.html import render
@@ -38,6 +39,7 @@ def campaign_page(report: CampaignReport) -> str:
         figures=figures,
         classes=list(dict.fromkeys(name for model in report.models for name in model.by_class)),
         running_sections=running_sections,
+        evidence=evidence,
         thin=THIN_TRIALS,
         folded=len(report.models) > _OPEN_MODELS,
         spec_json=msgspec.json.format(msgspec.json.encode(report.spec)).decode(),

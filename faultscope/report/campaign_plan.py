@@ -24,9 +24,10 @@ def plan_lines(plan: CampaignPlan, *, everything: bool) -> Lines:
     )
     for model in plan.models:
         done = f" ({model.trials_done:,} done)" if model.trials_done else ""
+        pools = f" and {model.other_passes:,} passes for screens" if model.other_passes else ""
         yield ""
         yield headline(
-            f"{model.name}: {counted(model.trials, 'trial')}{done} over {model.population:,} bits, "
+            f"{model.name}: {counted(model.trials, 'trial')}{done}{pools} over {model.population:,} bits, "
             f"about {duration(model.expected_seconds)} on {counted(model.workers, 'worker')}"
         )
         thin = f"thin cells (under {THIN_TRIALS} trials)"

@@ -84,31 +84,31 @@ def test_a_rate_of_zero_bounds_a_ratio_on_one_side():
     assert (up.estimate, up.low, up.high) == (None, pytest.approx(1 / down.high), None)
 
 
-OPTIONS = {"only": "scale_exponent", "layer": "0-1", "trials": 300, "defences": False}
+OPTIONS = {"role": "ffn_down,attn_v", "field": "d", "field_bit": 14, "trials": 150, "defences": False}
 
 
 @pytest.fixture(scope="module")
 def run(tiny, quick, tmp_path_factory):
-    """The tiny model, a copy of it, and one with much wider layers."""
+    """The tiny model, a copy of it, and one with eight times the layers."""
     folder = tmp_path_factory.mktemp("compare")
-    models = [tiny, shutil.copy(tiny, folder / "copy.gguf"), build_model(folder / "wide.gguf", ffn=1024)]
+    models = [tiny, shutil.copy(tiny, folder / "copy.gguf"), build_model(folder / "deep.gguf", layers=16)]
     campaign_run(models, out=folder / "run.db", html=folder / "page.html", **OPTIONS, **quick)
     return folder / "run.db"
 
 
 def test_pairs_give_ratios_per_flip_and_per_device_and_a_verdict(run, cli):
-    found, [tiny, _, wide] = cli("campaign", "compare", run, "--json").json, campaign_report(run).models
-    same, wider, _ = found["pairs"]
+    found, [tiny, _, deep] = cli("campaign", "compare", run, "--json").json, campaign_report(run).models
+    same, deeper, _ = found["pairs"]
     assert (same["a"], same["b"], same["per_flip"]["estimate"]) == ("tiny.gguf", "copy.gguf", 1)
     assert same["shared_draws"] and same["safer_per_flip"] is same["safer_per_device"] is None
-    per_flip = wide.hard_rate.estimate / tiny.hard_rate.estimate
-    assert wider["per_flip"]["estimate"] == pytest.approx(per_flip)
-    assert wider["per_device"]["estimate"] == pytest.approx(per_flip * wide.population / tiny.population)
-    assert wider["safer_per_device"] == "tiny.gguf" and not found["warnings"]
+    per_flip = deep.hard_rate.estimate / tiny.hard_rate.estimate
+    assert deeper["per_flip"]["estimate"] == pytest.approx(per_flip)
+    assert deeper["per_device"]["estimate"] == pytest.approx(per_flip * deep.population / tiny.population)
+    assert deeper["safer_per_device"] == "tiny.gguf" and not found["warnings"]
     assert [(m["name"], m["best_rank"], m["worst_rank"]) for m in found["ranking"]] == [
         ("tiny.gguf", 1, 2),
         ("copy.gguf", 1, 2),
-        ("wide.gguf", 3, 3),
+        ("deep.gguf", 3, 3),
     ]
     verdict = "The safest per device is one of tiny.gguf, copy.gguf: there is no measurable difference"
     assert cli("campaign", "compare", run).out.startswith(verdict)
@@ -151,7 +151,7 @@ def test_figures_are_files_with_their_numbers_and_thin_cells_are_not_shown(run, 
     [model, *_] = campaign_report(run).models
     with (tmp_path / "models.csv").open() as file:
         assert float(next(csv.DictReader(file))["estimate"]) == model.hard_rate.estimate
-    with (tmp_path / "1-tiny-scale_exponent-by-role-and-bit.csv").open() as file:
+    with (tmp_path / "3-deep-scale_exponent-by-role-and-layer.csv").open() as file:
         cells = list(csv.DictReader(file))
     assert {(int(cell["trials"]) >= 5, cell["shown"]) for cell in cells} == {(True, "True"), (False, "False")}
     assert (tmp_path / "models.pdf").read_bytes().startswith(b"%PDF") and "<svg" in (

@@ -92,7 +92,7 @@ def test_stratified_and_uniform_intervals_hold_the_rate_of_a_census(tiny, quick,
 
 
 def test_a_precision_stops_a_run_at_the_same_trial_after_a_cap_and_a_resume(tiny, quick, tmp_path):
-    options = {"only": "scale_exponent", "precision": 0.25, "defences": False, **quick}
+    options = {"only": "scale_exponent", "precision": 0.25, "screens": False, "defences": False, **quick}
     [model] = campaign_run(tiny, out=tmp_path / "a.db", **options).models
     rate = model.by_class["scale_exponent"]
     assert model.precision_reached and model.complete and (rate.high - rate.low) / 2 <= 0.25 * rate.estimate
@@ -339,7 +339,10 @@ def test_stratified_and_uniform_estimates_agree_on_a_real_model(real, tmp_path):
         campaign_run(real("smollm2-135m", "Q4_0"), out=tmp_path / name, **options, **extra)
         .models[0]
         .hard_rate
-        for name, extra in (("a", {"precision": 0.05}), ("b", {"sampling": "uniform", "trials": 2000}))
+        for name, extra in (
+            ("a", {"precision": 0.05, "screens": False}),
+            ("b", {"sampling": "uniform", "trials": 2000}),
+        )
     )
     assert uniform.low < banded.high and banded.low < uniform.high
     assert 5 * banded.trials < uniform.trials and banded.high - banded.low < uniform.high - uniform.low

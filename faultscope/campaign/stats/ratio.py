@@ -5,6 +5,7 @@ interval, so a rate with no failures still bounds the ratio on one side.
 """
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -36,6 +37,10 @@ class Influences(NamedTuple):
     places: Ints
     """A number that two trials have in common if they struck the same place."""
     errors: Floats
+
+    @staticmethod
+    def of(by_place: Mapping[int, float]) -> "Influences":
+        return Influences(np.array(list(by_place), np.int64), np.array(list(by_place.values()), np.float64))
 
     def covariance(self, other: "Influences") -> float:
         _, ours, theirs = np.intersect1d(self.places, other.places, return_indices=True)

@@ -65,7 +65,9 @@ class Store:
         return not self._contents
 
     def has_results(self) -> bool:
-        return any(kind == "trial" or kind.startswith("evidence") for kind in self._contents)
+        """Whether it holds more than a plan, which has a survey too."""
+        kinds = self._contents.keys() - {"evidence.survey"}
+        return any(kind == "trial" or kind.startswith("evidence.") for kind in kinds)
 
     def info(self) -> RunInfo:
         return self._records("run", 0, RunInfo)[0]
