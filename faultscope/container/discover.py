@@ -67,8 +67,8 @@ class Search:
 def find_models(names: Iterable[StrPath]) -> Search:
     """Folders are searched at every depth, and `ollama:` alone is the whole store. No model is read."""
     finder = _Finder()
-    for name in map(os.fspath, names):
-        finder.add(name)
+    for name in names:
+        finder.add(os.fspath(name))
     return Search(tuple(finder.models.values()), tuple(dict.fromkeys(finder.skipped)))
 
 

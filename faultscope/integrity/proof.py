@@ -17,7 +17,9 @@ class Proof:
     def at_hand(view: View, sha256: Sequence[str] = ()) -> "Proof":
         """The digests that the user gave, or else those that the files' places vouch for."""
         given = given_digests(sha256, len(view.files))
-        return Proof(given or tuple(file.stored and expected_digest(file.stored) for file in view.files))
+        return Proof(
+            given or tuple(expected_digest(file.stored) if file.stored else None for file in view.files)
+        )
 
     @staticmethod
     def of_seal(seal: Seal) -> "Proof":

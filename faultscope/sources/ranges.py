@@ -8,7 +8,6 @@ from urllib.parse import urlsplit
 import requests
 import urllib3
 from huggingface_hub import constants, get_token
-from huggingface_hub.utils import parse_ratelimit_headers
 
 from faultscope.errors import SourceError
 from faultscope.progress import log
@@ -42,8 +41,9 @@ class _RateLimitError(Exception):
 def _asked_wait_s(response: requests.Response) -> float | None:
     with contextlib.suppress(KeyError, ValueError, OverflowError, urllib3.exceptions.InvalidHeader):
         return urllib3.Retry().parse_retry_after(response.headers["Retry-After"])
-    limit = parse_ratelimit_headers(response.headers)
-    return limit.reset_in_seconds if limit and response.status_code == 429 else None
+    # The hub gives the seconds until its count starts again.
+    reset = re.search(r";\s*t=(\d{1,9})", response.headers.get("RateLimit", ""))
+    return int(reset[1]) if reset and response.status_code == 429 else None
 
 
 def _claimed_sha256(response: requests.Response) -> str | None:

@@ -227,6 +227,12 @@ def test_seal_warns_of_damage(cli, sound, bits, saved):
     ]
 
 
+def test_sealing_again_warns_only_if_the_model_has_changed(cli, sound, bits, saved):
+    seal(saved(sound))
+    assert cli("seal", saved(sound), "--force").err == ""
+    assert "differs from its old seal" in cli("seal", saved(flipped(sound, bits[1])), "--force").err
+
+
 def test_a_store_is_sealed_outside_its_blobs_and_mended_in_one_command(cli, store, sound, bits, large):
     blob, params = ollama_model(store, "tiny:latest", [("model", sound), ("params", b"{}")])
     ollama_model(store, "large:1b", [("model", large)])

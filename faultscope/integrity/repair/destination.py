@@ -58,7 +58,7 @@ class Destination:
                 yield swaps
                 _prepare_swap(stored, swaps)
             return
-        inputs = [*stored, *self.protect]
+        inputs: list[StrPath] = [*stored, *self.protect]
         with (
             contextlib.suppress(_UnwantedError),
             atomic_outputs(targets, force=self.force, inputs=inputs) as paths,

@@ -86,7 +86,7 @@ class Lane:
         for n_rows, sketch in self._sketch.items():
             matrix = factors(n_rows, self.parity)
             rest, rank = eliminated(np.hstack([matrix[:, list(known[n_rows])], sketch]), matrix)
-            in_span = ~rest[rank:].any(axis=0)
+            in_span = np.count_nonzero(rest[rank:], axis=0) == 0
             suspects = [place for place in suspects if in_span[place % n_rows]]
         return suspects
 

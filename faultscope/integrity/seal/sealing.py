@@ -8,13 +8,14 @@ import msgspec
 
 from faultscope.container import Model
 from faultscope.container.overlay import View
-from faultscope.errors import FormatError
+from faultscope.errors import FaultscopeError, FormatError
 from faultscope.files import atomic_output
 from faultscope.integrity.check import find_damage
 from faultscope.integrity.findings import Finding
 from faultscope.integrity.proof import Proof
-from faultscope.integrity.seal.file import VERSION, write_seal
+from faultscope.integrity.seal.file import VERSION, open_seal, write_seal
 from faultscope.integrity.seal.geometry import plan
+from faultscope.progress import log
 from faultscope.sources.origin import with_refetch_advice
 
 
@@ -54,6 +55,8 @@ def seal_model(
         if failed := proof.failed_by(digests):
             message = f"{model.name} is not sealed: it fails {failed}, so it is damaged or another file."
             raise FormatError(with_refetch_advice(message, model.sources[0]))
+        if _sealed_before(path) not in (None, tuple(digests)):
+            log.warning("warning: %s differs from its old seal %s, which is now replaced", model.name, path)
     return Sealed(
         model=model.name,
         seal=path,
@@ -65,3 +68,10 @@ def seal_model(
         proof=proof.name,
         findings=tuple(findings),
     )
+
+
+def _sealed_before(path: Path) -> tuple[str, ...] | None:
+    try:
+        return open_seal(path).sha256
+    except FaultscopeError:
+        return None
