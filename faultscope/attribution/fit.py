@@ -123,7 +123,7 @@ def _cheapest(units: Sequence[Unit], options: Sequence[Sequence[GgmlType]], n_by
         bounds=Bounds(0, 1),
         constraints=[
             LinearConstraint(one_each, 1, 1),
-            LinearConstraint(added / spare_bytes, ub=1 - _SIZE_TOLERANCE),
+            LinearConstraint(added / float(spare_bytes), ub=1 - _SIZE_TOLERANCE),
         ],
         options={"mip_rel_gap": 0.002, "node_limit": 2000},
     )

@@ -7,6 +7,7 @@ this tensor changed. On the CPU, only the part of the graph from the first reade
 """
 
 import contextlib
+import ctypes
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -27,7 +28,7 @@ from faultscope.engine.types import Probe
 from faultscope.engine.windows import token_windows
 from faultscope.errors import EngineError, InputError, option
 from faultscope.llamacpp.bindings import GgmlTensor, InitParams, ggml
-from faultscope.llamacpp.graph import WEIGHTS_USAGE, Node, TracedContext, read_bytes, write_bytes
+from faultscope.llamacpp.graph import WEIGHTS_USAGE, Node, TracedContext, write_bytes
 from faultscope.llamacpp.machine import CPU_DEVICE, accelerators, usable_cores
 from faultscope.llamacpp.runtime import LoadedModel
 from faultscope.llamacpp.settings import Settings
@@ -162,7 +163,10 @@ class Swapper:
         for read, replacement in swaps:
             _repoint(read.node.address, read.operand.address, replacement)
         resident.replay.run(window.recording, cut)
-        return read_bytes(resident.nodes[-1].address).view(np.float32).reshape(window.reference.logits.shape)
+        on_host = GgmlTensor.from_address(resident.nodes[-1].address).data
+        return np.ctypeslib.as_array(
+            ctypes.cast(on_host, ctypes.POINTER(ctypes.c_float)), window.reference.logits.shape
+        )
 
     def _full_pass(self, window: Window, swaps: Sequence[_Swap]) -> NDArray[np.float32]:
         """llama.cpp may build its graph anew for a decode, so each node is repointed just before its turn."""

@@ -1,6 +1,7 @@
 """`blame` in the terminal and as a page."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -185,13 +186,15 @@ class _Cell(NamedTuple):
 
 def blame_page(result: Blame) -> str:
     cells = _map_cells(worst_first(result))
-    finite = [cell.kl_mean for cell in cells.values() if cell.kl_mean]
+    hottest = max((cell.kl_mean for cell in cells.values() if cell.kl_mean), default=1.0)
+    typical = statistics.median([cell.kl_mean for cell in cells.values() if cell.kl_mean] or [1.0])
     return render(
         "blame.html",
         result=result,
         parts=worst_first(result),
         cells=cells,
-        hottest=max(finite, default=1.0),
+        hottest=hottest,
+        map_decimals=max(1 - math.floor(math.log10(typical)), 0),
         layers=sorted({layer for layer, _ in cells}),
         roles=[each.role for each in result.by_role if any(role == each.role for _, role in cells)],
         layer_sums={} if result.groups else {each.layer: each for each in result.by_layer},
