@@ -72,8 +72,8 @@ def blame(
     inputs = [*quantized.paths, *original.paths, *(path for path in (text, imatrix) if path is not None)]
 
     # The drafts are made first, so that an output which can't be written stops the work before it starts.
-    writing = atomic_outputs(outputs, force=force, inputs=inputs) if outputs else contextlib.nullcontext([])
-    with writing as drafts:
+    with contextlib.ExitStack() as stack:
+        drafts = stack.enter_context(atomic_outputs(outputs, force=force, inputs=inputs)) if outputs else []
         result, recipe = attribute(quantized, original, probe, settings, budget=budget, wish=wish)
         if recipe is not None:
             drafts[0].write_text(recipe, "ascii")

@@ -68,6 +68,15 @@ def test_a_text_scores_the_same_however_it_was_saved(tiny, tmp_path, encoding, n
     assert plain == saved
 
 
+def test_the_help_for_ctx_says_that_crlf_is_read_otherwise_than_by_llama_perplexity(cli):
+    assert "Unlike it, read CRLF as LF" in " ".join(cli("eval", "--help").out.split())
+
+
+def test_the_long_probe_keeps_within_a_short_context(tmp_path):
+    result = evaluate(build_model(tmp_path / "m.gguf", arch="gpt2", context=64), long=True, threads=1)
+    assert result.tokens_scored == 16 * 63
+
+
 def test_other_vocabularies_are_not_compared(cli, tiny, tmp_path):
     ran = cli("eval", tiny, "--against", build_model(tmp_path / "m.gguf", vocabulary=328), "--threads", 1)
     assert ran.status == 2 and "different vocabularies" in ran.err and "Bits per byte" in ran.err

@@ -185,7 +185,8 @@ class _Scorer:
 
     def score(self, window: int, keep: bool) -> Floats:
         """The rows of `ScoredTokens`. With `keep`, the base's logits stay for the next candidate."""
-        base_batches: Iterable[_Batch] = self._kept.pop(window, None) or self.base.batches(window)
+        kept = self._kept.pop(window, [])
+        base_batches: Iterable[_Batch] = kept or self.base.batches(window)
         if keep:
             base_batches = self._kept[window] = [b._replace(logits=b.logits.copy()) for b in base_batches]
         own_batches = self._candidate.batches(window) if self._candidate else None
