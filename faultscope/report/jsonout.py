@@ -11,7 +11,17 @@ import msgspec
 def to_json(result: object, *, indent: int | None = 2) -> str:
     """One ASCII document, in which a number that is not finite is null."""
     plain = msgspec.to_builtins(result, enc_hook=os.fspath, str_keys=True)
-    return json.dumps(_finite(plain), indent=indent, allow_nan=False)
+    try:
+        text = json.dumps(plain, allow_nan=False)
+    except ValueError:
+        text = json.dumps(plain := _finite(plain))
+    if indent is None:
+        return text
+    # json's own indenting is slow, but only it takes a file name that is no Unicode.
+    try:
+        return msgspec.json.format(text, indent=indent)
+    except msgspec.DecodeError:
+        return json.dumps(plain, indent=indent)
 
 
 def _finite(value: Any) -> Any:
