@@ -1,13 +1,15 @@
-"""Write docs/cli.md from the commands' own help: python -m docs.reference"""
+"""Write docs/cli.md and docs/api-reference.md from the code: python -m docs.reference"""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
+from docs.api_reference import api_reference
 from faultscope.cli.main import main
 
 PAGE = Path(__file__).with_name("cli.md")
+API_PAGE = PAGE.with_name("api-reference.md")
 _INTRODUCTION = """\
 # Command reference
 
@@ -41,3 +43,4 @@ def reference() -> str:
 
 if __name__ == "__main__":
     PAGE.write_text(reference())
+    API_PAGE.write_text(api_reference())

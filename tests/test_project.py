@@ -8,11 +8,14 @@ import sys
 from pathlib import Path
 
 import click
+import msgspec
 import pytest
 
 import faultscope
 from campaigns.study import build
 from docs import reference
+from faultscope.campaign.options import OPTIONS
+from faultscope.campaign.spec import make_spec
 from faultscope.cli.main import main
 
 ROOT = Path(__file__).parent.parent
@@ -27,8 +30,22 @@ def test_type_checkers_and_programs_see_the_same_api():
     assert all(f"`{name}" in (ROOT / "docs" / "api.md").read_text() for name in declared)
 
 
-def test_the_command_reference_is_current():
+def test_the_generated_references_are_current():
+    assert reference.API_PAGE.read_text() == reference.api_reference()
     assert reference.PAGE.read_text() == reference.reference()
+
+
+def test_every_key_of_a_spec_has_an_option_and_every_option_a_line_in_the_manual():
+    def keys(table, prefix=""):
+        for name, value in table.items():
+            yield from keys(value, f"{name}.") if isinstance(value, dict) else [prefix + name]
+
+    spec = msgspec.to_builtins(make_spec({"models": ["m.gguf"], "generation": {}}, {}))
+    implied = {"models", "zoo", "probe.allow_short", *keys(spec["functions"], "functions.")}
+    assert set(keys(spec)) - implied == {option.key for option in OPTIONS.values()}
+    manual = (ROOT / "docs" / "campaigns.md").read_text()
+    flags = [re.split("[ /]", option.flag) for option in OPTIONS.values() if option.flag]
+    assert [names for names in flags if not any(f"`{name}`" in manual for name in names)] == []
 
 
 def test_every_command_has_examples_and_json():

@@ -7,6 +7,7 @@ import msgspec
 from faultscope.api.campaign import campaign_report, campaign_run
 from faultscope.api.diff import diff
 from faultscope.api.inject import inject
+from faultscope.arguments import checked
 from faultscope.campaign.results import CampaignReport
 from faultscope.compare.records import Comparison
 from faultscope.engine.injection import Injection
@@ -30,6 +31,7 @@ class Demo(msgspec.Struct, frozen=True, kw_only=True):
     cached: Injection
 
 
+@checked
 def demo(*, out: StrPath = "faultscope-demo", force: bool = False) -> Demo:
     """Build SmolLM2-135M, flip bits of a scale and of the cache, diff two files, and run a campaign."""
     run, page = Path(out) / "demo.db", Path(out) / "demo.html"
