@@ -21,7 +21,7 @@ from faultscope.faults import Fault, write_copy
 from faultscope.integrity.defences import Defences
 from faultscope.zoo import build_file
 
-TARGETS = {("smollm2-135m", "Q4_0"): 0.98, ("gpt2", "Q4_K_M"): 0.80}
+TARGETS = {("smollm2-135m", "Q4_0"): 0.98, ("gpt2", "Q4_K_M"): 0.80, ("pythia-70m", "Q4_0"): 0.98}
 CLEAN_FORMATS = ("F16", "Q8_0", "Q6_K", "Q4_K_M", "Q4_0", "IQ4_XS")
 OTHER_CLASSES = ("scale_sign", "scale_mantissa", "subscale", "payload", "float_exponent")
 

@@ -1,4 +1,4 @@
-"""A plausible Q4_0 model of any size, written in seconds. It has a Llama's tensors but does not run."""
+"""A plausible Q4_0 model of any size, written in seconds. It has a Llama's tensors, with random weights."""
 
 import math
 from pathlib import Path
@@ -20,8 +20,30 @@ def _shapes(width: int, vocabulary: int) -> dict[str, tuple[int, ...]]:
     return shapes | {f"blk.{i}.{part}.weight": shape for i in range(_LAYERS) for part, shape in layer.items()}
 
 
-def big_model(path: str | Path, n_bytes: int) -> Path:
-    """Write about `n_bytes` (at least 1 MB). Blocks come from one pool of heavy-tailed weights."""
+def _add_what_loading_needs(writer: gguf.GGUFWriter, width: int, n_tokens: int) -> None:
+    """The other keys, and a BPE vocabulary with one merge for each token."""
+    writer.add_context_length(512)
+    writer.add_feed_forward_length(3 * width)
+    writer.add_head_count(width // 64)
+    writer.add_layer_norm_rms_eps(1e-5)
+    letters = list(gguf.vocab.bytes_to_unicode().values())
+    tokens, merges = ["<|endoftext|>", *letters], []
+    for index in range(n_tokens - len(tokens)):
+        stem, letter = tokens[1 + index // 26], letters[ord("a") - ord("!") + index % 26]
+        tokens.append(stem + letter)
+        merges.append(f"{stem} {letter}")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(tokens)
+    writer.add_token_merges(merges)
+    writer.add_eos_token_id(0)
+
+
+def big_model(path: str | Path, n_bytes: int, *, loads: bool = False) -> Path:
+    """Write about `n_bytes` (at least 1 MB). Blocks come from one pool of heavy-tailed weights.
+
+    With `loads`, it also has the keys and the vocabulary that llama.cpp needs.
+    """
     n_weights = n_bytes * _BLOCK_WEIGHTS // _BLOCK_BYTES
     width = max(int(math.sqrt(0.9 * n_weights / (13 * _LAYERS))) // 64 * 64, 64)
     shapes = _shapes(width, vocabulary=max(n_weights // width - 13 * _LAYERS * width, 64))
@@ -32,6 +54,8 @@ def big_model(path: str | Path, n_bytes: int) -> Path:
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_0)
     writer.add_block_count(_LAYERS)
     writer.add_embedding_length(width)
+    if loads:
+        _add_what_loading_needs(writer, width, shapes["token_embd.weight"][0])
     for name, shape in shapes.items():
         if len(shape) == 1:
             writer.add_tensor_info(name, shape, np.dtype(np.float32), 4 * width)
