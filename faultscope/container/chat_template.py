@@ -3,19 +3,18 @@
 Jinja's sandbox keeps it from the system, a limit keeps it from the memory, and the worker's owner keeps time.
 """
 
-import contextlib
 import datetime
 import itertools
 import json
-import resource
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 import jinja2.ext
 import jinja2.parser
 import jinja2.sandbox
-import psutil
+
+from faultscope.memory import memory_cap
 
 TEMPLATE_KEY = "tokenizer.chat_template"
 QUESTION, REPLY, FOLLOW_UP = "Which bird is that", "That is a wren", "And where does it nest"
@@ -60,7 +59,7 @@ class _GenerationTag(jinja2.ext.Extension):
 
 
 def render(template: str, variables: Mapping[str, str]) -> Rendered:
-    with _memory_limited():
+    with memory_cap(_MAX_EXTRA_MEMORY_BYTES):
         try:
             compiled = _environment().from_string(template, globals=dict(variables))
         except jinja2.TemplateSyntaxError as error:
@@ -117,16 +116,3 @@ def _environment() -> jinja2.Environment:
 
 def _short(error: object) -> str:
     return (str(error) or type(error).__name__)[:_MAX_ERROR_CHARACTERS].rstrip(".")
-
-
-@contextlib.contextmanager
-def _memory_limited() -> Iterator[None]:
-    before = resource.getrlimit(resource.RLIMIT_AS)
-    wanted = psutil.Process().memory_info().vms + _MAX_EXTRA_MEMORY_BYTES
-    # macOS refuses to set this limit, which leaves the one on time.
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_AS, (wanted, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_AS, before)

@@ -30,6 +30,8 @@ _REPEATED_TOKENS = 32
 # A repeat shows only after a few tokens, and a text that was easy at once leaves nothing to gain.
 _LEAD_IN_TOKENS = 4
 _FEWEST_COMPARED_TOKENS = 12
+# Pythia-70M keeps 0.4 of its loss on a repeat, and larger models next to none.
+_REPEAT_SHARE = 0.8
 _EASY_NLL = 2.0
 _COSTLY_BOS_NLL = 1.0
 _MAX_PROMPT_TOKENS = 512
@@ -156,4 +158,4 @@ def _score(context: Context, before: Sequence[int], text: Sequence[int]) -> _Sco
     first, second = losses[: max(len(text) - 1, 1)], losses[len(text) + _LEAD_IN_TOKENS :]
     at_first = first[_LEAD_IN_TOKENS:][: len(second)]
     can_tell = len(second) >= _FEWEST_COMPARED_TOKENS and at_first.mean() > _EASY_NLL
-    return _Score(float(first.mean()), not can_tell or bool(second.mean() < at_first.mean()))
+    return _Score(float(first.mean()), not can_tell or bool(second.mean() < _REPEAT_SHARE * at_first.mean()))

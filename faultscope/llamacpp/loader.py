@@ -19,6 +19,7 @@ from faultscope.container.header import FIXED_HEADER_BYTES
 from faultscope.errors import EngineError
 from faultscope.llamacpp.bindings import llama, take_errors, transcript
 from faultscope.llamacpp.process import Worker, WorkerDiedError
+from faultscope.memory import memory_cap
 from faultscope.sources import LocalFile
 
 T = TypeVar("T")
@@ -26,6 +27,8 @@ Overrides = Mapping[str, int | str]
 
 TIMEOUT_S = 60.0
 _START_TIMEOUT_S = 300.0
+# The largest real vocabularies take a tenth of this.
+_MAX_EXTRA_MEMORY_BYTES = 2 << 30
 _GRAPH_TOKENS = 16
 _MAX_KEY_BYTES = 127
 
@@ -183,7 +186,7 @@ def _load(files: _Files, *, vocabulary_only: bool, overrides: Overrides | None =
     if overrides:
         params.kv_overrides = override_array(overrides)
     take_errors()
-    with contextlib.ExitStack() as stack:
+    with memory_cap(_MAX_EXTRA_MEMORY_BYTES), contextlib.ExitStack() as stack:
         paths = [
             os.fsencode(file) if isinstance(file, LocalFile) else stack.enter_context(_sparse(file))
             for file in files

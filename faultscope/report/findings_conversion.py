@@ -135,7 +135,7 @@ def _of_run(finding: Finding) -> str | None:
                 f"guessing gives {finding.n_vocabulary:,}"
             )
             if not finding.learns_from_repeat:
-                found += ", and it predicts a passage no better when it is repeated"
+                found += ", and it predicts a passage hardly better when it is repeated"
             return f"{found}. Convert it again, or compare it with a sound build."
         case trial_run.RunFailed():
             return f"The model loads, but fails on the probe: {finding.reason}."

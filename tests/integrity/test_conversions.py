@@ -1,6 +1,7 @@
 """Models that load, but were made wrongly, and the sound ones that look like them."""
 
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -35,7 +36,7 @@ def setting(name, index, source=None):
     ("options", "kind", "fact"),
     [
         ({"keys": {TEMPLATE: template(end="<|over|>")}}, "no_stop", "token 262 '<|over|>'"),
-        ({"keys": {EOS: 264}, "edit": None}, "special_id", "264, which is out of range"),
+        ({"keys": {EOS: 264}}, "special_id", "264, which is out of range"),
         ({"keys": {EOS: 257}}, "special_id", "token 257 'the', which is ordinary text"),
         ({"keys": {EOS: None}}, "special_id", "is absent, so llama.cpp takes token 11 ','"),
         ({"keys": {ADD_EOS: True}}, "eos_flag", "ends with token 261 '<|im_end|>'"),
@@ -50,6 +51,12 @@ def setting(name, index, source=None):
         ({"keys": {TEMPLATE: "[INST] {prompt} [/INST]"}}, "template", "without the user's message"),
         ({"keys": {TEMPLATE: "{{ messages.__class__.__mro__ }}"}}, "template", "unsafe"),
         ({"keys": {TEMPLATE: "{{ messages[0].role * 10**6 }}"}}, "template", "characters"),
+        pytest.param(
+            {"keys": {TEMPLATE: "{{ messages[0].role * 10**9 }}"}},
+            "template",
+            "MemoryError",
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap"),
+        ),
         ({"edit": setting("token_embd.weight", tokens.TURN_END)}, "marker_untrained", "'<|im_end|>', whose"),
         (
             {"edit": setting("token_embd.weight", tokens.TURN_END, tokens.TURN_START)},

@@ -160,7 +160,7 @@ def test_stores_are_read_once_and_what_they_skip_is_named(cli, tmp_path, monkeyp
     shards = {path.name: path.read_bytes() for path in open_model(first).paths}
     for name, data in shards.items():
         hub_file(tmp_path / "stores" / "hub", name, data)
-    layers = [("model", data + b"") for data in shards.values()]
+    layers = [("model", data) for data in shards.values()]
     blobs = ollama_model(tmp_path / "stores" / "ollama", "big:latest", layers)
     blobs[0].with_name(f"sha256-{'0' * 64}-partial").write_bytes(b"GGUF")
     n_read, read = Counter(), LocalFile.read
