@@ -55,12 +55,11 @@ def _flip(n_flips: int, path: Path) -> None:
 
 def _replace_weights(path: Path) -> None:
     """Move every block one place on, so that every tensor has to be decoded."""
-    model = open_model(path)
-    with path.open("r+b") as file:
-        for tensor in model.tensors:
-            blocks = np.roll(model.read_blocks(tensor), 1, axis=0)
-            file.seek(tensor.byte_offset)
-            file.write(blocks.data)
+    tensors, data = open_model(path).tensors, np.memmap(path, np.uint8, "r+")
+    for tensor in tensors:
+        blocks = data[tensor.byte_offset : tensor.end].reshape(-1, tensor.type.layout.n_bytes)
+        blocks[:] = np.roll(blocks, 1, axis=0)
+    data.flush()
 
 
 def _report(a: Path, b: Path, changes: dict[str, Callable[[Path], None] | None]) -> None:

@@ -164,18 +164,18 @@ class _Comparer:
 
     def _judge_values(self, pair: TensorPair, gap: Gap) -> None:
         tensor, size = pair.ours, norm_in_a(pair, gap)
-        zeroed_side = {gap.n_zero_in_b: "B", gap.n_zero_in_a: "A"}.get(gap.n_bytes)
+        zeroed = gap.zero_in_a or gap.zero_in_b
         # Light training moves some weights a little, while bytes from elsewhere move some a long way.
         abrupt = not gap.max_error < size / math.sqrt(tensor.n_weights)
         change: Change = "different"
-        if zeroed_side and not gap.same_origin:
+        if zeroed and not gap.same_origin:
             change = "overwritten"
         elif _plausible_rounding(gap, tensor, size):
             change = "rounded"
         elif (abrupt and gap.n_blocks < tensor.n_blocks / 2) or pair.a.problems or pair.b.problems:
             change = "overwritten"
-        if change == "overwritten" and zeroed_side:
-            self.found.zeroed[tensor.name] = zeroed_side
+        if change == "overwritten" and zeroed:
+            self.found.zeroed[tensor.name] = "A" if gap.zero_in_a else "B"
         self.changes[tensor.name] = _counted_record(pair, gap, change, size)
 
 

@@ -17,8 +17,9 @@ from faultscope.quants import GgmlType
 
 MAX_BURST_BITS = 512
 PIECE_WEIGHTS = 1 << 18
-_RUN_WEIGHTS = 256
+_RUN_WEIGHTS = 4096
 _SAMPLE_WEIGHTS = 1 << 15
+_LEAST_SAMPLE_WEIGHTS = 512
 # Fetching one group costs about as much as comparing this many bytes.
 _BYTES_A_FETCH = 8192
 
@@ -35,9 +36,9 @@ class Gap:
     n_blocks: int = 0
     n_bytes: int = 0
     n_bits: int = 0
-    n_zero_in_a: int = 0
-    """The differing bytes that are zero in A."""
-    n_zero_in_b: int = 0
+    zero_in_a: bool = True
+    """Whether every differing byte is zero in A."""
+    zero_in_b: bool = True
     squared_error: float = 0.0
     max_error: float = 0.0
     squared_size: float = 0.0
@@ -65,26 +66,26 @@ class Gap:
         return 0 < self.n_bits <= LONE_BITS_PER_BYTE * self.n_bytes
 
     def add_error(self, ours: Floats, theirs: Floats) -> None:
+        """Overwrites `theirs`."""
         with np.errstate(all="ignore"):
-            error = ours.ravel() - theirs.ravel()
+            error = np.subtract(theirs.ravel(), ours.ravel(), out=theirs.ravel())
         self.squared_error += _sum_of_squares(error)
         self.squared_size += _sum_of_squares(ours.ravel())
         self.n_decoded += len(ours)
-        self.max_error = float(np.maximum(self.max_error, np.abs(error, out=error).max(initial=0)))
+        self.max_error = float(np.max([self.max_error, error.max(initial=0), abs(error.min(initial=0))]))
 
     def add_bytes(self, ours: Blocks, theirs: Blocks, changed: Blocks) -> None:
-        differing = changed != 0
-        self.n_bytes += int(np.count_nonzero(differing))
+        self.n_bytes += int(np.count_nonzero(changed))
         self.n_bits += int(np.bitwise_count(changed).sum(dtype=np.uint32))
-        self.n_zero_in_a += int(np.count_nonzero(differing & (ours == 0)))
-        self.n_zero_in_b += int(np.count_nonzero(differing & (theirs == 0)))
+        self.zero_in_a = self.zero_in_a and not np.logical_and(changed, ours).any()
+        self.zero_in_b = self.zero_in_b and not np.logical_and(changed, theirs).any()
 
 
 def _sum_of_squares(values: Floats) -> float:
     """In short runs of single precision, which is much faster, unless that overflows."""
     runs = values.reshape(-1, math.gcd(values.size, _RUN_WEIGHTS))
     with np.errstate(all="ignore"):
-        total = float(np.einsum("ij,ij->i", runs, runs).sum(dtype=np.float64))
+        total = float(np.vecdot(runs, runs).sum(dtype=np.float64))
         return total if 0 < total < math.inf else float(np.einsum("i,i", values, values, dtype=np.float64))
 
 
@@ -149,7 +150,7 @@ def gap_within_type(pair: TensorPair, known_bits: Bits | None, n_listed: int) ->
     group_blocks = math.gcd(max(GROUP // kind.layout.n_weights, 1), pair.ours.n_blocks, pair.theirs.n_blocks)
     group_weights = group_blocks * kind.layout.n_weights
     n_pieces = math.ceil(max(pair.ours.n_weights, 1) / PIECE_WEIGHTS)
-    weights_to_sample = max(_SAMPLE_WEIGHTS // n_pieces, 2 * _RUN_WEIGHTS)
+    weights_to_sample = max(_SAMPLE_WEIGHTS // n_pieces, _LEAST_SAMPLE_WEIGHTS)
     sampled_a, sampled_b = [], []
     for block_indices, left, right in _unequal_pieces(pair, known_bits, group_blocks):
         changed = left ^ right
@@ -171,10 +172,10 @@ def gap_within_type(pair: TensorPair, known_bits: Bits | None, n_listed: int) ->
             left, right = (side.reshape(-1, group_blocks * side.shape[1])[groups] for side in (left, right))
             groups = np.arange(len(groups))
         ours, theirs = decode(kind, left), decode(kind, right)
-        gap.add_error(ours, theirs)
         chosen = groups[:: math.ceil(len(groups) * group_weights / weights_to_sample)]
         sampled_a.append(ours.reshape(-1, group_weights)[chosen].ravel())
         sampled_b.append(theirs.reshape(-1, group_weights)[chosen].ravel())
+        gap.add_error(ours, theirs)
     if sampled_a:
         gap.samples = np.concatenate(sampled_a), np.concatenate(sampled_b)
     return gap

@@ -1,5 +1,6 @@
 """`diff` in the terminal: the verdict, its causes, then the details. The page shows the same tables."""
 
+import shlex
 import textwrap
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -36,12 +37,20 @@ def verdict_lines(result: Comparison) -> Lines:
     if better := better_sentence(result):
         yield ""
         yield headline(better)
+        yield from _blame_advice(result)
     for cause in result.causes:
         yield from _paragraph(cause.kind, cause.message)
     for consequence in result.consequences:
         yield from _paragraph(f"only {consequence.side.upper()} has: {consequence.kind}", consequence.message)
     if closer := closer_sentence(result):
         yield from _paragraph("weights against the source", closer)
+
+
+def _blame_advice(result: Comparison) -> Lines:
+    if result.evaluation and result.evaluation.better and result.evaluation.against_source:
+        worse = result.b if result.evaluation.better == "a" else result.a
+        command = ["faultscope", "blame", worse.name, "--source", result.evaluation.against_source.base]
+        yield f"  To see which tensors cause the other's drift: {shlex.join(command)}"
 
 
 def _paragraph(title: str, text: str) -> Lines:

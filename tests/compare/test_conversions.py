@@ -171,6 +171,12 @@ def test_a_matrix_that_was_transposed_with_its_shape_is_named(converted):
     assert (found.steps, found.named("reshaped")) == ([records.Transposed(K)], [])
 
 
+@pytest.mark.parametrize("name", [Q, UP])
+def test_a_tensor_filled_with_one_value_is_neither_shifted_nor_copied(converted, name):
+    found = differences(*converted(name, lambda w: np.full_like(w, 60), ("Q8_0", "Q8_0")))
+    assert (found.steps, found.named("different")) == ([], [name])
+
+
 def test_repeated_rows_are_no_permutation(converted):
     found = differences(*converted(K, lambda w: np.repeat(w[::2], 2, axis=0), ("Q8_0", "Q8_0")))
     assert (found.steps, found.named("different")) == ([], [K])
@@ -185,12 +191,14 @@ def test_light_training_of_a_few_weights_is_not_damage(converted):
     ]
 
 
-@pytest.mark.parametrize("name", [UP, EMBEDDING])
-def test_a_hole_in_a_download_is_no_empty_expert_or_token(converted, name):
-    a, b = converted(name, np.copy, ("Q8_0", "Q8_0"))
+@pytest.mark.parametrize(
+    ("name", "start", "n_bytes"), [(UP, 4096, 16384), (EMBEDDING, 4096, 16384), (EMBEDDING, 10, 2710)]
+)
+def test_a_hole_in_a_download_is_no_empty_expert_or_token(converted, name, start, n_bytes):
+    a, b = converted(name, lambda w: w, ("Q8_0", "Q8_0"))
     with b.open("r+b") as file:
-        file.seek(open_model(b).by_name[name].byte_offset + 4096)
-        file.write(bytes(16384))
+        file.seek(open_model(b).by_name[name].byte_offset + start)
+        file.write(bytes(n_bytes))
     (cause,) = diff(a, b).causes
     assert (cause.kind, cause.evidence["zeroed"]) == ("unexplained", {name: "B"})
 

@@ -20,7 +20,11 @@ def shifted(pair: TensorPair, samples: Samples) -> Shifted | None:
     with np.errstate(all="ignore"):
         differences = theirs - ours
         offset, spread = float(differences.mean()), float(differences.std())
+        variation = min(float(ours.std()), float(theirs.std()))
     if len(ours) < GROUP or not abs(offset) > _CLEAR_OFFSET * spread:
+        return None
+    # A tensor filled with one large value also lies nearly a constant away, but has lost its variation.
+    if spread > variation / 2:
         return None
     size = float(max(np.linalg.norm(ours), np.linalg.norm(theirs))) / math.sqrt(len(ours))
     # A vector of one value keeps one value when it is rounded, too.

@@ -21,7 +21,7 @@ from faultscope.compare.values import PIECE_WEIGHTS, Samples
 from faultscope.container import Model, Tensor
 
 _CORNER = 8
-_PROBED_ROWS = 48
+_FIRST_ROWS, _PROBED_ROWS = 3, 48
 # Moving even one row in a hundred leaves a larger relative error than this; most fine-tunes don't.
 _LEAST_MOVED_GAP = 0.1
 
@@ -50,7 +50,7 @@ def transposed(pair: TensorPair) -> Transposed | None:
 
 
 def _corner(model: Model, tensor: Tensor, row_length: int, size: int) -> Floats:
-    return np.array([read_weights(model, tensor, row * row_length, size) for row in range(size)])
+    return read_weights(model, tensor, 0, size * row_length).reshape(size, row_length)[:, :size]
 
 
 def permuted(pair: TensorPair, samples: Samples) -> Permuted | None:
@@ -62,9 +62,12 @@ def permuted(pair: TensorPair, samples: Samples) -> Permuted | None:
     n_rows = pair.ours.n_rows
     ours, theirs = ends_of(pair, n_rows)
     rows = np.random.default_rng(0).choice(n_rows, min(n_rows, _PROBED_ROWS), replace=False)
+    # Most tensors that get here hold other weights, which a few rows show at less cost.
+    if _find_rows(pair, rows[:_FIRST_ROWS], theirs, ours) is None:
+        return None
     in_a = _find_rows(pair, rows, theirs, ours)
     # Without the second search, a file that repeats some rows and drops others would pass.
-    in_b = None if in_a is None else _find_rows(pair, rows, ours, theirs)
+    in_b = _find_rows(pair, rows, ours, theirs)
     if in_a is None or in_b is None or np.array_equal(in_a, rows):
         return None
     head_rows = _head_rows(pair.a, pair.ours) or _head_rows(pair.b, pair.theirs)
@@ -100,10 +103,10 @@ def _find_rows(pair: TensorPair, rows: Indices, here: Ends, there: Ends) -> Indi
     least = np.full(len(rows), np.inf, np.float32)
     first = 0
     for piece in there.pieces():
-        distances = np.nan_to_num(squared_distances(wanted, piece), nan=np.inf, copy=False)
-        best = distances.argmin(axis=1)
-        closer = distances.min(axis=1) < least
-        least[closer], nearest[closer] = distances.min(axis=1)[closer], piece[best[closer]]
+        distances = np.fmin(squared_distances(wanted, piece), np.inf)
+        best, smallest = distances.argmin(axis=1), distances.min(axis=1)
+        closer = smallest < least
+        least[closer], nearest[closer] = smallest[closer], piece[best[closer]]
         found[closer] = first + best[closer]
         first += len(piece)
     return found if same_origin(wanted, nearest, pair.types) and _all_near(pair, wanted, nearest) else None

@@ -42,7 +42,11 @@ def changed_slices(pair: TensorPair, gap: Gap, *, widespread: bool) -> list[Chan
     if changed is None or (not of_experts and len(changed) > min(MAX_SLICES, n_slices / 2)):
         return []
     groups = _by_state(pair, ours, theirs, changed, np.arange(n_slices) if of_experts else changed)
-    if len(changed) == n_slices and not any(state in ("copy", "moved") for state, _, _ in groups):
+    if len(changed) == n_slices and ("moved", None, None) not in groups:
+        return []
+    # A hole in a download leaves slices that are partly zero beside those that are wholly so.
+    zeros = {index for (state, _, _), indices in groups.items() if state == "zero" for index in indices}
+    if any(index - 1 in zeros or index + 1 in zeros for index in groups.get(("other", None, None), ())):
         return []
     record = ChangedExperts if of_experts else ChangedTokenRows
     return [record(tensor.name, indices, *state) for state, indices in groups.items()]
