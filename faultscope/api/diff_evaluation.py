@@ -55,9 +55,11 @@ class Scoring:
             Protocol.of_chunks(probe.text, self.ctx, self.chunks)
 
     def b_against_a(self, a: StrPath, b: StrPath) -> Evaluation:
-        if self.ctx is None:
-            return evaluate(b, against=a, **vars(self) | {"chunks": None})
-        return evaluate(b, against=a, long=True, **vars(self))
+        """On the probe, unless `ctx` replaces it. Without `ctx`, `chunks` is for the source alone."""
+        in_chunks = self.ctx is not None
+        options = vars(self) | {"chunks": self.chunks if in_chunks else None}
+        evaluation: Evaluation = evaluate(b, against=a, long=in_chunks, **options)
+        return evaluation
 
     def against_source(self, a: StrPath, b: StrPath, source: StrPath) -> Ranking:
         return evaluate([a, b], against=source, long=not self.sets_tokens, **vars(self))
