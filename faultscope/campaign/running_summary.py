@@ -7,13 +7,12 @@ from typing import TypeVar
 import msgspec
 import numpy as np
 
-from faultscope.campaign.stats.estimate import Flags, Floats, Rate
+from faultscope.campaign.stats.estimate import NOT_MEASURED, Flags, Floats, Rate
 from faultscope.campaign.stats.strata import Cell
 from faultscope.campaign.store.table import Table
 from faultscope.engine import Outcome
 from faultscope.engine.metrics import range_defence, tasks
 from faultscope.engine.metrics.accuracy import exact_interval
-from faultscope.engine.metrics.serial import Interval
 from faultscope.engine.types import COLLAPSE_RATIO
 
 T = TypeVar("T")
@@ -43,15 +42,15 @@ class TasksReport(msgspec.Struct, frozen=True, kw_only=True):
     """Its rates are among the faults with which the model ran."""
 
     n_tasks: int
-    accuracy: Interval
+    accuracy: Rate
     """Of the clean model."""
     per_item: bool
     """Each fault struck one item. Otherwise it met them all, and counts if any one's answer changed."""
     answer_changed_rate: Rate
     answer_spoiled_rate: Rate
     """A right answer turned wrong."""
-    harmless_changed_rate: Interval | None
-    harmless_spoiled_rate: Interval | None
+    harmless_changed_rate: Rate
+    harmless_spoiled_rate: Rate
     """The same for the noise floor's control flips."""
 
 
@@ -107,19 +106,14 @@ def tasks_report(table: Table) -> TasksReport | None:
     clean = _calibration(table, tasks.NAME, tasks.CleanAnswers)
     if clean is None:
         return None
-    n_tasks, harmless = len(clean.answers), clean.harmless
-
-    def among_harmless(n_events: int) -> Interval | None:
-        return exact_interval(n_events, len(harmless)) if harmless else None
-
     return TasksReport(
-        n_tasks=n_tasks,
-        accuracy=exact_interval(sum(answer.correct for answer in clean.answers), n_tasks),
+        n_tasks=len(clean.answers),
+        accuracy=_plain_rate([answer.correct for answer in clean.answers]),
         per_item=table.spec.faults.at != "weights",
         answer_changed_rate=_rate(table, _column(table, tasks.NAME, "answer_changed")),
         answer_spoiled_rate=_rate(table, _column(table, tasks.NAME, "answer_spoiled")),
-        harmless_changed_rate=among_harmless(sum(flip.n_changed > 0 for flip in harmless)),
-        harmless_spoiled_rate=among_harmless(sum(flip.n_spoiled > 0 for flip in harmless)),
+        harmless_changed_rate=_plain_rate([flip.n_changed > 0 for flip in clean.harmless]),
+        harmless_spoiled_rate=_plain_rate([flip.n_spoiled > 0 for flip in clean.harmless]),
     )
 
 
@@ -142,6 +136,13 @@ def range_report(table: Table) -> RangeReport | None:
         else None,
         cost=msgspec.structs.replace(cost, answers=[]),
     )
+
+
+def _plain_rate(events: list[bool]) -> Rate:
+    if not events:
+        return NOT_MEASURED
+    found = exact_interval(sum(events), len(events))
+    return Rate(found.estimate, found.low or 0.0, found.high or 1.0, len(events), sum(events))
 
 
 def _calibration(table: Table, metric: str, shape: type[T]) -> T | None:

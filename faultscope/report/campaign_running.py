@@ -6,8 +6,9 @@ from typing import NamedTuple
 from faultscope.campaign import Rate
 from faultscope.campaign.results import ModelReport
 from faultscope.campaign.running_summary import PartRates, RangeReport, RunningReport, TasksReport
-from faultscope.engine.metrics.serial import Interval
-from faultscope.report.text import Lines, counted, number, percent, table
+from faultscope.campaign.stats.estimate import NOT_MEASURED
+from faultscope.report.rates import with_interval
+from faultscope.report.text import Lines, counted, number, table
 
 
 class Section(NamedTuple):
@@ -108,7 +109,5 @@ def _breakdown(title: str, parts: Mapping[str, PartRates]) -> Section:
     )
 
 
-def _share(rate: Rate | Interval | None) -> str:
-    if rate is None or rate.estimate is None:
-        return "not measured"
-    return f"{percent(rate.estimate)} ({percent(rate.low, 2)} to {percent(rate.high, 2)})"
+def _share(rate: Rate | None) -> str:
+    return with_interval(rate or NOT_MEASURED)

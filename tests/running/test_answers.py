@@ -159,8 +159,12 @@ def test_accuracy_is_llama_perplexitys(exact, real, tmp_path, name, kind):
     path, n_items = (exact, 36) if name == "tiny" else (real(name, "F16"), 12)
     write_peer_tasks(tmp_path, n_items)
     command = ["llama-perplexity", "-m", path, "-f", kind, f"--{kind}", "-c", "512", "-fa", "off", "-t", "1"]
-    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
-    rows = re.findall(r"^(\d+)\t([\d.]+)%?\t(.*)", printed, re.MULTILINE)
+    # On a busy machine it can exit before its logging thread has printed the last rows.
+    for _ in range(5):
+        printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+        rows = re.findall(r"^(\d+)\t([\d.]+)%?\t(.*)", printed, re.MULTILINE)
+        if len(rows) == n_items:
+            break
     ours = evaluate(path, tasks=tmp_path / kind, threads=1)
     assert int(rows[-1][0]) == ours.n_tasks == n_items
     assert 100 * ours.accuracy.estimate == pytest.approx(float(rows[-1][1]), abs=1e-3)

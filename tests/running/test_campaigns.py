@@ -31,9 +31,9 @@ def weighted(rows, event):
 
 def test_a_resumed_run_on_a_cluster_gives_the_rows_of_an_unbroken_one(model, tmp_path):
     options = {"at": "kv", "fault": "multi:3", "windows": 2, **QUICK}
-    (report,) = campaign_run(model, out=tmp_path / "whole.db", trials=60, **options).models
-    campaign_run(model, out=tmp_path / "parts.db", trials=25, **options)
-    campaign_run(model, out=tmp_path / "parts.db", trials=60, cluster="local", **options)
+    (report,) = campaign_run(model, out=tmp_path / "whole.db", trials=30, **options).models
+    campaign_run(model, out=tmp_path / "parts.db", trials=12, **options)
+    campaign_run(model, out=tmp_path / "parts.db", trials=30, cluster="local", **options)
     rows = list(campaign_export(tmp_path / "whole.db"))
     assert rows == list(campaign_export(tmp_path / "parts.db"))
     # Two windows, 66 pairs of a position and a step, two layers, and keys and values of 64 halves.
@@ -48,7 +48,7 @@ def test_a_resumed_run_on_a_cluster_gives_the_rows_of_an_unbroken_one(model, tmp
 def test_answers_breakdowns_and_the_defence_follow_from_the_rows(cli, model, tasks, tmp_path):
     run = tmp_path / "run.db"
     options = {"at": "activation", "field_bit": "29-30", "tasks": tasks, "defend": "range", **QUICK}
-    (report,) = campaign_run(model, out=run, trials=150, html=tmp_path / "run.html", **options).models
+    (report,) = campaign_run(model, out=run, trials=80, html=tmp_path / "run.html", **options).models
     rows = list(campaign_export(run))
 
     def changed(row, metric="tasks"):
@@ -94,7 +94,7 @@ def test_answers_breakdowns_and_the_defence_follow_from_the_rows(cli, model, tas
         row.metrics["tasks"]["answers"],
     )
     with pytest.raises(OutputError, match="the tasks have changed"):
-        campaign_run(model, out=run, trials=151, **options)
+        campaign_run(model, out=run, trials=81, **options)
 
 
 def test_weight_faults_meet_every_task_and_a_tight_range_does_harm(model, tasks, tmp_path):

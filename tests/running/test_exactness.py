@@ -69,6 +69,9 @@ def test_every_architecture_gives_the_plain_decodes_logits(load, tmp_path, name)
     call = load(build_architecture(tmp_path / "model.gguf", name))
     sites, n = call(find_sites), 3 if name == "gemma3n" else 8
     by_role = {product.role: product for product in sites.products}
+    if name == "gemma3n":
+        # Its graph is twenty times as long as the others, so only the products that they lack are struck.
+        by_role = {role: product for role, product in by_role.items() if role.startswith("altup_")}
     faults = [
         ActivationFault(product.tensor, (0, 17, N_TOKENS - 1)[index % 3], product.n_elements - 1, 29)
         for index, product in enumerate(by_role.values())

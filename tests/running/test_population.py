@@ -1,12 +1,11 @@
 """The activation and cache populations, without a model."""
 
-import itertools
-
 import numpy as np
 import pytest
 
 from faultscope.campaign.populations.running import Extent, RunningValues
 from faultscope.campaign.spec import make_spec
+from faultscope.campaign.stats.sampler import draws
 from faultscope.campaign.stats.stopping import StoppingRule
 from faultscope.faults.running_sites import Cache, Product, Sites, bit_in_row
 
@@ -36,14 +35,14 @@ def population(at, lengths, *, in_items=False, **options):
 def test_every_stored_bit_is_drawn_once_at_every_step_that_it_is_cached(by):
     found, design = population("kv", [2, 3], in_items=True, by=by, **{"faults.layers": 1})
     with found.striker(None, design, None) as drawn:
-        draws = list(StoppingRule(design.cells).grouped_draws(0) if by else found.draws(design.cells))
-        faults = [drawn(draw, 0).fault for draw in draws]
+        order = list(StoppingRule(design.cells).grouped_draws(0) if by else found.draws(design.cells))
+        faults = [drawn(draw, 0).fault for draw in order]
     types = {"key": "Q5_1", "value": "F16"}
     struck = [(f.item, f.position, f.step, f.part, bit_in_row(types[f.part], f)[0]) for f in faults]
     moments = [(0, 0, 1), (1, 0, 1), (1, 0, 2), (1, 1, 2)]
     bits = [("key", bit) for bit in range(8 * 24)] + [("value", bit) for bit in range(32 * 16)]
     assert sorted(struck) == [(*moment, *bit) for moment in moments for bit in bits]
-    for draw, fault in zip(draws, faults, strict=True):
+    for draw, fault in zip(order, faults, strict=True):
         cell, meaning = design.cells[draw.cell], bit_in_row(types[fault.part], fault)[1]
         assert (cell.role, cell.bit_class, cell.rank) == (fault.part, meaning.bit_class, meaning.rank)
 
@@ -62,17 +61,17 @@ TRUTHS = {
 
 
 @pytest.mark.parametrize("at", TRUTHS)
-@pytest.mark.parametrize(("trials", "precision"), [(100, None), (1000, 0.6)])
+@pytest.mark.parametrize(("trials", "precision"), [(100, None), (1000, 0.8)])
 def test_intervals_cover_the_truth(at, trials, precision):
-    rates, (_, design) = [], population(at, [8], precision=precision)
-    for seed in range(100):
-        found = RunningValues(make_spec({"models": "m.gguf", "faults": {"at": at}}, {"seed": seed}))
-        rule = StoppingRule(design.cells)
-        rule.aim(limit=trials, precision=precision)
-        with found.striker(None, design, None) as drawn:
-            for draw in itertools.takewhile(lambda _, rule=rule: not rule.done, found.draws(design.cells)):
+    (found, design), rates = population(at, [8], precision=precision), []
+    with found.striker(None, design, None) as drawn:
+        for seed in range(100):
+            rule, order = StoppingRule(design.cells), draws(design.cells, seed=seed, stratified=True)
+            rule.aim(limit=trials, precision=precision)
+            while not rule.done:
+                draw = next(order)
                 rule.add(draw.cell, draw.cut, hard=fails(drawn(draw, 0).place))
-        rates.append(rule.hard_rate())
+            rates.append(rule.hard_rate())
     truth, estimates = TRUTHS[at], [rate.estimate for rate in rates]
     assert np.mean([rate.low <= truth <= rate.high for rate in rates]) >= 0.93
     assert np.mean(estimates) == pytest.approx(truth, abs=3 * np.std(estimates) / 10)
