@@ -76,9 +76,10 @@ def check(
                 if len(search.models) == 1:
                     raise
                 outcomes[found] = error
-    _fit_companions(outcomes, named=set(map(os.fspath, given)))
+    _fit_companions(outcomes, named={os.fspath(name) for name in given})
 
-    verdicts, findings = [], []
+    verdicts: list[Checked] = []
+    findings: list[Finding] = []
     for found, outcome in outcomes.items():
         verdict, own = _verdict(found.name, outcome, ignored=ignored, strict=strict)
         # A sound template or licence is no model to list.

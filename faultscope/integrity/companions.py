@@ -8,14 +8,14 @@ from faultscope.integrity.findings import Caution, Finding
 _PROJECTING = ("mm.", "resampler.", "adapter.")
 
 
-class ProjectorMisfit(Caution, kw_only=True):
+class ProjectorMisfit(Caution, frozen=True, kw_only=True):
     kind: str = "projector_mismatch"
     base: str
     width: int
     base_width: int
 
 
-class AdapterMisfit(Caution, kw_only=True):
+class AdapterMisfit(Caution, frozen=True, kw_only=True):
     kind: str = "adapter_mismatch"
     base: str
     shape: tuple[int, ...]
@@ -24,7 +24,7 @@ class AdapterMisfit(Caution, kw_only=True):
     """None if the base has no such tensor."""
 
 
-class AdapterOfOtherArchitecture(Caution, kw_only=True):
+class AdapterOfOtherArchitecture(Caution, frozen=True, kw_only=True):
     kind: str = "adapter_mismatch"
     base: str
     architecture: str | None

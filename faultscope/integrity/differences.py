@@ -23,7 +23,7 @@ class BitMeaning(msgspec.Struct, frozen=True):
     bit_class: str
 
 
-class Difference(Finding, kw_only=True):
+class Difference(Finding, frozen=True, kw_only=True):
     baseline: Baseline
     region: str
     """The kind of region of the file that it lies in, such as `metadata` or `tensor`."""
@@ -31,19 +31,19 @@ class Difference(Finding, kw_only=True):
     type: str | None
 
 
-class Changed(Difference, kw_only=True):
+class Changed(Difference, frozen=True, kw_only=True):
     kind: str = "changed"
     meaning: BitMeaning | None
     """Of the bit, if there is only one and it lies in a block."""
 
 
-class ChangedSpan(Difference, kw_only=True):
+class ChangedSpan(Difference, frozen=True, kw_only=True):
     kind: str = "changed_span"
     n_bits: int | None = None
     """How many differ, where that is known but they are too many to list."""
 
 
-class WrongLength(Finding, kw_only=True):
+class WrongLength(Finding, frozen=True, kw_only=True):
     """Its kind is `missing_shard`, `truncated` or `surplus_bytes`."""
 
     file: str

@@ -8,7 +8,7 @@ from faultscope.integrity.findings import Finding
 from faultscope.sources import Source
 
 
-class DigestMismatch(Finding, kw_only=True):
+class DigestMismatch(Finding, frozen=True, kw_only=True):
     kind: str = "digest_mismatch"
     file: str
     sha256: str
@@ -17,7 +17,7 @@ class DigestMismatch(Finding, kw_only=True):
     """Where the expected digest comes from."""
 
 
-class MissingBlob(Finding, kw_only=True):
+class MissingBlob(Finding, frozen=True, kw_only=True):
     kind: str = "missing_blob"
     file: str
 

@@ -31,7 +31,7 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     severity: Severity = "damage"
 
 
-class Caution(Finding, kw_only=True):
+class Caution(Finding, frozen=True, kw_only=True):
     """A warning: the bytes may be intact, but the model was made wrongly or needs another runtime."""
 
     severity: Severity = "warning"

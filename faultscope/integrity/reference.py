@@ -15,7 +15,7 @@ from faultscope.sources import Source
 FOREIGN_SHARE = 1 / 4
 
 
-class ForeignReference(Finding, kw_only=True):
+class ForeignReference(Finding, frozen=True, kw_only=True):
     kind: str = "foreign_reference"
     reference: str
     label: str | None

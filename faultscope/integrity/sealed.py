@@ -14,14 +14,14 @@ from faultscope.integrity.seal.mending import Diagnosis, can_mend, diagnose
 from faultscope.sources import Source
 
 
-class ForeignSeal(Finding, kw_only=True):
+class ForeignSeal(Finding, frozen=True, kw_only=True):
     """Damage if the user named the seal, and a warning if it was only found at its default place."""
 
     kind: str = "foreign_seal"
     seal: str
 
 
-class UnusableSeal(Caution, kw_only=True):
+class UnusableSeal(Caution, frozen=True, kw_only=True):
     kind: str = "unusable_seal"
     error: str
 

@@ -37,7 +37,7 @@ _COSTLY_BOS_NLL = 1.0
 _MAX_PROMPT_TOKENS = 512
 
 
-class Garbage(Finding, kw_only=True):
+class Garbage(Finding, frozen=True, kw_only=True):
     kind: str = "garbage"
     ppl: float | None
     """None if the logits are not finite."""
@@ -45,17 +45,17 @@ class Garbage(Finding, kw_only=True):
     learns_from_repeat: bool
 
 
-class RunFailed(Finding, kw_only=True):
+class RunFailed(Finding, frozen=True, kw_only=True):
     kind: str = "garbage"
     reason: str
 
 
-class PoorPredictions(Caution, kw_only=True):
+class PoorPredictions(Caution, frozen=True, kw_only=True):
     kind: str = "poor_predictions"
     ppl: float
 
 
-class BosCostly(Caution, kw_only=True):
+class BosCostly(Caution, frozen=True, kw_only=True):
     kind: str = "bos_flag"
     adds_bos: bool
     ppl: float

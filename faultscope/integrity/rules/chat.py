@@ -31,37 +31,37 @@ _UNTRAINED_BELOW = 1e-10
 _TOKEN_TABLES = ("token_embd.weight", "output.weight")
 
 
-class BrokenTemplate(Caution, kw_only=True):
+class BrokenTemplate(Caution, frozen=True, kw_only=True):
     kind: str = "template"
     key: str
     parsed: bool
     error: str
 
 
-class MuteTemplate(Caution, kw_only=True):
+class MuteTemplate(Caution, frozen=True, kw_only=True):
     """It renders, but leaves the user's message out."""
 
     kind: str = "template"
 
 
-class NoStop(Caution, kw_only=True):
+class NoStop(Caution, frozen=True, kw_only=True):
     kind: str = "no_stop"
     token: Token
     eos: Token | None
 
 
-class MarkerAsText(Caution, kw_only=True):
+class MarkerAsText(Caution, frozen=True, kw_only=True):
     kind: str = "marker_as_text"
     token: Token
     token_type: str
 
 
-class MarkerAbsent(Caution, kw_only=True):
+class MarkerAbsent(Caution, frozen=True, kw_only=True):
     kind: str = "marker_absent"
     marker: str
 
 
-class MarkersUntrained(Caution, kw_only=True):
+class MarkersUntrained(Caution, frozen=True, kw_only=True):
     kind: str = "marker_untrained"
     tokens: tuple[Token, ...]
     zero: bool

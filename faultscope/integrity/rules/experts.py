@@ -13,13 +13,13 @@ _MAX_EXPERTS = 1 << 12
 _ROWS_AT_ONCE = 64
 
 
-class EmptyExperts(Caution, kw_only=True):
+class EmptyExperts(Caution, frozen=True, kw_only=True):
     kind: str = "empty_expert"
     experts: tuple[int, ...]
     n_experts: int
 
 
-class CopiedExperts(Caution, kw_only=True):
+class CopiedExperts(Caution, frozen=True, kw_only=True):
     kind: str = "copied_experts"
     experts: tuple[int, ...]
     n_experts: int

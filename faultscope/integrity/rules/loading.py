@@ -31,12 +31,12 @@ _UNKNOWN_KEYS = {
 UNKNOWN_KINDS = tuple(kind for kind, _ in _UNKNOWN_KEYS.values())
 
 
-class UnknownName(Caution, kw_only=True):
+class UnknownName(Caution, frozen=True, kw_only=True):
     key: str
     value: str
 
 
-class OtherRuntime(Caution, kw_only=True):
+class OtherRuntime(Caution, frozen=True, kw_only=True):
     """The file is laid out for a runtime other than llama.cpp, so a refusal shows nothing against it."""
 
     kind: str = "other_runtime"
@@ -44,12 +44,12 @@ class OtherRuntime(Caution, kw_only=True):
     has_tokenizer: bool
 
 
-class NoGraph(Caution, kw_only=True):
+class NoGraph(Caution, frozen=True, kw_only=True):
     kind: str = "no_graph"
     reason: str
 
 
-class Refused(Finding, kw_only=True):
+class Refused(Finding, frozen=True, kw_only=True):
     """A refusal that we can't explain any further."""
 
     kind: str = "refused_by_loader"
@@ -57,24 +57,24 @@ class Refused(Finding, kw_only=True):
     died: bool
 
 
-class WrongArchitecture(Finding, kw_only=True):
+class WrongArchitecture(Finding, frozen=True, kw_only=True):
     kind: str = "wrong_architecture"
     architecture: str | None
     key_prefix: str
 
 
-class MissingKey(Finding, kw_only=True):
+class MissingKey(Finding, frozen=True, kw_only=True):
     kind: str = "missing_key"
     key: str
     similar: str | None
 
 
-class MissingTensor(Finding, kw_only=True):
+class MissingTensor(Finding, frozen=True, kw_only=True):
     kind: str = "missing_tensor"
     similar: str | None
 
 
-class StrayTensors(Finding, kw_only=True):
+class StrayTensors(Finding, frozen=True, kw_only=True):
     kind: str = "stray_tensor"
     n_stray: int
     names: tuple[str, ...]
@@ -82,7 +82,7 @@ class StrayTensors(Finding, kw_only=True):
     """Values of keys with which llama.cpp loads the file, if any were found."""
 
 
-class VocabularyMismatch(Finding, kw_only=True):
+class VocabularyMismatch(Finding, frozen=True, kw_only=True):
     kind: str = "vocabulary_mismatch"
     n_tokens: int
     n_rows: int
@@ -90,7 +90,7 @@ class VocabularyMismatch(Finding, kw_only=True):
     """The first of the tokens that have no row."""
 
 
-class ShapeMismatch(Finding, kw_only=True):
+class ShapeMismatch(Finding, frozen=True, kw_only=True):
     kind: str = "shape_mismatch"
     shape: tuple[int, ...]
     expected: tuple[int, ...]
@@ -99,7 +99,7 @@ class ShapeMismatch(Finding, kw_only=True):
     """The file's values of the keys in `fix` or, with no fix, of those that give the size expected."""
 
 
-class DuplicateToken(Finding, kw_only=True):
+class DuplicateToken(Finding, frozen=True, kw_only=True):
     kind: str = "duplicate_token"
     tokens: tuple[Token, Token]
 

@@ -16,18 +16,18 @@ _BRACKETED = re.compile(r"\W?[<\[〈].+[>\]〉\[]")
 _NEEDS_BOS = "gemma"
 
 
-class MissingPretokenizer(Caution, kw_only=True):
+class MissingPretokenizer(Caution, frozen=True, kw_only=True):
     kind: str = "missing_pretokenizer"
 
 
-class IdOutOfRange(Caution, kw_only=True):
+class IdOutOfRange(Caution, frozen=True, kw_only=True):
     kind: str = "special_id"
     key: str
     token_id: int
     n_tokens: int
 
 
-class IdOnText(Caution, kw_only=True):
+class IdOnText(Caution, frozen=True, kw_only=True):
     kind: str = "special_id"
     key: str
     token: Token
@@ -35,7 +35,7 @@ class IdOnText(Caution, kw_only=True):
     """Whether the key is absent, and the id is llama.cpp's default."""
 
 
-class BosNotAdded(Caution, kw_only=True):
+class BosNotAdded(Caution, frozen=True, kw_only=True):
     kind: str = "bos_flag"
     architecture: str
     token: Token
@@ -43,11 +43,11 @@ class BosNotAdded(Caution, kw_only=True):
     """Whether the file has the flag at all."""
 
 
-class BosUndefined(Caution, kw_only=True):
+class BosUndefined(Caution, frozen=True, kw_only=True):
     kind: str = "bos_flag"
 
 
-class EosAdded(Caution, kw_only=True):
+class EosAdded(Caution, frozen=True, kw_only=True):
     kind: str = "eos_flag"
     token: Token | None
 

@@ -12,11 +12,11 @@ from faultscope.integrity.rules.subject import Subject
 _MAX_LAYERS_LISTED = 20
 
 
-class HeaderProblem(Finding, kw_only=True):
+class HeaderProblem(Finding, frozen=True, kw_only=True):
     """A problem or an oddity of the container. It comes with its words, which other commands show too."""
 
 
-class MissingLayer(Finding, kw_only=True):
+class MissingLayer(Finding, frozen=True, kw_only=True):
     kind: str = "missing_layer"
     key: str
     n_declared: int

@@ -24,7 +24,7 @@ _MIN_WEIGHTS = 16
 VALUE_KINDS = ("non_finite", "scale_outlier", "weight_outlier")
 
 
-class BadValue(Finding, kw_only=True):
+class BadValue(Finding, frozen=True, kw_only=True):
     """Its kind is `non_finite`, `scale_outlier` or `weight_outlier`."""
 
     type: str
@@ -38,7 +38,7 @@ class BadValue(Finding, kw_only=True):
     """With `likely_value`, what `likely_bit` is to the number."""
 
 
-class Overflow(Finding, kw_only=True):
+class Overflow(Finding, frozen=True, kw_only=True):
     """A half-precision infinity that no flip explains: the value was too large when the file was made."""
 
     kind: str = "non_finite"
@@ -46,7 +46,7 @@ class Overflow(Finding, kw_only=True):
     field: str | None
 
 
-class Garbled(Finding, kw_only=True):
+class Garbled(Finding, frozen=True, kw_only=True):
     kind: str = "garbled"
     n_blocks: int
 

@@ -23,7 +23,7 @@ _SLACK_BYTES = 4
 _BORDER_BYTES = 64
 
 
-class Zeroed(Finding, kw_only=True):
+class Zeroed(Finding, frozen=True, kw_only=True):
     kind: str = "zeroed"
     whole_tensor: bool
     to_the_end: bool
