@@ -6,15 +6,16 @@ from decimal import Decimal
 from pathlib import Path
 
 from faultscope.arguments import checked
+from faultscope.attribution.recipe import RecipeRequest
 from faultscope.attribution.records import Blame
 from faultscope.attribution.run import attribute
-from faultscope.attribution.suggest import Wish
 from faultscope.container import open_model
 from faultscope.engine import Settings
 from faultscope.engine.types import DEFAULT_TOKENS, make_probe
 from faultscope.errors import InputError, option
 from faultscope.files import StrPath, atomic_outputs, expanded
 from faultscope.report.blame import blame_page
+from faultscope.sources import LocalFile
 
 DEFAULT_BUDGET = 300
 
@@ -59,12 +60,12 @@ def blame(
     probe = make_probe(text=text, passage=passage, tokens=tokens, windows=windows)
     settings = Settings(threads=threads, gpu_layers=gpu_layers)
     quantized, original = open_model(model), open_model(source)
-    wish = None
+    request = None
     if suggest is not None:
-        wish = Wish(
+        request = RecipeRequest(
             path=_absolute(suggest),
             size_limit=quantized.n_bytes if size is None else _size_in_bytes(size),
-            imatrix=None if imatrix is None else _absolute(imatrix),
+            imatrix=None if imatrix is None else LocalFile.open(imatrix),
         )
     outputs = [path for path in (suggest, html) if path is not None]
     if len({_absolute(path).resolve() for path in outputs}) < len(outputs):
@@ -74,8 +75,8 @@ def blame(
     # The drafts are made first, so that an output which can't be written stops the work before it starts.
     with contextlib.ExitStack() as stack:
         drafts = stack.enter_context(atomic_outputs(outputs, force=force, inputs=inputs)) if outputs else []
-        result, recipe = attribute(quantized, original, probe, settings, budget=budget, wish=wish)
-        if recipe is not None:
+        result, recipe = attribute(quantized, original, probe, settings, budget=budget, request=request)
+        if suggest is not None:
             drafts[0].write_text(recipe, "ascii")
         if html is not None:
             drafts[-1].write_text(blame_page(result), "utf-8", errors="backslashreplace")

@@ -82,7 +82,10 @@ def fit_types(
             chosen = _cheapest(units, [list(unit.errors) for unit in units], n_bytes)
             try_out(_doubtful(units, chosen)[: max(budget - n_runs + 1, 0) // 2])
     # A fresh guess could no longer be checked, so the last choice is among those that have been made.
-    known = [list({**unit.measured, own: None}) for unit, own in zip(units, chosen, strict=True)]
+    known = [
+        [kind for kind in unit.errors if kind == own or kind in unit.measured]
+        for unit, own in zip(units, chosen, strict=True)
+    ]
     return _cheapest(units, known, n_bytes), n_runs
 
 

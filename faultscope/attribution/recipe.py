@@ -6,6 +6,7 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from faultscope.attribution.origin import is_quantized
@@ -13,6 +14,7 @@ from faultscope.container import Model, Tensor
 from faultscope.container.header import DEFAULT_ALIGNMENT
 from faultscope.quants import GgmlType, type_by_name
 from faultscope.quants.labels import NEED_IMATRIX, Label, label_by_name
+from faultscope.sources import LocalFile
 
 Recipe = Mapping[str, GgmlType]
 """The type of every tensor that llama-quantize quantizes."""
@@ -36,6 +38,18 @@ _IMATRIX_KEYS_SET = {
     "quantize.imatrix.chunks_count": _NUMBER_BYTES,
 }
 _KEYS_DROPPED = ("split.no", "split.count", "split.tensors.count")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecipeRequest:
+    path: Path
+    size_limit: int
+    imatrix: LocalFile | None
+
+
+def type_in(model: Model, name: str) -> GgmlType:
+    """The model's type for a tensor of its source. The only one that it can lack is a head that it ties."""
+    return (model.by_name.get(name) or model.by_name["token_embd.weight"]).type
 
 
 def possible_types(original: Tensor, own_type: GgmlType, *, has_importance: bool) -> list[GgmlType]:

@@ -1,11 +1,12 @@
 """One run of `blame`, from two opened files to the report's record."""
 
 from faultscope.attribution.client import SwapClient
+from faultscope.attribution.judge import judge_recipe
 from faultscope.attribution.origin import Changed, changed_tensors, differing_settings, is_quantized, some
-from faultscope.attribution.recipe import recipe_text
+from faultscope.attribution.recipe import RecipeRequest, recipe_text
 from faultscope.attribution.records import Blame
 from faultscope.attribution.search import badness, coarse_to_fine
-from faultscope.attribution.suggest import RecipeSearch, Wish
+from faultscope.attribution.suggest import RecipeSearch
 from faultscope.attribution.summary import Summary, finite_mean, same_kl
 from faultscope.container import Model
 from faultscope.engine.runnable import require_runnable
@@ -15,21 +16,32 @@ from faultscope.llamacpp.settings import Settings
 
 
 def attribute(
-    model: Model, source: Model, probe: Probe, settings: Settings, *, budget: int, wish: Wish | None
-) -> tuple[Blame, str | None]:
-    """The blame, and the text of the recipe's file if one is wished for."""
+    model: Model,
+    source: Model,
+    probe: Probe,
+    settings: Settings,
+    *,
+    budget: int,
+    request: RecipeRequest | None,
+) -> tuple[Blame, str]:
+    """The blame, and the text of the recipe's file, which is empty unless one is requested."""
     for each in (model, source):
         require_runnable(each, probe.tokens)
     changed = changed_tensors(model, source)
     with SwapClient(model, source, probe, settings) as client:
         overview = client.overview
-        search = RecipeSearch(model, source, wish, overview.retypable_names) if wish else None
+        search = RecipeSearch(model, source, request, overview.retypable_names) if request else None
         names = [name for name in changed if name in overview.read_names]
         all_swapped = client.kl_swapped(names)
         measured, n_runs = coarse_to_fine(names, budget, client.kl_swapped)
-        fitted = search.fit(measured, client, budget) if search else None
+        recipe, n_fit_runs = search.fit(measured, client, budget) if search else ({}, 0)
+    suggestion = None
+    if request:
+        suggestion = judge_recipe(
+            recipe, request, model=model, source=source, fitted_on=probe, settings=settings, n_runs=n_fit_runs
+        )
 
-    notes = _notes_on_files(model, source, changed, wish)
+    notes = _notes_on_files(model, source, changed, request)
     if unread := [name for name in changed if name not in overview.read_names]:
         notes.append(f"Scoring a text never reads {some(unread)}, so the figures say nothing of that.")
     if overview.retokenized:
@@ -61,13 +73,15 @@ def attribute(
         tokens_scored=len(overview.kl),
         n_runs=n_runs,
         backend=overview.backend,
-        suggestion=search.judge(*fitted, probe, settings) if search and fitted else None,
+        suggestion=suggestion,
         notes=notes,
     )
-    return blame, recipe_text(fitted[0]) if fitted else None
+    return blame, recipe_text(recipe)
 
 
-def _notes_on_files(model: Model, source: Model, changed: dict[str, Changed], wish: Wish | None) -> list[str]:
+def _notes_on_files(
+    model: Model, source: Model, changed: dict[str, Changed], request: RecipeRequest | None
+) -> list[str]:
     notes = []
     if is_quantized(source):
         notes.append(
@@ -78,7 +92,7 @@ def _notes_on_files(model: Model, source: Model, changed: dict[str, Changed], wi
         notes.append(
             f"Rounding the source doesn't give {some(foreign)}. Those weights were edited or damaged."
         )
-    if wish and not wish.imatrix and "quantize.imatrix.file" in model.metadata:
+    if request and not request.imatrix and "quantize.imatrix.file" in model.metadata:
         notes.append(
             f"The model says that it was made with an importance matrix, and the recipe has none. "
             f"Give that file as {option('imatrix')} for a fair contest."

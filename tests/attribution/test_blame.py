@@ -10,10 +10,11 @@ import pytest
 
 from faultscope import InputError, OutputError, evaluate, zoo_build
 from faultscope.api.blame import blame
-from faultscope.attribution.recipe import patterns, quantize_command
+from faultscope.attribution.recipe import patterns, possible_types, quantize_command
+from faultscope.attribution.rounding import requantized_slabs
 from faultscope.container import open_model
 from faultscope.engine import probe_text
-from faultscope.llamacpp.imatrix import write_imatrix
+from faultscope.llamacpp.imatrix import read_imatrix, write_imatrix
 from faultscope.llamacpp.process import run_isolated
 from faultscope.quants import type_by_name
 from faultscope.report.blame import blame_lines, blame_page
@@ -234,18 +235,37 @@ def test_the_smallest_size_is_named_exactly_and_its_recipe_is_called_worse(sugge
     assert [path.name for path in tmp_path.iterdir()] == ["recipe"]
 
 
-def test_an_importance_matrix_allows_smaller_types(suggested, tmp_path):
+def test_an_importance_matrix_allows_smaller_types(suggested):
+    down = open_model(suggested[0]).by_name["blk.0.ffn_down_exps.weight"]
+    without, with_one = (
+        {kind.name for kind in possible_types(down, down.type, has_importance=has)} for has in (False, True)
+    )
+    assert with_one - without == {"IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS"}
+
+
+def test_types_are_tried_and_built_with_the_importance_matrix(tmp_path):
+    source, imatrix = f16_model(tmp_path / "source.gguf", experts=4, layers=1), tmp_path / "imatrix.gguf"
+    run_isolated(write_imatrix, source, imatrix, probe_text(None)[:200], "text", SETTINGS)
+    model = requantize(source, tmp_path / "model.gguf", "Q5_0")
+    suggestion = blame(model, source=source, suggest=tmp_path / "r", imatrix=imatrix, **ENGINE).suggestion
+    assert suggestion.n_bytes <= model.stat().st_size and f"--imatrix {imatrix}" in suggestion.command
+    options = {"tensor_type_file": tmp_path / "r", "imatrix": imatrix, "out": tmp_path / "built"}
+    zoo_build(source, quant="Q5_0", threads=1, **options)
+    built, original = open_model(next(options["out"].glob("*.gguf"))), open_model(source)
+    name = "blk.0.ffn_up_exps.weight"
+    importance = read_imatrix(imatrix).importance
+    slabs = requantized_slabs(original, original.by_name[name], built.by_name[name].type, importance, 2)
+    assert np.array_equal(np.concatenate(list(slabs)), built.read_blocks(built.by_name[name]))
+
+
+def test_a_recipe_from_nothing_but_the_source_keeps_to_its_budget_and_size(suggested, tmp_path):
     source, model, _ = suggested
-    imatrix = tmp_path / "imatrix.gguf"
-    run_isolated(write_imatrix, source, imatrix, probe_text(None)[:400], "text", SETTINGS)
-    downs = [tensor for tensor in open_model(source).tensors if "ffn_down" in tensor.name]
-    all_q4 = requantize(source, tmp_path / "q4.gguf", "Q4_0")
-    size = all_q4.stat().st_size - sum(tensor.n_weights for tensor in downs) * 2 // 8
+    size = model.stat().st_size
     suggestion = blame(
-        model, source=source, suggest=tmp_path / "r", size=size, imatrix=imatrix, **ENGINE
+        source, source=source, suggest=tmp_path / "r", size=size, budget=12, **ENGINE
     ).suggestion
-    assert suggestion.n_bytes <= size and f"--imatrix {imatrix}" in suggestion.command
-    assert any(kind.startswith(("IQ1", "IQ2")) for kind in suggestion.types.values())
+    assert suggestion.n_runs <= 12 and 0.9 * size < suggestion.n_bytes <= size
+    assert suggestion.recipe.kl_mean < suggested[2].suggestion.model.kl_mean
 
 
 def test_a_pattern_matches_only_its_own_name_even_in_lower_case():
