@@ -80,10 +80,10 @@ def running_report(table: Table) -> RunningReport | None:
             for value, hard in rates(table.hard, table.everything).items()
         }
 
-    def by_cell(name_of: Callable[[Cell], str]) -> dict[str, PartRates]:
+    def by_cell(name_of: Callable[[Cell], str], *, crosses_strata: bool) -> dict[str, PartRates]:
         names = list(dict.fromkeys(map(name_of, table.cells)))
         key = table.by_cell([names.index(name_of(cell)) for cell in table.cells], float)
-        return {names[index]: rates for index, rates in by(key).items()}
+        return {names[index]: rates for index, rates in by(key, crosses_strata=crosses_strata).items()}
 
     def by_band(key: Floats) -> dict[str, PartRates]:
         last = int(np.nanmax(key, initial=0))
@@ -93,8 +93,8 @@ def running_report(table: Table) -> RunningReport | None:
         return {names[band]: rates for band, rates in by(key // width).items()}
 
     return RunningReport(
-        by_bit=by_cell(lambda cell: f"{cell.bit_class} {cell.rank}"),
-        by_role=by_cell(lambda cell: cell.role or ""),
+        by_bit=by_cell(lambda cell: f"{cell.bit_class} {cell.rank}", crosses_strata=False),
+        by_role=by_cell(lambda cell: cell.role or "", crosses_strata=table.spec.by not in ("role", "tensor")),
         by_layer=by(table.layer, crosses_strata=table.spec.by not in ("layer", "tensor")),
         by_position=by(table.position),
         by_layer_band=by_band(table.layer),

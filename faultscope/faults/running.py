@@ -99,6 +99,8 @@ class TimedFault(_Running, frozen=True, tag="timed"):
         self._require_integers("step", *(() if self.duration is None else ("duration",)))
         given: list[Any] = as_list(self.bits)
         addresses = {parse_address(bit) if isinstance(bit, str) else _integer("bits", bit) for bit in given}
+        if not all(0 <= address < 1 << 63 for address in addresses):
+            raise InputError("`bits` takes addresses within the file, from 0.")
         self._set("bits", tuple(sorted(addresses)))
         if self.duration is not None and self.duration < 1:
             raise InputError(f"{option('duration')} must be at least 1, not {self.duration:,}.")

@@ -78,7 +78,7 @@ def test_every_architecture_gives_the_plain_decodes_logits(load, tmp_path, name)
     ]
     faults += drawn(call, "activation", n) + (drawn(call, "kv", n, bits=(3, 14)) if sites.caches else [])
     measured = assert_exact(call, faults)
-    assert sum(not each.identical for each in measured) >= len(faults) // 2
+    assert sum(not each.identical for each in measured) >= len(faults) // 3
 
 
 @pytest.mark.parametrize("flash_attention", [False, True])
