@@ -100,11 +100,11 @@ class Builder:
     def _original(self) -> Input:
         model = open_unquantized(self.shelf.entry.source)
         _require_loadable(model, model.name)
-        return Input(model.paths[0], model.sha256())
+        return Input(model.paths[0], model.sha256(), model.files)
 
     def _imatrix(self, recipe: Recipe) -> Input | None:
-        if recipe.imatrix_sha256 and self.calibration.imatrix:
-            return Input(self.calibration.imatrix, recipe.imatrix_sha256)
+        if recipe.imatrix_sha256 and (file := self.calibration.imatrix):
+            return Input(file.path, recipe.imatrix_sha256, (file,))
         if not recipe.imatrix_text_sha256:
             return None
         dataset = f"text with SHA-256 {recipe.imatrix_text_sha256}"

@@ -12,6 +12,7 @@ import msgspec
 from faultscope.errors import OutputError, SourceError
 from faultscope.files import atomic_output, cache_dir
 from faultscope.progress import log
+from faultscope.sources import LocalFile
 from faultscope.zoo.checkpoint import identity
 from faultscope.zoo.digests import file_sha256, fingerprint
 from faultscope.zoo.manifest import Entry
@@ -42,6 +43,8 @@ class Input(NamedTuple):
 
     path: Path
     sha256: str
+    users_files: tuple[LocalFile, ...] = ()
+    """As they were when the digest was taken, if they lie outside the cache."""
 
 
 class Built(msgspec.Struct, frozen=True):
@@ -79,6 +82,8 @@ class Shelf:
                 inputs = make(draft)
                 if identity(self.entry) != self._identity:
                     raise SourceError(f"{self.entry.source} changed during the build. Build it again.")
+                for file in (file for given in inputs for file in given.users_files):
+                    file.require_unchanged()
                 record = self._record(draft, recipe, inputs)
                 draft.replace(path)
             finally:

@@ -3,15 +3,15 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import msgspec
 
 from faultscope.engine import probe_text
 from faultscope.errors import InputError, option
-from faultscope.files import StrPath, expanded
+from faultscope.files import StrPath
 from faultscope.llamacpp.imatrix import read_imatrix
 from faultscope.quants.labels import LABELS, NEED_IMATRIX, Label, label_by_name
+from faultscope.sources import LocalFile
 from faultscope.zoo.digests import file_sha256
 
 VARIANTS = {
@@ -71,7 +71,7 @@ class Calibration:
 
     text: str
     is_users_own: bool
-    imatrix: Path | None = None
+    imatrix: LocalFile | None = None
     """A finished one, which takes the text's place."""
     imatrix_sha256: str | None = None
 
@@ -81,9 +81,9 @@ class Calibration:
             return Calibration(probe_text(text), text is not None)
         if text is not None:
             raise InputError(f"Give {option('imatrix')} or {option('imatrix_text')}, not both.")
-        path = expanded(imatrix).absolute()
-        read_imatrix(path)
-        return Calibration("", True, path, file_sha256(path))
+        file = LocalFile.open(imatrix)
+        read_imatrix(file.path)
+        return Calibration("", True, file, file_sha256(file.path))
 
 
 def make_recipe(

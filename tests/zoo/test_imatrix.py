@@ -7,7 +7,7 @@ import pytest
 from faultscope.api.zoo import zoo_build
 from faultscope.container import open_model
 from faultscope.engine import Settings
-from faultscope.errors import InputError
+from faultscope.errors import InputError, SourceError
 from faultscope.llamacpp.codec import decode, encode
 from faultscope.llamacpp.imatrix import read_imatrix, write_imatrix
 from faultscope.zoo import build_file
@@ -87,6 +87,16 @@ def test_a_users_matrix_weights_each_expert_and_what_it_lacks_is_weighted_evenly
     )
     assert (made.get("quantize.imatrix.dataset"), made.get("quantize.imatrix.chunks_count")) == ("wiki", 7)
     assert list(built.records[0].made_from) == ["mine-F16.gguf", "imatrix.dat"]
+
+
+def test_a_matrix_that_is_replaced_during_the_build_is_not_recorded_as_the_first(
+    folder, tmp_path, monkeypatch
+):
+    source = build_architecture(tmp_path / "m.gguf", "llama", quant="F16")
+    matrix = computed(source)
+    monkeypatch.setattr("faultscope.zoo.build.confirm_types", lambda *_: matrix.write_text("another"))
+    with pytest.raises(SourceError, match="changed"):
+        zoo_build(source, imatrix=matrix)
 
 
 def test_a_matrix_that_is_damaged_or_for_another_model_is_refused(tmp_path, tiny):
