@@ -72,8 +72,8 @@ class Defences:
         return verdicts | {
             "check_tensors": any(self._fails_validation(faulty, tile) for tile in changed),
             "max_exponent": any(self._passes_maximum(faulty, tile) for tile in changed),
-            "check": self._scan_objects(faulty, changed)
-            or (in_header and self._header_objects(faulty, fault)),
+            "check": (in_header and self._header_objects(faulty, fault))
+            or self._scan_objects(faulty, changed),
         }
 
     def _with(self, changes: Changes, *, in_header: bool) -> Model:
