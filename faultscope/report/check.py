@@ -33,7 +33,9 @@ def _model_lines(model: Checked, found: Sequence[Finding], *, every: bool) -> Li
         return
     findings = [finding for finding in found if finding.severity == "damage"]
     warnings = [finding for finding in found if finding.severity == "warning"]
-    if findings:
+    if findings and all(finding.kind in ("foreign_seal", "foreign_reference") for finding in findings):
+        yield headline(f"no match: {model.name} was compared with another model", good=False)
+    elif findings:
         capacity = {True: "; the seal can mend it", False: "; the seal can't mend it", None: ""}
         told = counted(len(findings), "finding") + capacity[model.mendable]
         yield headline(f"damaged: {model.name}, {told}", good=False)

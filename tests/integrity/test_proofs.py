@@ -126,7 +126,7 @@ def test_a_reference_of_another_model_is_said_to_be_that(cli, tiny, tmp_path, op
     other = build_model(tmp_path / "other.gguf", **options)
     ran = cli("check", tiny, "--against", other, "--json")
     assert (ran.status, [finding["kind"] for finding in ran.json["findings"]]) == (1, ["foreign_reference"])
-    assert ran.json["models"][0]["advice"] is None
+    assert cli("check", tiny, "--against", other).out.startswith("no match:")
 
 
 def test_a_cut_copy_is_still_truncated_against_its_reference(tiny, saved):
