@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from faultscope.bitmap import BitSet, Selection, select
 from faultscope.campaign.evidence.census.tally import Scope, judged_chunks
 from faultscope.campaign.evidence.construction import map_bytes
 from faultscope.container import open_model
@@ -43,6 +44,15 @@ def census_and_engine(path, n_flips, windows):
     return len(sites), hard, doubtful, set(hard_flips(resident, sites.tolist()))
 
 
+def census_failures(path):
+    """How many hard failures the whole census counts. It fails if there is an obstacle."""
+    resident = load(path, tokens=12)
+    head, byte_map = resident.model.head, map_bytes(resident)
+    assert not byte_map.head_has_other_readers
+    scope = Scope(np.ones(len(head.type.layout.bits), bool), byte_map.head_rows_read, seed=0)
+    return sum(len(verdicts.hard) for _, verdicts in judged_chunks(resident, scope, range(head.n_rows)))
+
+
 def build_smallest_model(path):
     """So small that every bit of its tensors can be flipped in seconds, with logits large enough to ruin."""
     built = build_model(
@@ -56,10 +66,9 @@ def build_smallest_model(path):
     return rewrite(built, path, tensors=sharpened)
 
 
-def rate_of_every_flip(path, tokens):
-    """The hard failures among all the bits of a model's tensors, and how many bits those are."""
+def rate_of_every_flip(path, tokens, classes=()):
+    """The hard failures among the bits of a model's tensors, or some classes of them, and how many bits."""
     resident = load(path, tokens=tokens)
-    sites = [
-        bit for tensor in resident.model.tensors for bit in range(8 * tensor.byte_offset, 8 * tensor.end)
-    ]
+    bits = BitSet(group.run for group in select(resident.model, Selection(tensors=("*",), classes=classes)))
+    sites = [bits.address(place) for place in range(bits.size)]
     return len(hard_flips(resident, sites)), len(sites)

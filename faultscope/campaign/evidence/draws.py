@@ -17,7 +17,8 @@ def hashed(values: ArrayLike, *key: object) -> NDArray[np.uint64]:
     mixed = np.asarray(values).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(salt)
     mixed = (mixed ^ mixed >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ mixed >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return mixed ^ mixed >> np.uint64(31)
+    tickets: NDArray[np.uint64] = mixed ^ mixed >> np.uint64(31)
+    return tickets
 
 
 def shuffled(population: int, first: int, count: int, *key: object) -> Ints:

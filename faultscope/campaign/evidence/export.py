@@ -68,7 +68,11 @@ def _model_rows(store: Store, target: Target) -> Iterator[EvidenceRow]:
             )
     if survey.census:
         yield from _census_rows(name, survey.census)
-    for record in read_records(store, target):
+    records = read_records(store, target)
+    # Each pool comes before its parts, whatever the order in which they were run.
+    pools = [record for record in records if isinstance(record, PoolPass)]
+    pools.sort(key=lambda pool: (pool.screen, pool.unpooled, pool.first, -pool.size))
+    for record in [*pools, *(record for record in records if not isinstance(record, PoolPass))]:
         match record:
             case PoolPass(flip=Flip() as flip):
                 row = _flip_row(name, "unpooled" if record.unpooled else "pool", flip)

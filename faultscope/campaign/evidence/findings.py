@@ -157,16 +157,10 @@ class Findings:
     def counts(self, screens: Mapping[str, Screen], bit_class: BitClass | None = None) -> dict[str, Count]:
         """The hard failures by kind of evidence."""
         present = set(self.stratum_evidence[self.strata_of(bit_class)].tolist())
-        return {
-            CENSUS: self._census_count(bit_class),
-            **{
-                name: self.screen_count(screen, bit_class)
-                for name, screen in screens.items()
-                if name in present
-            },
-            SINGLE_TRIALS: sampled_count(
-                self.strata.only(self.left_to_trials(screens, bit_class) & (self.strata.drawn > 0))
-            ),
+        tried = self.strata.only(self.left_to_trials(screens, bit_class) & (self.strata.drawn > 0))
+        counts = {CENSUS: self._census_count(bit_class), SINGLE_TRIALS: sampled_count(tried)}
+        return counts | {
+            name: self.screen_count(screens[name], bit_class) for name in screens if name in present
         }
 
     def trials_of(self, bit_class: BitClass | None) -> Flags:
@@ -179,7 +173,7 @@ class Findings:
             return from_trials
         count = total(list(self.counts(self.screens_relied_on(), bit_class).values()))
         population = float(self.strata.population[self.strata_of(bit_class)].sum())
-        estimate, low, high = np.clip(
-            np.array([count.estimate, count.low, count.high]) / population, 0, 1
-        ).tolist()
+        estimate, low, high = (
+            min(max(n / population, 0.0), 1.0) for n in (count.estimate, count.low, count.high)
+        )
         return msgspec.structs.replace(from_trials, estimate=estimate, low=low, high=high)

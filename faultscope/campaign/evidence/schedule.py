@@ -58,7 +58,7 @@ class _Option(NamedTuple):
 
     step: Step
     kind: str
-    count: Count
+    after: Count
     cost: float
 
 
@@ -172,7 +172,7 @@ def _most_narrowing(findings: Findings, allowed_width: float) -> Step | None:
     growth = min(max(width / allowed_width, _LEAST_GROWTH), _MOST_GROWTH) if allowed_width else _MOST_GROWTH
 
     def narrowing(option: _Option) -> float:
-        return (width - total(list((counts | {option.kind: option.count}).values())).width) / option.cost
+        return (width - total(list((counts | {option.kind: option.after}).values())).width) / option.cost
 
     options = [option for screen in usable.values() for option in _screen_options(findings, screen, growth)]
     goal = min(math.ceil(findings.n_trials * growth), findings.population)

@@ -9,7 +9,8 @@ from faultscope.campaign.evidence.draws import lottery, shuffled
 from faultscope.llamacpp.codec import can_decode, decode
 from faultscope.llamacpp.process import Worker
 from faultscope.quants import LIVE_TYPES
-from tests.support.every_flip import census_and_engine
+from tests.support.architectures import CAUSAL, build_architecture
+from tests.support.every_flip import census_and_engine, census_failures
 from tests.support.models import build_model
 from tests.support.rewrite import rewrite
 
@@ -57,6 +58,11 @@ def test_the_census_agrees_with_the_engine_on_every_bit_of_some_rows(name, worke
     )
     assert n_flips >= 1000 and len(engines) >= 3 and len(doubtful) <= n_flips / 100
     assert hard == engines - doubtful
+
+
+@pytest.mark.parametrize("name", CAUSAL)
+def test_the_census_reproduces_the_logits_of_each_architecture(name, worker, tmp_path):
+    assert worker.call(census_failures, build_architecture(tmp_path / "m.gguf", name)) > 100
 
 
 @pytest.mark.parametrize("kind", QUANTIZED, ids=lambda kind: kind.name)

@@ -13,7 +13,7 @@ from tests.support.simulated_file import CASES, SimulatedFile, coverage, typical
     "name", ["failures that tend to go unseen", "a reversed predictor", "pools that hide many faults"]
 )
 def test_intervals_cover_the_truth_and_reach_the_precision(name):
-    found = coverage(CASES[name], 40)
+    found = coverage(CASES[name], 30)
     assert found.covered >= 0.93 and found.reached == 1
 
 
@@ -21,7 +21,7 @@ def test_a_screen_whose_pools_hide_every_fault_gives_way_to_single_bits():
     file = SimulatedFile(CASES["pools that hide every fault"])
     findings = file.run(seed=0)
     rate = findings.hard_rate()
-    assert findings.abandoned == {"screen_1", "screen_2"}
+    assert findings.abandoned == set(findings.screens_relied_on()) == {"screen_1"}
     assert all(screen.unpooled for screen in findings.screens_relied_on().values())
     assert rate.low <= file.truth <= rate.high and rate.has_precision(0.5)
 

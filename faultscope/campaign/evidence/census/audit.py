@@ -33,8 +33,6 @@ def take_census(pool: Pool, groups: Sequence[BitGroup], rows_left_out: Ints, see
     for task in tasks:
         counted = task.result()
         if isinstance(counted, str):
-            for other in tasks:
-                other.cancel()
             return counted
         tally.merge(counted[0])
         n_doubtful += counted[1]

@@ -142,7 +142,8 @@ class Head:
         rises = np.maximum(np.log(softplus, out=softplus), log_odds, out=softplus)
         rises += log_rest
         np.subtract(rises, logit_moves, out=rises, where=columns.rows[which, None] == self._next_tokens)
-        return rises @ self.mean
+        means: Values = rises @ self.mean
+        return means
 
 
 def _log_rest_of_top(reference: Reference) -> Values:
