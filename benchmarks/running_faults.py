@@ -21,13 +21,15 @@ from faultscope.engine import Probe, Settings, probe_text
 from faultscope.engine.client import Engine
 from faultscope.engine.metrics.logits import Reference
 from faultscope.engine.running.sites import find_sites
+from faultscope.faults.running import first_step
 from faultscope.faults.running_space import FaultSpace, Narrowing
 from faultscope.llamacpp.machine import usable_cores
 from faultscope.zoo import build_file
 from tests.support.plain_decode import PlainDecoder
 
 CAMPAIGN_TRIALS = 1000
-RELOADS = 5
+# These take the same time whatever the fault, so a few of each will do.
+PLAIN_TRIALS = RELOADS = 8
 
 
 def plain_trials(resident, faults) -> list[tuple[float, float, float | None]]:
@@ -49,14 +51,14 @@ def compare(model: Path, settings: Settings, where: str, n_trials: int, reload_s
         faults = [space.fault_at(place) for place in places]
         engine.measure(faults[0])
         pairs = [(engine.measure(fault), engine.measure(fault)) for fault in faults]
-        baseline_s, plain_s, losses = zip(*engine.call(plain_trials, faults), strict=True)
-    for (_, measured), loss in zip(pairs, losses, strict=True):
+        baseline_s, plain_s, losses = zip(*engine.call(plain_trials, faults[:PLAIN_TRIALS]), strict=True)
+    for (_, measured), loss in zip(pairs, losses, strict=False):
         assert (measured.nll is None) == (loss is None) and np.isclose(
             measured.nll or 0, loss or 0, rtol=1e-5
         )
     ours, plain = statistics.fmean(again.seconds for _, again in pairs), statistics.fmean(plain_s)
-    # Most faults are the first at their split.
-    split_s = statistics.median(first.seconds - again.seconds for first, again in pairs)
+    n_splits = len({first_step(fault) for fault in faults} - {first_step(faults[0])})
+    split_s = sum(first.seconds - again.seconds for first, again in pairs) / n_splits
     splits = TOKENS / CAMPAIGN_TRIALS
     ours_in_all, plain_in_all = ours + splits * split_s, plain + splits * statistics.fmean(baseline_s)
     print(
@@ -71,7 +73,7 @@ def compare(model: Path, settings: Settings, where: str, n_trials: int, reload_s
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", type=Path, help="default: SmolLM2-135M in Q4_0")
-    parser.add_argument("--trials", type=int, default=50)
+    parser.add_argument("--trials", type=int, default=150)
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--gpu-layers", type=int, default=0)
     options = parser.parse_args()

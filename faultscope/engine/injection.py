@@ -14,7 +14,7 @@ from faultscope.faults import Fault, RunningFault
 from faultscope.faults.running import Strike
 
 # The values of flipped bits are read this many blocks at a time.
-_STRETCH_BLOCKS = 1 << 10
+_STRETCH_BLOCKS = 1 << 15
 
 Value = float | int | None
 
