@@ -96,7 +96,7 @@ class BitMap:
             hint = f"Did you mean {close[0]}?" if close else "`inspect --tensors` lists them."
             raise InputError(f"{self.model.name} has no tensor {tensor_name!r}. {hint}")
         if not tensor.type.known:
-            raise InputError(f"{tensor_name} has no known fields: {tensor.type.why_unknown}. Use --bit.")
+            raise InputError(f"{tensor_name} has no known fields: {tensor.type.why_unknown}. Give addresses.")
         layout = tensor.type.layout
         if not 0 <= block < tensor.n_blocks:
             raise InputError(f"{tensor_name} has blocks 0 to {tensor.n_blocks - 1:,}, not {block:,}.")
