@@ -15,7 +15,7 @@ from faultscope.bitmap import BitMap, BitSet, Site, layer_of, parse_address, rol
 from faultscope.bitmap.selectors import Numbers, Selectors, selection_of
 from faultscope.bitmap.summary import TensorInfo
 from faultscope.container import Array, Model, Tensor, read_array
-from faultscope.container.overlay import Changes, View
+from faultscope.container.overlay import Changes, View, ViewedFile
 from faultscope.errors import FormatError, InputError
 from faultscope.faults import Fault
 from faultscope.files import StrPath
@@ -46,6 +46,10 @@ class ModelFile:
 
     def __fspath__(self) -> str:
         """So it can be passed wherever a model's path can."""
+        if any(isinstance(source, ViewedFile) for source in self._model.sources):
+            raise InputError(
+                f"This flipped view of {self.name} is no file. `inject` with `output` writes one."
+            )
         return str(self._model.paths[0])
 
     @cached_property

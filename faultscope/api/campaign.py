@@ -12,7 +12,7 @@ from faultscope.arguments import as_list, checked
 from faultscope.campaign import TrialRow, run_rows
 from faultscope.campaign.comparison import compare_models
 from faultscope.campaign.evidence.export import EvidenceRow, evidence_rows
-from faultscope.campaign.options import CampaignOptions, split_options
+from faultscope.campaign.options import CampaignOptions, option_names, split_options
 from faultscope.campaign.plan import CampaignPlan, plan_campaign
 from faultscope.campaign.populations import population_of
 from faultscope.campaign.results import CampaignComparison, CampaignReport
@@ -26,7 +26,7 @@ from faultscope.campaign.targets import list_targets, nothing_ran, require_one_m
 from faultscope.campaign.workers.local import LocalPool, MakePool
 from faultscope.container.discover import is_gguf
 from faultscope.engine.types import COLLAPSE_RATIO
-from faultscope.errors import InputError, option
+from faultscope.errors import InputError, OutputError, option
 from faultscope.files import StrPath, check_output, expanded, write_text
 from faultscope.progress import log
 
@@ -70,12 +70,11 @@ def campaign_run(
     if html is not None and os.path.realpath(expanded(html)) == os.path.realpath(expanded(out)):
         raise InputError(f"{option('html')} and {option('out')} name one file.")
     # The same command resumes a run, and then renews its own page.
-    replace_page = force or (html is not None and _is_campaign_page(html))
-    with _opened(
-        source, out, cluster, force, options, salvage=salvage, page=html, replace_page=replace_page
-    ) as campaign:
+    if html is not None and not force and os.path.lexists(expanded(html)) and not _is_campaign_page(html):
+        raise OutputError(f"{html} exists, and is no campaign's page. Name another file for the page.")
+    with _opened(source, out, cluster, force, options, salvage=salvage, page=html) as campaign:
         run_campaign(campaign)
-    report = campaign_report(out, html=html, force=replace_page)
+    report = campaign_report(out, html=html, force=True)
     if not any(model.trials for model in report.models):
         raise nothing_ran([failure.error for failure in report.failed])
     return report
@@ -174,7 +173,6 @@ def _opened(
     planning: bool = False,
     salvage: bool = False,
     page: StrPath | None = None,
-    replace_page: bool = False,
 ) -> Iterator[Campaign]:
     given: list[StrPath] = as_list(source)
     names = [os.fspath(name) for name in given]
@@ -182,7 +180,8 @@ def _opened(
     if spec_file and len(names) > 1:
         raise InputError(f"Give either one spec or models. {spec_file} is a spec, and came with other names.")
     overrides, functions = split_options(options)
-    spec = make_spec(read_table(spec_file) if spec_file else {"models": names}, overrides, origin=spec_file)
+    table = read_table(spec_file) if spec_file else {"models": names}
+    spec = make_spec(table, overrides, origin=spec_file, typed_as=option_names())
     probe, population = spec.probe.load(), population_of(spec)
     supplied = supplied_for(spec, functions, in_file=population.in_file)
     targets = list_targets(spec, expanded(spec_file).parent if spec_file else Path())
@@ -191,7 +190,7 @@ def _opened(
         *(t.source for t in targets),
     ]
     if page is not None:
-        check_output(page, force=replace_page, inputs=inputs)
+        check_output(page, force=True, inputs=inputs)
     # Results are about to be dropped, so one more load is cheap. A cluster's models may not run here.
     load = force and cluster is None and out is not None and expanded(out).exists()
     require_one_model(targets, spec, probe, check=population.require_selection, load=load)

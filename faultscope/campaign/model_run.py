@@ -10,6 +10,7 @@ import msgspec
 
 from faultscope.campaign.populations import population_of
 from faultscope.campaign.populations.base import Striker
+from faultscope.campaign.recheck import changed_functions, require_same_faults, some_trials
 from faultscope.campaign.records import Calibration, FileFacts, Target
 from faultscope.campaign.spec import Spec
 from faultscope.campaign.stats.sampler import Draw
@@ -23,7 +24,7 @@ from faultscope.campaign.workers.local import Pool
 from faultscope.campaign.workers.worker import CampaignWorker
 from faultscope.container import Model
 from faultscope.errors import EngineError, InputError, option
-from faultscope.progress import Progress
+from faultscope.progress import Progress, log
 
 _TRIALS_WORTH_A_WORKER = 8
 
@@ -43,6 +44,7 @@ class ModelRun:
         self.target, self.model, self.pool = target, model, pool
         self.facts, self.population = facts, population_of(spec)
         self._calibrating: Future[Calibration] | None = None
+        self._rechecked = not store.count(target)
         self._strikers = contextlib.ExitStack()
 
     @property
@@ -124,7 +126,10 @@ class ModelRun:
             return
         self.start_calibrating()
         assert self._calibrating
-        dispatch = Dispatch(self.pool, self._planned(limit), self.store.spare_trials)
+        self._recheck()
+        dispatch = Dispatch(
+            self.pool, self._planned(limit), self.store.spare_trials.get(self.facts.sha256, {})
+        )
         try:
             while not writer.rule.done:
                 dispatch.top_up()
@@ -141,6 +146,22 @@ class ModelRun:
                     progress.show(len(writer.rule), max(writer.rule.forecast, len(writer.rule)))
         finally:
             writer.save(now=True)
+
+    def _recheck(self) -> None:
+        """Before a run goes on, see that its new trials will mean what its old ones do."""
+        count, functions = self.store.count(self.target), self.spec.functions
+        if self._rechecked:
+            return
+        self._rechecked = True
+        if self.supplied.fault_model:
+            require_same_faults(
+                self.store, self.target, self.model, self.spec.seed, self.supplied.fault_model
+            )
+        if functions.metrics or functions.defences:
+            for function in changed_functions(some_trials(self.store, self.target), self.spec, self.pool):
+                note = f"The {function} gave other answers when the run went on after {count:,} trials."
+                log.warning("%s Its figures mix the two.", note)
+                self.store.add_note(self.target, note)
 
     def _store_ready(self, dispatch: Dispatch) -> None:
         for trial in dispatch.ready():

@@ -1,6 +1,7 @@
 """A campaign's options, defined once for Python's arguments and the command line's flags."""
 
 import os
+import re
 from collections.abc import Iterable
 from typing import Annotated, Any, NamedTuple, TypedDict, get_type_hints
 
@@ -10,7 +11,7 @@ from faultscope.campaign.spec import DEFAULT_TRIALS, GROUPINGS, PLACES, PRECISIO
 from faultscope.campaign.supplied import Functions
 from faultscope.engine.metrics.built_in import BUILT_IN, MetricFunction
 from faultscope.engine.types import DEFAULT_TOKENS
-from faultscope.errors import InputError
+from faultscope.errors import InputError, option
 from faultscope.files import StrPath
 from faultscope.functions import DEFAULT_TIMEOUT_S
 from faultscope.quants import BitClass
@@ -194,3 +195,10 @@ def split_options(options: CampaignOptions) -> tuple[dict[str, Any], Functions]:
         for name, value in given.items()
     }
     return overrides | {"functions": functions.names}, functions
+
+
+def option_names() -> dict[str, str]:
+    """For each key of a spec, what its caller calls the option that overrides it."""
+    return {
+        each.key: option(name, each.flag and re.split("[ /]", each.flag)[0]) for name, each in OPTIONS.items()
+    }

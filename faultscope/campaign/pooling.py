@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,7 +64,7 @@ def _listed(rows: Any) -> list[Any]:
 def _flags(rows: list[Any], condition: Condition, argument: str, asked: Flags | None = None) -> Flags:
     """A function is called only for the rows that are `asked` about."""
     if isinstance(condition, str):
-        return np.array([bool(_column(row, condition, argument)) for row in rows])
+        condition = [_column(row, condition, argument) for row in rows]
     if callable(condition):
         asked = np.ones(len(rows), np.bool_) if asked is None else asked
         return np.array([bool(ask and condition(row)) for row, ask in zip(rows, asked, strict=True)])
@@ -73,8 +73,8 @@ def _flags(rows: list[Any], condition: Condition, argument: str, asked: Flags | 
         flag is None or isinstance(flag, bool | np.bool_) for flag in flags
     ):
         raise InputError(
-            f"`{argument}` takes a function of a row, a column's name, or True or False for each of the "
-            f"{len(rows):,} rows."
+            f"`{argument}` takes a function of a row, the name of a column of True and False, or one of "
+            f"those for each of the {len(rows):,} rows."
         )
     return np.array(list(map(bool, flags)))
 
@@ -109,6 +109,8 @@ def _sample(rows: list[Any]) -> Sample:
     for run, _, population in strata:
         sizes[run] += population
     shares = _shares(rows, runs, sizes)
+    for doubt in _doubts(rows, runs, sizes):
+        warnings.warn(doubt, stacklevel=3)
     # Only flips are fixed by their sites, so only a census of flips is exact.
     exact = all(share == 1 for share in shares.values()) and all(
         getattr(row, "fault", "") == "flip" for row in rows
@@ -125,15 +127,29 @@ def _runs(rows: list[Any]) -> list[_Run]:
         marks = (row.model, row.sha256 if by_digest else row.model, getattr(row, "seed", None), drawn_from)
         runs.append(_Run(*marks, repeat=seen[marks, row.trial_id]))
         seen[marks, row.trial_id] += 1
-    names = {run.model: run.name for run in runs}
+    return runs
+
+
+def _doubts(rows: list[Any], runs: list[_Run], sizes: Counter[_Run]) -> Iterator[str]:
+    names = {run.model: run.name for run in sizes}
     if len(names) > 1:
-        warnings.warn(
+        yield (
             f"These rows are of {len(names)} different models ({', '.join(list(names.values())[:4])}), "
             "pooled by their bits. Files of one layout that were run with one seed share their draws, and "
-            "then the interval is too narrow.",
-            stacklevel=4,
+            "then the interval is too narrow."
         )
-    return runs
+    workers = defaultdict(set)
+    for run, row in zip(runs, rows, strict=True):
+        workers[run].add(getattr(row, "worker_kind", None))
+    for model, name in names.items():
+        own = [run for run in sizes if run.model == model]
+        if len({(run.drawn_from, sizes[run]) for run in own}) > 1:
+            yield (
+                f"The runs of {name} drew different faults, and are added up as separate parts of it. Bits "
+                "that are in two of them count twice."
+            )
+        if not set.intersection(*(workers[run] for run in own)):
+            yield f"The runs of {name} differ in their probes, settings or processors, and are pooled anyway."
 
 
 def _shares(rows: list[Any], runs: list[_Run], sizes: Counter[_Run]) -> dict[_Run, float]:

@@ -21,6 +21,8 @@ class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
     spec: Spec
     probe: Probe
     environment: dict[str, str]
+    first_version: int = 2
+    """The version of the results file when the run began."""
 
 
 class FileFacts(msgspec.Struct, frozen=True, kw_only=True):

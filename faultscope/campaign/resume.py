@@ -56,8 +56,14 @@ def begin(store: Store, spec: Spec, probe: Probe, named: Sequence[Target]) -> tu
             reasons.append("its strata were drawn up for another aim")
         targets = [] if reasons else _matched(store.targets(), named, reasons)
         if not reasons:
-            kept = msgspec.structs.replace(spec, risk=old.spec.uses_risk, screens=old.spec.uses_screens)
-            info = RunInfo(spec=kept, probe=probe, environment=old.environment)
+            # These chose the strata, which are stored.
+            kept = msgspec.structs.replace(
+                spec,
+                risk=old.spec.uses_risk,
+                screens=old.spec.uses_screens,
+                coefficients=old.spec.coefficients,
+            )
+            info = msgspec.structs.replace(old, spec=kept, probe=probe)
             store = writable(store)
             store.begin(info, targets, afresh=False)
             return store, info
@@ -102,6 +108,8 @@ def _changes(old: RunInfo, new: RunInfo) -> Iterator[str]:
         yield f"it was begun with screens, which need a {option('precision')}"
     if new.spec.risk not in (None, old.spec.uses_risk):
         yield f"its strata were made {'with' if old.spec.uses_risk else 'without'} risk scores"
+    if new.spec.coefficients not in (None, old.spec.coefficients):
+        yield f"its strata were made with {old.spec.coefficients or 'the built-in coefficients'}"
     if old.probe.text != new.probe.text:
         yield "the probe's text has changed"
     if (old.probe.tasks and old.probe.tasks.questions) != (new.probe.tasks and new.probe.tasks.questions):

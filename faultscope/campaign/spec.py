@@ -210,6 +210,10 @@ class Spec(_Table, frozen=True):
             raise InputError(
                 "A function is the fault model here, so leave out faults.model and faults.sweep."
             )
+        if self.coefficients and not self.uses_risk:
+            raise InputError(
+                "coefficients are for risk scores, which this campaign doesn't use. Turn risk on."
+            )
         for name in self.metrics:
             require_built_in(name)
         self._set("defend", None if self.defend is None else str(parse_defence(self.defend)))
@@ -300,8 +304,17 @@ def read_table(path: StrPath) -> dict[str, Any]:
     return table
 
 
-def make_spec(table: Mapping[str, Any], overrides: Mapping[str, Any], *, origin: str | None = None) -> Spec:
-    """Check a spec. `overrides` has dotted keys, such as `probe.tokens`; None leaves a key as it is."""
+def make_spec(
+    table: Mapping[str, Any],
+    overrides: Mapping[str, Any],
+    *,
+    origin: str | None = None,
+    typed_as: Mapping[str, str] | None = None,
+) -> Spec:
+    """Check a spec. `overrides` has dotted keys, such as `probe.tokens`; None leaves a key as it is.
+
+    A message about an override calls it as it was `typed_as`.
+    """
     given: dict[str, Any] = {}
     for key, value in overrides.items():
         section, _, name = key.rpartition(".")
@@ -318,6 +331,11 @@ def make_spec(table: Mapping[str, Any], overrides: Mapping[str, Any], *, origin:
         message = f"{place.rstrip('`')}: {problem.replace('`object', '`table').replace(' | null', '')}."
     except InputError as error:
         message = str(error)
+    for key, typed in (typed_as or {}).items():
+        if "." in key and (overrides.get(key) is not None or not origin):
+            message = re.sub(rf"\b{re.escape(key)}\b", typed, message)
+        elif overrides.get(key) is not None and message.startswith((f"{key} ", f"{key}:")):
+            message = typed + message.removeprefix(key)
     raise InputError(f"{origin}: {message}" if origin else message)
 
 

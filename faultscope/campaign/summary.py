@@ -121,7 +121,10 @@ def _model(
         workers=_workers(table),
         blind_spots=_blind_spots(table),
         engine_seconds=float(table.seconds.sum()),
-        notes=list(_notes(spec, table, limit, spent, complete=complete, imprecise=imprecise)),
+        notes=[
+            *_notes(spec, table, limit, spent, complete=complete, imprecise=imprecise),
+            *store.notes(target),
+        ],
         metrics=breakdowns.metric_reports(table, table.everything),
         groups=groups,
         running=running_summary.running_report(table),

@@ -148,6 +148,8 @@ class Engine:
         return loud("timeout" if death.timed_out else "crashed", str(death))
 
     def _running(self) -> Worker:
+        if self._worker and not self._worker.alive:
+            self.close()
         if self._worker is None and self._start().logits_sha256 != self.baseline.logits_sha256:
             self.close()
             raise EngineError(f"{self.model.name} gives other logits after a restart. Did the file change?")

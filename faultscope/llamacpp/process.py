@@ -82,6 +82,10 @@ class Worker:
     def pid(self) -> int:
         return self._process.pid
 
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
     def call(self, function: Callable[..., T], *arguments: Any, timeout_s: float | None = None) -> T:
         """Raises what the function raised, or WorkerDiedError, after which the worker is of no more use."""
         request = _Request((function, arguments))
@@ -95,6 +99,10 @@ class Worker:
             succeeded, answer = self._connection.recv()
         except (EOFError, OSError):
             raise WorkerDiedError(self._last_words()) from None
+        except BaseException:
+            # After Ctrl-C its answer would stay in the pipe, and pass for that of the next call.
+            self.kill()
+            raise
         finally:
             for file in self._files:
                 file.require_unchanged()

@@ -312,7 +312,12 @@ def metric_rows(model: ModelReport) -> list[tuple[str, str, str, str]]:
                 rows.append((f"{metric}.{name}{where}", f"{rate.trials:,}", point(rate), interval(rate)))
             for name, mean in found.values.items():
                 span = "" if mean.low is None else f"{number(mean.low)} to {number(mean.high)}"
-                rows.append((f"{metric}.{name}{where}", f"{mean.trials:,}", number(mean.estimate), span))
+                partly = (
+                    f", in the {percent(mean.share)} of faults that have one" if mean.share < 0.9995 else ""
+                )
+                rows.append(
+                    (f"{metric}.{name}{where}{partly}", f"{mean.trials:,}", number(mean.estimate), span)
+                )
     return rows
 
 

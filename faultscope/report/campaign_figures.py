@@ -94,6 +94,17 @@ def forest(panels: Mapping[str, Mapping[str, Rate]], *, groups: Mapping[str, str
         for axes, (title, rates) in zip(every_axes, panels.items(), strict=True):
             for name, rate in rates.items():
                 colour = COLOURS[kinds.index(groups[name]) % len(COLOURS) if groups else 0]
+                if not is_measured(rate):
+                    axes.text(
+                        0.02,
+                        names.index(name),
+                        "too few trials",
+                        transform=axes.get_yaxis_transform(),
+                        va="center",
+                        color=COLOURS[5],
+                        style="italic",
+                    )
+                    continue
                 point, ends = _bars([rate])
                 axes.errorbar(
                     point,

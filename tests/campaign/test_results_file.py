@@ -13,12 +13,14 @@ import pytest
 from faultscope import (
     FaultscopeError,
     FormatError,
+    OutputError,
     campaign_export,
     campaign_plan,
     campaign_report,
     campaign_run,
     read_rows,
 )
+from faultscope.campaign.store.opening import write_store
 from faultscope.campaign.store.store import Store
 from faultscope.campaign.workers.worker import CampaignWorker
 
@@ -78,7 +80,6 @@ def test_version_1_resumes_to_the_rows_of_its_release_and_keeps_its_floor(old, t
         # Another processor rounds differently, and has a baseline of its own.
         expected = [{key: row[key] for key in ("bits", "stratum", "weight")} for row in expected]
     for row in expected:
-        row.pop("method", None)
         if row.get("bit_class") in ("metadata", "tensor_table"):
             # `check` has since learnt to see more of a header.
             row["alarms"].pop("check")
@@ -144,7 +145,7 @@ def test_damage_never_changes_a_report_or_an_export_silently(tiny, quick, tmp_pa
     assert noticed > 150
 
 
-@pytest.mark.parametrize("how", ["a row", "a page", "the end", "the design"])
+@pytest.mark.parametrize("how", ["a row", "a page", "the end", "the design", "the version"])
 def test_salvage_keeps_what_is_sound_and_measures_only_the_rest(
     tiny, unbroken, quick, tmp_path, monkeypatch, how
 ):
@@ -154,6 +155,8 @@ def test_salvage_keeps_what_is_sound_and_measures_only_the_rest(
         data[at + 40] ^= 1
     elif how == "a page":
         data[at - at % 4096 : at - at % 4096 + 4096] = bytes(4096)
+    elif how == "the version":
+        data[63] ^= 4
     elif how == "the end":
         del data[-1000:]
     else:
@@ -171,3 +174,15 @@ def test_salvage_keeps_what_is_sound_and_measures_only_the_rest(
     campaign_run(tiny, out=run, trials=400, salvage=True, **quick)
     assert rows_of(run) == rows_of(unbroken) and len(measured) < 20
     assert (tmp_path / "run.db.damaged").read_bytes() == data
+
+
+def test_salvage_finds_the_records_of_a_long_run_and_lends_its_trials_to_no_other(
+    tiny, unbroken, quick, tmp_path
+):
+    run = Path(shutil.copy(unbroken, tmp_path))
+    with write_store(run, force=False, inputs=()) as store, store.writing():
+        for _ in range(9000):
+            store.put_target(store.targets()[0])
+    run.write_bytes(run.read_bytes().replace(b'{"trial_id":0,', b'{"trial_id":8,'))
+    with pytest.raises(OutputError, match="model was"):
+        campaign_run(tiny, out=run, trials=400, salvage=True, fault="burst:8", **quick)

@@ -92,6 +92,15 @@ def test_runs_with_different_seeds_are_averaged_by_their_trials(rows, other_seed
         estimate_rate(rows + rows)
 
 
+def test_other_faults_in_one_model_bring_a_warning_and_a_column_must_be_true_or_false(rows, other_seed):
+    with pytest.warns(UserWarning, match="count twice"):
+        estimate_rate(rows + [msgspec.structs.replace(row, drawn_from="bursts") for row in other_seed])
+    with pytest.warns(UserWarning, match="differ in their probes"):
+        estimate_rate(rows + [msgspec.structs.replace(row, worker_kind="other") for row in other_seed])
+    with pytest.raises(InputError, match="True and False"):
+        estimate_rate(rows, "outcome")
+
+
 def test_different_models_are_pooled_by_their_bits_with_a_warning(rows, other_seed):
     larger = [
         msgspec.structs.replace(r, model="b", sha256="b", population=3 * r.population, weight=3 * r.weight)

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from faultscope import campaign_run
 from faultscope.campaign.spec import make_spec, read_table
 from faultscope.campaign.targets import list_targets
 from faultscope.errors import InputError
@@ -102,3 +103,11 @@ def test_a_clone_or_a_download_cache_yields_each_model_once(tiny, tmp_path):
 def test_an_argument_that_is_not_utf8_is_refused_before_it_is_stored(key):
     with pytest.raises(InputError, match="not UTF-8"):
         make_spec({"models": ["m.gguf"]}, {key: "caf\udce9"})
+
+
+def test_a_mistake_in_an_option_is_named_as_it_was_typed(cli, tiny, tmp_path):
+    assert "--generate must be from" in cli("campaign", "plan", tiny, "--generate", 5000).err
+    with pytest.raises(InputError, match="`fault`: 'nope' is no fault model"):
+        campaign_run(tiny, out=tmp_path / "run.db", fault="nope")
+    with pytest.raises(InputError, match="`trials` takes a whole number, not '5'"):
+        campaign_run(tiny, out=tmp_path / "run.db", trials="5")

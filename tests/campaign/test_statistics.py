@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from faultscope.campaign.stats.estimate import NOT_MEASURED, Sample
+from faultscope.campaign.stats.estimate import NOT_MEASURED, Mean, Sample
 from faultscope.campaign.stats.sampler import draws, sample_of, stratum_starts
 from faultscope.campaign.stats.stopping import StoppingRule
 from faultscope.campaign.stats.strata import Cell, with_shares
@@ -256,7 +256,7 @@ def test_a_sweep_that_never_reaches_half_gives_no_such_rate():
     assert half_failure_rate(np.array([1e-9, 1e-8]), np.full(2, 20.0), np.array([0.0, 3.0])).estimate is None
 
 
-def test_a_means_interval_covers_the_truth_and_is_no_wider_than_the_estimates_vary():
+def test_a_means_interval_covers_the_truth_and_is_not_far_wider_than_the_estimates_vary():
     cells, levels = world(banded(1.0, 5.0, lambda role: 20.0 * len(role)), focused=False)
     rng, means = np.random.default_rng(0), []
     for seed in range(30):
@@ -265,4 +265,11 @@ def test_a_means_interval_covers_the_truth_and_is_no_wider_than_the_estimates_va
         sample = sample_of(cells, stratum_starts(draw.cut for draw in drawn), cell)
         means += [sample.mean(rng.exponential(levels[cell])) for _ in range(30)]
     assert coverage(means, np.average(levels, weights=[cell.population for cell in cells])) >= 0.93
-    assert mean_width(means) < 1.2 * 2 * 1.96 * np.std([mean.estimate for mean in means])
+    assert mean_width(means) < 1.7 * 2 * 1.96 * np.std([mean.estimate for mean in means])
+
+
+def test_a_means_interval_allows_for_rare_values_and_says_what_share_has_one():
+    sample, rng = Sample(np.repeat([0, 1], 100), np.array([9e6, 1e6])), np.random.default_rng(0)
+    means = [sample.mean(7.0 * (rng.random(200) < np.repeat([0.005, 0.05], 100))) for _ in range(500)]
+    assert coverage([mean for mean in means if mean.low is not None], 7 * 0.0095) >= 0.93
+    assert sample.mean(np.repeat([3.0, np.nan], 100)) == Mean(3.0, None, None, 100, pytest.approx(0.9))

@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -127,7 +128,7 @@ def test_a_run_that_a_function_stopped_resumes_to_the_rows_of_an_unbroken_one(ru
         faultscope.campaign_run(tiny, **options | {"metrics": broken})
     stopped = faultscope.campaign_report(tmp_path / "run.db")
     assert not stopped.failed and 0 < stopped.models[0].trials <= 60
-    faultscope.campaign_run(tiny, **options)
+    assert faultscope.campaign_run(tiny, **options).models[0].notes == []
     assert list(faultscope.campaign_export(tmp_path / "run.db")) == rows
 
 
@@ -149,3 +150,17 @@ def test_functions_that_cannot_be_sent_or_told_apart_are_refused(tiny):
         Session(tiny, metrics=lambda clean, faulty: lock.locked())
     with pytest.raises(InputError, match="2 metrics are named <lambda>"):
         Session(tiny, metrics=[lambda clean, faulty: 1, lambda clean, faulty: 2])
+
+
+def test_another_function_of_the_same_name_is_noticed_on_resuming(run, tiny, tmp_path):
+    def renamed(function, name):
+        function.__name__ = name
+        return function
+
+    options = {"out": shutil.copy(run, tmp_path), "trials": 82, "layer": "0-1", **FUNCTIONS, **QUICK}
+    with pytest.raises(OutputError, match="two_apart now flips other bits"):
+        faultscope.campaign_run(tiny, **options | {"fault": renamed(lambda m, site, r: [site], "two_apart")})
+    report = faultscope.campaign_run(tiny, **options | {"metrics": renamed(lambda clean, faulty: 0, "drift")})
+    assert report.models[0].notes == [
+        "The metric drift gave other answers when the run went on after 80 trials."
+    ]

@@ -130,3 +130,16 @@ def test_few_fresh_code_flips_are_degraded_at_any_depth(tmp_path):
             assert sum(trial.outcome == "degraded" for trial in trials) <= 6
         scales = deep.measure(deep.model.bits(only="scale_sign", layer="0-5").sample(40))
         assert sum(trial.outcome == "degraded" for trial in scales) >= 20
+
+
+def test_after_ctrl_c_each_fault_still_gets_its_own_result(session, monkeypatch):
+    faults = [[], session.model.bits(tensor="output_norm.weight", only="float_sign")[:]]
+    before = session.measure(faults)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("multiprocessing.connection.Connection.poll", interrupt)
+        session.measure(faults[1:])
+    assert session.measure(faults) == before and before[0].outcome != before[1].outcome

@@ -37,8 +37,10 @@ class Mean(msgspec.Struct, frozen=True):
     """None when no trial has a finite value."""
     low: float | None = None
     high: float | None = None
-    """None with too few trials to show a spread."""
+    """None when all the values are equal, so that they show no spread."""
     trials: int = 0
+    share: float = 0.0
+    """Of the faults, those that have a value. Ruinous ones may have none."""
 
 
 NOT_MEASURED = Rate(None, 0.0, 1.0)
@@ -56,16 +58,24 @@ def stratified_rate(
     weight, drawn, counted, events = (column[counted > 0] for column in (weight, drawn, counted, events))
     if not len(weight):
         return NOT_MEASURED
+    estimate, low, high = _interval(weight, drawn, counted, events, events, unseen)
+    return Rate(estimate, low, high, round(counted.sum()), round(events.sum()))
+
+
+def _interval(
+    weight: Floats, drawn: Floats, counted: Floats, totals: Floats, squared: Floats, unseen: float
+) -> tuple[float, float, float]:
+    """The mean of values from 0 to 1, with limits, from each stratum's sum of them and of their squares."""
     population = (weight * counted).sum()
-    estimate = float((weight * events).sum() / population)
+    estimate = float((weight * totals).sum() / population)
     weight = weight / population
-    sums = events - estimate * counted
-    squares = events * (1 - estimate) ** 2 + (counted - events) * estimate**2
-    variance = float(weight**2 @ _spread(drawn, sums, squares))
-    weight, rates = np.append(weight, unseen / population), np.append(events / counted, estimate)
+    residuals = totals - estimate * counted
+    squares = squared - 2 * estimate * totals + counted * estimate**2
+    variance = float(weight**2 @ _spread(drawn, residuals, squares))
+    weight, rates = np.append(weight, unseen / population), np.append(totals / counted, estimate)
     low = 1 - _upper_limit(1 - estimate, variance, weight, room=rates)
     high = _upper_limit(estimate, variance, weight, room=1 - rates)
-    return Rate(estimate, min(low, estimate), max(high, estimate), round(counted.sum()), round(events.sum()))
+    return estimate, min(low, estimate), max(high, estimate)
 
 
 def _spread(drawn: Floats, sums: Floats, squares: Floats) -> Floats:
@@ -119,11 +129,7 @@ class Sample:
     def _rate(self, counted: Floats, events: Floats, possible: Flags | None) -> Rate:
         rate = stratified_rate(self.weights, self.drawn, counted, events, possible=possible)
         reached = counted > 0 if possible is None else possible | (counted > 0)
-        if (
-            self.deterministic
-            and rate.estimate is not None
-            and (self.drawn >= self.populations)[reached].all()
-        ):
+        if rate.estimate is not None and self._is_census(reached):
             return msgspec.structs.replace(rate, low=rate.estimate, high=rate.estimate)
         return rate
 
@@ -135,33 +141,29 @@ class Sample:
         return errors
 
     def mean(self, values: Floats, among: Flags | None = None) -> Mean:
-        """The weighted mean of the values that are not NaN, with Student's interval for a ratio estimate."""
-        from scipy.special import stdtrit
-
-        known = ~np.isnan(values) if among is None else among & ~np.isnan(values)
+        """The weighted mean of the values that are not NaN. Its interval is a rate's, over the range seen."""
+        among = np.ones(len(values), np.bool_) if among is None else among
+        known = among & ~np.isnan(values)
         if not known.any():
             return Mean(None)
-        stratum, n_strata = self.stratum[known], len(self.populations)
-        # Scaled, so that the squares of huge values stay finite.
-        scale = float(np.abs(values[known]).max()) or 1.0
-        weights = self.weights / self.weights[stratum].sum()
-        estimate = float(weights[stratum] @ (values[known] / scale))
-        residuals = values[known] / scale - estimate
-        sums, squares = (
-            np.bincount(stratum, each, n_strata).astype(np.float64) for each in (residuals, residuals**2)
+        counted = self._tally(known)
+        trials, share = int(known.sum()), float(self.weights @ counted / (self.weights @ self._tally(among)))
+        least, most = float(values[known].min()), float(values[known].max())
+        is_census = self._is_census(self._tally(among) > 0)
+        if least == most:
+            return Mean(least, *((least, most) if is_census else (None, None)), trials, share)
+        # Halved, so that the range of huge values stays finite.
+        scaled = (values[known] / 2 - least / 2) / (most / 2 - least / 2)
+        sums = (np.bincount(self.stratum[known], each, len(counted)) for each in (scaled, scaled**2))
+        weight, drawn, counted, totals, squared = (
+            column[counted > 0].astype(np.float64) for column in [self.weights, self.drawn, counted, *sums]
         )
-        parts = weights**2 * _spread(self.drawn, sums, squares)
-        if self.deterministic:
-            parts[self.drawn >= self.populations] = 0
-        if len(stratum) < 2:
-            return Mean(scale * estimate, trials=len(stratum))
-        half_width = 0.0
-        if variance := float(parts.sum()):
-            # Satterthwaite's degrees of freedom: few, when a few heavy trials make up the variance.
-            freedom = 1 / ((parts / variance) ** 2 / np.maximum(self._tally(known) - 1, 1)).sum()
-            half_width = float(stdtrit(freedom, 1 - TAIL)) * variance**0.5
-        low, high = (scale * end for end in (estimate - half_width, estimate + half_width))
-        return Mean(scale * estimate, low, high, len(stratum))
+        places = _interval(weight, drawn, counted, totals, squared, 0.0)
+        estimate, low, high = (least * (1 - place) + most * place for place in places)
+        return Mean(estimate, *((estimate, estimate) if is_census else (low, high)), trials, share)
+
+    def _is_census(self, strata: Flags) -> bool:
+        return self.deterministic and bool((self.drawn >= self.populations)[strata].all())
 
     def rates_by(
         self, key: Ints, event: Flags, among: Flags, *, crosses_strata: bool = False

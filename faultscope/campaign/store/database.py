@@ -132,7 +132,9 @@ class Database:
     def put(self, kind: str, position: int, first: int, records: Sequence[object]) -> None:
         texts = enumerate(map(msgspec.json.encode, records), first)
         self.insert(
-            "REPLACE INTO records VALUES (?, ?, ?, CAST(? AS TEXT), ?)",
+            # A record that is written again keeps its row id, so that a salvage finds no long gaps.
+            "INSERT INTO records VALUES (?, ?, ?, CAST(? AS TEXT), ?) ON CONFLICT (kind, position, number) "
+            "DO UPDATE SET record = excluded.record, checksum = excluded.checksum",
             [
                 (kind, position, number, text, checksum(kind, position, number, text))
                 for number, text in texts

@@ -105,6 +105,8 @@ def _model_rows(store: Store, target: Target, collapse_ratio: float) -> Iterator
     spec, cells, calibrations = store.info().spec, store.cells(target), store.calibrations(target)
     population = population_of(spec)
     drawn_from = population.description
+    # A run's rows keep the words of the version that began it.
+    older_names: dict[str | None, str] = {"vocabulary": "reload"} if store.info().first_version == 1 else {}
     # The weights need every trial, so this also finds any damage before the model's first row.
     places = [(trial.cell, trial.cut) for trial in store.trials(target)]
     starts = stratum_starts((cut for _, cut in places), cells)
@@ -146,7 +148,7 @@ def _model_rows(store: Store, target: Target, collapse_ratio: float) -> Iterator
             identical=measured.identical,
             flat=measured.flat,
             retokenized=measured.retokenized,
-            method=measured.method,
+            method=older_names.get(measured.method, measured.method),
             worker_kind=trial.kind,
             clean_nll=clean.baseline.nll if measured.clean_nll is None else measured.clean_nll,
             floor_kl=clean.noise_floor.kl_at(measured.depth),

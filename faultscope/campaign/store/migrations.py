@@ -22,6 +22,7 @@ _PLACE = ("site", "tensor", "role", "layer", "block", "field", "field_bit")
 _MEASURED = ("status", "method", "nll", "kl_mean", "top1_changed", "detail", "seconds")
 _FLAGS = ("identical", "flat", "retokenized")
 _COLUMNS = ("trial_id", "cell", "cut", "bits", "kind", "alarms", "generated", *_PLACE, *_MEASURED, *_FLAGS)
+_OLDER_CHECK = "The first {:,} trials were scored with an earlier `check`, which found less in a header."
 
 
 class _Calibration(Calibration, frozen=True):
@@ -67,7 +68,8 @@ class Version1Store(Store):
 
     def info(self) -> RunInfo:
         info = self._decoded(RunInfo, "SELECT info FROM run")[0]
-        return msgspec.structs.replace(info, spec=msgspec.structs.replace(info.spec, screens=False))
+        spec = msgspec.structs.replace(info.spec, screens=False)
+        return msgspec.structs.replace(info, spec=spec, first_version=1)
 
     def targets(self) -> list[Target]:
         return self._decoded(Target, "SELECT target FROM models ORDER BY position")
@@ -145,6 +147,8 @@ class Version1Store(Store):
                 new.put_target(target, self.design(target))
                 for calibration in self.calibrations(target).values():
                     new.put_calibration(target, calibration)
+                if info.spec.defences and self.count(target):
+                    new.add_note(target, _OLDER_CHECK.format(self.count(target)))
                 trials = self.trials(target)
                 while page := list(itertools.islice(trials, PAGE_ROWS)):
                     new.append(target, page)

@@ -8,9 +8,9 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from faultscope.campaign.store.database import APPLICATION_ID, SCHEMA_VERSION, DamagedError, Database
+from faultscope.campaign.store.database import APPLICATION_ID, SCHEMA_VERSION, Database
 from faultscope.campaign.store.migrations import Version1Store
-from faultscope.campaign.store.store import Store
+from faultscope.campaign.store.store import SpareTrials, Store
 from faultscope.errors import FormatError, InputError, OutputError, SourceError, option
 from faultscope.files import StrPath, check_output, expanded
 
@@ -41,7 +41,8 @@ def _verified(database: Database) -> Store:
     if version > SCHEMA_VERSION:
         raise FormatError(
             f"{database.name} has schema version {version}, and this faultscope reads up to "
-            f"{SCHEMA_VERSION}. Upgrade it."
+            f"{SCHEMA_VERSION}. Upgrade it. If no later one wrote the file, it is damaged: repeat the "
+            f"campaign with {option('salvage')}."
         )
     if not version and database.is_blank():
         return Store(database)
@@ -73,7 +74,7 @@ def write_store(
     check_output(path, force=True, inputs=inputs)
     file = Path(os.path.realpath(expanded(path)))
     with _locked(file, path):
-        spare = {}
+        spare: SpareTrials = {}
         if file.exists() and file.stat().st_size:
             if force:
                 file.unlink()
@@ -111,7 +112,7 @@ def _is_sound(path: StrPath) -> bool:
     try:
         with _opened(path, "rw") as store:
             _read_every_trial(store)
-    except DamagedError:
+    except FormatError:
         return False
     return True
 

@@ -14,8 +14,8 @@ import msgspec
 from faultscope.campaign.records import Calibration, RunInfo, StoredTrial, Target
 from faultscope.campaign.spec import MAX_TRIALS
 from faultscope.campaign.stats.strata import Cell, Design
-from faultscope.campaign.store.database import DamagedError, Database, checksum
-from faultscope.campaign.store.store import Places, Store, first_trial_id, sound_trial
+from faultscope.campaign.store.database import SCHEMA_VERSION, DamagedError, Database, checksum
+from faultscope.campaign.store.store import Places, SpareTrials, Store, first_trial_id, sound_trial
 from faultscope.errors import FormatError, option
 from faultscope.files import atomic_output
 from faultscope.progress import log
@@ -28,9 +28,11 @@ _LARGEST_PAGE_BYTES = 1 << 16
 _LONGEST_GAP = 1 << 12
 
 
-def salvage_in_place(file: Path) -> dict[int, StoredTrial]:
+def salvage_in_place(file: Path) -> SpareTrials:
     """The damaged file is kept beside the new one. Returns the sound trials that lie beyond a gap."""
     records, trials = _sound_records(file)
+    if int(records.get(("version", 0), {}).get(0, b"0")) > SCHEMA_VERSION:
+        raise FormatError(f"{file} was written by a later faultscope. Upgrade this one.")
     if not (records.get(("run", 0)) and records.get(("models", 0))):
         raise FormatError(
             f"Nothing in {file} can be proved sound: it is of version 1, or its description of the run is "
@@ -48,7 +50,12 @@ def salvage_in_place(file: Path) -> dict[int, StoredTrial]:
         with store.writing():
             n_kept = _rebuild(store, records, trials)
     log.info("Kept %s sound trials. The damaged file is now %s.", f"{n_kept + len(trials):,}", kept)
-    return trials
+    spare: SpareTrials = {}
+    for target in msgspec.json.decode(records["models", 0][0], type=list[Target]):
+        if target.facts:
+            own = {key: trial for key, trial in trials.items() if key // MAX_TRIALS == target.position}
+            spare.setdefault(target.facts.sha256, {}).update(own)
+    return spare
 
 
 def _rebuild(store: Store, records: Records, trials: dict[int, StoredTrial]) -> int:
@@ -72,6 +79,8 @@ def _rebuild(store: Store, records: Records, trials: dict[int, StoredTrial]) -> 
         store.put_target(target, design)
         for record in records.get(("calibration", target.position), {}).values():
             store.put_calibration(target, msgspec.json.decode(record, type=Calibration))
+        for record in records.get(("note", target.position), {}).values():
+            store.add_note(target, msgspec.json.decode(record, type=str))
         kinds, prefix = store.calibrations(target), []
         for trial_id in itertools.count(first_trial_id(target)):
             if trial_id not in trials or trials[trial_id].kind not in kinds:

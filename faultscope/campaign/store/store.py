@@ -10,7 +10,7 @@ from zlib_ng.zlib_ng import crc32
 from faultscope.campaign.records import Calibration, RunInfo, StoredTrial, Target
 from faultscope.campaign.spec import MAX_TRIALS
 from faultscope.campaign.stats.strata import Cell, Design, Part
-from faultscope.campaign.store.database import SCHEMA, Database
+from faultscope.campaign.store.database import SCHEMA, SCHEMA_VERSION, Database
 
 T = TypeVar("T")
 
@@ -22,6 +22,9 @@ Contents = dict[str, dict[int, int]]
 
 Places = tuple[list[Part], bytes]
 """A design but for its cells, which reports read alone."""
+
+SpareTrials = dict[str, dict[int, StoredTrial]]
+"""Sound trials from beyond a gap in a damaged file, by their model's digest and then by id."""
 
 _TRIAL_DECODER = msgspec.json.Decoder(StoredTrial)
 
@@ -38,8 +41,7 @@ class Store:
 
     def __init__(self, database: Database) -> None:
         self.path, self.database = database.name, database
-        self.spare_trials: dict[int, StoredTrial] = {}
-        """Sound trials that lay beyond a gap in a damaged file. They need not be measured again."""
+        self.spare_trials: SpareTrials = {}
         self._contents: Contents = {}
 
     def verify(self) -> None:
@@ -67,7 +69,9 @@ class Store:
     def has_results(self) -> bool:
         """Whether it holds more than a plan, which has a survey too."""
         kinds = self._contents.keys() - {"evidence.survey"}
-        return any(kind == "trial" or kind.startswith("evidence.") for kind in kinds)
+        return any(self.spare_trials.values()) or any(
+            kind.startswith(("trial", "evidence.")) for kind in kinds
+        )
 
     def info(self) -> RunInfo:
         return self._records("run", 0, RunInfo)[0]
@@ -87,6 +91,9 @@ class Store:
 
     def evidence(self, target: Target, kind: str, shape: type[T]) -> list[T]:
         return self._records(f"evidence.{kind}", target.position, shape)
+
+    def notes(self, target: Target) -> list[str]:
+        return self._records("note", target.position, str)
 
     def count(self, target: Target) -> int:
         return self._count("trial", target.position)
@@ -136,6 +143,7 @@ class Store:
                 self.database.query("DELETE FROM records")
                 self.database.query("DELETE FROM trials")
                 self._contents = {}
+            self._put("version", 0, [SCHEMA_VERSION])
             self._put("run", 0, [info])
             self._put("models", 0, [sorted(targets, key=lambda target: target.position)])
 
@@ -150,6 +158,11 @@ class Store:
     def put_calibration(self, target: Target, calibration: Calibration) -> None:
         with self.writing():
             self._put("calibration", target.position, [calibration], append=True)
+
+    def add_note(self, target: Target, note: str) -> None:
+        """Something that every later report of this model must say."""
+        with self.writing():
+            self._put("note", target.position, [note], append=True)
 
     def add_evidence(self, target: Target, kind: str, records: Sequence[object]) -> None:
         with self.writing():

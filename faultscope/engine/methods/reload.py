@@ -1,11 +1,8 @@
 """Real loads of a faulty scratch copy, for faults that lie outside the resident weights."""
 
 import contextlib
-import resource
 import tempfile
 from collections.abc import Iterator
-
-import psutil
 
 from faultscope.container import Model
 from faultscope.container.model import CHUNK_BYTES
@@ -14,6 +11,7 @@ from faultscope.faults import Fault
 from faultscope.faults.copy import copy_shard
 from faultscope.llamacpp.runtime import LoadedModel, RefusedError
 from faultscope.llamacpp.settings import Settings
+from faultscope.memory import memory_cap
 
 _SPARE_BYTES = 2 << 30
 
@@ -43,7 +41,7 @@ class ScratchCopy:
         self._rewrite(fault, fault)
         try:
             with (
-                _memory_cap(2 * (self._model.n_bytes + working_bytes) + _SPARE_BYTES),
+                memory_cap(2 * (self._model.n_bytes + working_bytes) + _SPARE_BYTES),
                 LoadedModel(paths, self._settings, mapped=True, vocabulary_only=vocabulary_only) as model,
             ):
                 yield model
@@ -64,16 +62,3 @@ class ScratchCopy:
                     file.write(fault.applied(self._model.read(start, end - start), start).data)
             file.flush()
             file.seek(0)
-
-
-@contextlib.contextmanager
-def _memory_cap(extra_bytes: int) -> Iterator[None]:
-    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    cap = psutil.Process().memory_info().vms + extra_bytes
-    resource.setrlimit(
-        resource.RLIMIT_DATA, (cap if soft == resource.RLIM_INFINITY else min(cap, soft), hard)
-    )
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
