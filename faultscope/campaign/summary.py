@@ -119,7 +119,7 @@ def _model(
         sweep=breakdowns.sweep_report(table, n_bits) if spec.faults.error_rates else None,
         worst=list(_worst(store, target, table)),
         workers=_workers(table),
-        blind_spots=_blind_spots(table),
+        blind_spots=_blind_spots(table) if population.in_file else None,
         engine_seconds=float(table.seconds.sum()),
         notes=[
             *_notes(spec, table, limit, spent, complete=complete, imprecise=imprecise),

@@ -175,7 +175,8 @@ def _model_lines(report: CampaignReport, model: ModelReport) -> Lines:
     if model.workers:
         yield ""
         yield from (Line(f"  {worker_words(worker)}", "dim") for worker in model.workers)
-        yield Line(f"  {blind_words(model)}", "dim")
+    if words := blind_words(model):
+        yield Line(f"  {words}", "dim")
 
 
 def _group_lines(model: ModelReport, by: str | None) -> Lines:

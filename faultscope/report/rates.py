@@ -3,6 +3,9 @@
 from faultscope.campaign import Rate
 from faultscope.report.text import percent
 
+# A lower end this far under the upper one is shown as 0.
+_NEGLIGIBLE = 1e-4
+
 
 def interval(rate: Rate) -> str:
     if rate.estimate is None:
@@ -10,7 +13,8 @@ def interval(rate: Rate) -> str:
     if rate.low == rate.high:
         return "exact"
     digits = 3 if rate.high < 2 * rate.low else 2
-    return f"{percent(rate.low, digits)} to {percent(rate.high, digits)}"
+    low = rate.low if rate.low > _NEGLIGIBLE * rate.high else 0
+    return f"{percent(low, digits)} to {percent(rate.high, digits)}"
 
 
 def point(rate: Rate) -> str:

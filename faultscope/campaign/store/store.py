@@ -60,7 +60,8 @@ class Store:
         return self._contents.get(kind, {}).get(position, 0)
 
     def _records(self, kind: str, position: int, shape: type[T]) -> list[T]:
-        found = self.database.get(kind, position, self._count(kind, position))
+        count = self._count(kind, position)
+        found = self.database.get(kind, position, count) if count else []
         return [self.database.decoded(record, shape) for record in found]
 
     def is_blank(self) -> bool:
