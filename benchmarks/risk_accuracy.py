@@ -1,7 +1,7 @@
 """How well risk predicts a family that it was not fitted on: python -m benchmarks.risk_accuracy [--refit]
 
-The measured flips are the study's stored rows. `--refit` also rewrites the coefficients that ship, fitted
-on both families.
+The measured flips are stored rows: the study's for SmolLM2 and GPT-2, and those of `risk_flips.py` for Pythia
+and Granite. `--refit` also rewrites the coefficients that ship, fitted on all four, and the calibration plot.
 """
 
 import sys
@@ -12,51 +12,73 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from faultscope.campaign import read_rows
+from benchmarks.risk_flips import STORED
+from faultscope import read_rows
 from faultscope.container import open_model
 from faultscope.engine import Probe, Settings, probe_text
 from faultscope.engine.client import Engine
 from faultscope.report.html import svg
-from faultscope.risk import fit, score_bits
+from faultscope.risk import Coefficients, fit, score_bits
 from faultscope.risk.coefficients import Examples
-from faultscope.risk.scores import probability
 from faultscope.zoo import build_file
 
 ROOT = Path(__file__).parent.parent
-FAMILIES = {"SmolLM2": "smollm2", "GPT-2": "gpt2"}
+STUDY = ROOT / "campaigns" / "study" / "data"
+FAMILIES = {
+    "SmolLM2": "smollm2-135m",
+    "GPT-2": "gpt2",
+    "Pythia": "pythia-70m",
+    "Granite": "granite-3.1-1b-a400m",
+}
+QUANTS = ("F16", "Q8_0", "Q4_K_M", "Q4_0")
 BIN_EDGES = (0, 0.02, 0.2, 0.5, 0.8, 0.98, 1.01)
 
 
-class Measured(NamedTuple):
-    """One file's trials. The arrays are its scale-exponent flips."""
+class Flips(NamedTuple):
+    """Scale-exponent flips. Each file's weights add up to 1."""
 
-    examples: Examples
-    features: np.ndarray
-    in_head: np.ndarray
-    computed: np.ndarray
+    predicted: np.ndarray
     hard: np.ndarray
     weight: np.ndarray
+    in_head: np.ndarray
+
+    def where(self, chosen: np.ndarray) -> "Flips":
+        return Flips(*(column[chosen] for column in self))
+
+
+class Measured(NamedTuple):
+    """One file's trials: all that a fit can use, and those that it is tested on."""
+
+    examples: Examples
+    tested: Flips
+    tested_bits: list[int]
+
+    def predicted_by(self, coefficients: Coefficients) -> Flips:
+        """Where the fitted model has no say, in the head or in unread rows, the prediction stays."""
+        fitted = dict(zip(self.examples.bits.tolist(), self.examples.predicted(coefficients), strict=True))
+        pairs = zip(self.tested_bits, self.tested.predicted, strict=True)
+        return self.tested._replace(predicted=np.array([fitted.get(bit, own) for bit, own in pairs]))
+
+
+def measured_file(name: str, rows: list, tested: list) -> Measured:
+    model = open_model(build_file(*name.rsplit("-", 1)))
+    with Engine(model, Probe(text=probe_text(None)), Settings()) as engine:
+        risks = score_bits(engine)
+    bits, weight = [row.site for row in tested], np.array([row.weight for row in tested])
+    hard, in_head = np.array([(row.outcome.hard, row.in_head) for row in tested], bool).reshape(-1, 2).T
+    examples = risks.examples(name, {row.site: row.outcome.hard for row in rows if not row.outcome.loud})
+    return Measured(examples, Flips(risks.of_bits(bits), hard, weight / weight.sum(), in_head), bits)
 
 
 def measured_files() -> dict[str, Measured]:
-    by_file = defaultdict(list)
-    for campaign in ("exponents", "files"):
-        for row in read_rows(ROOT / "campaigns" / "study" / "data" / f"{campaign}.jsonl.xz"):
-            by_file[row.model].append((campaign, row))
-    files = {}
-    for name, rows in by_file.items():
-        model = open_model(build_file(*name.rsplit("-", 1)))
-        with Engine(model, Probe(text=probe_text(None)), Settings()) as engine:
-            risks = score_bits(engine)
-        examples = risks.examples(
-            name, {row.site: row.outcome.hard for _, row in rows if not row.outcome.loud}
-        )
-        tested = [row for campaign, row in rows if campaign == "exponents"]
-        bits, weight = [row.site for row in tested], np.array([row.weight for row in tested])
-        in_head = np.array([row.in_head for row in tested], bool)
-        hard = np.array([row.outcome.hard for row in tested], bool)
-        files[name] = Measured(examples, risks.features(bits), in_head, risks.of_bits(bits), hard, weight)
-    return files
+    rows, tested = defaultdict(list), defaultdict(list)
+    for path in (STUDY / "exponents.jsonl.xz", STUDY / "files.jsonl.xz", STORED):
+        for row in read_rows(path):
+            rows[row.model].append(row)
+            if row.bit_class == "scale_exponent" and path.name != "files.jsonl.xz":
+                tested[row.model].append(row)
+    names = (f"{model}-{quant}" for model in FAMILIES.values() for quant in QUANTS)
+    return {name: measured_file(name, rows[name], tested[name]) for name in names if name in rows}
 
 
 def auc(predicted: np.ndarray, hard: np.ndarray, weight: np.ndarray) -> float:
@@ -67,30 +89,30 @@ def auc(predicted: np.ndarray, hard: np.ndarray, weight: np.ndarray) -> float:
 
 def main() -> None:
     files, outside_head = measured_files(), {}
-    print("targets: AUC at least 0.98, predicted over measured from 0.75 to 1.25 (population-weighted)")
-    for family, prefix in FAMILIES.items():
-        fitted = fit([file.examples for name, file in files.items() if not name.startswith(prefix)])
-        weights = np.array(list(fitted.weights.values()), np.float32)
+    print("targets: AUC at least 0.99, predicted over measured from 0.75 to 1.25 (population-weighted)")
+    for family, model in FAMILIES.items():
+        fitted = fit([file.examples for name, file in files.items() if not name.startswith(model)])
         parts = []
         for name, file in files.items():
-            if name.startswith(prefix) and len(file.hard):
-                predicted = np.where(file.in_head, file.computed, probability(weights @ file.features))
-                parts.append((predicted, file.hard, file.weight / file.weight.sum(), file.in_head))
-                print(f"  {name}: {summary(*parts[-1][:3])}")
-        *pooled, in_head = map(np.concatenate, zip(*parts, strict=True))
-        outside_head[family] = [column[~in_head] for column in pooled]
-        print(f"{family}, fitted on the other family: {summary(*pooled)}")
-        print(f"{family}, outside the head alone: {summary(*outside_head[family])}")
-        wrong = np.sum(((pooled[0] > 0.5) != pooled[1]) & in_head)
-        print(f"{family}, in the head: {wrong} wrong of {in_head.sum()}")
-    plot = svg(lambda figure: draw_calibration(figure, outside_head), width=4.6, height=4)
-    (ROOT / "docs" / "figures" / "calibration.svg").write_text(plot)
+            if name.startswith(model) and file.tested_bits:
+                parts.append(file.predicted_by(fitted))
+                print(f"  {name}: {summary(parts[-1])}")
+        pooled = Flips(*map(np.concatenate, zip(*parts, strict=True)))
+        outside_head[family], head = pooled.where(~pooled.in_head), pooled.where(pooled.in_head)
+        print(f"{family}, fitted on the other three: {summary(pooled)}")
+        print(f"{family}, outside the head alone: {summary(outside_head[family])}")
+        n_wrong = np.sum((head.predicted > 0.5) != head.hard)
+        print(f"{family}, in the head: {n_wrong} wrong of {len(head.hard):,}")
+        print(f"{family}, least prediction of a hard failure: {pooled.predicted[pooled.hard].min():.2g}")
     if "--refit" in sys.argv:
         shipped = msgspec.json.encode(fit([file.examples for file in files.values()]))
         (ROOT / "faultscope" / "risk" / "coefficients.json").write_bytes(msgspec.json.format(shipped) + b"\n")
+        plot = svg(lambda figure: draw_calibration(figure, outside_head), width=4.6, height=4)
+        (ROOT / "docs" / "figures" / "calibration.svg").write_text(plot)
 
 
-def summary(predicted: np.ndarray, hard: np.ndarray, weight: np.ndarray) -> str:
+def summary(flips: Flips) -> str:
+    predicted, hard, weight, _ = flips
     ratio = weight @ predicted / (weight @ hard)
     return f"AUC {auc(predicted, hard, weight):.4f}, predicted over measured {ratio:.3f}, {len(hard):,} flips"
 
@@ -100,7 +122,7 @@ def draw_calibration(figure, families) -> None:
 
     axes = figure.subplots()
     axes.plot([0, 1], [0, 1], color="#b8c0c9", linewidth=1)
-    for family, (predicted, hard, _) in families.items():
+    for family, (predicted, hard, *_) in families.items():
         bins = np.digitize(predicted, BIN_EDGES)
         points = []
         for inside in (bins == each for each in np.unique(bins)):
@@ -108,7 +130,7 @@ def draw_calibration(figure, families) -> None:
             rate = hard[inside].mean()
             points.append((predicted[inside].mean(), rate, rate - low, high - rate))
         x, y, *errors = np.array(points).T
-        axes.errorbar(x, y, errors, fmt="o-", capsize=2, label=f"{family}, fitted on the other family")
+        axes.errorbar(x, y, errors, fmt="o-", capsize=2, label=family)
     axes.set(xlabel="predicted probability", ylabel="measured share of hard failures")
     axes.legend(loc="upper left")
 

@@ -93,9 +93,5 @@ def streamed_by_tensor(model: Model) -> dict[str, int]:
     return {tensor.name: streamed(tensor) for tensor in model.tensors}
 
 
-def streamed_bytes(model: Model, tensor: Tensor) -> int:
-    return streamed_by_tensor(model)[tensor.name]
-
-
 def streamed_bytes_per_token(model: Model) -> int:
     return sum(streamed_by_tensor(model).values())

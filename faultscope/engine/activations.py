@@ -168,13 +168,16 @@ class Dataflow:
         kept = self.attended.setdefault(softmax, np.empty(shape, np.float32))
         kept[window] = read_array(softmax.address)[0, :, :, : self.n_tokens].sum(axis=1)
 
+    def shape(self, node: Node) -> tuple[int, ...]:
+        return (self.n_windows, *node.shape[::-1])
+
     def values(self, node: Node) -> NDArray[Any]:
         """As `laid_out` gives them. What can't be seen, such as a recurrent state, counts as ones."""
         memory = self._memory.get(owner(node))
         if node.base.is_weight:
             memory = self.weights(node.base).reshape(1, -1)
         if memory is None or not can_lay_out(node):
-            return np.broadcast_to(np.float32(1), (self.n_windows, *node.shape[::-1]))
+            return np.broadcast_to(np.float32(1), self.shape(node))
         return laid_out(memory, node)
 
     def rows(self, node: Node) -> Values:

@@ -60,7 +60,12 @@ class Resident:
                 self.head_index = find_head(self.nodes, model.head)
                 self.backend = Backend(self.nodes[-1].device, settings.threads or usable_cores())
                 self.replay = Replay(self.nodes, self.backend, self.context.clear, self.head_index)
-            recording = self.replay.record(trace, logits)
+                self._accelerators = AcceleratorWatch()
+                for node in self.nodes:
+                    self._accelerators.on_node(node.address)
+                # Replay would compute an accelerator's products on the CPU, and could pass its proof by luck.
+                self._accelerated = self.backend.on_host and bool(self._accelerators.names)
+            recording = None if self._accelerated else self.replay.record(trace, logits)
             self.windows.append(Window(tokens, Reference(logits, tokens[1:]), trace.inputs, recording))
         self.weights = Weights(model, self.nodes)
         self.replays = all(window.recording for window in self.windows)
@@ -169,25 +174,22 @@ class Resident:
             digest.update(window.reference.logits.data)
         nll = pooled([window.reference.clean for window in self.windows], "unread").nll
         assert nll is not None
-        watch = AcceleratorWatch()
-        for node in self.nodes:
-            watch.on_node(node.address)
         experts, experts_used = self._count_experts()
         notes = []
-        if not self.replays:
-            notes.append("Replay does not reproduce this model's logits, so every trial takes a full pass.")
-        if watch.names and not self.replays:
+        if self._accelerated:
             notes.append(
-                f"This build of llama.cpp gives products to {' and '.join(watch.names)}, which rounds them "
-                f"differently. For replay, build it without: {install_command()}"
+                f"This build of llama.cpp gives products to {' and '.join(self._accelerators.names)}, which "
+                f"replay can't follow, so each trial takes a full pass. Build without it: {install_command()}"
             )
+        elif not self.replays:
+            notes.append("Replay does not reproduce this model's logits, so every trial takes a full pass.")
         if self.probe.tokens > (self.model.hyperparameter("context_length") or self.probe.tokens):
             notes.append("The probe is longer than the context that the model was trained on.")
         return Baseline(
             nll=nll,
             tokens_scored=len(self.windows) * (self.probe.tokens - 1),
             logits_sha256=digest.hexdigest(),
-            backend=watch.backend(self.backend.device),
+            backend=self._accelerators.backend(self.backend.device),
             device=describe_device(self.backend.device)[1],
             cpu_features=llama().llama_print_system_info().decode().strip(" |"),
             versions=versions(),

@@ -45,8 +45,8 @@ class Coefficients(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def doubling(self) -> float:
-        """What twice the move in the activations adds to the log-odds."""
-        moves = (weight for name, weight in self.weights.items() if name.startswith("log_move"))
+        """The most that twice the move in the activations adds to the log-odds."""
+        moves = (weight for name, weight in self.weights.items() if name.startswith("log_"))
         return float(np.log(2) * abs(sum(moves)))
 
 

@@ -16,6 +16,8 @@ Array = NDArray[Any]
 
 # Past this move the stream holds nothing but the fault, so a larger one is no worse.
 FULL_MOVE = 300.0
+# A move counts twice, as it is and as a norm's gains weigh it. This is a change as large as the stream.
+WHOLE_STREAM_MOVE2 = 2.0
 # Float32 ends at 3e38, and what follows a change sums or multiplies it.
 FLOAT_LIMIT = 1e37
 TINY = 1e-20

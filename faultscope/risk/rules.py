@@ -12,7 +12,7 @@ import numpy as np
 from faultscope.engine.activations import ATTENTION, Dataflow, Step, parameter
 from faultscope.llamacpp.bindings import GgmlTensor
 from faultscope.llamacpp.graph import Node
-from faultscope.risk.route import FLOAT_LIMIT, TINY, Array, Kind, Route, uniform
+from faultscope.risk.route import FLOAT_LIMIT, TINY, WHOLE_STREAM_MOVE2, Array, Kind, Route, uniform
 
 Routes = Iterator[tuple[Node, Route]]
 Rule = Callable[[Dataflow, Step, Route], Routes]
@@ -24,13 +24,9 @@ _DECISIVE_SCORE = 3.0
 _DIP = 0.3
 
 
-def shape_of(flow: Dataflow, node: Node) -> tuple[int, ...]:
-    return (flow.n_windows, *node.shape[::-1])
-
-
 def _unbroadcast(flow: Dataflow, step: Step, source: Node, route: Route) -> Routes:
     """ggml repeats a smaller operand along each axis, perhaps in several tiles."""
-    shape, own = shape_of(flow, step.node), shape_of(flow, source)
+    shape, own = flow.shape(step.node), flow.shape(source)
     if any(1 < n < whole for n, whole in zip(own, shape, strict=True)):
         return
     axes = tuple(axis for axis in range(1, 5) if own[axis] < shape[axis])
@@ -43,7 +39,7 @@ def _same(flow: Dataflow, step: Step, route: Route) -> Routes:
     if source.shape == step.node.shape:
         yield source, route
     elif math.prod(source.shape) == math.prod(step.node.shape):
-        yield source, route.reshaped(shape_of(flow, step.node), shape_of(flow, source))
+        yield source, route.reshaped(flow.shape(step.node), flow.shape(source))
 
 
 def _add(flow: Dataflow, step: Step, route: Route) -> Routes:
@@ -54,13 +50,13 @@ def _add(flow: Dataflow, step: Step, route: Route) -> Routes:
 def _add_by_expert(flow: Dataflow, step: Step, route: Route) -> Routes:
     source, biases, ids = step.sources
     yield source, route
-    shape = shape_of(flow, step.node)
+    shape = flow.shape(step.node)
     uses = np.bincount(flow.values(ids).ravel(), minlength=biases.shape[1]).astype(np.float32)
     yield biases, route.reduced(shape, (2, 3)).scaled(uses[:, None] / uses.sum())
 
 
 def _multiply(flow: Dataflow, step: Step, route: Route) -> Routes:
-    shape = shape_of(flow, step.node)
+    shape = flow.shape(step.node)
     for source, other in (step.sources, step.sources[::-1]):
         factor = flow.values(other)
         if all(n in (1, whole) for n, whole in zip(factor.shape, shape, strict=True)):
@@ -73,9 +69,9 @@ def _scale(flow: Dataflow, step: Step, route: Route) -> Routes:
 
 def _parts(flow: Dataflow, step: Step, route: Route) -> Routes:
     """A concatenation, or padding at the end."""
-    shape, start = shape_of(flow, step.node), np.zeros(5, int)
+    shape, start = flow.shape(step.node), np.zeros(5, int)
     for source in step.sources:
-        own = np.array(shape_of(flow, source))
+        own = np.array(flow.shape(source))
         part = tuple(map(slice, start, start + own))
         yield source, _sliced(route, shape, part)
         start += own * (own < shape)
@@ -99,6 +95,13 @@ def _norm(flow: Dataflow, step: Step, route: Route) -> Routes:
 def _rectify(flow: Dataflow, step: Step, route: Route) -> Routes:
     """An activation function passes a rise, and can fall only to zero."""
     yield step.sources[0], route.bounded(None, np.maximum(flow.values(step.sources[0]), _DIP))
+
+
+def _square(flow: Dataflow, step: Step, route: Route) -> Routes:
+    """The slope is taken no closer to zero than a typical input, since the changes that matter are large."""
+    squares = np.square(flow.values(step.sources[0]))
+    slope2 = 4 * np.maximum(squares, squares.mean(axis=-1, keepdims=True))
+    yield step.sources[0], replace(route.capped(route.cap2).scaled(slope2), limit=np.sqrt(route.limit))
 
 
 def _squash(flow: Dataflow, step: Step, route: Route) -> Routes:
@@ -136,7 +139,7 @@ def _gated(flow: Dataflow, step: Step, route: Route) -> Routes:
         return
     first, second = (to_gate, to_up)[::order]
     width = gate.shape[-1]
-    whole = shape_of(flow, step.sources[0])
+    whole = flow.shape(step.sources[0])
     yield step.sources[0], _placed(first, whole, 0, width).merged(_placed(second, whole, width, width))
 
 
@@ -155,7 +158,7 @@ def _attend(flow: Dataflow, step: Step, route: Route) -> Routes:
     """Here arrays are windows x tokens x heads of keys x the query heads that share one x channels."""
     queries, keys, values = step.sources
     n_windows, n_tokens, n_kv = flow.n_windows, flow.n_tokens, step.n_kv_heads
-    n_heads, shape = queries.shape[2], shape_of(flow, step.node)
+    n_heads, shape = queries.shape[2], flow.shape(step.node)
 
     def by_head(array: Array, tokens_first: bool) -> Array:
         array = array if tokens_first else array.swapaxes(2, 3)
@@ -169,7 +172,7 @@ def _attend(flow: Dataflow, step: Step, route: Route) -> Routes:
         own = own.reshaped((n_windows, n_tokens, n_kv, 1, width), (n_windows, 1, 1, n_tokens, -1))
         written = (n_windows, 1, 1, n_tokens, math.prod(node.shape) // n_tokens)
         own = _placed(own.limited(_HALF_MAX), written, 0, n_kv * width)
-        return node, own.reshaped(written, shape_of(flow, node))
+        return node, own.reshaped(written, flow.shape(node))
 
     out = route.mapped(
         lambda array, _: array if array.size == 1 else by_head(np.broadcast_to(array, shape), not step.shares)
@@ -198,10 +201,14 @@ def _attend(flow: Dataflow, step: Step, route: Route) -> Routes:
 
 def fallback(flow: Dataflow, step: Step, route: Route, source: Node) -> Route:
     """A change by some fraction of the source's size changes the result by the same fraction."""
-    shape, whole = shape_of(flow, step.node), (1, 2, 3, 4)
+    shape, whole = flow.shape(step.node), (1, 2, 3, 4)
     inputs = flow.weights(source.base)[None] if source.base.is_weight else flow.values(source)
     size2 = np.square(inputs).reshape(len(inputs), 1, 1, 1, -1).sum(axis=4, keepdims=True) + TINY
-    moved = route.scaled(np.square(flow.values(step.node))).reduced(shape, whole).scaled(1 / size2)
+    moved = route.scaled(np.square(flow.values(step.node))).reduced(shape, whole)
+    # Every source is given the whole result, so without a bound a chain of fallbacks would grow without end.
+    most = np.float32(WHOLE_STREAM_MOVE2 * flow.n_tokens)
+    moved = replace(moved, gain2=np.minimum(moved.gain2, most), last_gain2=np.minimum(moved.last_gain2, most))
+    moved = moved.scaled(1 / size2)
     reached = np.broadcast_to(route.kind != Kind.NONE, shape).mean(whole, np.float32, keepdims=True)
     kind = np.maximum(moved.kind, np.int8(Kind.FALLBACK))
     return replace(moved.capped(moved.cap2 / (reached + TINY)).limited(FLOAT_LIMIT), kind=kind)
@@ -225,6 +232,7 @@ RULES: dict[str, Rule] = {
     "REPEAT": _add,
     "ADD_ID": _add_by_expert,
     "MUL": _multiply,
+    "SQR": _square,
     "CLAMP": _clamp,
     ATTENTION: _attend,
 }

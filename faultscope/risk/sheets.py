@@ -110,7 +110,7 @@ def table_sheets(flow: Dataflow, step: Step, tensor: Tensor, route: Route) -> li
     """One for each row that a lookup fetches."""
     ids = flow.values(step.sources[1]).ravel()
     per_row = tensor.n_blocks // tensor.n_rows
-    flat = route.reshaped((flow.n_windows, *step.node.shape[::-1]), (-1, tensor.shape[0]))
+    flat = route.reshaped(flow.shape(step.node), (-1, tensor.shape[0]))
     blocks = _by_block(flat, len(ids), per_row, tensor.type.layout.n_weights)
     sheets = []
     for row in np.unique(ids).tolist():
@@ -127,7 +127,7 @@ def table_sheets(flow: Dataflow, step: Step, tensor: Tensor, route: Route) -> li
 def product_sheets(flow: Dataflow, step: Step, tensor: Tensor, route: Route) -> tuple[list[Sheet], Route]:
     """One for each matrix of a stack that is used, be it an expert's or a head's, and the inputs' route."""
     weight, source = step.sources[:2]
-    shape, inputs = (flow.n_windows, *step.node.shape[::-1]), flow.values(source)
+    shape, inputs = flow.shape(step.node), flow.values(source)
     n_columns, n_rows = weight.shape[:2]
     input_rows = np.arange(inputs.size // n_columns).reshape(inputs.shape[:-1])
     input_rows = np.broadcast_to(input_rows, shape[:-1]).ravel()

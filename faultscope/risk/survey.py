@@ -3,6 +3,7 @@
 It runs in the worker, through `Engine.call`.
 """
 
+import contextlib
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -22,8 +23,8 @@ from faultscope.engine.activations import (
 from faultscope.engine.resident import Resident
 from faultscope.llamacpp.codec import can_decode
 from faultscope.llamacpp.graph import Node
-from faultscope.risk.route import TINY, Array, Kind, Route, uniform
-from faultscope.risk.rules import BLIND_RULES, PARTIAL_RULES, RULES, Routes, fallback, shape_of
+from faultscope.risk.route import TINY, WHOLE_STREAM_MOVE2, Array, Kind, Route, uniform
+from faultscope.risk.rules import BLIND_RULES, PARTIAL_RULES, RULES, Routes, fallback
 from faultscope.risk.sheets import Sheet, is_whole, product_sheets, table_sheets, vector_sheet
 
 _NORMS = ("NORM", "RMS_NORM")
@@ -53,7 +54,7 @@ def survey(resident: Resident) -> Survey:
 
 def _unrouted(flow: Dataflow, tensor: Tensor, leaf: Node) -> Sheet:
     """With no path to the stream, as when it only picks experts, it moves that by the same fraction."""
-    gain2 = uniform(2 * flow.n_tokens / (float(np.square(flow.weights(leaf)).sum()) + TINY))
+    gain2 = uniform(WHOLE_STREAM_MOVE2 * flow.n_tokens / (float(np.square(flow.weights(leaf)).sum()) + TINY))
     return vector_sheet(flow, tensor, Route.direct(gain2, gain2, Kind.FALLBACK))
 
 
@@ -96,11 +97,9 @@ class _Sweep:
         leaf = step.sources[0]
         tensor = self._flow.model.by_name.get(leaf.base.name)
         in_order = leaf is leaf.base or (leaf.op == "RESHAPE" and leaf.sources[0] is leaf.base)
-        return (
-            tensor
-            if tensor and in_order and can_decode(tensor.type) and is_whole(tensor, leaf.shape)
-            else None
-        )
+        if tensor is None or not in_order or not can_decode(tensor.type):
+            return None
+        return tensor if is_whole(tensor, leaf.shape) else None
 
     def run(self) -> dict[str, list[Sheet]]:
         sites = defaultdict(list)
@@ -145,21 +144,20 @@ class _Sweep:
                 self._sheets[tensor.name], inputs = product_sheets(self._flow, step, tensor, route)
                 yield step.sources[1], inputs
             return
-        routed = set()
-        for source, own in RULES[step.op](self._flow, step, route) if step.op in RULES else ():
-            routed.add(source)
-            yield source, own
+        routes: dict[Node, Route] = {}
+        if step.op in RULES:
+            # A rule may meet shapes that it doesn't expect, in an architecture that it has never seen.
+            with contextlib.suppress(ValueError):
+                routes = dict(RULES[step.op](self._flow, step, route))
         for source in step.sources:
-            if (
-                source not in routed
-                and (source.base.is_weight or owner(source).computed)
-                and not is_index(source)
-            ):
+            if source in routes:
+                yield source, routes[source]
+            elif (source.base.is_weight or owner(source).computed) and not is_index(source):
                 yield source, fallback(self._flow, step, route, source)
 
     def _add(self, node: Node, route: Route) -> None:
         """Routes are kept for the owners of views. A view of a weight stands for all of it."""
-        target, shape = owner(node), shape_of(self._flow, node)
+        target, shape = owner(node), self._flow.shape(node)
         if not target.computed and not target.is_weight:
             return
         if node is not target and (target.is_weight or not can_lay_out(node)):

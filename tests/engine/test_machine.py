@@ -37,9 +37,9 @@ def test_efficiency_cores_are_left_out(efficient, allowed, expected, monkeypatch
 
 def test_an_accelerator_that_takes_part_is_named(tiny):
     with Engine(open_model(tiny), Probe(text=probe_text(None), tokens=8), Settings(threads=1)) as engine:
-        assert engine.baseline.backend == "CPU"
+        assert (engine.baseline.backend, engine.baseline.replay) == ("CPU", True)
         baseline = engine.call(graphs.baseline_with_the_cpu_as_an_accelerator)
-    assert baseline.backend == "CPU+CPU"
+    assert (baseline.backend, baseline.replay) == ("CPU+CPU", False)
     assert any("-DGGML_BLAS=OFF" in note for note in baseline.notes)
 
 

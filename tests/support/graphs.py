@@ -81,5 +81,4 @@ def expected_over_measured_moves(path, settings, rank, windows=1):
 def baseline_with_the_cpu_as_an_accelerator(resident):
     """The build under test has no BLAS, so a device that takes every operation stands in for it."""
     with mock.patch.object(graph, "accelerators", lambda: [resident.backend.device]):
-        resident.replays = False
-        return resident.baseline()
+        return Resident(resident.model, resident.probe, resident.loaded.settings).baseline()
