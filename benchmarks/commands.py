@@ -15,8 +15,11 @@ from faultscope.zoo import build_file
 
 QUANTS = ("F16", "Q8_0", "Q4_0")
 PROBE = "--tokens 32"
-CAMPAIGN = f"--trials 20 --workers 1 {PROBE}"
+CAMPAIGN = "--workers 1 --tokens 16"
 FAULT = "--tensor blk.1.attn_output.weight --block 7 --field d --field-bit 14"
+EXPONENTS = "--only scale_exponent --role ffn_down --no-defences"
+VALUE = "--position 2 --element 5 --value-bit"
+TASK = '{"prompt": "The capital of France is", "answer": "Paris"}'
 
 
 class Step(NamedTuple):
@@ -42,8 +45,16 @@ GROUPS = {
         Step("repair --seal", "model.seal faulty.gguf -o mended.gguf"),
         Step("repair --guess", "faulty.gguf -o mended.gguf --force"),
     ],
-    "inject": [Step("inject", f"Q4_0.gguf {FAULT} {PROBE}")],
-    "eval": [Step("eval", f"Q4_0.gguf {PROBE}"), Step("eval --against", f"F16.gguf Q4_0.gguf {PROBE}")],
+    "inject": [
+        Step("inject", f"Q4_0.gguf {FAULT} {PROBE}"),
+        Step("inject --at activation", f"Q4_0.gguf --tensor blk.1.ffn_up.weight {VALUE} 30 {PROBE}"),
+        Step("inject --at key", f"Q4_0.gguf --layer 1 --step 10 {VALUE} 14 {PROBE}"),
+    ],
+    "eval": [
+        Step("eval", f"Q4_0.gguf {PROBE}"),
+        Step("eval --against", f"F16.gguf Q4_0.gguf {PROBE}"),
+        Step("eval --tasks", "tasks.jsonl Q4_0.gguf"),
+    ],
     "risk": [Step("risk", f"Q4_0.gguf {PROBE}")],
     "diff": [
         Step("diff", "Q4_0.gguf Q8_0.gguf", status=1),
@@ -52,11 +63,18 @@ GROUPS = {
     "blame": [Step("blame", f"Q4_0.gguf --source F16.gguf --budget 16 {PROBE}")],
     "bench": [Step("bench", "Q4_0.gguf --rounds 3 --prompt-tokens 16 --decode-tokens 4")],
     "campaign": [
-        Step("campaign plan", f"Q4_0.gguf {CAMPAIGN}"),
-        Step("campaign run", f"Q4_0.gguf --out run.db --only scale_exponent --field-bit 14 {CAMPAIGN}"),
+        Step("campaign plan", f"Q4_0.gguf --trials 20 {CAMPAIGN}"),
+        Step("campaign run", f"Q4_0.gguf Q8_0.gguf --out run.db --trials 20 {CAMPAIGN}"),
         Step("campaign report", "run.db --html run.html"),
         Step("campaign export", "run.db"),
-        Step("fit-risk", "run.db --output coefficients.json"),
+        Step("campaign compare", "run.db"),
+        Step("campaign run --at", f"activation Q4_0.gguf --out running.db --trials 10 {CAMPAIGN}"),
+    ],
+    "precision": [Step("campaign run --precision", f"0.5 Q4_0.gguf --out precise.db --trials 60 {CAMPAIGN}")],
+    "fit-risk": [
+        # A fit needs 20 hard failures and 20 other flips.
+        Step("campaign run --field-bit", f"10,14 {EXPONENTS} Q4_0.gguf --out fit.db --trials 100 {CAMPAIGN}"),
+        Step("fit-risk", "fit.db --output coefficients.json"),
     ],
 }
 
@@ -69,6 +87,7 @@ def main(name: str = "smollm2-135m", *groups: str) -> int:
     print(f"{'command':28}{'wall s':>8}{'CPU s':>8}{'peak MB':>9}")
     n_failed = 0
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        Path("tasks.jsonl").write_text(TASK)
         for link, file in files.items():
             Path(link).symlink_to(file)
         for step in (step for group in groups or GROUPS for step in GROUPS[group]):
