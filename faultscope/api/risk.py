@@ -63,9 +63,8 @@ def predict_risk(
 def _addresses(model: Model, bits: StrPath | int | Sequence[int | str]) -> list[int]:
     bitmap, addresses = BitMap(model), []
     from_file = isinstance(bits, str | os.PathLike)
-    entries: Sequence[int | str] = (
-        read_text(bits).split("\n") if isinstance(bits, str | os.PathLike) else as_list(bits)
-    )
+    listed = [bits] if isinstance(bits, int) else bits
+    entries = read_text(listed).split("\n") if isinstance(listed, str | os.PathLike) else listed
     for number, entry in enumerate(entries, 1):
         # A spreadsheet quotes a number that has commas in it.
         cell = entry.partition("#")[0].strip().strip('"') if isinstance(entry, str) else entry

@@ -220,7 +220,7 @@ class Dataflow:
 def _originals(nodes: Iterable[Node]) -> dict[Node, Node]:
     """Between two devices, ggml's scheduler puts a copy of a tensor that is named `BACKEND#NAME#0`."""
     latest: dict[str, Node] = {}
-    originals = {}
+    originals: dict[Node, Node] = {}
     for node in nodes:
         for source in node.sources:
             original = latest.get(source.name.partition("#")[2].rpartition("#")[0])

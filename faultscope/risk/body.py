@@ -153,9 +153,11 @@ def _overflows(sheet: Sheet, rows: Indices, outputs: Values, sizes: Values) -> N
     # Finding each block's own peak is slow, and few pieces come near a limit.
     if max(outputs.max(), -outputs.min()) * np.abs(sizes).max() < limits.min():
         return np.zeros(sizes.shape, bool)
-    ends = outputs.max(axis=2) * sizes, outputs.min(axis=2) * sizes
+    ends = [end.astype(np.float64) * sizes for end in (outputs.max(axis=2), outputs.min(axis=2))]
     # An activation function stops a fall, unless it is infinite.
     passes_falls = (sheet.fall_cap2[rows] >= sheet.rise_cap2[rows])[:, None]
-    fall_limits = np.where(passes_falls, limits, np.inf)
-    fits: NDArray[np.bool_] = (np.maximum(*ends) < limits) & (-np.minimum(*ends) < fall_limits)
+    fall_limits = np.where(passes_falls, limits, np.finfo(np.float32).max)
+    fits: NDArray[np.bool_] = (np.maximum(ends[0], ends[1]) < limits) & (
+        -np.minimum(ends[0], ends[1]) < fall_limits
+    )
     return ~fits

@@ -114,7 +114,7 @@ def _clamp(flow: Dataflow, step: Step, route: Route) -> Routes:
     inputs = flow.values(step.sources[0])
     low, high = np.clip([parameter(step.node, 0), parameter(step.node, 1)], -1e9, 1e9).tolist()
     inside = np.clip(inputs, low, high)
-    yield step.sources[0], route.bounded(high - inside, inside - low)
+    yield step.sources[0], route.bounded(high - inside, inside - low).limited(np.inf)
 
 
 def _gated(flow: Dataflow, step: Step, route: Route) -> Routes:
@@ -133,7 +133,7 @@ def _gated(flow: Dataflow, step: Step, route: Route) -> Routes:
     to_up = route.scaled(np.square(opened))
     to_gate = to_gate.bounded(bound - opened if clamped else None, np.maximum(opened, _DIP))
     if clamped:
-        to_gate, to_up = to_gate.limited(FLOAT_LIMIT), to_up.bounded(bound, bound).limited(FLOAT_LIMIT)
+        to_gate, to_up = to_gate.limited(np.inf), to_up.bounded(bound, bound).limited(np.inf)
     if len(halves) == 2:
         yield from zip(step.sources, (to_gate, to_up), strict=True)
         return

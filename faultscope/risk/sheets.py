@@ -129,8 +129,8 @@ def product_sheets(flow: Dataflow, step: Step, tensor: Tensor, route: Route) -> 
     weight, source = step.sources[:2]
     shape, inputs = flow.shape(step.node), flow.values(source)
     n_columns, n_rows = weight.shape[:2]
-    input_rows = np.arange(inputs.size // n_columns).reshape(inputs.shape[:-1])
-    input_rows = np.broadcast_to(input_rows, shape[:-1]).ravel()
+    numbered = np.arange(inputs.size // n_columns).reshape(inputs.shape[:-1])
+    input_rows = np.broadcast_to(numbered, shape[:-1]).ravel()
     if step.op == "MUL_MAT_ID":
         matrices, per_token = flow.values(step.sources[2]).ravel(), shape[3]
     else:

@@ -19,7 +19,7 @@ _PROTECTED_SHARES = (0.5, 0.9, 0.99, 0.999)
 
 
 class PredictedRate(msgspec.Struct, frozen=True):
-    """Hard failures per random flip. This is no confidence interval: `low` and `high` are the prediction
+    """Hard failures per random flip. This is no confidence interval: `low` and `high` bound the prediction
     if every flip outside the head moved the activations half, and twice, as far."""
 
     estimate: float
@@ -149,19 +149,16 @@ def _protection_curve(scored: Sequence[_Scored], file_bytes: int) -> list[Protec
     return [Protection(int(n_bytes), n_bytes / file_bytes, share) for n_bytes, share in points]
 
 
-def _roles(names: Sequence[str]) -> str:
-    return ", ".join(dict.fromkeys(map(role_of, names)))
-
-
 def _notes(risks: RiskMap, baseline: Baseline) -> Iterator[str]:
     yield from baseline.notes
     if untraced := risks.fallback_tensors:
+        roles = ", ".join(dict.fromkeys(map(role_of, untraced)))
         yield (
-            f"No route into the residual stream is traced for {_roles(untraced)}. As a fallback, a flip "
+            f"No route into the residual stream is traced for {roles}. As a fallback, a flip "
             "there is taken to change what follows by the same fraction as its own output."
         )
     if unread := risks.unread_tensors:
-        yield f"The graph never reads {len(unread):,} of the tensors ({_roles(unread)}), which count as 0."
+        yield f"The graph never reads {len(unread):,} of the tensors, such as {unread[0]}. They count as 0."
     yield "Header bits are not predicted and count as 0: a flip there is nearly always harmless or loud."
     unused = (
         f"{baseline.vocabulary_size - baseline.tokens_used:,} of {baseline.vocabulary_size:,} embedding rows"

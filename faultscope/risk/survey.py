@@ -4,6 +4,7 @@ It runs in the worker, through `Engine.call`.
 """
 
 import contextlib
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -161,7 +162,7 @@ class _Sweep:
         if not target.computed and not target.is_weight:
             return
         if node is not target and (target.is_weight or not can_lay_out(node)):
-            route = route.reduced(shape, (1, 2, 3, 4)).scaled(1 / np.prod(node.shape, dtype=np.float32))
+            route = route.reduced(shape, (1, 2, 3, 4)).scaled(1 / math.prod(node.shape))
         elif node is not target:
             route = route.mapped(lambda array, none: _in_owner(self._flow, node, array, none))
         known = self._routes.get(target)
@@ -170,7 +171,7 @@ class _Sweep:
 
 def _in_owner(flow: Dataflow, view: Node, array: Array, none: float) -> Array:
     whole = owner(view)
-    if array.size == 1 and np.prod(view.shape) == np.prod(whole.shape):
+    if array.size == 1 and math.prod(view.shape) == math.prod(whole.shape):
         return array
     memory = np.full((flow.n_windows, n_items(whole)), none, array.dtype)
     laid_out(memory, view)[...] = array

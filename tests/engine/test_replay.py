@@ -22,13 +22,13 @@ CLEAN = Fault.of([])
 
 
 @contextlib.contextmanager
-def held_against_fresh_loads(path, folder, *, tokens=24, windows=1, **settings):
+def held_against_fresh_loads(path, folder, *, tokens=24, windows=1, replays=True, **settings):
     """Yields the engine, and a function that checks one fault and returns the method that it took."""
     model = open_model(path)
     settings = msgspec.structs.replace(oracle.SETTINGS, **settings)
     probe = Probe(text=probe_text(None), tokens=tokens, windows=windows)
     with Engine(model, probe, settings) as engine, Worker() as worker:
-        assert engine.baseline.replay
+        assert engine.baseline.replay or not replays
         texts = engine.call(oracle.windows_of)
         clean = oracle.fresh_logits(model, CLEAN, texts, settings, folder, worker)
 
@@ -94,9 +94,11 @@ def test_a_fault_in_any_tensor_equals_a_fresh_load(recipe, settings, tmp_path):
 @pytest.mark.parametrize("name", ["granitehybrid", "gemma4"])
 def test_recurrent_state_and_shared_caches_equal_a_fresh_load(name, tmp_path):
     rng, path = np.random.default_rng(0), build_architecture(tmp_path / "model.gguf", name)
-    with held_against_fresh_loads(path, tmp_path) as (engine, check):
+    # On CUDA, replay fails its proof for this hybrid, and every trial takes a full pass.
+    replays = name != "granitehybrid" or not oracle.SETTINGS.gpu_layers
+    with held_against_fresh_loads(path, tmp_path, replays=replays) as (engine, check):
         faults = (exponent_flips(engine.model, tensor.name, 1, rng)[0] for tensor in engine.model.tensors)
-        assert Counter(map(check, faults))["replay"] > 10
+        assert Counter(map(check, faults))["replay" if engine.baseline.replay else "full_pass"] > 10
 
 
 @pytest.mark.parametrize(

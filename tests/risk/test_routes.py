@@ -38,7 +38,7 @@ def test_only_tensors_that_are_never_read_have_no_risk(name, worker, tmp_path):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_top_exponent_moves_the_stream_as_far_as_expected(name, settings, windows, worker, tmp_path):
-    """Such a flip is 65,536 times too large, so a clamp or a norm that was missed would show at once."""
+    """Such a flip makes a scale 65,536 times too large, so a norm that was missed would show at once."""
     path = build_architecture(tmp_path / "m.gguf", name)
     ratios = worker.call(graphs.expected_over_measured_moves, path, settings, 4, windows)
     assert len(ratios) >= 4
@@ -64,3 +64,10 @@ def test_a_decay_that_becomes_nan_is_predicted_and_its_fallback_is_noted(tmp_pat
     risk = faultscope.predict_risk(path, bits=bit, passage="A short passage is used whole.", threads=1)
     assert risk.probabilities[0] > 0.8
     assert any("fallback" in note and "ssm_a" in note for note in risk.notes)
+
+
+def test_clamped_experts_are_not_expected_to_overflow(worker, tmp_path):
+    """The top bit of an MXFP4 scale multiplies it by 2 to the 128th, and the clamp still holds it."""
+    path = build_architecture(tmp_path / "m.gguf", "gpt-oss")
+    ratios = worker.call(graphs.expected_over_measured_moves, path, oracle.SETTINGS, 7)
+    assert 1 / 3 < ratios["ffn_up_exps"] < 3 and 1 / 3 < ratios["ffn_gate_exps"] < 3
