@@ -2,17 +2,21 @@
 
 import contextlib
 
-from faultscope.container import Model, load_model
+import numpy as np
+
+from faultscope.container import Model, Tensor, load_model
 from faultscope.container.overlay import byte_diff
 from faultscope.container.shards import view_as
 from faultscope.errors import FormatError, InputError
 from faultscope.integrity.differences import Differences, wrong_lengths
 from faultscope.integrity.findings import Finding
 from faultscope.integrity.rules.scan import Scanner
+from faultscope.integrity.rules.tiles import tiles
 from faultscope.sources import Source
 
 # Damage that leaves a header readable changes few of its entries.
 FOREIGN_SHARE = 1 / 4
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
 
 
 class ForeignReference(Finding, frozen=True, kw_only=True):
@@ -32,6 +36,33 @@ def is_other_model(model: Model, reference: Model) -> bool:
     return mostly_other or not (same_layout or model.problems)
 
 
+def has_other_weights(model: Model, reference: Model) -> bool:
+    """Whether a matrix has other values throughout, all plausible, as after fine-tuning or a merge.
+
+    Damage can do that only by shifting the bytes, which changes the file's length.
+    """
+    if model.n_bytes != reference.n_bytes or model.problems:
+        return False
+    scanner = Scanner(model)
+    return any(
+        _differs_throughout(tensor, model, reference) and next(scanner.findings(tiles(tensor)), None) is None
+        for tensor in model.tensors
+        if tensor.n_rows > 1 and tensor.n_bytes >= _SAMPLE_BYTES // 2
+    )
+
+
+def _differs_throughout(tensor: Tensor, model: Model, reference: Model) -> bool:
+    step = tensor.n_bytes // _SAMPLES
+    for start in range(tensor.byte_offset, tensor.byte_offset + _SAMPLES * step, step):
+        ours, theirs = (
+            np.frombuffer(each.read(start, min(step, _SAMPLE_BYTES)), np.uint8) for each in (model, reference)
+        )
+        # Zeros are what a lost write leaves.
+        if np.mean((ours != theirs) & (ours != 0)) <= FOREIGN_SHARE:
+            return False
+    return True
+
+
 def against_reference(source: Source, reference: Model) -> list[Finding]:
     sizes = tuple(shard.source.n_bytes for shard in reference.shards)
     model = None
@@ -44,7 +75,7 @@ def against_reference(source: Source, reference: Model) -> list[Finding]:
             f"{len(model.shards):,} shards, so their bytes can't match. Use `faultscope diff`."
         )
     view = view_as(source, sizes, f"The reference {reference.name}")
-    if model and is_other_model(model, reference):
+    if model and (is_other_model(model, reference) or has_other_weights(model, reference)):
         return [_foreign(model, reference)]
     findings = list(wrong_lengths(view, "reference"))
     differences, n_bytes_changed = Differences(reference, "reference"), 0

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from faultscope import repair, seal
+from faultscope import check, repair, seal
 from faultscope.bitmap import BitMap
 from faultscope.container import open_model
 from faultscope.errors import FaultscopeError, InputError, OutputError
@@ -122,6 +122,27 @@ def test_a_sound_model_is_never_replaced_by_a_wrong_reference(sound, bits, saved
     with pytest.raises(FaultscopeError, match=words):
         repair(path, against=other, replace=True)
     assert (path.read_bytes(), names_in(tmp_path)) == (sound, ["damaged.gguf", "ref.gguf"])
+
+
+@pytest.mark.parametrize("tuned", ["blk.0.attn_q.weight", "weight"])
+@pytest.mark.parametrize("n_flips", [0, 1])
+def test_a_fine_tune_is_not_mended_into_its_base(tiny, sound, bits, saved, tmp_path, tuned, n_flips):
+    other, data = open_model(build_model(tmp_path / "other.gguf", seed=5)), bytearray(sound)
+    for tensor in other.tensors:
+        if tensor.name.endswith(tuned):
+            data[tensor.byte_offset : tensor.end] = other.read(tensor.byte_offset, tensor.n_bytes)
+    path = saved(flipped(bytes(data), *bits[:n_flips]))
+    assert [finding.kind for finding in check(path, against=tiny).findings] == ["foreign_reference"]
+    with pytest.raises(InputError, match="another model"):
+        repair(path, against=tiny, replace=True)
+
+
+@pytest.mark.parametrize("fill", [bytes, np.random.default_rng(0).bytes])
+def test_a_matrix_that_is_lost_whole_is_mended(tiny, sound, saved, fill):
+    tensor = open_model(tiny).by_name["blk.0.attn_q.weight"]
+    path = saved(sound[: tensor.byte_offset] + fill(tensor.n_bytes) + sound[tensor.end :])
+    repair(path, against=tiny, replace=True)
+    assert path.read_bytes() == sound
 
 
 def test_a_file_that_is_no_model_is_not_replaced_by_a_reference(tiny, saved):

@@ -12,7 +12,7 @@ from faultscope.errors import FormatError, InputError, option
 from faultscope.integrity.check import find_damage
 from faultscope.integrity.findings import Finding
 from faultscope.integrity.proof import Proof
-from faultscope.integrity.reference import FOREIGN_SHARE, is_other_model
+from faultscope.integrity.reference import FOREIGN_SHARE, has_other_weights, is_other_model
 from faultscope.integrity.repair.destination import Destination, length_changes
 from faultscope.integrity.repair.graft import Graft
 from faultscope.integrity.repair.records import Repaired
@@ -136,7 +136,7 @@ class _Repair:
     def _damage(self) -> list[Finding] | None:
         """What a check finds in the model at its proper length, or None if it can't be parsed."""
         model = _parsed(self.view.files[0])
-        return find_damage(model, ask_loader=False) if model else None
+        return find_damage(model) if model else None
 
     def _judge(self, grafts: list[Graft], proof: Proof, found: tuple[str, ...]) -> None:
         """Refuse a result that a digest disproves. Without one, the reference must look like a sound copy."""
@@ -150,7 +150,10 @@ class _Repair:
         n_stored = sum(min(file.n_bytes_stored, file.n_bytes) for file in self.view.files)
         if sum(graft.n_bytes_changed for graft in grafts) > FOREIGN_SHARE * n_stored and not self._is_wreck():
             raise _other_model(self.source, self.reference)
-        if not proof.name and self._brings_damage(grafts):
+        model, mended = _parsed(self.source), self._mended(grafts)
+        if model and has_other_weights(model, mended):
+            raise _other_model(self.source, self.reference)
+        if not proof.name and self._brings_damage(mended):
             raise InputError(
                 f"The reference {self.reference.name} shows damage that {self.source.name} doesn't. Name "
                 f"a sound copy, or if it was made so, give its digest as {option('sha256')}."
@@ -160,8 +163,10 @@ class _Repair:
         """As opposed to a sound file of other content, such as a fine-tune."""
         return not any(length_changes(self.view)) if self._damage is None else bool(self._damage)
 
-    def _brings_damage(self, grafts: list[Graft]) -> bool:
+    def _mended(self, grafts: list[Graft]) -> Model:
         files = {d.file.file_name: LocalFile.open(d.path) if d.differs else d.file.stored for d in grafts}
-        mended = load_model(View(files, self.view.sizes).files[0])
+        return load_model(View(files, self.view.sizes).files[0])
+
+    def _brings_damage(self, mended: Model) -> bool:
         old = {(finding.kind, finding.byte_offset) for finding in self._damage or ()}
-        return any((new.kind, new.byte_offset) not in old for new in find_damage(mended, ask_loader=False))
+        return any((new.kind, new.byte_offset) not in old for new in find_damage(mended))
