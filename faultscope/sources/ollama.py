@@ -73,9 +73,15 @@ class Part:
         return shard_name(f"{stem}-00001-of-{len(self.blobs):05}.gguf", index)
 
     def refetch_command(self, blobs: tuple[Path, ...]) -> str:
-        """A pull passes over any blob that exists. Ollama itself deletes what was moved aside, at a start."""
-        moves = [["mv", str(blob), f"{blob}{SET_ASIDE}"] for blob in blobs if os.path.lexists(blob)]
-        return " && ".join(map(shlex.join, [*moves, ["ollama", "pull", self.model]]))
+        """A pull passes over any blob that exists. Ollama itself deletes what was moved aside, at a start.
+
+        So a blob goes back if the pull fails, as it does for a model that was made on this machine.
+        """
+        moves = [(str(blob), f"{blob}{SET_ASIDE}") for blob in blobs if os.path.lexists(blob)]
+        steps = [*(["mv", blob, aside] for blob, aside in moves), ["ollama", "pull", self.model]]
+        fetch = " && ".join(map(shlex.join, steps))
+        undo = "; ".join(shlex.join(["mv", "-n", aside, blob]) for blob, aside in moves)
+        return f"{fetch} || ({undo}; false)" if moves else fetch
 
     def open(self, index: int = 0, name: str | None = None) -> "Blob":
         if not os.path.lexists(self.blobs[index]):

@@ -163,8 +163,10 @@ def test_the_advice_for_a_blob_clears_the_way_for_a_pull_and_loses_nothing(store
     blobs[0].write_bytes(tiny.read_bytes()[:50_000])
     with pytest.raises(FormatError, match=r"truncated.*ollama pull tiny:latest"):
         open_model("ollama:tiny").require_sound()
-    stand_in = 'ollama() { echo "$@"; }; '
-    ran = subprocess.run(stand_in + refetch_command(open_source(blobs[0])), shell=True, capture_output=True)
+    command = refetch_command(open_source(blobs[0]))
+    failed = subprocess.run("ollama() { false; }; " + command, shell=True, capture_output=True)
+    assert (failed.returncode, blobs[0].exists()) == (1, True)
+    ran = subprocess.run('ollama() { echo "$@"; }; ' + command, shell=True, capture_output=True)
     assert (ran.stdout, blobs[0].exists()) == (b"pull tiny:latest\n", False)
     search = find_models([store])
     assert (search.models[0].refetch, len(search.models)) == ("ollama pull tiny:latest", 2)
