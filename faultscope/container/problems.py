@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from faultscope.container.identify import JOIN_PIECES, describe_text_transfer, piece_number
-from faultscope.container.model import Problem, Shard
+from faultscope.container.model import Problem, Shard, Tensor
 
 PROBLEM_KINDS = (
     *("truncated", "surplus_bytes", "piece", "text_transfer"),
     *("missing_shard", "unreadable_shard", "wrong_shard", "concatenated_shards", "stale_split_keys"),
-    *("overlap", "misaligned", "bad_shape", "duplicate_tensor", "duplicate_key"),
+    *("past_the_end", "overlap", "misaligned", "bad_shape", "duplicate_tensor", "duplicate_key"),
 )
 _AGAIN = "Download or convert it again."
 
@@ -41,7 +41,11 @@ def _length_problems(shard: Shard) -> Iterator[Problem]:
         found = f"{first.name} ends at byte {first.end - shard.start:,} but the file has {source.n_bytes:,}"
         if len(cut) > 1:
             found += f", and {len(cut) - 1:,} more tensors are missing"
-        if piece_number(source.file_name):
+        if len(cut) == 1 and _has_its_length(shard, first):
+            cause = "The length fits the other tensors, so this one's offset or shape is wrong"
+            message = f"{source.name} has a damaged tensor table: {found}. {cause}. {_AGAIN}"
+            yield Problem("past_the_end", message, first.name, first.entry_start)
+        elif piece_number(source.file_name):
             message = f"{source.name} is the first piece of a file cut up for upload: {found}. {JOIN_PIECES}"
             yield Problem("piece", message, first.name, shard.end)
         else:
@@ -64,6 +68,16 @@ def _length_problems(shard: Shard) -> Iterator[Problem]:
     else:
         message = f"{extra}, as a download that was resumed wrongly leaves. Download it again."
         yield Problem("surplus_bytes", message, byte_offset=padded)
+
+
+def _has_its_length(shard: Shard, stray: Tensor) -> bool:
+    """Whether the file ends with the table's last tensor, once the stray one is put after its neighbour."""
+    *others, last = shard.tensors
+    start = last.byte_offset
+    if last is stray:
+        start = others[-1].end if others else shard.data_start
+        start += -(start - shard.start) % shard.alignment
+    return 0 <= shard.end - (start + last.n_bytes) < shard.alignment
 
 
 def _placement_problems(shard: Shard) -> Iterator[Problem]:

@@ -229,6 +229,15 @@ def test_a_transfer_in_text_mode_is_named(tmp_path, as_text, name):
     assert [problem.kind for problem in open_model(tmp_path / "cut.gguf").problems] == ["truncated"]
 
 
+@pytest.mark.parametrize(("index", "bytes_from_entry_end"), [(0, 4), (1, 4), (2, 4), (1, 18)])
+def test_an_offset_or_a_size_that_leads_past_the_end_is_no_truncation(tmp_path, index, bytes_from_entry_end):
+    data = bytearray(gguf_bytes({}, [Raw(name, (10,), 0, bytes(40)) for name in "abc"]))
+    data[parse(bytes(data)).tensors[index].entry_end - bytes_from_entry_end] ^= 1
+    (tmp_path / "flipped.gguf").write_bytes(data)
+    first = open_model(tmp_path / "flipped.gguf").problems[0]
+    assert (first.kind, first.tensor) == ("past_the_end", "abc"[index])
+
+
 def test_type_id_4_is_mxfp4_only_in_gpt_oss():
     tensors = [Raw("a", (64,), 4, bytes(34))]
     files = (gguf_bytes({"general.architecture": name}, tensors) for name in ("gptoss", "llama"))
