@@ -16,6 +16,7 @@ from tests.support.ggufs import gguf_bytes
 TEMPLATE, EOS = "tokenizer.chat_template", "tokenizer.ggml.eos_token_id"
 ADD_BOS, ADD_EOS = "tokenizer.ggml.add_bos_token", "tokenizer.ggml.add_eos_token"
 EACH = "{% for m in messages %}"
+BETWEEN_TURNS = "{% if not loop.last %}<|over|>{% endif %}"
 DOWN = "blk.1.ffn_down_exps.weight"
 
 
@@ -36,6 +37,7 @@ def setting(name, index, source=None):
     ("options", "kind", "fact"),
     [
         ({"keys": {TEMPLATE: template(end="<|over|>")}}, "no_stop", "token 262 '<|over|>'"),
+        ({"keys": {TEMPLATE: template(end=BETWEEN_TURNS)}}, "no_stop", "token 262 '<|over|>'"),
         ({"keys": {EOS: 264}}, "special_id", "264, which is out of range"),
         ({"keys": {EOS: 257}}, "special_id", "token 257 'the', which is ordinary text"),
         ({"keys": {EOS: None}}, "special_id", "is absent, so llama.cpp takes token 11 ','"),
@@ -104,6 +106,13 @@ def test_a_mistake_is_one_warning_that_names_its_facts(chat, options, kind, fact
 def test_a_sound_look_alike_raises_nothing(chat, options):
     result = check(chat(**options), strict=True)
     assert (result.findings, result.warnings, result.sound) == ((), (), True)
+
+
+@pytest.mark.parametrize(("eot", "stops"), [(None, False), (tokens.SPARE, True)])
+def test_a_glm_must_stop_at_the_marker_that_opens_the_next_turn(chat, eot, stops):
+    keys = {TEMPLATE: template("<|spare|>", ""), "tokenizer.ggml.eot_token_id": eot}
+    warnings = check(chat(keys, arch="chatglm")).warnings
+    assert [warning.token.id for warning in warnings] == ([] if stops else [tokens.SPARE])
 
 
 def test_a_template_that_runs_for_ever_is_a_warning(chat, monkeypatch):

@@ -18,13 +18,15 @@ from faultscope.integrity.rules.tiles import read_rows
 
 _MAX_GLUE_CHARACTERS = 2048
 _BAR = "[|\uff5c]"
-_BRACKETED = re.compile(r"<[^<>\s]{2,60}>|\[/?[A-Z_]{2,40}\]")
+_BRACKETED = re.compile(r"<[^<>\s]{2,60}>|\[/?[A-Z_]{2,40}\]|\[\|\w{2,40}\|\]")
 # Nobody writes these but for a token. `[INST]` and `<think>` are plain text to many models.
 _MEANT_AS_TOKEN = re.compile(rf"<{_BAR}.+>|<.+{_BAR}>|<\w+_of_\w+>")
 # Zephyr, and the many models that took its template, were trained on these as plain text.
 _ROLE_NAME = re.compile(
     r"<\|(system|user|assistant|human|bot|model|prompt|prompter|answer)\|>", re.IGNORECASE
 )
+# These have no closing marker, and end a reply by writing the next turn's `<|user|>`.
+_STOPS_AT_NEXT_ROLE = "glm"
 _SPECIAL_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED)
 # Rows that got no gradient decay to about 1e-21, if they didn't start at zero.
 _UNTRAINED_BELOW = 1e-10
@@ -97,15 +99,30 @@ def endless_turn(subject: Subject) -> Iterator[Finding]:
     endings = [_between(chat.replied, REPLY, None), _between(chat.continued, REPLY, FOLLOW_UP)]
     if any(piece.ends_generation for ending in endings for piece in subject.tokenize(ending)):
         return
-    # Only a marker that follows the reply both times closes it. Many templates leave that to the model.
-    last, earlier = (_leading_marker(subject, ending) for ending in endings)
-    if not last or last != earlier:
+    closer = _closer(subject, *endings)
+    if not closer:
         return
     # Where a turn has several messages, llama.cpp knows that the end of one is not the end of the turn.
-    if not any(f"removing '{last.text}' token from EOG list" in line for line in answer.log):
+    if not any(f"removing '{closer.text}' token from EOG list" in line for line in answer.log):
         yield NoStop(
-            token=last, eos=None if tokenizer.eos is None else subject.vocabulary.token(tokenizer.eos)
+            token=closer, eos=None if tokenizer.eos is None else subject.vocabulary.token(tokenizer.eos)
         )
+
+
+def _closer(subject: Subject, at_the_end: str, before_next: str) -> Token | None:
+    """The marker with which the model learned to end a reply, from what follows one in either place.
+
+    A marker that merely opens the next turn is none: such templates leave it to the model to write its EOS.
+    """
+    marker = _leading_marker(subject, before_next)
+    if not marker or marker == _leading_marker(subject, at_the_end):
+        return marker
+    if _STOPS_AT_NEXT_ROLE in str(subject.model.architecture):
+        return marker
+    # Some templates leave the last reply open. An opener would also stand before the first question.
+    opening = (subject.chats[TEMPLATE_KEY].continued or "").partition(QUESTION)[0]
+    is_bos = subject.tokenizer is not None and marker.id == subject.tokenizer.bos
+    return None if at_the_end.strip() or is_bos or (marker.text or "") in opening else marker
 
 
 def untrained_markers(subject: Subject) -> Iterator[Finding]:
