@@ -1,7 +1,7 @@
 """`check` against SHA-256 on files that llama.cpp loads, the loader's fixed cost, and the reads of a store.
 
 The loader's cost is that of the header rules alone, a worker's start included. It grows with the vocabulary,
-and not with the weights. Each file is in the page cache.
+and not with the weights, and `check` pays it on a second core while it scans. Each file is in the page cache.
 """
 
 import argparse
@@ -51,8 +51,9 @@ def speed(path: Path) -> None:
     def report(label: str, file: Path) -> None:
         ours, hashing, memory = measured(_check, file)
         print(
-            f"  {label}: {ours:.2f} s, which is that cost and {(ours - loader_s) / hashing:.1f} times "
-            f"SHA-256 (target {TARGET_RATIO}), {memory:.0f} MB"
+            f"  {label}: {ours:.2f} s, {ours / hashing:.1f} times SHA-256, "
+            f"{max(ours - loader_s, 0) / hashing:.1f} beyond that cost (target {TARGET_RATIO}), "
+            f"{memory:.0f} MB"
         )
 
     report("check", path)

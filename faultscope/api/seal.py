@@ -20,6 +20,7 @@ from faultscope.integrity.repair.records import Repaired
 from faultscope.integrity.seal.geometry import DEFAULT_OVERHEAD_PERCENT, require_overhead
 from faultscope.integrity.seal.place import seal_folder, seal_name
 from faultscope.integrity.seal.sealing import Sealed, seal_model
+from faultscope.llamacpp.loader import Loader
 from faultscope.progress import log
 from faultscope.report.findings import worded
 from faultscope.sources import Source
@@ -59,12 +60,15 @@ def seal(
         _reserve(taken, path, found)
         if several and path.is_file() and not force:
             return Skipped(found.name, f"sealed already, in {path}")
-        made = seal_model(opened, path, overhead_percent=overhead_percent, sha256=digests, force=force)
+        made = seal_model(
+            opened, path, loader, overhead_percent=overhead_percent, sha256=digests, force=force
+        )
         if made.findings:
             log.warning("warning: %s was already damaged, and its seal preserves the damage", made.model)
         return msgspec.structs.replace(made, findings=worded(made.findings))
 
-    return _done(search, several, seal_one)
+    with Loader() as loader:
+        return _done(search, several, seal_one)
 
 
 @checked

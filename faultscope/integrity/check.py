@@ -1,5 +1,6 @@
 """The whole check of one model: against each proof that is given or at hand, and by the rules."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -79,11 +80,13 @@ class Examined:
         self.remedies = msgspec.structs.replace(self.remedies, **remedies)
 
 
-def find_damage(model: Model, *, ask_loader: bool = True) -> list[Finding]:
-    """What `check` finds in a model by itself, without warnings."""
-    rules = [*builtin.STRUCTURE_RULES, *(builtin.LOADER_RULES if ask_loader else ()), *builtin.SCAN_RULES]
-    with Loader() as loader:
-        return [found for found in apply_rules(rules, Subject(model, loader)) if found.severity == "damage"]
+def find_damage(model: Model, loader: Loader | None = None) -> list[Finding]:
+    """What `check` finds in a model by itself, without warnings. llama.cpp is asked only with a `loader`."""
+    subject = Subject(model, loader or Loader())
+    with subject.asking_meanwhile() if loader else contextlib.nullcontext():
+        in_weights = apply_rules(builtin.SCAN_RULES, subject)
+    in_header = apply_rules([*builtin.STRUCTURE_RULES, *(builtin.LOADER_RULES if loader else ())], subject)
+    return [finding for finding in (*in_header, *in_weights) if finding.severity == "damage"]
 
 
 def header_findings(model: Model) -> list[Finding]:
@@ -146,8 +149,10 @@ def check_blob(source: Source) -> Examined:
 def _apply_every_rule(examined: Examined, subject: Subject, hashed: Sequence[HashedSource] | None) -> None:
     """Where digests are wanted, the scan reads through the hashed files, so that each is read once."""
     scanned = Subject(_reading_through(subject.model, hashed), subject.loader) if hashed else subject
+    with subject.asking_meanwhile():
+        in_weights = apply_rules(builtin.SCAN_RULES, scanned)
     examined.findings += apply_rules(builtin.HEADER_RULES, subject)
-    examined.findings += apply_rules(builtin.SCAN_RULES, scanned)
+    examined.findings += in_weights
     examined.findings += apply_rules(builtin.ROW_RULES, subject)
     examined.unchecked += blind_spots(subject.model)
     if subject.is_main_model and subject.vocabulary and not subject.tokenizer:

@@ -126,6 +126,11 @@ class Loader:
         except WorkerDiedError:
             return False
 
+    def interrupt(self) -> None:
+        """End a call that another thread is waiting for."""
+        if worker := self._worker:
+            worker.kill()
+
     def close(self) -> None:
         if self._worker:
             self._worker.close()

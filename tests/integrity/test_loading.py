@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -10,7 +11,9 @@ from faultscope import FormatError, check
 from faultscope.container import open_model
 from faultscope.integrity.findings import Caution
 from faultscope.integrity.rules import builtin
+from faultscope.integrity.rules.subject import Subject
 from faultscope.llamacpp import loader as loader_module
+from faultscope.llamacpp.process import WorkerDiedError
 from faultscope.llamacpp.runtime import LoadedModel, RefusedError
 from faultscope.llamacpp.settings import Settings
 from tests.support.architectures import CAUSAL, WITHOUT_PERPLEXITY, build_architecture
@@ -191,3 +194,20 @@ def test_a_new_rule_needs_only_its_record_and_a_line_in_a_table(cli, tiny, monke
     assert "warning short_context: The context is short. (n_tokens 512)" in cli("check", tiny).out
     assert cli("check", tiny, "--json").json["warnings"][0]["n_tokens"] == 512
     assert check(tiny, strict=True, ignore="short_context").sound
+
+
+def test_an_interrupted_scan_does_not_wait_for_the_loader(chat, monkeypatch):
+    with loader_module.Loader() as loader:
+        loader.call(os.getpid)
+        ended = []
+
+        def hang(_):
+            try:
+                loader.call(time.sleep, 20)
+            except WorkerDiedError:
+                ended.append("killed")
+
+        monkeypatch.setattr(loader, "ask", hang)
+        with pytest.raises(KeyboardInterrupt), Subject(open_model(chat()), loader).asking_meanwhile():
+            raise KeyboardInterrupt
+    assert ended == ["killed"]

@@ -1,9 +1,8 @@
 """For tests that make many seals."""
 
-import functools
-
 import pytest
 
+from faultscope.integrity.check import find_damage
 from faultscope.integrity.seal import sealing
 
 
@@ -11,5 +10,5 @@ from faultscope.integrity.seal import sealing
 def no_loader():
     """`seal` without asking llama.cpp about the model, which costs a process each time."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sealing, "find_damage", functools.partial(sealing.find_damage, ask_loader=False))
+        patch.setattr(sealing, "find_damage", lambda model, loader: find_damage(model))
         yield

@@ -26,7 +26,7 @@ def repair_by_guess(model: Model, proof: Proof, to: Destination) -> Repaired:
     """For a model that `proof` doesn't show to be sound already."""
     view = View.of(model.sources)
     to.check(view)
-    findings = find_damage(model, ask_loader=False)
+    findings = find_damage(model)
     guesses = tuple(finding for finding in findings if finding.likely_bit is not None)
     if not (findings or proof.name or to.copies_sound):
         return Repaired(model=model.name, verified=False)
@@ -47,7 +47,7 @@ def repair_by_guess(model: Model, proof: Proof, to: Destination) -> Repaired:
             )
             raise FormatError(with_refetch_advice(message, model.sources[0]))
         verified = bool(proof.name and not disproof)
-        remaining = [] if verified else find_damage(load_model(mended.files[0]), ask_loader=False)
+        remaining = [] if verified else find_damage(load_model(mended.files[0]))
     return Repaired(
         model=model.name,
         files=tuple(drafts),

@@ -1,7 +1,9 @@
 """What a rule is given: a model, with the slow facts that several rules need, each worked out once."""
 
+import contextlib
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -61,6 +63,18 @@ class Subject:
         """What llama.cpp's loader says. None if the header alone shows that it would refuse."""
         refused = self.model.problems or any(oddity.kind != "garbled_name" for oddity in self.oddities)
         return self.loader.ask(self.model) if self.is_main_model and not refused else None
+
+    @contextlib.contextmanager
+    def asking_meanwhile(self) -> Iterator[None]:
+        """Get the `answer` while the block does work that needs no loader."""
+        with ThreadPoolExecutor(1) as thread:
+            asking = thread.submit(lambda: self.answer)
+            try:
+                yield
+                asking.result()
+            finally:
+                if not asking.done():
+                    self.loader.interrupt()
 
     @property
     def tokenizer(self) -> Tokenizer | None:

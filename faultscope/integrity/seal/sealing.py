@@ -15,6 +15,7 @@ from faultscope.integrity.findings import Finding
 from faultscope.integrity.proof import Proof
 from faultscope.integrity.seal.file import VERSION, open_seal, write_seal
 from faultscope.integrity.seal.geometry import plan
+from faultscope.llamacpp.loader import Loader
 from faultscope.progress import log
 from faultscope.sources.origin import with_refetch_advice
 
@@ -38,7 +39,7 @@ class Sealed(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def seal_model(
-    model: Model, path: Path, *, overhead_percent: float, sha256: Sequence[str], force: bool
+    model: Model, path: Path, loader: Loader, *, overhead_percent: float, sha256: Sequence[str], force: bool
 ) -> Sealed:
     model.require_sound()
     view = View.of(model.sources)
@@ -50,7 +51,7 @@ def seal_model(
         draft.open("wb") as file,
     ):
         writing = thread.submit(write_seal, view, geometry, file)
-        findings = find_damage(model)
+        findings = find_damage(model, loader)
         digests = writing.result()
         if failed := proof.failed_by(digests):
             message = f"{model.name} is not sealed: it fails {failed}, so it is damaged or another file."
