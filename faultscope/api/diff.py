@@ -18,7 +18,7 @@ from faultscope.integrity.check import header_findings
 from faultscope.report.causes import worded_comparison
 from faultscope.report.diff_page import diff_page
 from faultscope.report.findings import worded
-from faultscope.sources import open_source
+from faultscope.sources import LocalFile, open_source
 
 
 @checked
@@ -54,7 +54,7 @@ def diff(
             f"{option('evaluate', '--eval')} or {option('bench')}."
         )
     scoring = Scoring(text, passage, tokens, ctx, chunks, threads, gpu_layers)
-    scoring.validate(evaluating=evaluate, has_source=source is not None)
+    scoring = scoring.prepared(evaluating=evaluate, has_source=source is not None)
     gate = None if fail_on is None else gated_kinds(as_names(fail_on), layout_only=layout_only)
     inputs = [name for name in (a, b, source, text) if name is not None]
     if html is not None:
@@ -67,7 +67,8 @@ def diff(
     original = None if source is None else open_model(source)
     # An `hf:` name has a path only now.
     models = filter(None, (pair.a, pair.b, original))
-    inputs += [shard.source.path for model in models for shard in model.shards if shard.source.path]
+    files = [file for model in models for file in model.sources if isinstance(file, LocalFile)]
+    inputs += files
     notes = source_notes(pair, original) if evaluate and original else []
     found = compare(pair, layout_only=layout_only, source=original)
 
@@ -80,6 +81,13 @@ def diff(
             benchmark = run_bench([a, b], threads=threads, gpu_layers=gpu_layers)
         except (EngineError, FormatError, InputError) as error:
             notes.append(f"Speed was not measured: {error}")
+    if layout_only and gate and "different_weights" in gate:
+        notes.append(
+            "Only headers were read, so the gate saw the tensors' names and shapes, not their weights."
+        )
+    # Evaluating and timing open the files again by their names.
+    for file in files:
+        file.require_unchanged()
     result = msgspec.structs.replace(
         worded_comparison(found),
         consequences=_consequences(pair, found),

@@ -1,6 +1,6 @@
 """`diff --eval`: B against A, and each of them against their source."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -15,7 +15,7 @@ from faultscope.engine.metrics.protocol import Protocol
 from faultscope.engine.metrics.ranking import Ranking
 from faultscope.engine.types import DEFAULT_TOKENS, make_probe
 from faultscope.errors import EngineError, FormatError, InputError, option
-from faultscope.files import StrPath
+from faultscope.files import StrPath, read_text
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,11 @@ class Scoring:
     def sets_tokens(self) -> bool:
         return self.tokens not in (None, DEFAULT_TOKENS)
 
-    def validate(self, *, evaluating: bool, has_source: bool) -> None:
-        """A mistake should stop the command now, and not turn into a note at its end."""
+    def prepared(self, *, evaluating: bool, has_source: bool) -> "Scoring":
+        """With the text read once, since it may be a pipe or change between the runs.
+
+        A mistake should stop the command now, and not turn into a note at its end.
+        """
         given = [name for name in ("text", "passage", "ctx", "chunks") if getattr(self, name) is not None]
         if self.sets_tokens:
             given.append("tokens")
@@ -47,12 +50,16 @@ class Scoring:
             raise InputError(f"{option(min(clash))} replaces the probe, so leave out {option('tokens')}.")
         if self.chunks is not None and self.ctx is None and not has_source:
             raise InputError(f"{option('chunks')} needs {option('ctx')} or {option('source')}.")
-        probe = make_probe(text=self.text, passage=self.passage, tokens=self.tokens)
+        ready = self
+        if self.text is not None and self.passage is None:
+            ready = replace(self, text=None, passage=read_text(self.text))
+        probe = make_probe(text=ready.text, passage=ready.passage, tokens=self.tokens)
         Settings(threads=self.threads, gpu_layers=self.gpu_layers)
         if self.ctx is None:
             Protocol.of_long_probe(probe.text, self.chunks)
         else:
             Protocol.of_chunks(probe.text, self.ctx, self.chunks)
+        return ready
 
     def b_against_a(self, a: StrPath, b: StrPath) -> Evaluation:
         """On the probe, unless `ctx` replaces it. Without `ctx`, `chunks` is for the source alone."""

@@ -20,7 +20,7 @@ from faultscope.container.vocabulary import TokenType, Vocabulary
 _MAX_JUDGED_BITS = 4096
 _LARGEST_SETTING = 1 << 24
 _ARRAY_PREFIX_BYTES = 12
-# Where flips elsewhere in the file put this many in a value on average, a lone bit there is one of them.
+# If the tensors' rate of flips puts this many in a value on average, a lone bit there is one of them.
 _LIKELY_HIT = 0.05
 
 
@@ -40,25 +40,28 @@ def header_bits(pair: Pair) -> HeaderBits:
     unexplained, lone_edits = [np.empty(0, np.int64)], {}
     tiles = regions(pair.a)
     starts = np.searchsorted(pair.bits, [8 * region.start for region in tiles[1:]])
-    for region, bits in zip(tiles, np.split(pair.bits, starts), strict=True):
+    by_region = list(zip(tiles, np.split(pair.bits, starts), strict=True))
+    # Only tensors tell the rate, since the bits of other keys may be edits too.
+    n_in_tensors = sum(len(bits) for region, bits in by_region if region.kind == "tensor")
+    flips_per_byte = n_in_tensors / pair.a.n_bytes if n_in_tensors > 1 and scattered(pair.bits) else 0.0
+    for region, bits in by_region:
         if region.kind == "tensor" or not len(bits):
             continue
         if region.entry is None or pair.borrower:
             unexplained.append(bits)
             continue
-        flips = _flips_in_value(pair, region.entry, bits, n_elsewhere=len(pair.bits) - len(bits))
+        flips = _flips_in_value(pair, region.entry, bits, flips_per_byte)
         unexplained.append(flips)
         if len(bits) == 1 and not len(flips):
             lone_edits[region.entry.key] = int(bits[0])
     return HeaderBits(np.concatenate(unexplained), lone_edits)
 
 
-def _flips_in_value(pair: Pair, entry: Entry, bits: Bits, *, n_elsewhere: int) -> Bits:
+def _flips_in_value(pair: Pair, entry: Entry, bits: Bits, flips_per_byte: float) -> Bits:
     if len(bits) > _MAX_JUDGED_BITS or not scattered(bits):
         return bits[:0]
-    expected = n_elsewhere * (entry.end - entry.value_start) / pair.a.n_bytes
-    among_flips = n_elsewhere > 1 and pair.bits is not None and scattered(pair.bits)
-    if among_flips and expected >= _LIKELY_HIT and len(bits) <= 3 + 3 * expected:
+    expected = flips_per_byte * (entry.end - entry.value_start)
+    if expected >= _LIKELY_HIT and len(bits) <= 3 + 3 * expected:
         return bits
     if entry.value_type is ValueType.STRING:
         edited = len(bits) > 1 or all(_is_text(model, entry) for model in (pair.a, pair.b))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import get_args
 
-from faultscope.compare.causes.records import BitFlips, Damaged, Reason
+from faultscope.compare.causes.records import BitFlips, Damaged, HeadTying, Overwritten, Reason, Undecoded
 from faultscope.compare.records import CauseKind
 from faultscope.errors import InputError, option
 
@@ -33,11 +33,18 @@ def gated_kinds(names: Sequence[str], *, layout_only: bool) -> set[str]:
 
 
 def failed_kinds(reasons: list[Reason], kinds: set[str]) -> list[CauseKind]:
-    """Damage to a file's structure fails every gate, since it can hide a cause of any kind."""
+    return list(dict.fromkeys(reason.kind for reason in reasons if _fails(reason, kinds)))
 
-    def hides_causes(reason: Reason) -> bool:
-        return isinstance(reason, Damaged) or (
-            isinstance(reason, BitFlips) and bool(reason.header_borrowed_by)
-        )
 
-    return list(dict.fromkeys(r.kind for r in reasons if r.kind in kinds or hides_causes(r)))
+def _fails(reason: Reason, kinds: set[str]) -> bool:
+    if reason.kind in kinds:
+        return True
+    match reason:
+        case Damaged() | BitFlips(header_borrowed_by="a" | "b"):
+            # Damage to a file's structure can hide a cause of any kind.
+            return True
+        case Overwritten() | Undecoded():
+            return "different_weights" in kinds or "bit_flips" in kinds
+        case HeadTying(head_and_embedding="other weights"):
+            return "different_weights" in kinds
+    return False

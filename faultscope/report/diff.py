@@ -47,9 +47,13 @@ def verdict_lines(result: Comparison) -> Lines:
 
 
 def _blame_advice(result: Comparison) -> Lines:
-    if result.evaluation and result.evaluation.better and result.evaluation.against_source:
-        worse = result.b if result.evaluation.better == "a" else result.a
-        command = ["faultscope", "blame", worse.name, "--source", result.evaluation.against_source.base]
+    """`blame` refuses a file that was not made from the source."""
+    if not (result.evaluation and result.evaluation.better):
+        return
+    worse = result.b if result.evaluation.better == "a" else result.a
+    route = worse.provenance.route if worse.provenance else None
+    if route and route.route != "other_weights":
+        command = ["faultscope", "blame", worse.name, "--source", route.source]
         yield f"  To see which tensors cause the other's drift: {shlex.join(command)}"
 
 

@@ -1,14 +1,19 @@
 """`diff --source --eval`: which file drifts less from the source."""
 
 import functools
+import os
+import shutil
 
 import gguf
 import pytest
 
+from faultscope.api import diff as diff_module
 from faultscope.api.diff import diff
 from faultscope.api.evaluate import evaluate
 from faultscope.compare.provenance import history
 from faultscope.errors import InputError
+from faultscope.report.diff import verdict_lines
+from faultscope.sources.base import ChangedError
 from tests.support.models import build_model
 from tests.support.requantize import requantize
 from tests.support.rewrite import rewrite
@@ -68,3 +73,38 @@ def test_with_another_tokenizer_what_can_still_be_compared_is_said(files, tmp_pa
     result = diff(coarse, other, source=source, evaluate=True, threads=1)
     assert (result.causes[0].kind, result.evaluation) == ("tokenizer", None)
     assert "Bits per byte" in result.notes[-1]
+
+
+def test_a_file_replaced_between_comparing_and_scoring_stops_the_command(files, tmp_path, monkeypatch):
+    source, coarse, fine = files
+    ours = shutil.copy(coarse, tmp_path / "a.gguf")
+
+    def replace_it(*_):
+        shutil.copy(fine, tmp_path / "new.gguf").replace(ours)
+        return None, []
+
+    monkeypatch.setattr(diff_module, "evaluate_pair", replace_it)
+    with pytest.raises(ChangedError, match=r"a\.gguf changed"):
+        diff(ours, coarse, source=source, evaluate=True, html=tmp_path / "d.html")
+    assert not (tmp_path / "d.html").exists()
+
+
+def test_a_piped_text_is_scored_and_blame_is_advised_only_where_it_runs(files, tmp_path):
+    source, coarse, fine = files
+    stranger = build_model(tmp_path / "x.gguf", seed=1)
+    for worse, advised in ((coarse, True), (stranger, False)):
+        reader, writer = os.pipe()
+        os.write(writer, b"The quick brown fox jumps over the lazy dog. " * 4)
+        os.close(writer)
+        result = diff(fine, worse, source=source, evaluate=True, text=f"/dev/fd/{reader}", threads=1)
+        os.close(reader)
+        assert result.evaluation.better == "a"
+        assert (f"faultscope blame {worse} --source {source}" in str(list(verdict_lines(result)))) == advised
+
+
+def test_a_truncated_file_is_still_compared(files, tmp_path):
+    source, coarse, fine = files
+    (tmp_path / "cut.gguf").write_bytes(fine.read_bytes()[:-5000])
+    result = diff(coarse, tmp_path / "cut.gguf", source=source, evaluate=True)
+    assert any("B is damaged" in cause.message for cause in result.causes)
+    assert "Perplexity was not measured" in result.notes[-1]

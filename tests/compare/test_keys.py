@@ -3,6 +3,7 @@
 import struct
 
 import gguf
+import numpy as np
 import pytest
 
 from faultscope.api.diff import diff
@@ -144,3 +145,43 @@ def test_a_damaged_file_fails_any_gate(tiny, tmp_path):
     ):
         (tmp_path / "b.gguf").write_bytes(damaged)
         assert diff(tiny, tmp_path / "b.gguf", fail_on=["tokenizer"]).failed == [kind]
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "kind"),
+    [("blk.1.ffn_up.weight", np.zeros_like, "unexplained"), ("output.weight", np.flipud, "head_tying")],
+)
+def test_a_gate_on_the_weights_stops_a_zeroed_tensor_and_another_head(tiny, tmp_path, name, weights, kind):
+    def change(tensors):
+        data, stored = tensors.get(name, tensors["token_embd.weight"])
+        return tensors | {name: (weights(data).copy(), stored)}
+
+    other = rewrite(tiny, tmp_path / "b.gguf", tensors=change)
+    assert diff(tiny, other, fail_on="different_weights").failed == [kind]
+    assert diff(tiny, other, fail_on="tokenizer").failed == []
+
+
+def test_a_gate_on_headers_says_that_it_saw_no_weights(tiny):
+    (note,) = diff(tiny, tiny, layout_only=True, fail_on="different_weights").notes
+    assert "not their weights" in note
+
+
+@pytest.mark.parametrize(("after", "kind"), [(b"", "metadata"), (b".context_length", "bit_flips")])
+def test_a_rename_by_one_bit_is_an_edit_in_every_key_and_a_flip_in_one(tmp_path, after, kind):
+    a, b = build_model(tmp_path / "a.gguf", arch="qwen2"), tmp_path / "b.gguf"
+    b.write_bytes(a.read_bytes().replace(b"qwen2" + after, b"qwen3" + after))
+    assert [cause.kind for cause in diff(a, b).causes] == [kind]
+
+
+def test_many_edits_in_one_key_make_no_flip_of_an_edit_in_another(tmp_path, monkeypatch):
+    monkeypatch.setattr("faultscope.api.diff.header_findings", lambda model: [])
+    paths = tmp_path / "a.gguf", tmp_path / "b.gguf"
+    for path, token_type, eos in zip(paths, (3, 1), (1, 9), strict=True):
+        tokens = [f"<{index}>" for index in range(256)]
+        keys = {
+            "tokenizer.ggml.tokens": tokens,
+            TYPES: [token_type] * 256,
+            "tokenizer.ggml.eos_token_id": eos,
+        }
+        path.write_bytes(gguf_bytes(keys, [Raw("t", (64,), 0, bytes(256))]))
+    assert [cause.kind for cause in diff(*paths).causes] == ["tokenizer"]
