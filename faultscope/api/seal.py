@@ -94,7 +94,8 @@ def repair(
     if guess and not (seal is None and against is None):
         raise InputError(f"Give either {option('guess')}, or a {option('seal')} or {option('against')}.")
     digests: list[str] = as_list(sha256)
-    search, several = _searched(model, digests)
+    for_one_file = any(given is not None and not is_collection(given) for given in (seal, against))
+    search, several = _searched(model, digests, for_one_file=for_one_file)
     for name, given in (("seal", seal), ("against", against)):
         if several and given is not None and not is_collection(given):
             raise InputError(f"With several models, {option(name)} takes a folder.")
@@ -125,14 +126,21 @@ def repair(
     return _done(search, several, repair_one)
 
 
-def _searched(model: StrPath | Iterable[StrPath], digests: list[str]) -> tuple[Search, bool]:
-    """The models, and whether they are several: anything but one name that stands for one GGUF."""
+def _searched(
+    model: StrPath | Iterable[StrPath], digests: list[str], *, for_one_file: bool = False
+) -> tuple[Search, bool]:
+    """The models, and whether they are several: anything but one name that stands for one GGUF.
+
+    With a digest, a seal or a reference for one file, an Ollama model's name stands for its weights alone.
+    """
     names: list[StrPath] = as_list(model)
     if not names:
         raise InputError("Name at least one model or folder.")
     search = find_models(names)
     one_name = isinstance(model, str | os.PathLike) and not is_collection(model)
     ggufs = tuple(found for found in search.models if found.is_model)
+    if len(ggufs) > 1 and (digests or for_one_file):
+        ggufs = tuple(found for found in ggufs if found.role == "model")
     if one_name and len(ggufs) == 1:
         return Search(ggufs, ()), False
     if digests:

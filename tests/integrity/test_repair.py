@@ -135,6 +135,23 @@ def test_a_fine_tune_is_not_mended_into_its_base(tiny, sound, bits, saved, tmp_p
     assert [finding.kind for finding in check(path, against=tiny).findings] == ["foreign_reference"]
     with pytest.raises(InputError, match="another model"):
         repair(path, against=tiny, replace=True)
+    seal(tiny, output=f"{path}.seal")
+    with pytest.raises(InputError, match="another model"):
+        repair(path, against=tiny, replace=True)
+
+
+@pytest.mark.parametrize("means", ["seal", "against", "sha256"])
+def test_a_proof_of_one_file_is_for_the_weights_of_a_model_with_a_projector(tiny, sound, bits, store, means):
+    projector = gguf_bytes({"general.architecture": "clip"}, [])
+    weights, _ = ollama_model(store, "eyes:latest", [("model", sound), ("projector", projector)])
+    given = {
+        "seal": {"seal": seal(weights).seal},
+        "against": {"against": tiny},
+        "sha256": {"sha256": sha256(sound), "guess": True},
+    }
+    weights.write_bytes(flipped(sound, bits[0]))
+    assert repair("ollama:eyes", replace=True, **given[means]).files == (weights,)
+    assert weights.read_bytes() == sound
 
 
 @pytest.mark.parametrize("fill", [bytes, np.random.default_rng(0).bytes])

@@ -44,6 +44,8 @@ def repair_from_reference(
     )
     to.check(view)
     proof, sealed_damage = Proof.at_hand(view, sha256), None
+    # A seal that was merely found may be of what had the model's name before.
+    identified = bool(proof.name) or seal_named
     if seal:
         sealed_damage = _sealed_damage(view, seal)
         if sealed_damage is not None:
@@ -52,7 +54,7 @@ def repair_from_reference(
             raise InputError(foreign_message(view, seal))
     if not to.wants_sound and proof.holds_for(view):
         return Repaired(model=source.name, sha256=proof.sha256, verified=True, proof=proof.name)
-    return _Repair(source, reference, view, proof, sealed_damage).run(to)
+    return _Repair(source, reference, view, proof, identified, sealed_damage).run(to)
 
 
 def _parsed(source: Source) -> Model | None:
@@ -82,6 +84,8 @@ class _Repair:
     view: View
     proof: Proof
     """What vouches for the model, as opposed to the reference."""
+    identified: bool
+    """Whether that proof is surely meant for this file."""
     sealed_damage: Spans | None
 
     def run(self, to: Destination) -> Repaired:
@@ -145,13 +149,15 @@ class _Repair:
                 f"The reference {self.reference.name} is damaged too, or is another version than "
                 f"{self.source.name}: it fails {digest}. Name another copy."
             )
-        if self.proof.name or not any(graft.differs for graft in grafts):
+        if self.identified or not any(graft.differs for graft in grafts):
+            return
+        model, mended = _parsed(self.source), self._mended(grafts)
+        if model and has_other_weights(model, mended):
+            raise _other_model(self.source, self.reference)
+        if self.proof.name:
             return
         n_stored = sum(min(file.n_bytes_stored, file.n_bytes) for file in self.view.files)
         if sum(graft.n_bytes_changed for graft in grafts) > FOREIGN_SHARE * n_stored and not self._is_wreck():
-            raise _other_model(self.source, self.reference)
-        model, mended = _parsed(self.source), self._mended(grafts)
-        if model and has_other_weights(model, mended):
             raise _other_model(self.source, self.reference)
         if not proof.name and self._brings_damage(mended):
             raise InputError(
