@@ -91,9 +91,10 @@ def _of_chat(finding: Finding, remedies: Remedies) -> str | None:
                 "prompts spell it in pieces. The template may be another model's."
             )
         case chat.MarkersUntrained():
+            alike = "equal" if len(finding.tokens) > 1 else "equal to those of unused tokens"
             return (
                 f"The chat template uses {' and '.join(map(quoted_token, finding.tokens))}, whose rows in "
-                f"{finding.tensor} are {'zero' if finding.zero else 'equal'}, so they are untrained. Use "
+                f"{finding.tensor} are {'zero' if finding.zero else alike}, so they are untrained. Use "
                 "it as a base model, or train the embeddings too."
             )
     return None

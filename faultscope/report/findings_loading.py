@@ -32,7 +32,7 @@ def describe_loading(finding: Finding, remedies: Remedies) -> str | None:
             return f"llama.cpp loads the file, but can't set it up to compute: {finding.reason}."
         case loading.Refused():
             start = "The loader aborts or hangs on the file:" if finding.died else _REFUSES
-            return f"{start} {finding.reason}. {_AGAIN}"
+            return f"{start} {finding.reason}. {by_setting(finding.fix, remedies) if finding.fix else _AGAIN}"
         case loading.WrongArchitecture():
             declared = "is missing" if finding.architecture is None else f"is {finding.architecture!r}"
             return (

@@ -17,6 +17,7 @@ TEMPLATE, EOS = "tokenizer.chat_template", "tokenizer.ggml.eos_token_id"
 ADD_BOS, ADD_EOS = "tokenizer.ggml.add_bos_token", "tokenizer.ggml.add_eos_token"
 EACH = "{% for m in messages %}"
 BETWEEN_TURNS = "{% if not loop.last %}<|over|>{% endif %}"
+EMBEDDING, SPARES = "token_embd.weight", [tokens.ODD_END, tokens.SPARE]
 DOWN = "blk.1.ffn_down_exps.weight"
 
 
@@ -31,6 +32,10 @@ def setting(name, index, source=None):
         weights[name][index] = 0 if source is None else weights[name][source]
 
     return edit
+
+
+def fade_the_turn_end(weights):
+    weights[EMBEDDING][tokens.TURN_END] *= 1e-5
 
 
 @pytest.mark.parametrize(
@@ -65,6 +70,9 @@ def setting(name, index, source=None):
             "marker_untrained",
             "are equal",
         ),
+        ({"edit": setting(EMBEDDING, SPARES, tokens.TURN_END)}, "marker_untrained", "of unused tokens"),
+        ({"edit": fade_the_turn_end}, "marker_untrained", "'<|im_end|>', whose"),
+        ({"keys": {TEMPLATE: template(end="</s>")}}, "marker_absent", "'</s>'"),
         ({"experts": 4, "edit": setting(DOWN, 2)}, "empty_expert", f"{DOWN} has 4 experts"),
         ({"experts": 4, "edit": setting(DOWN, 3, 1)}, "copied_experts", "copies: expert 1, expert 3."),
     ],
@@ -100,6 +108,7 @@ def test_a_mistake_is_one_warning_that_names_its_facts(chat, options, kind, fact
         {"keys": {ADD_BOS: False}},
         {"keys": {ADD_EOS: True, "llama.pooling_type": 3}},
         {"edit": setting("token_embd.weight", [tokens.ODD_END, tokens.SPARE])},
+        {"edit": setting(EMBEDDING, tokens.TURN_END, tokens.END_OF_TEXT)},
         {"experts": 4, "edit": setting(DOWN, (slice(None), WIDTH // 2))},
     ],
 )

@@ -46,6 +46,7 @@ def test_sound_models_of_every_architecture_pass_strictly(tmp_path, chat):
         ({"llama.embedding_length": 128}, None, "shape_mismatch", ["token_embd", "embedding_length = 64"]),
         ({"llama.block_count": 1}, None, "stray_tensor", ["blk.1.attn_norm", "block_count = 2"]),
         ({"llama.block_count": 3}, None, "missing_layer", ["block_count", "should be 2"]),
+        ({"llama.rope.dimension_count": 16}, None, "refused_by_loader", ["dimension_count = 32 it loads"]),
         ({"llama.context_length": None}, None, "missing_key", ["llama.context_length"]),
         ({"llama.context_length": "long"}, None, "refused_by_loader", ["context_length has wrong type"]),
         ({"tokenizer.ggml.merges": None}, None, "missing_key", ["tokenizer.ggml.merges"]),
@@ -211,3 +212,11 @@ def test_an_interrupted_scan_does_not_wait_for_the_loader(chat, monkeypatch):
         with pytest.raises(KeyboardInterrupt), Subject(open_model(chat()), loader).asking_meanwhile():
             raise KeyboardInterrupt
     assert ended == ["killed"]
+
+
+def test_a_scan_that_fails_leaves_the_loader_fit_for_the_next_model(chat, loader):
+    subject = Subject(open_model(chat()), loader)
+    assert subject.answer.refusal is None
+    with pytest.raises(FormatError), subject.asking_meanwhile():
+        raise FormatError("unreadable")
+    assert check(chat()).sound

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from faultscope.container import Model, Tensor
 from faultscope.container.chat_template import FOLLOW_UP, QUESTION, REPLY, TEMPLATE_KEY
 from faultscope.container.vocabulary import Token, TokenType
 from faultscope.integrity.findings import Caution, Finding
@@ -20,7 +21,7 @@ _MAX_GLUE_CHARACTERS = 2048
 _BAR = "[|\uff5c]"
 _BRACKETED = re.compile(r"<[^<>\s]{2,60}>|\[/?[A-Z_]{2,40}\]|\[\|\w{2,40}\|\]")
 # Nobody writes these but for a token. `[INST]` and `<think>` are plain text to many models.
-_MEANT_AS_TOKEN = re.compile(rf"<{_BAR}.+>|<.+{_BAR}>|<\w+_of_\w+>")
+_MEANT_AS_TOKEN = re.compile(rf"<{_BAR}.+>|<.+{_BAR}>|<\w+_of_\w+>|</s>")
 # Zephyr, and the many models that took its template, were trained on these as plain text.
 _ROLE_NAME = re.compile(
     r"<\|(system|user|assistant|human|bot|model|prompt|prompter|answer)\|>", re.IGNORECASE
@@ -28,9 +29,11 @@ _ROLE_NAME = re.compile(
 # These have no closing marker, and end a reply by writing the next turn's `<|user|>`.
 _STOPS_AT_NEXT_ROLE = "glm"
 _SPECIAL_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED)
-# Rows that got no gradient decay to about 1e-21, if they didn't start at zero.
-_UNTRAINED_BELOW = 1e-10
-_TOKEN_TABLES = ("token_embd.weight", "output.weight")
+# Rows that got no gradient decay towards zero. Those that only fine-tuning trained are far above this share.
+_UNTRAINED_SHARE = 1e-4
+_N_TYPICAL_ROWS, _N_NEIGHBOURS = 16, 8
+_EMBEDDING = "token_embd.weight"
+_TOKEN_TABLES = (_EMBEDDING, "output.weight")
 
 
 class BrokenTemplate(Caution, frozen=True, kw_only=True):
@@ -67,7 +70,7 @@ class MarkersUntrained(Caution, frozen=True, kw_only=True):
     kind: str = "marker_untrained"
     tokens: tuple[Token, ...]
     zero: bool
-    """Whether their rows are zero. If not, they are equal to each other."""
+    """Whether their rows are zero. If not, they equal each other or those of unused tokens."""
 
 
 def broken_templates(subject: Subject) -> Iterator[Finding]:
@@ -137,15 +140,35 @@ def untrained_markers(subject: Subject) -> Iterator[Finding]:
         rows = read_rows(subject.model, tensor, [token.id for token in markers])
         if rows is None:
             continue
+        floor = _UNTRAINED_SHARE * _typical_size(subject.model, tensor)
         zero: list[Token] = []
         alike: dict[bytes, list[Token]] = defaultdict(list)
         for token, row in zip(markers, rows, strict=True):
-            (zero if np.abs(row).max() < _UNTRAINED_BELOW else alike[row.tobytes()]).append(token)
+            (zero if np.abs(row).max() <= floor else alike[row.tobytes()]).append(token)
         if zero:
             yield MarkersUntrained(tensor=tensor.name, tokens=tuple(zero), zero=True)
         for tokens in alike.values():
-            if len(tokens) > 1:
+            if len(tokens) > 1 or _is_like_spare_tokens(subject.model, tensor, tokens[0]):
                 yield MarkersUntrained(tensor=tensor.name, tokens=tuple(tokens), zero=False)
+
+
+def _typical_size(model: Model, table: Tensor) -> float:
+    rows = read_rows(model, table, range(0, table.n_rows, -(-table.n_rows // _N_TYPICAL_ROWS)))
+    return (
+        0.0 if rows is None else float(np.median(np.abs(np.nan_to_num(rows, posinf=0, neginf=0)).max(axis=1)))
+    )
+
+
+def _is_like_spare_tokens(model: Model, table: Tensor, token: Token) -> bool:
+    """Added tokens often all start as the mean row. A single twin may be a copy made on purpose.
+
+    In the head, a marker that is only ever read stays like the spare tokens in a sound model too.
+    """
+    if table.name != _EMBEDDING:
+        return False
+    around = range(max(token.id - _N_NEIGHBOURS, 0), min(token.id + _N_NEIGHBOURS + 1, table.n_rows))
+    rows = read_rows(model, table, around)
+    return rows is not None and (rows == rows[around.index(token.id)]).all(axis=1).sum() > 2
 
 
 def _between(text: str | None, first: str, second: str | None) -> str:

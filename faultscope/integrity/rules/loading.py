@@ -50,11 +50,12 @@ class NoGraph(Caution, frozen=True, kw_only=True):
 
 
 class Refused(Finding, frozen=True, kw_only=True):
-    """A refusal that we can't explain any further."""
+    """A refusal that no tensor explains."""
 
     kind: str = "refused_by_loader"
     reason: str
     died: bool
+    fix: Fix
 
 
 class WrongArchitecture(Finding, frozen=True, kw_only=True):
@@ -143,7 +144,9 @@ def _explained(subject: Subject, answer: Answer, reason: str) -> Finding:
     shape = re.match(r"tensor '(.+)' has wrong shape; expected ([\d, ]+), got", reason)
     if shape and shape[1] in model.by_name:
         return _wrong_shape(subject, shape[1], tuple(map(int, shape[2].split(","))))
-    return Refused(reason=reason, died=answer.died)
+    rotary = re.match(r"invalid n_rot: \d+, expected (\d+)", reason)
+    fixes = [{f"{model.architecture}.rope.dimension_count": int(rotary[1])}] if rotary else []
+    return Refused(reason=reason, died=answer.died, fix=_first_that_loads(subject, fixes))
 
 
 def _other_prefix(model: Model) -> str | None:

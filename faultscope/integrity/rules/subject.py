@@ -72,9 +72,12 @@ class Subject:
             try:
                 yield
                 asking.result()
-            finally:
-                if not asking.done():
-                    self.loader.interrupt()
+            except BaseException:
+                self.loader.interrupt()
+                thread.shutdown()
+                # The next model would be blamed for the dead worker.
+                self.loader.close()
+                raise
 
     @property
     def tokenizer(self) -> Tokenizer | None:
