@@ -46,7 +46,7 @@ def test_a_spreadsheets_csv_reads_back_or_names_its_line(cli, unbroken, rows, tm
         read_rows(tmp_path / "rows.csv")
 
 
-@pytest.mark.parametrize("data", [gzip.compress(b"x" * 99)[:10] + bytes(range(40)), b"", b"no gzip"])
+@pytest.mark.parametrize("data", [gzip.compress(b"x", mtime=0)[:10] + bytes(range(40)), b"", b"no gzip"])
 def test_a_damaged_archive_is_bad_input(tmp_path, data):
     (tmp_path / "rows.jsonl.gz").write_bytes(data or gzip.compress(b"[" * 99_999))
     with pytest.raises(InputError, match="can't be read"):
