@@ -43,9 +43,14 @@ def plans(model: Model) -> dict[str, Plan]:
 
 def quantizable_names(model: Model) -> set[str]:
     """The tensors that llama-quantize would quantize, whatever the model's own label."""
-    with _skeletons(model) as (_, widened):
-        label_id = label_by_name("Q8_0").id
-        return set(run_isolated(_dry_run, widened, label_id, "pure", timeout_s=_TIMEOUT_S))
+    label_id = label_by_name("Q8_0").id
+    try:
+        with _skeletons(model) as (_, widened):
+            return set(run_isolated(_dry_run, widened, label_id, "pure", timeout_s=_TIMEOUT_S))
+    except EngineError as error:
+        raise EngineError(
+            f"llama.cpp can't say which tensors of {model.name} it quantizes: {error}."
+        ) from error
 
 
 @contextlib.contextmanager
@@ -59,8 +64,13 @@ def _skeletons(model: Model) -> Iterator[tuple[Path, Path]]:
                 _write_skeleton(model, Path(folder) / "actual.gguf", 1),
                 _write_skeleton(model, Path(folder) / "widened.gguf", _WIDEST_BLOCK),
             )
-    except (OSError, OverflowError, struct.error) as error:
-        raise EngineError(f"its stand-in for a dry run can't be written: {error}") from error
+    except OSError as error:
+        raise EngineError(
+            f"a copy of the header can't be written to the temporary folder ({error.strerror}), "
+            "so make room there or set TMPDIR"
+        ) from error
+    except (OverflowError, struct.error) as error:
+        raise EngineError(f"the file's shapes are too large for a dry run ({error})") from error
 
 
 def _write_skeleton(model: Model, path: Path, row_multiple: int) -> Path:
