@@ -1,10 +1,15 @@
 """The two kinds of task."""
 
 import re
+import unicodedata
 
 import msgspec
 
 DEFAULT_ANSWER_TOKENS = 32
+
+# Thai, Lao, Tibetan, Burmese, Khmer, kana and Han put no spaces between words. Hangul appends its particles.
+_UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3000-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"
+_IN_WORD = rf"[^\W_{_UNSPACED}]"
 
 
 class ChoiceTask(msgspec.Struct, frozen=True, kw_only=True, tag="choice", omit_defaults=True):
@@ -63,12 +68,20 @@ class TaskSet(msgspec.Struct, frozen=True):
 
 
 def _plain(text: str) -> str:
-    return " ".join(text.casefold().split())
+    return " ".join(unicodedata.normalize("NFC", text).replace("\N{MINUS SIGN}", "-").casefold().split())
 
 
 def _standing_alone(answer: str) -> str:
-    """5 is not in 15, 2.5 or 5,000. Scripts that put no spaces between words have no edges to look for."""
+    """5 is not in 15, 2.5, 5,000 or -5. Scripts without spaces between words have no edges to look for."""
     answer = _plain(answer)
-    before = r"(?<![a-z0-9])(?<!\d[.,])" if re.match("[a-z0-9]", answer) else ""
-    after = r"(?![a-z0-9])(?![.,]\d)" if re.search("[a-z0-9]$", answer) else ""
+    before = after = ""
+    if re.match(_IN_WORD, answer):
+        before = f"(?<!{_IN_WORD})"
+    if re.match(_IN_WORD, answer[-1]):
+        after = f"(?!{_IN_WORD})"
+    if answer[0].isdigit():
+        # A dash is a minus sign unless it joins, as in 3-5 or B-5.
+        before += rf"(?<!\d[.,])(?<!(?<!{_IN_WORD})-)"
+    if answer[-1].isdigit():
+        after += r"(?![.,]\d)"
     return before + re.escape(answer) + after

@@ -2,10 +2,14 @@
 
 import csv
 import io
+import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+import string
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
+
+import msgspec
 
 from faultscope.errors import InputError
 
@@ -16,7 +20,8 @@ _SPELLINGS = {
     "answer": ("answer", "answers", "expected", "expectedanswer", "label", "gold", "target"),
     "max_tokens": ("maxtokens",),
 }
-_ONE_CHOICE = re.compile(r"(?:choice|option|ending)(\d{1,2}|[a-j])|([a-j])")
+_KNOWN_NAMES = frozenset().union(*_SPELLINGS.values())
+_ONE_CHOICE = re.compile(r"(?:choice|option|ending|answer)([0-9]{1,2}|[a-z])|([a-z])")
 _HELLASWAG_LINES = 6
 # A spreadsheet may put a title, or `sep=;`, above the header.
 _HEADER_LINES = 20
@@ -86,10 +91,21 @@ def _table(lines: list[str]) -> Iterator[Row]:
                     f"Put quotes around text that holds {delimiter!r}.",
                 )
             if any(cell.strip() for cell in cells) and cells != header:
-                yield _named(line, ((name, cell.strip()) for name, cell in zip(header, cells, strict=False)))
+                row = _named(line, ((name, cell.strip()) for name, cell in zip(header, cells, strict=False)))
+                if "answer" in row.values and "choices" not in row.values:
+                    row.values["answer"] = _answers_in(row.values["answer"])
+                yield row
             line = start + reader.line_num + 1
     except csv.Error as error:
         raise LineError(line, f"this is not CSV ({error}). Check its quotes and its length.") from None
+
+
+def _answers_in(cell: str) -> list[str]:
+    """A cell holds one answer, or a JSON list of texts."""
+    try:
+        return msgspec.json.decode(cell, type=list[str])
+    except msgspec.DecodeError:
+        return [cell]
 
 
 def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
@@ -120,9 +136,13 @@ def _named(line: int, pairs: Iterable[tuple[str, Any]]) -> Row:
     columns: dict[str, Any] = {}
     for name, value in pairs:
         simple = _simplified(name)
-        if match := _ONE_CHOICE.fullmatch(simple):
-            columns[(match[1] or match[2]).zfill(2)] = value
-        elif simple in given and any(simple in spellings for spellings in _SPELLINGS.values()):
+        if simple not in _KNOWN_NAMES and (match := _ONE_CHOICE.fullmatch(simple)):
+            label = match[1] or match[2]
+            label = str(int(label)) if label.isdigit() else label
+            if label in columns:
+                raise LineError(line, f"it has two values for choice {label.upper()}. Keep one.")
+            columns[label] = value
+        elif simple in given and simple in _KNOWN_NAMES:
             raise LineError(line, f"it has two values called {name!r}. Keep one.")
         elif value not in (None, ""):
             given[simple] = value
@@ -133,9 +153,24 @@ def _named(line: int, pairs: Iterable[tuple[str, Any]]) -> Row:
             raise LineError(line, f"both `{found[0]}` and `{found[1]}` could be its {name}. Keep one.")
         if found:
             values[name] = given[found[0]]
-    choices = [columns[key] for key in sorted(columns)]
+    labels = _choice_labels(line, columns)
+    choices = [columns[label] for label in labels]
     while choices and choices[-1] in (None, ""):
         choices.pop()
     if choices:
         values.setdefault("choices", choices)
-    return Row(line, values, numbered_from_1=min(columns, default="") == "01")
+    return Row(line, values, numbered_from_1=labels[:1] == ["1"])
+
+
+def _choice_labels(line: int, found: Collection[str]) -> list[str]:
+    """0, 1, ... or 1, 2, ... or A, B, ... A letter far from those, such as an index `i`, is no choice."""
+    numbers = sorted(int(label) for label in found if label.isdigit())
+    if numbers:
+        order = [str(number) for number in range(min(numbers[0], 1), numbers[-1] + 1)]
+    else:
+        order = list(string.ascii_lowercase)
+    labels = list(itertools.takewhile(lambda label: label in found, order))
+    left = order[len(labels) :]
+    if len(left) > 1 and (numbers or left[1] in found):
+        raise LineError(line, f"its choices leave out {left[0].upper()}. Name them without a gap.")
+    return labels

@@ -1,4 +1,7 @@
+import contextlib
+import random
 import re
+import string
 
 import pytest
 
@@ -36,6 +39,8 @@ def read(tmp_path):
         "The sky, by day, is;red;blue;green;;b\r\n\r\n2 + 2 =;;;;;4\r\n",
         "sep=;\nMy tasks;;\nAnswer;Prompt;Choice 1;Choice 2;Choice 3;\n"
         "2;The sky, by day, is;red;blue;green;\n4;2 + 2 =\n",
+        "i,question,Answer A,Answer B,Answer C,answer,n\n"
+        '0,"The sky, by day, is",red,blue,green,B,3\n1,2 + 2 =,,,,"[""4""]",0\n',
         "prompt\tchoice0\tchoice1\tchoice2\texpected\n"
         "The sky, by day, is\tred\tblue\tgreen\t1.0\n2 + 2 =\t\t\t\t4\n",
     ],
@@ -50,6 +55,17 @@ def test_the_whole_file_decides_whether_a_number_is_a_text_or_an_index(read):
     assert [item[2] for item in read("prompt,choices,answer\nOne,1|2|3,2\nNine,9|8|7,0\n")] == [2, 0]
     assert read('{"prompt": "One", "choices": ["1", "2", "3"], "answer": 2}')[0][2] == 2
     assert read('{"prompt": "One", "choices": [1, 2, 3], "answer": 2}')[0][2] == 1
+
+
+def test_every_letter_can_be_a_choice(read):
+    letters = string.ascii_uppercase
+    texts = tuple(f"word {number}" for number in range(26))
+    assert read(f"prompt,{','.join(letters)},answer\nWhich?,{','.join(texts)},B\n") == [("Which?", texts, 1)]
+
+
+def test_a_cell_lists_answers_only_as_json_texts(read):
+    cells = 'prompt,answer\nSay,"[""NYC"", ""New York""]"\nSort,"[1, 2]"\n'
+    assert read(cells) == [("Say", ("NYC", "New York")), ("Sort", ("[1, 2]",))]
 
 
 def test_llama_perplexitys_formats_are_told_by_their_shape(read):
@@ -77,6 +93,9 @@ def test_llama_perplexitys_formats_are_told_by_their_shape(read):
         ("context,question,answer\nIt rains.,Why?,So\n", "line 2: both `question` and `context`"),
         ("prompt,a,b,answer\nWhy?,x,y,x\nHow?,x,y,z\n", "line 3: the answer 'z' names none of its 2 choices"),
         ("prompt,a,b,c,answer\nWhy?,x,,z,x\n", "line 2: its choice must be some text"),
+        ("prompt,a,c,d,answer\nWhy?,x,y,z,C\n", "line 2: its choices leave out B"),
+        ("prompt,choice1,choice2,choice7,answer\nWhy?,x,y,z,1\n", "line 2: its choices leave out 3"),
+        ("prompt,a,b,Option B,answer\nWhy?,x,y,z,B\n", "line 2: it has two values for choice B"),
         ("prompt,choices,answer\nWhy?,x y,x\n", "line 2: its choices must be 2 to 26 texts"),
         ('{"prompt": "a", "answer": "b"}\n{"prompt": "a",\n', "line 2: this is not JSON"),
         ('[{"prompt": "a", "answer": "b"}]', "line 1: this is no JSON object"),
@@ -104,11 +123,38 @@ def test_a_mistake_is_named_with_its_line(read, text, message):
         ("5", "15, 2.5 or 5,000", False),
         ("cat", "a category", False),
         ("東京", "首都は東京です", True),
+        ("5", "-5, or (\N{MINUS SIGN}5)", False),
+        ("5", "gate B-5", True),
+        ("-5", "It is \N{MINUS SIGN}5.", True),
+        ("да", "никогда", False),
+        ("да", "Да, конечно", True),
+        ("caf", "un café", False),
+        ("cafe\N{COMBINING ACUTE ACCENT}", "un café", True),
+        ("5", "答案是5个", True),
         ("c++", "Use C++!", True),
     ],
 )
 def test_an_open_answer_counts_as_whole_words(answer, text, accepted):
     assert PromptTask(line=1, prompt="?", answers=("zzz", answer)).accepts(text) == accepted
+
+
+def test_a_mutated_file_is_read_or_refused(read):
+    samples = [
+        'prompt,A,B,choices,answer,max_tokens\n"Sky, is",red,blue,,B,\nOne,,,1|2,1,\nTwo,,,,"[""2""]",5\n',
+        '{"prompt": "Sky", "choices": ["red", 2], "answer": 1}\n{"prompt": "Two", "answer": ["2"]}\n',
+        "Nap\n2\na\nb\nc\nd\n",
+        "0,So _ won.,Al,Bo,2\n",
+    ]
+    pieces = [*'",;|[]{}:_\n\t -019²\x1f', "", "null", "true", "[]", "1e999", "choice", "answer"]
+    rng, n_read = random.Random(0), 0
+    for _ in range(2000):
+        text = list(rng.choice(samples))
+        for _ in range(rng.randint(1, 3)):
+            start = rng.randrange(len(text))
+            text[start : start + rng.choice((0, 1, 3))] = [rng.choice(pieces)]
+        with contextlib.suppress(InputError):
+            n_read += bool(read("".join(text)))
+    assert 100 < n_read < 1900
 
 
 def test_the_built_in_answers_follow_from_their_prompts():
