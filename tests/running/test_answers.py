@@ -13,7 +13,8 @@ from faultscope.container import open_model
 from faultscope.engine import Probe, probe_text
 from faultscope.engine.client import Engine
 from faultscope.engine.metrics.tasks import Tasks, answer_pairs, clean_answers
-from faultscope.errors import InputError
+from faultscope.engine.running.items import check_items
+from faultscope.errors import EngineError, InputError
 from faultscope.faults import Fault, write_copy
 from faultscope.faults.running import ActivationFault, CacheFault
 from faultscope.tasks import ChoiceTask, PromptTask, TaskSet, load_tasks
@@ -86,7 +87,7 @@ def test_a_fault_in_the_file_meets_every_item(engine, tmp_path):
     model, metric = engine.model, Tasks("all items")
     clean = metric.calibrate(engine)
     weight = Fault.of([8 * model.by_name["blk.0.ffn_down.weight"].byte_offset + 14])
-    header = Fault.of([8 * model.metadata["llama.attention.layer_norm_rms_epsilon"].value_start + 30])
+    header = Fault.of([8 * model.metadata["llama.attention.layer_norm_rms_epsilon"].value_start + 27])
     for fault in (weight, header):
         readings = metric.measure(engine, fault, engine.measure(fault), clean)
         with engine_with(write_copy(model, fault, tmp_path / "copy.gguf", force=True)[0]) as fresh:
@@ -96,6 +97,16 @@ def test_a_fault_in_the_file_meets_every_item(engine, tmp_path):
         assert readings["share_changed"] == np.mean([a.text != b.text for a, b in pairs]) > 0
         assert readings["answer_spoiled"] == any(a.correct and not b.correct for a, b in pairs)
     assert [flip.n_items for flip in clean.harmless] == [6] * 8
+
+
+def test_a_crash_without_a_fault_is_no_wrong_answer(engine, monkeypatch):
+    def crashing(loud, function, *_, **__):
+        return None if function is check_items else loud("crashed", "killed by SIGKILL")
+
+    monkeypatch.setattr(engine, "survived", crashing)
+    with pytest.raises(EngineError, match=r"stopped while .* answered the tasks: killed by SIGKILL"):
+        clean_answers(engine)
+    assert all(answer.failed for answer in answer_pairs(engine, Fault.of([9]), TASKS.items).faulty)
 
 
 def test_what_does_not_fit_is_refused(engine, exact, tmp_path):

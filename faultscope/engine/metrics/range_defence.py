@@ -13,16 +13,10 @@ from faultscope.engine.resident import Resident
 from faultscope.engine.runnable import start_timeout_s
 from faultscope.engine.running import probe
 from faultscope.engine.running.answers import Answer
-from faultscope.engine.running.ranges import (
-    LEARNED_TOKENS,
-    clamped_references,
-    harm_to_clean,
-    learned_limits,
-    time_ratio,
-)
+from faultscope.engine.running.ranges import clamped_references, harm_to_clean, learned_limits, time_ratio
 from faultscope.engine.running.sequence import StruckSequence
 from faultscope.engine.running.striker import Striker
-from faultscope.engine.types import Measurement, Readings, judge, log_ppl_ratio, saturating_exp
+from faultscope.engine.types import MAX_TOKENS, Measurement, Readings, judge, log_ppl_ratio, saturating_exp
 from faultscope.errors import InputError, option
 from faultscope.faults import AnyFault, Fault
 from faultscope.llamacpp.runtime import RefusedError
@@ -70,7 +64,8 @@ class RangeDefence:
             _measure_defended,
             fault,
             self.margin,
-            extra_s=start_timeout_s(engine.model, LEARNED_TOKENS),
+            # Enough to learn the ranges anew after a restart, and to run the longest item.
+            extra_s=start_timeout_s(engine.model, MAX_TOKENS),
         )
         floor_kl = engine.noise_floor().kl_at(measured.depth)
         outcome = judge(defended, clean_nll=engine.baseline.nll, floor_kl=floor_kl)

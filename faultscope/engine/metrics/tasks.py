@@ -146,9 +146,14 @@ def sound_answers(engine: Engine) -> list[Answer]:
 def _answers(
     engine: Engine, fault: Fault, items: Sequence[int], margin: float | None = None
 ) -> Iterator[Answer]:
+    def stopped(_: Status, detail: str) -> None:
+        """Only a fault can be blamed for that. Without one, the answers are unknown rather than wrong."""
+        if not len(fault):
+            raise EngineError(f"llama.cpp stopped while {engine.model.name} answered the tasks: {detail}.")
+
     for start in range(0, len(items), _ITEMS_A_CALL):
         some = items[start : start + _ITEMS_A_CALL]
-        answers = engine.survived(lambda *_: None, _answer, fault, some, margin, extra_s=_extra_s(engine))
+        answers = engine.survived(stopped, _answer, fault, some, margin, extra_s=_extra_s(engine))
         yield from answers or [_NO_ANSWER] * len(some)
 
 

@@ -14,6 +14,8 @@ from faultscope.tasks import ChoiceTask, PromptTask, TaskSet
 
 # In WinoGrande the filled-in choice itself is scored only when no more tokens than this are left.
 _FEW_TOKENS = 3
+# All the choices of an item are decoded in one context.
+_MAX_CELLS = 2 * MAX_TOKENS
 
 
 class ChoiceItem(NamedTuple):
@@ -64,7 +66,12 @@ def item_of(resident: Resident, index: int) -> Item:
         item = PromptItem(task, tokenize(task.prompt, ""), one_line)
         length = item.n_cells
     limit = min(resident.model.hyperparameter("context_length") or MAX_TOKENS, MAX_TOKENS)
-    if length > limit or item.n_cells > 2 * MAX_TOKENS:
+    if length <= limit and item.n_cells > _MAX_CELLS:
+        raise InputError(
+            f"{tasks.name}, line {task.line:,}: with all its choices the item takes {item.n_cells:,} tokens, "
+            f"and the limit is {_MAX_CELLS:,}. Shorten it or leave it out."
+        )
+    if length > limit:
         raise InputError(
             f"{tasks.name}, line {task.line:,}: with its answer the item takes {length:,} tokens, and the "
             f"context of {resident.model.name} is limited to {limit:,}. Shorten it or leave it out."

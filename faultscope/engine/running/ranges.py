@@ -22,7 +22,6 @@ from faultscope.llamacpp.runtime import batch_of
 
 _N_WINDOWS = 8
 _WINDOW_TOKENS = 128
-LEARNED_TOKENS = _N_WINDOWS * _WINDOW_TOKENS
 _TIMINGS = 3
 
 
