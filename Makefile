@@ -7,8 +7,9 @@ READY := .venv/.ready
 demo: $(READY)
 	$(BIN)/faultscope demo
 
+# llama.cpp's idle threads would otherwise spin while another test needs their core.
 test: $(READY)
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

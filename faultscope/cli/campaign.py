@@ -16,6 +16,7 @@ from faultscope.campaign.results import CampaignReport
 from faultscope.campaign.spec import PRECISION_TRIALS
 from faultscope.cli.options import (
     FILE,
+    Choices,
     emit,
     examples,
     force_option,
@@ -33,13 +34,6 @@ from faultscope.report.export import FORMATS, write_rows
 from faultscope.report.text import Lines
 
 
-class _Choices(click.Choice[str]):
-    """It shows and completes the choices, but takes a list of them with commas, which the spec checks."""
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        return str(value)
-
-
 def _flag(name: str, option: Option) -> Callable[[Any], Any]:
     """The command line's form of a campaign's option."""
     assert option.flag
@@ -49,8 +43,8 @@ def _flag(name: str, option: Option) -> Callable[[Any], Any]:
         return click.option(flag, name, default=None, help=option.help)
     kind: Any = str if str in accepted else accepted[0]
     if option.choices:
-        kind = (_Choices if option.repeats else click.Choice)(
-            list(map(str, option.choices)), case_sensitive=False
+        kind = (
+            Choices(option.choices) if option.repeats else click.Choice(option.choices, case_sensitive=False)
         )
     elif metavar == "FILE":
         kind = FILE

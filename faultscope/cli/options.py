@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import click
 
-from faultscope.quants import BitClass
 from faultscope.report.jsonout import to_json
 from faultscope.report.text import Line, show, write
 
@@ -14,7 +13,16 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # A plain string, since it may be an `hf:` name, that shells complete as a file name.
 FILE = click.Path(readable=False)
-BIT_CLASS = click.Choice([bit_class.value for bit_class in BitClass], case_sensitive=False)
+
+
+class Choices(click.Choice[str]):
+    """It shows and completes the choices, but takes a list of them with commas, which the API checks."""
+
+    def __init__(self, choices: Iterable[str]) -> None:
+        super().__init__([str(choice) for choice in choices], case_sensitive=False)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return str(value)
 
 
 def together(*options: Callable[[F], F]) -> Callable[[F], F]:

@@ -14,9 +14,9 @@ from faultscope.engine import server
 from faultscope.engine.controls import Controls, control_faults, measure_floor
 from faultscope.engine.resident import Resident, tensors_read
 from faultscope.engine.runnable import require_runnable, start_timeout_s
-from faultscope.engine.types import Baseline, Continuation, Measurement, NoiseFloor, Probe, Status
+from faultscope.engine.types import MAX_TOKENS, Baseline, Continuation, Measurement, NoiseFloor, Probe, Status
 from faultscope.errors import EngineError, OutputError
-from faultscope.faults import AnyFault
+from faultscope.faults import AnyFault, Fault
 from faultscope.files import atomic_output, cache_dir
 from faultscope.llamacpp.process import Worker, WorkerDiedError
 from faultscope.llamacpp.runtime import RefusedError
@@ -57,9 +57,13 @@ class Engine:
     def measure(self, fault: AnyFault, *, keep_logits: bool = False) -> Measurement:
         """Run the probe with a fault, which is undone afterwards. Metrics may follow if `keep_logits`."""
         started = time.perf_counter()
+        timeout_s = self._timeout_s
+        if not isinstance(fault, Fault) and fault.item is not None:
+            # An item can be far longer than the probe.
+            timeout_s += start_timeout_s(self.model, MAX_TOKENS)
         measured = self._confirmed(
             lambda status, detail: Measurement(status=status, detail=detail),
-            self._timeout_s,
+            timeout_s,
             server.measure,
             fault,
             keep_logits,

@@ -362,7 +362,7 @@ def test_a_replay_whose_model_has_moved_asks_for_it(tiny, quick, tmp_path):
     model, run = shutil.copy(tiny, tmp_path / "m.gguf"), tmp_path / "run.db"
     campaign_run(model, out=run, trials=1, defences=False, **quick)
     moved = model.rename(tmp_path / "moved.gguf")
-    with pytest.raises(InputError, match="Name that file as MODEL"):
+    with pytest.raises(InputError, match="Name that file as `model`"):
         inject(run=run, trial=0, evaluate=False)
     assert inject(moved, run=run, trial=0, evaluate=False).bits == rows_of(run)[0].bits
 

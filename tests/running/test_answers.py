@@ -190,3 +190,8 @@ def test_accuracy_is_llama_perplexitys(exact, real, tmp_path, name, kind):
 def test_an_instruct_model_does_well_on_the_built_in_tasks(real):
     result = evaluate(real("smollm2-135m", "Q4_0"), tasks="default", threads=1)
     assert result.accuracy.low > 3 * result.chance
+
+
+def test_an_item_is_not_held_to_the_time_that_the_probe_takes(engine, monkeypatch):
+    monkeypatch.setattr(engine, "_timeout_s", 1e-6)
+    assert engine.measure(ActivationFault("blk.0.attn_q.weight", 0, 0, 0, item=5)).status == "ran"

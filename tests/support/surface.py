@@ -40,7 +40,8 @@ def _arguments(name, function):
     for index, parameter in enumerate(inspect.signature(function).parameters.values()):
         if parameter.kind is parameter.VAR_KEYWORD:
             [options] = typing.get_args(parameter.annotation)
-            yield from (f"{name}({key}=)" for key in typing.get_type_hints(options))
+            for key in typing.get_type_hints(options):
+                yield from (f"{name}({key}=)", f"{name}({key} is optional)")
             continue
         yield f"{name}({parameter.name}=)"
         if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
