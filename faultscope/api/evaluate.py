@@ -101,7 +101,8 @@ def _protocol(
     if ctx is None and not long:
         if chunks is not None:
             raise InputError(
-                f"{option('chunks')} counts chunks of {option('ctx')} tokens, so give {option('ctx')} too."
+                f"{option('chunks')} counts the windows of a long text, "
+                f"so give {option('ctx')} or {option('long')} too."
             )
         return Protocol.of_probe(probe)
     if probe.tokens != DEFAULT_TOKENS:

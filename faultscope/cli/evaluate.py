@@ -22,14 +22,14 @@ from faultscope.report.tasks import task_evaluation_lines
 @click.argument("models", metavar="MODEL...", type=FILE, nargs=-1, required=True)
 @click.option("--against", type=FILE, metavar="BASE", help="Also measure the divergence from this model.")
 @probe_options
-@click.option("--long", is_flag=True, help="Score 16 chunks of 256 tokens, of a longer built-in text.")
+@click.option("--long", is_flag=True, help="Score 16 windows of 256 tokens, of a longer built-in text.")
 @click.option(
     "--ctx",
     type=int,
     metavar="N",
-    help="Follow llama-perplexity, with chunks of N tokens. Unlike it, read CRLF as LF.",
+    help="Follow llama-perplexity, with windows of N tokens. Unlike it, read CRLF as LF.",
 )
-@click.option("--chunks", type=int, metavar="K", help="With --ctx or --long, stop after K chunks.")
+@click.option("--chunks", type=int, metavar="K", help="With --ctx or --long, score at most K windows.")
 @click.option("--max-kl", type=float, metavar="X", help="Fail if the mean KL divergence is above X.")
 @click.option("--max-ppl-ratio", type=float, metavar="X", help="Fail if the perplexity ratio is above X.")
 @task_options

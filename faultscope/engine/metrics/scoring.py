@@ -233,10 +233,10 @@ def _require_same_tokens(candidate: _Runner, base: _Runner) -> None:
     else:
         return
     names = [candidate.model.name, base.model.name]
-    commands = " and ".join(f"`faultscope eval {shlex.quote(name)} --long`" for name in names)
+    commands = " and ".join(f"`faultscope eval {shlex.quote(name)} --long --chunks 1000`" for name in names)
     advice = (
         f"{names[0]} and {names[1]} {how}, so neither KL nor perplexity can be compared. Bits per byte of "
-        f"text and accuracy on tasks still can. {commands} give the bits per byte."
+        f"text and accuracy on tasks still can. {commands} give the bits per byte of one whole text."
     )
     raise InputError(" ".join([advice, *ours.notes, *theirs.notes]))
 
