@@ -1,7 +1,8 @@
-"""How often two equally good files are told apart: python -m benchmarks.verdict [N_TEXTS] [WINDOWS_A_TEXT]
+"""How often two equally good files are told apart: python -m benchmarks.verdict [N_WINDOWS]
 
-The files are Pythia-70M in Q4_0, each rounded after its own faint noise was added. The texts are consecutive
-stretches of Python's built-in help, in which prose, code and tables alternate.
+The files are SmolLM2-135M in Q4_0, each rounded after its own faint noise was added. That alone doesn't make
+them equally good, so one's KLs are scaled to the other's mean. Texts are drawn at random from windows of
+Python's built-in help, in which prose, code and tables alternate.
 """
 
 import shutil
@@ -17,12 +18,12 @@ from faultscope.engine import Settings
 from faultscope.engine.metrics.protocol import Protocol
 from faultscope.engine.metrics.ranking import paired_verdict
 from faultscope.engine.metrics.scoring import score_models
-from faultscope.engine.metrics.serial import standard_error
 from faultscope.llamacpp.codec import decode, encode
 from faultscope.zoo import build_file
 
-NOISE = 0.05
-"""As a share of the weights' spread. It is about half of Q4_0's own error."""
+N_TEXTS = 300
+NOISE = 0.04
+"""As a share of each weight. It is about half of Q4_0's own error."""
 
 
 def _rounded_anew(source: Model, model: Model, path: Path, seed: int) -> Model:
@@ -32,30 +33,30 @@ def _rounded_anew(source: Model, model: Model, path: Path, seed: int) -> Model:
             if tensor.type.name == "Q4_0":
                 original = source.by_name[tensor.name]
                 rows = decode(original.type, source.read_blocks(original)).reshape(tensor.n_rows, -1)
-                rows += NOISE * rows.std() * rng.standard_normal(rows.shape, np.float32)
+                rows *= 1 + NOISE * rng.standard_normal(rows.shape, np.float32)
                 file.seek(tensor.byte_offset)
                 file.write(encode(tensor.type, rows).data)
     return open_model(path)
 
 
-def main(n_texts: int = 64, n_windows: int = 2) -> None:
-    source, model = (open_model(build_file("pythia-70m", quant)) for quant in ("F16", "Q4_0"))
-    protocol = Protocol.of_long_probe("\n".join(dict.fromkeys(topics.values())), n_texts * n_windows)
+def main(n_windows: int = 40) -> None:
+    source, model = (open_model(build_file("smollm2-135m", quant)) for quant in ("F16", "Q4_0"))
+    protocol = Protocol.of_long_probe("\n".join(dict.fromkeys(topics.values())), n_windows)
     with tempfile.TemporaryDirectory() as folder:
         twins = [_rounded_anew(source, model, Path(folder) / f"{seed}.gguf", seed) for seed in (1, 2)]
-        a, b = (scored.tokens.kl for scored in score_models(twins, source, protocol, Settings()))
-    print(f"KL over all {len(a):,} tokens: {a.mean():.4f} and {b.mean():.4f}")
-    for what, scale in (("as they are", 1.0), ("with those two scaled to be equal", a.mean() / b.mean())):
-        texts = zip(np.array_split(a, n_texts), np.array_split(b * scale, n_texts), strict=True)
-        n_apart = sum(paired_verdict("a", "b", *text).better is not None for text in texts)
-        print(f"  {what}: told apart on {n_apart} of {n_texts} texts; target at most about 5%")
-    pieces = np.array_split(a - b, n_texts)
-    stated = np.sqrt(np.mean([standard_error(piece) ** 2 for piece in pieces]))
-    independent = np.sqrt(np.mean([piece.var(ddof=1) / len(piece) for piece in pieces]))
-    print(
-        f"the difference scatters between texts by {np.std([piece.mean() for piece in pieces], ddof=1):.4f}; "
-        f"its stated error is {stated:.4f}, and would be {independent:.4f} for independent tokens"
-    )
+        scores = score_models(twins, source, protocol, Settings())
+    a, b = (scored.tokens.kl.reshape(scored.n_windows, -1) for scored in scores)
+    print(f"KL over {len(a)} windows, before scaling: {a.mean():.4f} and {b.mean():.4f}")
+    b = b * a.mean() / b.mean()
+    print("windows a text  told apart (target about 5%)  found when one is 10% worse  20% worse")
+    for length in (1, 4, 16):
+        texts = np.random.default_rng(0).integers(len(a), size=(N_TEXTS, length))
+        equal, *worse = (
+            [paired_verdict("a", "b", a[text].ravel(), factor * b[text].ravel()).better for text in texts]
+            for factor in (1.0, 1.1, 1.2)
+        )
+        found = [verdicts.count("a") / N_TEXTS for verdicts in worse]
+        print(f"{length:14} {1 - equal.count(None) / N_TEXTS:29.1%} {found[0]:28.0%} {found[1]:10.0%}")
 
 
 if __name__ == "__main__":

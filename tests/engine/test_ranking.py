@@ -28,18 +28,26 @@ def test_the_error_is_the_scatter_between_texts():
     scatter = texts.mean(axis=1).std()
     assert np.sqrt(np.mean([standard_error(kl) ** 2 for kl in texts])) == pytest.approx(scatter, rel=0.1)
     assert texts.std() / np.sqrt(2000) < scatter / 2, "taking tokens as independent would pass too"
-    assert 0.91 < np.mean([i.low < 1 < i.high for i in map(positive_interval, texts)]) < 0.98
+    assert 0.94 < np.mean([i.low < 1 < i.high for i in map(positive_interval, texts)]) < 0.99
 
 
 @pytest.mark.parametrize("n_tokens", [500, 4080])
 def test_equal_files_are_seldom_told_apart(n_tokens):
     pairs = zip(*drifts(np.random.default_rng(1), n_tokens), strict=True)
-    assert 0.02 < np.mean([paired_verdict("a", "b", *pair).better is not None for pair in pairs]) < 0.075
+    assert 0.005 < np.mean([paired_verdict("a", "b", *pair).better is not None for pair in pairs]) < 0.05
+
+
+def test_equal_files_are_seldom_told_apart_when_whole_windows_favour_one():
+    rng = np.random.default_rng(4)
+    favours = np.repeat(rng.normal(0, 0.08, (N_TEXTS, 4)), 255, axis=1)
+    kls = rng.exponential(size=(2, *favours.shape))
+    pairs = zip(kls[0] * np.exp(favours), kls[1] * np.exp(-favours), strict=True)
+    assert np.mean([paired_verdict("a", "b", *pair).better is not None for pair in pairs]) < 0.07
 
 
 def test_a_worse_file_is_found_out():
     pairs = zip(*drifts(np.random.default_rng(2), 4080), strict=True)
-    assert np.mean([paired_verdict("a", "b", 1.4 * a, b).better == "b" for a, b in pairs]) > 0.95
+    assert np.mean([paired_verdict("a", "b", 1.6 * a, b).better == "b" for a, b in pairs]) > 0.95
 
 
 @pytest.mark.parametrize(("factor", "better"), [(1.019, None), (1.022, "a"), (0.981, None), (0.978, "b")])

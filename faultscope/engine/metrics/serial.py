@@ -13,7 +13,9 @@ import numpy as np
 from faultscope.engine.metrics.logits import Floats
 
 # With more blocks the error is hardly better known, and shorter blocks would resemble each other again.
-_MAX_BLOCKS = 24
+_MAX_BLOCKS = 16
+# Whole passages can favour one file, which only blocks this long show.
+_FEW_BLOCKS = 4
 _TAIL = 0.025
 
 
@@ -27,11 +29,7 @@ class Interval(msgspec.Struct, frozen=True):
 
 def standard_error(values: Floats) -> float | None:
     """Of the mean of values in the text's order. None for fewer than four."""
-    if _n_blocks(values) < 2:
-        return None
-    blocks = np.array_split(values - values.mean(), _n_blocks(values))
-    scatter = sum(float(block.sum()) ** 2 for block in blocks)
-    return math.sqrt(scatter * len(blocks) / (len(blocks) - 1)) / len(values)
+    return _block_error(values, _n_blocks(values)) if _n_blocks(values) > 1 else None
 
 
 def mean_interval(values: Floats) -> Interval:
@@ -64,9 +62,17 @@ def _n_blocks(values: Floats) -> int:
     return min(math.isqrt(len(values)), _MAX_BLOCKS)
 
 
+def _block_error(values: Floats, n_blocks: int) -> float:
+    scatter = sum(float(block.sum()) ** 2 for block in np.array_split(values - values.mean(), n_blocks))
+    return math.sqrt(scatter * n_blocks / (n_blocks - 1)) / len(values)
+
+
 def _margin(values: Floats) -> float | None:
-    """Half the width of the 95% interval, by Student's t."""
+    """Half the width of the 95% interval by Student's t, from many blocks or a few, whichever is wider."""
     from scipy.special import stdtrit
 
-    error = standard_error(values)
-    return None if error is None else error * float(stdtrit(_n_blocks(values) - 1, 1 - _TAIL))
+    n_blocks = _n_blocks(values)
+    if n_blocks < 2:
+        return None
+    counts = (n_blocks, min(n_blocks, _FEW_BLOCKS))
+    return max(_block_error(values, count) * float(stdtrit(count - 1, 1 - _TAIL)) for count in counts)
