@@ -50,13 +50,13 @@ def tiny(n_campaigns: int, precision: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--simulated", type=int, default=200, help="campaigns for each case")
-    parser.add_argument("--tiny", type=int, default=20, help="campaigns on the tiny model")
+    parser.add_argument("what", nargs="?", choices=("simulated", "tiny"), default="simulated")
+    parser.add_argument("--campaigns", type=int, help="default: 200 for each simulated case, 20 on the model")
     options = parser.parse_args()
-    if options.simulated:
-        simulated(options.simulated)
-    if options.tiny:
-        tiny(options.tiny, 0.1)
+    if options.what == "simulated":
+        simulated(options.campaigns or 200)
+    else:
+        tiny(options.campaigns or 20, 0.2)
 
 
 if __name__ == "__main__":

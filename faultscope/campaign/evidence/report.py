@@ -1,7 +1,5 @@
 """A model's rates from all its evidence, for a report and for a comparison of models."""
 
-import numpy as np
-
 from faultscope.campaign.evidence import results
 from faultscope.campaign.evidence.findings import SINGLE_TRIALS, Findings
 from faultscope.campaign.evidence.recall import recall
@@ -40,15 +38,12 @@ class Evidence:
         strata, stratum = findings.strata, findings.sample.stratum
         screens = findings.screens_relied_on()
         sampled = (strata.drawn < strata.population) & findings.left_to_trials(screens)
-        rates = np.where(strata.drawn > 1, strata.hard / np.maximum(strata.drawn, 1), 0)
-        scale = findings.sample.weights * np.sqrt(strata.drawn / np.maximum(strata.drawn - 1, 1))
-        pulls = (sampled * scale)[stratum] * (findings.trials.hard - rates[stratum])
+        pulls = sampled[stratum] * findings.sample.influences(findings.trials.hard)
         influences = dict(zip(findings.trials.site.tolist(), pulls.tolist(), strict=True))
         for screen in screens.values():
-            influences |= {
-                flip.site: screen.population / screen.n_screened for flip in findings.failures_found(screen)
-            }
-        return {site: pull / findings.population for site, pull in influences.items() if pull}
+            weight = screen.population / screen.n_screened / findings.population
+            influences |= {flip.site: weight for flip in findings.failures_found(screen)}
+        return {site: pull for site, pull in influences.items() if pull}
 
     def section(self) -> results.EvidenceReport:
         findings = self._findings

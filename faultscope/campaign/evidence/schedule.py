@@ -26,6 +26,8 @@ BORDERLINE_NATS = math.log(4)
 
 _BORDERLINE_WANTED = 3
 _SCOUTS_A_STEP, _SCOUTS_FOR_BORDERLINE = 6, 18
+# If no suspect is a hard failure, this many single trials may still find one to plant.
+_TRIALS_TO_FIND_A_FAILURE = 512
 # A step is stored whole or not at all, so this is the most that a kill can lose.
 _MAX_STEP_PASSES = 256
 _LEAST_GROWTH, _MOST_GROWTH = 1.1, 2.0
@@ -106,7 +108,8 @@ def _is_hopeless(findings: Findings, screen: Screen, allowed_width: float) -> bo
     if screen.unpooled:
         return False
     if not screen.plantings:
-        return not plantable(findings, screen) and not _suspects(findings)
+        searched = findings.n_trials >= _TRIALS_TO_FIND_A_FAILURE and not _suspects(findings)
+        return searched and not plantable(findings, screen)
     missed = screen.n_missed / len(screen.plantings)
     if missed > 0.5:
         return True

@@ -3,6 +3,7 @@
 `python -m benchmarks.coverage` runs every case many more times.
 """
 
+import msgspec
 import pytest
 
 from faultscope.campaign.evidence.screens import miss_rate
@@ -24,6 +25,16 @@ def test_a_screen_whose_pools_hide_every_fault_gives_way_to_single_bits():
     assert findings.abandoned == set(findings.screens_relied_on()) == {"screen_1"}
     assert all(screen.unpooled for screen in findings.screens_relied_on().values())
     assert rate.low <= file.truth <= rate.high and rate.has_precision(0.5)
+
+
+def test_with_no_hard_failure_in_the_layers_to_plant_no_pool_counts():
+    file = SimulatedFile(
+        CASES["a right predictor"]._replace(bits=typical(doubtful=0, middle=0, sure=0), max_passes=900)
+    )
+    file.survey = msgspec.structs.replace(file.survey, suspects=[])
+    findings = file.run(seed=0)
+    assert "screen_1" in findings.abandoned and findings.pooled["screen_1"].n_screened > 4000
+    assert findings.hard_rate().high > file.truth + 1 / 900
 
 
 def test_the_upper_limit_allows_for_what_the_pools_may_have_missed():

@@ -96,6 +96,13 @@ def test_a_cluster_gives_the_same_evidence(smallest, finished, tmp_path):
     assert measured(tmp_path / "run.db") == measured(finished[0])
 
 
+def test_runs_that_share_every_draw_compare_as_equal(finished, tmp_path):
+    twin = shutil.copy(finished[0], tmp_path / "twin.db")
+    (pair,) = faultscope.campaign_compare([finished[0], twin]).pairs
+    rate = finished[1].hard_rate
+    assert pair.per_flip.estimate == 1 and rate.low / rate.high < pair.per_flip.low <= 1 <= pair.per_flip.high
+
+
 def test_another_collapse_ratio_uses_what_can_be_judged_again_and_says_so(finished, cli, tmp_path):
     path, usual = finished
     higher, lower = (faultscope.campaign_report(path, collapse_ratio=ratio).models[0] for ratio in (1e6, 1.3))

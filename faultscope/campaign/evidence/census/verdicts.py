@@ -84,7 +84,7 @@ class _Bounds:
         self._safe_mean = np.where(is_target, 0, np.float32(_COLLAPSE_NATS - _SPARE_NATS)) / gain
         self._safe_peak = np.where(is_target, 0, headroom) / gain
         fatal = _COLLAPSE_NATS + _SPARE_NATS + handicap
-        self._fatal_mean: Values = np.where(is_target | head.tail.saturates, np.inf, fatal) / gain
+        self._fatal_mean = np.where(is_target | head.tail.saturates, np.inf, fatal / gain).astype(np.float32)
 
     def safe_below(self, rows: Ints | slice, mean: Values, peak: Values) -> Values:
         """The size of a step, given the mean and the peak of the rise that a step of 1 makes."""
