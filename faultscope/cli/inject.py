@@ -5,6 +5,7 @@ import click
 from faultscope.api import inject as api
 from faultscope.cli.options import (
     FILE,
+    Choices,
     emit,
     engine_options,
     examples,
@@ -15,6 +16,7 @@ from faultscope.cli.options import (
 )
 from faultscope.cli.running_options import cache_options, defend_option, task_options
 from faultscope.faults.models import KINDS, usage
+from faultscope.quants import BitClass
 from faultscope.report.inject import SHOWN_SITES, injection_lines
 
 _FAULTS = "\b\nFault models:\n" + "\n".join(
@@ -43,7 +45,13 @@ _EXAMPLES = examples(
 @click.option("--role", multiple=True, metavar="ROLE", help="Draw only from this role, such as ffn_down.")
 @click.option("--layer", multiple=True, metavar="N", help="The cache's layer; or draw only from this one.")
 @click.option("--type", multiple=True, metavar="TYPE", help="Draw only from this type, such as Q6_K.")
-@click.option("--only", multiple=True, metavar="CLASS", help="Draw only from this class of bits.")
+@click.option(
+    "--only",
+    type=Choices(BitClass),
+    multiple=True,
+    metavar="CLASS",
+    help="Draw only from this class of bits.",
+)
 @click.option(
     "--at",
     type=click.Choice(["weights", "activation", "key", "value", "kv"], case_sensitive=False),
