@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import string
 import subprocess
 
 import numpy as np
@@ -117,6 +118,10 @@ def test_what_does_not_fit_is_refused(engine, exact, tmp_path):
     (tmp_path / "long.csv").write_text(f"prompt,answer\nShort,x\n\n{'y' * 480},x\n")
     with pytest.raises(InputError, match=r"long.csv, line 4: .* takes 514 tokens.* limited to 512"):
         evaluate(exact, tasks=tmp_path / "long.csv", threads=1)
+    wide = {"prompt": "A", "choices": [letter * 700 for letter in string.ascii_lowercase], "answer": 0}
+    (tmp_path / "wide.jsonl").write_text(json.dumps(wide))
+    with pytest.raises(InputError, match=r"with all its choices the item takes 18,2\d\d tokens.* 16,384"):
+        evaluate(build_model(tmp_path / "m.gguf", context=1024), tasks=tmp_path / "wide.jsonl", threads=1)
     with pytest.raises(InputError, match="has no chat template"):
         evaluate(exact, tasks="default", chat=True, threads=1)
 
