@@ -5,6 +5,7 @@ a daemonic process such as a Dask worker, keeps what ggml prints, and dies with 
 """
 
 import contextlib
+import copy
 import io
 import os
 import pickle
@@ -17,6 +18,7 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Mapping
+from dataclasses import is_dataclass
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, Self, TypeVar
@@ -52,6 +54,9 @@ class _Request(pickle.Pickler):
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, LocalFile):
             self.files.append(value)
+        elif is_dataclass(type(value)):
+            # Another thread may fill a cached property of the original, and pickle would stop at that.
+            return copy.copy(value).__reduce_ex__(5)
         return NotImplemented
 
 
