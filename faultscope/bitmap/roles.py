@@ -1,5 +1,7 @@
 """What a tensor's name and the metadata say about its job."""
 
+from functools import lru_cache
+
 from faultscope.container import Array, Model, Tensor, read_array
 
 # Tables of which a token reads one row.
@@ -9,16 +11,20 @@ LOOKUP_TABLES = frozenset(
 _CACHE_WRITERS = frozenset({"attn_k", "attn_v", "attn_k_norm"})
 # llama.cpp fixes both: how many layers of Gemma 3n have a cache of their own, and how many any model has.
 _GEMMA3N_CACHES, _MAX_LAYERS = 20, 512
+# A campaign asks about a tensor's name for every trial.
+_NAMES_KEPT = 4096
 
 
-def _numbers(name: str) -> list[int]:
-    return [int(part) for part in name.split(".") if _is_number(part)]
+@lru_cache(_NAMES_KEPT)
+def _numbers(name: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in name.split(".") if _is_number(part))
 
 
 def _is_number(part: str) -> bool:
     return part.isascii() and part.isdigit() and len(part) < 10
 
 
+@lru_cache(_NAMES_KEPT)
 def role_of(name: str) -> str:
     """`blk.3.ffn_up.weight` is `ffn_up`, and its bias `ffn_up_bias`."""
     parts = [part for part in name.split(".") if part not in ("blk", "weight") and not _is_number(part)]

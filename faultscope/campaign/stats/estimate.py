@@ -151,7 +151,8 @@ class Sample:
         least, most = float(values[known].min()), float(values[known].max())
         is_census = self._is_census(self._tally(among) > 0)
         if least == most:
-            return Mean(least, *((least, most) if is_census else (None, None)), trials, share)
+            bound = least if is_census else None
+            return Mean(least, bound, bound, trials, share)
         # Halved, so that the range of huge values stays finite.
         scaled = (values[known] / 2 - least / 2) / (most / 2 - least / 2)
         sums = (np.bincount(self.stratum[known], each, len(counted)) for each in (scaled, scaled**2))
@@ -166,7 +167,7 @@ class Sample:
         return self.deterministic and bool((self.drawn >= self.populations)[strata].all())
 
     def rates_by(
-        self, key: Ints, event: Flags, among: Flags, *, crosses_strata: bool = False
+        self, key: Ints | Floats, event: Flags, among: Flags, *, crosses_strata: bool = False
     ) -> dict[int, Rate]:
         """The rate for each value of a key. With `crosses_strata`, any stratum may hold any value."""
         trials = np.flatnonzero(among)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 from zlib_ng.zlib_ng import crc32
@@ -20,13 +20,17 @@ PAGE_ROWS = 5_000
 Contents = dict[str, dict[int, int]]
 """How many records there are of each kind, for the model at each position."""
 
-Places = tuple[list[Part], bytes]
-"""A design but for its cells, which reports read alone."""
-
 SpareTrials = dict[str, dict[int, StoredTrial]]
 """Sound trials from beyond a gap in a damaged file, by their model's digest and then by id."""
 
 _TRIAL_DECODER = msgspec.json.Decoder(StoredTrial)
+
+
+class Places(NamedTuple):
+    """A design but for its cells, which reports read alone."""
+
+    parts: list[Part]
+    facts: bytes
 
 
 def first_trial_id(target: Target) -> int:
@@ -111,11 +115,19 @@ class Store:
 
     def _page(self, start: int, end: int) -> list[StoredTrial]:
         query = "SELECT record, checksum FROM trials WHERE trial_id >= ? AND trial_id < ? ORDER BY trial_id"
-        trials = [sound_trial(*row) for row in self.database.query(query, start, end)]
-        for trial_id, trial in zip(range(start, end), [*trials, None], strict=False):
-            if trial is None or trial.trial_id != trial_id:
-                raise self.database.damaged(f"trial {trial_id} is lost or fails its checksum")
-        return [trial for trial in trials if trial]
+        rows = self.database.query(query, start, end)
+        try:
+            records, checksums = zip(*rows, strict=True)
+            if tuple(map(crc32, records)) == checksums:
+                trials = _TRIAL_DECODER.decode_lines(b"\n".join(records))
+                if [trial.trial_id for trial in trials] == list(range(start, end)):
+                    return trials
+        except (TypeError, ValueError, msgspec.DecodeError):
+            pass
+        # The same again, a row at a time, to name the first that is wrong.
+        sound = {trial.trial_id for row in rows if (trial := sound_trial(*row))}
+        lost = next((trial_id for trial_id in range(start, end) if trial_id not in sound), start)
+        raise self.database.damaged(f"trial {lost} is lost or fails its checksum")
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:

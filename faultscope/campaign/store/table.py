@@ -82,8 +82,7 @@ class Table:
         self, key: Floats, event: Flags, among: Flags, *, crosses_strata: bool = True
     ) -> dict[int, Rate]:
         """The rate for each value of a whole number, leaving out the trials that lack it."""
-        whole = np.nan_to_num(key).astype(np.int64)
-        return self.sample.rates_by(whole, event, among & ~np.isnan(key), crosses_strata=crosses_strata)
+        return self.sample.rates_by(key, event, among & ~np.isnan(key), crosses_strata=crosses_strata)
 
 
 def read_table(store: Store, target: Target, collapse_ratio: float = COLLAPSE_RATIO) -> Table:
@@ -91,7 +90,8 @@ def read_table(store: Store, target: Target, collapse_ratio: float = COLLAPSE_RA
     kinds = {kind: index for index, kind in enumerate(calibrations)}
     defences = dict.fromkeys(name for clean in calibrations.values() for name in clean.defence_bytes)
     columns: defaultdict[str, Floats] = defaultdict(lambda: np.full(count, np.nan))
-    alarms = {name: np.zeros(count, np.bool_) for name in defences}
+    # Each combination of alarms gets a number as it first appears.
+    alarm_sets: defaultdict[tuple[str, ...], int] = defaultdict(itertools.count().__next__)
     readings = _Readings(count)
     cuts: set[int | None] = set()
     trials = store.trials(target)
@@ -110,10 +110,14 @@ def read_table(store: Store, target: Target, collapse_ratio: float = COLLAPSE_RA
         columns["rise"][rows] = [log_ppl_ratio(measured, clean.baseline.nll) for measured, clean in judged]
         columns["kl_mean"][rows] = [trial.measured.kl_mean for trial in page]
         columns["seconds"][rows] = [trial.measured.seconds for trial in page]
-        for name, fired in alarms.items():
-            fired[rows] = [name in trial.alarms for trial in page]
+        columns["alarms"][rows] = [alarm_sets[trial.alarms] for trial in page]
         cuts.update(trial.cut for trial in page)
-        readings.add(first, page)
+        if any(trial.metrics for trial in page):
+            readings.add(first, page)
+    alarm_set = columns["alarms"].astype(np.int64)
+    alarms = {
+        name: np.array([name in fired for fired in alarm_sets], np.bool_)[alarm_set] for name in defences
+    }
     return Table(
         cells=cells,
         starts=stratum_starts(cuts, cells),
