@@ -10,9 +10,12 @@ at which the probe is split. "A trial" leaves that out of both; "1,000 trials" a
 import argparse
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from benchmarks.reload_loop import TOKENS, mean_seconds, reload_loop
 from faultscope.bitmap import Selection
@@ -29,7 +32,7 @@ from tests.support.plain_decode import PlainDecoder
 
 CAMPAIGN_TRIALS = 1000
 # These take the same time whatever the fault, so a few of each will do.
-PLAIN_TRIALS = RELOADS = 8
+PLAIN_TRIALS, RELOADS = 8, 24
 
 
 def plain_trials(resident, faults) -> list[tuple[float, float, float | None]]:
@@ -42,6 +45,22 @@ def plain_trials(resident, faults) -> list[tuple[float, float, float | None]]:
         scores = reference.score(decoder.logits(tokens, fault))
         results.append((between - started, time.perf_counter() - between, scores and scores.nll.mean()))
     return results
+
+
+def side_by_side_s(model: Path, settings: Settings, faults) -> float:
+    """Seconds a trial as a campaign runs them: with a single-threaded worker for each thread."""
+    probe, single = Probe(text=probe_text(None), tokens=TOKENS), replace(settings, threads=1)
+    shares = [faults[first :: settings.threads] for first in range(settings.threads)]
+    with ExitStack() as stack, ThreadPoolExecutor(len(shares)) as threads:
+        engines = [stack.enter_context(Engine(open_model(model), probe, single)) for _ in shares]
+
+        def run_all():
+            list(threads.map(lambda engine, own: [engine.measure(each) for each in own], engines, shares))
+
+        run_all()
+        started = time.perf_counter()
+        run_all()
+        return (time.perf_counter() - started) / len(faults)
 
 
 def compare(model: Path, settings: Settings, where: str, n_trials: int, reload_s: float) -> None:
@@ -67,6 +86,11 @@ def compare(model: Path, settings: Settings, where: str, n_trials: int, reload_s
         f"({1000 * reload_s:.0f} ms)\n"
         f"  recording a split takes {1000 * split_s:.0f} ms; over {CAMPAIGN_TRIALS:,} trials that leaves "
         f"{plain_in_all / ours_in_all:.1f} and {reload_s / ours_in_all:.1f} times"
+    )
+    shared_s = side_by_side_s(model, settings, faults)
+    print(
+        f"  on {settings.threads} workers of one thread, as in a campaign: {1000 * shared_s:.0f} ms, "
+        f"{reload_s / shared_s:.1f} times the reload loop"
     )
 
 
