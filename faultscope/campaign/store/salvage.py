@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from faultscope.campaign.evidence.records import SURVEY
 from faultscope.campaign.records import Calibration, RunInfo, StoredTrial, Target
 from faultscope.campaign.spec import MAX_TRIALS
 from faultscope.campaign.stats.strata import Cell, Design
@@ -66,7 +67,8 @@ def _rebuild(store: Store, records: Records, trials: dict[int, StoredTrial]) -> 
         return [found[number] for number in itertools.takewhile(found.__contains__, itertools.count())]
 
     targets = msgspec.json.decode(unbroken("models", 0)[0], type=list[Target])
-    store.begin(msgspec.json.decode(unbroken("run", 0)[0], type=RunInfo), targets, afresh=True)
+    info = msgspec.json.decode(unbroken("run", 0)[0], type=RunInfo)
+    store.begin(info, targets, afresh=True)
     for target in targets:
         cells, places = unbroken("cells", target.position), unbroken("places", target.position)
         if not (cells and places):
@@ -81,15 +83,17 @@ def _rebuild(store: Store, records: Records, trials: dict[int, StoredTrial]) -> 
             store.put_calibration(target, msgspec.json.decode(record, type=Calibration))
         for record in records.get(("note", target.position), {}).values():
             store.add_note(target, msgspec.json.decode(record, type=str))
+        if info.spec.uses_screens:
+            # Each step depends on all the earlier ones, so they are taken again, with the trials as spares.
+            surveys = [msgspec.Raw(record) for record in unbroken(f"evidence.{SURVEY}", target.position)]
+            store.add_evidence(target, SURVEY, surveys)
+            continue
         kinds, prefix = store.calibrations(target), []
         for trial_id in itertools.count(first_trial_id(target)):
             if trial_id not in trials or trials[trial_id].kind not in kinds:
                 break
             prefix.append(trials.pop(trial_id))
         store.append(target, prefix)
-        for kind in (kind for kind, at in records if at == target.position and kind.startswith("evidence.")):
-            found = [msgspec.Raw(record) for record in unbroken(kind, target.position)]
-            store.add_evidence(target, kind.removeprefix("evidence."), found)
     return sum(map(store.count, targets))
 
 
