@@ -53,9 +53,21 @@ def test_no_shard_is_read_after_it_changed(tmp_path, change):
 
 @pytest.mark.parametrize("change", [rename_over, write_in_place])
 @pytest.mark.parametrize(
-    "command", [("seal", "-o", "out"), ("inject", "--bit", "400000", "--no-eval", "-o", "out"), ("check",)]
+    "command",
+    [
+        "seal -o out",
+        "inject --bit 400000 --no-eval -o out",
+        "inject --at activation --random 1 --tokens 8",
+        "check",
+        "eval --tokens 8",
+        "blame --source {sound} --tokens 8 --suggest out",
+        "risk --tokens 8",
+        "diff {sound}",
+    ],
 )
-def test_a_command_whose_model_changes_fails_and_writes_nothing(cli, model, monkeypatch, change, command):
+def test_a_command_whose_model_changes_fails_and_writes_nothing(
+    cli, tiny, model, monkeypatch, change, command
+):
     read, changed = LocalFile.read, []
 
     def read_then_change(file, *span):
@@ -66,8 +78,11 @@ def test_a_command_whose_model_changes_fails_and_writes_nothing(cli, model, monk
 
     monkeypatch.chdir(model.parent)
     monkeypatch.setattr(LocalFile, "read", read_then_change)
-    ran = cli(command[0], model, *command[1:])
-    assert (ran.status, "changed while" in ran.err, names_in(model.parent)) == (2, True, ["model.gguf"])
+    name, *arguments = (word.format(sound=tiny) for word in command.split())
+    ran = cli(name, model, *arguments)
+    assert (ran.status, "changed while" in ran.err, names_in(model.parent)) == (2, True, ["model.gguf"]), (
+        ran.err
+    )
 
 
 def test_what_a_worker_read_by_path_does_not_count_after_a_change(model):
