@@ -12,6 +12,7 @@ _MAX_CELL_CHARACTERS = (1 << 31) - 1
 class CsvError(ValueError):
     def __init__(self, line: int, problem: str) -> None:
         super().__init__(f"line {line:,}: {problem}")
+        self.line, self.problem = line, problem
 
 
 def csv_records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:

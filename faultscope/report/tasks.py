@@ -15,6 +15,8 @@ def task_evaluation_lines(result: TaskEvaluation) -> Lines:
     )
     in_chat = ", in the model's chat template" if result.chat else ""
     yield f"  on {result.tasks}{in_chat}; guessing scores {percent(result.chance, 2)}"
+    if result.n_unlabelled:
+        yield f"  left out, for having no answer: {counted(result.n_unlabelled, 'row')}"
     if result.accuracy_base and result.answer_changed_rate and result.answer_spoiled_rate:
         yield f"  against {result.base}: accuracy {_with_interval(result.accuracy_base)}"
         yield (

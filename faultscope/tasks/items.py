@@ -10,6 +10,7 @@ DEFAULT_ANSWER_TOKENS = 32
 # Thai, Lao, Tibetan, Burmese, Khmer, kana and Han put no spaces between words. Hangul appends its particles.
 _UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3000-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"
 _IN_WORD = rf"[^\W_{_UNSPACED}]"
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:\.\d+)?", re.ASCII)
 
 
 class ChoiceTask(msgspec.Struct, frozen=True, kw_only=True, tag="choice", omit_defaults=True):
@@ -38,6 +39,8 @@ class PromptTask(msgspec.Struct, frozen=True, kw_only=True, tag="prompt", omit_d
     prompt: str
     answers: tuple[str, ...]
     max_tokens: int = DEFAULT_ANSWER_TOKENS
+    worked: bool = False
+    """The answer is a number that is worked out, as in GSM8K, so only the one at the end counts."""
 
     @property
     def question(self) -> str:
@@ -49,6 +52,8 @@ class PromptTask(msgspec.Struct, frozen=True, kw_only=True, tag="prompt", omit_d
 
     def accepts(self, text: str) -> bool:
         """Whether a text holds one of the answers as whole words or numbers, in any case and spacing."""
+        if self.worked:
+            return final_number(text) in self.answers
         return any(re.search(_standing_alone(answer), _plain(text)) for answer in self.answers)
 
 
@@ -60,11 +65,20 @@ class TaskSet(msgspec.Struct, frozen=True):
     items: tuple[Task, ...]
     chat: bool = False
     """Each prompt is a user's turn in the model's chat template."""
+    n_unlabelled: int = 0
+    """How many rows of the file were left out for having no answer."""
 
     @property
     def questions(self) -> list[Task]:
         """Its items wherever they stand in their file, which is what a resumed campaign must find again."""
         return [msgspec.structs.replace(item, line=0) for item in self.items]
+
+
+def final_number(text: str) -> str | None:
+    """The number after `####`, or else the last one, without separators or trailing zeros."""
+    working, mark, result = _plain(text).partition("####")
+    numbers = _NUMBER.findall(result)[:1] if mark else _NUMBER.findall(working)
+    return re.sub(r",|\.0+$", "", numbers[-1]) if numbers else None
 
 
 def _plain(text: str) -> str:

@@ -90,7 +90,7 @@ def test_llama_perplexitys_formats_are_told_by_their_shape(read):
         ('prompt,answer\nWhy?,So\n"Open,a\n', "line 3: this is not CSV"),
         ("prompt,answer\nWhy?,\n", "line 2: it has no `answer`"),
         ("prompt,answer,Answer\nWhy?,a,b\n", "line 2: it has two values called 'Answer'"),
-        ("context,question,answer\nIt rains.,Why?,So\n", "line 2: both `question` and `context`"),
+        ("prompt,label,answer\nWhy?,So,Thus\n", "line 2: both `answer` and `label`"),
         ("prompt,a,b,answer\nWhy?,x,y,x\nHow?,x,y,z\n", "line 3: the answer 'z' names none of its 2 choices"),
         ("prompt,a,b,c,answer\nWhy?,x,,z,x\n", "line 2: its choice must be some text"),
         ("prompt,a,c,d,answer\nWhy?,x,y,z,C\n", "line 2: its choices leave out B"),
@@ -98,9 +98,10 @@ def test_llama_perplexitys_formats_are_told_by_their_shape(read):
         ("prompt,a,b,Option B,answer\nWhy?,x,y,z,B\n", "line 2: it has two values for choice B"),
         ("prompt,choices,answer\nWhy?,x y,x\n", "line 2: its choices must be 2 to 26 texts"),
         ('{"prompt": "a", "answer": "b"}\n{"prompt": "a",\n', "line 2: this is not JSON"),
-        ('[{"prompt": "a", "answer": "b"}]', "line 1: this is no JSON object"),
+        ('[{"prompt": "a", "answer": "b"}, 3]', "line 1: a task is a JSON object"),
+        ('[\n {"prompt": "{", "answer": "b"},\n {\n "prompt": "c"}]', "line 3: it has no `answer`"),
         ('{"prompt": ' + 100_000 * "[", "line 1: this is not JSON"),
-        ('{"prompt": "a", "choices": ["x", "y"], "answer": 2}', "line 1: the answer 2 names none"),
+        ('{"prompt": "a", "choices": ["x", "y"], "answer": 3}', "line 1: the answer 3 names none"),
         ('{"prompt": {}, "answer": "b"}', "line 1: its prompt must be some text"),
         ('{"prompt": "\\ud800", "answer": "b"}', "line 1: its prompt holds half"),
         ('{"prompt": "a", "answer": "b", "max_tokens": 0}', "line 1: max_tokens must be from 1"),
@@ -142,6 +143,9 @@ def test_a_mutated_file_is_read_or_refused(read):
     samples = [
         'prompt,A,B,choices,answer,max_tokens\n"Sky, is",red,blue,,B,\nOne,,,1|2,1,\nTwo,,,,"[""2""]",5\n',
         '{"prompt": "Sky", "choices": ["red", 2], "answer": 1}\n{"prompt": "Two", "answer": ["2"]}\n',
+        '[{"question": {"stem": "Sky", "choices": [{"text": "x", "label": "A"}, {"text": "y", "label": "B"}]'
+        '}, "answerKey": "B"}, {"context": "So.", "question": "Two", "answers": {"text": ["2"]}}]',
+        "question,choices,answer\nSky,['x' 'y'],['y']\n",
         "Nap\n2\na\nb\nc\nd\n",
         "0,So _ won.,Al,Bo,2\n",
     ]

@@ -28,6 +28,8 @@ class TaskEvaluation(msgspec.Struct, frozen=True, kw_only=True):
     tasks: str
     chat: bool
     n_tasks: int
+    n_unlabelled: int = 0
+    """Rows of the file that were left out for having no answer."""
     n_correct: int
     accuracy: Interval
     chance: float
@@ -55,6 +57,7 @@ def summarize_answers(
         tasks=tasks.name,
         chat=tasks.chat,
         n_tasks=n_tasks,
+        n_unlabelled=tasks.n_unlabelled,
         n_correct=n_correct,
         accuracy=exact_interval(n_correct, n_tasks),
         chance=statistics.fmean(
