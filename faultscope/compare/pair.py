@@ -78,7 +78,7 @@ def pair_up(source_a: Source, source_b: Source) -> Pair:
     lender, other, source = (a, b, source_b) if a_lends else (b, a, source_a)
     if isinstance(lender, FormatError):
         raise lender
-    own_header = isinstance(other, Model) and (same_structure(lender, other) or _renamed(lender, other))
+    own_header = isinstance(other, Model) and (same_structure(lender, other) or renamed_architecture(lender, other))
     borrower = None if own_header else _lend(lender, source)
     if borrower is None:
         if isinstance(other, FormatError):
@@ -96,7 +96,7 @@ def pair_up(source_a: Source, source_b: Source) -> Pair:
     return Pair(lender, other, bits, borrower) if a_lends else Pair(other, lender, bits, borrower)
 
 
-def _renamed(a: Model, b: Model) -> bool:
+def renamed_architecture(a: Model, b: Model) -> bool:
     """Whether each has its keys under an architecture's name of its own.
 
     From qwen2 to qwen3 that changes one bit in each key, which would otherwise pass for scattered flips.
