@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -69,7 +70,23 @@ def cache_dir() -> Path:
     """Where built models and other things that can be made again are kept."""
     if chosen := os.environ.get("FAULTSCOPE_CACHE"):
         return expanded(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "faultscope"
+    # `~` stays as it is for a user without a home, as in a container.
+    caches = expanded(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return _temporary_cache() if caches.parts[:1] == ("~",) else caches / "faultscope"
+
+
+def _temporary_cache() -> Path:
+    """A folder among the temporary files that only this user can write to."""
+    folder = Path(tempfile.gettempdir(), f"faultscope-{os.getuid()}")
+    with contextlib.suppress(FileExistsError):
+        folder.mkdir(mode=0o700)
+    status = folder.lstat()
+    if status.st_uid != os.getuid() or status.st_mode & 0o022:
+        raise OutputError(
+            f"There is no home folder for a cache, and others can write to {folder}. "
+            "Set FAULTSCOPE_CACHE to a folder of your own."
+        )
+    return folder
 
 
 def _with_siblings(inputs: Iterable[StrPath]) -> set[Path]:

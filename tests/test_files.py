@@ -2,7 +2,9 @@
 
 import codecs
 import os
+import pwd
 import resource
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -156,3 +158,16 @@ def test_endless_text_stops_at_the_limit(monkeypatch):
     monkeypatch.setattr(files, "MAX_TEXT_BYTES", 1 << 20)
     with pytest.raises(InputError, match="1 MiB"):
         read_text("/dev/zero")
+
+
+def test_a_user_without_a_home_gets_a_private_cache(cli, tiny, home, monkeypatch):
+    for name in ("HOME", "XDG_CACHE_HOME", "FAULTSCOPE_CACHE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    monkeypatch.setattr(tempfile, "tempdir", str(home))
+    assert cli("inject", tiny, "--random", 1, "--tokens", 8, "--threads", 1).status == 0
+    cache = files.cache_dir()
+    assert cache.parent == home and any(cache.iterdir()) and not Path("~").exists()
+    cache.chmod(0o777)
+    with pytest.raises(OutputError, match="FAULTSCOPE_CACHE"):
+        files.cache_dir()
