@@ -13,7 +13,7 @@ from faultscope.engine import Settings
 from faultscope.engine.metrics.perplexity import Evaluation
 from faultscope.engine.metrics.protocol import Protocol
 from faultscope.engine.metrics.ranking import Ranking
-from faultscope.engine.types import DEFAULT_TOKENS, make_probe
+from faultscope.engine.types import make_probe
 from faultscope.errors import EngineError, FormatError, InputError, option
 from faultscope.files import StrPath, read_text
 
@@ -32,7 +32,11 @@ class Scoring:
 
     @property
     def sets_tokens(self) -> bool:
-        return self.tokens not in (None, DEFAULT_TOKENS)
+        return self.tokens is not None
+
+    @property
+    def in_windows(self) -> bool:
+        return (self.text, self.passage, self.ctx) != (None, None, None)
 
     def prepared(self, *, evaluating: bool, has_source: bool) -> "Scoring":
         """With the text read once, since it may be a pipe or change between the runs.
@@ -48,8 +52,10 @@ class Scoring:
             )
         if self.sets_tokens and (clash := {"ctx", "chunks"}.intersection(given)):
             raise InputError(f"{option(min(clash))} replaces the probe, so leave out {option('tokens')}.")
-        if self.chunks is not None and self.ctx is None and not has_source:
-            raise InputError(f"{option('chunks')} needs {option('ctx')} or {option('source')}.")
+        if self.chunks is not None and not self.in_windows and not has_source:
+            raise InputError(
+                f"{option('chunks')} needs {option('text')}, {option('ctx')} or {option('source')}."
+            )
         ready = self
         if self.text is not None and self.passage is None:
             ready = replace(self, text=None, passage=read_text(self.text))
@@ -62,10 +68,9 @@ class Scoring:
         return ready
 
     def b_against_a(self, a: StrPath, b: StrPath) -> Evaluation:
-        """On the probe, unless `ctx` replaces it. Without `ctx`, `chunks` is for the source alone."""
-        in_chunks = self.ctx is not None
-        options = vars(self) | {"chunks": self.chunks if in_chunks else None}
-        evaluation: Evaluation = evaluate(b, against=a, long=in_chunks, **options)
+        """On the probe, unless a text or `ctx` replaces it. If not, `chunks` is for the source alone."""
+        options = vars(self) | {"chunks": self.chunks if self.in_windows else None}
+        evaluation: Evaluation = evaluate(b, against=a, long=self.ctx is not None, **options)
         return evaluation
 
     def against_source(self, a: StrPath, b: StrPath, source: StrPath) -> Ranking:

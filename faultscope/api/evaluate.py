@@ -1,7 +1,9 @@
 """Perplexity, divergence from another file, and which of several files is closest to it."""
 
+import itertools
 import math
 import os
+import re
 import shlex
 from collections.abc import Sequence
 from typing import Any, overload
@@ -15,12 +17,14 @@ from faultscope.engine.metrics.perplexity import Evaluation, GatedKey, gated, su
 from faultscope.engine.metrics.protocol import Protocol, long_passage
 from faultscope.engine.metrics.ranking import Ranking, rank
 from faultscope.engine.metrics.scoring import score_models
-from faultscope.engine.types import DEFAULT_TOKENS, make_probe
+from faultscope.engine.types import make_probe
 from faultscope.errors import EngineError, InputError, option
 from faultscope.files import StrPath
 from faultscope.tasks import optional_tasks
 
 MAX_MODELS = 256
+MIN_GATED_TOKENS = 100
+"""llama-perplexity sums up no fewer either."""
 
 
 @overload
@@ -49,9 +53,10 @@ def evaluate(
 ) -> Evaluation | Ranking | TaskEvaluation:
     """Score a model, or rank a list of models by their KL divergence from `against`, which is run once.
 
-    They are scored on the probe; with `long`, on 16 windows of a longer text; with `ctx`, by
-    llama-perplexity's protocol. `chunks` counts the windows of the last two. A result's `passed` is False if
-    it is above `max_kl` or `max_ppl_ratio`. With `tasks`, one model answers those instead.
+    All of a `text` or `passage` is scored, in windows, unless `tokens` or `chunks` limits it. Without one,
+    the built-in probe is, or with `long` 16 windows of a longer text. `ctx` follows llama-perplexity's
+    protocol. A result's `passed` is False if it is above `max_kl` or `max_ppl_ratio`. With `tasks`, one model
+    answers those instead.
     """
     protocol = _protocol(text=text, passage=passage, tokens=tokens, long=long, ctx=ctx, chunks=chunks)
     limits = _limits(max_kl, max_ppl_ratio)
@@ -77,6 +82,8 @@ def evaluate(
     base = None if against is None else open_model(against)
     models = [open_model(name) for name in names]
     scores = score_models(models, base, protocol, settings)
+    if limits:
+        _require_enough_for_a_gate(len(scores[0].tokens.kl), protocol.text)
     results = [
         gated(summarize(each.name, base.name if base else None, scored), limits)
         for each, scored in zip(models, scores, strict=True)
@@ -100,22 +107,36 @@ def _protocol(
     ctx: int | None,
     chunks: int | None,
 ) -> Protocol:
-    if long and text is None and passage is None:
-        passage = long_passage()
-    probe = make_probe(text=text, passage=passage, tokens=tokens)
-    if ctx is None and not long:
-        if chunks is not None:
+    is_own = text is not None or passage is not None
+    probe = make_probe(text=text, passage=long_passage() if long and not is_own else passage, tokens=tokens)
+    for name, given in (("ctx", ctx is not None), ("long", long), ("chunks", chunks is not None)):
+        if given and tokens is not None:
             raise InputError(
-                f"{option('chunks')} counts the windows of a long text, "
-                f"so give {option('ctx')} or {option('long')} too."
+                f"{option(name)} replaces the probe, so give either {option(name)} or {option('tokens')}."
             )
-        return Protocol.of_probe(probe)
-    if probe.tokens != DEFAULT_TOKENS:
-        chosen = option("long" if ctx is None else "ctx")
-        raise InputError(f"{chosen} replaces the probe, so give either {chosen} or {option('tokens')}.")
-    if ctx is None:
+    if ctx is not None:
+        return Protocol.of_chunks(probe.text, ctx, chunks)
+    if is_own and tokens is None:
+        return Protocol.of_whole_text(probe.text, chunks)
+    if long:
         return Protocol.of_long_probe(probe.text, chunks)
-    return Protocol.of_chunks(probe.text, ctx, chunks)
+    if chunks is not None:
+        raise InputError(
+            f"{option('chunks')} counts the windows of a long text, "
+            f"so give {option('ctx')}, {option('long')} or {option('text')} too."
+        )
+    return Protocol.of_probe(probe)
+
+
+def _require_enough_for_a_gate(n_scored: int, text: str) -> None:
+    """Blanks can be many tokens, and any model predicts them."""
+    n_visible = sum(1 for _ in itertools.islice(re.finditer(r"\S", text), MIN_GATED_TOKENS))
+    if min(n_scored, n_visible) < MIN_GATED_TOKENS:
+        found = f"{n_scored:,} were scored" if n_scored < MIN_GATED_TOKENS else "this one is nearly blank"
+        raise InputError(
+            f"A gate needs a text of at least {MIN_GATED_TOKENS} scored tokens, and {found}. "
+            f"Score more of a longer {option('text')}, or the built-in one with {option('long')}."
+        )
 
 
 def _limits(max_kl: float | None, max_ppl_ratio: float | None) -> dict[GatedKey, float]:

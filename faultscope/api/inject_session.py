@@ -63,6 +63,7 @@ class InjectionSession(Session):
             kl_mean=trial.kl_mean,
             top1_changed=trial.top1_changed,
             tokens_scored=None if in_item else self.baseline.tokens_scored,
+            text_used=None if in_item else self.baseline.text_used,
             noise_floor=self.noise_floor,
             floor_kl=trial.floor_kl,
             retokenized=trial.retokenized,

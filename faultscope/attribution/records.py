@@ -6,6 +6,7 @@ import msgspec
 
 from faultscope.engine.metrics.perplexity import Evaluation
 from faultscope.engine.metrics.serial import Interval
+from faultscope.engine.types import TextUse
 
 
 class Drift(msgspec.Struct, frozen=True, kw_only=True):
@@ -95,6 +96,7 @@ class Blame(msgspec.Struct, frozen=True, kw_only=True):
     remainder: Drift
     """The whole file's KL less that of all tensors and groups. It can be negative."""
     tokens_scored: int
+    text_used: TextUse | None = None
     n_runs: int
     backend: str
     suggestion: Suggestion | None = None

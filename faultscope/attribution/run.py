@@ -47,7 +47,7 @@ def attribute(
             recipe, request, model=model, source=source, fitted_on=probe, settings=settings, n_runs=n_fit_runs
         )
 
-    notes = _notes_on_files(model, source, changed, request)
+    notes = overview.text_used.notes + _notes_on_files(model, source, changed, request)
     if unread := [name for name in changed if name not in overview.read_names]:
         notes.append(f"Scoring a text never reads {first_few(unread)}, so the figures say nothing of that.")
     if overview.retokenized:
@@ -77,6 +77,7 @@ def attribute(
         by_layer=parts.by_layer(),
         remainder=parts.remainder(),
         tokens_scored=len(overview.kl),
+        text_used=overview.text_used,
         n_runs=n_runs,
         backend=overview.backend,
         suggestion=suggestion,

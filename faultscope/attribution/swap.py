@@ -24,8 +24,8 @@ from faultscope.engine.controls import control_faults
 from faultscope.engine.methods.head import find_head
 from faultscope.engine.metrics.logits import Floats, TokenScores, pooled
 from faultscope.engine.resident import Resident, Window
-from faultscope.engine.types import Probe
-from faultscope.engine.windows import token_windows
+from faultscope.engine.types import Probe, TextUse
+from faultscope.engine.windows import probe_use, token_windows
 from faultscope.errors import EngineError, InputError, option
 from faultscope.llamacpp.bindings import GgmlTensor, InitParams, ggml
 from faultscope.llamacpp.graph import WEIGHTS_USAGE, Node, TracedContext, write_bytes
@@ -66,6 +66,7 @@ class Overview:
     """The source's tensors that can be tried in another type."""
     retokenized: bool
     backend: str
+    text_used: TextUse
 
 
 class Swapper:
@@ -104,6 +105,7 @@ class Swapper:
             retypable_names={name for name, reads in self._own_reads.items() if all(map(_retypable, reads))},
             retokenized=not _splits_alike(loaded, probe, windows),
             backend=self._resident.baseline().backend,
+            text_used=probe_use(self._resident.loaded, probe),
         )
 
     def _kl_floor(self) -> float:
@@ -227,7 +229,7 @@ def _retypable(read: _Read) -> bool:
 
 
 def _splits_alike(loaded: LoadedModel, probe: Probe, windows: Sequence[Window]) -> bool:
-    own = token_windows(loaded, probe.text, probe.tokens, probe.windows, at_least=0)
+    own = token_windows(loaded, probe, at_least=0)
     return own == [window.tokens for window in windows]
 
 

@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from faultscope.api import evaluate as api
-from faultscope.cli.options import FILE, emit, engine_options, examples, given, json_option, probe_options
+from faultscope.cli.options import FILE, emit, engine_options, examples, given, json_option
 from faultscope.cli.running_options import task_options
 from faultscope.report.evaluate import evaluation_lines, ranking_lines
 from faultscope.report.tasks import task_evaluation_lines
@@ -15,13 +15,19 @@ from faultscope.report.tasks import task_evaluation_lines
         "eval q4.gguf --against f16.gguf",
         "eval ours.gguf theirs.gguf --against f16.gguf --long",
         "eval q4.gguf --against f16.gguf --long --max-kl 0.1",
+        "eval q4.gguf --against f16.gguf --text book.txt",
         "eval model.gguf --text book.txt --ctx 512 --chunks 20",
         "eval model.gguf --tasks questions.jsonl --chat",
     ),
 )
 @click.argument("models", metavar="MODEL...", type=FILE, nargs=-1, required=True)
 @click.option("--against", type=FILE, metavar="BASE", help="Also measure the divergence from this model.")
-@probe_options
+@click.option(
+    "--text", type=FILE, metavar="FILE", help="Score all of this text.  [default: a built-in passage]"
+)
+@click.option(
+    "--tokens", type=int, metavar="N", help="Score only the first N tokens.  [default: 128 of the passage]"
+)
 @click.option("--long", is_flag=True, help="Score 16 windows of 256 tokens, of a longer built-in text.")
 @click.option(
     "--ctx",
@@ -29,7 +35,7 @@ from faultscope.report.tasks import task_evaluation_lines
     metavar="N",
     help="Follow llama-perplexity, with windows of N tokens. Unlike it, read CRLF as LF.",
 )
-@click.option("--chunks", type=int, metavar="K", help="With --ctx or --long, score at most K windows.")
+@click.option("--chunks", type=int, metavar="K", help="Score at most K windows.")
 @click.option("--max-kl", type=float, metavar="X", help="Fail if the mean KL divergence is above X.")
 @click.option("--max-ppl-ratio", type=float, metavar="X", help="Fail if the perplexity ratio is above X.")
 @task_options

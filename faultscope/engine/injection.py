@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from faultscope.bitmap import BitMap, Site
 from faultscope.container import Model, Tensor
-from faultscope.engine.types import Continuation, NoiseFloor, Outcome, Readings
+from faultscope.engine.types import Continuation, NoiseFloor, Outcome, Readings, TextUse
 from faultscope.faults import Fault, RunningFault
 from faultscope.faults.running import Strike
 
@@ -60,6 +60,7 @@ class Injection(msgspec.Struct, frozen=True, kw_only=True):
     kl_mean: float | None = None
     top1_changed: int | None = None
     tokens_scored: int | None = None
+    text_used: TextUse | None = None
     noise_floor: NoiseFloor | None = None
     floor_kl: float | None = None
     """The drift up to which a fault at this depth is benign."""

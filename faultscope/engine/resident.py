@@ -15,7 +15,7 @@ from faultscope.engine.metrics.logits import Reference, TokenScores, pooled
 from faultscope.engine.runnable import require_causal, require_predictions
 from faultscope.engine.types import Baseline, Method, Probe
 from faultscope.engine.weights import Hits, Weight, Weights
-from faultscope.engine.windows import fitted_probe, token_windows
+from faultscope.engine.windows import fitted_probe, probe_use, token_windows
 from faultscope.errors import EngineError
 from faultscope.faults import Fault
 from faultscope.llamacpp.backend import Backend
@@ -41,7 +41,7 @@ class Resident:
         self.model = model
         self.loaded = LoadedModel(model.paths, settings)
         self.probe = probe = fitted_probe(self.loaded, probe)
-        texts = token_windows(self.loaded, probe.text, probe.tokens, probe.windows, at_least=probe.windows)
+        texts = token_windows(self.loaded, probe, at_least=probe.windows)
         self.context = TracedContext(self.loaded, probe.tokens)
         require_causal(model, self.context.plain)
         self.windows: list[Window] = []
@@ -180,7 +180,8 @@ class Resident:
         nll = pooled([window.reference.clean for window in self.windows], "unread").nll
         assert nll is not None
         experts, experts_used = self._count_experts()
-        notes = []
+        text_used = probe_use(self.loaded, self.probe)
+        notes = text_used.notes
         if self._accelerated:
             notes.append(
                 f"This build of llama.cpp gives products to {' and '.join(self._accelerators.names)}, which "
@@ -206,6 +207,7 @@ class Resident:
             experts=experts,
             experts_used=experts_used,
             notes=notes,
+            text_used=text_used,
         )
 
     def _count_experts(self) -> tuple[int, int]:

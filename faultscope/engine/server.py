@@ -23,7 +23,7 @@ from faultscope.engine.running import probe as running
 from faultscope.engine.running.generation import struck_decoder
 from faultscope.engine.types import Baseline, Continuation, Measurement, Probe
 from faultscope.engine.weights import depth_of
-from faultscope.engine.windows import leading_tokens
+from faultscope.engine.windows import probe_tokens
 from faultscope.errors import EngineError, InputError
 from faultscope.faults import AnyFault, Fault
 from faultscope.llamacpp.graph import read_array
@@ -187,8 +187,7 @@ def _measure_reloaded(fault: Fault) -> Measurement:
 
 
 def _retokenizes(model: LoadedModel) -> bool:
-    text, n_tokens = _resident.probe.text, _resident.probe.tokens * _resident.probe.windows
-    return leading_tokens(model, text, n_tokens) != leading_tokens(_resident.loaded, text, n_tokens)
+    return probe_tokens(model, _resident.probe) != probe_tokens(_resident.loaded, _resident.probe)
 
 
 @cache

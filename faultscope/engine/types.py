@@ -31,6 +31,8 @@ class Probe(msgspec.Struct, frozen=True, kw_only=True):
     """A text with fewer tokens is then used whole."""
     tasks: TaskSet | None = None
     """Questions that faults are also judged by."""
+    reads_markers: bool = False
+    """A marker such as <|im_start|> is then its control token. Stored probes without this spelled it out."""
 
     def __post_init__(self) -> None:
         if not 2 <= self.tokens <= MAX_TOKENS:
@@ -51,12 +53,53 @@ def make_probe(
     """From a file, a string or the built-in passage. Without `tokens`, a short text is used whole."""
     if text is not None and passage is not None:
         raise InputError(f"{option('text')} and {option('passage')} both give the probe. Give one.")
+    content = probe_text(text) if passage is None else passage.removesuffix("\n")
+    if not content or content.isspace():
+        raise InputError(
+            f"{text or option('passage')} is blank, so there is nothing to score. Give some text."
+        )
     return Probe(
-        text=probe_text(text) if passage is None else passage.removesuffix("\n"),
+        text=content,
+        reads_markers=True,
         tokens=DEFAULT_TOKENS if tokens is None else tokens,
         windows=windows,
         allow_short=tokens is None,
     )
+
+
+class TextUse(msgspec.Struct, frozen=True, kw_only=True):
+    """How much of a text was run, from its start."""
+
+    n_tokens: int
+    n_characters: int
+    """About as many as those tokens spell. It equals `n_characters_total` only if nothing was cut off."""
+    n_characters_total: int
+    built_in: bool
+    markers: Literal["as_tokens", "spelled_out"] | None
+    """How markers such as <|im_start|> were read, if that part has any."""
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether some of a user's text was left out."""
+        return self.n_characters < self.n_characters_total and not self.built_in
+
+    @property
+    def notes(self) -> list[str]:
+        """What someone who gave the text would not expect."""
+        notes = []
+        if self.is_cut:
+            notes.append(
+                f"Only the first {self.n_tokens:,} tokens of the text were used: about "
+                f"{self.n_characters:,} of its {self.n_characters_total:,} characters."
+            )
+        if self.markers == "as_tokens":
+            notes.append("The text has markers of the model's control tokens, and they were read as those.")
+        elif self.markers == "spelled_out":
+            notes.append(
+                "The text has markers of the model's control tokens. They were spelled out as plain text, as "
+                "llama-perplexity does, which is not how a chat gives them to the model."
+            )
+        return notes
 
 
 class Baseline(msgspec.Struct, frozen=True, kw_only=True):
@@ -87,6 +130,7 @@ class Baseline(msgspec.Struct, frozen=True, kw_only=True):
     """How many faults share a pass."""
     lane_pass_s: float | None = None
     """With lanes, each one's share of a full pass over every window."""
+    text_used: TextUse | None = None
 
     @property
     def ppl(self) -> float:

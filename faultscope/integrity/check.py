@@ -163,6 +163,8 @@ def _run(examined: Examined, subject: Subject, probe: Probe, settings: Settings)
     run = run_probe(subject, probe, settings)
     examined.findings += run.findings
     examined.ppl = run.ppl
+    if run.text_used and run.text_used.is_cut:
+        examined.unchecked.append(f"Its output on the rest of the text. {run.text_used.notes[0]}")
     if run.why_not:
         examined.unchecked.append(f"Its output. {run.why_not}")
 

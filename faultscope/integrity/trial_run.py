@@ -14,8 +14,8 @@ from faultscope.container import Model
 from faultscope.container.chat_template import TEMPLATE_KEY
 from faultscope.engine.metrics.logits import Reference
 from faultscope.engine.runnable import require_causal, require_runnable, start_timeout_s
-from faultscope.engine.types import Probe, saturating_exp
-from faultscope.engine.windows import fitted_probe, token_windows
+from faultscope.engine.types import Probe, TextUse, saturating_exp
+from faultscope.engine.windows import fitted_probe, probe_use, token_windows
 from faultscope.errors import InputError
 from faultscope.integrity.findings import Caution, Finding
 from faultscope.integrity.rules.subject import Subject
@@ -66,6 +66,7 @@ class Run(NamedTuple):
     findings: list[Finding]
     ppl: float | None = None
     why_not: str | None = None
+    text_used: TextUse | None = None
 
 
 class _Score(NamedTuple):
@@ -79,6 +80,7 @@ class _Scores(NamedTuple):
     plain: _Score
     other_bos: _Score | None
     in_chat: _Score | None
+    text_used: TextUse
 
 
 def run_probe(subject: Subject, probe: Probe, settings: Settings) -> Run:
@@ -98,7 +100,9 @@ def run_probe(subject: Subject, probe: Probe, settings: Settings) -> Run:
         return Run([RunFailed(reason=str(error))])
     if isinstance(scores, str):
         return Run([], why_not=scores)
-    return Run(list(_judged(scores, adds_bos=tokenizer.adds_bos)), _ppl(scores.plain))
+    return Run(
+        list(_judged(scores, adds_bos=tokenizer.adds_bos)), _ppl(scores.plain), text_used=scores.text_used
+    )
 
 
 def _ppl(score: _Score) -> float | None:
@@ -126,7 +130,7 @@ def _scores(
     """In the worker. A string says why the model has no score."""
     with LoadedModel(model.paths, settings, mapped=True) as loaded:
         probe = fitted_probe(loaded, probe)
-        (window,) = token_windows(loaded, probe.text, probe.tokens, 1, at_least=1)
+        (window,) = token_windows(loaded, probe, at_least=1)
         start = [] if loaded.bos is None else [loaded.bos]
         text = window[len(start) :]
         positions = model.by_name.get("position_embd.weight")
@@ -144,7 +148,7 @@ def _scores(
             other_bos = None if bos is None else _score(context, [] if start else [bos], text)
             opening = prompt if prompt[:1] == start else [*start, *prompt]
             in_chat = _score(context, opening, text) if prompt else None
-            return _Scores(loaded.vocabulary_size, plain, other_bos, in_chat)
+            return _Scores(loaded.vocabulary_size, plain, other_bos, in_chat, probe_use(loaded, probe))
 
 
 def _score(context: Context, before: Sequence[int], text: Sequence[int]) -> _Score:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.bitmap import BitGroup, bit_groups, role_of
-from faultscope.engine import Baseline
+from faultscope.engine.types import Baseline, TextUse
 from faultscope.progress import progress_bar
 from faultscope.risk.scores import RiskMap
 
@@ -68,6 +68,7 @@ class Risk(msgspec.Struct, frozen=True, kw_only=True):
     fallback_tensors: list[str] = []
     """Those whose way into the residual stream is not traced, so that their risk is a rougher guess."""
     unread_tensors: list[str] = []
+    text_used: TextUse | None = None
 
 
 class _Scored(NamedTuple):
@@ -113,6 +114,7 @@ def summarize_risk(risks: RiskMap, baseline: Baseline) -> Risk:
         notes=list(_notes(risks, baseline)),
         fallback_tensors=risks.fallback_tensors,
         unread_tensors=risks.unread_tensors,
+        text_used=baseline.text_used,
     )
 
 

@@ -136,6 +136,8 @@ def test_a_gate_is_not_judged_against_a_broken_base(cli, family):
         (["--against", "b", "--max-kl", "nan"], "--max-kl takes"),
         (["--against", "b", "--max-ppl-ratio", 0], "--max-ppl-ratio takes"),
         (["--long", "--tokens", 64], "either --long or --tokens"),
+        (["--long", "--tokens", 128], "either --long or --tokens"),
+        (["--ctx", 64, "--tokens", 128], "either --ctx or --tokens"),
         (["--long", "--chunks", 0], "at least 1"),
         (["--chunks", 2], "give --ctx"),
     ],

@@ -39,7 +39,7 @@ def _real_kl(path, source_logits):
 def _logits(path):
     with LoadedModel([path], SETTINGS) as loaded:
         found = []
-        for tokens in token_windows(loaded, PROBE.text, PROBE.tokens, PROBE.windows, at_least=1):
+        for tokens in token_windows(loaded, PROBE, at_least=1):
             with Context(loaded, len(tokens)) as context:
                 found.append((context.decode(tokens).copy(), tokens))
         return found

@@ -10,7 +10,7 @@ import numpy as np
 from faultscope.engine.metrics.logits import Floats
 from faultscope.engine.metrics.scoring import Scored
 from faultscope.engine.metrics.serial import Interval, positive_interval, share_interval, standard_error
-from faultscope.engine.types import saturating_exp
+from faultscope.engine.types import TextUse, saturating_exp
 
 GatedKey = Literal["kl_mean", "ppl_ratio"]
 
@@ -32,6 +32,7 @@ class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
     """One standard error, treating tokens as independent, as llama-perplexity does."""
     tokens_scored: int
     chunks: int
+    text_used: TextUse | None = None
     backend: str
     base: str | None = None
     ppl_base: float | None = None
@@ -71,13 +72,14 @@ def summarize(model: str, base: str | None, scored: Scored) -> Evaluation:
         ppl_error=ppl_error,
         tokens_scored=len(nll),
         chunks=scored.n_windows,
+        text_used=scored.text_used,
         backend=scored.backend,
         base=base,
         ppl_base=_exp_of_mean(base_nll)[0],
         ppl_ratio=ratio,
         ppl_ratio_error=ratio_error,
         bits_per_byte=float(nll.sum()) / math.log(2) / scored.n_text_bytes if has_bytes else None,
-        notes=scored.notes,
+        notes=scored.text_used.notes + scored.notes,
     )
     if not np.isfinite(kl).all():
         return result

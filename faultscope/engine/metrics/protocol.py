@@ -27,6 +27,9 @@ class Protocol:
     """A text of less than one window is then used whole."""
     allow_narrow: bool = False
     """Windows are then cut to the model's context."""
+    gapless: bool = False
+    """Each window then begins with the last token of the one before, and the last window may be short."""
+    reads_markers: bool = True
 
     def within_context_of(self, model: Model) -> "Protocol":
         context = model.hyperparameter("context_length")
@@ -47,12 +50,23 @@ class Protocol:
         )
 
     @staticmethod
+    def of_whole_text(text: str, chunks: int | None = None) -> "Protocol":
+        """Every token but the first is scored once."""
+        return replace(Protocol.of_long_probe(text), count=_checked_count(chunks), gapless=True)
+
+    @staticmethod
     def of_chunks(text: str, ctx: int, chunks: int | None) -> "Protocol":
-        """llama-perplexity's: the second half of each chunk is scored."""
+        """llama-perplexity's: the second half of each chunk is scored, and markers are spelled out."""
         if not 4 <= ctx <= MAX_CONTEXT:
             raise InputError(f"{option('ctx')} must be from 4 to {MAX_CONTEXT:,}, not {ctx:,}.")
-        count = _checked_count(chunks)
-        return Protocol(text=text, length=ctx, count=count, first_scored=ctx // 2, max_batch=_CHUNK_BATCH)
+        return Protocol(
+            text=text,
+            length=ctx,
+            count=_checked_count(chunks),
+            first_scored=ctx // 2,
+            max_batch=_CHUNK_BATCH,
+            reads_markers=False,
+        )
 
 
 def long_passage() -> str:

@@ -1,6 +1,9 @@
 """Running whole files over a text in a worker, and scoring each token against a base that is run once."""
 
+import array
+import itertools
 import shlex
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,7 +14,8 @@ from faultscope.container import Model
 from faultscope.engine.metrics.logits import Floats, Reference
 from faultscope.engine.metrics.protocol import Protocol
 from faultscope.engine.runnable import require_causal, require_predictions, require_runnable, start_timeout_s
-from faultscope.engine.windows import leading_tokens, token_windows
+from faultscope.engine.types import TextUse
+from faultscope.engine.windows import require_tokens, text_use, token_stream, with_bos
 from faultscope.errors import EngineError, InputError
 from faultscope.llamacpp.bindings import ggml, take_warnings
 from faultscope.llamacpp.graph import AcceleratorWatch
@@ -19,7 +23,7 @@ from faultscope.llamacpp.machine import CPU_DEVICE, gpu_devices
 from faultscope.llamacpp.process import Worker
 from faultscope.llamacpp.runtime import Context, LoadedModel, RefusedError
 from faultscope.llamacpp.settings import Settings
-from faultscope.progress import progress_bar
+from faultscope.progress import Progress
 
 # Candidates are loaded one at a time, and take turns over as many windows as have this many bytes of logits.
 _KEPT_BYTES = 512 << 20
@@ -37,7 +41,13 @@ class ScoredTokens(NamedTuple):
 class Tokenized(NamedTuple):
     """How a file reads the text."""
 
-    windows: list[list[int]]
+    tokens: Sequence[int]
+    bos: int | None
+    starts: range
+    """Where each window begins."""
+    length: int
+    """Of a window. The last may be shorter."""
+    text_used: TextUse
     vocabulary_size: int
     n_text_bytes: int
     """Of the tokens that are scored."""
@@ -48,6 +58,7 @@ class Scored(NamedTuple):
     tokens: ScoredTokens
     n_windows: int
     n_text_bytes: int
+    text_used: TextUse
     backend: str
     notes: list[str]
 
@@ -71,29 +82,31 @@ def score_models(
     timeout_s = sum(start_timeout_s(each, protocol.length) for each in everyone) + len(protocol.text) / 1e4
     with Worker() as worker:
         reading = worker.call(_start, base or models[0], protocol, settings, timeout_s=timeout_s)
-        n_windows, length = len(reading.windows), len(reading.windows[0])
+        n_windows, length = len(reading.starts), reading.length
         window_bytes = 4 * reading.vocabulary_size * (length - protocol.first_scored)
         per_turn = max(_KEPT_BYTES // window_bytes, 1) if len(models) > 1 else n_windows
         parts: list[list[Floats]] = [[] for _ in models]
         notes = [reading.notes for _ in models]
-        with progress_bar("evaluating", total=n_windows * len(models), unit="window") as bar:
+        with Progress("evaluating", "window") as progress:
             for first in range(0, n_windows, per_turn):
                 for index, model in enumerate(models):
                     if base:
+                        # A candidate's own tokens are held against the base's only on its first turn.
                         own_notes = worker.call(
-                            _load_candidate, model, base, split_as_base, timeout_s=timeout_s
+                            _load_candidate, model, base, split_as_base or first > 0, timeout_s=timeout_s
                         )
-                        notes[index] = list(dict.fromkeys(own_notes + reading.notes))
+                        notes[index] = list(dict.fromkeys(own_notes + notes[index]))
                     keep = index < len(models) - 1
                     for window in range(first, min(first + per_turn, n_windows)):
                         parts[index].append(worker.call(_score, window, keep, timeout_s=timeout_s))
-                        bar.update()
+                        progress.show(sum(map(len, parts)), n_windows * len(models))
         backend = worker.call(_backend_name, timeout_s=timeout_s)
     return [
         Scored(
             tokens=ScoredTokens(*np.hstack(own_parts)),
             n_windows=n_windows,
             n_text_bytes=reading.n_text_bytes,
+            text_used=reading.text_used,
             backend=backend,
             notes=own_notes,
         )
@@ -117,23 +130,24 @@ class _Runner:
         protocol: Protocol,
         settings: Settings,
         watch: AcceleratorWatch,
-        windows: list[list[int]] | None = None,
+        split_as: Tokenized | None = None,
     ) -> None:
         self.model, self._first_scored = model, protocol.first_scored
         take_warnings()
         try:
             self._loaded = LoadedModel(model.paths, settings, mapped=True)
-            self.reading = self._read(protocol)
-            if windows:
-                self.reading = self.reading._replace(windows=windows)
-            length = len(self.reading.windows[0])
+            notes = self._notes()
+            self.reading = (split_as or self._read(protocol))._replace(
+                vocabulary_size=self._loaded.vocabulary_size, notes=notes
+            )
+            length = self.reading.length
             self._n_batch = min(length, protocol.max_batch)
             self._context = Context(self._loaded, length, n_batch=self._n_batch, on_node=watch.on_node)
         except RefusedError as error:
             raise EngineError(f"{model.name} can't be run: {error}") from None
         require_causal(model, self._context)
 
-    def _read(self, protocol: Protocol) -> Tokenized:
+    def _notes(self) -> list[str]:
         notes = []
         if any("missing pre-tokenizer" in line for line in take_warnings()):
             notes.append(
@@ -141,17 +155,33 @@ class _Runner:
                 "(tokenizer.ggml.pre) and that generation quality will be degraded. It splits the text by "
                 "a default rule, so the perplexity is not the model's own."
             )
-        length = protocol.length
-        if protocol.allow_short:
-            length = max(len(leading_tokens(self._loaded, protocol.text, length)), 2)
-        windows = token_windows(self._loaded, protocol.text, length, protocol.count, at_least=1)
-        scored = (self._loaded.detokenize(window[protocol.first_scored + 1 :]) for window in windows)
-        n_text_bytes = sum(len(text.encode()) for text in scored)
-        return Tokenized(windows, self._loaded.vocabulary_size, n_text_bytes, notes)
+        return notes
+
+    def _read(self, protocol: Protocol) -> Tokenized:
+        loaded, overlap = self._loaded, int(protocol.gapless)
+        stream = token_stream(loaded, protocol.text, reads_markers=protocol.reads_markers)
+        # One token more than is wanted tells whether the text goes on.
+        n_wanted = protocol.count and protocol.count * (protocol.length - overlap) + overlap
+        tokens = array.array("i", itertools.islice(stream, n_wanted and min(n_wanted + 1, sys.maxsize)))
+        length = max(min(protocol.length, len(tokens)), 2) if protocol.allow_short else protocol.length
+        require_tokens(len(tokens), length)
+        shortest = 2 if protocol.gapless else length
+        starts = range(0, len(tokens) - shortest + 1, length - overlap)[: protocol.count]
+        n_used = min(starts[-1] + length, len(tokens))
+        used = text_use(loaded, protocol.text, tokens, n_used, reads_markers=protocol.reads_markers)
+        scored = (tokens[start + protocol.first_scored + 1 : start + length] for start in starts)
+        n_text_bytes = sum(len(loaded.detokenize(part).encode()) for part in scored)
+        return Tokenized(
+            tokens[:n_used], loaded.bos, starts, length, used, loaded.vocabulary_size, n_text_bytes, []
+        )
+
+    def window(self, index: int) -> list[int]:
+        start = self.reading.starts[index]
+        return with_bos(self.reading.bos, list(self.reading.tokens[start : start + self.reading.length]))
 
     def batches(self, window: int) -> Iterator[_Batch]:
         """Each batch's logits are valid until the next is asked for."""
-        tokens = self.reading.windows[window]
+        tokens = self.window(window)
         self._context.clear()
         for start in range(0, len(tokens), self._n_batch):
             batch = tokens[start : start + self._n_batch]
@@ -178,8 +208,8 @@ class _Scorer:
     def load_candidate(self, model: Model, split_as_base: bool) -> list[str]:
         if self._candidate:
             self._candidate.close()
-        windows = self.base.reading.windows if split_as_base else None
-        self._candidate = _Runner(model, self._protocol, self._settings, self._watch, windows)
+        split_as = self.base.reading if split_as_base else None
+        self._candidate = _Runner(model, self._protocol, self._settings, self._watch, split_as)
         _require_same_tokens(self._candidate, self.base)
         return self._candidate.reading.notes
 
@@ -190,7 +220,7 @@ class _Scorer:
         if keep:
             base_batches = self._kept[window] = [b._replace(logits=b.logits.copy()) for b in base_batches]
         own_batches = self._candidate.batches(window) if self._candidate else None
-        scores = np.full((len(ScoredTokens._fields), len(self.base.reading.windows[0]) - 1), np.nan)
+        scores = np.full((len(ScoredTokens._fields), len(self.base.window(window)) - 1), np.nan)
         for batch in base_batches:
             part = ScoredTokens(*scores[:, batch.position : batch.position + len(batch.targets)])
             reference = self._reference(batch)
@@ -228,7 +258,7 @@ def _require_same_tokens(candidate: _Runner, base: _Runner) -> None:
         how = (
             f"have different vocabularies, of {ours.vocabulary_size:,} and {theirs.vocabulary_size:,} tokens"
         )
-    elif ours.windows != theirs.windows:
+    elif ours.tokens != theirs.tokens:
         how = "have different vocabularies or split the text into different tokens"
     else:
         return

@@ -15,7 +15,7 @@ from faultscope.engine.metrics.protocol import long_passage
 from faultscope.engine.resident import Resident
 from faultscope.engine.running.sequence import StruckSequence
 from faultscope.engine.running.striker import Limits, Striker
-from faultscope.engine.types import Measurement
+from faultscope.engine.types import MAX_WINDOWS, Measurement, Probe
 from faultscope.engine.windows import token_windows
 from faultscope.llamacpp.graph import read_bytes
 from faultscope.llamacpp.runtime import batch_of
@@ -29,7 +29,8 @@ _TIMINGS = 3
 def learned_limits(resident: Resident, margin: float) -> Limits:
     """From windows spread over a text that is not the probe's, or no clean value could ever be clamped."""
     length = min(_WINDOW_TOKENS, resident.model.hyperparameter("context_length") or _WINDOW_TOKENS)
-    windows = token_windows(resident.loaded, long_passage(), length, None, at_least=1)
+    whole = Probe(text=long_passage(), tokens=length, windows=MAX_WINDOWS)
+    windows = token_windows(resident.loaded, whole, at_least=1)
     lowest: dict[str, float] = {}
     highest: dict[str, float] = {}
 
