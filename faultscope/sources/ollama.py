@@ -28,6 +28,8 @@ SEALS_FOLDER = "seals"
 OWN_FOLDERS = (*_MANIFEST_FOLDERS, SEALS_FOLDER)
 _PUBLIC_HOSTS = ("registry.ollama.ai", "ollama.com")
 _SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")
+# Of a list's manifests, Ollama takes that of the first of these runners. Its other one, MLX, runs no GGUF.
+_RUNNERS = {"llamacpp": 0, "ggml": 1}
 _NAMES_SHOWN = 10
 
 
@@ -43,6 +45,7 @@ class _Document(msgspec.Struct):
     layers: list[_Layer] | None = None
     manifests: list["_Document"] | None = None
     digest: str = ""
+    runner: str = ""
 
 
 @dataclass(frozen=True)
@@ -146,7 +149,8 @@ class Manifest:
 
     def _listed(self, document: _Document) -> Iterator[tuple[str, tuple[Path, ...]]]:
         yield from self._layers(document)
-        for child in document.manifests or ():
+        children = document.manifests or ()
+        for child in sorted(children, key=lambda child: _RUNNERS.get(child.runner.lower(), len(_RUNNERS))):
             if child.layers:
                 yield from self._layers(child)
             # A pull may fetch only the manifest for this machine's runner.
@@ -178,11 +182,18 @@ def _role(layer: _Layer) -> str:
     return re.sub(r"\W", "", layer.media_type.rpartition(".")[2])[:30] or "layer"
 
 
+def _stores() -> list[Path]:
+    """Where `ollama:` names are looked for, in order."""
+    # Ollama takes off quotes too, which a service's or a container's settings may leave on.
+    if chosen := os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'"):
+        return [expanded(chosen).absolute()]
+    return [expanded("~/.ollama/models"), _SERVICE_STORE]
+
+
 def store_in_use() -> Path:
-    if chosen := os.environ.get("OLLAMA_MODELS", "").strip():
-        return expanded(chosen).absolute()
-    own = expanded("~/.ollama/models")
-    return _SERVICE_STORE if is_store(_SERVICE_STORE) and not is_store(own) else own
+    """The first that has a model. Starting a server once by hand leaves an empty store in the user's home."""
+    stores = _stores()
+    return next((store for store in stores if is_store(store) and manifests(store)), stores[0])
 
 
 def is_store(folder: Path) -> bool:
@@ -218,15 +229,20 @@ def _shortest(model: str) -> str:
 
 def find_manifest(name: str) -> Manifest:
     """It is looked up among those that the store lists, so that no name can lead elsewhere."""
-    store, model = store_in_use(), _shortest(name.removeprefix(PREFIX).partition("#")[0])
-    if not is_store(store):
-        raise SourceError(f"Can't open {name}: {store} is no Ollama store. Set OLLAMA_MODELS to its folder.")
-    known = {manifest.model.lower(): manifest for manifest in manifests(store)}
+    model = _shortest(name.removeprefix(PREFIX).partition("#")[0])
+    stores = list(filter(is_store, _stores()))
+    if not stores:
+        raise SourceError(
+            f"Can't open {name}: there is no Ollama store that you may read at "
+            f"{' or '.join(map(str, _stores()))}. Set OLLAMA_MODELS to its folder."
+        )
+    known = {manifest.model.lower(): manifest for store in reversed(stores) for manifest in manifests(store)}
     if model.lower() not in known:
         nearest = difflib.get_close_matches(model.lower(), known, _NAMES_SHOWN, cutoff=0)
         shown = ", ".join(known[other].model for other in nearest) or "none"
         more = ", ..." if len(known) > _NAMES_SHOWN else "."
-        raise SourceError(f"The Ollama store {store} has no model {model}. It has {shown}{more}")
+        places = " and ".join(map(str, stores))
+        raise SourceError(f"Ollama's store, in {places}, has no model {model}. It has {shown}{more}")
     return known[model.lower()]
 
 

@@ -68,6 +68,34 @@ def test_a_list_of_manifests_is_followed_to_those_that_were_pulled(store, blobs)
     assert open_source("ollama:tiny:list").read(0, 9) == b"weights"
 
 
+@pytest.mark.parametrize(
+    ("runners", "chosen"), [(("mlx", "ggml", "llamacpp"), "llamacpp"), (("other", "GGML", "mlx"), "GGML")]
+)
+def test_of_a_list_the_weights_are_those_that_ollama_runs_and_the_others_are_checked_too(
+    store, blobs, runners, chosen
+):
+    children = []
+    for runner in runners:
+        child = add_blob(store, json.dumps(manifest_of(store, [("model", runner.encode())])).encode())
+        children.append({"digest": child.name.replace("-", ":"), "runner": runner})
+    (store / "manifests/registry.ollama.ai/library/tiny/list").write_text(json.dumps({"manifests": children}))
+    assert open_source("ollama:tiny:list").read(0, 9) == chosen.encode()
+    assert {"ollama:tiny:list#model2", "ollama:tiny:list#model3"} < set(names("ollama:"))
+
+
+def test_a_store_in_the_users_home_does_not_hide_the_services(tmp_path, monkeypatch):
+    own, service = tmp_path / ".ollama/models", tmp_path / "service"
+    monkeypatch.delenv("OLLAMA_MODELS", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr("faultscope.sources.ollama._SERVICE_STORE", service)
+    ollama_model(service, "served:latest", [("model", b"served")])
+    for folder in ("blobs", "manifests/registry.ollama.ai/library/removed"):
+        (own / folder).mkdir(parents=True)
+    assert names("ollama:") == ["ollama:served:latest"]
+    ollama_model(own, "own:latest", [("model", b"own")])
+    assert [open_source(f"ollama:{name}").read(0, 9) for name in ("own", "served")] == [b"own", b"served"]
+
+
 def test_several_blobs_of_weights_are_one_set(store, shards):
     paths = ollama_model(store, "big:1b", [("model", shard.read_bytes()) for shard in shards])
     assert names(store) == ["ollama:big:1b"]
