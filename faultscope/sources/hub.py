@@ -1,6 +1,7 @@
 """Files on Hugging Face, downloaded by its own client into its own cache."""
 
 import contextlib
+import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -9,22 +10,33 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import quote, unquote
 
 from faultscope.errors import SourceError
-from faultscope.files import shard_name
+from faultscope.files import expanded, shard_name
 from faultscope.progress import log
-from faultscope.sources.base import ChangedError, NotFoundError, UnreachableError, root_cause
+from faultscope.sources.base import NotFoundError, UnreachableError, root_cause
 from faultscope.sources.local import LocalFile
 
 SIGN_IN = "Check its name; if it is private or gated, ask for access and set HF_TOKEN."
 
+_HOST = r"(hf\.co|huggingface\.co)/"
 _NAME = re.compile(
-    r"hf:(//)?(models/)?(?P<repo>[\w.-]+/[\w.-]+)"
+    rf"(hf:(//)?(models/)?|(hf:)?{_HOST})(?!{_HOST})(?P<repo>[\w.-]+/[\w.-]+)"
     r"(@(?P<revision>refs/(pr|convert)/[\w.-]+|[\w.%-]+))?"
-    r"(/(?P<file>.+)|:(?P<quant>[\w.-]+))",
+    r"(/(?P<file>.+)|:(?P<quant>[\w.-]+))?",
     re.ASCII,
 )
+# A file's page or its download link, as copied from a browser.
+_LINK = re.compile(rf"^({_HOST}[^/]+/[^/]+)/(?:blob|resolve)/([^?]+).*")
 # Files that carry a quant's name but only accompany the model.
-_COMPANION = re.compile("mmproj|imatrix|mtp-|eagle3-|dflash-|dspark-")
+_COMPANION = re.compile("mmproj|mtp-|eagle3-|dflash-|dspark-")
+_QUANT_WORD = re.compile(r"(^|[-_./])[it]?q\d", re.IGNORECASE)
+# What llama.cpp looks for, in this order, when no quant is named.
+_DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
 _FILES_SHOWN = 30
+
+
+def is_hub_name(name: str) -> bool:
+    """Whether it starts with `hf:`, or with the hub's host as in Ollama and is no path that exists."""
+    return name.startswith("hf:") or (bool(re.match(_HOST, name)) and not os.path.lexists(name))
 
 
 @dataclass(frozen=True)
@@ -35,7 +47,8 @@ class HubName:
 
     @staticmethod
     def parse(text: str) -> "HubName":
-        """A name that gives a quant in place of a file is looked up in the repository."""
+        """A name that gives a quant or nothing in place of a file is looked up in the repository."""
+        text = _LINK.sub(r"\1@\3", text)
         match = _NAME.fullmatch(text)
         if not match or {"", ".", ".."} & set(re.split("[/@]", unquote(text[match.start("repo") :]))):
             raise SourceError(
@@ -43,7 +56,11 @@ class HubName:
                 "hf:owner/repo@revision/file.gguf."
             )
         name = HubName(match["repo"], match["revision"] and unquote(match["revision"]), match["file"] or "")
-        return _with_quant(name, match["quant"]) if match["quant"] else name
+        if name.file:
+            return name
+        return (
+            _with_default(name) if match["quant"] in (None, "latest") else _with_quant(name, match["quant"])
+        )
 
     def __str__(self) -> str:
         revision = self.revision or ""
@@ -60,66 +77,102 @@ class HubName:
 
 @dataclass(frozen=True)
 class HubFile(LocalFile):
-    """A downloaded file, whose sibling shards are downloaded when they are asked for."""
+    """A downloaded file, whose sibling shards are downloaded from its commit when they are asked for."""
 
     hub_name: HubName
     cached_only: bool
 
+    @property
+    def commit(self) -> str:
+        """The cache keeps a commit's files in a folder of its name."""
+        return self.path.parents[len(PurePosixPath(self.hub_name.file).parts) - 1].name
+
     def sibling(self, file_name: str) -> "HubFile | None":
         beside = replace(self.hub_name, file=str(PurePosixPath(self.hub_name.file).with_name(file_name)))
-        try:
-            sibling = download_file(beside, cached_only=self.cached_only)
-        except NotFoundError:
-            return None
-        if sibling.path.parent != self.path.parent:
-            raise ChangedError(f"{self.name} got a new commit while its shards were fetched. Try again.")
-        return sibling
+        with contextlib.suppress(NotFoundError):
+            return download_file(beside, commit=self.commit, cached_only=self.cached_only)
+        return None
+
+
+def _with_default(repo: HubName) -> HubName:
+    """The model that llama.cpp's -hf takes: the first in a default quant, or else the first of all."""
+    models = _models_in(repo)
+    name = replace(repo, file=next((m for q in _DEFAULT_QUANTS for m in _in_quant(models, q)), models[0]))
+    log.info("%s stands for %s", repo, name)
+    return name
 
 
 def _with_quant(repo: HubName, quant: str) -> HubName:
-    """The one model whose name has the quant as a whole word, in any letter case."""
-    ggufs = [PurePosixPath(file) for file in _files_in(repo) if file.lower().endswith(".gguf")]
-    models = sorted({str(f.with_name(shard_name(f.name))) for f in ggufs if not _COMPANION.search(f.name)})
-    word = re.compile(rf"(^|[-_./]){re.escape(quant)}[-./]", re.IGNORECASE)
-    matches = [file for file in models if word.search(file)]
+    models = _models_in(repo)
+    matches = _in_quant(models, quant)
     if len(matches) == 1:
         return replace(repo, file=matches[0])
-    if not models:
-        raise NotFoundError(f"{repo} holds no GGUF model. Check its name.")
     choices = ", ".join(f"{repo}/{file}" for file in (matches or models)[:_FILES_SHOWN])
     found = f"{len(matches):,} models" if matches else "no model"
     raise SourceError(f"{repo} has {found} in {quant}. Name one of {choices}.")
 
 
+def _in_quant(models: list[str], quant: str) -> list[str]:
+    """Those with the quant as a whole word. llama.cpp passes over those named `imatrix`, so they yield."""
+    word = re.compile(rf"(^|[-_./]){re.escape(quant)}([-./]|$)", re.IGNORECASE)
+    matches = [file for file in models if word.search(file)]
+    return [file for file in matches if "imatrix" not in PurePosixPath(file).name] or matches
+
+
+def _models_in(repo: HubName) -> list[str]:
+    """Each model's first file. A name with `imatrix` is the matrix itself, unless it also has a quant."""
+    models = {
+        str(file.with_name(shard_name(file.name)))
+        for file in map(PurePosixPath, _files_in(repo))
+        if file.suffix.lower() == ".gguf"
+        and not _COMPANION.search(file.name)
+        and ("imatrix" not in file.name or _QUANT_WORD.search(file.name))
+    }
+    if not models:
+        raise NotFoundError(f"{repo} holds no GGUF model. Check its name, or convert it with zoo build.")
+    return sorted(models)
+
+
 def _files_in(repo: HubName) -> list[str]:
-    from huggingface_hub import HfApi, constants, errors, file_download
+    from huggingface_hub import HfApi, errors
 
     with _explained(str(repo)):
         try:
             return HfApi().list_repo_files(repo.repo, revision=repo.revision)
         except Exception as error:
-            refused = isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (
-                401,
-                403,
-                404,
-            )
-            folder = Path(
-                constants.HF_HUB_CACHE, file_download.repo_folder_name(repo_id=repo.repo, repo_type="model")
-            )
-            revision = repo.revision or "main"
-            ref = folder / "refs" / revision
-            snapshot = folder / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision)
-            if refused or not snapshot.is_dir():
+            status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+            snapshots = _snapshots(repo.repo, repo.revision).values()
+            if status in (401, 403, 404) or not snapshots:
                 raise
     log.warning("Hugging Face can't be asked, so only the cached files of %s are considered", repo)
-    return [str(path.relative_to(snapshot)) for path in snapshot.rglob("*")]
+    return [path.relative_to(snapshot).as_posix() for snapshot in snapshots for path in snapshot.rglob("*")]
 
 
-def download_file(name: HubName, *, cached_only: bool = False) -> HubFile:
+def _snapshots(repo: str, revision: str | None) -> dict[Path, Path]:
+    """The caches that hold a revision, and its folder in each. llama.cpp's is laid out as the client's."""
+    from huggingface_hub import constants, file_download
+
+    found, revision = {}, revision or "main"
+    for cache in map(expanded, filter(None, (os.environ.get("LLAMA_CACHE"), constants.HF_HUB_CACHE))):
+        folder = cache / file_download.repo_folder_name(repo_id=repo, repo_type="model")
+        ref = folder / "refs" / revision
+        snapshot = folder / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision)
+        if snapshot.is_dir():
+            found[cache] = snapshot
+    return found
+
+
+def download_file(name: HubName, *, commit: str | None = None, cached_only: bool = False) -> HubFile:
+    """A file from the cache that has it, or else downloaded. `commit` takes the place of a branch."""
     from huggingface_hub import hf_hub_download
 
+    revision = commit or name.revision
     with _explained(str(name)):
-        path = hf_hub_download(name.repo, name.file, revision=name.revision, local_files_only=cached_only)
+        snapshots = _snapshots(name.repo, revision)
+        cache = next((cache for cache, folder in snapshots.items() if (folder / name.file).exists()), None)
+        path = hf_hub_download(
+            name.repo, name.file, revision=revision, cache_dir=cache, local_files_only=cached_only
+        )
     local = LocalFile.open(path)
     return HubFile(str(name), local.path, local.version, name, cached_only)
 

@@ -8,12 +8,12 @@ from faultscope.files import StrPath
 from faultscope.progress import log
 from faultscope.sources import ollama
 from faultscope.sources.base import Source, UnreachableError, is_url, public_name
-from faultscope.sources.hub import HubName, download_file
+from faultscope.sources.hub import HubName, download_file, is_hub_name
 from faultscope.sources.local import LocalFile
 
 
 def is_path(name: str) -> bool:
-    return not (name.startswith(("hf:", ollama.PREFIX)) or is_url(name))
+    return not (name.startswith(ollama.PREFIX) or is_hub_name(name) or is_url(name))
 
 
 def open_source(name: StrPath, *, header_only: bool = False, read_ahead: bool = True) -> Source:
@@ -22,7 +22,7 @@ def open_source(name: StrPath, *, header_only: bool = False, read_ahead: bool = 
     `read_ahead` suits a header. Without it, little more is fetched than is asked for.
     """
     text = os.fspath(name)
-    if header_only and text.startswith("hf:"):
+    if header_only and is_hub_name(text):
         return _hub_header(HubName.parse(text), read_ahead)
     if header_only and is_url(text):
         from faultscope.sources.remote import open_url
@@ -39,7 +39,7 @@ def open_local(name: StrPath) -> LocalFile:
     if text.startswith(ollama.PREFIX):
         part, index = ollama.find_part(text)
         return part.open(index)
-    if text.startswith("hf:"):
+    if is_hub_name(text):
         return download_file(HubName.parse(text))
     if is_url(text):
         raise SourceError(

@@ -5,11 +5,9 @@ import re
 import weakref
 from urllib.parse import quote, unquote, urlsplit
 
-import requests
-
 from faultscope.errors import SourceError
 from faultscope.sources.base import NotFoundError
-from faultscope.sources.ranges import RangeReader, on_hub
+from faultscope.sources.ranges import RangeReader, on_hub, retrying_session
 
 MAX_KEPT_BYTES = 64 << 20
 
@@ -21,7 +19,7 @@ class _Visit:
     """What the shards of a set share: connections, and room for the starts of their files."""
 
     def __init__(self, ahead_bytes: int) -> None:
-        self.session = requests.Session()
+        self.session = retrying_session()
         self.room_bytes = MAX_KEPT_BYTES
         self.ahead_bytes = ahead_bytes
         weakref.finalize(self, self.session.close)
@@ -34,8 +32,8 @@ class RemoteFile:
 
     def __init__(self, visit: _Visit, url: str, name: str) -> None:
         self.name = name
-        self._visit, self._url = visit, urlsplit(url)
-        self.file_name = unquote(self._url.path.rpartition("/")[2])
+        self._visit = visit
+        self.file_name = unquote(urlsplit(url).path.rpartition("/")[2])
         self._reader = RangeReader(visit.session, url, name)
         self._start = bytearray()
         self._extend(_FIRST_BYTES)
@@ -55,7 +53,8 @@ class RemoteFile:
         return bytes(self._start[byte_offset:end])
 
     def sibling(self, file_name: str) -> "RemoteFile | None":
-        url = self._url._replace(path=f"{self._url.path.rpartition('/')[0]}/{quote(file_name)}")
+        own = urlsplit(self._reader.url)
+        url = own._replace(path=f"{own.path.rpartition('/')[0]}/{quote(file_name)}")
         with contextlib.suppress(NotFoundError):
             return RemoteFile(self._visit, url.geturl(), f"{self.name.rpartition('/')[0]}/{file_name}")
         return None

@@ -2,7 +2,6 @@
 
 import os
 import re
-from pathlib import PurePosixPath
 
 from faultscope.errors import InputError, SourceError, option
 from faultscope.files import StrPath, expanded
@@ -13,7 +12,7 @@ from faultscope.zoo.manifest import MAX_NAME_LENGTH, Entry, read_manifests
 from faultscope.zoo.unquantized import open_unquantized
 
 _REPOSITORY = re.compile(
-    r"(hf:(//(models/)?)?|https://huggingface\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)"
+    r"(hf:(//(models/)?)?|(https://)?(hf|huggingface)\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)"
     r"(@(?P<revision>refs/\w+/[\w.-]+|\w[\w.-]*))?/?",
     re.ASCII,
 )
@@ -48,11 +47,12 @@ def _pinned_repository(repo: str, revision: str | None) -> tuple[str, Entry]:
     if not _COMMIT.fullmatch(revision or ""):
         named = f"{repo}@{revision}" if revision else repo
         try:
-            revision = _commit_of(download_file(HubName(repo, revision, "config.json")))
+            revision = download_file(HubName(repo, revision, "config.json")).commit
         except NotFoundError:
             raise SourceError(
                 f"{named} is no folder here, and Hugging Face has no config.json under that name. Check it. "
-                f"If the repository holds GGUF files, name its unquantized one as hf:{named}/FILE.gguf."
+                f"If the repository holds GGUF files, name its unquantized one as hf:{named}/FILE.gguf. "
+                "If it holds a LoRA adapter, merge that into its base model first."
             ) from None
         log.info("%s is at commit %s", named, revision)
     return _file_stem(repo.partition("/")[2]), Entry(repo=repo, revision=revision)
@@ -63,14 +63,9 @@ def _gguf(text: str) -> tuple[str, Entry]:
     first = model.sources[0]
     if isinstance(first, HubFile):
         hub_name = first.hub_name
-        entry = Entry(repo=hub_name.repo, revision=_commit_of(first), file=hub_name.file)
+        entry = Entry(repo=hub_name.repo, revision=first.commit, file=hub_name.file)
         return _file_stem(first.file_name), entry
     return _file_stem(text.removeprefix("ollama:").rpartition("/")[2]), Entry(path=str(model.paths[0]))
-
-
-def _commit_of(file: HubFile) -> str:
-    """Hugging Face's cache keeps a commit's files in a folder of its name."""
-    return file.path.parents[len(PurePosixPath(file.hub_name.file).parts) - 1].name
 
 
 def _file_stem(name: str) -> str:

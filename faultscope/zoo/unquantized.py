@@ -7,6 +7,7 @@ from pathlib import Path
 from faultscope.container import Model, open_model
 from faultscope.container.header import DEFAULT_ALIGNMENT
 from faultscope.errors import InputError
+from faultscope.sources.hub import is_hub_name
 
 # Integers are tables, such as fixed routes to experts, that the quantizer copies.
 _EXACT_TYPES = ("F16", "BF16", "F32", "F64", "I8", "I16", "I32", "I64")
@@ -14,7 +15,7 @@ _EXACT_TYPES = ("F16", "BF16", "F32", "F64", "I8", "I16", "I32", "I64")
 
 def open_unquantized(name: str) -> Model:
     """A remote file is judged by its header before it is downloaded."""
-    if name.startswith("hf:"):
+    if is_hub_name(name):
         _require_unquantized(open_model(name, header_only=True))
     model = open_model(name)
     _require_unquantized(model)

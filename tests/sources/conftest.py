@@ -7,6 +7,7 @@ from tests.support.server import Site
 @pytest.fixture(autouse=True)
 def no_pauses_or_proxies(monkeypatch):
     monkeypatch.setattr(ranges, "_PAUSE_S", 0)
+    monkeypatch.delenv("LLAMA_CACHE", raising=False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
 

@@ -72,13 +72,62 @@ def test_the_advice_for_a_cached_file_fetches_it_anew(hub, tiny, tmp_path):
     assert link.read_bytes() == tiny.read_bytes()
 
 
-def test_shards_of_two_commits_are_not_mixed(hub, tmp_path):
+@pytest.mark.parametrize("header_only", [False, True])
+def test_all_shards_come_from_the_first_ones_commit_although_the_branch_moves(hub, tmp_path, header_only):
     first = build_model(tmp_path / "set.gguf", shard_tensors=8)
-    hub.files = {f"/owner/repo/resolve/main/{p.name}": p.read_bytes() for p in tmp_path.glob("*.gguf")}
-    source = open_source(f"hf:owner/repo/{first.name}")
-    hub.headers = {"X-Repo-Commit": "d" * 40}
-    with pytest.raises(SourceError, match="new commit"):
-        load_model(source)
+    for path in tmp_path.glob("*.gguf"):
+        for revision in ("main", COMMIT):
+            hub.files[f"/owner/repo/resolve/{revision}/{path.name}"] = path.read_bytes()
+    source = open_source(f"hf:owner/repo/{first.name}", header_only=header_only)
+    hub.files |= {route: b"another upload" for route in hub.files if "/main/" in route}
+    model = load_model(source)
+    assert (model.problems, model.sha256()) == ((), open_model(first).sha256())
+
+
+def publish(hub, files, data):
+    listing = [{"type": "file", "path": file, "size": 1, "oid": "0"} for file in files]
+    hub.files = {ROUTE.replace("m.gguf", file): data for file in files}
+    hub.files["/api/models/owner/repo/tree/main"] = json.dumps(listing).encode()
+
+
+@pytest.mark.parametrize(
+    ("name", "files"),
+    [
+        ("hf:owner/repo", ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-Q8_0.gguf", "m-F16.gguf"]),
+        ("hf:owner/repo", ["m-q8_0.gguf", "m-F16.gguf", "mmproj-Q4_K_M.gguf"]),
+        ("hf:owner/repo", ["model.gguf", "imatrix.gguf", "mmproj.gguf", "README.md"]),
+        ("hf.co/owner/repo", ["m-Q4_K_M.gguf", "m-F16.gguf"]),
+        ("hf.co/owner/repo:latest", ["m-Q4_K_M.gguf", "m-F16.gguf"]),
+        ("hf.co/owner/repo:F16", ["m-F16.gguf", "m-F16-imatrix.gguf", "m-Q4_K_M.gguf"]),
+        ("hf:hf.co/owner/repo:F16", ["m-F16.gguf"]),
+        ("huggingface.co/owner/repo:m-F16.gguf", ["m-F16.gguf", "m-Q4_K_M.gguf"]),
+        ("huggingface.co/owner/repo/resolve/main/m-F16.gguf?download=true", ["m-F16.gguf"]),
+        ("hf:owner/repo:IQ4_XS", ["m-IQ4_XS-imatrix.gguf", "m-imatrix.gguf"]),
+        ("hf:owner/repo:Q4_0", ["m-Q4_0.gguf", "m-Q4_0-imatrix.gguf"]),
+    ],
+)
+def test_the_names_that_llama_cpp_and_ollama_take_give_the_first_of_these_files(hub, tiny, name, files):
+    publish(hub, files, tiny.read_bytes())
+    assert open_model(name).paths[0].name == open_source(name, header_only=True).file_name == files[0]
+
+
+def test_a_path_that_exists_is_not_taken_for_a_repository(hub, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("hf.co/owner").mkdir(parents=True)
+    Path("hf.co/owner/repo").symlink_to(tiny)
+    assert (open_model("hf.co/owner/repo").sha256(), hub.requests) == (open_model(tiny).sha256(), [])
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_what_llama_cpp_downloaded_into_its_own_cache_is_used(hub, tmp_path, monkeypatch, offline):
+    shards, cache = open_model(build_model(tmp_path / "m-Q4_0.gguf", shard_tensors=8)).paths, tmp_path / "own"
+    links = [hub_file(cache, shard.name, shard.read_bytes(), shared=False) for shard in shards]
+    (cache / "models--owner--repo/refs").mkdir()
+    (cache / "models--owner--repo/refs/main").write_text(COMMIT)
+    publish(hub, [shard.name for shard in shards], b"not to be fetched")
+    monkeypatch.setenv("LLAMA_CACHE", str(cache))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", offline)
+    assert list(open_model("hf:owner/repo:Q4_0").paths) == links
 
 
 def test_diff_runs_the_files_that_it_compared_although_new_ones_are_uploaded(hub, tmp_path, monkeypatch):
@@ -148,7 +197,7 @@ def test_a_refusal_says_what_to_do(hub, status, words, header_only):
 
 
 @pytest.mark.parametrize(
-    "name", ["hf:", "hf:owner/repo", "hf:owner/repo/", "hf:a/b/../c.gguf", "hf:a b/c/d.gguf"]
+    "name", ["hf:", "hf:owner", "hf.co/owner", "hf:owner/repo/", "hf:a/b/../c.gguf", "hf:a b/c/d.gguf"]
 )
 def test_a_malformed_name_is_refused_unasked(hub, name):
     with pytest.raises(SourceError, match="hf:owner/repo/file"):

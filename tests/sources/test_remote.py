@@ -12,6 +12,7 @@ from faultscope.errors import SourceError
 from faultscope.sources import open_source, ranges, remote
 from tests.support.ggufs import Raw, gguf_bytes
 from tests.support.models import build_model
+from tests.support.server import Site
 
 HEADER_BYTES, DATA_BYTES = 5_000_000, 24 << 20
 
@@ -59,10 +60,20 @@ def test_a_quirky_server_gives_the_same_answer(site, url, large, quirk):
     assert nameless(inspect(url)) == nameless(inspect(large))
 
 
-def test_redirects_are_followed_only_once(site, url, large):
-    site.redirects = {"/a.gguf": "/b", "/b": url}
-    assert nameless(inspect(f"{site.url}/a.gguf")) == nameless(inspect(large))
-    assert [path for path, _ in site.requests if path != "/m.gguf"] == ["/a.gguf", "/b"]
+def test_a_redirect_that_is_signed_for_one_range_is_not_used_for_another(hub, site, url, large):
+    hub.redirects = {"/owner/repo/resolve/main/m.gguf": url}
+    hub.signs = site.signed = True
+    assert nameless(inspect("hf:owner/repo/m.gguf")) == nameless(inspect(large))
+    assert len(site.requests) == len(hub.requests) > 1
+
+
+def test_a_server_that_is_not_there_is_told_without_the_secrets_of_the_url(cli):
+    with Site() as gone:
+        address = f"{gone.url}/m.gguf?signature=secret"
+    ran = cli("inspect", address)
+    assert ran.status == 2
+    assert "connection failed" in ran.err
+    assert "secret" not in ran.err
 
 
 def test_memory_stays_bounded_however_much_is_read(url, large, monkeypatch):
@@ -149,7 +160,7 @@ def test_a_new_time_of_modification_is_a_change_too(site, url):
 @pytest.fixture
 def slept(monkeypatch):
     pauses = []
-    monkeypatch.setattr(ranges, "time", SimpleNamespace(monotonic=time.monotonic, sleep=pauses.append))
+    monkeypatch.setattr("urllib3.util.retry.time", SimpleNamespace(time=time.time, sleep=pauses.append))
     return pauses
 
 

@@ -41,6 +41,16 @@ class _Handler(BaseHTTPRequestHandler):
     def _answer(self):
         site, path = self.server, unquote(urlsplit(self.path).path)
         site.requests.append((path, self.headers))
+        asked_range, signed_range = self.headers.get("Range"), unquote(urlsplit(self.path).query)
+        if site.signed and asked_range and signed_range != asked_range:
+            return self._head(403, b"", {})
+        # A branch is at COMMIT, unless the files say otherwise.
+        if path not in site.files and path not in site.redirects:
+            tail = path.rpartition(f"/resolve/{COMMIT}/")
+            named = (p for p in (*site.files, *site.redirects) if p.endswith(f"/{tail[2]}"))
+            path = next((p for p in named if tail[1] and p.startswith(f"{tail[0]}/resolve/")), path)
+        if path in site.redirects and site.signs:
+            return self._head(302, b"", {"Location": f"{site.redirects[path]}?{asked_range}"})
         if path in site.redirects:
             return self._head(302, b"", {"Location": site.redirects[path]})
         if site.limits:
@@ -81,6 +91,8 @@ class Site(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.redirects, self.headers = {}, {}, {}
         self.ranges, self.longest_range, self.status, self.drops = True, None, None, 0
+        self.signs = self.signed = False
+        """Whether its redirects are signed for the range that was asked for, and whether it wants that."""
         self.limits = []
         """The headers of the 429s with which the next requests are answered."""
         self.requests, self.bytes_sent = [], 0
