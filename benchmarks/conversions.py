@@ -13,7 +13,7 @@ from pathlib import Path
 import faultscope
 from faultscope.engine import probe_text
 from faultscope.zoo import build_file
-from tests.support.checkpoints import CONVERTER_DIGESTS, content_digest
+from tests.support.checkpoints import CONVERTER_DIGESTS, CONVERTER_SPLITTERS, content_digest
 
 CTX, CHUNKS = 256, 2
 
@@ -30,7 +30,8 @@ def llama_perplexity(model: Path) -> float:
 def main(names: list[str]) -> None:
     for name in names or CONVERTER_DIGESTS:
         model = build_file(name, "F16")
-        verdict = "the same as" if content_digest(model) == CONVERTER_DIGESTS[name] else "DIFFERENT FROM"
+        digest = content_digest(model, CONVERTER_SPLITTERS.get(name))
+        verdict = "the same as" if digest == CONVERTER_DIGESTS[name] else "DIFFERENT FROM"
         print(f"{name}: tensors and vocabulary are {verdict} those of llama.cpp's converter")
         if shutil.which("llama-perplexity"):
             ours, theirs = faultscope.evaluate(model, ctx=CTX, chunks=CHUNKS).ppl, llama_perplexity(model)

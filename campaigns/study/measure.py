@@ -22,6 +22,10 @@ from faultscope.zoo import build_file
 
 
 def path_of(file: File) -> Path:
+    if file.variant == "imatrix":
+        # The stored results are of files whose matrix was computed on the probe's passage.
+        text = Path(faultscope.__file__).with_name("engine") / "passage.txt"
+        return Path(faultscope.zoo_build(file.model, quant=file.quant, imatrix_text=text).files[0])
     return build_file(file.model, file.quant, variant=file.variant)
 
 

@@ -11,11 +11,10 @@ from faultscope.engine import Settings
 from faultscope.errors import InputError, option
 from faultscope.files import StrPath, atomic_output, check_output, expanded
 from faultscope.zoo import read_manifests
-from faultscope.zoo.build import Builder
-from faultscope.zoo.cache import Built, Shelf
+from faultscope.zoo.build import Builder, open_shelf
+from faultscope.zoo.cache import Built
 from faultscope.zoo.checkpoint import local_files
 from faultscope.zoo.digests import file_sha256
-from faultscope.zoo.origin import resolve
 from faultscope.zoo.overrides import read_tensor_type_file
 from faultscope.zoo.recipe import Calibration, make_recipe
 from faultscope.zoo.results import ZooBuild, ZooListing, list_models
@@ -59,7 +58,7 @@ def zoo_build(
     folder = None if out is None else expanded(out)
     if folder and folder.exists() and not folder.is_dir():
         raise InputError(f"{out} is a file. Name a folder for the models.")
-    shelf = Shelf(*resolve(name, manifest))
+    shelf = open_shelf(name, manifest)
     builder = Builder(shelf, calibration, settings)
     recipes = {recipe.file_name(shelf.name): recipe for recipe in asked}
     built = {file_name: builder.build(recipe) for file_name, recipe in recipes.items()}

@@ -4,7 +4,7 @@ import ctypes
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -100,7 +100,8 @@ def _imatrix_keys(path: Path, imatrix: Imatrix) -> dict[str, str | int]:
     """The keys by which llama-quantize says that it had an importance matrix."""
     values: dict[str, str | int] = {
         "file": _shortened(path.name),
-        "dataset": _shortened(imatrix.dataset),
+        # llama-imatrix notes the text's path, which would tell of its owner's folders on any system.
+        "dataset": _shortened(PureWindowsPath(imatrix.dataset).name),
         "entries_count": len(imatrix.importance),
         "chunks_count": imatrix.n_chunks,
     }

@@ -1,21 +1,23 @@
 """From a model's name and a recipe to a cached file, by way of the files that it is made from."""
 
 import re
+import tempfile
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from faultscope.container import Model, open_model
 from faultscope.engine import Settings
-from faultscope.errors import EngineError
+from faultscope.errors import EngineError, InputError, SourceError
 from faultscope.files import StrPath
 from faultscope.llamacpp.imatrix import write_imatrix
 from faultscope.llamacpp.loader import Loader
 from faultscope.llamacpp.process import run_isolated
 from faultscope.llamacpp.quantize import QuantizeJob, quantize
 from faultscope.progress import log
-from faultscope.zoo.cache import Built, Input, Shelf
-from faultscope.zoo.digests import fingerprint
+from faultscope.zoo.cache import BuildRecord, Built, Input, Shelf
+from faultscope.zoo.digests import file_sha256, fingerprint
+from faultscope.zoo.manifest import built_in_entries
 from faultscope.zoo.origin import resolve
 from faultscope.zoo.overrides import chosen_types, confirm_types
 from faultscope.zoo.recipe import UNQUANTIZED, Calibration, Recipe, make_recipe
@@ -28,7 +30,46 @@ def build_file(
     """The cached file of a zoo model, built first if need be. Copy it before changing it."""
     calibration = Calibration.of()
     recipe = make_recipe(quant, variant, calibration)
-    return Builder(Shelf(*resolve(name, manifest)), calibration, Settings()).build(recipe).path
+    return Builder(open_shelf(name, manifest), calibration, Settings()).build(recipe).path
+
+
+def open_shelf(name: StrPath, manifest: StrPath | None) -> Shelf:
+    """A model's folder in the cache, with no file in it that its source would no longer give."""
+    shelf = Shelf(*resolve(name, manifest))
+    if shelf.entry.file or shelf.entry in built_in_entries().values():
+        # These never change, and every release has given them the same weights.
+        return shelf
+    try:
+        shelf.clear_if_stale(lambda records: _would_be_made_again(shelf, records))
+    except SourceError as error:
+        if not shelf.entry.repo:
+            raise
+        log.warning("An earlier release built %s, and it can't be compared with its source. %s", name, error)
+    return shelf
+
+
+def _would_be_made_again(shelf: Shelf, records: list[BuildRecord]) -> bool:
+    """Whether files of version 1, which have no licence, are otherwise what their source gives now."""
+    if shelf.entry.is_gguf:
+        source = open_model(shelf.entry.source)
+        used = {record.made_from.get(source.paths[0].name) for record in records}
+        return used - {None} == {source.sha256()}
+    converted = [record for record in records if not record.made_from]
+    return bool(converted) and all(_converts_alike(shelf, record) for record in converted)
+
+
+def _converts_alike(shelf: Shelf, record: BuildRecord) -> bool:
+    from faultscope.zoo.convert import convert
+
+    with tempfile.TemporaryDirectory(dir=shelf.folder) as folder:
+        draft, untie = Path(folder, "draft"), "untied" in record.recipe.variants
+        try:
+            convert(
+                shelf.entry, draft, name=shelf.name, label=record.recipe.label, untie=untie, licence=False
+            )
+        except InputError:
+            return False
+        return file_sha256(draft) == record.sha256
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Built files, each beside a record of how it was made. Any number of processes may share the cache."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from importlib import metadata
@@ -13,12 +14,11 @@ from faultscope.errors import OutputError, SourceError
 from faultscope.files import atomic_output, cache_dir
 from faultscope.progress import log
 from faultscope.sources import LocalFile
-from faultscope.zoo.checkpoint import identity
+from faultscope.zoo.checkpoint import identity, local_files
 from faultscope.zoo.digests import file_sha256, fingerprint
 from faultscope.zoo.manifest import Entry
 from faultscope.zoo.recipe import Recipe
 
-# A change to the bytes that any recipe gives needs a new number here.
 _LAYOUT = "v1"
 _TOOLS = ("faultscope-gguf", "gguf", "llama-cpp-python")
 
@@ -36,6 +36,15 @@ class BuildRecord(msgspec.Struct, frozen=True, kw_only=True):
     sha256: str
     tools: dict[str, str]
     built_at: str
+
+
+class _Origin(msgspec.Struct, frozen=True):
+    """What all of a folder's files were made from. A folder of version 1 has no such note."""
+
+    version: int
+    """A change that makes earlier files wrong needs a new number."""
+    files: dict[str, str]
+    """A local source's files, and their SHA-256. Sizes and times can stay while the weights change."""
 
 
 class Input(NamedTuple):
@@ -63,6 +72,27 @@ class Shelf:
         self._identity = identity(entry)
         key = fingerprint((self._identity, metadata.version("llama-cpp-python")))
         self.folder = cache_dir() / "zoo" / _LAYOUT / f"{name}-{key}"
+        self._sources: list[LocalFile] = []
+
+    def clear_if_stale(self, is_current: Callable[[list[BuildRecord]], bool]) -> None:
+        """Move the folder aside unless its files come from the source as it is now.
+
+        `is_current` judges the records in a folder of version 1.
+        """
+        self._sources = [LocalFile.open(path) for path in local_files(self.entry)]
+        origin = _Origin(2, {ascii(file.path.name): file_sha256(file.path) for file in self._sources})
+        note, text = self.folder / "origin.json", msgspec.json.format(msgspec.json.encode(origin))
+        with contextlib.suppress(OSError):
+            if note.read_bytes() == text:
+                return
+        with _locked(self.folder.with_name(f"{self.folder.name}.origin")):
+            records = list(filter(None, map(_record_of, sorted(self.folder.glob("*.gguf")))))
+            if records and not (note.read_bytes() == text if note.exists() else is_current(records)):
+                aside = self.folder.with_name(f"{self.folder.name}-stale-{fingerprint(time.time_ns())}")
+                log.warning("The cached files of %s are out of date, and move to %s", self.name, aside)
+                self.folder.rename(aside)
+            with atomic_output(note, force=True) as draft:
+                draft.write_bytes(text)
 
     def get(self, file_name: str, recipe: Recipe, make: Callable[[Path], list[Input]]) -> Built:
         """The file, made again unless it still has its recorded digest.
@@ -82,7 +112,7 @@ class Shelf:
                 inputs = make(draft)
                 if identity(self.entry) != self._identity:
                     raise SourceError(f"{self.entry.source} changed during the build. Build it again.")
-                for file in (file for given in inputs for file in given.users_files):
+                for file in (*self._sources, *(file for given in inputs for file in given.users_files)):
                     file.require_unchanged()
                 record = self._record(draft, recipe, inputs)
                 draft.replace(path)

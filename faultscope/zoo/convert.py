@@ -10,12 +10,14 @@ import gguf
 import numpy as np
 
 from faultscope.errors import InputError
-from faultscope.progress import progress_bar
+from faultscope.progress import log, progress_bar
 from faultscope.quants.labels import Label
 from faultscope.zoo.architectures import Architecture, Weights, read_architecture
-from faultscope.zoo.checkpoint import StoredTensor, UnsupportedError, fetch, fetch_file, stored_tensors
+from faultscope.zoo.checkpoint import UnsupportedError, fetch, fetch_file, require_no_adapter
+from faultscope.zoo.licence import licence_keys
 from faultscope.zoo.manifest import Entry
 from faultscope.zoo.vocabulary import add_vocabulary, read_tokenizer
+from faultscope.zoo.weights import StoredTensor, stored_tensors
 
 _Type = gguf.GGMLQuantizationType
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
@@ -23,10 +25,12 @@ _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 _ALWAYS_F32 = ("position_embd.weight", ".ffn_gate_inp.weight")
 
 
-def convert(entry: Entry, output: Path, *, name: str, label: Label, untie: bool) -> None:
+def convert(
+    entry: Entry, output: Path, *, name: str, label: Label, untie: bool, licence: bool = True
+) -> None:
     """Write F32, F16 or BF16. `untie` gives a tied model a head of its own, equal to its embedding."""
     try:
-        _convert(entry, output, name, label, untie)
+        _convert(entry, output, name, label, untie, licence)
     except UnsupportedError as error:
         refusal = InputError(
             f"{error} If llama.cpp's convert_hf_to_gguf.py can convert it, zoo build takes the result:"
@@ -49,17 +53,21 @@ def _by_way_of_llama_cpp(entry: Entry, name: str) -> Iterator[list[str]]:
     yield ["faultscope", "zoo", "build", f"./{file}"]
 
 
-def _convert(entry: Entry, output: Path, name: str, label: Label, untie: bool) -> None:
+def _convert(entry: Entry, output: Path, name: str, label: Label, untie: bool, licence: bool) -> None:
     # These two small files decide whether the weights are worth downloading.
     model = read_architecture(fetch_file(entry, "config.json"))
     tokenizer = read_tokenizer(fetch_file(entry, "tokenizer.json"))
     folder = fetch(entry)
+    require_no_adapter(entry, folder)
     tensors = _named(model, folder, untie)
     matrix_type = gguf.GGMLQuantizationType[label.base_type]
     derived = model.derived_tensors()
     with contextlib.closing(gguf.GGUFWriter(output, gguf.MODEL_ARCH_NAMES[model.arch])) as writer:
         writer.add_type("model")
         writer.add_name(name)
+        if licence:
+            for key, text in licence_keys(folder).items():
+                writer.add_string(key, text)
         writer.add_block_count(model.n_layers)
         model.describe(writer)
         writer.add_file_type(label.id)
@@ -88,9 +96,10 @@ def _named(model: Architecture, folder: Path, untie: bool) -> dict[str, StoredTe
     """The checkpoint's tensors under llama.cpp's names."""
     names = gguf.get_tensor_name_map(model.arch, model.n_layers)
     tensors = {}
-    for stored in stored_tensors(folder):
-        if stored.name.endswith(model.buffers):
-            continue
+    weights = [stored for stored in stored_tensors(folder) if not stored.name.endswith(model.buffers)]
+    for stored in weights:
+        stored.require_plain()
+    for stored in weights:
         usual_key = names.get_name(stored.name, try_suffixes=(".weight", ".bias")) or ""
         for key in model.parts_of(stored.name) or [usual_key]:
             if not key or key in tensors:
@@ -100,7 +109,10 @@ def _named(model: Architecture, folder: Path, untie: bool) -> dict[str, StoredTe
             tensors[key] = stored
     if model.tie_word_embeddings and _HEAD in tensors:
         # Saving keeps either name of a shared tensor, or both.
-        tensors.setdefault(_EMBEDDING, tensors.pop(_HEAD))
+        if _EMBEDDING not in tensors or tensors[_HEAD].equals(tensors[_EMBEDDING]):
+            tensors.setdefault(_EMBEDDING, tensors.pop(_HEAD))
+        else:
+            log.info("config.json calls the head tied, but it has weights of its own, which are kept")
     for key in (_EMBEDDING,) if model.tie_word_embeddings else (_EMBEDDING, _HEAD):
         if key not in tensors:
             raise InputError(f"{folder} has no tensor for {key}. Download it again.")

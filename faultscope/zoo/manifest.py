@@ -45,10 +45,14 @@ class _Manifest(msgspec.Struct, forbid_unknown_fields=True):
     models: dict[str, Entry] = {}
 
 
+def built_in_entries() -> dict[str, Entry]:
+    built_in = resources.files("faultscope.zoo") / "manifest.toml"
+    return msgspec.toml.decode(built_in.read_bytes(), type=_Manifest).models
+
+
 def read_manifests(manifest: StrPath | None = None) -> dict[str, Entry]:
     """The built-in entries, then the environment's, then `manifest`'s. The last of one name holds."""
-    built_in = resources.files("faultscope.zoo") / "manifest.toml"
-    entries = msgspec.toml.decode(built_in.read_bytes(), type=_Manifest).models
+    entries = built_in_entries()
     for path in (*os.environ.get(MANIFEST_VARIABLE, "").split(os.pathsep), manifest):
         if path:
             entries |= _read(expanded(path))

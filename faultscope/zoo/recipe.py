@@ -3,12 +3,12 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib import resources
 
 import msgspec
 
-from faultscope.engine import probe_text
 from faultscope.errors import InputError, option
-from faultscope.files import StrPath
+from faultscope.files import StrPath, read_text
 from faultscope.llamacpp.imatrix import read_imatrix
 from faultscope.quants.labels import LABELS, NEED_IMATRIX, Label, label_by_name
 from faultscope.sources import LocalFile
@@ -51,11 +51,10 @@ class Recipe(msgspec.Struct, frozen=True):
     def key(self) -> dict[str, object]:
         """What names its file in the cache. An optional field counts only when set, so stored names hold."""
         optional = ("tensor_type_file", "imatrix_sha256")
-        return {
-            name: value
-            for name, value in msgspec.structs.asdict(self).items()
-            if value or name not in optional
-        }
+        fields = msgspec.structs.asdict(self)
+        key = {name: value for name, value in fields.items() if value or name not in optional}
+        # Files under the key of version 1 may hold the path of the matrix's text.
+        return key | {"version": 2} if self.imatrix_sha256 else key
 
     @property
     def label(self) -> Label:
@@ -78,7 +77,10 @@ class Calibration:
     @staticmethod
     def of(text: StrPath | None = None, imatrix: StrPath | None = None) -> "Calibration":
         if imatrix is None:
-            return Calibration(probe_text(text), text is not None)
+            # No command scores this text, since a file does better on the one that it was fitted to.
+            built_in = resources.files("faultscope.zoo") / "calibration.txt"
+            passage = built_in.read_text("utf-8") if text is None else read_text(text)
+            return Calibration(passage.removesuffix("\n"), text is not None)
         if text is not None:
             raise InputError(f"Give {option('imatrix')} or {option('imatrix_text')}, not both.")
         file = LocalFile.open(imatrix)

@@ -1,6 +1,5 @@
 """A checkpoint's tokenizer as GGUF metadata."""
 
-import hashlib
 from pathlib import Path
 from typing import Any, Literal
 
@@ -8,7 +7,9 @@ import gguf
 import msgspec
 
 from faultscope.errors import InputError
-from faultscope.zoo.checkpoint import UnsupportedError, read_json
+from faultscope.files import read_text
+from faultscope.progress import log
+from faultscope.zoo.checkpoint import T, UnsupportedError, read_json
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -18,10 +19,18 @@ _SPLITTERS = {
     ("Digits singly", "ByteLevel words"): "smollm",
     (f"Split Isolated {_WORDS}\\p{{N}}{{1,3}}{_REST}", "ByteLevel"): "llama-bpe",
 }
-# llama.cpp's converter goes by the tokens that a test text gets, and so gives StarCoder's merges, which
-# Granite has, a name of their own whatever tokenizer.json says. The key is the SHA-256 of the merges' lines.
-_SPLITTER_BY_MERGES = {"da302fc35c8c328471559ef6cba43496da6a050d2b7575ea633888611b2d0ac8": "refact"}
 _NFC = {"type": "NFC"}
+# A GGUF has three keys for tokens that end an answer. At these, among others, llama.cpp stops without one.
+_END_KEYS = ("eos", "eot", "eom")
+_KNOWN_ENDS = (
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<|end|>",
+    "</s>",
+)
 
 
 class _Step(msgspec.Struct):
@@ -57,10 +66,31 @@ class _Bpe(msgspec.Struct):
     end_of_word_suffix: Literal[""] | None = None
 
 
-class _Added(msgspec.Struct):
-    id: int
+class _Token(msgspec.Struct, kw_only=True):
     content: str
     special: bool = False
+
+
+class _Added(_Token):
+    id: int
+
+
+class _TokenizerConfig(msgspec.Struct):
+    added_tokens_decoder: dict[int, _Token] = {}
+    bos_token: str | _Token | None = None
+    eos_token: str | _Token | None = None
+
+
+class _Generation(msgspec.Struct):
+    eos_token_id: int | list[int] | None = None
+
+    @property
+    def ends(self) -> list[int]:
+        return [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id or []
+
+
+class _TemplateFile(msgspec.Struct):
+    chat_template: str | None = None
 
 
 class Tokenizer(msgspec.Struct):
@@ -92,10 +122,17 @@ def read_tokenizer(path: Path) -> Tokenizer:
 
 
 def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, folder: Path, n_tokens: int) -> None:
+    config = _optional(folder / "tokenizer_config.json", _TokenizerConfig)
     tokens = {index: (text, gguf.TokenType.NORMAL) for text, index in tokenizer.model.vocab.items()}
-    for added in tokenizer.added_tokens:
+    # Tokens that were added for a fine-tune may stand only in the other files.
+    listed_apart = _optional(folder / "added_tokens.json", dict[str, int])
+    later = {
+        index: _Token(content=text) for text, index in listed_apart.items()
+    } | config.added_tokens_decoder
+    added_tokens = {index: token for index, token in later.items() if index not in tokens}
+    for index, added in (added_tokens | {token.id: token for token in tokenizer.added_tokens}).items():
         control = added.special or (added.content.startswith("<|") and added.content.endswith("|>"))
-        tokens[added.id] = added.content, gguf.TokenType.CONTROL if control else gguf.TokenType.USER_DEFINED
+        tokens[index] = added.content, gguf.TokenType.CONTROL if control else gguf.TokenType.USER_DEFINED
     if not tokens or min(tokens) < 0 or max(tokens) >= n_tokens:
         raise InputError(f"The token ids in {folder} don't fit the model's vocabulary of {n_tokens:,}.")
     listed = [tokens.get(index, (f"[PAD{index}]", gguf.TokenType.UNUSED)) for index in range(n_tokens)]
@@ -103,11 +140,46 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, folder: Path, 
         special = gguf.SpecialVocab(folder, load_merges=True, n_vocab=n_tokens)
     except (ValueError, AttributeError, TypeError) as error:
         raise InputError(f"The tokenizer's settings in {folder} can't be read: {error}.") from error
-    merges_sha256 = hashlib.sha256("\n".join(special.merges).encode()).hexdigest()
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(_SPLITTER_BY_MERGES.get(merges_sha256, tokenizer.splitter))
-    writer.add_token_list([text for text, _ in listed])
+    writer.add_tokenizer_pre(tokenizer.splitter)
+    texts = [text for text, _ in listed]
+    writer.add_token_list(texts)
     writer.add_token_types([kind for _, kind in listed])
     # Left unsaid, llama.cpp would guess from the splitter's name.
     special.add_special_token.setdefault("bos", False)
+    # gguf looks these up only among tokenizer.json's added tokens, and else takes config.json's older ids.
+    for key, token in (("bos", config.bos_token), ("eos", config.eos_token)):
+        text = token.content if isinstance(token, _Token) else token
+        if text in texts:
+            special.special_token_ids[key] = texts.index(text)
+    special.special_token_ids |= _end_tokens(folder, texts, special.special_token_ids)
+    special.chat_template = _template_files(folder) or special.chat_template
     special.add_to_gguf(writer, quiet=True)
+
+
+def _end_tokens(folder: Path, texts: list[str], keys: dict[str, int]) -> dict[str, int]:
+    """Free keys for the tokens at which transformers stops generating."""
+    ends = _optional(folder / "generation_config.json", _Generation).ends
+    ends = ends or read_json(folder / "config.json", _Generation).ends
+    taken, free = [keys.get(key) for key in _END_KEYS], [key for key in _END_KEYS if key not in keys]
+    due = [index for index in dict.fromkeys(ends) if index not in taken and 0 <= index < len(texts)]
+    if len(due) > len(free):
+        due = [index for index in due if texts[index] not in _KNOWN_ENDS]
+    if lost := [texts[index] for index in due[len(free) :]]:
+        log.warning("A GGUF has room for three end tokens, so give llama.cpp %s as stop words", lost)
+    return dict(zip(free, due, strict=False))
+
+
+def _template_files(folder: Path) -> str | list[dict[str, str]] | None:
+    """The chat templates that have files of their own. They replace those in tokenizer_config.json."""
+    default = folder / "chat_template.jinja"
+    if not default.is_file():
+        return _optional(folder / "chat_template.json", _TemplateFile).chat_template
+    files = {"default": default} | {
+        p.stem: p for p in sorted(folder.glob("additional_chat_templates/*.jinja"))
+    }
+    return [{"name": name, "template": read_text(path)} for name, path in files.items()]
+
+
+def _optional(path: Path, kind: type[T]) -> T:
+    return read_json(path, kind) if path.is_file() else kind()

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import struct
 
 import numpy as np
 
@@ -66,17 +67,19 @@ CONVERTER_DIGESTS = {
     "pythia-70m": "8d6abe62f16cc8dd70633c9c2882b397",
     "granite-3.1-1b-a400m": "93fd76da9770a10c7d2cb1692b13a8d8",
 }
-_VOCABULARY_KEYS = [
-    f"tokenizer.ggml.{key}" for key in ("pre", "tokens", "token_type", "merges", "add_bos_token")
-]
+# The converter names a splitter by the tokens that a test text gets, and so takes Granite's for another.
+CONVERTER_SPLITTERS = {"granite-3.1-1b-a400m": "refact"}
+_VOCABULARY_KEYS = [f"tokenizer.ggml.{key}" for key in ("tokens", "token_type", "merges", "add_bos_token")]
 
 
-def content_digest(path):
+def content_digest(path, splitter=None):
     """Of a GGUF's tensors, whatever their order, and of all that decides its token ids."""
     model, digest = open_model(path), hashlib.sha256()
     for tensor in sorted(model.tensors, key=lambda tensor: tensor.name):
         digest.update(f"{tensor.name} {tensor.type.name} {tensor.shape}".encode())
         digest.update(model.read(tensor.byte_offset, tensor.n_bytes))
+    key, name = b"tokenizer.ggml.pre", (splitter or model.get("tokenizer.ggml.pre")).encode()
+    digest.update(struct.pack("<Q", len(key)) + key + struct.pack("<IQ", 8, len(name)) + name)
     for entry in (model.metadata[key] for key in _VOCABULARY_KEYS):
         digest.update(model.read(entry.start, entry.end - entry.start))
     return digest.hexdigest()[:32]

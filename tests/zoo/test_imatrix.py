@@ -6,11 +6,13 @@ import pytest
 
 from faultscope.api.zoo import zoo_build
 from faultscope.container import open_model
-from faultscope.engine import Settings
+from faultscope.engine import Settings, probe_text
+from faultscope.engine.metrics.protocol import long_passage
 from faultscope.errors import InputError, SourceError
 from faultscope.llamacpp.codec import decode, encode
-from faultscope.llamacpp.imatrix import read_imatrix, write_imatrix
+from faultscope.llamacpp.imatrix import CHUNK_TOKENS, read_imatrix, write_imatrix
 from faultscope.zoo import build_file
+from faultscope.zoo.recipe import Calibration
 from tests.support.architectures import CAUSAL, WITHOUT_PERPLEXITY, build_architecture
 from tests.support.checkpoints import WIDTH, write_checkpoint, write_safetensors
 
@@ -23,13 +25,13 @@ def computed(source):
     return output
 
 
-def write_older(path, importance, n_calls=4):
+def write_older(path, importance, n_calls=4, dataset=b"wiki"):
     with path.open("wb") as file:
         file.write(struct.pack("<i", len(importance)))
         for name, values in importance.items():
             file.write(struct.pack(f"<i{len(name)}sii", len(name), name.encode(), n_calls, values.size))
             file.write((values * n_calls).astype("<f4").tobytes())
-        file.write(struct.pack("<ii4s", 7, 4, b"wiki"))
+        file.write(struct.pack("<ii", 7, len(dataset)) + dataset)
     return path
 
 
@@ -87,6 +89,23 @@ def test_a_users_matrix_weights_each_expert_and_what_it_lacks_is_weighted_evenly
     )
     assert (made.get("quantize.imatrix.dataset"), made.get("quantize.imatrix.chunks_count")) == ("wiki", 7)
     assert list(built.records[0].made_from) == ["mine-F16.gguf", "imatrix.dat"]
+
+
+@pytest.mark.parametrize("dataset", [b"/home/secret/notes.txt", rb"C:\Users\secret\notes.txt"])
+def test_a_built_model_does_not_tell_where_the_matrix_or_its_text_lay(folder, tmp_path, dataset):
+    write_checkpoint(folder)
+    (tmp_path / "secret").mkdir()
+    matrix = write_older(tmp_path / "secret/m.dat", {"blk.0.attn_q.weight": np.ones(WIDTH)}, dataset=dataset)
+    (built,) = zoo_build("mine", imatrix=matrix).files
+    assert open_model(built).get("quantize.imatrix.dataset") == "notes.txt"
+    assert b"secret" not in Path(built).read_bytes()
+
+
+def test_the_default_matrix_is_not_fitted_to_a_text_that_is_scored():
+    words = Calibration.of().text.split()
+    scored = " ".join(f"{probe_text(None)} {long_passage()}".split())
+    assert len(words) > 2 * CHUNK_TOKENS * 3 // 4
+    assert [at for at in range(len(words) - 6) if " ".join(words[at : at + 7]) in scored] == []
 
 
 def test_a_matrix_that_is_replaced_during_the_build_is_not_recorded_as_the_first(

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -60,6 +61,20 @@ def test_a_repository_is_pinned_recorded_listed_and_served_offline(cli, folder, 
         assert str(build_file(name, "F16")) == built["files"][0]
 
 
+def test_a_repositorys_files_of_version_1_serve_offline_without_the_checkpoint(
+    folder, publish, tmp_path, monkeypatch
+):
+    write_checkpoint(folder)
+    (folder / "README.md").write_text("---\nlicense: mit\n---\n")
+    publish(folder)
+    built = build_file("Owner/Tiny-LM", "F16")
+    assert open_model(built).get("general.license") == "mit"
+    (built.parent / "origin.json").unlink()
+    shutil.rmtree(tmp_path / "hub")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert build_file(f"Owner/Tiny-LM@{COMMIT}", "F16") == built
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -91,7 +106,8 @@ def test_a_gated_or_missing_repository_says_what_to_do(cli, hub, status, words):
 def test_a_half_downloaded_repository_is_refused_offline_and_finished_online(folder, publish, monkeypatch):
     write_checkpoint(folder)
     server = publish(folder)
-    del server.files[f"/Owner/Tiny-LM/resolve/{COMMIT}/model.safetensors"]
+    for revision in ("main", COMMIT):
+        del server.files[f"/Owner/Tiny-LM/resolve/{revision}/model.safetensors"]
     with pytest.raises(SourceError):
         build_file("Owner/Tiny-LM", "F16")
     with monkeypatch.context() as offline:
