@@ -3,7 +3,6 @@
 import contextlib
 import re
 from decimal import Decimal
-from pathlib import Path
 
 from faultscope.arguments import checked
 from faultscope.attribution.recipe import RecipeRequest
@@ -63,12 +62,12 @@ def blame(
     request = None
     if suggest is not None:
         request = RecipeRequest(
-            path=_absolute(suggest),
+            path=expanded(suggest),
             size_limit=quantized.n_bytes if size is None else _size_in_bytes(size),
             imatrix=None if imatrix is None else LocalFile.open(imatrix),
         )
     outputs = [path for path in (suggest, html) if path is not None]
-    if len({_absolute(path).resolve() for path in outputs}) < len(outputs):
+    if len({expanded(path).resolve() for path in outputs}) < len(outputs):
         raise InputError(f"{option('suggest')} and {option('html')} name one file. Give each its own.")
     inputs = [*quantized.paths, *original.paths, *(path for path in (text, imatrix) if path is not None)]
 
@@ -81,10 +80,6 @@ def blame(
         if html is not None:
             drafts[-1].write_text(blame_page(result), "utf-8", errors="backslashreplace")
     return result
-
-
-def _absolute(path: StrPath) -> Path:
-    return expanded(path).absolute()
 
 
 def _size_in_bytes(size: int | str) -> int:

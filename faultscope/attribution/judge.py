@@ -7,6 +7,7 @@ from typing import Literal
 from faultscope.attribution.recipe import (
     Recipe,
     RecipeRequest,
+    as_typed,
     label_of,
     patterns,
     quantize_command,
@@ -51,7 +52,7 @@ def judge_recipe(
     n_runs: int,
 ) -> Suggestion:
     log.info("building the recipe, to judge it on another text")
-    imatrix_path = request.imatrix.path if request.imatrix else None
+    imatrix_path = as_typed(request.imatrix.name, request.imatrix.path) if request.imatrix else None
     with scratch_file(request.path) as scratch:
         job = QuantizeJob(
             source=source.paths[0],

@@ -12,6 +12,7 @@ from pathlib import Path
 from faultscope.attribution.origin import is_quantized
 from faultscope.container import Model, Tensor
 from faultscope.container.header import DEFAULT_ALIGNMENT
+from faultscope.files import expanded
 from faultscope.quants import GgmlType, type_by_name
 from faultscope.quants.labels import NEED_IMATRIX, Label, label_by_name
 from faultscope.sources import LocalFile
@@ -106,8 +107,19 @@ def quantize_command(source: Model, recipe: Recipe, recipe_path: Path, imatrix_p
         words += ["--override-kv", f"general.alignment=int:{DEFAULT_ALIGNMENT}"]
     if imatrix_path:
         words += ["--imatrix", str(imatrix_path)]
-    words += ["--tensor-type-file", str(recipe_path), str(source.paths[0]), str(_unused_name(recipe_path))]
+    words += [
+        "--tensor-type-file",
+        str(recipe_path),
+        str(as_typed(source.name, source.paths[0])),
+        str(_unused_name(recipe_path)),
+    ]
     return shlex.join([*words, label_of(source, recipe).name])
+
+
+def as_typed(name: str, path: Path) -> Path:
+    """A file's path with no more folders than its user gave, unless the name was no path."""
+    typed = expanded(name).parent / path.name
+    return typed if typed.absolute() == path else path
 
 
 def _unused_name(recipe_path: Path) -> Path:

@@ -1,9 +1,13 @@
 """`blame` in the terminal and as a page."""
 
 import math
+import shlex
 import statistics
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from faultscope.attribution.records import Blame, Drift, GroupBlame, Part, Suggestion, TensorBlame
 from faultscope.attribution.summary import same_kl
@@ -184,7 +188,18 @@ class _Cell(NamedTuple):
     is_average: bool
 
 
+def _without_folders(result: Blame) -> Blame:
+    """With files by their names alone, since a page travels and their folders are private."""
+    suggestion = result.suggestion
+    if suggestion:
+        words = (PurePath(word).name for word in shlex.split(suggestion.command))
+        suggestion = replace(suggestion, command=shlex.join(words))
+    model, source = PurePath(result.model).name, PurePath(result.source).name
+    return replace(result, model=model, source=source, suggestion=suggestion)
+
+
 def blame_page(result: Blame) -> str:
+    result = _without_folders(result)
     cells = _map_cells(worst_first(result))
     hottest = max((cell.kl_mean for cell in cells.values() if cell.kl_mean), default=1.0)
     typical = statistics.median([cell.kl_mean for cell in cells.values() if cell.kl_mean] or [1.0])

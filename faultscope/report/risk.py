@@ -1,9 +1,11 @@
 """`risk` in the terminal and as a page."""
 
 from collections.abc import Callable, Sequence
+from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 import numpy as np
+from msgspec.structs import replace
 
 from faultscope.report.html import render, svg
 from faultscope.report.text import Line, Lines, headline, number, percent, size, table
@@ -60,6 +62,9 @@ def coefficient_lines(fitted: Coefficients) -> Lines:
 
 
 def risk_page(risk: Risk) -> str:
+    """It has files by their names alone, since a page travels and their folders are private."""
+    fitted_on = [PurePath(name).name if PurePath(name).is_absolute() else name for name in risk.fitted_on]
+    risk = replace(risk, model=PurePath(risk.model).name, fitted_on=fitted_on)
     layered = [cell for cell in risk.by_layer if cell.layer is not None]
     floats = [
         cell for cell in risk.by_bit if cell.bit_class and cell.bit_class.endswith(("exponent", "sign"))
