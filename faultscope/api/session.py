@@ -22,6 +22,7 @@ from faultscope.errors import InputError
 from faultscope.faults import AnyFault, Fault, FaultModel, RunningFault, parse_fault_model
 from faultscope.files import StrPath
 from faultscope.functions import DEFAULT_TIMEOUT_S, UserFunction
+from faultscope.llamacpp.settings import uses_flash_attention
 from faultscope.model_file import Address, ModelFile, fault_of
 from faultscope.progress import progress_bar
 from faultscope.tasks import optional_tasks
@@ -66,7 +67,7 @@ class Session:
         threads: int | None = None,
         gpu_layers: int = 0,
         kv_type: str = "f16",
-        flash_attention: bool = False,
+        flash_attention: bool | None = None,
         repack: bool = True,
         lanes: int | None = None,
     ) -> None:
@@ -79,7 +80,7 @@ class Session:
             threads=threads,
             gpu_layers=gpu_layers,
             kv_type=kv_type,
-            flash_attention=flash_attention,
+            flash_attention=uses_flash_attention(kv_type, flash_attention),
             repack=repack,
             lanes=lanes,
         )

@@ -25,6 +25,6 @@ cache_options = together(
         help=f"The KV cache's type: {', '.join(KV_TYPES)}.  [default: f16]",
     ),
     click.option(
-        "--flash-attention", is_flag=True, default=None, help="Use it. Quantized values in the cache need it."
+        "--flash-attention/--no-flash-attention", default=None, help="[default: on for a quantized --kv-type]"
     ),
 )

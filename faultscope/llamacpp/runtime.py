@@ -132,9 +132,7 @@ class Context:
         params.n_threads = params.n_threads_batch = settings.threads or usable_cores()
         params.flash_attn_type = int(settings.flash_attention)
         params.type_k = type_by_name(settings.kv_type).id
-        # llama.cpp can hold a quantized V cache only with flash attention.
-        if settings.flash_attention or not type_by_name(settings.kv_type).quantized:
-            params.type_v = params.type_k
+        params.type_v = type_by_name(settings.value_type).id
         # Each layer runs where its weights are, so every weight in the graph is the resident one.
         params.op_offload = False
         params.no_perf = True

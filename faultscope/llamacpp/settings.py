@@ -3,6 +3,7 @@
 import msgspec
 
 from faultscope.errors import InputError, option
+from faultscope.quants import type_by_name
 
 MAX_THREADS = 1 << 10
 KV_TYPES = ("f16", "bf16", "f32", "f8_e4m3", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
@@ -35,3 +36,17 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise InputError(
                 f"{option('kv_type')} must be one of {', '.join(KV_TYPES)}, not {self.kv_type!r}."
             )
+
+    @property
+    def value_type(self) -> str:
+        """The type of the cache's values, which llama.cpp can quantize only with flash attention."""
+        return self.kv_type if self.flash_attention or not _is_quantized(self.kv_type) else "f16"
+
+
+def uses_flash_attention(kv_type: str, chosen: bool | None) -> bool:
+    """Unless the user has chosen, it is on where the cache's type needs it."""
+    return _is_quantized(kv_type) if chosen is None else chosen
+
+
+def _is_quantized(kv_type: str) -> bool:
+    return kv_type.lower() in KV_TYPES and type_by_name(kv_type).quantized
