@@ -1,5 +1,6 @@
 """How the public functions take their arguments: checked by type, with one spelling for selectors."""
 
+import difflib
 import functools
 import inspect
 import numbers
@@ -8,7 +9,7 @@ import re
 import reprlib
 import types
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, ParamSpec, TypeVar
 
 from faultscope.errors import InputError, option
@@ -24,6 +25,12 @@ _SELECTORS = (
     *("model", "quant", "variant", "prompt", "run", "metric", "defence"),
 )
 _OTHER_SPELLING = {name: f"{name}s" for name in _SELECTORS} | {f"{name}s": name for name in _SELECTORS}
+# Left out, each of these selects everything. So an empty one must not pass for that.
+_NARROWING = (
+    *("tensor", "role", "layer", "type", "field", "field_bit", "block", "only"),
+    *("position", "element", "value_bit", "step"),
+)
+_THOUSANDS = re.compile(r"(?<![\w:])[1-9]\d{0,2}(?:,\d{3})+(?!\d)", re.ASCII)
 _WORDS: dict[object, str] = {
     int: "a whole number",
     float: "a number",
@@ -57,9 +64,23 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
             if name not in hints and _OTHER_SPELLING.get(name) in hints:
                 keywords[_OTHER_SPELLING[name]] = either_spelling(keywords, name)
                 del keywords[name]
+            elif name not in hints:
+                close = difflib.get_close_matches(name, hints, 1)
+                advice = f". Did you mean {close[0]!r}?" if close else ""
+                raise TypeError(f"{function.__name__}() got an unexpected keyword argument {name!r}{advice}")
+        for name in keywords:
+            if name.removesuffix("s") in _NARROWING:
+                keywords[name] = _not_empty(keywords[name], name)
         return function(*arguments, **keywords)
 
     return call
+
+
+def _not_empty(selector: Any, name: str) -> Any:
+    selector = list(selector) if isinstance(selector, Iterator) else selector
+    if isinstance(selector, Sized) and not len(selector):
+        raise InputError(f"{option(name)} is empty, so it selects nothing. To select all, leave it out.")
+    return selector
 
 
 def either_spelling(keywords: Mapping[str, Any], name: str) -> Any:
@@ -94,6 +115,7 @@ def as_numbers(given: int | str | Iterable[int | str] | None, name: str) -> list
         if not isinstance(item, str):
             found.append(item)
             continue
+        refuse_thousands(item, option(name))
         for part in as_names(item):
             match = re.fullmatch(r"(\d{1,18})(?:\s*-\s*(\d{1,18}))?", part, re.ASCII)
             span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
@@ -104,6 +126,15 @@ def as_numbers(given: int | str | Iterable[int | str] | None, name: str) -> list
                 )
             found += span
     return found
+
+
+def refuse_thousands(text: str, what: str) -> None:
+    """Where commas separate numbers, 100,200 could be two of them or one."""
+    if match := _THOUSANDS.search(text):
+        raise InputError(
+            f"In {what}, {match[0]} could be one number or a list. Write {match[0].replace(',', '')} for one "
+            f'number, or "{match[0].replace(",", ", ")}" for a list.'
+        )
 
 
 def _plain(value: Any) -> Any:
@@ -126,7 +157,7 @@ def _is_a(value: Any, hint: Any) -> bool:
     if kind in (Any, inspect.Parameter.empty) or not isinstance(kind, type):
         return True
     if kind is bool:
-        return value is None or isinstance(value, int)
+        return isinstance(value, int) and value in (0, 1)
     if kind in (int, float):
         wanted = numbers.Integral if kind is int else numbers.Real
         return not isinstance(value, bool) and isinstance(value, wanted)

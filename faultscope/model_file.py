@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from faultscope import container
 from faultscope.arguments import as_list, as_numbers, checked
 from faultscope.bitmap import BitMap, BitSet, Site, layer_of, parse_address, role_of, select
+from faultscope.bitmap.addresses import listed_address
 from faultscope.bitmap.selectors import Numbers, Selectors, selection_of
 from faultscope.bitmap.summary import TensorInfo
 from faultscope.container import Array, Model, Tensor, read_array
@@ -198,7 +199,7 @@ def _require_blocks(tensor: Tensor, blocks: Sequence[int]) -> None:
 def fault_of(model: Model, bits: Address | Iterable[Address]) -> Fault:
     """The fault that flips these bits, each of which must lie in the model and be given once."""
     given: list[Address] = as_list(bits)
-    addresses = [parse_address(bit) for bit in given]
+    addresses = [listed_address(bit, "the bits") for bit in given]
     n_bits = 8 * model.n_bytes
     for bit in addresses:
         if not 0 <= bit < n_bits:

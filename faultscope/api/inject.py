@@ -21,6 +21,7 @@ from faultscope.faults import AnyFault, Fault, copy_targets, parse_fault_model, 
 from faultscope.faults.running import TimedFault
 from faultscope.faults.running_space import Narrowing
 from faultscope.files import StrPath, check_outputs
+from faultscope.llamacpp.settings import uses_flash_attention
 from faultscope.tasks import DEFAULT, optional_tasks
 
 R = TypeVar("R", Probe, Settings)
@@ -34,8 +35,8 @@ def inject(
     block: Numbers = None,
     random: int | None = None,
     seed: int = 0,
-    fault: str = "flip",
-    at: Literal["weights", "activation", "key", "value", "kv"] = "weights",
+    fault: str | None = None,
+    at: Literal["weights", "activation", "key", "value", "kv"] | None = None,
     position: Numbers = None,
     element: Numbers = None,
     value_bit: Numbers = None,
@@ -73,10 +74,9 @@ def inject(
     `layer`, `position`, `step`, `element` and `value_bit`. With `random`, those narrow the draws.
 
     A `trial` of a campaign's `run` brings its own fault, probe and settings. Otherwise `fault` is what
-    happens at each site, such as `"burst:8"`. The result describes the first `max_sites` flipped bits.
+    happens at each site, such as `"burst:8"`; by default the bit flips. The result describes the first
+    `max_sites` flipped bits.
     """
-    if unknown := selectors.keys() - Selectors.__annotations__.keys():
-        raise TypeError(f"inject() got an unexpected keyword argument {min(unknown)!r}")
     if seed < 0 or max_sites < 0:
         raise InputError(f"{option('seed' if seed < 0 else 'max_sites')} can't be negative.")
     if random is not None and random < 1:
@@ -87,8 +87,8 @@ def inject(
             f"not {generate_tokens:,}."
         )
     request = Request(
-        at=at,
-        kind=parse_fault_model(fault),
+        at=at or "weights",
+        kind=parse_fault_model("flip" if fault is None else fault),
         bits=tuple(inject_sites.addresses_of(bits)),
         blocks=tuple(as_numbers(block, "block")),
         selection=selection_of(selectors),
@@ -108,6 +108,11 @@ def inject(
     chosen: AnyFault | RunningChoice
     floor = None
     if run is not None or trial is not None:
+        if fault is not None or at is not None:
+            raise InputError(
+                f"A trial brings its own fault, so {option('at' if fault is None else 'fault')} can't go "
+                f"with {option('run', '--from')}."
+            )
         request.require_nothing()
         opened, chosen, probe, settings, floor = inject_sites.replayed_trial(model, run, trial)
     elif model is None:
@@ -124,7 +129,13 @@ def inject(
     if any(given is not None for given in (text, passage, tokens, *engine.values())):
         floor = None
     probe = _probe(probe, text=text, passage=passage, tokens=tokens, tasks=tasks, chat=chat)
+    if kv_type is not None and not settings.flash_attention:
+        engine["flash_attention"] = uses_flash_attention(kv_type, flash_attention)
     settings = _with(settings, threads=threads, **engine)
+    if at == "value" and settings.value_type != settings.kv_type:
+        raise InputError(
+            f"llama.cpp keeps values in {settings.kv_type} only with flash attention, so leave that on."
+        )
     if not isinstance(chosen, Fault) and (output is not None or not evaluate):
         raise InputError(
             "This fault exists only while the model runs, so it can't go with "
@@ -150,6 +161,9 @@ def inject(
                 n_tokens = session.n_positions(item, generate, generate_tokens)
                 chosen = chosen.fault(session.sites(), n_tokens, rng)
             result = session.inject(chosen, generate, generate_tokens)
+    if model is None:
+        # The path is the one that the campaign stored, which its user may not want to show.
+        result = msgspec.structs.replace(result, model=opened.paths[0].name)
     flipped = Fault.of(chosen.bits) if isinstance(chosen, TimedFault) else chosen
     if isinstance(flipped, Fault):
         sites = describe_bits(opened, flipped, max_sites)

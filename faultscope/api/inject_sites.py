@@ -13,6 +13,7 @@ import numpy as np
 
 from faultscope.arguments import as_list, as_names
 from faultscope.bitmap import BitMap, BitSet, Selection, parse_address, select
+from faultscope.bitmap.addresses import require_unambiguous
 from faultscope.container import Model, open_model
 from faultscope.engine import NoiseFloor, Probe, Settings
 from faultscope.errors import InputError, option
@@ -48,10 +49,11 @@ class Replayed(NamedTuple):
 
 
 def addresses_of(bits: int | str | Iterable[int | str] | None) -> list[int]:
-    """Text is one address if it can be, as `1,234,567` is. Otherwise it has commas and ranges."""
+    """Text is one address, or a list with commas and ranges."""
     addresses: list[int] = []
     given: list[int | str] = as_list(bits)
     for item in given:
+        require_unambiguous(item, option("bits", "--bit"))
         try:
             addresses.append(parse_address(item))
         except InputError:
@@ -177,10 +179,6 @@ class Request:
 
     def require_nothing(self) -> None:
         """For a replay."""
-        if self.kind != FaultModel():
-            raise InputError(
-                f"A trial brings its own fault, so {option('fault')} can't go with {option('run', '--from')}."
-            )
         if self != Request():
             raise _not_one_way()
 

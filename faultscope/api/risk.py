@@ -8,6 +8,7 @@ import msgspec
 
 from faultscope.arguments import as_list, checked
 from faultscope.bitmap import BitMap, parse_address
+from faultscope.bitmap.addresses import listed_address
 from faultscope.campaign import run_models, run_rows
 from faultscope.container import Model, open_model
 from faultscope.engine import Settings
@@ -67,11 +68,14 @@ def _addresses(model: Model, bits: StrPath | int | Sequence[int | str]) -> list[
     entries = read_text(listed).split("\n") if isinstance(listed, str | os.PathLike) else listed
     for number, entry in enumerate(entries, 1):
         # A spreadsheet quotes a number that has commas in it.
-        cell = entry.partition("#")[0].strip().strip('"') if isinstance(entry, str) else entry
-        if cell == "":
+        cell = entry.partition("#")[0].strip() if isinstance(entry, str) else entry
+        if cell in ("", '""'):
             continue
         try:
-            addresses.append(parse_address(cell))
+            if isinstance(cell, str) and cell.startswith('"'):
+                addresses.append(parse_address(cell.strip('"')))
+            else:
+                addresses.append(listed_address(cell, "the addresses"))
             bitmap.region_at(addresses[-1])
         except InputError as error:
             raise InputError(f"{bits}, line {number}: {error}" if from_file else str(error)) from None

@@ -4,10 +4,23 @@ import numbers
 import re
 import reprlib
 
+from faultscope.arguments import refuse_thousands
 from faultscope.errors import InputError
 
 _NUMBER = r"0x[0-9a-f_]{1,24}|\d{1,3}(?:,\d{3}){1,7}|[\d_]{1,30}"
 _ADDRESS = re.compile(rf"({_NUMBER})(?:\s*:\s*([0-7]))?", re.IGNORECASE | re.ASCII)
+
+
+def listed_address(address: int | str, what: str) -> int:
+    """An address from a place that takes several."""
+    require_unambiguous(address, what)
+    return parse_address(address)
+
+
+def require_unambiguous(addresses: int | str, what: str) -> None:
+    """400,000,014 is one address, since no list has a number such as 014."""
+    if isinstance(addresses, str) and not (_ADDRESS.fullmatch(addresses.strip()) and ",0" in addresses):
+        refuse_thousands(addresses, what)
 
 
 def parse_address(address: int | str) -> int:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from faultscope.bitmap.regions import Region, regions
 from faultscope.bitmap.roles import layer_of, role_of
+from faultscope.bitmap.spelling import require_known_names
 from faultscope.container import Model, Tensor
 from faultscope.errors import InputError
 from faultscope.quants import BitClass, GgmlType
@@ -145,6 +146,7 @@ class Selection:
 def select(model: Model, selection: Selection) -> list[BitGroup]:
     """The groups that a selection names. One that names nothing is an error that says what there is."""
     groups = list(bit_groups(model))
+    roles_and_types = {group.role for group in groups} | {tensor.type.name for tensor in model.tensors}
     if selection.tensors:
         names = {name for glob in selection.tensors for name in fnmatch.filter(model.by_name, glob)}
         groups = [group for group in groups if group.tensor and group.tensor.name in names]
@@ -172,6 +174,7 @@ def select(model: Model, selection: Selection) -> list[BitGroup]:
                 f"No selected bit of {model.name} has the {what} {' or '.join(map(str, wanted[:8]))}. "
                 f"The choices are: {choices}.{tied}"
             )
+    require_known_names(selection, model.by_name, roles_and_types | {group.field for group in groups})
     return _with_field_bits(model, groups, set(selection.field_bits)) if selection.field_bits else groups
 
 

@@ -78,7 +78,9 @@ def pair_up(source_a: Source, source_b: Source) -> Pair:
     lender, other, source = (a, b, source_b) if a_lends else (b, a, source_a)
     if isinstance(lender, FormatError):
         raise lender
-    own_header = isinstance(other, Model) and (same_structure(lender, other) or renamed_architecture(lender, other))
+    own_header = isinstance(other, Model) and (
+        same_structure(lender, other) or renamed_architecture(lender, other)
+    )
     borrower = None if own_header else _lend(lender, source)
     if borrower is None:
         if isinstance(other, FormatError):

@@ -1,5 +1,6 @@
 """Fault models: how an upset at one site, or a rate of them, becomes flipped bits."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -156,6 +157,11 @@ def parse_fault_model(text: str) -> FaultModel:
         raise InputError(
             f"{text!r} doesn't fit {usage(kind)}, which takes {allowed if defaults else 'nothing'}."
         )
+    # No list has a number such as 096, and no stride is longer than its row.
+    if any(re.match(r"0\d", part) for part in given[1:]) or (
+        kind == "row" and given[1:] and numbers[1] > numbers[0]
+    ):
+        raise InputError(f"{text!r} doesn't fit {usage(kind)}. Write each number without commas in it.")
     if kind == "multi" and numbers[0] > 8 * numbers[1]:
         raise InputError(f"{text!r} asks for more bits than a word of {numbers[1]} bytes has.")
     return FaultModel(kind, numbers)

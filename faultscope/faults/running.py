@@ -12,7 +12,7 @@ from typing import Any, Literal
 import msgspec
 
 from faultscope.arguments import as_list
-from faultscope.bitmap import parse_address
+from faultscope.bitmap.addresses import listed_address
 from faultscope.errors import InputError, option
 from faultscope.faults.models import FaultModel, parse_fault_model
 from faultscope.quants import BitClass
@@ -98,7 +98,9 @@ class TimedFault(_Running, frozen=True, tag="timed"):
     def __post_init__(self) -> None:
         self._require_integers("step", *(() if self.duration is None else ("duration",)))
         given: list[Any] = as_list(self.bits)
-        addresses = {parse_address(bit) if isinstance(bit, str) else _integer("bits", bit) for bit in given}
+        addresses = {
+            listed_address(bit, "`bits`") if isinstance(bit, str) else _integer("bits", bit) for bit in given
+        }
         if not all(0 <= address < 1 << 63 for address in addresses):
             raise InputError("`bits` takes addresses within the file, from 0.")
         self._set("bits", tuple(sorted(addresses)))

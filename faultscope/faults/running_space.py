@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple, TypeVar
 import numpy as np
 
 from faultscope.bitmap import Selection
+from faultscope.bitmap.spelling import require_known_names
 from faultscope.errors import InputError, option
 from faultscope.faults.running import ActivationFault, CacheFault
 from faultscope.faults.running_sites import Cache, Product, Sites, ValueBit, value_bits
@@ -100,6 +101,9 @@ class FaultSpace:
     ) -> None:
         self._in_items = in_items
         self.groups = _groups(_targets(sites, where, selection), selection, narrowing)
+        targets: list[Product | Cache] = [*sites.products, *sites.caches]
+        present = {each.role for each in targets} | {group.bit.field for group in self.groups}
+        require_known_names(selection, [each.tensor for each in targets], present)
         self._moments = _Moments(lengths, narrowing, cached=where != "activation")
         self._firsts = [0, *itertools.accumulate(map(self.size_of, self.groups))]
         self.size = self._firsts[-1]

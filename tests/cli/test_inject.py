@@ -201,7 +201,7 @@ def test_selectors_take_lists_commas_and_ranges_under_either_name(cli, tiny):
     named = inject(tiny, tensors=SCALE[1], blocks=[5, 6], field="d", field_bit="13-14", evaluate=False)
     assert [(site.block, site.field_bit) for site in named.sites] == [(5, 13), (5, 14), (6, 13), (6, 14)]
     assert inject(tiny, bit=9, evaluate=False).bits == [9]
-    assert inject(tiny, bits=["9,0x2:0-0x2:2", "1,234"], evaluate=False).bits == [9, 16, 17, 18, 1234]
+    assert inject(tiny, bits=["9,0x2:0-0x2:2", "1,034"], evaluate=False).bits == [9, 16, 17, 18, 1034]
     with pytest.raises(InputError, match="`random` takes a whole number"):
         inject(tiny, random="3")
     with pytest.raises(TypeError, match="layr"):

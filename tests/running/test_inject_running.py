@@ -175,3 +175,12 @@ def test_a_recurrent_layer_has_no_cache(tmp_path):
 def test_options_that_do_not_go_together_are_named(cli, tiny, arguments, words):
     ran = cli("inject", tiny, *arguments)
     assert ran.status == 2 and words in ran.err
+
+
+def test_values_are_struck_in_the_type_that_was_asked_for(cli, tiny):
+    command = ("inject", tiny, "--at", "value", "--random", 1, "--kv-type", "q4_0", *QUICK)
+    assert cli(*command, "--json").json["strikes"][0]["type"] == "Q4_0"
+    assert "only with flash attention" in cli(*command, "--no-flash-attention").err
+    with Session(tiny, tokens=8, kv_type="q8_0", threads=1) as session:
+        fault = CacheFault("value", layer=1, position=2, step=4, element=5, bit=3)
+        assert session.measure([fault])[0].strikes[0].type == "Q8_0"
