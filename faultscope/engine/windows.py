@@ -23,7 +23,7 @@ def leading_tokens(model: LoadedModel, text: str, n_tokens: int, reads_markers: 
     """The first tokens of a text, which is tokenized only as far as needed."""
     n_characters = 8 * (n_tokens + _MARGIN_TOKENS)
     while True:
-        tokens = _tokens(model, text[:n_characters], reads_markers)
+        tokens = text_tokens(model, text[:n_characters], reads_markers)
         if n_characters >= len(text) or len(tokens) >= n_tokens + _MARGIN_TOKENS:
             return tokens[:n_tokens]
         n_characters *= 2
@@ -38,8 +38,8 @@ def token_stream(model: LoadedModel, text: str, *, reads_markers: bool) -> Itera
     while start < len(text):
         end = _token_boundary(model, text, start + _PIECE, reads_markers)
         lead_in = text[max(start - _MARGIN_CHARACTERS, 0) : start]
-        n_before = len(_tokens(model, lead_in, reads_markers)) if start else 0
-        yield from _tokens(model, lead_in + text[start:end], reads_markers)[n_before:]
+        n_before = len(text_tokens(model, lead_in, reads_markers)) if start else 0
+        yield from text_tokens(model, lead_in + text[start:end], reads_markers)[n_before:]
         start = end
 
 
@@ -50,14 +50,14 @@ def _token_boundary(model: LoadedModel, text: str, earliest: int, reads_markers:
     word_ends = (match.start() for match in _WORD_END.finditer(text, earliest, earliest + _PIECE))
     for cut in itertools.chain(word_ends, range(earliest, earliest + _MARGIN_CHARACTERS)):
         before, after = text[cut - _MARGIN_CHARACTERS : cut], text[cut : cut + _MARGIN_CHARACTERS]
-        alone = _tokens(model, before, reads_markers)
-        if _tokens(model, before + after, reads_markers)[: len(alone)] == alone:
+        alone = text_tokens(model, before, reads_markers)
+        if text_tokens(model, before + after, reads_markers)[: len(alone)] == alone:
             return cut
     return len(text)
 
 
-def _tokens(model: LoadedModel, text: str, reads_markers: bool) -> list[int]:
-    """A text may begin with the BOS that the tokenizer adds."""
+def text_tokens(model: LoadedModel, text: str, reads_markers: bool) -> list[int]:
+    """The tokens of a text, which may itself begin with the BOS that the tokenizer adds."""
     tokens = model.tokenize(text, special=reads_markers)
     return tokens[1:] if tokens[:2] == [model.bos, model.bos] else tokens
 

@@ -98,6 +98,14 @@ def test_markers_are_control_tokens_except_in_llama_perplexitys_protocol(exact):
     assert "spelled out" in faultscope.evaluate(exact, passage=text, ctx=16, threads=1).notes[-1]
 
 
+def test_so_they_are_in_a_task(tmp_path):
+    # Spelled out, these markers would not fit the context.
+    model = build_model(tmp_path / "m.gguf", context=64)
+    (tmp_path / "tasks").write_text(f"prompt,choices,answer\n{'</s>' * 20},a|b,a\n")
+    assert faultscope.evaluate(model, tasks=tmp_path / "tasks", threads=1).n_tasks == 1
+    assert "longer than the context" in faultscope.evaluate(model, tokens=65, threads=1).notes[0]
+
+
 def streamed_and_whole(path, text):
     windows._PIECE = 600
     with LoadedModel([path], Settings(), vocabulary_only=True) as model:

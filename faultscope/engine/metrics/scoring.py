@@ -141,6 +141,8 @@ class _Runner:
                 vocabulary_size=self._loaded.vocabulary_size, notes=notes
             )
             length = self.reading.length
+            if length > (model.hyperparameter("context_length") or length):
+                notes.append("A window is longer than the context that the model was trained on.")
             self._n_batch = min(length, protocol.max_batch)
             self._context = Context(self._loaded, length, n_batch=self._n_batch, on_node=watch.on_node)
         except RefusedError as error:

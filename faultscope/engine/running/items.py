@@ -8,6 +8,7 @@ from typing import NamedTuple
 from faultscope.container.chat_template import QUESTION, TEMPLATE_KEY, render
 from faultscope.engine.resident import Resident
 from faultscope.engine.types import MAX_TOKENS
+from faultscope.engine.windows import text_tokens
 from faultscope.errors import InputError, option
 from faultscope.llamacpp.runtime import LoadedModel
 from faultscope.tasks import ChoiceTask, PromptTask, TaskSet
@@ -90,13 +91,11 @@ def _tokenizer(resident: Resident) -> Callable[[str, str], list[int]]:
     """From a prompt and the text after it to their tokens."""
     loaded = resident.loaded
     if not task_set(resident).chat:
-        return lambda prompt, following: loaded.tokenize(prompt + following)
+        return lambda prompt, following: text_tokens(loaded, prompt + following, resident.probe.reads_markers)
     turn = _chat_turn(resident)
 
     def in_chat(prompt: str, following: str) -> list[int]:
-        tokens = loaded.tokenize(turn.replace(QUESTION, prompt.strip()) + following, special=True)
-        # A template may write the BOS that the tokenizer adds.
-        return tokens[1:] if tokens[:2] == [loaded.bos, loaded.bos] else tokens
+        return text_tokens(loaded, turn.replace(QUESTION, prompt.strip()) + following, reads_markers=True)
 
     return in_chat
 
