@@ -12,6 +12,7 @@ from faultscope.tasks.cells import unpacked
 # Names are compared in lower case, with only their letters and digits.
 _PASSAGE = re.compile(
     r".*(passage|context|paragraph|article)s?(text)?|ctx|story|premise|document|body|text|support|scenario"
+    r"|para|background|situation|abstract|dialogue"
 )
 _QUESTIONS = (
     *("instruction", "prompt", "question", "questionstem", "questiontext", "stem", "query", "problem"),
@@ -30,8 +31,8 @@ _OTHER_ANSWERS = (
 )
 # Prose that explains an answer or files an item, and is no part of the question.
 _ASIDE = re.compile(
-    r"expla|^exp$|rational|reason|solution|answer|^cot|comment|note|remark|feedback|source|title|subject"
-    r"|categor|topic|meta|revision|valid|fact|equation|formula|decomposition"
+    r"expla|^exp$|rational|reason|solution|answer|^cot|comment|note|remark|feedback|title|subject"
+    r"|categor|topic|meta|revis|valid|fact|equation|formula|decomposition"
 )
 _COPA_QUESTIONS = {"cause": "What was the cause?", "effect": "What was the effect?"}
 
@@ -150,9 +151,11 @@ def _sorted_columns(record: Record) -> tuple[dict[str, Any], list[Any], int]:
     choices = [by_label[label] for label in labels]
     while choices and choices[-1] in (None, ""):
         choices.pop()
-    # PIQA and COPA number their columns from 1, and their labels from 0.
-    from_1 = labels[:1] == ["1"] and not given.keys() & {"goal", "premise"}
-    return given, choices, int(from_1)
+    if labels[:1] == ["1"]:
+        # PIQA and COPA number their columns from 1, and yet their labels from 0.
+        return given, choices, 0 if given.keys() & {"goal", "premise"} else 1
+    is_social_iqa = labels == ["a", "b", "c"] and given.keys() >= {"context", "question", "label"}
+    return given, choices, int(is_social_iqa)
 
 
 def _choice_labels(line: int, found: Collection[str]) -> list[str]:

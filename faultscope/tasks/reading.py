@@ -87,7 +87,7 @@ def _require_no_lost_passage(rows: list[Row]) -> None:
         name
         for row in rows
         for name, value in row.unknown.items()
-        if isinstance(value, str) and _PROSE.match(value) and value.casefold() not in _prompt(row).casefold()
+        if _is_prose(text := _flattened(value)) and text.casefold() not in _prompt(row).casefold()
     )
     for name, count in with_prose.items():
         if count > len(rows) / 2:
@@ -96,6 +96,10 @@ def _require_no_lost_passage(rows: list[Row]) -> None:
                 f"the column `{name}` holds prose, which may be what the questions are about. "
                 "If so, call it `passage`. If not, call it `notes` or remove it.",
             )
+
+
+def _is_prose(value: Any) -> bool:
+    return isinstance(value, str) and bool(_PROSE.match(value))
 
 
 def _with_yes_and_no(rows: list[Row]) -> list[Row]:
@@ -115,7 +119,7 @@ def _with_yes_and_no(rows: list[Row]) -> list[Row]:
 def _truth(row: Row) -> bool | None:
     if isinstance(row.answer, bool):
         return row.answer
-    if row.answer_column == "label" and row.parts.keys() == {"passage", "question"}:
+    if row.parts.keys() == {"passage", "question"}:
         return {"0": False, "1": True, "false": False, "true": True}.get(str(row.answer).lower())
     # A `prompt` is the user's own wording, which may well ask for the word "true".
     spelled = row.in_table and "prompt" not in row.parts

@@ -65,6 +65,10 @@ SHAPES = {
         (BOTH, WRONG_FIRST, 2),
     ),
     "race": ({"article": PASSAGE, "answer": "B", "question": ASKED, "options": CHOICES}, (BOTH, *PICKED[1:])),
+    "social iqa": (
+        {"context": PASSAGE, "question": ASKED, **columns("answerA", "answerB", "answerC"), "label": "2"},
+        (BOTH, *PICKED[1:]),
+    ),
     "belebele": (
         {
             "flores_passage": PASSAGE,
@@ -171,6 +175,7 @@ def test_the_answers_show_what_they_count_from(tmp_path, answers, indices):
         ({"question": ASKED, "passage": PASSAGE, "label": -1}, "withheld"),
         ({"question": ASKED, "choices": CHOICES, "answer": -1}, "withheld"),
         ({"sentence": ASKED, "label": 1}, "doesn't name the classes"),
+        ({"source": [PASSAGE], "question": ASKED, "answer": "well"}, "`source` holds prose"),
         ({"Lesetext": PASSAGE, "question": ASKED, "answer": "well"}, "`lesetext` holds prose"),
     ],
 )
