@@ -5,9 +5,11 @@ import math
 from faultscope.integrity.differences import Changed, ChangedSpan, Difference, WrongLength
 from faultscope.integrity.digests import DigestMismatch, MissingBlob
 from faultscope.integrity.findings import Finding
+from faultscope.integrity.rules.text import ForeignText
 from faultscope.integrity.rules.values import BadValue, Garbled
 from faultscope.integrity.rules.zeros import Zeroed
 from faultscope.report.layout import bit_name
+from faultscope.report.lists import some
 
 _BITS_IN_MESSAGE = 4
 
@@ -27,6 +29,11 @@ def describe_damage(finding: Finding) -> str | None:
             return (
                 f"{finding.tensor} at byte {finding.byte_offset:,}: {extent} {finding.n_bytes:,} bytes are "
                 f"zero, as {cause} leaves them."
+            )
+        case ForeignText():
+            return (
+                f"{some(list(finding.tensors))}, from byte {finding.byte_offset:,}: {finding.n_bytes:,} "
+                f"bytes are text, such as a server's error page: {finding.excerpt!r}."
             )
         case Changed():
             return f"{_place(finding)}: {_changed_bits(finding)}."

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from faultscope.integrity.findings import Finding, Remedies
 from faultscope.integrity.reference import ForeignReference
 from faultscope.integrity.rules import loading
-from faultscope.integrity.rules.structure import HeaderProblem, MissingLayer
+from faultscope.integrity.rules.structure import HeaderProblem, MissingLayer, NoTensors
 from faultscope.integrity.sealed import ForeignSeal, UnusableSeal
 from faultscope.report.fixes import by_setting, quoted_command, quoted_token, with_keys
 from faultscope.report.text import counted
@@ -18,6 +18,10 @@ def describe_loading(finding: Finding, remedies: Remedies) -> str | None:
     match finding:
         case HeaderProblem(kind="stale_split_keys"):
             return f"{finding.message} {with_keys({'split.count': 0}, remedies)}".strip()
+        case NoTensors(severity="warning"):
+            return f"The file has no tensors: it is a vocabulary, and no model that can run. {_AGAIN}"
+        case NoTensors():
+            return f"The file is only a header, with no tensors. {_AGAIN}"
         case MissingLayer():
             return _missing_layer(finding)
         case loading.UnknownName():

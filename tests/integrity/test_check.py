@@ -203,6 +203,75 @@ def test_unused_rows_padded_columns_and_sparse_matrices_are_not_lost_pages(one_t
     assert check(one_tensor(np.eye(1024)[:64], "F32").paths[0]).sound
 
 
+@pytest.mark.parametrize("quant", ["Q6_K", "Q4_K"])
+def test_zeros_that_end_near_the_edges_of_blocks_are_found_in_a_head(one_tensor, saved, quant):
+    model = one_tensor(weights(32, 512), quant, "output.weight")
+    data, block_bytes = model.paths[0].read_bytes(), model.tensors[0].type.layout.n_bytes
+    n_bytes = 12 * block_bytes + 16
+    for overhang in (*range(17), *range(block_bytes, block_bytes + 17)):
+        start = model.tensors[0].byte_offset + 10 * block_bytes - overhang
+        result = check(saved(data[:start] + bytes(n_bytes) + data[start + n_bytes :]))
+        assert "zeroed" in {finding.kind for finding in result.findings}, overhang
+
+
+def test_lost_pages_that_end_with_the_scales_of_a_rows_last_block_are_found(one_tensor, saved):
+    model = one_tensor(weights(256, 512), "Q4_K", "token_embd.weight")
+    data, start = model.paths[0].read_bytes(), model.tensors[0].byte_offset + 288
+    (finding,) = check(saved(data[:start] + bytes(65536) + data[start + 65536 :])).findings
+    assert finding.kind == "zeroed"
+
+
+@pytest.mark.parametrize("quant", ["Q6_K", "Q4_K", "Q2_K", "Q3_K", "IQ4_XS"])
+def test_rows_that_decayed_to_nearly_nothing_are_no_lost_pages(one_tensor, quant):
+    values = weights(200, 512)
+    values[20:180] *= np.repeat(10 ** np.random.default_rng(1).uniform(-15, -13, (8, 1)), 20, axis=0)
+    assert check(one_tensor(values, quant, "token_embd.weight").paths[0]).sound
+
+
+PAGE = "<html><head><title>502 Bad Gateway</title></head>\n<body>Retry. 稍后再试</body></html>\n".encode()
+
+
+@pytest.mark.parametrize("quant", ["F16", "BF16", "F32", "Q8_0", "Q4_K"])
+@pytest.mark.parametrize("n_copies", [3, 150, 600])
+def test_an_error_page_is_one_finding_that_blames_no_bit(one_tensor, saved, quant, n_copies):
+    data, text = one_tensor(weights(128), quant).paths[0].read_bytes(), PAGE * n_copies
+    (finding,) = check(saved(data[:5003] + text + data[5003 + len(text) :])).findings
+    assert (finding.kind, finding.likely_bit, "502 Bad" in finding.message) == ("foreign_text", None, True)
+    assert 0 <= 5003 - finding.byte_offset <= finding.n_bytes - len(text) < 16
+
+
+def test_an_error_page_across_tiles_and_tensors_is_told_once(one_tensor, tiny, saved):
+    large = one_tensor(weights(512), "F16")
+    for model, start in (
+        (large, large.n_bytes // 2 - 999),
+        (open_model(tiny), open_model(tiny).by_name[DOWN].end - 999),
+    ):
+        data, text = model.paths[0].read_bytes(), PAGE * 20
+        (finding,) = check(saved(data[:start] + text + data[start + len(text) :])).findings
+        assert len(finding.tensors) == (1 if model is large else 2)
+
+
+def test_numbers_whose_bytes_are_printable_are_no_text(one_tensor):
+    norm = np.random.default_rng(0).uniform(0.625, 0.98, 4096)
+    model = one_tensor(norm, "BF16", "output_norm.weight")
+    assert model.read_blocks(model.tensors[0]).tobytes().decode().isprintable()
+    assert check(model.paths[0]).sound
+
+
+def test_wide_damage_does_not_set_the_limit_of_its_own_band(one_tensor):
+    values = weights()
+    values[10:16] = np.random.default_rng(1).uniform(100, 60000, (6, 1024))
+    assert len(check(one_tensor(values, "F16").paths[0]).findings) == 6 * 1024
+
+
+def test_a_header_without_tensors_is_no_model(saved):
+    assert places(check(saved(gguf_bytes({}, [])))) == [("no_tensors", None, None)]
+    vocabulary = gguf_bytes({"tokenizer.ggml.tokens": ["a"]}, [])
+    for name, warned in (("model.gguf", True), ("ggml-vocab-a.gguf", False)):
+        result = check(saved(vocabulary, name))
+        assert ("no_tensors" in {warning.kind for warning in result.warnings}) == warned
+
+
 def test_a_zeroed_tail_names_every_tensor_in_it(tiny, saved):
     tail = open_model(tiny).tensors[-3:]
     data = tiny.read_bytes()

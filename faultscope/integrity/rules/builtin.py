@@ -10,6 +10,7 @@ from faultscope.integrity.rules.subject import Rule
 # These read only the header, and may find damage.
 STRUCTURE_RULES: tuple[Rule, ...] = (
     structure.header_problems,
+    structure.no_tensors,
     structure.missing_layers,
 )
 # So does this, but it needs a worker and a header that llama.cpp can open as a file.

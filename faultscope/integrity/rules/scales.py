@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.bitmap import role_of
+from faultscope.container import Tensor
 from faultscope.integrity.rules.floats import form_of, log_sizes
 from faultscope.integrity.rules.tiles import Tile
 from faultscope.llamacpp.codec import decode
@@ -52,15 +53,19 @@ class Suspect(NamedTuple):
     """The base-2 logarithm of how much larger it is than expected."""
 
 
+def is_unordered(tensor: Tensor) -> bool:
+    """Whether it is a matrix in which nothing makes adjacent weights large together."""
+    return role_of(tensor.name) in _UNORDERED_ROLES
+
+
 def _lift_limit(tile: Tile, number: Number) -> float:
     """How far a sound block's body can rise. Chance moves the mean of n weights by about 1 / sqrt(n)."""
-    role = role_of(tile.tensor.name)
     # A Q1_0 scale is the mean weight, so there a real outlier does lift the body.
-    if role not in _UNORDERED_ROLES or tile.tensor.type.name == "Q1_0":
+    if not is_unordered(tile.tensor) or tile.tensor.type.name == "Q1_0":
         return _GROSS_LIFT
     by_chance = 1 + 11 / math.sqrt(len(number.weights))
     # Only in the head, where a row is one token's logit, is a lift below 16 worth the narrower margin.
-    return by_chance if role in _HEAD_ROLES else max(by_chance, _MILD_LIFT)
+    return by_chance if role_of(tile.tensor.name) in _HEAD_ROLES else max(by_chance, _MILD_LIFT)
 
 
 def implausible_scales(

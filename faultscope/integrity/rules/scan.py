@@ -1,4 +1,4 @@
-"""One pass over the tensors, for zeroed runs and implausible values."""
+"""One pass over the tensors, for zeroed runs, text and implausible values."""
 
 import bisect
 import itertools
@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator
 from faultscope.container import Model, Tensor
 from faultscope.integrity.findings import MAX_LISTED, Finding
 from faultscope.integrity.rules.subject import Subject
+from faultscope.integrity.rules.text import text_finding, text_runs
 from faultscope.integrity.rules.tiles import Tile, tiles
 from faultscope.integrity.rules.values import holds_weights, value_findings
-from faultscope.integrity.rules.zeros import zero_findings, zero_runs
+from faultscope.integrity.rules.zeros import Run, zero_findings, zero_runs
 from faultscope.llamacpp.codec import can_decode
 from faultscope.progress import progress_bar
 
@@ -37,11 +38,17 @@ class Scanner:
     def findings(self, chosen: Iterable[Tile]) -> Iterator[Finding]:
         """What is wrong in some tiles, which must come in file order."""
         model, zeros_end, room = self._model, 0, MAX_LISTED
+        texts = [Run(0, 0)]
         for tile in chosen:
-            if tile.end <= zeros_end:
+            if tile.end <= max(zeros_end, texts[-1].end):
                 continue
-            blocks = tile.read(model)
-            found = list(value_findings(model, tile, blocks, room=room))
+            blocks, texts = tile.read(model), texts[-1:]
+            # A tensor of integers may hold anything, even text.
+            if tile.tensor.type.layout.floats:
+                for run in text_runs(model, blocks.ravel(), tile.start, after=texts[-1].end):
+                    texts.append(run)
+                    yield text_finding(model, run, self.tensors_in(*run))
+            found = list(value_findings(model, tile, blocks, room=room, told=texts))
             room -= len(found)
             yield from found
             for run in zero_runs(model, blocks.ravel(), tile.start, after=zeros_end):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from faultscope.bitmap import layer_of
 from faultscope.container import Model, Problem
 from faultscope.container.oddities import DAMAGE_KINDS
+from faultscope.container.vocabulary import TOKENS_KEY
 from faultscope.integrity.findings import Finding, Severity
 from faultscope.integrity.rules.subject import Subject
 
@@ -23,6 +24,12 @@ class MissingLayer(Finding, frozen=True, kw_only=True):
     n_missing: int
     layers: tuple[int, ...]
     """The first of the missing."""
+
+
+class NoTensors(Finding, frozen=True, kw_only=True):
+    """A header and nothing else. It is a warning if it holds a vocabulary, which has uses by itself."""
+
+    kind: str = "no_tensors"
 
 
 def header_problems(subject: Subject) -> Iterator[Finding]:
@@ -44,6 +51,17 @@ def _finding(model: Model, problem: Problem, severity: Severity) -> Finding:
         block=block,
         byte_offset=at,
     )
+
+
+def no_tensors(subject: Subject) -> Iterator[Finding]:
+    model = subject.model
+    if model.tensors or model.problems:
+        return
+    if TOKENS_KEY not in model.metadata:
+        yield NoTensors()
+    # llama.cpp's converter puts that word in the name of a vocabulary that it writes alone.
+    elif "vocab" not in model.sources[0].file_name.lower():
+        yield NoTensors(severity="warning")
 
 
 def missing_layers(subject: Subject) -> Iterator[Finding]:

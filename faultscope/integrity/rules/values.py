@@ -1,7 +1,7 @@
 """Stored numbers that can't be right: not finite, or implausible among their neighbours."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from faultscope.container import Model
 from faultscope.integrity.findings import Finding
 from faultscope.integrity.rules.floats import first_non_finite, form_of, magnitudes
-from faultscope.integrity.rules.scales import Suspect, implausible_scales
+from faultscope.integrity.rules.scales import Suspect, implausible_scales, is_unordered
 from faultscope.integrity.rules.shared_row import rescaled_blocks
 from faultscope.integrity.rules.tiles import Tile
+from faultscope.integrity.rules.zeros import Run
 from faultscope.llamacpp.codec import can_decode
 from faultscope.quants import Number
 
@@ -56,8 +57,13 @@ def holds_weights(model: Model) -> bool:
     return model.get("general.type") != "imatrix"
 
 
-def value_findings(model: Model, tile: Tile, blocks: NDArray[np.uint8], *, room: int) -> Iterator[Finding]:
-    """One finding for each suspect block of a tile, in order, or one for all if they exceed the room."""
+def value_findings(
+    model: Model, tile: Tile, blocks: NDArray[np.uint8], *, room: int, told: Sequence[Run]
+) -> Iterator[Finding]:
+    """One finding for each suspect block of a tile, in order, or one for all if they exceed the room.
+
+    Blocks in the runs that are `told` already get none.
+    """
     ggml_type = tile.tensor.type
     columns = {number.positions: magnitudes(number, blocks) for number in ggml_type.layout.floats}
     suspects: list[Suspect] = []
@@ -73,10 +79,12 @@ def value_findings(model: Model, tile: Tile, blocks: NDArray[np.uint8], *, room:
                 if tile.tensor is model.head and number.field == "d":
                     suspects += rescaled_blocks(tile, blocks, number)
         elif not form.decode(largest) <= _ALWAYS_PLAUSIBLE and holds_weights(model):
-            suspects += _implausible_weights(number, patterns)
+            suspects += _implausible_weights(tile, number, patterns)
     worst: dict[int, Suspect] = {}
     for suspect in sorted(suspects, key=lambda suspect: (suspect.block, -abs(suspect.lift))):
-        worst.setdefault(suspect.block, suspect)
+        start, end = tile.offset_of(suspect.block), tile.offset_of(suspect.block + 1)
+        if not any(run.start < end and start < run.end for run in told):
+            worst.setdefault(suspect.block, suspect)
     if len(worst) > max(room, 0):
         yield _summary(tile, list(worst))
         return
@@ -95,7 +103,7 @@ def _summary(tile: Tile, blocks: list[int]) -> Finding:
     )
 
 
-def _implausible_weights(number: Number, patterns: NDArray[Any]) -> Iterator[Suspect]:
+def _implausible_weights(tile: Tile, number: Number, patterns: NDArray[Any]) -> Iterator[Suspect]:
     form = form_of(number)
     finite = patterns < first_non_finite(form)
     live = np.sort(patterns[finite & (patterns > 0)])
@@ -105,8 +113,19 @@ def _implausible_weights(number: Number, patterns: NDArray[Any]) -> Iterator[Sus
         float(form.decode(live[int(share * len(live)) - 1])) * ratio for share, ratio in _WEIGHT_LIMITS
     )
     sizes, typical = form.decode(patterns), math.log2(form.decode(live[len(live) // 2]))
+    if is_unordered(tile.tensor):
+        limit = min(limit, _limit_under_wide_damage(form.decode(live)))
     for block in np.flatnonzero(finite & (sizes > max(limit, _ALWAYS_PLAUSIBLE))).tolist():
         yield Suspect(block, number, math.log2(sizes[block]) - typical)
+
+
+def _limit_under_wide_damage(sizes: NDArray[Any]) -> float:
+    """For a matrix's ascending sizes. Damage to over 1% of them sets their 99th percentile itself."""
+    share, ratio = _WEIGHT_LIMITS[0]
+    n_plausible = int(np.searchsorted(sizes, _ALWAYS_PLAUSIBLE, side="right"))
+    if not _MIN_WEIGHTS <= n_plausible < share * len(sizes):
+        return math.inf
+    return float(sizes[n_plausible // 2]) * ratio
 
 
 def _likely_rank(suspect: Suspect, patterns: NDArray[Any]) -> int | None:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from faultscope.bitmap.roles import LOOKUP_TABLES
 from faultscope.container import Model, Tensor
 from faultscope.integrity.findings import Finding
+from faultscope.integrity.rules.floats import magnitudes
 
 MIN_RUN_BYTES = 1024
 _PAGE_BYTES = 4096
@@ -35,9 +36,14 @@ class Run(NamedTuple):
     end: int
 
 
+def probes_of(data: NDArray[np.uint8], n_bytes: int) -> NDArray[np.uint64]:
+    """The whole stretches of that length, as rows of words."""
+    return data[: len(data) - len(data) % n_bytes].view(np.uint64).reshape(-1, n_bytes // 8)
+
+
 def zero_runs(model: Model, data: NDArray[np.uint8], start: int, *, after: int = 0) -> Iterator[Run]:
     """The whole of each long run that shows in `data`, the bytes at `start`, and lies beyond `after`."""
-    probes = data[: len(data) - len(data) % _PROBE_BYTES].view(np.uint64).reshape(-1, _PROBE_BYTES // 8)
+    probes = probes_of(data, _PROBE_BYTES)
     maybe = np.flatnonzero(probes[:, 0] == 0)
     for index in maybe[~probes[maybe].any(axis=1)].tolist():
         at = start + index * _PROBE_BYTES
@@ -97,21 +103,32 @@ def _fills_pages(model: Model, run: Run) -> bool:
 
 def _tears_a_row(model: Model, tensor: Tensor, part: Run) -> bool:
     layout = tensor.type.layout
-    row_bytes = max(tensor.shape[0] // layout.n_weights, 1) * layout.n_bytes
-    # The quantizers of 256-weight blocks write plain zeros for any one block that is nearly zero.
-    unit = layout.n_bytes if layout.n_weights == 256 else row_bytes
+    row_blocks = max(tensor.shape[0] // layout.n_weights, 1)
+    row_bytes = row_blocks * layout.n_bytes
+    as_long_as_pages = (part.end - part.start) % _PAGE_BYTES <= _SLACK_BYTES
+
+    def in_dead_row(at: int) -> bool:
+        blocks = model.read_blocks(tensor, (at - tensor.byte_offset) // row_bytes * row_blocks, row_blocks)
+        return not magnitudes(layout.floats[0], blocks).any()
+
+    def is_ragged(overhang: int, edge: int) -> bool:
+        # The quantizers of 256-weight blocks write plain zeros for any block of a dead row, or part of one.
+        if layout.n_weights == 256 and not as_long_as_pages and in_dead_row(edge):
+            return overhang % layout.n_bytes > layout.n_bytes // 8
+        return overhang % row_bytes > _SLACK_BYTES
 
     def mostly_zero(at: int) -> bool:
         return model.read(max(at, 0), _BORDER_BYTES).count(0) > 0.6 * _BORDER_BYTES
 
-    def torn(overhang: int, inside: int, outside: int) -> bool:
+    def torn(overhang: int, edge: int, inside: int, outside: int) -> bool:
         # An edge is the model's own where the tensor is sparse, or where the next row has the same zeros.
         rows = (
             at for at in (inside - row_bytes, inside + row_bytes) if tensor.byte_offset <= at < tensor.end
         )
         around = [outside, *(at for at in rows if not part.start - _BORDER_BYTES < at < part.end)]
-        return overhang % unit > max(_SLACK_BYTES, layout.n_bytes // 8) and not any(map(mostly_zero, around))
+        return is_ragged(overhang, edge) and not any(map(mostly_zero, around))
 
-    return torn(tensor.byte_offset - part.start, part.start, part.start - _BORDER_BYTES) or torn(
-        part.end - tensor.byte_offset, part.end - _BORDER_BYTES, part.end
+    start, end = part
+    return torn(tensor.byte_offset - start, start, start, start - _BORDER_BYTES) or torn(
+        end - tensor.byte_offset, end - 1, end - _BORDER_BYTES, end
     )
