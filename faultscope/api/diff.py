@@ -1,5 +1,6 @@
 """How two files differ, why, and which is better."""
 
+import os
 from collections.abc import Sequence
 
 import msgspec
@@ -100,7 +101,8 @@ def diff(
         failed=None if gate is None else failed_kinds(found.reasons, gate),
     )
     if html is not None:
-        write_text(html, diff_page(result), force=force, inputs=inputs)
+        paths = [*map(os.fspath, inputs), *(file.name for file in files)]
+        write_text(html, diff_page(result, paths), force=force, inputs=inputs)
     return result
 
 

@@ -1,10 +1,12 @@
 """`diff` as a page, with a map of both files by layer and role."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from faultscope.compare.records import Comparison, Side
 from faultscope.report import diff
 from faultscope.report.html import COLOURS, render
+from faultscope.report.paths import is_absolute_path, without_folders
 from faultscope.report.provenance import shown_facts
 from faultscope.report.text import Line, number, percent
 
@@ -36,7 +38,14 @@ class _Map(NamedTuple):
     legend: dict[str, str]
 
 
-def diff_page(result: Comparison) -> str:
+def diff_page(result: Comparison, paths: Iterable[str]) -> str:
+    """Pages get shared, so they name `paths`, and those that the metadata holds, without their folders."""
+    claims = [
+        value for side in (result.a, result.b) if side.provenance for value in side.provenance.claims.values()
+    ]
+    values = [value for change in result.metadata for value in (change.a, change.b)]
+    held = [value for value in (*claims, *values) if isinstance(value, str) and is_absolute_path(value)]
+    result = without_folders(result, [*paths, *held])
     cells = result.a.cells + result.b.cells
     roles = list(dict.fromkeys(cell.role for cell in sorted(cells, key=lambda cell: cell.layer is not None)))
     layers = sorted({cell.layer for cell in cells}, key=lambda layer: (layer is not None, layer))

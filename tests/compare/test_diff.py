@@ -252,6 +252,19 @@ def test_text_from_a_file_stays_text_on_the_page_and_the_terminal(cli, tiny, tmp
     assert "&lt;script" in page
 
 
+def test_the_page_holds_no_folder_and_nothing_of_the_scored_text(tmp_path):
+    folder = tmp_path / "secret project"
+    folder.mkdir()
+    keys = {"quantize.imatrix.file": "/home/some secret/im.dat", "general.source.url": "C:\\a secret\\m.bin"}
+    source = build_model(folder / "source.gguf", quant="F16", head_quant="F16")
+    a, b = build_model(folder / "a.gguf"), build_model(folder / "b.gguf", quant="Q8_0", metadata=keys)
+    (folder / "text.txt").write_text("The secret of the passage is told here. " * 4)
+    diff(a, b, source=source, evaluate=True, text=folder / "text.txt", threads=1, html=tmp_path / "d.html")
+    page = (tmp_path / "d.html").read_text()
+    assert all(name in page for name in ("a.gguf", "source.gguf", "im.dat", "m.bin", "perplexity"))
+    assert not any(word in page for word in ("secret", str(tmp_path), "/home"))
+
+
 def test_the_page_replaces_nothing_unasked_and_never_an_input(cli, tmp_path):
     first = build_model(tmp_path / "m.gguf", shard_tensors=8)
     last = sorted(tmp_path.iterdir())[-1]

@@ -1,0 +1,41 @@
+"""Results without the folders of their files, which tell who made them and where."""
+
+import re
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+_ROOT = r"(?:/|~/|[A-Za-z]:[\\/]|\\\\)"
+_WHOLE_PATH = re.compile(rf"{_ROOT}[^\n\\/]+[\\/][^\n]+")
+# In a sentence a path starts a word, and can't be told from the next word if it has a space.
+_FOLDERS = rf"(?<![^\s'\"`(=]){_ROOT}(?:[\w.@+-]+[\\/]+)+"
+
+
+def is_absolute_path(text: str) -> bool:
+    return bool(_WHOLE_PATH.fullmatch(text))
+
+
+def without_folders(result: T, paths: Iterable[str]) -> T:
+    """A copy in whose texts every absolute path is cut to its file's name, even `paths` with spaces."""
+    folders = {re.sub(r"[^\\/]*$", "", path) for path in paths if is_absolute_path(path)}
+    # A message may quote a path, which doubles its backslashes.
+    spellings = sorted({*folders, *(repr(folder)[1:-1] for folder in folders)}, key=len, reverse=True)
+    pattern = re.compile("|".join([*map(re.escape, spellings), _FOLDERS]))
+
+    def cut(value: Any) -> Any:
+        match value:
+            case str():
+                return pattern.sub("", value) if "/" in value or "\\" in value else value
+            case list() | tuple():
+                return type(value)(map(cut, value))
+            case dict():
+                return {key: cut(item) for key, item in value.items()}
+            case msgspec.Struct():
+                return msgspec.structs.replace(value, **cut(msgspec.structs.asdict(value)))
+        return value
+
+    copy: T = cut(result)
+    return copy
