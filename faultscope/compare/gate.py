@@ -3,7 +3,15 @@
 from collections.abc import Sequence
 from typing import get_args
 
-from faultscope.compare.causes.records import BitFlips, Damaged, HeadTying, Overwritten, Reason, Undecoded
+from faultscope.compare.causes.records import (
+    BitFlips,
+    Damaged,
+    HeadTying,
+    MetadataDiffers,
+    Overwritten,
+    Reason,
+    Undecoded,
+)
 from faultscope.compare.records import CauseKind
 from faultscope.errors import InputError, option
 
@@ -45,6 +53,6 @@ def _fails(reason: Reason, kinds: set[str]) -> bool:
             return True
         case Overwritten() | Undecoded():
             return "different_weights" in kinds or "bit_flips" in kinds
-        case HeadTying(head_and_embedding="other weights"):
+        case HeadTying(head_and_embedding="other weights") | MetadataDiffers(hyperparameters=[_, *_]):
             return "different_weights" in kinds
     return False

@@ -2,10 +2,13 @@
 
 import dataclasses
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.compare.metadata import IMATRIX_KEYS
+from faultscope.compare.provenance.marks import imatrix_mark, take_samples
 from faultscope.container import Model, Problem, load_model
 from faultscope.container.model import CHUNK_BYTES
 from faultscope.container.overlay import byte_diff
@@ -34,6 +37,15 @@ class Pair:
     """Every address at which they differ, if they are equally long and at most MAX_FLIPS do."""
     borrower: Model | None = None
     """The side that is read so."""
+
+    @cached_property
+    def may_be_weighted(self) -> bool:
+        """Whether an importance matrix may have had a part in either, by its claim or by its scales."""
+        return any(
+            any(key.startswith(IMATRIX_KEYS) for key in model.metadata)
+            or imatrix_mark(take_samples(model)).answer != "no"
+            for model in (self.a, self.b)
+        )
 
 
 def differing_bits(a: Model, b: Model) -> Bits | None:

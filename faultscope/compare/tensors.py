@@ -13,13 +13,16 @@ from faultscope.compare.layout import is_copy, same_shape
 from faultscope.compare.pair import LONE_BITS_PER_BYTE, Bits, Pair
 from faultscope.compare.records import Change, TensorChange
 from faultscope.compare.sample import BF16_ERROR, TensorPair
-from faultscope.compare.values import MAX_BURST_BITS, Gap, gap_across_types, gap_within_type, norm_in_a
+from faultscope.compare.strays import Strays
+from faultscope.compare.values import MAX_BURST_BITS, Gap, gap_between_roundings, gap_within_type, norm_in_a
 from faultscope.container import Tensor
 from faultscope.container.overlay import Changes
+from faultscope.llamacpp.codec import can_decode
 from faultscope.progress import progress_bar
 
 # Fewer differing bytes than this say too little about their cause.
 _FEW_BYTES = 32
+_MOST_DAMAGED_SHARE = 0.25
 
 
 @dataclass
@@ -31,6 +34,8 @@ class TensorDifferences:
     """By a flip's address in B, the number that it is part of in A and in B, where that was read anyway."""
     zeroed: dict[str, str] = field(default_factory=dict)
     """For tensors whose differing bytes are all zero on one side, that side."""
+    stray_rows: dict[str, int] = field(default_factory=dict)
+    """For tensors that are overwritten and also rounded differently, the first row that is overwritten."""
     steps: list[Step] = field(default_factory=list)
     """What a converter did to the tensors that are `explained_by` it."""
 
@@ -73,6 +78,8 @@ class _Comparer:
             return
         pair = TensorPair(self._files.a, ours, self._files.b, theirs)
         if declared and not pair.decodable:
+            if declared == "retyped" and not all(map(can_decode, pair.types)):
+                self.changes[name] = _record(name, ours, theirs, "undecoded")
             return
         if declared == "reshaped":
             self._explain(name, steps_between_shapes(pair))
@@ -89,14 +96,24 @@ class _Comparer:
             self.changes[name] = msgspec.structs.replace(self.changes[name], explained_by=steps[0].kind)
 
     def _across_types(self, pair: TensorPair) -> None:
-        gap = gap_across_types(pair)
+        gap, strays = gap_between_roundings(self._files, pair)
         size, steps = norm_in_a(pair, gap), steps_between_values(pair, gap)
         quantized = any(kind.quantized for kind in pair.types)
         rounded = gap.same_origin if quantized else _plausible_rounding(gap, pair.ours, size)
         change: Change = "retyped" if rounded and not steps else "different"
+        # Damage may hit the sample too. Training leaves no group far off, or else changes most of them.
+        damaged = strays.share > 0 if rounded else strays.resized and strays.share < _MOST_DAMAGED_SHARE
+        if damaged and not steps:
+            change = self._overwritten(pair, strays)
         record = _record(pair.ours.name, pair.ours, pair.theirs, change)
         self.changes[record.name] = _with_errors(record, pair, gap, size)
         self._explain(record.name, steps)
+
+    def _overwritten(self, pair: TensorPair, strays: Strays) -> Change:
+        self.found.stray_rows[pair.ours.name] = strays.first_row or 0
+        if len(strays.zeroed) == 1:
+            self.found.zeroed[pair.ours.name] = min(strays.zeroed)
+        return "overwritten"
 
     def _within_type(self, pair: TensorPair) -> None:
         known_bits = _known_bits(self._files, pair)
@@ -171,7 +188,8 @@ class _Comparer:
         if zeroed and not gap.same_origin:
             change = "overwritten"
         elif _plausible_rounding(gap, tensor, size):
-            change = "rounded"
+            _, strays = gap_between_roundings(self._files, pair)
+            change = self._overwritten(pair, strays) if strays.share else "rounded"
         elif (abrupt and gap.n_blocks < tensor.n_blocks / 2) or pair.a.problems or pair.b.problems:
             change = "overwritten"
         if change == "overwritten" and zeroed:

@@ -8,8 +8,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.compare.pair import LONE_BITS_PER_BYTE, MAX_FLIPS, MAX_LOCATED, Bits
+from faultscope.compare.pair import LONE_BITS_PER_BYTE, MAX_FLIPS, MAX_LOCATED, Bits, Pair
 from faultscope.compare.sample import GROUP, Floats, TensorPair, same_origin, sample_values
+from faultscope.compare.strays import Strays, StraySearch
 from faultscope.container import Model, Tensor
 from faultscope.container.overlay import Changes
 from faultscope.llamacpp.codec import decode
@@ -111,11 +112,14 @@ def norm_in_a(pair: TensorPair, gap: Gap) -> float:
     return math.sqrt(sum(_sum_of_squares(piece.ravel()) for piece in _decoded(pair.a, pair.ours)))
 
 
-def gap_across_types(pair: TensorPair) -> Gap:
-    gap = Gap(pair.types, samples=(sample_values(pair.a, pair.ours), sample_values(pair.b, pair.theirs)))
+def gap_between_roundings(files: Pair, pair: TensorPair) -> tuple[Gap, Strays]:
+    """For tensors of any types, by decoding all of both."""
+    samples = sample_values(pair.a, pair.ours), sample_values(pair.b, pair.theirs)
+    gap, search = Gap(pair.types, samples=samples), StraySearch(pair, samples)
     for ours, theirs in decoded_pieces(pair):
+        search.add(ours, theirs)
         gap.add_error(ours, theirs)
-    return gap
+    return gap, search.result(files)
 
 
 def _unequal_pieces(

@@ -261,10 +261,17 @@ def _damaged(reason: records.Damaged, result: Comparison) -> str:
 
 @_message.register
 def _overwritten(reason: records.Overwritten, result: Comparison) -> str:
-    n_blocks = sum(tensor.differing_blocks or 0 for tensor in _changes(result, reason.tensors))
-    sentences = [
-        f"{counted(n_blocks, 'block')} in {some(reason.tensors)} were overwritten or edited, not rounded."
-    ]
+    sentences = []
+    if names := [name for name in reason.tensors if name not in reason.first_rows]:
+        n_blocks = sum(tensor.differing_blocks or 0 for tensor in _changes(result, names))
+        sentences.append(
+            f"{counted(n_blocks, 'block')} in {some(names)} were overwritten or edited, not rounded."
+        )
+    if places := [f"{name} (first in row {row:,})" for name, row in reason.first_rows.items()]:
+        sentences.append(
+            f"Some weights of {some(places)} differ by more than any rounding: one file has flipped bits "
+            "there, or was overwritten or edited."
+        )
     for side in sorted(set(reason.zeroed.values())):
         sentences.append(f"{side} holds zeros there, as an unfinished download or a bad disk leaves.")
     return " ".join(sentences)

@@ -1,6 +1,6 @@
 """Differing metadata keys in words."""
 
-from faultscope.compare.causes.records import KeysDiffer
+from faultscope.compare.causes.records import KeysDiffer, MetadataDiffers
 from faultscope.compare.metadata import IMATRIX_KEYS, TOKEN_TYPES_KEY
 from faultscope.compare.records import ArrayChange, Comparison, ItemChange, KeyChange, Scalar
 from faultscope.report.lists import some
@@ -28,14 +28,16 @@ def keys_message(reason: KeysDiffer, result: Comparison) -> str:
     renamed = _only_renamed(changes, *prefixes)
     changes = [change for change in changes if change.key not in renamed]
     # A file's name and licence matter less than what it computes with.
-    changes.sort(key=lambda change: not change.key.startswith(("general.architecture", *prefixes)))
+    computing = reason.hyperparameters if isinstance(reason, MetadataDiffers) else []
+    changes.sort(key=lambda change: change.key not in computing)
     sentences = [f"{_LEADS[reason.kind]}: {some(list(map(_key_phrase, changes)), _KEYS_NAMED, '; ')}."]
     if renamed:
         sentences.append(
             f"Under the two architectures' names, {len(renamed) // 2:,} keys have the same values."
         )
-    if any(change.key.startswith(prefixes) for change in changes):
-        sentences.append(f"The keys under {result.a.architecture} can change what the model computes.")
+    if computing:
+        keys = some([key for key in computing if key not in renamed])
+        sentences.append(f"What the model computes changes with {keys}, as it would with other weights.")
     if any(change.key.startswith(IMATRIX_KEYS) for change in changes):
         sentences.append("The importance matrix is only a claim: no difference found here is traced to one.")
     return " ".join(sentences)

@@ -24,6 +24,8 @@ class KeysDiffer(Reason, frozen=True):
 
 class MetadataDiffers(KeysDiffer, frozen=True):
     kind = "metadata"
+    hyperparameters: list[str]
+    """Those of the keys that change what the model computes."""
 
 
 class TokenizersDiffer(KeysDiffer, frozen=True):
@@ -151,6 +153,8 @@ class Overwritten(Reason, frozen=True):
     kind = "unexplained"
     tensors: list[str]
     zeroed: dict[str, str]
+    first_rows: dict[str, int]
+    """Where the damage starts, in the tensors whose other weights are only rounded differently."""
 
 
 class Undecoded(Reason, frozen=True):

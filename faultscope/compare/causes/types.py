@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 from faultscope.compare.causes.records import HeadRelation, HeadTying, Reason, ShapeFallback, TypeMix
 from faultscope.compare.layout import EMBEDDING, HEAD, head_kind, is_copy, same_shape
+from faultscope.compare.pair import Pair
 from faultscope.compare.provenance.history import History
-from faultscope.compare.sample import readable, same_origin, sample_values
+from faultscope.compare.sample import TensorPair, readable
+from faultscope.compare.values import gap_between_roundings
 from faultscope.container import Model, Tensor
 
 Retyped = list[tuple[Tensor, Tensor]]
@@ -41,10 +43,12 @@ def _head_relation(tied: Model, untied: Model) -> HeadRelation:
         return "byte copy"
     if is_copy(untied, head, tied, shared):
         return "byte copy of the other file's"
-    if not (readable(head) and readable(shared) and same_shape(head, shared)):
+    if not same_shape(head, shared):
+        return "other weights"
+    if not (readable(head) and readable(shared)):
         return "not compared"
-    same = same_origin(sample_values(untied, head), sample_values(tied, shared), (head.type, shared.type))
-    return "same weights" if same else "other weights"
+    gap, strays = gap_between_roundings(Pair(untied, tied), TensorPair(untied, head, tied, shared))
+    return "same weights" if gap.same_origin and not strays.share else "other weights"
 
 
 def _by_recipe(histories: tuple[History, History], ours: Tensor, theirs: Tensor) -> bool:

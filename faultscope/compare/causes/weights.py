@@ -100,6 +100,6 @@ def damaged_sides(a: Model, b: Model) -> Iterator[Damaged]:
 
 def damaged_tensors(found: TensorDifferences) -> Iterator[Reason]:
     if names := found.named("overwritten"):
-        yield Overwritten(names, found.zeroed)
+        yield Overwritten(names, found.zeroed, found.stray_rows)
     if names := found.named("undecoded"):
         yield Undecoded(names)
