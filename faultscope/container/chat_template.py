@@ -1,118 +1,126 @@
-"""Rendering a chat template as chat runtimes do. It is a stranger's program, so use this inside a worker.
+"""Rendering a chat template as llama-server does. It is a stranger's program, so use this inside a worker.
 
-Jinja's sandbox keeps it from the system, a limit keeps it from the memory, and the worker's owner keeps time.
+It can reach nothing but its own values, a limit keeps it from the memory, and the worker's owner keeps time.
 """
 
-import datetime
-import itertools
-import json
-from collections.abc import Mapping
-from typing import Any, NamedTuple, NoReturn
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-import jinja2
-import jinja2.ext
-import jinja2.parser
-import jinja2.sandbox
-
+from faultscope.container.jinja.runtime import run
+from faultscope.container.jinja.syntax import Node, TemplateError, parse
+from faultscope.container.jinja.values import TODAY, DeclinedError, decoded
 from faultscope.memory import memory_cap
 
 TEMPLATE_KEY = "tokenizer.chat_template"
 QUESTION, REPLY, FOLLOW_UP = "Which bird is that", "That is a wren", "And where does it nest"
 
-# Some templates print the date, and a prompt must not depend on when it was rendered.
-_TODAY = datetime.datetime(2025, 1, 1)
-# Some runtimes leave these undefined when there are no tools, and others don't.
-_EXTRAS: tuple[Mapping[str, object], ...] = (
-    {},
-    {"tools": None, "documents": None, "functions": "", "datetime": str(_TODAY)},
-)
+Message = Mapping[str, object]
+
+_SYSTEM: Message = {"role": "system", "content": "Be brief"}
+_ASK: Message = {"role": "user", "content": QUESTION}
+_REPLY: Message = {"role": "assistant", "content": REPLY}
+_FOLLOW_UP: Message = {"role": "user", "content": FOLLOW_UP}
+# Templates for images take every message's content as a list of parts. Those for translation take the
+# user's so, with two languages that llama.cpp fills in.
+_ROLES_IN_PARTS = ((), ("system", "user", "assistant"), ("user",))
+_LANGUAGES = {"source_lang_code": "en-GB", "target_lang_code": "en-GB"}
+_THOUGHT = "It is small and brown"
+_DATES = {"datetime": f"{TODAY:%b %d %Y}", "date_string": f"{TODAY:%d %b %Y}"}
+_FAILURES = (TemplateError, MemoryError, RecursionError, TypeError, ValueError, ArithmeticError)
 _MAX_EXTRA_MEMORY_BYTES = 1 << 29
 _MAX_OUTPUT_CHARACTERS = 1 << 20
 _MAX_ERROR_CHARACTERS = 200
 
 
 class Rendered(NamedTuple):
-    """Conversations as a template spells them, or why it can't. One that it declines has neither."""
+    """Conversations as a template spells them, or why it can't. One that it declines is None."""
 
     error: str | None = None
     parsed: bool = True
     asked: str | None = None
     """The question alone."""
+    unprompted: str | None = None
+    """The same without `add_generation_prompt`."""
     replied: str | None = None
     """The question and the reply."""
     continued: str | None = None
     """The question, the reply and the follow-up."""
 
 
-class _DeclinedError(Exception):
-    """The template says that it doesn't support this conversation."""
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's text for training, and renders as its content."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
 def render(template: str, variables: Mapping[str, str]) -> Rendered:
+    given = _DATES | {name: _as_bytes(text) for name, text in variables.items()}
     with memory_cap(_MAX_EXTRA_MEMORY_BYTES):
         try:
-            compiled = _environment().from_string(template, globals=dict(variables))
-        except jinja2.TemplateSyntaxError as error:
-            return Rendered(error=f"{_short(error.message)} (line {error.lineno})", parsed=False)
-        except (MemoryError, RecursionError, SyntaxError, ValueError) as error:
+            parsed = parse(_as_bytes(template))
+        except _FAILURES as error:
             return Rendered(error=_short(error), parsed=False)
         attempts = []
-        for in_parts, extras in itertools.product((False, True), _EXTRAS):
-            attempts.append(_conversations(compiled, extras, in_parts=in_parts))
-            if QUESTION in (attempts[-1].asked or ""):
+        for in_parts in _ROLES_IN_PARTS:
+            attempts.append(_conversations(parsed, given, in_parts))
+            asked = attempts[-1].asked or ""
+            if QUESTION in asked and f"'text': '{QUESTION}" not in asked and not attempts[-1].error:
                 return attempts[-1]
-    return next((attempt for attempt in attempts if not attempt.error), attempts[0])
+    return attempts[0]
 
 
-def _conversations(template: jinja2.Template, extras: Mapping[str, object], *, in_parts: bool) -> Rendered:
-    """Templates for images take a message's content as a list of parts, and others as a string."""
-    turns = (("user", QUESTION), ("assistant", REPLY), ("user", FOLLOW_UP))
-    texts: list[str | None] = []
-    for length in (1, 2, 3):
-        messages = [
-            {"role": role, "content": [{"type": "text", "text": text}] if in_parts else text}
-            for role, text in turns[:length]
-        ]
+def _conversations(
+    template: Sequence[Node], variables: Mapping[str, object], in_parts: Sequence[str]
+) -> Rendered:
+    refusals: list[DeclinedError] = []
+
+    def spelt(turns: Sequence[Message], **flags: bool) -> str | None:
+        messages = [_with_parts(turn) if turn["role"] in in_parts else dict(turn) for turn in turns]
         try:
-            text = template.render(extras, messages=messages, add_generation_prompt=length != 2)
-        except _DeclinedError:
-            texts.append(None)
-        except Exception as error:  # A template can raise whatever Python can.
-            # Templates for speech call functions that only llama.cpp's speech tools give them.
-            return Rendered() if str(error).startswith("'tts_") else Rendered(error=_short(error))
-        else:
-            if len(text) > _MAX_OUTPUT_CHARACTERS:
-                return Rendered(error=f"it writes {len(text):,} characters for {length} short turns")
-            texts.append(text)
-    return Rendered(asked=texts[0], replied=texts[1], continued=texts[2])
+            text = run(template, {**variables, **flags, "messages": messages})
+        except DeclinedError as refusal:
+            refusals.append(refusal)
+            return None
+        if len(text) > _MAX_OUTPUT_CHARACTERS:
+            raise TemplateError(f"it writes {len(text):,} characters for {len(turns)} short turns")
+        return decoded(text)
+
+    try:
+        unprompted = functools.partial(spelt, enable_thinking=_supports_thinking(spelt))
+        prompted = functools.partial(unprompted, add_generation_prompt=True)
+        # Some templates demand a reply's reasoning, which llama.cpp then gives as empty.
+        reply = _REPLY if prompted([_ASK, _REPLY, _FOLLOW_UP]) else {**_REPLY, "reasoning_content": ""}
+        rendered = Rendered(
+            asked=prompted([_ASK]),
+            unprompted=unprompted([_ASK]),
+            replied=unprompted([_ASK, reply]),
+            continued=prompted([_ASK, reply, _FOLLOW_UP]),
+        )
+        # llama-server tries this one as it starts, and leaves the system's turn out for some templates.
+        if prompted([_SYSTEM, _ASK, reply, _FOLLOW_UP]) is None and rendered.continued is None:
+            return rendered._replace(error=f"it raises '{_short(refusals[-1])}'")
+    except _FAILURES as error:
+        # Templates for speech call functions that only llama.cpp's speech tools give them.
+        return Rendered() if "function 'tts_" in str(error) else Rendered(error=_short(error))
+    return rendered
 
 
-def _environment() -> jinja2.Environment:
-    def decline(*_: object) -> NoReturn:
-        raise _DeclinedError
-
-    def to_json(value: Any, *_: object, **options: Any) -> str:
-        return json.dumps(value, ensure_ascii=False, indent=options.get("indent"))
-
-    environment = jinja2.sandbox.SandboxedEnvironment(
-        trim_blocks=True,
-        lstrip_blocks=True,
-        extensions=[_GenerationTag, jinja2.ext.loopcontrols, jinja2.ext.do],
-    )
-    environment.filters |= {"tojson": to_json, "from_json": json.loads}
-    environment.globals |= {"raise_exception": decline, "strftime_now": _TODAY.strftime}
-    return environment
+def _supports_thinking(spelt: Callable[..., str | None]) -> bool:
+    """llama-server enables thinking if that changes how a reply opens, or if a reply's reasoning is shown."""
+    with contextlib.suppress(*_FAILURES):
+        openings = {
+            (spelt([_ASK], add_generation_prompt=True, enable_thinking=on) or "").partition(QUESTION)[2]
+            for on in (False, True)
+        }
+        reasoned = [_ASK, {**_REPLY, "reasoning_content": _THOUGHT}]
+        return len(openings) > 1 or _THOUGHT in (spelt(reasoned, enable_thinking=True) or "")
+    return False
 
 
-def _short(error: object) -> str:
-    return (str(error) or type(error).__name__)[:_MAX_ERROR_CHARACTERS].rstrip(".")
+def _with_parts(message: Message) -> Message:
+    part = {"type": "text", "text": message["content"], **_LANGUAGES}
+    return {**message, "content": [part]}
+
+
+def _as_bytes(text: str) -> str:
+    return text.encode(errors="replace").decode("latin-1")
+
+
+def _short(error: Exception) -> str:
+    return (decoded(str(error)) or type(error).__name__)[:_MAX_ERROR_CHARACTERS].rstrip(".")
