@@ -17,6 +17,7 @@ from .api.layout import inspect as inspect, locate as locate
 from .api.risk import fit_risk as fit_risk, predict_risk as predict_risk
 from .api.seal import repair as repair, seal as seal
 from .api.session import Session as Session
+from .api.set_keys import KeysSet as KeysSet, set_keys as set_keys
 from .api.zoo import zoo_build as zoo_build, zoo_list as zoo_list
 from .attribution.records import Blame as Blame
 from .bitmap.locate import Site as Site

@@ -13,9 +13,8 @@ import pytest
 from scipy import stats
 
 import faultscope
-from tests.support.chat import template
+from tests.support.chat import projector, template
 from tests.support.checkpoints import write_checkpoint
-from tests.support.ggufs import Raw, gguf_bytes
 from tests.support.models import build_model
 from tests.support.stores import ollama_model
 
@@ -71,7 +70,7 @@ def stand_ins(tmp_path_factory):
     sizes = {
         "ffn": 64,
         "context": 1024,
-        "metadata": {"tokenizer.chat_template": template("", "{{ eos_token }}")},
+        "metadata": {"tokenizer.chat_template": template("> ", "{{ eos_token }}")},
     }
     for quant in COPIES:
         build_model(
@@ -87,8 +86,7 @@ def set_the_scene(page, folder, stand_ins, monkeypatch):
         for name in names:
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(stand_ins / f"{quant}.gguf", folder / name)
-    projector = [Raw("mm.0.weight", (32, 64), 0, np.ones((64, 32), "f4").tobytes())]
-    (folder / "mmproj.gguf").write_bytes(gguf_bytes({"general.architecture": "clip"}, projector))
+    (folder / "mmproj.gguf").write_bytes(projector())
     (folder / "addresses.txt").write_text("400000\n")
     write_checkpoint(folder / "EleutherAI" / "pythia-160m", "gptneox")
     ollama_model(folder / "store", "tiny:latest", [("model", (folder / "model.gguf").read_bytes())])

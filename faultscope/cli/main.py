@@ -30,6 +30,7 @@ _COMMANDS = {
     "blame": "blame:blame",
     "bench": "bench:bench",
     "check": "check:check",
+    "set-keys": "set_keys:set_keys",
     "seal": "seal:seal",
     "repair": "seal:repair",
     "zoo": "zoo:zoo",

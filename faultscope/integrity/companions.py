@@ -4,6 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from faultscope.container import Model
 from faultscope.integrity.findings import Caution, Finding
+from faultscope.integrity.rules.attachments import adapter_faults
+from faultscope.integrity.rules.loading import reason_in
+from faultscope.integrity.rules.subject import attachment_kind
+from faultscope.llamacpp.loader import Loader
 
 _PROJECTING = ("mm.", "resampler.", "adapter.")
 
@@ -31,18 +35,29 @@ class AdapterOfOtherArchitecture(Caution, frozen=True, kw_only=True):
     base_architecture: str | None
 
 
+class AdapterRefused(Caution, frozen=True, kw_only=True):
+    kind: str = "adapter_mismatch"
+    base: str
+    reason: str
+
+
 def misfit(companion: Model, others: Sequence[Model]) -> Finding | None:
     """How a companion fails to fit the first of the language models among others, if it fits none of them."""
-    if companion.architecture not in ("clip", "controlvector") and companion.get("general.type") != "adapter":
+    if not attachment_kind(companion) and companion.architecture != "controlvector":
         return None
     bases = (other for other in others if "token_embd.weight" in other.by_name and not other.problems)
-    found = [next(_misfits(companion, base), None) for base in bases]
-    return found[0] if found and all(found) else None
+    found = []
+    with Loader() as loader:
+        for base in bases:
+            if not (finding := next(_misfits(companion, base, loader), None)):
+                return None
+            found.append(finding)
+    return next(iter(found), None)
 
 
-def _misfits(companion: Model, base: Model) -> Iterator[Finding]:
+def _misfits(companion: Model, base: Model, loader: Loader) -> Iterator[Finding]:
     base_width = base.hyperparameter("embedding_length") or base.by_name["token_embd.weight"].shape[0]
-    if companion.architecture == "clip":
+    if attachment_kind(companion) == "projector":
         widths = _possible_widths(companion)
         if widths and base_width not in widths:
             yield ProjectorMisfit(base=base.name, width=widths[0], base_width=base_width)
@@ -54,6 +69,9 @@ def _misfits(companion: Model, base: Model) -> Iterator[Finding]:
                 )
     else:
         yield from _lora_misfits(companion, base)
+        intact = not companion.problems and not any(adapter_faults(companion))
+        if intact and (refused := loader.attach(companion, base)):
+            yield AdapterRefused(base=base.name, reason=reason_in(refused))
 
 
 def _possible_widths(projector: Model) -> list[int]:

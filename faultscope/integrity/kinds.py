@@ -14,7 +14,14 @@ from faultscope.integrity.rules.values import VALUE_KINDS
 
 def known_kinds() -> list[str]:
     """Those of the records that have been imported, and those that several records share."""
-    shared = {*PROBLEM_KINDS, *ODDITY_KINDS, *UNKNOWN_KINDS, *VALUE_KINDS, "unreadable_header"}
+    shared = {
+        *PROBLEM_KINDS,
+        *ODDITY_KINDS,
+        *UNKNOWN_KINDS,
+        *VALUE_KINDS,
+        "unreadable_header",
+        "unknown_projector",
+    }
     return sorted(shared | set(_default_kinds(Finding)))
 
 

@@ -1,4 +1,4 @@
-"""Asking llama.cpp whether it would load a model, without its reading or allocating any weights.
+"""Asking llama.cpp whether it would load and run a model. Only a decode and an adapter read weights.
 
 The loader checks keys, vocabulary and shapes for every architecture that it knows, so we keep no tables of
 our own. It runs in a worker, since it answers some files by aborting.
@@ -7,15 +7,14 @@ our own. It runs in a worker, since it answers some files by aborting.
 import contextlib
 import ctypes
 import os
-import struct
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
 import msgspec
 
-from faultscope.container import Model, Shard, ValueType
-from faultscope.container.header import FIXED_HEADER_BYTES
+from faultscope.container import Model, Shard
+from faultscope.container.edit import header_with_keys
 from faultscope.errors import EngineError
 from faultscope.llamacpp.bindings import llama, take_errors, transcript
 from faultscope.llamacpp.process import Worker, WorkerDiedError
@@ -30,6 +29,8 @@ _START_TIMEOUT_S = 300.0
 # The largest real vocabularies take a tenth of this.
 _MAX_EXTRA_MEMORY_BYTES = 2 << 30
 _GRAPH_TOKENS = 16
+_SLOWEST_BYTES_PER_S = 10e6
+_LOAD_MAPPED = 1
 _MAX_KEY_BYTES = 127
 
 
@@ -92,7 +93,7 @@ class Loader:
         if answer.refusal or not model.tensors:
             return answer
         try:
-            graph_failure = self.call(_build_graph)
+            graph_failure = self.call(_build_kept_graph)
         except WorkerDiedError as error:
             graph_failure = str(error)
         return msgspec.structs.replace(answer, graph_failure=graph_failure)
@@ -111,6 +112,31 @@ class Loader:
         except WorkerDiedError:
             return []
 
+    def retold(self, model: Model, texts: Sequence[str]) -> list[str]:
+        """Each text after it was made into a prompt's tokens and back. Raises WorkerDiedError."""
+        if self._kept is not model:
+            self._keep(model, vocabulary_only=True)
+        return self.call(_retold, texts)
+
+    def decode(self, model: Model) -> str | None:
+        """Why a local model's first token can't be computed, if it can't. Raises WorkerDiedError."""
+        return self.call(_decode, model.files, timeout_s=_reading_timeout_s(model))
+
+    def ask_for_drafting(self, model: Model, *, with_graph: bool) -> str | None:
+        """Why the layers that predict further tokens can't be loaded, or set up, if they can't."""
+        try:
+            return self.call(_draft_refusal, _files_of(model), with_graph)
+        except WorkerDiedError as error:
+            return str(error)
+
+    def attach(self, adapter: Model, base: Model) -> str | None:
+        """Why an adapter is refused for a base, if it is and the base is not."""
+        files = _files_of(adapter)[0], _files_of(base)
+        try:
+            return self.call(_adapter_refusal, *files, timeout_s=_reading_timeout_s(adapter))
+        except WorkerDiedError as error:
+            return None if self.ask(base).died else str(error)
+
     def loads_with(self, model: Model, overrides: Overrides, *, n_tokens: int) -> bool:
         """Whether the tensors would load if these keys had these values."""
         if any(len(key.encode()) > _MAX_KEY_BYTES for key in overrides):
@@ -120,7 +146,8 @@ class Loader:
         files = list(_files_of(model))
         # llama.cpp applies an override of a count for each layer only if the file has the key.
         if absent := [key for key in overrides if key not in model.metadata]:
-            files[0] = _with_keys(model.shards[0], absent)
+            header = header_with_keys(model.shards[0], dict.fromkeys(absent, 0))
+            files[0] = _Header(header, len(header) + model.shards[0].source.n_bytes)
         try:
             return self.call(_loads, files, {**blank, **overrides})
         except WorkerDiedError:
@@ -163,13 +190,8 @@ def _header_of(shard: Shard) -> _Header:
     return _Header(shard.source.read(0, shard.table_end - shard.start), shard.source.n_bytes)
 
 
-def _with_keys(shard: Shard, keys: Sequence[str]) -> _Header:
-    """A little-endian header with more keys, each a number."""
-    data, file_bytes = _header_of(shard)
-    names = [key.encode() for key in keys]
-    added = b"".join(struct.pack(f"<Q{len(name)}sII", len(name), name, ValueType.UINT32, 0) for name in names)
-    start = data[: FIXED_HEADER_BYTES - 8] + struct.pack("<Q", len(shard.entries) + len(keys))
-    return _Header(start + added + data[FIXED_HEADER_BYTES:], file_bytes + len(added) + shard.alignment)
+def _reading_timeout_s(model: Model) -> float:
+    return TIMEOUT_S + model.n_bytes / _SLOWEST_BYTES_PER_S
 
 
 # The rest runs in the worker.
@@ -180,10 +202,19 @@ def _start() -> None:
     llama()
 
 
-def _load(files: _Files, *, vocabulary_only: bool, overrides: Overrides | None = None) -> int | None:
+def _load(
+    files: _Files,
+    *,
+    vocabulary_only: bool = False,
+    overrides: Overrides | None = None,
+    weights: bool = False,
+    drafting: bool = False,
+) -> int | None:
     params = llama().llama_model_default_params()
-    params.no_alloc = True
-    params.load_mode = params.lazy_mode = params.n_gpu_layers = 0
+    params.no_alloc = not weights
+    params.load_mode = _LOAD_MAPPED if weights else 0
+    params.lazy_mode = params.n_gpu_layers = 0
+    params.load_mtp = drafting
     params.use_extra_bufts = False
     params.vocab_only = vocabulary_only
     no_devices = (ctypes.c_void_p * 1)()
@@ -192,23 +223,23 @@ def _load(files: _Files, *, vocabulary_only: bool, overrides: Overrides | None =
         params.kv_overrides = override_array(overrides)
     take_errors()
     with memory_cap(_MAX_EXTRA_MEMORY_BYTES), contextlib.ExitStack() as stack:
-        paths = [
-            os.fsencode(file) if isinstance(file, LocalFile) else stack.enter_context(_sparse(file))
-            for file in files
-        ]
+        paths = [stack.enter_context(_path_of(file)) for file in files]
         names = (ctypes.c_char_p * len(paths))(*paths)
         handle: int | None = llama().llama_model_load_from_splits(names, len(paths), params)
     return handle
 
 
 @contextlib.contextmanager
-def _sparse(header: _Header) -> Iterator[bytes]:
-    """The path of a file that has no name, so that a kill leaves nothing behind."""
-    with tempfile.TemporaryFile(buffering=0) as file:
-        file.write(header.data)
-        file.truncate(header.file_bytes)
-        file.seek(0)
-        yield f"/dev/fd/{file.fileno()}".encode()
+def _path_of(file: LocalFile | _Header) -> Iterator[bytes]:
+    """A header gets a sparse file that has no name, so that a kill leaves nothing behind."""
+    if isinstance(file, LocalFile):
+        yield os.fsencode(file)
+        return
+    with tempfile.TemporaryFile(buffering=0) as sparse:
+        sparse.write(file.data)
+        sparse.truncate(file.file_bytes)
+        sparse.seek(0)
+        yield f"/dev/fd/{sparse.fileno()}".encode()
 
 
 def override_array(overrides: Overrides) -> Any:
@@ -224,9 +255,8 @@ def override_array(overrides: Overrides) -> Any:
 
 
 def _loads(files: _Files, overrides: Overrides) -> bool:
-    if handle := _load(files, vocabulary_only=False, overrides=overrides):
-        llama().llama_model_free(handle)
-    return bool(handle)
+    with _freeing(_load(files, overrides=overrides)) as model:
+        return bool(model)
 
 
 def _load_and_keep(files: _Files, vocabulary_only: bool) -> Answer:
@@ -254,21 +284,77 @@ def _load_and_keep(files: _Files, vocabulary_only: bool) -> Answer:
     return Answer(refusal=refusal, tokenizer=tokenizer, log=tuple(log))
 
 
-def _build_graph() -> str | None:
+@contextlib.contextmanager
+def _freeing(handle: int | None) -> Iterator[int | None]:
+    try:
+        yield handle
+    finally:
+        if handle:
+            llama().llama_model_free(handle)
+
+
+def _build_kept_graph() -> str | None:
+    return _graph_failure(_kept[0])
+
+
+def _graph_failure(model: int, *, drafting: bool = False, decoding: bool = False) -> str | None:
     params = llama().llama_context_default_params()
     params.n_ctx = params.n_batch = params.n_ubatch = _GRAPH_TOKENS
     params.n_threads = params.n_threads_batch = 1
-    if context := llama().llama_init_from_model(_kept[0], params):
-        llama().llama_free(context)
-        return None
-    reason = take_errors()
-    # A draft model shares the context of the model that it drafts for, and has none by itself.
-    return None if "ctx_other" in reason else reason
+    if drafting:
+        params.ctx_type = llama().LLAMA_CONTEXT_TYPE_MTP
+    context = llama().llama_init_from_model(model, params)
+    if not context:
+        reason = take_errors()
+        # A draft model shares the context of the model that it drafts for, and has none by itself.
+        return None if "ctx_other" in reason else reason
+    token = (ctypes.c_int32 * 1)()
+    failed = decoding and llama().llama_decode(context, llama().llama_batch_get_one(token, 1))
+    llama().llama_free(context)
+    return take_errors() if failed else None
 
 
-def _tokenize(text: str) -> list[Piece]:
+def _decode(files: _Files) -> str | None:
+    with _freeing(_load(files, weights=True)) as model:
+        if not model:
+            return take_errors()
+        # What an encoder takes and passes on differs from one family to the next.
+        return _graph_failure(model, decoding=not llama().llama_model_has_encoder(model))
+
+
+def _draft_refusal(files: _Files, with_graph: bool) -> str | None:
+    with _freeing(_load(files, drafting=True)) as model:
+        if not model:
+            return take_errors()
+        return _graph_failure(model, drafting=True) if with_graph else None
+
+
+def _adapter_refusal(file: LocalFile | _Header, base: _Files) -> str | None:
+    with _freeing(_load(base)) as model, _path_of(file) as path:
+        # The model frees its adapters.
+        return take_errors() if model and not llama().llama_adapter_lora_init(model, path) else None
+
+
+def _token_ids(text: str, *, as_prompt: bool = False) -> list[int]:
     vocabulary, data = llama().llama_model_get_vocab(_kept[0]), text.encode(errors="replace")
     # SentencePiece may spell a space as three bytes, and add one more before each run of text.
     room = (ctypes.c_int32 * (6 * len(data) + 8))()
-    count = llama().llama_tokenize(vocabulary, data, len(data), room, len(room), False, True)
-    return [Piece(token, llama().llama_vocab_is_eog(vocabulary, token)) for token in room[: max(count, 0)]]
+    count = llama().llama_tokenize(vocabulary, data, len(data), room, len(room), as_prompt, True)
+    return list(room[: max(count, 0)])
+
+
+def _tokenize(text: str) -> list[Piece]:
+    vocabulary = llama().llama_model_get_vocab(_kept[0])
+    return [Piece(token, llama().llama_vocab_is_eog(vocabulary, token)) for token in _token_ids(text)]
+
+
+def _retold(texts: Sequence[str]) -> list[str]:
+    vocabulary, room = llama().llama_model_get_vocab(_kept[0]), ctypes.create_string_buffer(1024)
+
+    def piece(token: int) -> bytes:
+        length = llama().llama_token_to_piece(vocabulary, token, room, len(room), 0, True)
+        return room.raw[: max(length, 0)]
+
+    # Adding the tokens that begin and end a prompt aborts if one of them is undefined.
+    _token_ids("", as_prompt=True)
+    return [b"".join(map(piece, _token_ids(text))).decode(errors="replace") for text in texts]

@@ -37,9 +37,11 @@ _QUIET = {
 
 
 class WorkerDiedError(EngineError):
-    def __init__(self, reason: str, timed_out: bool = False) -> None:
+    def __init__(self, reason: str, timed_out: bool = False, killed: bool = False) -> None:
         super().__init__(reason)
         self.timed_out = timed_out
+        self.killed = killed
+        """Whether it was ended from outside, as for lack of memory."""
 
 
 class _Request(pickle.Pickler):
@@ -103,7 +105,9 @@ class Worker:
                 raise WorkerDiedError(f"llama.cpp gave no answer in {timeout_s:.0f} s", timed_out=True)
             succeeded, answer = self._connection.recv()
         except (EOFError, OSError):
-            raise WorkerDiedError(self._last_words()) from None
+            raise WorkerDiedError(
+                self._last_words(), killed=self._process.wait() == -signal.SIGKILL
+            ) from None
         except BaseException:
             # After Ctrl-C its answer would stay in the pipe, and pass for that of the next call.
             self.kill()

@@ -4,21 +4,23 @@ from collections.abc import Sequence
 
 from faultscope.integrity import companions, trial_run
 from faultscope.integrity.findings import Finding, Remedies
-from faultscope.integrity.rules import chat, experts, special_tokens
+from faultscope.integrity.rules import attachments, chat, experts, first_use, projector, special_tokens
 from faultscope.integrity.rules.values import Overflow
 from faultscope.report.findings_bytes import block_place
-from faultscope.report.fixes import quoted_token, with_keys, with_new_metadata
-from faultscope.report.text import number
+from faultscope.report.fixes import quoted_token, with_keys
+from faultscope.report.text import counted, number
 
 _ADD_BOS, _ADD_EOS = "tokenizer.ggml.add_bos_token", "tokenizer.ggml.add_eos_token"
 _EXPERTS_SHOWN = 8
+_CHARACTERS_SHOWN = 80
 
 
 def describe_conversion(finding: Finding, remedies: Remedies) -> str | None:
     for describe in (_of_tokens, _of_chat):
         if described := describe(finding, remedies):
             return described.strip()
-    return _of_weights(finding) or _of_run(finding) or _of_companion(finding)
+    describers = (_of_weights, _of_first_use, _of_run, _of_attachment, _of_projector, _of_companion)
+    return next(filter(None, (describe(finding) for describe in describers)), None)
 
 
 def _of_tokens(finding: Finding, remedies: Remedies) -> str | None:
@@ -40,7 +42,7 @@ def _of_tokens(finding: Finding, remedies: Remedies) -> str | None:
                 "the checkpoint, and convert it again."
             )
         case special_tokens.BosNotAdded():
-            fix = with_keys({_ADD_BOS: 1}, remedies) if finding.declared else ""
+            fix = with_keys({_ADD_BOS: True}, remedies)
             return (
                 f"A {finding.architecture} model needs its BOS, {quoted_token(finding.token)}, before every "
                 f"text, but {_ADD_BOS} is not true. {fix or 'Convert it again.'}"
@@ -54,7 +56,7 @@ def _of_tokens(finding: Finding, remedies: Remedies) -> str | None:
             token = quoted_token(finding.token) if finding.token else "the EOS"
             return (
                 f"{_ADD_EOS} is true, so every prompt ends with {token}, and the model takes it as finished. "
-                f"{with_new_metadata(['--force', '--remove-metadata', _ADD_EOS], remedies)}"
+                f"{with_keys({_ADD_EOS: False}, remedies)}"
             )
     return None
 
@@ -64,20 +66,27 @@ def _of_chat(finding: Finding, remedies: Remedies) -> str | None:
         case chat.BrokenTemplate():
             how = "render a plain conversation" if finding.parsed else "parse as Jinja"
             return (
-                f"The template in {finding.key} does not {how}: {finding.error}. Take the Jinja template "
-                "from the model's checkpoint."
+                f"The template in {finding.key} does not {how} in llama.cpp: {finding.error}. Take the Jinja "
+                "template from the model's checkpoint, and reword what llama.cpp's engine lacks."
             )
         case chat.MuteTemplate():
             return (
                 "The chat template renders as Jinja without the user's message, so it is in another syntax "
                 "or uses other names. Take the Jinja template from the model's checkpoint."
             )
+        case chat.TurnUnopened():
+            return (
+                "The chat template never opens the assistant's turn: it adds nothing for "
+                "add_generation_prompt, though a reply should follow "
+                f"{finding.opening[-_CHARACTERS_SHOWN:]!r}. "
+                "The model may go on as the user. Take the template from the model's checkpoint."
+            )
         case chat.NoStop():
             eos = f"the EOS is {quoted_token(finding.eos)}" if finding.eos else "there is no EOS"
             return (
                 f"The chat template ends a turn with {quoted_token(finding.token)}, but a runtime won't stop "
                 f"generating there: {eos}, and no EOT key names it. "
-                f"{with_new_metadata(['--special-token-by-id', 'eos', str(finding.token.id)], remedies)}"
+                f"{with_keys({'tokenizer.ggml.eos_token_id': finding.token.id}, remedies)}"
             )
         case chat.MarkerAsText():
             return (
@@ -126,6 +135,78 @@ def _of_weights(finding: Finding) -> str | None:
     return None
 
 
+def _of_first_use(finding: Finding) -> str | None:
+    match finding:
+        case first_use.TokenizerAborts(n_bytes_without_token=0):
+            return f"llama.cpp loads the vocabulary, but aborts on text: {finding.reason}. Convert it again."
+        case first_use.TokenizerAborts():
+            return (
+                "llama.cpp loads the vocabulary, but aborts on a character that has no token. "
+                "tokenizer.ggml.model calls it SentencePiece, which needs byte tokens such as <0x0A>, and "
+                f"{finding.n_bytes_without_token} of the 256 are missing. Convert it again, with byte "
+                "fallback or as the kind of tokenizer that it is."
+            )
+        case first_use.TextAltered():
+            return (
+                f"The tokenizer drops or alters text: a round trip through llama.cpp turns {finding.text!r} "
+                f"into {finding.result[:_CHARACTERS_SHOWN]!r}. tokenizer.ggml.model is {finding.label!r}, "
+                "and the vocabulary is of another kind or incomplete. Convert it again."
+            )
+        case first_use.DecodeAborts():
+            found = f"llama.cpp loads the file, but aborts on the first token: {finding.reason}."
+            if not finding.tensor:
+                return f"{found} Convert it again."
+            return (
+                f"{found} It takes most norms, biases and other small tensors only in F32, but this file has "
+                f"{counted(finding.n_suspects, 'tensor')} in another type, such as {finding.tensor} in "
+                f"{finding.type}. Convert it again, with those in F32."
+            )
+    return None
+
+
+def _of_attachment(finding: Finding) -> str | None:
+    refuses, again = "llama.cpp refuses the adapter:", "Convert it again."
+    match finding:
+        case attachments.AdapterKey():
+            return f"{refuses} {finding.key} must be {finding.expected}. {again}"
+        case attachments.AdapterStray():
+            return f"{refuses} {finding.tensor} is no lora_a, lora_b or norm. Convert it again without it."
+        case attachments.AdapterHalfPair():
+            return f"{refuses} {finding.tensor} is missing, so its pair is not whole. {again}"
+        case attachments.AdapterRanksDiffer(ranks=(of_a, of_b)):
+            return f"{refuses} for {finding.tensor}, lora_a has rank {of_a} and lora_b rank {of_b}. {again}"
+        case attachments.AdapterIdle():
+            why = "one matrix of every pair is zero" if finding.n_pairs else "it has no LoRA matrices"
+            return f"The adapter has no effect: {why}. Save the trained adapter, and convert it again."
+        case attachments.BadDirection():
+            return (
+                f"llama.cpp refuses the control vector: {finding.tensor} is not an F32 vector named "
+                "direction.N, with layers counted from 1. Export it again."
+            )
+        case attachments.DraftRefused():
+            return (
+                f"llama.cpp can't draft with the file's MTP layers: {finding.reason}. Convert it again, or "
+                "use the fork that it was made for."
+            )
+    return None
+
+
+def _of_projector(finding: Finding) -> str | None:
+    match finding:
+        case projector.ProjectorKey():
+            fault = f"it needs {finding.key} to be {finding.expected}"
+        case projector.ProjectorLacksTensor():
+            fault = f"the tensor {finding.tensor} is missing" if finding.tensor else "it has no tensors"
+        case projector.ProjectorTensorType():
+            fault = f"{finding.tensor} is {finding.type}, and it aborts on norms and biases that are not F32"
+        case projector.ProjectorTensorShape():
+            shape = " x ".join(map(str, finding.shape))
+            fault = f"{finding.tensor} is {shape}, which doesn't fit {finding.key} = {finding.width}"
+        case _:
+            return None
+    return f"llama.cpp can't use the projector: {fault}. Convert it again."
+
+
 def _of_run(finding: Finding) -> str | None:
     match finding:
         case trial_run.Garbage(ppl=None):
@@ -166,6 +247,8 @@ def _of_companion(finding: Finding) -> str | None:
                 f"The adapter is for a {finding.architecture} model, but {finding.base} is a "
                 f"{finding.base_architecture}. Use the model that it was trained on."
             )
+        case companions.AdapterRefused():
+            return f"llama.cpp refuses the adapter for {finding.base}: {finding.reason}."
         case companions.AdapterMisfit():
             theirs = (
                 "no such tensor" if finding.base_shape is None else " x ".join(map(str, finding.base_shape))

@@ -47,6 +47,13 @@ def describe_loading(finding: Finding, remedies: Remedies) -> str | None:
             return f"{_REFUSES} the key {finding.key} is missing.{_similar(finding.similar)} {_AGAIN}"
         case loading.MissingTensor():
             return f"{_REFUSES} the tensor {finding.tensor} is missing.{_similar(finding.similar)} {_AGAIN}"
+        case loading.EmptyTensors():
+            more = ", ..." if finding.n_empty > len(finding.names) else ""
+            return (
+                f"No runtime can use the file, for {counted(finding.n_empty, 'tensor')} without any values: "
+                f"{', '.join(finding.names)}{more}. The checkpoint may have been saved before its shards "
+                "were gathered. Save it whole, and convert it again."
+            )
         case loading.StrayTensors():
             more = ", ..." if finding.n_stray > len(finding.names) else ""
             found = (
@@ -115,9 +122,7 @@ def _shape_mismatch(finding: loading.ShapeMismatch, remedies: Remedies) -> str:
     )
     if not finding.fix:
         return f"{found} {_AGAIN}"
-    # The tool that sets a key can't add one.
-    can_set = None not in finding.stored.values()
-    return f"{found} {by_setting(finding.fix, remedies if can_set else Remedies())}"
+    return f"{found} {by_setting(finding.fix, remedies)}"
 
 
 def _foreign_reference(finding: ForeignReference, remedies: Remedies) -> str:

@@ -3,7 +3,7 @@
 import itertools
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from faultscope.container.vocabulary import Token
@@ -31,14 +31,17 @@ def copy_path(path: str, label: str) -> str:
     return next(name for name in names if not os.path.lexists(name))
 
 
+def _spelt(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
 def with_keys(values: Mapping[str, int], remedies: Remedies) -> str:
-    """A sentence on making a copy in which keys that exist have these values. Empty for a set of shards."""
+    """A sentence on making a copy in which keys have these values. Empty for a set of shards."""
     if not remedies.path:
         return ""
-    copy = copy_path(remedies.path, "fixed")
-    steps = [shlex.join(["install", "-m", "644", remedies.path, copy])]
-    steps += [shlex.join(["gguf-set-metadata", "--force", copy, k, str(v)]) for k, v in values.items()]
-    return f"For a fixed copy, run `{' && '.join(steps)}`."
+    settings = (f"{key}={_spelt(value)}" for key, value in values.items())
+    words = ["faultscope", "set-keys", remedies.path, *settings, "-o", copy_path(remedies.path, "fixed")]
+    return f"For a fixed copy, run {quoted_command(*words)}."
 
 
 def by_setting(values: Mapping[str, int], remedies: Remedies) -> str:
@@ -47,9 +50,9 @@ def by_setting(values: Mapping[str, int], remedies: Remedies) -> str:
     return f"With {settings} it loads. {with_keys(values, remedies) or 'Convert it again.'}"
 
 
-def with_new_metadata(options: Sequence[str], remedies: Remedies) -> str:
-    """The same for a copy that gguf-new-metadata writes with these options."""
-    if not remedies.path:
-        return ""
-    words = ["gguf-new-metadata", remedies.path, copy_path(remedies.path, "fixed"), *options]
-    return f"For a fixed copy, run {quoted_command(*words)}."
+def keys_set_lines(output: str, keys: Mapping[str, int], before: Mapping[str, object]) -> list[str]:
+    earlier = {key: "absent" if value is None else _spelt(value) for key, value in before.items()}
+    return [
+        f"wrote {output}",
+        *(f"  {key} = {_spelt(value)}, was {earlier[key]}" for key, value in keys.items()),
+    ]

@@ -1,6 +1,5 @@
 """Models that load, but were made wrongly, and the sound ones that look like them."""
 
-import shutil
 import sys
 
 import numpy as np
@@ -10,8 +9,7 @@ from faultscope import InputError, check
 from faultscope.container import open_model
 from faultscope.integrity.rules import subject
 from tests.support import chat as tokens
-from tests.support.chat import HIDDEN, TYPES, WIDTH, raw_tensors, template
-from tests.support.ggufs import gguf_bytes
+from tests.support.chat import TYPES, WIDTH, projector, template
 
 TEMPLATE, EOS = "tokenizer.chat_template", "tokenizer.ggml.eos_token_id"
 ADD_BOS, ADD_EOS = "tokenizer.ggml.add_bos_token", "tokenizer.ggml.add_eos_token"
@@ -20,6 +18,8 @@ BETWEEN_TURNS = "{% if not loop.last %}<|over|>{% endif %}"
 FINAL_EOS = "{% if not add_generation_prompt %}{{ eos_token }}{% endif %}"
 OWN_LAST_CLOSER = "{{ '<|over|>' if loop.last and m.role == 'assistant' else '<|spare|>' }}"
 ONE_EXCHANGE = "{{ raise_exception('One exchange only') if messages | length > 2 }}"
+UNPROMPTED = template().partition("{% if")[0]
+INSTRUCTED = "{{ '[INST]' + m.content + '[/INST]' if m.role == 'user' else m.content + eos_token }}"
 SYSTEM_TURN = "<|im_start|>system<|over|>"
 OPEN_REPLY = "{{ '<|over|>' if m.role == 'user' or not loop.last }}"
 EMBEDDING, SPARES = "token_embd.weight", [tokens.ODD_END, tokens.SPARE]
@@ -51,7 +51,20 @@ def fade_the_turn_end(weights):
         ({"keys": {TEMPLATE: template(end="<|over|>") + FINAL_EOS}}, "no_stop", "token 262 '<|over|>'"),
         ({"keys": {TEMPLATE: template(end="<|spare|><|over|>")}}, "no_stop", "token 262 '<|over|>'"),
         ({"keys": {TEMPLATE: template(end=OWN_LAST_CLOSER)}}, "no_stop", "token 262 '<|over|>'"),
-        ({"keys": {TEMPLATE: ONE_EXCHANGE + template(end="<|over|>")}}, "no_stop", "token 262 '<|over|>'"),
+        ({"keys": {TEMPLATE: ONE_EXCHANGE + template()}}, "template", "it raises 'One exchange only'"),
+        ({"keys": {TEMPLATE: "{{ ' '.join(['a']) }}" + template()}}, "template", "no method 'join'"),
+        ({"keys": {TEMPLATE: UNPROMPTED}}, "no_opening", "<|im_start|>assistant"),
+        ({"keys": {TEMPLATE: UNPROMPTED + "{{ eos_token }}"}}, "no_opening", "<|im_start|>assistant"),
+        ({"keys": {TEMPLATE: template().replace("add_generation", "add")}}, "no_opening", "assistant's turn"),
+        (
+            {
+                "keys": {
+                    TEMPLATE: EACH + "{{ 'Q: ' if m.role == 'user' else 'A: ' }}{{ m.content }}\n{% endfor %}"
+                }
+            },
+            "no_opening",
+            "A: ",
+        ),
         ({"keys": {TEMPLATE: SYSTEM_TURN + template(end=OPEN_REPLY)}}, "no_stop", "token 262 '<|over|>'"),
         ({"keys": {EOS: 264}}, "special_id", "264, which is out of range"),
         ({"keys": {EOS: 257}}, "special_id", "token 257 'the', which is ordinary text"),
@@ -64,12 +77,12 @@ def fade_the_turn_end(weights):
         ({"keys": {TEMPLATE: template("<start_of_turn>")}}, "marker_absent", "'<start_of_turn>'"),
         ({"keys": {TEMPLATE: "{{ range .Messages }}{{ .Content }}{{ end"}}, "template", "parse as Jinja"),
         ({"keys": {f"{TEMPLATE}.tool_use": "{% if %}"}}, "template", "tool_use does not parse"),
-        ({"keys": {TEMPLATE: "{{ turns[0].content }}"}}, "template", "'turns' is undefined"),
+        ({"keys": {TEMPLATE: "{{ turns[0].content }}"}}, "template", "without the user's message"),
         ({"keys": {TEMPLATE: "[INST] {prompt} [/INST]"}}, "template", "without the user's message"),
-        ({"keys": {TEMPLATE: "{{ messages.__class__.__mro__ }}"}}, "template", "unsafe"),
-        ({"keys": {TEMPLATE: "{{ messages[0].role * 10**6 }}"}}, "template", "characters"),
+        ({"keys": {TEMPLATE: "{{ messages.__class__.__mro__ }}"}}, "template", "without the user's message"),
+        ({"keys": {TEMPLATE: "{{ messages[0].role * 1000000 }}"}}, "template", "characters"),
         pytest.param(
-            {"keys": {TEMPLATE: "{{ messages[0].role * 10**9 }}"}},
+            {"keys": {TEMPLATE: "{{ messages[0].role * 1000000000 }}"}},
             "template",
             "MemoryError",
             marks=pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap"),
@@ -106,14 +119,26 @@ def test_a_mistake_is_one_warning_that_names_its_facts(chat, options, kind, fact
         {"keys": {TEMPLATE: template(end=OWN_LAST_CLOSER.replace("<|over|>", "<|im_end|>"))}},
         {"keys": {TEMPLATE: "{{ bos_token }}" + template()}},
         {"keys": {TEMPLATE: template("### ", "\n")}},
-        {"keys": {TEMPLATE: EACH + "<|{{ m.role }}|>[INST]{{ m.content }}{{ eos_token }}{% endfor %}"}},
+        {
+            "keys": {
+                TEMPLATE: EACH
+                + "<|{{ m.role }}|>[INST]{{ m.content }}{{ eos_token }}{% endfor %}<|assistant|>"
+            }
+        },
+        {"keys": {TEMPLATE: UNPROMPTED + "<|im_start|>assistant"}},
+        {"keys": {TEMPLATE: EACH + INSTRUCTED + "{% endfor %}"}},
+        {
+            "keys": {
+                TEMPLATE: EACH + "{{ '<think></think>' if m.role != 'user' }}" + INSTRUCTED + "{% endfor %}"
+            }
+        },
         {
             "keys": {
                 TEMPLATE: EACH + "{% generation %}{{ m.content }}{% endgeneration %}{% break %}{% endfor %}"
             }
         },
         {"keys": {TEMPLATE: EACH + "{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"}},
-        {"keys": {TEMPLATE: "{{ raise_exception('A system message comes first') }}"}},
+        {"keys": {TEMPLATE: "{{ raise_exception('No') if messages[0].role != 'system' }}" + template()}},
         {"keys": {TEMPLATE: "chatml"}},
         {"keys": {TEMPLATE: None}},
         {"keys": typed(tokens.TURN_START, 4)},
@@ -151,52 +176,8 @@ def test_the_advised_copy_has_no_warning(chat, follow, keys):
     assert check(path.with_stem(f"{path.stem}-fixed"), strict=True).sound
 
 
-def projector(width, declared):
-    keys = {"general.architecture": "clip", "clip.vision.embedding_length": WIDTH}
-    matrices = {"mm.0.weight": np.ones((width, WIDTH)), "mm.2.weight": np.ones((width, width))}
-    return gguf_bytes(keys | {"clip.vision.projection_dim": declared}, list(raw_tensors(matrices)))
-
-
-def adapter(target="blk.1.ffn_up.weight", rows=HIDDEN, arch="llama"):
-    pair = {f"{target}.lora_a": np.ones((4, WIDTH)), f"{target}.lora_b": np.zeros((rows, 4))}
-    return gguf_bytes({"general.architecture": arch, "general.type": "adapter"}, list(raw_tensors(pair)))
-
-
-@pytest.mark.parametrize(
-    ("companion", "fact"),
-    [
-        (projector(WIDTH, WIDTH), None),
-        (projector(WIDTH, 768), None),
-        (projector(96, 96), "96 wide, but"),
-        (adapter(), None),
-        (adapter(rows=128), "to be 64 x 128, but"),
-        (adapter("blk.2.ffn_up.weight"), "no such tensor"),
-        (adapter(arch="qwen2"), "for a qwen2 model"),
-    ],
-    ids=lambda value: "" if isinstance(value, bytes) else None,
-)
-def test_a_companion_is_held_against_the_model_given_with_it(chat, saved, companion, fact):
-    path = saved(companion, "companion.gguf")
-    assert check(path, strict=True).sound
-    warnings = check([chat(), path]).warnings
-    assert [(warning.model, fact in warning.message) for warning in warnings] == (
-        [(str(path), True)] if fact else []
-    )
-
-
-def test_a_projector_is_not_held_against_the_models_of_other_folders(chat, tmp_path):
-    (tmp_path / "other").mkdir()
-    (tmp_path / "other" / "mmproj.gguf").write_bytes(projector(96, 96))
-    model = chat()
-    assert check(tmp_path).warnings == ()
-    shutil.copy(model, tmp_path / "other")
-    assert [warning.kind for warning in check(tmp_path).warnings] == ["projector_mismatch"]
-
-
 def test_a_run_finds_random_weights_to_be_garbage_and_skips_what_can_not_run(chat, saved):
-    result = check(
-        [chat(), saved(projector(WIDTH, WIDTH))], run=True, passage="the other one " * 9, threads=1
-    )
+    result = check([chat(), saved(projector())], run=True, passage="the other one " * 9, threads=1)
     assert [(finding.kind, finding.ppl > 100) for finding in result.findings] == [("garbage", True)]
     assert any("projector" in text for text in result.models[1].unchecked)
 

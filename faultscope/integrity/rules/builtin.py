@@ -4,7 +4,17 @@ A rule is a function from a `Subject` to findings. To add one, write its file an
 A finding that `report` has no sentence for is told by its docstring and its facts.
 """
 
-from faultscope.integrity.rules import chat, experts, loading, scan, special_tokens, structure
+from faultscope.integrity.rules import (
+    attachments,
+    chat,
+    experts,
+    first_use,
+    loading,
+    projector,
+    scan,
+    special_tokens,
+    structure,
+)
 from faultscope.integrity.rules.subject import Rule
 
 # These read only the header, and may find damage.
@@ -20,15 +30,23 @@ SETTING_RULES: tuple[Rule, ...] = (
     special_tokens.missing_pretokenizer,
     special_tokens.misplaced_ids,
     special_tokens.wrong_flags,
+    first_use.faulty_tokenizer,
     chat.broken_templates,
     chat.misspelt_markers,
     chat.endless_turn,
+    chat.unopened_turn,
+    attachments.refused_adapter,
+    attachments.refused_directions,
+    attachments.refused_draft_layers,
+    projector.refused_projector,
 )
 HEADER_RULES = (*STRUCTURE_RULES, *LOADER_RULES, *SETTING_RULES)
 # This reads every weight once, in file order.
 SCAN_RULES: tuple[Rule, ...] = (scan.scan_weights,)
-# These read a few rows, and only warn.
+# These read some of the weights, or have llama.cpp read them.
 ROW_RULES: tuple[Rule, ...] = (
     chat.untrained_markers,
     experts.unfilled_experts,
+    attachments.idle_adapter,
+    first_use.failed_decode,
 )

@@ -27,6 +27,11 @@ _MEANT_AS_TOKEN = re.compile(rf"<{_BAR}.+>|<.+{_BAR}>|<\w+_of_\w+>|</s>")
 _ROLE_NAME = re.compile(
     r"<\|(system|user|assistant|human|bot|model|prompt|prompter|answer)\|>", re.IGNORECASE
 )
+_REPLYING_ROLE = re.compile(r"assistant|model|bot|gpt|response|answer", re.IGNORECASE)
+# An Inkling's reply is several messages, and it opens each of them itself.
+_OPENED_BY_MODEL = "<|message_model|>"
+# A model writes these itself, at the start of its reply.
+_THOUGHTS = re.compile(r"[<\[][^<>\[\]]*(think|thought|reason)[^<>\[\]]*[>\]]", re.IGNORECASE)
 # These have no closing marker, and end a reply by writing the next turn's `<|user|>`.
 _STOPS_AT_NEXT_ROLE = "glm"
 _SPECIAL_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED)
@@ -48,6 +53,12 @@ class MuteTemplate(Caution, frozen=True, kw_only=True):
     """It renders, but leaves the user's message out."""
 
     kind: str = "template"
+
+
+class TurnUnopened(Caution, frozen=True, kw_only=True):
+    kind: str = "no_opening"
+    opening: str
+    """What stands between the question and a reply in a longer conversation."""
 
 
 class NoStop(Caution, frozen=True, kw_only=True):
@@ -83,6 +94,23 @@ def broken_templates(subject: Subject) -> Iterator[Finding]:
             yield MuteTemplate()
 
 
+def unopened_turn(subject: Subject) -> Iterator[Finding]:
+    """A template may ignore `add_generation_prompt` if the end of the user's turn also opens the reply."""
+    chat = subject.chats.get(TEMPLATE_KEY)
+    if not chat or not chat.asked or REPLY not in (chat.continued or ""):
+        return
+    opening = _between(chat.continued, QUESTION, REPLY)
+    full, written, unasked = (
+        "".join(text.split())
+        for text in (opening, _between(chat.asked, QUESTION, None), _between(chat.unprompted, QUESTION, None))
+    )
+    if not unasked.startswith(written) or _REPLYING_ROLE.search(written) or _OPENED_BY_MODEL in full:
+        return
+    cut_short = full.startswith(written) and _THOUGHTS.sub("", full.removeprefix(written))
+    if cut_short or _REPLYING_ROLE.search(full):
+        yield TurnUnopened(opening=opening)
+
+
 def misspelt_markers(subject: Subject) -> Iterator[Finding]:
     glue = _glue(subject)
     spelt = {piece.token_id for piece in subject.tokenize(glue)}
@@ -107,7 +135,7 @@ def endless_turn(subject: Subject) -> Iterator[Finding]:
     if any(piece.ends_generation for ending in endings for piece in subject.tokenize(ending)):
         return
     closer = _closer(subject, _markers(subject, last), _markers(subject, earlier))
-    if not closer:
+    if not closer or closer.id == tokenizer.eos:
         return
     # Where a turn has several messages, llama.cpp knows that the end of one is not the end of the turn.
     if not any(f"removing '{closer.text}' token from EOG list" in line for line in answer.log):

@@ -28,6 +28,10 @@ _UNKNOWN_KEYS = {
     "pre-tokenizer type": ("unknown_pretokenizer", "tokenizer.ggml.pre"),
     "tokenizer": ("unknown_tokenizer", "tokenizer.ggml.model"),
 }
+# Ollama writes the tensors and keys of these as llama.cpp does.
+_LAID_OUT_ALIKE = ("llama", "gemma", "gemma2", "phi3", "qwen2", "qwen3", "command-r")
+# Ollama puts an encoder's output in such a token's place, so it needs no row.
+_PLACEHOLDER = re.compile(r"image|audio|video|vision|img", re.IGNORECASE)
 UNKNOWN_KINDS = tuple(kind for kind, _ in _UNKNOWN_KEYS.values())
 
 
@@ -75,6 +79,12 @@ class MissingTensor(Finding, frozen=True, kw_only=True):
     similar: str | None
 
 
+class EmptyTensors(Finding, frozen=True, kw_only=True):
+    kind: str = "empty_tensor"
+    n_empty: int
+    names: tuple[str, ...]
+
+
 class StrayTensors(Finding, frozen=True, kw_only=True):
     kind: str = "stray_tensor"
     n_stray: int
@@ -108,12 +118,17 @@ class DuplicateToken(Finding, frozen=True, kw_only=True):
 def refusal(subject: Subject) -> Iterator[Finding]:
     answer = subject.answer
     if answer and answer.graph_failure:
-        yield NoGraph(reason=_reason(answer.graph_failure))
-    if answer and answer.refusal and not any(missing_layers(subject)):
-        yield _explained(subject, answer, _reason(answer.refusal))
+        yield NoGraph(reason=reason_in(answer.graph_failure))
+    if not answer or not answer.refusal or any(missing_layers(subject)):
+        return
+    # No runtime can use these, whatever it makes of the rest.
+    if empty := [name for name, tensor in subject.model.by_name.items() if not tensor.n_weights]:
+        yield EmptyTensors(tensor=empty[0], n_empty=len(empty), names=tuple(empty[:_MAX_LISTED]))
+    else:
+        yield _explained(subject, answer, reason_in(answer.refusal))
 
 
-def _reason(logged: str) -> str:
+def reason_in(logged: str) -> str:
     """llama.cpp's first complaint, without the names of its functions and source files."""
     first = re.split(r"; (?:llama|gguf)_\w+: ", logged)[0]
     first = re.sub(r"^(?:(?:\w+_\w+|error loading model[a-z ]*): )+", "", first)
@@ -128,9 +143,16 @@ def _explained(subject: Subject, answer: Answer, reason: str) -> Finding:
         if unknown[1] in _UNKNOWN_KEYS:
             kind, key = _UNKNOWN_KEYS[unknown[1]]
             return UnknownName(kind=kind, key=key, value=str(model.get(key) or ""))
-    has_tokenizer = TOKENS_KEY in model.metadata or "tokenizer.ggml.model" in model.metadata
-    if not has_tokenizer or _is_ollamas_own(model):
-        return OtherRuntime(reason=reason, has_tokenizer=has_tokenizer)
+    if TOKENS_KEY not in model.metadata and "tokenizer.ggml.model" not in model.metadata:
+        return OtherRuntime(reason=reason, has_tokenizer=False)
+    finding = _contradiction(subject, answer, reason)
+    if _is_ollamas_own(model) and not _fails_in_ollama(model, finding):
+        return OtherRuntime(reason=reason, has_tokenizer=True)
+    return finding
+
+
+def _contradiction(subject: Subject, answer: Answer, reason: str) -> Finding:
+    model = subject.model
     if answer.died and (repeat := subject.vocabulary.first_repeat()):
         return DuplicateToken(tokens=repeat)
     if absent_key := _missing_key(reason):
@@ -168,6 +190,24 @@ def _is_ollamas_own(model: Model) -> bool:
     sections = (f"{model.architecture}.vision.", f"{model.architecture}.audio.")
     has_encoder = any(name.startswith(("v.", "a.", "mm.")) for name in model.by_name)
     return has_encoder and any(key.startswith(sections) for key in keys)
+
+
+def _fails_in_ollama(model: Model, finding: Finding) -> bool:
+    """Whether a refusal is more than a difference between the layouts of the two runtimes."""
+    alike = [
+        tensor for name, tensor in model.by_name.items() if role_of(name) == role_of(finding.tensor or "")
+    ]
+    is_common = model.architecture in _LAID_OUT_ALIKE
+    match finding:
+        case VocabularyMismatch():
+            return not all(_PLACEHOLDER.search(token.text or "") for token in finding.without_row)
+        case ShapeMismatch():
+            return is_common or any(tensor.shape == finding.expected for tensor in alike)
+        case MissingTensor():
+            return is_common or (bool(alike) and layer_of(finding.tensor or "") is not None)
+        case MissingKey() | DuplicateToken():
+            return is_common
+    return False
 
 
 def _missing_key(reason: str) -> str | None:

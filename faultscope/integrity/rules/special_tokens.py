@@ -66,7 +66,7 @@ def misplaced_ids(subject: Subject) -> Iterator[Finding]:
         if token.text is None:
             yield IdOutOfRange(key=key, token_id=token.id, n_tokens=len(vocabulary))
     # RWKV's models do end a turn with a blank line.
-    if not _generates_text(subject.model) or subject.model.get("tokenizer.ggml.model") == "rwkv":
+    if not generates_text(subject.model) or subject.model.get("tokenizer.ggml.model") == "rwkv":
         return
     in_use: dict[str, Token] = {}
     if tokenizer and tokenizer.adds_bos and tokenizer.bos is not None:
@@ -90,7 +90,7 @@ def _is_ordinary_text(subject: Subject, token: Token) -> bool:
 
 def wrong_flags(subject: Subject) -> Iterator[Finding]:
     model, tokenizer, token = subject.model, subject.tokenizer, subject.vocabulary.token
-    if not tokenizer or not _generates_text(model):
+    if not tokenizer or not generates_text(model):
         return
     if tokenizer.adds_bos and tokenizer.bos is None:
         yield BosUndefined()
@@ -101,7 +101,7 @@ def wrong_flags(subject: Subject) -> Iterator[Finding]:
         yield EosAdded(token=None if tokenizer.eos is None else token(tokenizer.eos))
 
 
-def _generates_text(model: Model) -> bool:
+def generates_text(model: Model) -> bool:
     """Encoders, and decoders that give embeddings, are meant to get an end token after every text."""
     return (
         model.get("tokenizer.ggml.model") not in ("bert", "t5")

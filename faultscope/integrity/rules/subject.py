@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from faultscope.bitmap import layer_of
 from faultscope.container import Model, Problem
@@ -16,17 +17,27 @@ from faultscope.integrity.findings import Finding
 from faultscope.llamacpp.loader import Answer, Loader, Piece, Tokenizer
 from faultscope.llamacpp.process import WorkerDiedError
 
+Attachment = Literal["adapter", "projector"]
+
 RENDER_TIMEOUT_S = 10.0
 _MAX_TEMPLATES = 8
 # llama.cpp also takes the name of a template that it has built in, such as `chatml`.
 _TEMPLATE_NAME = re.compile(r"[\w.-]*")
-_NO_MAIN_MODELS = ("mmproj", "clip-vision", "adapter", "imatrix")
+
+
+def attachment_kind(model: Model) -> Attachment | None:
+    if model.architecture == "clip" or model.get("general.type") in ("mmproj", "clip-vision"):
+        return "projector"
+    has_pairs = any(name.endswith((".lora_a", ".lora_b")) for name in model.by_name)
+    declared = model.get("general.type") == "adapter" and model.architecture != "controlvector"
+    return "adapter" if declared or (has_pairs and "token_embd.weight" not in model.by_name) else None
 
 
 @dataclass(frozen=True)
 class Subject:
     model: Model
     loader: Loader
+    strict: bool = False
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -36,11 +47,20 @@ class Subject:
     def oddities(self) -> list[Problem]:
         return list(find_oddities(self.model))
 
+    @cached_property
+    def attachment(self) -> Attachment | None:
+        return attachment_kind(self.model)
+
+    @property
+    def opens(self) -> bool:
+        """False if the header alone shows that llama.cpp would refuse the file."""
+        return not self.model.problems and all(oddity.kind == "garbled_name" for oddity in self.oddities)
+
     @property
     def is_main_model(self) -> bool:
         """Whether it claims to be something that llama.cpp loads by itself, if only a vocabulary."""
         model = self.model
-        if model.architecture in ("clip", "controlvector") or model.get("general.type") in _NO_MAIN_MODELS:
+        if self.attachment or model.architecture == "controlvector" or model.get("general.type") == "imatrix":
             return False
         claims_it = "general.architecture" in model.metadata or TOKENS_KEY in model.metadata
         return claims_it and not self.holds_only_draft_layers
@@ -61,8 +81,7 @@ class Subject:
     @cached_property
     def answer(self) -> Answer | None:
         """What llama.cpp's loader says. None if the header alone shows that it would refuse."""
-        refused = self.model.problems or any(oddity.kind != "garbled_name" for oddity in self.oddities)
-        return self.loader.ask(self.model) if self.is_main_model and not refused else None
+        return self.loader.ask(self.model) if self.is_main_model and self.opens else None
 
     @contextlib.contextmanager
     def asking_meanwhile(self) -> Iterator[None]:

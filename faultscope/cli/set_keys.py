@@ -1,0 +1,40 @@
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from faultscope.api import set_keys as api
+from faultscope.cli.options import FILE, emit, examples, force_option, json_option
+from faultscope.report.fixes import keys_set_lines
+
+_FLAGS = {"true": True, "false": False}
+
+
+def _values(context: click.Context, parameter: click.Parameter, settings: Sequence[str]) -> dict[str, int]:
+    values: dict[str, int] = {}
+    for setting in settings:
+        key, _, text = setting.lower().rpartition("=")
+        if not key or not re.fullmatch(r"-?[0-9]{1,20}|true|false", text):
+            raise click.BadParameter(
+                f"{setting!r} is not a key, an equals sign, and a whole number, true or false."
+            )
+        values[setting.rpartition("=")[0]] = _FLAGS[text] if text in _FLAGS else int(text)
+    return values
+
+
+@click.command(
+    "set-keys", epilog=examples("set-keys model.gguf tokenizer.ggml.add_eos_token=false -o fixed.gguf")
+)
+@click.argument("model", type=FILE)
+@click.argument("keys", metavar="KEY=VALUE...", nargs=-1, required=True, callback=_values)
+@click.option("-o", "--output", type=FILE, metavar="FILE", required=True, help="The copy.")
+@force_option
+@json_option
+def set_keys(as_json: bool, **options: Any) -> None:
+    """Write a copy with other values for some keys, as `check` advises.
+
+    A value is a whole number, true or false. A key that is absent is added, and tensors stay as they are.
+    """
+    result = api.set_keys(**options)
+    emit(result, keys_set_lines(result.output, result.keys, result.before), as_json=as_json)
