@@ -113,7 +113,7 @@ def check_model(source: Source, request: Request, loader: Loader) -> Examined:
     if named_seal:
         _compare_with_seal(examined, source, named_seal, named=True)
     changed = bool(examined.findings)
-    subject = Subject(examined.model, loader) if examined.model else None
+    subject = Subject(examined.model, loader, request.strict) if examined.model else None
     if subject and changed and not named_seal:
         # Where a reference names the damaged blocks, there is no need to guess at them.
         examined.add(apply_rules(builtin.STRUCTURE_RULES, subject))
