@@ -11,7 +11,8 @@ T = TypeVar("T")
 _ROOT = r"(?:/|~/|[A-Za-z]:[\\/]|\\\\)"
 _WHOLE_PATH = re.compile(rf"{_ROOT}[^\n\\/]+[\\/][^\n]+")
 # In a sentence a path starts a word, and can't be told from the next word if it has a space.
-_FOLDERS = rf"(?<![^\s'\"`(=]){_ROOT}(?:[\w.@+-]+[\\/]+)+"
+_FOLDER = r"(?:[\w.@+-]+[\\/]+)"
+_FIRST_FOLDER = rf"(?<![^\s'\"`(=]){_ROOT}{_FOLDER}"
 
 
 def is_absolute_path(text: str) -> bool:
@@ -23,7 +24,7 @@ def without_folders(result: T, paths: Iterable[str]) -> T:
     folders = {re.sub(r"[^\\/]*$", "", path) for path in paths if is_absolute_path(path)}
     # A message may quote a path, which doubles its backslashes.
     spellings = sorted({*folders, *(repr(folder)[1:-1] for folder in folders)}, key=len, reverse=True)
-    pattern = re.compile("|".join([*map(re.escape, spellings), _FOLDERS]))
+    pattern = re.compile(f"(?:{'|'.join([*map(re.escape, spellings), _FIRST_FOLDER])}){_FOLDER}*")
 
     def cut(value: Any) -> Any:
         match value:

@@ -214,6 +214,13 @@ def test_zeros_that_end_near_the_edges_of_blocks_are_found_in_a_head(one_tensor,
         assert "zeroed" in {finding.kind for finding in result.findings}, overhang
 
 
+def test_whole_rows_of_a_head_are_lost_if_they_fill_a_large_page(saved):
+    head = Raw("output.weight", (1024, 128), 1, weights(128).astype("<f2").tobytes())
+    data = gguf_bytes({}, [head], alignment=4096)
+    for start, sound in ((65536, False), (65536 + 4096, True)):
+        assert check(saved(data[:start] + bytes(65536) + data[start + 65536 :])).sound == sound
+
+
 def test_lost_pages_that_end_with_the_scales_of_a_rows_last_block_are_found(one_tensor, saved):
     model = one_tensor(weights(256, 512), "Q4_K", "token_embd.weight")
     data, start = model.paths[0].read_bytes(), model.tensors[0].byte_offset + 288

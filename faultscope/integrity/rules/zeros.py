@@ -17,6 +17,8 @@ from faultscope.integrity.rules.floats import magnitudes
 
 MIN_RUN_BYTES = 1024
 _PAGE_BYTES = 4096
+# Unused rows of an embedding can fill small pages by chance, but hardly these.
+_TABLE_PAGE_BYTES = 1 << 16
 # Any run of the least length holds a whole one of these, even where it straddles two tiles.
 _PROBE_BYTES = MIN_RUN_BYTES // 4
 # Sound data beside a run can start or end with a few zero bytes of its own.
@@ -90,14 +92,15 @@ def _out_of_place(model: Model, tensor: Tensor, run: Run, part: Run) -> bool:
     if part.end - part.start == tensor.n_bytes and (is_matrix or is_norm):
         return True
     has_unused_rows = tensor.name in LOOKUP_TABLES or tensor is model.head
-    if _fills_pages(model, run) and not has_unused_rows and part.end - part.start < tensor.n_bytes:
+    page_bytes = _TABLE_PAGE_BYTES if has_unused_rows else _PAGE_BYTES
+    if _fills_pages(model, run, page_bytes) and part.end - part.start < tensor.n_bytes:
         return True
     return (is_matrix or is_norm) and _tears_a_row(model, tensor, part)
 
 
-def _fills_pages(model: Model, run: Run) -> bool:
+def _fills_pages(model: Model, run: Run, page_bytes: int) -> bool:
     origin = next(shard.start for shard in model.shards if run.start < shard.end)
-    overhang = max((origin - run.start) % _PAGE_BYTES, (run.end - origin) % _PAGE_BYTES)
+    overhang = max((origin - run.start) % page_bytes, (run.end - origin) % page_bytes)
     return overhang <= _SLACK_BYTES
 
 
