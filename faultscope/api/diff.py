@@ -101,7 +101,7 @@ def diff(
         failed=None if gate is None else failed_kinds(found.reasons, gate),
     )
     if html is not None:
-        paths = [*map(os.fspath, inputs), *(file.name for file in files)]
+        paths = [os.fspath(name) for name in inputs] + [file.name for file in files]
         write_text(html, diff_page(result, paths), force=force, inputs=inputs)
     return result
 

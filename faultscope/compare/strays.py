@@ -123,7 +123,7 @@ def _swapped(ours: Floats, theirs: Floats) -> NDArray[np.intp]:
     steps = np.diff(ours.ravel())
     steps *= np.diff(theirs.ravel())
     steps[GROUP - 1 :: GROUP] = 0
-    return np.flatnonzero(steps < 0) // ours.shape[1]
+    return np.flatnonzero(steps < 0) // len(ours[0])
 
 
 def _grouped(weights: Floats, n_weights: int) -> Floats:
