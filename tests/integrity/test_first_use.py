@@ -51,6 +51,7 @@ def vocabulary(label, texts):
         (vocabulary("llama", [*BYTES[:128], "\u2581"]), "128 of the 256 are missing"),
         (vocabulary("llama", TOKENS[:258]), "byte tokens"),
         (vocabulary("gpt2", LETTERS), "thequickbrown"),
+        (vocabulary("gpt2", TOKENS[:94] + TOKENS[188:221]), "more: caf, ."),
         (vocabulary("bert", TOKENS[:258]), "tokenizer"),
     ],
 )

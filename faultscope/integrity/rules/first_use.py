@@ -4,6 +4,7 @@ import string
 from collections.abc import Iterator
 
 from faultscope.container import Model, Tensor
+from faultscope.container.chat_template import TEMPLATE_KEY
 from faultscope.integrity.findings import Caution, Finding
 from faultscope.integrity.rules.loading import NoGraph, reason_in
 from faultscope.integrity.rules.special_tokens import generates_text
@@ -12,7 +13,7 @@ from faultscope.llamacpp.process import WorkerDiedError
 from faultscope.sources import LocalFile
 
 _WORDS = "the quick brown fox jumps over a lazy dog"
-_PLAIN_TEXT = f"{_WORDS},\nand 12 more."
+_PLAIN_TEXT = f"{_WORDS},\nand 12 more: caf\u00e9, \u72d0."
 # With these, a text holds every byte that UTF-8 uses, apart from control characters and private planes.
 _CODE_POINTS = (
     *range(0x80, 0xC0),
@@ -54,7 +55,8 @@ def faulty_tokenizer(subject: Subject) -> Iterator[Finding]:
     if not tokenizer or (tokenizer.adds_bos and tokenizer.bos is None):
         return
     label = str(model.get("tokenizer.ggml.model"))
-    text = _WORDS if label in _NORMALIZING else _PLAIN_TEXT
+    # A chat needs its line breaks, whatever the tokenizer.
+    text = _WORDS if label in _NORMALIZING and TEMPLATE_KEY not in model.metadata else _PLAIN_TEXT
     try:
         result, _ = subject.loader.retold(model, [text, _ANY_TEXT])
     except WorkerDiedError as error:
