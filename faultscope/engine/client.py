@@ -12,9 +12,10 @@ import msgspec
 
 from faultscope.container import Model
 from faultscope.engine import server
-from faultscope.engine.controls import Controls, control_faults, measure_floor
+from faultscope.engine.controls import FLOOR_METHOD_VERSION, Controls, control_faults, measure_floor
 from faultscope.engine.lanes.plan import NoLanesError
 from faultscope.engine.lanes.width import MAX_LANES, lane_width
+from faultscope.engine.portable import portable_numpy
 from faultscope.engine.resident import Resident, tensors_read
 from faultscope.engine.runnable import require_runnable, start_timeout_s
 from faultscope.engine.types import MAX_TOKENS, Baseline, Continuation, Measurement, NoiseFloor, Probe, Status
@@ -44,7 +45,8 @@ class Engine:
     ) -> None:
         require_runnable(model, probe.tokens)
         self.model, self.probe, self.settings = model, probe, settings
-        self._env = env
+        # On a GPU the logits are the same whatever the host, so all that follows from them must be too.
+        self._env = {**portable_numpy(), **(env or {})} if settings.gpu_layers else env
         self._worker: Worker | None = None
         self._aborted = False
         self._without_lanes: str | None = None
@@ -149,7 +151,7 @@ class Engine:
         """Measured with the control flips, once for each model, probe and engine."""
         bits = [fault.bits.tolist() for faults in self.controls.values() for fault in faults]
         # The clean logits stand for all three: they change whenever one of them does.
-        key = f"{self.baseline.logits_sha256} {bits}"
+        key = f"{FLOOR_METHOD_VERSION} {self.baseline.logits_sha256} {bits}"
         path = cache_dir() / "noise-floors" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
         with contextlib.suppress(OSError, msgspec.DecodeError):
             return msgspec.json.decode(path.read_bytes(), type=NoiseFloor)

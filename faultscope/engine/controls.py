@@ -15,6 +15,8 @@ from faultscope.faults import Fault
 from faultscope.quants import BitClass
 
 USUAL_CONTROLS = 20
+FLOOR_METHOD_VERSION = 2
+"""It is in the key of each cached floor. Raise it whenever the same controls would give another floor."""
 
 _DEPTHS = (0, 1 / 3, 2 / 3, 0.9)
 # Where no plateau shows, the largest of this many is passed by 1 fresh flip in 25 on average.

@@ -13,8 +13,10 @@ from faultscope.campaign.supplied import Supplied
 from faultscope.campaign.workers.local import Pool
 from faultscope.campaign.workers.worker import CampaignWorker
 from faultscope.container import Model
+from faultscope.engine.resident import Resident
 from faultscope.faults import parse_fault_model
-from faultscope.risk import Coefficients, score_bits
+from faultscope.risk import Coefficients, RiskMap, load_coefficients
+from faultscope.risk.survey import survey
 from faultscope.trials.striking import striking
 
 _GROUP_NAMES: dict[str, Callable[[BitGroup], str]] = {
@@ -60,8 +62,13 @@ class FileBits(Population):
 
 
 def _design_by_risk(worker: CampaignWorker, spec: Spec, coefficients: Coefficients | None) -> Design:
-    """It runs at a worker, because scoring needs the resident model."""
-    return _design(worker.model, spec, score_bits(worker.engine, coefficients=coefficients).probabilities)
+    return worker.engine.call(_scored_design, spec, coefficients)
+
+
+def _scored_design(resident: Resident, spec: Spec, coefficients: Coefficients | None) -> Design:
+    """It runs in the engine's process, where numpy has one thread, so no score differs with the cores."""
+    risk = RiskMap(resident.model, survey(resident), coefficients or load_coefficients())
+    return _design(resident.model, spec, risk.probabilities)
 
 
 def _design(model: Model, spec: Spec, scores: Scores | None) -> Design:

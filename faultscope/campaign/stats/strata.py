@@ -214,7 +214,7 @@ def with_shares(cells: Sequence[Cell], *, focused: bool, cheap_head: bool = Fals
     population = np.array([cell.population for cell in cells], np.float64)
     expected = np.array([cell.expected for cell in cells])
     # Bits that are thought safe, or sure to fail, need trials too: their bound shrinks in no other way.
-    least = max(0.1 * float(population @ expected / population.sum()), 1e-4)
+    least = max(0.1 * float((population * expected).sum() / population.sum()), 1e-4)
     doubt = population * np.sqrt(np.maximum(expected * (1 - expected), 0.05 * expected) + least)
     if cheap_head:
         doubt *= np.where([cell.in_head for cell in cells], _HEAD_BOOST, 1.0)
