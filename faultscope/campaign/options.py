@@ -184,7 +184,10 @@ def split_options(options: CampaignOptions) -> tuple[dict[str, Any], Functions]:
     given = {name: either_spelling(options, name) for name in OPTIONS}
     metrics = as_list(given["metrics"])
     fault_model = given.pop("fault") if callable(given["fault"]) else None
-    defences = [] if isinstance(given["defences"], int) else as_list(given.pop("defences"))
+    defences = [] if isinstance(given["defences"], int) else as_list(given["defences"])
+    if given["defences"] is not None and not isinstance(given["defences"], int):
+        # Functions join whatever the spec has. An empty list asks for no defence at all.
+        given["defences"] = None if defences else False
     if fault_model and given["sweep"] is not None:
         raise InputError("`sweep` brings its own fault model. Leave `fault` out.")
     if given["metrics"] is not None:

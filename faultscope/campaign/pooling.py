@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from faultscope.campaign.frames import frame_rows, is_frame
@@ -47,7 +48,29 @@ def estimate_rate(
         return NOT_MEASURED
     picked = np.ones(len(listed), np.bool_) if among is None else _flags(listed, among, "among")
     possible = None if within is None else _flags(listed, within, "within")
-    return _sample(listed).rate(_flags(listed, event, "event", picked), picked, within=possible)
+    runs, events = _runs(listed), _flags(listed, event, "event", picked)
+    sample = _sample(listed, runs)
+    pooled = sample.rate(events, picked, within=possible)
+    if pooled.estimate is None or not _models_share_draws(listed, runs):
+        return pooled
+    # The models' errors then go together. The mean of their own limits allows for that in full.
+    models = np.array([run.model for run in runs])
+    parts = [own for own in (models == model for model in np.unique(models)) if (own & picked).any()]
+    rates = [
+        sample.rate(events, own & picked, within=possible if possible is None else own & possible)
+        for own in parts
+    ]
+    sizes = [sample.weights[sample.stratum[own & picked]].sum() for own in parts]
+    low, high = np.average([(rate.low, rate.high) for rate in rates], axis=0, weights=sizes).tolist()
+    return msgspec.structs.replace(pooled, low=min(low, pooled.low), high=max(high, pooled.high))
+
+
+def _models_share_draws(rows: list[Any], runs: list[_Run]) -> bool:
+    """As files of one layout do when they are run with one seed."""
+    models = defaultdict(set)
+    for run, row in zip(runs, rows, strict=True):
+        models[run.seed, row.stratum, row.population].add(run.model)
+    return any(len(each) > 1 for each in models.values())
 
 
 def _listed(rows: Any) -> list[Any]:
@@ -95,8 +118,7 @@ def _column(row: Any, name: str, argument: str) -> Any:
         raise InputError(f"`{argument}` names {name!r}, which is no column of these rows.") from None
 
 
-def _sample(rows: list[Any]) -> Sample:
-    runs = _runs(rows)
+def _sample(rows: list[Any], runs: list[_Run]) -> Sample:
     keys = [(run, row.stratum, row.population) for run, row in zip(runs, rows, strict=True)]
     strata = {key: index for index, key in enumerate(dict.fromkeys(keys))}
     stratum = np.array([strata[key] for key in keys])
@@ -109,6 +131,7 @@ def _sample(rows: list[Any]) -> Sample:
     for run, _, population in strata:
         sizes[run] += population
     shares = _shares(rows, runs, sizes)
+    _require_disjoint(rows, runs, sizes)
     for doubt in _doubts(rows, runs, sizes):
         warnings.warn(doubt, stacklevel=3)
     # Only flips are fixed by their sites, so only a census of flips is exact.
@@ -130,13 +153,25 @@ def _runs(rows: list[Any]) -> list[_Run]:
     return runs
 
 
+def _require_disjoint(rows: list[Any], runs: list[_Run], sizes: Counter[_Run]) -> None:
+    """A selection holds all of a tensor's bits of one kind or none, so two that share such a kind overlap."""
+    populations: dict[object, object] = {}
+    for run, row in zip(runs, rows, strict=True):
+        kind = tuple(getattr(row, name, None) for name in ("tensor", "bit_class", "field", "field_bit"))
+        own = run.drawn_from, sizes[run]
+        if any(kind) and populations.setdefault((run.model, kind), own) != own:
+            raise InputError(
+                f"Two runs of {run.name} drew different faults from some of the same bits, which would count "
+                "twice. Estimate each run's rate by itself."
+            )
+
+
 def _doubts(rows: list[Any], runs: list[_Run], sizes: Counter[_Run]) -> Iterator[str]:
     names = {run.model: run.name for run in sizes}
     if len(names) > 1:
         yield (
             f"These rows are of {len(names)} different models ({', '.join(list(names.values())[:4])}), "
-            "pooled by their bits. Files of one layout that were run with one seed share their draws, and "
-            "then the interval is too narrow."
+            "pooled by their bits."
         )
     workers = defaultdict(set)
     for run, row in zip(runs, rows, strict=True):

@@ -1,5 +1,6 @@
 """Exported rows: reading them back, data frames, and estimates from several runs."""
 
+import csv
 import gzip
 import io
 
@@ -9,6 +10,7 @@ import pandas as pd
 import pytest
 
 from faultscope import InputError, campaign_export, campaign_run, data_frame, estimate_rate, read_rows
+from faultscope.campaign.rows import flattened
 
 
 @pytest.fixture(scope="module")
@@ -21,6 +23,13 @@ def other_seed(tiny, quick, tmp_path_factory):
     run = tmp_path_factory.mktemp("seed") / "run.db"
     campaign_run(tiny, out=run, trials=100, seed=1, defences=False, **quick)
     return list(campaign_export(run))
+
+
+@pytest.fixture(scope="module")
+def with_metrics(tiny, quick, tmp_path_factory):
+    run = tmp_path_factory.mktemp("metrics") / "run.db"
+    campaign_run(tiny, out=run, trials=30, metrics="worst_token", generate=2, defences=[], **quick)
+    return run
 
 
 def numbers(rate):
@@ -44,6 +53,50 @@ def test_a_spreadsheets_csv_reads_back_or_names_its_line(cli, unbroken, rows, tm
     (tmp_path / "rows.csv").write_text(saved.replace(str(rows[0].weight), "1,5"))
     with pytest.raises(InputError, match=r"line 2.*weight"):
         read_rows(tmp_path / "rows.csv")
+
+
+def as_a_spreadsheet_saves(cell, mark, words):
+    """Numbers get 15 digits, a capital E and the local decimal mark, and truth values the local words."""
+    try:
+        return f"{float(cell):.15G}".replace(".", mark)
+    except ValueError:
+        return {"true": words[0], "false": words[1]}.get(cell, cell)
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "mark", "words"),
+    [
+        (",", ".", ("TRUE", "FALSE")),
+        (";", ",", ("WAHR", "FALSCH")),
+        (",", ",", ("VRAI", "FAUX")),
+        ("\t", ".", ("True", "False")),
+    ],
+)
+def test_an_export_reads_back_from_a_spreadsheet_of_any_locale(
+    cli, tmp_path, delimiter, mark, words, with_metrics
+):
+    rows, limit = list(campaign_export(with_metrics)), csv.field_size_limit()
+    cells = csv.reader(io.StringIO(cli("campaign", "export", with_metrics, "--format", "csv").out))
+    saved = [[as_a_spreadsheet_saves(cell, mark, words) for cell in line] for line in cells]
+
+    def read():
+        with (tmp_path / "rows.csv").open("w", encoding="utf-8-sig", newline="") as file:
+            csv.writer(file, delimiter=delimiter).writerows(saved)
+        return read_rows(tmp_path / "rows.csv")
+
+    for found, row in zip(read(), rows, strict=True):
+        assert flattened(found) == {
+            name: pytest.approx(value, rel=1e-13) if isinstance(value, float) else value
+            for name, value in flattened(row).items()
+        }
+    assert csv.field_size_limit() == limit
+    saved[2][saved[0].index("site")] = f"1{mark}23457E+11"
+    with pytest.raises(InputError, match="line 3: a spreadsheet has rounded the site"):
+        read()
+
+
+def test_an_empty_list_of_defences_turns_them_off(with_metrics):
+    assert [row.alarms for row in campaign_export(with_metrics)] == [{}] * 30
 
 
 @pytest.mark.parametrize("data", [gzip.compress(b"x", mtime=0)[:10] + bytes(range(40)), b"", b"no gzip"])
@@ -92,9 +145,12 @@ def test_runs_with_different_seeds_are_averaged_by_their_trials(rows, other_seed
         estimate_rate(rows + rows)
 
 
-def test_other_faults_in_one_model_bring_a_warning_and_a_column_must_be_true_or_false(rows, other_seed):
-    with pytest.warns(UserWarning, match="count twice"):
+def test_other_faults_in_one_model_must_not_overlap_and_a_column_must_be_true_or_false(rows, other_seed):
+    with pytest.raises(InputError, match="some of the same bits"):
         estimate_rate(rows + [msgspec.structs.replace(row, drawn_from="bursts") for row in other_seed])
+    elsewhere = [msgspec.structs.replace(row, drawn_from="others", tensor="other") for row in other_seed]
+    with pytest.warns(UserWarning, match="separate parts"):
+        estimate_rate(rows + elsewhere)
     with pytest.warns(UserWarning, match="differ in their probes"):
         estimate_rate(rows + [msgspec.structs.replace(row, worker_kind="other") for row in other_seed])
     with pytest.raises(InputError, match="True and False"):
@@ -110,3 +166,13 @@ def test_different_models_are_pooled_by_their_bits_with_a_warning(rows, other_se
         both = estimate_rate(rows + larger)
     estimates = [estimate_rate(rows).estimate, estimate_rate(larger).estimate]
     assert both.estimate == pytest.approx(np.average(estimates, weights=[1, 3]))
+
+
+def test_models_that_fail_alike_on_shared_draws_give_no_narrower_interval_than_one(rows):
+    twins = [msgspec.structs.replace(row, model=name, sha256=name) for name in "abc" for row in rows]
+    with pytest.warns(UserWarning, match="3 different models"):
+        pooled = estimate_rate(twins)
+    alone = estimate_rate(rows)
+    assert (pooled.estimate, pooled.low, pooled.high) == pytest.approx(
+        (alone.estimate, alone.low, alone.high)
+    )

@@ -1,12 +1,9 @@
 """Reading exported rows back, in any of the formats that `campaign export` writes."""
 
-import csv
 import gzip
-import io
 import json
 import lzma
 import re
-import sys
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +13,7 @@ import webencodings
 
 from faultscope.arguments import checked
 from faultscope.campaign.rows import ROWS_VERSION, TrialRow, nested
+from faultscope.csv_text import csv_records
 from faultscope.errors import InputError
 from faultscope.files import StrPath, expanded
 
@@ -25,6 +23,14 @@ FORMULA_STARTS = "=+-@\uff1d\uff0b\uff0d\uff20"
 _UNPACKERS: dict[str, Callable[[bytes], bytes]] = {".gz": gzip.decompress, ".xz": lzma.decompress}
 _GUARD = re.compile(rf"""(^|;)'(?=[ "]*[{re.escape(FORMULA_STARTS)}])""")
 _VERSION_1_DEFENCES = ("check_tensors", "max_exponent", "check", "seal")
+_FRACTIONS = ("weight", "ppl_ratio", "kl_mean", "nll", "clean_nll", "floor_kl", "value_before", "value_after")
+_LARGE_COUNTS = ("trial_id", "bits", "site", "block", "population", "seed")
+_FLAGS = ("in_head", "identical", "flat", "retokenized", "empty", "loops")
+# A spreadsheet writes them in its user's language.
+_TRUTH_WORDS = {
+    **dict.fromkeys(("true", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar", "prawda"), True),
+    **dict.fromkeys(("false", "falsch", "faux", "falso", "onwaar", "fałsz"), False),
+}
 
 
 @checked
@@ -35,8 +41,10 @@ def read_rows(path: StrPath) -> list[TrialRow]:
         data = _UNPACKERS.get(file.suffix.lower(), bytes)(file.read_bytes())
         if data.startswith(b"SQLite format"):
             raise InputError(f"{path} is a results file. `campaign_export` gives its rows.")
-        rows = _rows(webencodings.decode(data, "utf-8", errors="strict")[0].strip())
-    except (OSError, EOFError, ValueError, RecursionError, zlib.error, lzma.LZMAError, csv.Error) as error:
+        rows = _rows(webencodings.decode(data, "utf-8", errors="strict")[0].lstrip())
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text (at byte {error.start:,}). Save it as UTF-8.") from error
+    except (OSError, EOFError, ValueError, RecursionError, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"{path} can't be read as the output of `campaign export`: {error}.") from error
     if any(row.version > ROWS_VERSION for row in rows):
         raise InputError(f"{path} was exported by a later faultscope. Upgrade this one.")
@@ -48,20 +56,18 @@ def _rows(text: str) -> list[TrialRow]:
         return msgspec.json.decode(text, type=list[TrialRow])
     if text.startswith("{") or not text:
         return msgspec.json.Decoder(TrialRow).decode_lines(text)
-    # A dense fault's bits are one long cell.
-    csv.field_size_limit(sys.maxsize)
     delimiter = max(",;\t", key=text.partition("\n")[0].count)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
-    names = [name.strip() for name in next(reader)]
+    records = csv_records(text, delimiter)
+    names = [name.strip() for name in next(records)[1]]
     if "trial_id" not in names:
         raise ValueError("its first line doesn't name the column trial_id")
     rows = []
-    for cells in reader:
-        if any(cells):
+    for line, cells in records:
+        if any(cell.strip() for cell in cells):
             try:
                 rows.append(_csv_row(names, cells))
             except ValueError as error:
-                raise ValueError(f"line {reader.line_num}: {error}") from None
+                raise ValueError(f"line {line:,}: {error}") from None
     if "version" not in names and any(row.alarms for row in rows):
         # Version 1 lists only the defences that fired.
         silent = dict.fromkeys(_VERSION_1_DEFENCES, False)
@@ -72,13 +78,23 @@ def _rows(text: str) -> list[TrialRow]:
 def _csv_row(names: list[str], cells: list[str]) -> TrialRow:
     if len(cells) != len(names):
         raise ValueError(f"it has {len(cells)} cells, and the first line {len(names)}")
-    row = nested({name: _value(name, cell) for name, cell in zip(names, cells, strict=True)})
+    columns = dict(zip(names, cells, strict=True))
+    # This number is never whole, so it shows the decimal mark that a spreadsheet has written.
+    decimal_comma = "," in columns.get("clean_nll", "")
+    row = nested({name: _value(name, cell, decimal_comma) for name, cell in columns.items()})
     return msgspec.convert(row | {"bits": (row.get("bits") or "").split()}, TrialRow, strict=False)
 
 
-def _value(column: str, cell: str) -> Any:
+def _value(column: str, cell: str, decimal_comma: bool) -> Any:
     if not cell:
         return None
-    if column.startswith("metrics.") or column in ("running_fault", "value_before", "value_after"):
-        return json.loads(cell.lower() if cell in ("TRUE", "FALSE") else cell)
+    is_reading = column.startswith("metrics.")
+    if (is_reading or column.startswith("alarms.") or column in _FLAGS) and cell.lower() in _TRUTH_WORDS:
+        return _TRUTH_WORDS[cell.lower()]
+    if column in _LARGE_COUNTS and "E+" in cell.upper():
+        raise ValueError(f"a spreadsheet has rounded the {column} to {cell}. Export the rows again")
+    if decimal_comma and (is_reading or column in _FRACTIONS) and not cell.startswith(('"', "[")):
+        cell = cell.replace(",", ".")
+    if is_reading or column in ("running_fault", "value_before", "value_after"):
+        return json.loads(cell)
     return _GUARD.sub(r"\1", cell)
