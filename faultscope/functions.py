@@ -2,16 +2,21 @@
 
 import contextlib
 import faulthandler
+import hashlib
+import inspect
+import io
 import linecache
 import pickle
 import reprlib
 import signal
+import site
 import sys
 import traceback
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from types import FrameType, FunctionType
+from pathlib import Path
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 from faultscope.errors import FaultscopeError, FunctionError, InputError, option
@@ -46,7 +51,7 @@ _received: dict[str, tuple[Callable[..., Any], _Code]] = {}
 
 @dataclass(frozen=True)
 class UserFunction:
-    """A function packed for another process. Only its name is ever stored."""
+    """A function packed for another process. Its code is never stored."""
 
     purpose: str
     """`fault model`, `metric` or `defence`."""
@@ -124,6 +129,49 @@ def name_of(function: Callable[..., Any]) -> str:
     """Its own name, that of the function in a `functools.partial`, or else its class's."""
     named = getattr(function, "func", function)
     return str(getattr(function, "__name__", getattr(named, "__name__", type(function).__name__)))
+
+
+def digest_of_functions(functions: Sequence[Callable[..., Any]]) -> str:
+    """A SHA-256 of their code, the values that they use, and the user's modules that a worker would import.
+
+    Comments and line numbers don't count. It may change though they haven't, so it proves only sameness.
+    """
+    import cloudpickle
+
+    met: list[ModuleType | None] = []
+
+    class Placeless(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, CodeType):
+                return tuple, ((value.co_code, value.co_consts, value.co_names, value.co_exceptiontable),)
+            reduced = super().reducer_override(value)
+            if reduced is NotImplemented and isinstance(value, ModuleType | FunctionType | type):
+                met.append(inspect.getmodule(value))
+            return reduced
+
+    digest = hashlib.sha256()
+    for function in functions:
+        pickled = io.BytesIO()
+        with _module_by_value(function):
+            Placeless(pickled).dump(function)
+        digest.update(pickled.getbuffer())
+    for file in sorted(_users_files(met)):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+def _users_files(modules: list[ModuleType | None]) -> set[Path]:
+    """The files of these modules and of all that they use, but for installed ones and faultscope's."""
+    libraries = [*site.getsitepackages(), site.getusersitepackages()]
+    installed = [*map(Path, libraries), Path(inspect.__file__).parent, Path(__file__).parent]
+    files: set[Path] = set()
+    while modules:
+        module = modules.pop()
+        file = Path(getattr(module, "__file__", None) or "")
+        if file not in files and file.is_file() and not any(map(file.is_relative_to, installed)):
+            files.add(file)
+            modules += map(inspect.getmodule, vars(module).values())
+    return files
 
 
 def _sketch(answer: object) -> str:

@@ -10,16 +10,17 @@ from typing import Unpack
 
 from faultscope.arguments import as_list, checked
 from faultscope.campaign import TrialRow, run_rows
-from faultscope.campaign.comparison import compare_models
+from faultscope.campaign.comparison import compare_models, require_comparable
 from faultscope.campaign.evidence.export import EvidenceRow, evidence_rows
 from faultscope.campaign.options import CampaignOptions, option_names, split_options
 from faultscope.campaign.plan import CampaignPlan, plan_campaign
 from faultscope.campaign.populations import population_of
+from faultscope.campaign.recheck import require_same_functions
 from faultscope.campaign.results import CampaignComparison, CampaignReport
 from faultscope.campaign.resume import begin
 from faultscope.campaign.run import Campaign, run_campaign
 from faultscope.campaign.spec import make_spec, read_table, require_positive
-from faultscope.campaign.store.opening import read_store, scratch_copy, write_store
+from faultscope.campaign.store.opening import holds_results, read_store, scratch_copy, write_store
 from faultscope.campaign.summary import estimate_models, summarize_run
 from faultscope.campaign.supplied import supplied_for
 from faultscope.campaign.targets import list_targets, nothing_ran, require_one_model
@@ -42,7 +43,8 @@ def campaign_plan(
 ) -> CampaignPlan:
     """Work out a campaign's strata and time without flipping anything.
 
-    `out` keeps them for the run. One that holds results is allowed for, and left as it is.
+    `out` keeps them for the run. One that holds results is never changed: they are allowed for, or with
+    `force` ignored.
     """
     with _opened(source, out, cluster, force, options, planning=True) as campaign:
         plan = plan_campaign(campaign)
@@ -65,7 +67,8 @@ def campaign_run(
     """Run or resume a campaign into the results file `out`. `source` is a spec file, or models.
 
     A model that can't be run is listed in the report's `failed`. It is an error only if no model could be.
-    `salvage` keeps what is sound of a damaged results file, and measures the rest again.
+    `salvage` keeps what is sound of a damaged results file, and measures the rest again. `force` starts
+    again, and keeps the results so far as `OUT.replaced`.
     """
     if html is not None and os.path.realpath(expanded(html)) == os.path.realpath(expanded(out)):
         raise InputError(f"{option('html')} and {option('out')} name one file.")
@@ -128,11 +131,15 @@ def campaign_compare(
     given: list[StrPath] = as_list(runs)
     if not given:
         raise InputError("Name at least one results file to compare.")
-    models = []
-    for run in {os.path.realpath(expanded(run)): run for run in given}.values():
+    distinct = {os.path.realpath(expanded(run)): run for run in given}
+    if len(distinct) == 1 < len(given):
+        raise InputError(f"{given[0]} and {given[1]} are one file. Name it once, or name another run.")
+    by_run = []
+    for run in distinct.values():
         with read_store(run) as store:
-            models += estimate_models(store, collapse_ratio)
-    return compare_models(models)
+            by_run.append(estimate_models(store, collapse_ratio))
+    require_comparable(by_run)
+    return compare_models([model for models in by_run for model in models])
 
 
 @checked
@@ -191,7 +198,10 @@ def _opened(
     ]
     if page is not None:
         check_output(page, force=True, inputs=inputs)
-    # Results are about to be dropped, so one more load is cheap. A cluster's models may not run here.
+    if planning and force and out is not None and holds_results(out):
+        log.warning("%s holds results, so it stays as it is. This plan starts afresh, and is not kept.", out)
+        out = None
+    # Results are about to be set aside, so one more load is cheap. A cluster's models may not run here.
     load = force and cluster is None and out is not None and expanded(out).exists()
     require_one_model(targets, spec, probe, check=population.require_selection, load=load)
     with contextlib.ExitStack() as stack:
@@ -204,6 +214,12 @@ def _opened(
             out = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="faultscope-"))) / "plan"
         store = stack.enter_context(write_store(out, force=force, inputs=inputs, salvage=salvage))
         if planning and store.has_results():
-            store = stack.enter_context(scratch_copy(store))
-        store, info = begin(store, spec, probe, targets)
-        yield Campaign(store, info, supplied, make_pool)
+            store = stack.enter_context(scratch_copy(out))
+        before = store.info() if store.has_results() else None
+        # A run that is refused for its functions stays as it was.
+        with store.database.transaction(writing=True):
+            store, info = begin(store, spec, probe, targets, functions.sha256)
+            campaign = Campaign(store, info, supplied, make_pool)
+            if before and info.functions_sha256 and not planning:
+                require_same_functions(campaign, before)
+        yield campaign

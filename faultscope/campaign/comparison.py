@@ -14,6 +14,8 @@ from faultscope.campaign.spec import MAX_TRIALS
 from faultscope.campaign.stats.estimate import TAIL
 from faultscope.campaign.stats.ratio import Influences, Ratio, ratio_of
 from faultscope.campaign.store.table import Table
+from faultscope.errors import InputError
+from faultscope.tasks import TaskSet
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,36 @@ def influences_of(table: Table) -> Influences:
     unsited = -1 - (series * MAX_TRIALS + np.arange(len(table)))
     places = np.where(np.isnan(table.site), unsited, np.nan_to_num(table.site).astype(np.int64))
     return Influences(places[errors != 0], errors[errors != 0])
+
+
+def require_comparable(runs: Sequence[Sequence[Estimated]]) -> None:
+    """Refuse runs whose hard failures mean different things, and a file that would meet itself."""
+    for first, second in itertools.combinations(runs, 2):
+        for a, b in itertools.product(first, second):
+            if a.info.spec.strikes_tasks != b.info.spec.strikes_tasks:
+                on_tasks, on_probe = (a, b) if a.info.spec.strikes_tasks else (b, a)
+                raise InputError(
+                    f"{on_tasks.run} measures hard failures on tasks and {on_probe.run} on the probe, so "
+                    "their rates can't be compared. Run both with the same tasks, or both without."
+                )
+            if a.report.sha256 == b.report.sha256 and (_settings(a), _widths(a)) == (
+                _settings(b),
+                _widths(b),
+            ):
+                raise InputError(
+                    f"{a.report.name} in {a.run} and {b.report.name} in {b.run} are one file under the same "
+                    "engine settings, so neither is safer. `campaign report` gives each run's rates."
+                )
+
+
+def _settings(model: Estimated) -> dict[str, object]:
+    """The engine's settings, less those that only share out the work."""
+    settings = msgspec.structs.asdict(model.info.spec.engine)
+    return {key: value for key, value in settings.items() if key not in ("threads", "lanes")}
+
+
+def _widths(model: Estimated) -> list[int]:
+    return sorted({worker.baseline.lanes for worker in model.report.workers})
 
 
 def compare_models(models: Sequence[Estimated]) -> results.CampaignComparison:
@@ -113,13 +145,15 @@ def _warnings(names: list[str], models: Sequence[Estimated]) -> Iterator[results
             yield results.ComparisonWarning(kind, dict(zip(names, map(str, values), strict=True)))
 
     probes = [model.info.probe for model in models]
-    yield from differing("probe_text", [_opening(probe.text) for probe in probes])
+    yield from differing("probe_text", [f"SHA-256 {model.info.text_digest[:12]}" for model in models])
+    if all(model.info.spec.strikes_tasks for model in models):
+        yield from differing("tasks", [_tasks_words(probe.tasks) for probe in probes if probe.tasks])
     yield from differing("probe_length", [f"{probe.windows} x {probe.tokens} tokens" for probe in probes])
     yield from differing("faults", [model.drawn_from for model in models])
-    settings = [msgspec.structs.asdict(model.info.spec.engine) for model in models]
-    for key in sorted({key for each in settings for key in each} - {"threads", "lanes"}):
+    settings = list(map(_settings, models))
+    for key in sorted({key for each in settings for key in each}):
         yield from differing(key, [each[key] for each in settings])
-    widths = [sorted({worker.baseline.lanes for worker in model.report.workers}) for model in models]
+    widths = list(map(_widths, models))
     if all(widths):
         yield from differing("lanes", [" and ".join(map(str, each)) for each in widths])
     devices = [sorted({worker.baseline.device for worker in model.report.workers}) for model in models]
@@ -133,6 +167,6 @@ def _warnings(names: list[str], models: Sequence[Estimated]) -> Iterator[results
             yield results.ComparisonWarning(kind, dict.fromkeys(itertools.compress(names, flags), ""))
 
 
-def _opening(text: str) -> str:
-    """Enough to know a text by, and to tell it from any other."""
-    return f"{text[:24]!r}... ({hashlib.sha256(text.encode()).hexdigest()[:8]})"
+def _tasks_words(tasks: TaskSet) -> str:
+    digest = hashlib.sha256(msgspec.json.encode(tasks.questions)).hexdigest()
+    return f"{len(tasks.items):,} items{' as chats' if tasks.chat else ''}, SHA-256 {digest[:12]}"

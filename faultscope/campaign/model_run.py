@@ -10,7 +10,6 @@ import msgspec
 
 from faultscope.campaign.populations import population_of
 from faultscope.campaign.populations.base import Striker
-from faultscope.campaign.recheck import changed_functions, require_same_faults, some_trials
 from faultscope.campaign.records import Calibration, FileFacts, Target
 from faultscope.campaign.resume import settings_for
 from faultscope.campaign.spec import Spec
@@ -26,7 +25,7 @@ from faultscope.campaign.workers.worker import CampaignWorker
 from faultscope.container import Model
 from faultscope.engine.lanes.width import lane_width
 from faultscope.errors import EngineError, InputError, option
-from faultscope.progress import Progress, log
+from faultscope.progress import Progress
 
 _TRIALS_WORTH_A_WORKER = 8
 
@@ -46,7 +45,6 @@ class ModelRun:
         self.target, self.model, self.pool = target, model, pool
         self.facts, self.population = facts, population_of(spec)
         self._calibrating: Future[Calibration] | None = None
-        self._rechecked = not store.count(target)
         self._strikers = contextlib.ExitStack()
 
     @property
@@ -68,7 +66,8 @@ class ModelRun:
                 f"{option('by')} makes {n_groups:,} groups of {self.target.name}, and each needs a trial. "
                 f"Raise {option('trials')}."
             )
-        self.target = msgspec.structs.replace(self.target, facts=self.facts)
+        text = self.pool.submit(CampaignWorker.text_read).result() if self.spec.has_own_probe else None
+        self.target = msgspec.structs.replace(self.target, facts=self.facts, text_read=text)
         self.store.put_target(self.target, design)
 
     def start_calibrating(self) -> None:
@@ -128,7 +127,6 @@ class ModelRun:
             return
         self.start_calibrating()
         assert self._calibrating
-        self._recheck()
         spare = self.store.spare_trials.get(self.facts.sha256, {})
         lanes = lane_width(
             self.model, self.spec.probe.tokens, settings_for(self.store, self.spec, self.target)
@@ -150,22 +148,6 @@ class ModelRun:
                     progress.show(len(writer.rule), max(writer.rule.forecast, len(writer.rule)))
         finally:
             writer.save(now=True)
-
-    def _recheck(self) -> None:
-        """Before a run goes on, see that its new trials will mean what its old ones do."""
-        count, functions = self.store.count(self.target), self.spec.functions
-        if self._rechecked:
-            return
-        self._rechecked = True
-        if self.supplied.fault_model:
-            require_same_faults(
-                self.store, self.target, self.model, self.spec.seed, self.supplied.fault_model
-            )
-        if functions.metrics or functions.defences:
-            for function in changed_functions(some_trials(self.store, self.target), self.spec, self.pool):
-                note = f"The {function} gave other answers when the run went on after {count:,} trials."
-                log.warning("%s Its figures mix the two.", note)
-                self.store.add_note(self.target, note)
 
     def _store_ready(self, dispatch: Dispatch) -> None:
         for trial in dispatch.ready():

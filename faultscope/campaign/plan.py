@@ -16,6 +16,7 @@ from faultscope.campaign.stats.estimate import stratified_rate
 from faultscope.campaign.stats.sampler import checkpoints, sample_of, stratum_starts
 from faultscope.campaign.stats.stopping import StoppingRule
 from faultscope.campaign.stats.strata import Cell, class_populations, describe
+from faultscope.campaign.summary import failed_models
 from faultscope.campaign.workers.worker import CampaignWorker
 from faultscope.engine import Baseline
 from faultscope.engine.controls import USUAL_CONTROLS
@@ -68,9 +69,7 @@ def plan_campaign(campaign: Campaign) -> CampaignPlan:
     campaign.each_model(lambda run: models.append(_plan(run)))
     return CampaignPlan(
         models=models,
-        failed=[
-            FailedModel(target.name, target.error) for target in campaign.store.targets() if target.error
-        ],
+        failed=failed_models(campaign.store.targets()),
         expected_seconds=sum(model.expected_seconds for model in models),
         spec=campaign.info.spec,
     )

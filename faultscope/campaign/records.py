@@ -1,6 +1,8 @@
 """What a campaign sends to its workers, gets back, and stores."""
 
+import hashlib
 import zlib
+from pathlib import PurePath
 from typing import Any
 
 import msgspec
@@ -20,9 +22,18 @@ class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
 
     spec: Spec
     probe: Probe
+    """As it is stored, a user's text is left out. Each model keeps the part that it read."""
     environment: dict[str, str]
     first_version: int = 2
     """The version of the results file when the run began."""
+    text_sha256: str | None = None
+    """Of the whole text, if that is left out."""
+    functions_sha256: str | None = None
+    """Of the user's functions with which the stored results are known to agree."""
+
+    @property
+    def text_digest(self) -> str:
+        return self.text_sha256 or hashlib.sha256(self.probe.text.encode()).hexdigest()
 
 
 class FileFacts(msgspec.Struct, frozen=True, kw_only=True):
@@ -47,6 +58,16 @@ class Target(msgspec.Struct, frozen=True, kw_only=True):
     facts: FileFacts | None = None
     """None until its trials are planned."""
     error: str | None = None
+    text_read: str | None = None
+    """The start of the user's text, as far as its probe reaches."""
+
+    def numbered(self) -> "Target":
+        """With a name that its position makes unique, and that shows no folder."""
+        return msgspec.structs.replace(self, name=f"{PurePath(self.name).name} ({self.position + 1})")
+
+    def without_folders(self) -> "Target":
+        """Numbered, if it took its whole path to tell it from another model."""
+        return self.numbered() if PurePath(self.name).is_absolute() else self
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True):

@@ -10,6 +10,7 @@ import psutil
 
 from faultscope.campaign.records import RunInfo, Target
 from faultscope.campaign.spec import Spec
+from faultscope.campaign.store.database import SCHEMA_VERSION
 from faultscope.campaign.store.migrations import writable
 from faultscope.campaign.store.store import Store
 from faultscope.campaign.targets import digest_of, open_target
@@ -30,6 +31,7 @@ _FREE_KEYS |= {
     "probe.tasks",
     "probe.allow_short",
 }
+_OLDER_CHECK = "The first {:,} trials were scored with an earlier `check`, which found less."
 _PURPOSES = {
     "functions.fault_model": ("fault model", "fault"),
     "functions.metrics": ("metrics", "metrics"),
@@ -47,14 +49,25 @@ def environment() -> dict[str, str]:
     }
 
 
-def begin(store: Store, spec: Spec, probe: Probe, named: Sequence[Target]) -> tuple[Store, RunInfo]:
+def begin(
+    store: Store, spec: Spec, probe: Probe, named: Sequence[Target], functions_sha256: str | None = None
+) -> tuple[Store, RunInfo]:
     """Start a run, or take up the one that the store holds. A mere plan that doesn't fit is replaced."""
-    info = RunInfo(spec=spec, probe=probe, environment=environment())
+    spec = spec.without_passage()
+    info = RunInfo(
+        spec=spec,
+        probe=probe,
+        environment=environment(),
+        first_version=SCHEMA_VERSION,
+        functions_sha256=functions_sha256,
+    )
     if not store.is_blank():
         old = store.info()
         reasons = [*_changes(old, info), *_other_width(store, old.spec, spec, len(named))]
         if not store.has_results() and _aim(old.spec) != _aim(spec):
             reasons.append("its strata were drawn up for another aim")
+        if not store.has_results() and old.functions_sha256 != functions_sha256:
+            reasons.append("it was drawn up with other functions")
         targets = [] if reasons else _matched(store.targets(), named, reasons)
         if not reasons:
             # These chose the strata, which are stored.
@@ -65,19 +78,34 @@ def begin(store: Store, spec: Spec, probe: Probe, named: Sequence[Target]) -> tu
                 coefficients=old.spec.coefficients,
                 engine=msgspec.structs.replace(spec.engine, lanes=spec.engine.lanes or old.spec.engine.lanes),
             )
-            info = msgspec.structs.replace(old, spec=kept, probe=probe)
-            store = writable(store)
-            store.begin(info, targets, afresh=False)
-            return store, info
+            probe = msgspec.structs.replace(probe, reads_markers=old.probe.reads_markers)
+            info = msgspec.structs.replace(old, spec=kept, probe=probe, functions_sha256=functions_sha256)
+            return _recorded(store, info, targets, afresh=False), info
         if store.has_results():
             raise OutputError(
                 f"{store.path} can't be resumed: {'; '.join(reasons)}. "
                 f"Name a new results file, or pass {option('force')} to start this one again."
             )
     info = msgspec.structs.replace(info, spec=msgspec.structs.replace(spec, screens=spec.uses_screens))
+    if spec.has_own_probe:
+        info = msgspec.structs.replace(info, text_sha256=info.text_digest)
+    targets = [msgspec.structs.replace(target, position=i) for i, target in enumerate(named)]
+    return _recorded(store, info, targets, afresh=True), info
+
+
+def _recorded(store: Store, info: RunInfo, targets: Sequence[Target], *, afresh: bool) -> Store:
+    """Write what the run consists of. A file that its owner has since opened to others stays so."""
+    is_older = store.database.version < SCHEMA_VERSION
+    if info.spec.holds_users_text and (afresh or is_older):
+        store.database.make_private()
+    if info.text_sha256:
+        info = msgspec.structs.replace(info, probe=msgspec.structs.replace(info.probe, text=""))
     store = writable(store)
-    store.begin(info, [msgspec.structs.replace(t, position=i) for i, t in enumerate(named)], afresh=True)
-    return store, info
+    store.begin(info, targets, afresh=afresh)
+    if is_older and info.spec.defences and info.spec.faults.at == "weights":
+        for target in filter(store.count, targets):
+            store.add_note(target, _OLDER_CHECK.format(store.count(target)))
+    return store
 
 
 def settings_for(store: Store, spec: Spec, target: Target) -> Settings:
@@ -129,7 +157,7 @@ def _changes(old: RunInfo, new: RunInfo) -> Iterator[str]:
         yield f"its strata were made {'with' if old.spec.uses_risk else 'without'} risk scores"
     if new.spec.coefficients not in (None, old.spec.coefficients):
         yield f"its strata were made with {old.spec.coefficients or 'the built-in coefficients'}"
-    if old.probe.text != new.probe.text:
+    if old.text_digest != new.text_digest:
         yield "the probe's text has changed"
     if (old.probe.tasks and old.probe.tasks.questions) != (new.probe.tasks and new.probe.tasks.questions):
         yield "the tasks have changed"
@@ -171,6 +199,6 @@ def _matched(held: Sequence[Target], named: Sequence[Target], reasons: list[str]
                 )
     names = {target.name for target in targets}
     for position, target in enumerate(new, max((target.position + 1 for target in targets), default=0)):
-        name = target.source if target.name in names else target.name
-        targets.append(msgspec.structs.replace(target, name=name, position=position))
+        placed = msgspec.structs.replace(target, position=position)
+        targets.append(placed.numbered() if target.name in names else placed)
     return targets

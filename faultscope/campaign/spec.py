@@ -69,7 +69,7 @@ class ProbeSpec(_Table, frozen=True):
     tokens: int = DEFAULT_TOKENS
     windows: int = 1
     passage: str | None = None
-    """The text itself, in place of a file's name."""
+    """The text itself, in place of a file's name. Results files and reports have it empty."""
     allow_short: bool = False
     """A text with fewer tokens is then used whole. A spec that leaves out `tokens` gets this."""
     tasks: str | None = None
@@ -236,6 +236,24 @@ class Spec(_Table, frozen=True):
                 raise InputError(f"{name} is for faults in the file, and faults.at is {self.faults.at}.")
         if self.probe.tasks and (self.metrics or self.functions.metrics):
             raise InputError("metrics read the probe's logits, but these faults strike the tasks instead.")
+
+    def without_passage(self) -> "Spec":
+        probe = msgspec.structs.replace(self.probe, passage=self.probe.passage and "")
+        return msgspec.structs.replace(self, probe=probe)
+
+    @property
+    def has_own_probe(self) -> bool:
+        return self.probe.text is not None or self.probe.passage is not None
+
+    @property
+    def holds_users_text(self) -> bool:
+        own_prompts = self.generation is not None and self.generation.prompts != PROMPTS
+        return self.has_own_probe or own_prompts or self.probe.tasks not in (None, DEFAULT)
+
+    @property
+    def strikes_tasks(self) -> bool:
+        """Whether each trial is judged on one task's item, and not on the probe."""
+        return self.faults.at != "weights" and self.probe.tasks is not None
 
     @property
     def budget(self) -> int:

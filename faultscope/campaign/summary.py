@@ -34,15 +34,24 @@ def summarize_run(store: Store, *, collapse_ratio: float, upset_rate: float | No
         run=store.path,
         schema_version=store.database.version,
         models=[model.report for model in models],
-        failed=[results.FailedModel(target.name, target.error) for target in targets if target.error],
+        failed=failed_models(targets),
         pending=[target.name for target in targets if not target.facts and not target.error],
         collapse_ratio=collapse_ratio,
         upset_rate=upset_rate,
-        spec=info.spec,
+        spec=info.spec.without_passage(),
         environment=info.environment,
         drawn_from=population.description,
         comparison=compare_models(models) if len(models) > 1 and population.has_one_rate else None,
     )
+
+
+def failed_models(targets: list[Target]) -> list[results.FailedModel]:
+    """Their errors call each file by its name in the run, since reports are shared."""
+    return [
+        results.FailedModel(target.name, target.error.replace(target.source, target.name))
+        for target in targets
+        if target.error
+    ]
 
 
 def estimate_models(store: Store, collapse_ratio: float, upset_rate: float | None = None) -> list[Estimated]:
@@ -80,7 +89,7 @@ def _model(
     hard_rate = evidence.hard_rate() if evidence else overall(table.hard)
     groups = breakdowns.group_reports(table)
     aimed_at = {name: group.hard_rate for name, group in groups.items()} or {target.name: hard_rate}
-    imprecise = [name for name, rate in aimed_at.items() if not rate.has_precision(spec.precision or 0)]
+    imprecise = {name: rate for name, rate in aimed_at.items() if not rate.has_precision(spec.precision or 0)}
     reached = not imprecise if spec.precision else None
     if evidence:
         complete, spent = evidence.complete, f"{evidence.n_passes:,} of at most {spec.budget:,} passes"
@@ -194,10 +203,12 @@ def _worst(store: Store, target: Target, table: Table) -> Iterator[results.Worst
             outcome=OUTCOMES[table.outcome[index]],
             ppl_ratio=None if trial.measured.nll is None else saturating_exp(table.log_ppl_ratio[index]),
             kl_mean=trial.measured.kl_mean,
-            command=shlex.join(
-                ["faultscope", "inject", "--from", store.path, "--trial", str(trial.trial_id)]
-            ),
+            command=replay_command(store.path, trial.trial_id),
         )
+
+
+def replay_command(run: str, trial_id: int) -> str:
+    return shlex.join(["faultscope", "inject", "--from", run, "--trial", str(trial_id)])
 
 
 def _workers(table: Table) -> list[results.WorkerKind]:
@@ -227,13 +238,19 @@ def _blind_spots(table: Table) -> results.BlindSpots | None:
 
 
 def _notes(
-    spec: Spec, table: Table, limit: int, spent: str, *, complete: bool, imprecise: list[str]
+    spec: Spec, table: Table, limit: int, spent: str, *, complete: bool, imprecise: dict[str, Rate]
 ) -> Iterator[str]:
     if not complete:
         yield f"Unfinished, after {spent}. The same command resumes it."
     elif limit < spec.budget:
         yield f"The selection holds only {limit:,} bits, and none is tried twice."
-    if complete and spec.precision and imprecise:
+    barren = [name for name, rate in imprecise.items() if spec.by and not rate.events and len(table) < limit]
+    if complete and spec.precision and barren:
+        yield (
+            f"No trial of {spec.by} {', '.join(barren)} was a hard failure, so there the rate has only an "
+            "upper bound. A tighter precision lowers it."
+        )
+    elif complete and spec.precision and imprecise:
         where = f" for {spec.by} {', '.join(imprecise)}" if spec.by else ""
         within = spent if spec.uses_screens else f"{len(table):,} trials"
         yield f"The precision of {spec.precision:g} was not reached in {within}{where}."

@@ -1,7 +1,8 @@
 """What a campaign needs that its results file doesn't hold: code, and the contents of other files."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from faultscope.campaign.spec import Spec
 from faultscope.engine.metrics.base import Metric
@@ -10,7 +11,7 @@ from faultscope.engine.metrics.generation import Generation
 from faultscope.engine.metrics.range_defence import parse_defence
 from faultscope.engine.metrics.tasks import Tasks
 from faultscope.errors import InputError
-from faultscope.functions import DEFAULT_TIMEOUT_S, UserFunction, name_of
+from faultscope.functions import DEFAULT_TIMEOUT_S, UserFunction, digest_of_functions, name_of
 from faultscope.risk import Coefficients, load_coefficients
 from faultscope.trials.defences import Defence, DefenceFunction, defences_of
 from faultscope.trials.runner import require_distinct
@@ -25,6 +26,12 @@ class Functions:
     metrics: Sequence[MetricFunction] = ()
     defences: Sequence[DefenceFunction] = ()
     timeout_s: float = DEFAULT_TIMEOUT_S
+
+    @property
+    def sha256(self) -> str | None:
+        """None if there are none."""
+        given: list[Callable[..., Any]] = [*filter(None, [self.fault_model]), *self.metrics, *self.defences]
+        return digest_of_functions(given) if given else None
 
     @property
     def names(self) -> dict[str, object]:

@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -30,7 +31,12 @@ def list_targets(spec: Spec, folder: Path) -> list[Target]:
     """Each model once, in the spec's order. Relative paths start at `folder`."""
     entries = [*spec.models, *(f"{_ZOO}{entry.name}/{quant}" for entry in spec.zoo for quant in entry.quants)]
     sources = list(dict.fromkeys(source for entry in entries for source in _expanded(entry, folder)))
-    return [Target(name=name, source=source) for name, source in zip(_names(sources), sources, strict=True)]
+    names = _names(sources)
+    targets = [
+        Target(name=name, source=source, position=position)
+        for position, (name, source) in enumerate(zip(names, sources, strict=True))
+    ]
+    return [target.numbered() if names.count(target.name) > 1 else target for target in targets]
 
 
 def _expanded(entry: str, folder: Path) -> list[str]:
@@ -90,7 +96,7 @@ def _first_shard(path: Path) -> Path:
 
 def _names(sources: list[str]) -> list[str]:
     """File names, with as many of their folders as tell them apart."""
-    parts = [(_zoo_file(s) if s.startswith(_ZOO) else s).split("/") for s in sources]
+    parts = [_without_secrets(_zoo_file(s) if s.startswith(_ZOO) else s).split("/") for s in sources]
     names = [part[-1] for part in parts]
     for depth in range(2, max(map(len, parts)) + 1):
         uses = Counter(names)
@@ -98,6 +104,11 @@ def _names(sources: list[str]) -> list[str]:
             "/".join(p[-depth:]) if uses[name] > 1 else name for name, p in zip(names, parts, strict=True)
         ]
     return names
+
+
+def _without_secrets(source: str) -> str:
+    """A URL can hold a password, and its query a token."""
+    return re.sub(r"^https?://([^/]*@)?([^?#]*).*", r"\2", source)
 
 
 def _zoo_file(source: str) -> str:

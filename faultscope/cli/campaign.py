@@ -60,7 +60,9 @@ _spec_options = together(
     click.argument("source", nargs=-1, required=True, type=FILE, metavar="SPEC.toml|MODEL..."),
     *(_flag(name, option) for name, option in OPTIONS.items() if option.flag),
     click.option("--cluster", metavar="local|ADDRESS", help="Run the workers on a Dask cluster."),
-    click.option("--force", is_flag=True, help="Start again, replacing what RUN holds."),
+    click.option(
+        "--force", is_flag=True, help="Start again. `run` keeps the results so far as RUN.replaced."
+    ),
     json_option,
 )
 

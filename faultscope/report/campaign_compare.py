@@ -11,6 +11,7 @@ MAX_SHOWN_PAIRS = 15
 _DIFFERING = {
     "probe_text": "The probes' texts differ",
     "probe_length": "The probes' lengths differ",
+    "tasks": "The tasks differ",
     "faults": "The faults differ",
     "device": "The processors differ",
 }

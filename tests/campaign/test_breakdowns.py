@@ -203,3 +203,16 @@ def test_a_roles_interval_allows_for_a_stratum_whose_trials_all_missed_it():
     assert found.by_role["ffn_up"].events == 10 and found.by_role["ffn_up"].low < 0.2
     # No other stratum holds its bit 4, so that keeps Clopper and Pearson's limit.
     assert found.by_role_and_bit["ffn_up"][4].low == pytest.approx(0.025**0.1)
+
+
+def test_a_group_that_never_fails_stops_with_an_upper_bound(tiny, quick, tmp_path):
+    options = {"by": "bit", "role": "token_embd", "field": "d", "field_bit": "0,14", "precision": 0.2}
+    options |= {"defences": False, **quick}
+    [model] = campaign_run(tiny, out=tmp_path / "a.db", **options).models
+    safe, fragile = sorted((group.hard_rate for group in model.groups.values()), key=lambda rate: rate.events)
+    assert (safe.events, safe.trials) == (0, 100) and 0 < safe.high < 0.05 and fragile.has_precision(0.2)
+    assert model.complete and "scale_mantissa 0 was a hard failure" in model.notes[-1]
+    campaign_run(tiny, out=tmp_path / "b.db", trials=120, **options)
+    for _ in range(2):
+        campaign_run(tiny, out=tmp_path / "b.db", **options)
+        assert list(campaign_export(tmp_path / "b.db")) == list(campaign_export(tmp_path / "a.db"))

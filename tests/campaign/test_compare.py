@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import json
 import shlex
 import shutil
 
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 from scipy.stats import beta
 
-from faultscope import Rate, campaign_compare, campaign_report, campaign_run
+from faultscope import Rate, campaign_compare, campaign_plan, campaign_report, campaign_run
 from faultscope.campaign.stats.ratio import Influences, ratio_of
 from faultscope.campaign.stats.sampler import draws, sample_of, stratum_starts
 from faultscope.campaign.stats.strata import Cell, with_shares
@@ -124,7 +125,23 @@ def test_runs_with_other_probes_or_settings_are_compared_with_a_warning(run, tin
     found = campaign_compare([run, other, run])
     assert [warning.kind for warning in found.warnings] == ["probe_text", "kv_type"]
     assert len(found.pairs) == 6 and found.pairs[2].b == f"{other}: tiny.gguf"
-    assert campaign_compare(other).pairs == []
+    assert campaign_compare(other).pairs == [] and "other words" not in str(found)
+
+
+def test_a_file_is_not_compared_with_itself(run, tiny, quick, cli, tmp_path):
+    campaign_run(tiny, out=tmp_path / "seed.db", seed=1, **OPTIONS | {"trials": 3}, **quick)
+    for other in (run, shutil.copy(run, tmp_path / "copy.db"), tmp_path / "seed.db"):
+        ran = cli("campaign", "compare", run, other)
+        assert ran.status == 2 and "are one file" in ran.err
+
+
+def test_a_run_on_tasks_is_not_compared_with_one_on_the_probe(run, tiny, quick, cli, tmp_path):
+    items = [{"prompt": "ab", "choices": ["c", "d"], "answer": answer} for answer in (0, 1)]
+    (tmp_path / "tasks.jsonl").write_text("\n".join(map(json.dumps, items)))
+    campaign_plan(tiny, out=tmp_path / "tasks.db", at="kv", tasks=tmp_path / "tasks.jsonl", **quick)
+    campaign_plan(run.with_name("deep.gguf"), out=tmp_path / "probe.db", at="kv", **quick)
+    ran = cli("campaign", "compare", tmp_path / "probe.db", tmp_path / "tasks.db")
+    assert ran.status == 2 and "tasks.db measures hard failures on tasks" in ran.err
 
 
 def test_a_budget_of_trials_ends_with_a_command_for_a_tight_answer(cli, tiny, tmp_path):

@@ -121,7 +121,7 @@ def test_no_output_replaces_an_input_or_a_stranger(cli, tiny, unbroken, tmp_path
 @pytest.mark.parametrize(
     ("statement", "words"),
     [
-        ("PRAGMA user_version = 3", "Upgrade"),
+        ("PRAGMA user_version = 4", "Upgrade"),
         ("DELETE FROM trials WHERE trial_id = 7", "399 trials instead of 400"),
         ("UPDATE records SET record = '{' WHERE kind = 'run'", "damaged"),
         ("UPDATE trials SET record = json_set(record, '$.cell', 3) WHERE trial_id = 7", "trial 7 is lost"),

@@ -1,7 +1,11 @@
 """Results files that a release wrote, and damaged ones."""
 
+import contextlib
+import errno
+import fcntl
 import json
 import lzma
+import os
 import random
 import shutil
 import sqlite3
@@ -75,7 +79,7 @@ def test_version_1_resumes_to_the_rows_of_its_release_and_keeps_its_floor(old, t
     assert rows_of(old) == before
     report = campaign_run(tiny, out=old, trials=80, **OPTIONS)
     rows, expected = rows_of(old), released_rows("80-trials.jsonl")
-    assert report.schema_version == 2
+    assert report.schema_version == 3
     if len(report.models[0].workers) > 1:
         # Another processor rounds differently, and has a baseline of its own.
         expected = [{key: row[key] for key in ("bits", "stratum", "weight")} for row in expected]
@@ -186,3 +190,107 @@ def test_salvage_finds_the_records_of_a_long_run_and_lends_its_trials_to_no_othe
     run.write_bytes(run.read_bytes().replace(b'{"trial_id":0,', b'{"trial_id":8,'))
     with pytest.raises(OutputError, match="model was"):
         campaign_run(tiny, out=run, trials=400, salvage=True, fault="burst:8", **quick)
+
+
+def odd(clean, faulty, bits):
+    return bool(bits[0] % 2)
+
+
+# The options of the run of version 2 that the last release wrote, at 30 trials and extended to 50.
+PASSAGE = "The ferry left at nine, and nobody on the quay saw it go. " * 3
+OPTIONS_2 = {"tokens": 16, "workers": 1, "threads": 1, "seed": 5, "passage": PASSAGE, "defences": [odd]}
+
+
+@pytest.fixture
+def version_2(old):
+    old.write_bytes(released("v2-30-trials.db"))
+    return old
+
+
+def test_version_2_reports_and_exports_as_its_release_did_and_stays_as_it_is(version_2, cli):
+    report, rows = json.loads(released("v2-30-trials-report.json")), released_rows("v2-30-trials.jsonl")
+    report["spec"]["probe"]["passage"] = ""
+    found = cli("campaign", "report", version_2, "--json", "--html", "page.html").json
+    assert narrowed(found, report) == report and "ferry" not in Path("page.html").read_text()
+    assert narrowed(rows_of(version_2), rows) == rows
+    for format in ("jsonl", "csv"):
+        assert read_rows(RELEASE / f"v2-30-trials.{format}.xz") == list(campaign_export(version_2))
+    assert version_2.read_bytes() == released("v2-30-trials.db")
+
+
+def test_version_2_resumes_with_its_own_text_and_functions_only(version_2, tiny, cli):
+    def even(clean, faulty, bits):
+        return not odd(clean, faulty, bits)
+
+    even.__name__ = "odd"
+    for change, reason in (({"passage": PASSAGE + "."}, "text"), ({"defences": [even]}, "defence odd")):
+        with pytest.raises(OutputError, match=reason):
+            campaign_run(tiny, out=version_2, trials=50, **OPTIONS_2 | change)
+        assert version_2.read_bytes() == released("v2-30-trials.db")
+    report = campaign_run(tiny, out=version_2, trials=50, **OPTIONS_2)
+    assert report.schema_version == 3 and not version_2.stat().st_mode & 0o077
+    assert "The first 30 trials were scored with an earlier `check`" in report.models[0].notes[-1]
+    rows, expected = rows_of(version_2), released_rows("v2-50-trials.jsonl")
+    keys = ("bits", "stratum", "weight", *(("nll", "outcome") if len(report.models[0].workers) == 1 else ()))
+    expected = [
+        {key: row[key] for key in keys} | {"alarms": {"odd": row["alarms"]["odd"]}} for row in expected
+    ]
+    assert narrowed(rows, expected) == expected
+    assert cli("inject", "--from", version_2, "--trial", 49, "--json").json["outcome"] == rows[49]["outcome"]
+
+
+def test_force_keeps_what_it_replaces_and_says_where(tiny, unbroken, quick, tmp_path, caplog):
+    run = Path(shutil.copy(unbroken, tmp_path))
+    [plan] = campaign_plan(tiny, out=run, force=True, seed=1, trials=5, **quick).models
+    assert plan.trials_done == 0 and run.read_bytes() == unbroken.read_bytes()
+    for seed in (1, 2):
+        campaign_run(tiny, out=run, force=True, seed=seed, trials=5, **quick)
+    kept = tmp_path / "run.db.replaced"
+    assert kept.read_bytes() == unbroken.read_bytes() and f"campaign report {kept}`" in caplog.text
+    assert [campaign_report(path).spec.seed for path in (tmp_path / "run.db.replaced1", run)] == [1, 2]
+    assert campaign_run(tiny, out=kept, trials=401, **quick).models[0].trials == 401
+
+
+def test_force_keeps_no_mere_plan(tiny, quick, tmp_path):
+    campaign_plan(tiny, out=tmp_path / "run.db", **quick)
+    campaign_run(tiny, out=tmp_path / "run.db", force=True, trials=2, **quick)
+    assert list(tmp_path.iterdir()) == [tmp_path / "run.db"]
+
+
+def test_a_file_in_wal_mode_is_whole_with_its_log(tiny, unbroken, quick, tmp_path):
+    run, killed = tmp_path / "run.db", tmp_path / "killed"
+    campaign_run(tiny, out=run, trials=10, **quick)
+    killed.mkdir()
+    with contextlib.closing(sqlite3.connect(run)) as viewer:
+        viewer.execute("PRAGMA journal_mode = WAL")
+        # While a viewer has it open, new trials stay in the log.
+        viewer.execute("SELECT count(*) FROM trials").fetchall()
+        with contextlib.closing(sqlite3.connect(run)) as other, other:
+            other.execute("CREATE TABLE mine AS SELECT record FROM trials")
+        assert Path(f"{run}-wal").stat().st_size and campaign_report(run).models[0].trials == 10
+        for name in ("run.db", "run.db-wal"):
+            shutil.copy(tmp_path / name, killed)
+    run = killed / "run.db"
+    assert campaign_plan(tiny, out=run, trials=400, **quick).models[0].trials_done == 10
+    campaign_run(tiny, out=run, trials=400, **quick)
+    assert rows_of(run) == rows_of(unbroken)
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS])
+def test_a_file_system_without_locks_takes_one_campaign_at_a_time(
+    tiny, unbroken, quick, tmp_path, monkeypatch, code
+):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    monkeypatch.setattr(fcntl, "lockf", refuse)
+    run = tmp_path / "run.db"
+    campaign_run(tiny, out=run, trials=10, **quick)
+    with write_store(run, force=False, inputs=()):
+        assert campaign_report(run).models[0].trials == 10
+        with pytest.raises(OutputError, match=r"Another campaign.*delete .*run\.db\.lock"):
+            campaign_run(tiny, out=run, trials=20, **quick)
+    campaign_run(tiny, out=run, trials=20, **quick)
+    assert [row["bits"] for row in rows_of(run)] == [row["bits"] for row in rows_of(unbroken)[:20]]
+    assert list(tmp_path.iterdir()) == [run]

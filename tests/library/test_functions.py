@@ -15,6 +15,7 @@ from msgspec.structs import astuple
 
 import faultscope
 from faultscope import FunctionError, InputError, OutputError, Session
+from faultscope.campaign.workers.worker import CampaignWorker
 
 QUICK = {"tokens": 16, "workers": 1, "threads": 1}
 
@@ -154,15 +155,73 @@ def test_functions_that_cannot_be_sent_or_told_apart_are_refused(tiny):
         Session(tiny, metrics=[lambda clean, faulty: 1, lambda clean, faulty: 2])
 
 
-def test_another_function_of_the_same_name_is_noticed_on_resuming(run, tiny, tmp_path):
-    def renamed(function, name):
-        function.__name__ = name
-        return function
+def edited(purpose, row):
+    """The run's function under its old name, with another answer for one row alone."""
 
-    options = {"out": shutil.copy(run, tmp_path), "trials": 82, "layer": "0-1", **FUNCTIONS, **QUICK}
-    with pytest.raises(OutputError, match="two_apart now flips other bits"):
-        faultscope.campaign_run(tiny, **options | {"fault": renamed(lambda m, site, r: [site], "two_apart")})
-    report = faultscope.campaign_run(tiny, **options | {"metrics": renamed(lambda clean, faulty: 0, "drift")})
-    assert report.models[0].notes == [
-        "The metric drift gave other answers when the run went on after 80 trials."
-    ]
+    def fault(model, site, rng):
+        return [site] if site == row.site else two_apart(model, site, rng)
+
+    def metrics(clean, faulty):
+        readings = drift(clean, faulty)
+        return readings | {"note": ""} if readings == row.metrics["drift"] else readings
+
+    def defences(clean, faulty, bits):
+        return odd_address(clean, faulty, bits) != (bits[0] == row.site)
+
+    fault.__name__, metrics.__name__, defences.__name__ = "two_apart", "drift", "odd_address"
+    defences.overhead_bytes = 7
+    return {"fault": fault, "metrics": metrics, "defences": defences}[purpose]
+
+
+@pytest.mark.parametrize("trials", [80, 90])
+@pytest.mark.parametrize("purpose", FUNCTIONS)
+def test_an_edit_that_changes_a_single_result_is_refused_and_the_file_untouched(run, tiny, purpose, trials):
+    before, rows = run.read_bytes(), list(faultscope.campaign_export(run))
+    row = next(row for row in rows[41:] if row.metrics["drift"]["largest"])
+    functions = FUNCTIONS | {purpose: edited(purpose, row)}
+    with pytest.raises(OutputError, match=rf"{functions[purpose].__name__} now .* `force`"):
+        faultscope.campaign_run(tiny, out=run, trials=trials, layer="0-1", **functions, **QUICK)
+    assert run.read_bytes() == before
+
+
+def test_unedited_functions_repeat_only_a_few_trials(run, tiny, tmp_path, monkeypatch):
+    measured, measure = [], CampaignWorker.measure
+
+    def counting(worker, faults, *rest):
+        measured.extend(faults)
+        return measure(worker, faults, *rest)
+
+    monkeypatch.setattr(CampaignWorker, "measure", counting)
+    faultscope.campaign_run(
+        tiny, out=shutil.copy(run, tmp_path), trials=80, layer="0-1", **FUNCTIONS, **QUICK
+    )
+    assert 0 < len(measured) <= 8
+
+
+def test_a_defence_is_checked_on_the_failures_that_a_census_found_too(tiny, tmp_path):
+    def alarm_at(site):
+        return lambda clean, faulty, bits: bits[0] == site
+
+    options = {"out": tmp_path / "run.db", "precision": 0.5, "role": "token_embd", **QUICK}
+    faultscope.campaign_run(tiny, defences=alarm_at(-1), **options)
+    tried = {row.site for row in faultscope.campaign_export(options["out"])}
+    audited = {row.site for row in faultscope.campaign_evidence(options["out"]) if row.kind == "audit"}
+    with pytest.raises(OutputError, match="another verdict"):
+        faultscope.campaign_run(tiny, defences=alarm_at(min(audited - tried)), **options)
+
+
+def test_the_digest_follows_code_values_and_helper_modules_but_not_comments(tmp_path):
+    def digest(script, helper):
+        (tmp_path / "helper.py").write_text("from inner import scale")
+        (tmp_path / "inner.py").write_text(f"def scale(x): return {helper}")
+        (tmp_path / "script.py").write_text(
+            f"import helper, numpy\nfrom faultscope.functions import digest_of_functions\n{script}\n"
+            "print(digest_of_functions([metric]))"
+        )
+        return subprocess.check_output([sys.executable, "-B", tmp_path / "script.py"])
+
+    script = "limit = numpy.ones(2)\ndef metric(clean, faulty): return helper.scale(3) > limit"
+    first = digest(script, "x")
+    assert digest(f"# More trials.\ntrials = 80\n{script}", "x") == first
+    for other in ((script.replace("3", "4"), "x"), (script.replace("ones", "zeros"), "x"), (script, "-x")):
+        assert digest(*other) != first

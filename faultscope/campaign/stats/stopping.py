@@ -1,7 +1,8 @@
 """When a campaign stops: at its budget, or when a rate is precise enough.
 
 Precision is looked at only at fixed counts, so a restart can't change where a run ends. In a design with
-groups of cells, such as layers, each group has its own rate and stops by itself.
+groups of cells, such as layers, each group has its own rate and stops by itself. A rate of zero has no
+relative precision, so a group that never fails stops once its trials give a useful upper bound.
 """
 
 import bisect
@@ -17,6 +18,8 @@ from faultscope.campaign.stats.sampler import Draw, checkpoints, sample_of, stra
 from faultscope.campaign.stats.strata import Cell, group_spans
 
 _CHECKPOINTS = list(itertools.takewhile(lambda count: count < 1 << 31, checkpoints()))
+# Over the precision, the trials after which a group without a failure stops.
+_BARREN_TRIALS = 20
 
 
 def is_checkpoint(count: int) -> bool:
@@ -35,7 +38,7 @@ class StoppingRule:
         for cell in cells:
             self._populations[cell.group] += cell.population
         self._counts: Counter[str | None] = Counter()
-        self._precise: set[str | None] = set()
+        self._settled: set[str | None] = set()
         self._precision: float | None = None
         self._limit = 0
         self.forecast = 0
@@ -52,7 +55,7 @@ class StoppingRule:
 
     def aim(self, *, limit: int, precision: float | None) -> None:
         self._limit = self.forecast = limit
-        self._precision, self._precise = precision, set()
+        self._precision, self._settled = precision, set()
         for group in self._counts:
             self._check(group)
 
@@ -68,8 +71,8 @@ class StoppingRule:
     def done(self) -> bool:
         if len(self) >= self._limit:
             return True
-        return bool(self._precise) and all(
-            group in self._precise or self._counts[group] >= population
+        return bool(self._settled) and all(
+            group in self._settled or self._counts[group] >= population
             for group, population in self._populations.items()
         )
 
@@ -84,8 +87,9 @@ class StoppingRule:
         if not (self._precision and is_checkpoint(self._counts[group])):
             return
         rate = self.hard_rate(group)
-        if rate.has_precision(self._precision):
-            self._precise.add(group)
+        barren = group is not None and not rate.events and rate.trials >= _BARREN_TRIALS / self._precision
+        if barren or rate.has_precision(self._precision):
+            self._settled.add(group)
         elif rate.estimate and group is None:
             shortfall = (rate.high - rate.low) / (2 * self._precision * rate.estimate)
             self.forecast = min(self._limit, int(len(self) * shortfall**1.5) + 10)
@@ -104,7 +108,7 @@ class StoppingRule:
             group = min(orders, key=drawn.__getitem__)
             if self._precision and is_checkpoint(drawn[group]) and self._counts[group] < drawn[group]:
                 yield None
-            elif group in self._precise or drawn[group] == self._populations[group]:
+            elif group in self._settled or drawn[group] == self._populations[group]:
                 del orders[group]
             else:
                 drawn[group] += 1

@@ -5,10 +5,14 @@ that also covers its key, and one record, the contents, says how many of each ki
 """
 
 import contextlib
+import itertools
 import os
 import shlex
+import shutil
 import sqlite3
+import stat
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
@@ -19,14 +23,13 @@ from faultscope.files import StrPath, expanded
 
 T = TypeVar("T")
 
-SCHEMA_VERSION = 2
+SCHEMA_VERSION = 3
 APPLICATION_ID = int.from_bytes(b"FSCP")
 SCHEMA = (
     """CREATE TABLE records (kind TEXT, position INTEGER, number INTEGER, record TEXT, checksum INTEGER,
         PRIMARY KEY (kind, position, number))""",
     "CREATE TABLE trials (trial_id INTEGER PRIMARY KEY, record TEXT, checksum INTEGER)",
     f"PRAGMA application_id = {APPLICATION_ID}",
-    f"PRAGMA user_version = {SCHEMA_VERSION}",
 )
 
 _BUSY_TIMEOUT_S = 600
@@ -49,19 +52,55 @@ def checksum(kind: str, position: int, number: int, record: bytes) -> int:
     return crc32(record, crc32(f"{kind} {position} {number}".encode()))
 
 
+def files_of(file: Path) -> list[Path]:
+    """A database's file, and those beside it in which SQLite has part of its content."""
+    beside = (file.with_name(file.name + suffix) for suffix in ("-journal", "-wal"))
+    return [file, *filter(Path.exists, beside)]
+
+
+def copy_database(file: Path, folder: StrPath) -> Path:
+    for each in files_of(file):
+        shutil.copyfile(each, Path(folder) / each.name)
+    return Path(folder) / file.name
+
+
+def set_aside(file: Path, label: str) -> Path:
+    """Give a database the first free name among `FILE.LABEL`, `FILE.LABEL1` and so on."""
+    names = (file.with_name(f"{file.name}.{label}{number or ''}") for number in itertools.count())
+    kept = next(name for name in names if not os.path.lexists(name))
+    try:
+        for each in files_of(file):
+            each.rename(kept.with_name(kept.name + each.name.removeprefix(file.name)))
+        file.with_name(f"{file.name}-shm").unlink(missing_ok=True)
+    except OSError as error:
+        raise OutputError(f"Can't keep {file} as {kept}: {error.strerror}.") from error
+    return kept
+
+
 class Database:
     """One connection. Text comes back as bytes, since damaged text need not be UTF-8."""
 
-    def __init__(self, path: StrPath, mode: str, *, name: StrPath | None = None) -> None:
+    def __init__(self, path: StrPath, mode: str, *, name: StrPath | None = None, locks: bool = True) -> None:
+        """Without `locks`, nothing else may have the file open."""
         self.name = os.fspath(path if name is None else name)
-        self._file = expanded(path).absolute()
+        self._file = expanded(path).resolve()
         self.version = SCHEMA_VERSION
         # A rollback journal rather than WAL: the run stays one file, and works on a cluster's shared disk.
         with self._translated():
-            self._connection = sqlite3.connect(
-                f"{self._file.as_uri()}?mode={mode}", uri=True, timeout=_BUSY_TIMEOUT_S, isolation_level=None
-            )
+            uri = f"{self._file.as_uri()}?mode={mode}{'' if locks else '&vfs=unix-none'}"
+            self._connection = sqlite3.connect(uri, uri=True, timeout=_BUSY_TIMEOUT_S, isolation_level=None)
         self._connection.text_factory = bytes
+        # What a new plan replaces must not linger in free pages: it may be a user's text.
+        self.query("PRAGMA secure_delete = ON")
+        if not locks:
+            # Another program may have left it in WAL mode, which needs locks unless it is held exclusively.
+            for setting in ("locking_mode = EXCLUSIVE", "journal_mode = DELETE", "locking_mode = NORMAL"):
+                self.query(f"PRAGMA {setting}")
+
+    def make_private(self) -> None:
+        """Leave it to its owner alone, on a file system that has permissions. Its journals follow it."""
+        with contextlib.suppress(OSError):
+            self._file.chmod(stat.S_IMODE(self._file.stat().st_mode) & stat.S_IRWXU)
 
     def damaged(self, found: str) -> DamagedError:
         return DamagedError(self.name, found, version=self.version)
@@ -103,7 +142,9 @@ class Database:
     def require_sound_structure(self) -> None:
         """Use it within a transaction, so that no writer is changing the file."""
         [(n_pages,)], [(page_bytes,)] = self.query("PRAGMA page_count"), self.query("PRAGMA page_size")
-        if (n_bytes := self._file.stat().st_size) < n_pages * page_bytes:
+        # In WAL mode the newest pages lie in a second file.
+        n_bytes = sum(file.stat().st_size for file in files_of(self._file))
+        if n_bytes < n_pages * page_bytes:
             raise self.damaged(f"it has {n_bytes:,} of its {n_pages * page_bytes:,} bytes")
         [(verdict,), *_] = self.query("PRAGMA integrity_check(1)")
         if verdict != b"ok":

@@ -60,7 +60,7 @@ def _run_models(store: Store) -> dict[int, tuple[Target, RunModel]]:
                 source=target.source,
                 path=target.path,
                 sha256=target.facts.sha256,
-                probe=info.probe,
+                probe=msgspec.structs.replace(info.probe, text=target.text_read or info.probe.text),
                 settings=info.spec.engine,
             ),
         )

@@ -10,7 +10,7 @@ import msgspec
 from faultscope.campaign.records import Calibration, Place, RunInfo, StoredTrial, Target
 from faultscope.campaign.spec import MAX_TRIALS
 from faultscope.campaign.stats.strata import Cell, Design, Part
-from faultscope.campaign.store.database import SCHEMA_VERSION, Database
+from faultscope.campaign.store.database import Database
 from faultscope.campaign.store.store import PAGE_ROWS, Store
 from faultscope.engine import Continuation, Measurement
 from faultscope.engine.metrics import generation
@@ -19,7 +19,6 @@ from faultscope.engine.types import Method, Readings, Status
 T = TypeVar("T")
 
 _TABLES = ("run", "models", "designs", "calibrations", "trials")
-_OLDER_CHECK = "The first {:,} trials were scored with an earlier `check`, which found less in a header."
 
 
 class _Row(msgspec.Struct, array_like=True, gc=False):
@@ -98,7 +97,8 @@ class Version1Store(Store):
         return msgspec.structs.replace(info, spec=spec, first_version=1)
 
     def targets(self) -> list[Target]:
-        return self._decoded(Target, "SELECT target FROM models ORDER BY position")
+        targets = self._decoded(Target, "SELECT target FROM models ORDER BY position")
+        return [target.without_folders() for target in targets]
 
     def cells(self, target: Target) -> list[Cell]:
         return self._decoded(list[Cell], "SELECT cells FROM designs WHERE position = ?", target.position)[0]
@@ -188,14 +188,11 @@ class Version1Store(Store):
                 new.put_target(target, self.design(target))
                 for calibration in self.calibrations(target).values():
                     new.put_calibration(target, calibration)
-                if info.spec.defences and self.count(target):
-                    new.add_note(target, _OLDER_CHECK.format(self.count(target)))
                 trials = self.trials(target)
                 while page := list(itertools.islice(trials, PAGE_ROWS)):
                     new.append(target, page)
             for table in (*_TABLES[:-1], self._trials_table):
                 database.query(f"DROP TABLE {table}")
-        database.version = SCHEMA_VERSION
         return new
 
 
@@ -226,5 +223,5 @@ def _readings(record: bytes, clean: _Calibration) -> Readings:
 
 
 def writable(store: Store) -> Store:
-    """The store in the present version."""
+    """The store with the present tables. Version 2 has them, and lacks only fields that have defaults."""
     return store.migrated() if isinstance(store, Version1Store) else store

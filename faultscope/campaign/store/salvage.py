@@ -15,7 +15,14 @@ from faultscope.campaign.evidence.records import SURVEY
 from faultscope.campaign.records import Calibration, RunInfo, StoredTrial, Target
 from faultscope.campaign.spec import MAX_TRIALS
 from faultscope.campaign.stats.strata import Cell, Design
-from faultscope.campaign.store.database import SCHEMA_VERSION, DamagedError, Database, checksum
+from faultscope.campaign.store.database import (
+    SCHEMA_VERSION,
+    DamagedError,
+    Database,
+    checksum,
+    copy_database,
+    set_aside,
+)
 from faultscope.campaign.store.store import Places, SpareTrials, Store, first_trial_id, sound_trial
 from faultscope.errors import FormatError, option
 from faultscope.files import atomic_output
@@ -42,17 +49,13 @@ def salvage_in_place(file: Path) -> SpareTrials:
             f"lost. Use another copy, or start again with {option('force')}."
         )
     targets = msgspec.json.decode(records["models", 0][0], type=list[Target])
-    names = (file.with_name(f"{file.name}.damaged{number or ''}") for number in itertools.count())
-    kept = next(name for name in names if not os.path.lexists(name))
-    with atomic_output(kept, force=False) as draft:
-        shutil.copyfile(file, draft)
-    with (
-        atomic_output(file, force=True) as draft,
-        contextlib.closing(Database(draft, "rw", name=file)) as new,
-    ):
-        store = Store(new)
-        with store.writing():
-            n_kept = _rebuild(store, records, targets, trials)
+    with atomic_output(file, force=True) as draft:
+        shutil.copymode(file, draft)
+        with contextlib.closing(Database(draft, "rw", name=file, locks=False)) as new:
+            store = Store(new)
+            with store.writing():
+                n_kept = _rebuild(store, records, targets, trials)
+        kept = set_aside(file, "damaged")
     log.info("Kept %s sound trials. The damaged file is now %s.", f"{n_kept + len(trials):,}", kept)
     spare: SpareTrials = {}
     for target in targets:
@@ -103,7 +106,7 @@ def _sound_records(file: Path) -> tuple[Records, dict[int, StoredTrial]]:
     records: Records = {}
     trials: dict[int, StoredTrial] = {}
     with tempfile.TemporaryDirectory(prefix="faultscope-") as folder:
-        copy = shutil.copyfile(file, Path(folder) / "copy")
+        copy = copy_database(file, folder)
         # SQLite reads nothing of a last page that is cut short.
         os.truncate(copy, copy.stat().st_size + -copy.stat().st_size % _LARGEST_PAGE_BYTES)
         with contextlib.closing(Database(copy, "ro")) as database:

@@ -84,7 +84,7 @@ class Store:
         return self._records("run", 0, RunInfo)[0]
 
     def targets(self) -> list[Target]:
-        return self._records("models", 0, list[Target])[0]
+        return [target.without_folders() for target in self._records("models", 0, list[Target])[0]]
 
     def cells(self, target: Target) -> list[Cell]:
         return self._records("cells", target.position, list[Cell])[0]
@@ -152,9 +152,11 @@ class Store:
                 self.database.query("DELETE FROM records")
                 self.database.query("DELETE FROM trials")
                 self._contents = {}
+            self.database.query(f"PRAGMA user_version = {SCHEMA_VERSION}")
             self._put("version", 0, [SCHEMA_VERSION])
             self._put("run", 0, [info])
             self._put("models", 0, [sorted(targets, key=lambda target: target.position)])
+        self.database.version = SCHEMA_VERSION
 
     def put_target(self, target: Target, design: Design | None = None) -> None:
         with self.writing():

@@ -1,5 +1,6 @@
 """One worker's side of a campaign: a resident model, and the tasks that the coordinator sends to it."""
 
+import bisect
 import hashlib
 import time
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,8 @@ from faultscope.campaign.workers.controls import run_controls
 from faultscope.container import Model
 from faultscope.engine import Baseline
 from faultscope.engine.client import Engine
+from faultscope.engine.resident import Resident
+from faultscope.engine.windows import probe_tokens
 from faultscope.errors import EngineError
 from faultscope.faults import AnyFault, Fault
 from faultscope.trials.defences import Alarms
@@ -62,6 +65,10 @@ class CampaignWorker:
     def baseline(self) -> Baseline:
         return self.engine.baseline
 
+    def text_read(self) -> str:
+        """The start of the probe's text that gives the same tokens as all of it."""
+        return self.engine.call(_text_read)
+
     def calibrate(self) -> Calibration:
         return self._calibration
 
@@ -86,3 +93,15 @@ class CampaignWorker:
     def close(self) -> None:
         if self._started:
             self._started.close()
+
+
+def _text_read(resident: Resident) -> str:
+    probe = resident.probe
+    tokens = probe_tokens(resident.loaded, probe)
+
+    def is_enough(length: int) -> bool:
+        return (
+            probe_tokens(resident.loaded, msgspec.structs.replace(probe, text=probe.text[:length])) == tokens
+        )
+
+    return probe.text[: bisect.bisect_left(range(len(probe.text)), True, key=is_enough)]
