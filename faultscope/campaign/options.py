@@ -140,7 +140,11 @@ class CampaignOptions(TypedDict, total=False):
     ]
     flash_attention: Annotated[
         bool | None,
-        Option("engine.flash_attention", "--flash-attention/--no-flash-attention", "[default: off]"),
+        Option(
+            "engine.flash_attention",
+            "--flash-attention/--no-flash-attention",
+            "[default: on for a quantized --kv-type]",
+        ),
     ]
     repack: Annotated[
         bool | None,

@@ -19,7 +19,7 @@ from faultscope.errors import InputError
 from faultscope.faults import parse_fault_model
 from faultscope.faults.running import bit_level_model
 from faultscope.files import StrPath, expanded, read_text
-from faultscope.llamacpp.settings import Settings
+from faultscope.llamacpp.settings import Settings, uses_flash_attention
 from faultscope.quants import BitClass
 from faultscope.quants.labels import label_by_name
 from faultscope.tasks import DEFAULT, optional_tasks
@@ -373,6 +373,7 @@ def _merged(table: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     if isinstance(engine := merged["engine"], dict):
         # A stored spec that lacks the key was run without lanes. One that is given leaves the choice to us.
         engine.setdefault("lanes", None)
+        engine.setdefault("flash_attention", uses_flash_attention(str(engine.get("kv_type")), None))
     return merged
 
 

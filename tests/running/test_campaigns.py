@@ -119,3 +119,11 @@ def test_weight_faults_meet_every_task_and_a_tight_range_does_harm(model, tasks,
 def test_options_that_do_not_apply_are_refused(tiny, tmp_path, options, words):
     with pytest.raises(InputError, match=words):
         campaign_run(tiny, out=tmp_path / "run.db", **options)
+
+
+def test_a_campaign_strikes_values_in_the_type_that_was_asked_for(cli, tiny, tmp_path):
+    options = ("--at", "value", "--kv-type", "q4_0", "--trials", 8, "--tokens", 8, "--workers", 1)
+    assert cli("campaign", "run", tiny, "--out", tmp_path / "run.db", *options).status == 0
+    replayed = cli("inject", "--from", tmp_path / "run.db", "--trial", 1, "--json").json
+    assert replayed["strikes"][0]["type"] == "Q4_0"
+    assert replayed["model"] == tiny.name
