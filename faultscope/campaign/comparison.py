@@ -51,10 +51,8 @@ def require_comparable(runs: Sequence[Sequence[Estimated]]) -> None:
                     f"{on_tasks.run} measures hard failures on tasks and {on_probe.run} on the probe, so "
                     "their rates can't be compared. Run both with the same tasks, or both without."
                 )
-            if a.report.sha256 == b.report.sha256 and (_settings(a), _widths(a)) == (
-                _settings(b),
-                _widths(b),
-            ):
+            run_alike = _settings(a) == _settings(b) and _widths(a) == _widths(b)
+            if a.report.sha256 == b.report.sha256 and run_alike:
                 raise InputError(
                     f"{a.report.name} in {a.run} and {b.report.name} in {b.run} are one file under the same "
                     "engine settings, so neither is safer. `campaign report` gives each run's rates."

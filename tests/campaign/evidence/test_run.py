@@ -8,9 +8,12 @@ import msgspec
 import pytest
 
 import faultscope
+from faultscope.campaign.comparison import compare_models
 from faultscope.campaign.evidence import run as evidence_run
 from faultscope.campaign.evidence.census import audit
 from faultscope.campaign.evidence.records import Effect
+from faultscope.campaign.store.opening import read_store
+from faultscope.campaign.summary import estimate_models
 from faultscope.llamacpp.process import run_isolated
 from tests.support.every_flip import build_smallest_model, rate_of_every_flip
 from tests.support.oracle import SETTINGS
@@ -111,9 +114,9 @@ def test_a_cluster_gives_the_same_evidence(smallest, finished, tmp_path):
     assert measured(tmp_path / "run.db") == measured(finished[0])
 
 
-def test_runs_that_share_every_draw_compare_as_equal(finished, tmp_path):
-    twin = shutil.copy(finished[0], tmp_path / "twin.db")
-    (pair,) = faultscope.campaign_compare([finished[0], twin]).pairs
+def test_runs_that_share_every_draw_compare_as_equal(finished):
+    with read_store(finished[0]) as store:
+        (pair,) = compare_models(2 * estimate_models(store, 2.0)).pairs
     rate = finished[1].hard_rate
     assert pair.per_flip.estimate == 1 and rate.low / rate.high < pair.per_flip.low <= 1 <= pair.per_flip.high
 
