@@ -150,12 +150,16 @@ def _flush(paths: Iterable[Path]) -> None:
 
 @contextlib.contextmanager
 def atomic_outputs(
-    paths: Sequence[StrPath], *, force: bool, inputs: Iterable[StrPath] = ()
+    paths: Sequence[StrPath], *, force: bool, inputs: Iterable[StrPath] = (), like: Path | None = None
 ) -> Iterator[list[Path]]:
-    """Yield a draft path for each output. The drafts take the outputs' names only if the block succeeds."""
+    """Yield a draft path for each output. The drafts take the outputs' names only if the block succeeds.
+
+    An output that holds another file's bytes names it as `like`, and is then open to no more users than that.
+    """
     check_outputs(paths, force=force, inputs=inputs)
     targets = [_place(path) for path in paths]
-    with _writing(paths[0]), drafts_in([target.parent for target in targets]) as drafts:
+    mode = like.stat().st_mode & 0o066 | 0o600 if like else 0o666
+    with _writing(paths[0]), drafts_in([target.parent for target in targets], mode=mode) as drafts:
         yield drafts
         _flush(drafts)
         with contextlib.ExitStack() as undo:
@@ -223,9 +227,11 @@ def scratch_file(beside: StrPath) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def atomic_output(path: StrPath, *, force: bool, inputs: Iterable[StrPath] = ()) -> Iterator[Path]:
+def atomic_output(
+    path: StrPath, *, force: bool, inputs: Iterable[StrPath] = (), like: Path | None = None
+) -> Iterator[Path]:
     """`atomic_outputs` for one file."""
-    with atomic_outputs([path], force=force, inputs=inputs) as (draft,):
+    with atomic_outputs([path], force=force, inputs=inputs, like=like) as (draft,):
         yield draft
 
 

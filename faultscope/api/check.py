@@ -4,23 +4,29 @@ import dataclasses
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
 
 import msgspec
 
 from faultscope.arguments import as_list, as_names, checked
 from faultscope.container import open_model
-from faultscope.container.discover import Found, find_models
+from faultscope.container.discover import Found, Search, find_models, is_collection
 from faultscope.engine.types import make_probe
 from faultscope.errors import FaultscopeError, InputError, option
-from faultscope.files import StrPath
+from faultscope.files import StrPath, expanded
 from faultscope.integrity.check import Examined, Request, check_blob, check_model
 from faultscope.integrity.companions import misfit
 from faultscope.integrity.digests import MissingBlob
 from faultscope.integrity.findings import Checked, CheckResult, Finding, Remedies
 from faultscope.integrity.kinds import kinds_named
+from faultscope.integrity.seal.place import lost_models
+from faultscope.integrity.sealed import MissingModel
+from faultscope.integrity.verdict import verdict_of
 from faultscope.llamacpp.loader import Loader
 from faultscope.llamacpp.settings import Settings
 from faultscope.report.findings import advice_for, worded
+from faultscope.sources import open_source
 
 
 @checked
@@ -48,11 +54,12 @@ def check(
     A single file that can't be checked is an error. Among several, it gets the verdict `refused`.
     """
     given: list[StrPath] = as_list(models)
-    ignored, digests = kinds_named(as_names(ignore)), as_names(sha256)
+    ignored, digests = frozenset(kinds_named(as_names(ignore))), as_names(sha256)
     if not run and (text, passage, tokens) != (None, None, None):
         raise InputError(f"A probe is scored only with {option('run')}. Add that, or leave the probe out.")
     search = find_models(given)
-    if not search.models:
+    lost = _lost_models(search, given, seal)
+    if not search.models and not lost:
         raise InputError("Name at least one model or folder to check.")
     if digests and sum(found.role == "model" for found in search.models) > 1:
         raise InputError(f"{option('sha256')} is the digest of one model. Check the others apart from it.")
@@ -64,6 +71,7 @@ def check(
         seal=seal,
         sha256=digests,
         strict=strict,
+        ignored=ignored,
         probe=make_probe(text=text, passage=passage, tokens=tokens) if run else None,
         settings=Settings(threads=threads, gpu_layers=gpu_layers),
     )
@@ -73,10 +81,13 @@ def check(
             try:
                 outcomes[found] = _examined(found, request, loader, alone=len(search.models) == 1)
             except FaultscopeError as error:
-                if len(search.models) == 1:
+                if len(search.models) == 1 and not lost:
                     raise
                 outcomes[found] = error
     _fit_companions(outcomes, named={os.fspath(name) for name in given})
+    for seal_path, model_path in lost.items():
+        gone = Found(str(model_path), str(model_path), partial(open_source, model_path))
+        outcomes[gone] = Examined(findings=[MissingModel(seal=str(seal_path))])
 
     verdicts: list[Checked] = []
     findings: list[Finding] = []
@@ -95,6 +106,17 @@ def check(
     )
 
 
+def _lost_models(search: Search, given: Sequence[StrPath], seals: StrPath | None) -> dict[Path, Path]:
+    """By their seals, the models that should lie in the given folders and are gone."""
+    models = [found.path for found in search.models if found.path]
+    lost = lost_models(search.seals, models)
+    if seals is not None and expanded(seals).is_dir():
+        folders = [os.path.realpath(expanded(name)) for name in given if is_collection(name)]
+        elsewhere = lost_models(sorted(expanded(seals).glob("*.seal")), models)
+        lost |= {seal: path for seal, path in elsewhere.items() if any(map(path.is_relative_to, folders))}
+    return lost
+
+
 def _examined(found: Found, request: Request, loader: Loader, *, alone: bool) -> Examined:
     if found.missing:
         remedies = Remedies(refetch_command=found.refetch)
@@ -104,7 +126,7 @@ def _examined(found: Found, request: Request, loader: Loader, *, alone: bool) ->
     # A proof that comes with the name of a whole Ollama model is not of its projector or its adapter.
     if found.role != "model" and not alone:
         request = dataclasses.replace(request, reference=None, seal=None, sha256=())
-    return check_model(found.open(), request, loader)
+    return check_model(found.open(), dataclasses.replace(request, guards_seals=found.in_collection), loader)
 
 
 def _fit_companions(outcomes: dict[Found, Examined | FaultscopeError], *, named: set[str]) -> None:
@@ -128,23 +150,20 @@ def _home(found: Found) -> object:
 
 
 def _verdict(
-    name: str, outcome: Examined | FaultscopeError, *, ignored: set[str], strict: bool
+    name: str, outcome: Examined | FaultscopeError, *, ignored: frozenset[str], strict: bool
 ) -> tuple[Checked, Sequence[Finding]]:
     if isinstance(outcome, FaultscopeError):
         return Checked(name=name, verdict="refused", error=str(outcome)), []
     kept = [msgspec.structs.replace(f, model=name) for f in outcome.findings if f.kind not in ignored]
-    if any(finding.severity == "damage" for finding in kept):
-        verdict = "damaged"
-    else:
-        verdict = "suspect" if kept and strict else "sound"
     result = Checked(
         name=name,
-        verdict=verdict,
+        verdict=verdict_of(kept, outcome.remedies, strict=strict),
         compared_with=tuple(outcome.compared_with),
         unchecked=tuple(outcome.unchecked),
         mendable=outcome.mendable,
         proofs=tuple(outcome.proofs),
         advice=advice_for(kept, outcome.remedies),
+        ruling=outcome.remedies.ruling,
         ppl=outcome.ppl,
     )
     return result, worded(kept, outcome.remedies)

@@ -1,7 +1,9 @@
 """Sealing models, and mending them."""
 
+import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,20 +12,27 @@ import msgspec
 from faultscope.arguments import as_list, checked
 from faultscope.container.discover import Found, Search, Skipped, find_models, is_collection
 from faultscope.container.shards import parsed
-from faultscope.errors import InputError, OutputError, option
+from faultscope.errors import FormatError, InputError, OutputError, SourceError, option
 from faultscope.files import StrPath, expanded, shard_name, shard_names
 from faultscope.integrity.batch import Batch, run_batch
+from faultscope.integrity.copies import SplitCopiesError
+from faultscope.integrity.findings import Remedies
 from faultscope.integrity.repair.by_guess import NoGuessError
 from faultscope.integrity.repair.choice import Means, repair_model
 from faultscope.integrity.repair.destination import Destination
 from faultscope.integrity.repair.records import Repaired
+from faultscope.integrity.repair.undo import NothingToUndoError, undo_repair
+from faultscope.integrity.ruling.records import RefusedRepairError
 from faultscope.integrity.seal.geometry import DEFAULT_OVERHEAD_PERCENT, require_overhead
-from faultscope.integrity.seal.place import seal_folder, seal_name
-from faultscope.integrity.seal.sealing import Sealed, seal_model
+from faultscope.integrity.seal.place import place_in, seal_folder, seal_name, shared_ending
+from faultscope.integrity.seal.sealing import DamagedModelError, Sealed, Sealer, is_protected
 from faultscope.llamacpp.loader import Loader
 from faultscope.progress import log
 from faultscope.report.findings import worded
-from faultscope.sources import Source
+from faultscope.report.findings_bytes import describe_damage
+from faultscope.report.rulings import describe_copies, explain_ruling
+from faultscope.report.text import counted
+from faultscope.sources import LocalFile, Source, as_argument
 
 T = TypeVar("T")
 
@@ -35,13 +44,15 @@ def seal(
     output: StrPath | None = None,
     overhead_percent: float = DEFAULT_OVERHEAD_PERCENT,
     sha256: str | Iterable[str] | None = None,
+    insist: bool = False,
     force: bool = False,
 ) -> Sealed | Batch[Sealed]:
     """Write a sidecar from which later damage can be found and mended. A list or a folder gives a `Batch`.
 
     It is named after the first shard, with `.seal` added, and lies beside it, or in `output` if that is a
     folder. The seal of an `hf:` name lies in the working folder, and an Ollama blob's in its store's `seals`.
-    A model that fails `sha256`, or a digest that its name or its store gives, is refused.
+    A model is refused, unless you `insist`, if it shows damage, has some since its last seal, or fails
+    `sha256` or the digest that its name gives. `force` replaces a seal, and keeps the old one.
     """
     require_overhead(overhead_percent)
     digests: list[str] = as_list(sha256)
@@ -56,18 +67,20 @@ def seal(
         first = opened.files[0]
         path = seal_folder(first) if output is None else expanded(output)
         if in_folder:
-            path /= seal_name(first)
+            is_beside = os.path.realpath(path) == os.path.realpath(first.path.parent)
+            path = path / seal_name(first) if is_beside else place_in(path, first)
         _reserve(taken, path, found)
-        if several and path.is_file() and not force:
+        renews = several and path.is_file()
+        if renews and not force and is_protected(opened, path):
             return Skipped(found.name, f"sealed already, in {path}")
-        made = seal_model(
-            opened, path, loader, overhead_percent=overhead_percent, sha256=digests, force=force
-        )
+        with _worded_errors(first):
+            made = sealer.seal(opened, path, force=force or renews)
         if made.findings:
             log.warning("warning: %s was already damaged, and its seal preserves the damage", made.model)
         return msgspec.structs.replace(made, findings=worded(made.findings))
 
     with Loader() as loader:
+        sealer = Sealer(loader=loader, overhead_percent=overhead_percent, sha256=digests, insist=insist)
         return _done(search, several, seal_one)
 
 
@@ -77,18 +90,28 @@ def repair(
     *,
     output: StrPath | None = None,
     replace: bool = False,
+    undo: bool = False,
     seal: StrPath | None = None,
     against: StrPath | None = None,
     guess: bool = False,
     sha256: str | Iterable[str] | None = None,
+    insist: bool = False,
     force: bool = False,
 ) -> Repaired | Batch[Repaired]:
     """Write a mended copy to `output`, or `replace` the model by it. A list or a folder gives a `Batch`.
 
     It is mended from a `seal`, by default the one at its default place; from a sound copy or URL `against`
     it; or by a `guess` at its flips. Only a guess can leave a copy unproved, and that never replaces a model.
+    A model is replaced only on evidence that it is the damaged one, unless you `insist`. The bytes that are
+    replaced are kept, and `undo` puts them back.
+
     For several models, `output`, `seal` and `against` are folders, and only damaged models are written.
     """
+    if undo:
+        if replace or guess or insist or sha256 or (output, seal, against) != (None, None, None):
+            raise InputError(f"{option('undo')} takes only the model, and no other option of a repair.")
+        search, several = _searched(model, [])
+        return _done(search, several, partial(_undo_one, several=several))
     if replace == (output is not None):
         raise InputError(f"Give either {option('output', '-o')}, for a mended copy, or {option('replace')}.")
     if guess and not (seal is None and against is None):
@@ -110,20 +133,55 @@ def repair(
             target = output if len(shard_names(source.file_name)) > 1 else own
         means = Means()
         if found.is_model:
-            means = Means(
-                seal, against if references is None else _namesake(source, references), guess, digests
-            )
-        try:
-            result = repair_model(source, means, Destination(target, force, copies_sound=not several))
-        except NoGuessError as error:
-            first = worded(error.findings[:1])
-            told = f"damage that no single flip explains. {first[0].message}" if first else "nothing."
-            raise InputError(f"{error}: the check finds {told}") from None
+            reference = against if references is None else _namesake(source, references)
+            means = Means(seal, reference, guess, digests, insist)
+        with _worded_errors(source):
+            result = repair_model(source, means, Destination(target, force, copies_sound=not several), loader)
         return msgspec.structs.replace(
             result, guesses=worded(result.guesses), remaining=worded(result.remaining)
         )
 
-    return _done(search, several, repair_one)
+    with Loader() as loader:
+        return _done(search, several, repair_one)
+
+
+def _undo_one(found: Found, *, several: bool) -> Repaired | Skipped:
+    source = found.open()
+    assert isinstance(source, LocalFile)
+    try:
+        return undo_repair(source)
+    except NothingToUndoError:
+        if not several:
+            raise
+        return Skipped(found.name, "never repaired")
+
+
+@contextlib.contextmanager
+def _worded_errors(source: Source) -> Iterator[None]:
+    """Give words to the refusals that come as facts."""
+    remedies = Remedies(model=as_argument(source))
+    try:
+        yield
+    except NoGuessError as error:
+        first = worded(error.findings[:1])
+        told = f"damage that no single flip explains. {first[0].message}" if first else "nothing."
+        raise InputError(f"{error}: the check finds {told}") from None
+    except RefusedRepairError as error:
+        remedies = msgspec.structs.replace(remedies, seal=error.seal, reference=error.reference)
+        raise InputError(
+            f"{source.name} is left as it is. {explain_ruling(error.ruling, remedies)} To repair it "
+            f"regardless, add {option('insist')}."
+        ) from None
+    except DamagedModelError as error:
+        since = f" since it was sealed in {error.since_seal}" if error.since_seal else ""
+        found = describe_damage(error.findings[0]) or worded(error.findings[:1], remedies)[0].message
+        raise FormatError(
+            f"{source.name} is not sealed, as the seal would preserve the damage that it has{since}: "
+            f"{counted(len(error.findings), 'finding')}. {found} Mend it first, or if it is right as it is, "
+            f"add {option('insist')}."
+        ) from None
+    except SplitCopiesError as error:
+        raise SourceError(describe_copies(error.finding, remedies)) from None
 
 
 def _searched(
@@ -167,9 +225,15 @@ def _reserve(taken: dict[str, str], path: Path, found: Found) -> None:
 
 
 def _namesake(source: Source, references: Iterable[Found]) -> str:
-    """The one reference with a model's file name."""
-    name = shard_name(source.path.name if source.path else source.file_name)
-    matches = [each.argument for each in references if each.path and shard_name(each.path.name) == name]
+    """The reference with a model's file name; of several, the one whose folders are named most like its."""
+    own = source.path or Path(source.file_name)
+    name = shard_name(own.name)
+    likeness = {
+        each.argument: shared_ending(each.path.parent, own.parent)
+        for each in references
+        if each.path and shard_name(each.path.name) == name
+    }
+    matches = [argument for argument, shared in likeness.items() if shared == max(likeness.values())]
     if len(matches) != 1:
         raise InputError(f"{option('against')} must hold one copy of {name}, and it holds {len(matches):,}.")
     return matches[0]

@@ -12,6 +12,7 @@ from faultscope.cli.options import (
     given,
     json_option,
     probe_options,
+    quiet_option,
     sha256_option,
 )
 from faultscope.errors import FormatError
@@ -22,7 +23,7 @@ from faultscope.report.text import counted
 @click.command(
     epilog=examples(
         "check model.gguf",
-        "check models/ ollama:",
+        "check models/ ollama: --quiet",
         "check model.gguf mmproj.gguf --strict --run",
         "check model.gguf --against sound.gguf",
         "check model.gguf --seal model.gguf.seal",
@@ -38,19 +39,20 @@ from faultscope.report.text import counted
 @probe_options
 @engine_options
 @all_option
+@quiet_option
 @json_option
-def check(models: tuple[str, ...], everything: bool, as_json: bool, **options: Any) -> None:
+def check(models: tuple[str, ...], everything: bool, quiet: bool, as_json: bool, **options: Any) -> None:
     """Find damage and bad conversions in models, folders or stores.
 
     This finds files that llama.cpp won't load, zeroed pages and implausible values, and warns of wrong
     tokens, templates and experts. It verifies a digest or a seal if it finds one. Exit status: 0 sound,
-    1 damaged, 2 a file could not be checked.
+    1 damaged, changed or no longer protected, 2 a file could not be checked.
     """
     result = api.check(models, **given(options))
     refused = sum(model.verdict == "refused" for model in result.models)
     emit(
         result,
-        check_lines(result, everything=everything),
+        check_lines(result, everything=everything, quiet=quiet),
         as_json=as_json,
         found=not result.sound and not refused,
     )

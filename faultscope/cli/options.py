@@ -41,6 +41,9 @@ def examples(*commands: str) -> str:
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document instead.")
 force_option = click.option("--force", is_flag=True, help="Replace an output that exists.")
+quiet_option = click.option(
+    "-q", "--quiet", is_flag=True, help="Print nothing when all is well, as for cron."
+)
 all_option = click.option("--all", "everything", is_flag=True, help="List everything, however much there is.")
 sha256_option = click.option(
     "--sha256",

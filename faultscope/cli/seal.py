@@ -4,7 +4,16 @@ from typing import Any
 import click
 
 from faultscope.api import seal as api
-from faultscope.cli.options import FILE, all_option, emit, examples, force_option, json_option, sha256_option
+from faultscope.cli.options import (
+    FILE,
+    all_option,
+    emit,
+    examples,
+    force_option,
+    json_option,
+    quiet_option,
+    sha256_option,
+)
 from faultscope.errors import FormatError
 from faultscope.integrity.batch import Batch
 from faultscope.integrity.seal.geometry import DEFAULT_OVERHEAD_PERCENT
@@ -45,17 +54,19 @@ def _fail_for_refused(result: object, verb: str) -> None:
     help="The seal's size as a share of the model's. It may always take 64 KiB.",
 )
 @sha256_option
+@click.option("--insist", is_flag=True, help="Seal a model even if it shows damage.")
 @all_option
+@quiet_option
 @force_option
 @json_option
-def seal(models: tuple[str, ...], everything: bool, as_json: bool, **options: Any) -> None:
+def seal(models: tuple[str, ...], everything: bool, quiet: bool, as_json: bool, **options: Any) -> None:
     """Write a small sidecar that finds and mends later damage.
 
     It covers every byte of every shard. It guards against accidents, not against someone who can replace it.
-    MODEL may be a folder, or `ollama:` for the whole store; models that have a seal then keep it.
+    MODEL may be a folder, or `ollama:` for the whole store; models that match their seal then keep it.
     """
     result = api.seal(_one_or_all(models), **options)
-    emit(result, sealed_lines(result, everything=everything), as_json=as_json)
+    emit(result, sealed_lines(result, everything=everything, quiet=quiet), as_json=as_json)
     _fail_for_refused(result, "sealed")
 
 
@@ -65,6 +76,7 @@ def seal(models: tuple[str, ...], everything: bool, as_json: bool, **options: An
         "repair model.gguf --against hf:owner/repo/model.gguf --replace",
         "repair model.gguf --guess -o guessed.gguf",
         "repair ollama: --replace",
+        "repair model.gguf --undo",
     )
 )
 @_models_argument
@@ -79,20 +91,23 @@ def seal(models: tuple[str, ...], everything: bool, as_json: bool, **options: An
 @click.option(
     "-o", "--output", type=FILE, metavar="COPY", help="For a shard set or several models, a folder."
 )
-@click.option("--replace", is_flag=True, help="Swap the proven copy in for the model.")
+@click.option("--replace", is_flag=True, help="Swap the proven copy in, and keep what it replaces.")
+@click.option("--undo", is_flag=True, help="Put back what the last --replace took away.")
+@click.option("--insist", is_flag=True, help="Take the seal's or the reference's bytes without evidence.")
 @all_option
+@quiet_option
 @force_option
 @json_option
-def repair(models: tuple[str, ...], everything: bool, as_json: bool, **options: Any) -> None:
+def repair(models: tuple[str, ...], everything: bool, quiet: bool, as_json: bool, **options: Any) -> None:
     """Write a mended copy of a model, or replace the model by it.
 
-    With a seal or a reference the copy is proved, or else nothing is written and the exit status is 2. A
-    guess is proved only by a digest, and exits with 1 if damage remains in the copy.
+    A model is replaced only on evidence that it is the damaged one, and not edited or another model.
+    Otherwise nothing is written and the exit status is 2. It is 1 if damage remains in the result.
     """
     result = api.repair(_one_or_all(models), **options)
     if isinstance(result, Batch):
         damaged = any(one.still_damaged for one in result.models) and not result.refused
     else:
         damaged = result.still_damaged
-    emit(result, repaired_lines(result, everything=everything), as_json=as_json, found=damaged)
+    emit(result, repaired_lines(result, everything=everything, quiet=quiet), as_json=as_json, found=damaged)
     _fail_for_refused(result, "mended")

@@ -1,6 +1,7 @@
 """The models that some names stand for, in folders, Ollama stores and Hugging Face's cache, each once."""
 
 import contextlib
+import dataclasses
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -21,6 +22,7 @@ from faultscope.sources.origin import best_name, names_of, refetch_command_at
 _PARTIAL = re.compile(
     r"(-partial(-\d+)?|\.(part|partial|incomplete|crdownload|download|downloadInProgress))$"
 )
+_RECOVERED, _RECOVERED_REASON = "lost+found", "the file system's own folder"
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Found:
     """The Ollama model whose manifest lists it."""
     missing: bool = False
     """A manifest or a snapshot of Hugging Face's cache names it, but it is not there."""
+    in_collection: bool = False
+    """It was found in a folder or a store, rather than named."""
 
     @property
     def is_model(self) -> bool:
@@ -62,14 +66,22 @@ class Skipped(msgspec.Struct, frozen=True):
 class Search:
     models: tuple[Found, ...]
     skipped: tuple[Skipped, ...]
+    seals: tuple[Path, ...] = ()
+    """Those that lie in the folders."""
 
 
 def find_models(names: Iterable[StrPath]) -> Search:
-    """Folders are searched at every depth, and `ollama:` alone is the whole store. No model is read."""
+    """Folders are searched at every depth, and `ollama:` alone is the whole store. No model is read.
+
+    A folder that is empty or can't be listed counts as a model that fails when it is opened, so that it
+    doesn't stop the others. If there are no others, nor seals, its error is raised at once.
+    """
     finder = _Finder()
     for name in names:
         finder.add(os.fspath(name))
-    return Search(tuple(finder.models.values()), tuple(dict.fromkeys(finder.skipped)))
+    if finder.barren and len(finder.barren) == len(finder.models) and not finder.seals:
+        raise finder.barren[0]
+    return Search(tuple(finder.models.values()), tuple(dict.fromkeys(finder.skipped)), tuple(finder.seals))
 
 
 def is_collection(name: StrPath) -> bool:
@@ -96,8 +108,11 @@ class _Finder:
     def __init__(self) -> None:
         self.models: dict[object, Found] = {}
         self.skipped: list[Skipped] = []
+        self.seals: list[Path] = []
+        self.barren: list[SourceError] = []
+        """Why folders gave no model."""
         self._seen: set[str] = set()
-        """The real paths of the files that were dealt with, under whatever name."""
+        """The real paths of the files and folders that were dealt with, under whatever name."""
 
     def add(self, name: str) -> None:
         if is_collection(name):
@@ -114,48 +129,73 @@ class _Finder:
     def _add_collection(self, name: str) -> None:
         folder = ollama.store_in_use() if name == ollama.PREFIX else expanded(name)
         if name == ollama.PREFIX and not ollama.is_store(folder):
-            raise SourceError(f"{folder} is no Ollama store. Set OLLAMA_MODELS to its folder.")
+            self._note_barren(name, f"{folder} is no Ollama store. Set OLLAMA_MODELS to its folder.")
+            return
         inside = _Finder()
         inside._search(folder)
+        if folder.name == _RECOVERED and len(inside.models) == len(inside.barren):
+            self.skipped.append(Skipped(name, _RECOVERED_REASON))
+            return
         if not inside.models:
             passed = ", ".join(f"{each.name} ({each.reason})" for each in inside.skipped[:3])
             told = f" It has {len(inside.skipped):,} other entries, such as {passed}." if passed else ""
-            raise SourceError(f"The folder {folder} holds no GGUF file.{told}")
+            self._note_barren(name, f"The folder {folder} holds no GGUF file.{told}")
         for key, found in inside.models.items():
-            self.models.setdefault(key, found)
+            self.models.setdefault(key, dataclasses.replace(found, in_collection=True))
         self.skipped += inside.skipped
+        self.seals += inside.seals
+        self.barren += inside.barren
+
+    def _note_barren(self, name: str, message: str) -> None:
+        self.barren.append(error := SourceError(message))
+        self.models[message] = Found(name, name, partial(_fail, error))
 
     def _search(self, folder: Path) -> None:
         real = Path(os.path.realpath(folder))
         if real.name == "blobs" and ollama.is_store(real.parent):
             self._add_store(real.parent)
-        paths = self._walk(folder)
+        linked: list[Path] = [folder]
+        paths = []
+        # Links come last, so that a folder goes by its own name if it has one here.
+        while linked:
+            paths += self._walk(linked.pop(0), linked)
+        self.seals += [path for path in paths if path.suffix == ".seal"]
         for path in sorted(paths, key=_obscurity):
             if os.path.realpath(path) not in self._seen or path.suffix.lower() == ".gguf":
                 self._add_file(path)
         self.models = dict(sorted(self.models.items(), key=lambda item: item[1].name))
         self.skipped.sort(key=lambda skipped: skipped.name)
 
-    def _walk(self, folder: Path) -> list[Path]:
-        """The files in a folder. Stores on the way are added by their manifests."""
+    def _walk(self, folder: Path, linked: list[Path]) -> list[Path]:
+        """The files in a folder. Stores on the way are added by their manifests, and links go to `linked`."""
+        if os.path.realpath(folder) in self._seen:
+            self.skipped.append(Skipped(str(folder), "a link to a folder that was searched"))
+            return []
+        self._seen.add(os.path.realpath(folder))
         try:
             entries = sorted(folder.iterdir())
+            folders = {entry for entry in entries if entry.is_dir()}
         except OSError as error:
-            raise SourceError(f"Can't list {folder}: {error.strerror}.") from error
+            if folder.name == _RECOVERED:
+                self.skipped.append(Skipped(str(folder), _RECOVERED_REASON))
+            else:
+                self._note_barren(str(folder), f"Can't list {folder}: {error.strerror}.")
+            return []
         if ollama.is_store(folder):
             self._add_store(folder.absolute())
+            self.seals += sorted((folder / ollama.SEALS_FOLDER).glob("*.seal"))
             entries = [entry for entry in entries if entry.name not in ollama.OWN_FOLDERS]
         paths = []
         for entry in entries:
             # Hidden entries are version control's and downloaders' own, and often unfinished.
             if entry.name.startswith("."):
                 self.skipped.append(Skipped(str(entry), "hidden"))
-            elif not entry.is_dir():
+            elif entry not in folders:
                 paths.append(entry)
             elif entry.is_symlink():
-                self.skipped.append(Skipped(str(entry), "a link to a folder"))
+                linked.append(entry)
             else:
-                paths += self._walk(entry)
+                paths += self._walk(entry, linked)
         return paths
 
     def _add_file(self, path: Path) -> None:

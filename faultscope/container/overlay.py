@@ -175,3 +175,7 @@ class View:
         """The spans that no stored file holds."""
         spans = ((file.start + file.n_bytes_stored, file.end) for file in self.files)
         return [(start, end) for start, end in spans if start < end]
+
+
+def sha256_of(source: Source) -> str:
+    return View.of([source]).files[0].sha256()

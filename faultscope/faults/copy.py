@@ -34,7 +34,7 @@ def write_copy(
 ) -> list[Path]:
     """Write a copy that differs from the model in exactly the fault's bits: whole, or not at all."""
     targets = copy_targets(model.sources, output)
-    with atomic_outputs(targets, force=force, inputs=(*model.paths, *protect)) as drafts:
+    with atomic_outputs(targets, force=force, inputs=(*model.paths, *protect), like=model.paths[0]) as drafts:
         for shard, draft in zip(model.shards, drafts, strict=True):
             with draft.open("wb") as file:
                 copy_shard(model, shard, fault, file)

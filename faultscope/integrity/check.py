@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,19 +10,25 @@ from pathlib import Path
 import msgspec
 
 from faultscope.container import Model, load_model, shard_names
+from faultscope.container.overlay import sha256_of
 from faultscope.engine.types import Probe
-from faultscope.errors import FormatError, InputError, SourceError
+from faultscope.errors import FaultscopeError, FormatError, InputError, SourceError
 from faultscope.files import StrPath
+from faultscope.integrity.copies import Split, set_files, split_files
+from faultscope.integrity.differences import Compared, WrongLength
 from faultscope.integrity.digests import DigestMismatch, HashedSource
-from faultscope.integrity.findings import Finding, Remedies
-from faultscope.integrity.reference import ForeignReference, against_reference
+from faultscope.integrity.findings import Finding, Remedies, Severity
+from faultscope.integrity.reference import against_reference
 from faultscope.integrity.rules import builtin
 from faultscope.integrity.rules.scan import blind_spots
 from faultscope.integrity.rules.structure import HeaderProblem
 from faultscope.integrity.rules.subject import Subject, apply_rules
+from faultscope.integrity.ruling.judge import Judge
+from faultscope.integrity.ruling.records import Ruling
+from faultscope.integrity.ruling.standing import seal_at_hand
 from faultscope.integrity.seal.file import Seal, open_seal
-from faultscope.integrity.seal.place import find_seal
-from faultscope.integrity.sealed import ForeignSeal, UnusableSeal, against_seal
+from faultscope.integrity.seal.place import find_seal, is_meant_for
+from faultscope.integrity.sealed import ForeignSeal, UnusableSeal, WornSeal, against_seal
 from faultscope.integrity.trial_run import run_probe
 from faultscope.llamacpp.loader import Loader
 from faultscope.llamacpp.settings import Settings
@@ -35,7 +42,7 @@ from faultscope.sources import (
     refetch_command,
 )
 
-_OLDER_THAN_SEAL = "Damage that the file already had when it was sealed. Check it without the seal for that."
+_OLDER_THAN_SEAL = "Mistakes of conversion, which are older than the seal. Check without the seal for those."
 _LOOKS_SOUND = (
     "Flips in codes, signs, sub-scales and mantissas, small changes of a scale, and changed metadata, "
     "which all look like sound data. Only a digest, a seal or a reference shows them."
@@ -52,8 +59,20 @@ class Request:
     """A seal, or a folder of them."""
     sha256: Sequence[str] = ()
     strict: bool = False
+    ignored: frozenset[str] = frozenset()
+    """Kinds of finding."""
+    guards_seals: bool = False
+    """Whether a model that its seal no longer protects fails, as it does in the check of a folder."""
     probe: Probe | None = None
     settings: Settings = field(default_factory=Settings)
+
+    def proof_options(self) -> tuple[str, ...]:
+        words = [word for sha256 in self.sha256 for word in ("--sha256", sha256)]
+        if self.seal is not None:
+            words += ["--seal", os.fspath(self.seal)]
+        if self.reference:
+            words += ["--against", as_argument(self.reference.sources[0])]
+        return tuple(words)
 
 
 @dataclass
@@ -76,17 +95,14 @@ class Examined:
         told |= {(kind, None) for kind, _ in told if kind == "missing_shard"}
         self.findings += [finding for finding in findings if (finding.kind, finding.byte_offset) not in told]
 
+    def is_explained(self, ignored: frozenset[str]) -> bool:
+        """Whether a baseline has placed the damage, which the rules could only guess at."""
+        ruling = self.remedies.ruling
+        is_placed = ruling is not None and ruling.cause == "damaged"
+        return is_placed and not any(finding.kind in ignored for finding in self.findings)
+
     def note_remedy(self, **remedies: object) -> None:
         self.remedies = msgspec.structs.replace(self.remedies, **remedies)
-
-
-def find_damage(model: Model, loader: Loader | None = None) -> list[Finding]:
-    """What `check` finds in a model by itself, without warnings. llama.cpp is asked only with a `loader`."""
-    subject = Subject(model, loader or Loader())
-    with subject.asking_meanwhile() if loader else contextlib.nullcontext():
-        in_weights = apply_rules(builtin.SCAN_RULES, subject)
-    in_header = apply_rules([*builtin.STRUCTURE_RULES, *(builtin.LOADER_RULES if loader else ())], subject)
-    return [finding for finding in (*in_header, *in_weights) if finding.severity == "damage"]
 
 
 def header_findings(model: Model) -> list[Finding]:
@@ -104,27 +120,39 @@ def check_model(source: Source, request: Request, loader: Loader) -> Examined:
         unreadable = error
     files = [HashedSource(file) for file in (examined.model.sources if examined.model else [source])]
     expected = _expected_digests(examined, source, request.sha256)
-    seal_path = find_seal(source, request.seal)
+    seal_path, judge = find_seal(source, request.seal), Judge(loader, request.settings)
     named_seal = open_seal(seal_path) if seal_path and request.seal is not None else None
-    seal_at_hand = None if named_seal or request.reference else seal_path
+    found_seal = None if named_seal or request.reference else seal_path
+    has_proof = any(expected) or seal_path or request.reference
+    splits = split_files(set_files(source)) if has_proof else []
 
     if request.reference:
-        _compare_with_reference(examined, source, request.reference)
+        seal = named_seal or seal_at_hand(source)
+        compared = against_reference(source, request.reference, judge, request.sha256, seal)
+        examined.compared_with.append(request.reference.name)
+        proof = f"the reference {request.reference.name}"
+        _note_comparison(examined, compared, proof, reference=as_argument(request.reference.sources[0]))
     if named_seal:
-        _compare_with_seal(examined, source, named_seal, named=True)
-    changed = bool(examined.findings)
+        meant = is_meant_for(named_seal, source, request.seal)
+        _note_seal(examined, named_seal, against_seal(source, named_seal, judge, request.sha256, meant=meant))
+    changed = any(finding.severity == "damage" for finding in examined.findings)
     subject = Subject(examined.model, loader, request.strict) if examined.model else None
-    if subject and changed and not named_seal:
-        # Where a reference names the damaged blocks, there is no need to guess at them.
-        examined.add(apply_rules(builtin.STRUCTURE_RULES, subject))
-    elif subject and not changed and (request.strict or not named_seal):
-        _apply_every_rule(examined, subject, files if any(expected) or seal_at_hand else None)
-    elif named_seal:
+    guessed: list[Finding] = []
+    if examined.is_explained(request.ignored):
+        if subject and not named_seal:
+            examined.add(apply_rules(builtin.STRUCTURE_RULES, subject))
+    elif named_seal and named_seal.of_sound_file and not changed and not request.strict:
         examined.unchecked.append(_OLDER_THAN_SEAL)
+    elif subject:
+        guessed = _apply_every_rule(examined, subject, files if any(expected) or found_seal else None)
     # A seal that matches has just been held against the files' own digests.
     _verify_digests(examined, files, expected, named_seal.sha256 if named_seal and not changed else None)
-    if seal_at_hand:
-        _compare_with_seal_at_hand(examined, source, files, seal_at_hand)
+    if found_seal:
+        _compare_with_found_seal(examined, source, files, found_seal, request, judge)
+    _add_guesses(examined, guessed, request.ignored)
+    if splits:
+        _note_splits(examined, splits, _right_digests(expected, seal_path, request.reference))
+        examined.note_remedy(proofs=request.proof_options())
 
     if unreadable and not examined.compared_with:
         if not any(finding.severity == "damage" for finding in examined.findings):
@@ -141,22 +169,38 @@ def check_model(source: Source, request: Request, loader: Loader) -> Examined:
 def check_blob(source: Source) -> Examined:
     """A file that is no GGUF, such as the template in an Ollama manifest, has only its digest to go by."""
     examined, files = Examined(), [HashedSource(source)]
-    _verify_digests(examined, files, [expected_digest(source)], None)
+    expected, splits = [expected_digest(source)], split_files([source])
+    _verify_digests(examined, files, expected, None)
+    if splits:
+        _note_splits(examined, splits, _right_digests(expected, None, None))
     _note_ways_back(examined, source, files)
     return examined
 
 
-def _apply_every_rule(examined: Examined, subject: Subject, hashed: Sequence[HashedSource] | None) -> None:
+def _apply_every_rule(
+    examined: Examined, subject: Subject, hashed: Sequence[HashedSource] | None
+) -> list[Finding]:
     """Where digests are wanted, the scan reads through the hashed files, so that each is read once."""
     scanned = Subject(_reading_through(subject.model, hashed), subject.loader) if hashed else subject
     with subject.asking_meanwhile():
         in_weights = apply_rules(builtin.SCAN_RULES, scanned)
-    examined.findings += apply_rules(builtin.HEADER_RULES, subject)
-    examined.findings += in_weights
-    examined.findings += apply_rules(builtin.ROW_RULES, subject)
+    in_header = apply_rules(builtin.HEADER_RULES, subject)
+    in_rows = apply_rules(builtin.ROW_RULES, subject)
     examined.unchecked += blind_spots(subject.model)
     if subject.is_main_model and subject.vocabulary and not subject.tokenizer:
         examined.unchecked.append(_NO_TOKENIZER)
+    return [*in_header, *in_weights, *in_rows]
+
+
+def _add_guesses(examined: Examined, guessed: list[Finding], ignored: frozenset[str]) -> None:
+    """Add the rules' findings, unless a baseline tells the same damage better."""
+    has_damage = any(finding.severity == "damage" for finding in guessed)
+    if examined.mendable is False and examined.remedies.ruling is None:
+        # The seal can't restore the old bytes, so only the rules can tell damage from an edit.
+        is_damage = has_damage or any(isinstance(found, WrongLength) for found in examined.findings)
+        examined.note_remedy(ruling=Ruling(cause="damaged" if is_damage else "undecided"))
+    if not examined.is_explained(ignored):
+        examined.add(guessed)
 
 
 def _run(examined: Examined, subject: Subject, probe: Probe, settings: Settings) -> None:
@@ -215,48 +259,80 @@ def _verify_digests(
         examined.note_remedy(as_published=True)
 
 
-def _compare_with_reference(examined: Examined, source: Source, reference: Model) -> None:
-    findings = against_reference(source, reference)
-    examined.compared_with.append(reference.name)
-    examined.add(findings)
-    if not findings:
-        examined.proofs.append(f"the reference {reference.name}")
-    elif not isinstance(findings[0], ForeignReference):
-        examined.note_remedy(reference=as_argument(reference.sources[0]))
+def _note_comparison(examined: Examined, compared: Compared, proof: str | None, **baseline: str) -> None:
+    examined.add(compared.findings)
+    if not compared.findings and proof:
+        examined.proofs.append(proof)
+    known = examined.remedies.ruling
+    # Of a reference and a seal, the one that allows a repair gives the advice.
+    if compared.findings and (known is None or (compared.ruling and compared.ruling.cause == "damaged")):
+        examined.note_remedy(seal=None, reference=None)
+        examined.note_remedy(**baseline, ruling=compared.ruling, restorable=compared.mendable is not False)
 
 
-def _compare_with_seal(examined: Examined, source: Source, seal: Seal, *, named: bool) -> None:
-    findings, mendable = against_seal(source, seal)
-    # A file that has its publisher's digest is right, whatever a seal of an earlier edition says.
-    if not named and findings and (isinstance(findings[0], ForeignSeal) or examined.remedies.as_published):
-        examined.findings.append(ForeignSeal(seal=seal.file.name, severity="warning"))
-        return
-    if findings and not named:
-        # The seal knows what the rules could only guess at.
-        examined.findings = [found for found in examined.findings if isinstance(found, DigestMismatch)]
+def _note_seal(examined: Examined, seal: Seal, compared: Compared) -> None:
     examined.compared_with.append(seal.file.name)
-    examined.add(findings)
-    examined.mendable = mendable
-    if not findings:
-        examined.proofs.append(f"the seal {seal.file.name}")
-    elif mendable:
-        examined.note_remedy(seal=as_argument(seal.file))
+    examined.mendable = compared.mendable
+    proof = None if seal.of_damaged_file else f"the seal {seal.file.name}"
+    _note_comparison(examined, compared, proof, seal=as_argument(seal.file))
+    if seal.worn:
+        examined.findings.append(WornSeal(seal=seal.file.name))
 
 
-def _compare_with_seal_at_hand(
-    examined: Examined, source: Source, files: Sequence[HashedSource], path: Path
+def _compare_with_found_seal(
+    examined: Examined,
+    source: Source,
+    files: Sequence[HashedSource],
+    path: Path,
+    request: Request,
+    judge: Judge,
 ) -> None:
+    severity: Severity = "damage" if request.guards_seals else "warning"
     try:
         seal = open_seal(path)
-        if tuple(file.sha256() for file in files) == seal.sha256:
-            examined.compared_with.append(seal.file.name)
-            examined.proofs.append(f"the seal {seal.file.name}")
-        else:
-            _compare_with_seal(examined, source, seal, named=False)
+        compared, meant = Compared([]), is_meant_for(seal, source, None)
+        if tuple(file.sha256() for file in files) != seal.sha256:
+            compared = against_seal(source, seal, judge, request.sha256, meant=meant)
     except ChangedError:
         raise
     except (FormatError, InputError, SourceError) as error:
-        examined.findings.append(UnusableSeal(error=str(error)))
+        examined.findings.append(UnusableSeal(error=str(error), severity=severity))
+        return
+    if compared.findings and (examined.remedies.as_published or _is_stale(compared, meant=meant)):
+        examined.findings.append(ForeignSeal(seal=seal.file.name, severity=severity))
+    else:
+        _note_seal(examined, seal, compared)
+
+
+def _is_stale(compared: Compared, *, meant: bool) -> bool:
+    """Whether a difference says more about the seal than about the model."""
+    if isinstance(compared.findings[0], ForeignSeal):
+        return True
+    cause = compared.ruling.cause if compared.ruling else None
+    return cause == "baseline_damaged" or (not meant and cause != "damaged")
+
+
+def _right_digests(
+    expected: Sequence[Digest | None], seal: Path | None, reference: Model | None
+) -> list[str]:
+    digests = [digest.sha256 for digest in expected if digest]
+    if seal and not digests:
+        with contextlib.suppress(FaultscopeError):
+            digests += open_seal(seal).sha256
+    if reference and not digests:
+        digests += map(sha256_of, reference.sources)
+    return digests
+
+
+def _note_splits(examined: Examined, splits: Sequence[Split], right_sha256: Sequence[str]) -> None:
+    """All else was read from the cache, so if only that is wrong, it says nothing against the file."""
+    findings = [split.finding(right_sha256) for split in splits]
+    if all(finding.kind == "bad_memory" for finding in findings):
+        examined.findings, examined.mendable = [], None
+        examined.note_remedy(ruling=None, seal=None, reference=None)
+    examined.findings[:0] = findings
+    examined.proofs.clear()
+    examined.note_remedy(as_published=False)
 
 
 def _note_ways_back(examined: Examined, source: Source, files: Sequence[HashedSource]) -> None:

@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
@@ -11,10 +11,11 @@ from faultscope.bitmap import Region, regions
 from faultscope.container import Model
 from faultscope.container.overlay import Changes, View
 from faultscope.integrity.findings import MAX_LISTED, Finding
+from faultscope.integrity.ruling.records import Ruling
 
 MAX_LISTED_BITS = 1 << 21
 
-Baseline = Literal["reference", "seal"]
+BaselineKind = Literal["reference", "seal"]
 
 
 class BitMeaning(msgspec.Struct, frozen=True):
@@ -25,7 +26,7 @@ class BitMeaning(msgspec.Struct, frozen=True):
 
 
 class Difference(Finding, frozen=True, kw_only=True):
-    baseline: Baseline
+    baseline: BaselineKind
     region: str
     """The kind of region of the file that it lies in, such as `metadata` or `tensor`."""
     key: str | None
@@ -48,15 +49,24 @@ class WrongLength(Finding, frozen=True, kw_only=True):
     """Its kind is `missing_shard`, `truncated` or `surplus_bytes`."""
 
     file: str
-    baseline: Baseline
+    baseline: BaselineKind
     n_bytes_found: int
     n_bytes_expected: int
+
+
+class Compared(NamedTuple):
+    """What holding a model against a seal or a reference showed."""
+
+    findings: list[Finding]
+    ruling: Ruling | None = None
+    """None if nothing differs, or if a seal can't restore the bytes that it would take to tell."""
+    mendable: bool | None = None
 
 
 class Differences:
     """Places changes in the terms of a sound model's layout, or by offset alone if there is none."""
 
-    def __init__(self, layout: Model | None, baseline: Baseline) -> None:
+    def __init__(self, layout: Model | None, baseline: BaselineKind) -> None:
         self._regions = regions(layout) if layout else []
         self._baseline = baseline
         self._listed = self._listed_bits = 0
@@ -115,7 +125,7 @@ class Differences:
         }
 
 
-def wrong_lengths(view: View, baseline: Baseline) -> Iterator[Finding]:
+def wrong_lengths(view: View, baseline: BaselineKind) -> Iterator[Finding]:
     for file in view.files:
         if file.stored is None:
             kind = "missing_shard"

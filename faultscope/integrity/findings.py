@@ -5,11 +5,15 @@ from typing import Literal
 import msgspec
 
 from faultscope.container.discover import Skipped
+from faultscope.integrity.ruling.records import Ruling
 
 # Past this many blocks in one model, further ones are told by the span instead of one by one.
 MAX_LISTED = 50_000
 
 Severity = Literal["damage", "warning"]
+Verdict = Literal[
+    "sound", "suspect", "damaged", "misbuilt", "differs", "bad_memory", "unprotected", "missing", "refused"
+]
 
 
 class Finding(msgspec.Struct, frozen=True, kw_only=True):
@@ -44,12 +48,18 @@ class Remedies(msgspec.Struct, frozen=True, kw_only=True):
     path: str | None = None
     """Where the model lies, if it is one local file."""
     seal: str | None = None
-    """One that restores every byte."""
     reference: str | None = None
+    """With `seal`, the baseline from which the model differs."""
+    ruling: Ruling | None = None
+    """Why it differs."""
+    restorable: bool = False
+    """Whether that baseline gives every byte."""
     refetch_command: str | None = None
     has_digest: bool = False
     given_sha256: tuple[str, ...] = ()
     """The digests, if the user typed them."""
+    proofs: tuple[str, ...] = ()
+    """The options by which the user gave any digests, seal and reference."""
     as_published: bool = False
     """Whether a digest shows that the file was made as it is."""
 
@@ -58,8 +68,7 @@ class Checked(msgspec.Struct, frozen=True, kw_only=True):
     """The verdict on one model."""
 
     name: str
-    verdict: str
-    """`sound`, `damaged`, `suspect` for warnings under `strict`, or `refused` if it could not be checked."""
+    verdict: Verdict
     compared_with: tuple[str, ...] = ()
     """The reference and the seal, where there were any."""
     unchecked: tuple[str, ...] = ()
@@ -71,6 +80,8 @@ class Checked(msgspec.Struct, frozen=True, kw_only=True):
     """Each digest, seal and reference that every byte agrees with."""
     advice: str | None = None
     """What to do about damaged bytes."""
+    ruling: Ruling | None = None
+    """Why it differs from the seal or the reference."""
     ppl: float | None = None
     """The perplexity of the probe, if the model was run and its logits are finite."""
 

@@ -7,6 +7,7 @@ import msgspec
 from faultscope.container.oddities import ODDITY_KINDS
 from faultscope.container.problems import PROBLEM_KINDS
 from faultscope.errors import InputError, option
+from faultscope.integrity.copies import COPY_KINDS
 from faultscope.integrity.findings import Finding
 from faultscope.integrity.rules.loading import UNKNOWN_KINDS
 from faultscope.integrity.rules.values import VALUE_KINDS
@@ -19,6 +20,7 @@ def known_kinds() -> list[str]:
         *ODDITY_KINDS,
         *UNKNOWN_KINDS,
         *VALUE_KINDS,
+        *COPY_KINDS,
         "unreadable_header",
         "unknown_projector",
     }

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from faultscope.container.overlay import View
+from faultscope.container.overlay import View, sha256_of
 from faultscope.integrity.seal.file import Seal
 from faultscope.sources import Digest, expected_digest, given_digests
 
@@ -14,12 +14,18 @@ class Proof:
     """One for each file, where it has one."""
 
     @staticmethod
+    def of_names(view: View) -> "Proof":
+        """The digests that the files' names or stores vouch for."""
+        return Proof(tuple(expected_digest(file.stored) if file.stored else None for file in view.files))
+
+    @staticmethod
+    def given(view: View, sha256: Sequence[str]) -> "Proof":
+        return Proof(given_digests(sha256, len(view.files)) or (None,) * len(view.files))
+
+    @staticmethod
     def at_hand(view: View, sha256: Sequence[str] = ()) -> "Proof":
-        """The digests that the user gave, or else those that the files' places vouch for."""
-        given = given_digests(sha256, len(view.files))
-        return Proof(
-            given or tuple(expected_digest(file.stored) if file.stored else None for file in view.files)
-        )
+        """The digests that the user gave, or else those of the files' names."""
+        return Proof.given(view, sha256).completed_by(Proof.of_names(view))
 
     @staticmethod
     def of_seal(seal: Seal) -> "Proof":
@@ -43,6 +49,13 @@ class Proof:
         if not self.name or any(file.differs for file in view.files):
             return False
         return not self.failed_by([file.sha256() for file in view.files])
+
+    def prefers_stored(self, view: View, found: Sequence[str]) -> bool:
+        """Whether a stored file passes a digest that these other bytes fail."""
+        return any(
+            digest and digest.sha256 != sha256 and file.stored and sha256_of(file.stored) == digest.sha256
+            for digest, sha256, file in zip(self.digests, found, view.files, strict=True)
+        )
 
     @property
     def sha256(self) -> tuple[str, ...]:

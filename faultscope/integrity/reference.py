@@ -1,20 +1,21 @@
 """A model against a sound copy: every bit that differs, unless the copy is of another model."""
 
-import numpy as np
+from collections.abc import Sequence
 
-from faultscope.container import Model, Tensor, load_model
-from faultscope.container.overlay import byte_diff
+from faultscope.container import Model, load_model
+from faultscope.container.overlay import byte_diff, same_bytes, sha256_of
 from faultscope.container.shards import view_as
 from faultscope.errors import FormatError, InputError
-from faultscope.integrity.differences import Differences, wrong_lengths
+from faultscope.integrity.differences import Compared, Differences, wrong_lengths
 from faultscope.integrity.findings import Finding
-from faultscope.integrity.rules.scan import Scanner
-from faultscope.integrity.rules.tiles import tiles
+from faultscope.integrity.ruling.judge import Judge
+from faultscope.integrity.ruling.records import Ruling
+from faultscope.integrity.ruling.standing import reference_baseline
+from faultscope.integrity.seal.file import Seal
 from faultscope.sources import Source
 
 # Damage that leaves a header readable changes few of its entries.
-FOREIGN_SHARE = 1 / 4
-_SAMPLES, _SAMPLE_BYTES = 16, 4096
+_FOREIGN_SHARE = 1 / 4
 
 
 class ForeignReference(Finding, frozen=True, kw_only=True):
@@ -27,41 +28,17 @@ class ForeignReference(Finding, frozen=True, kw_only=True):
 def is_other_model(model: Model, reference: Model) -> bool:
     """Whether the headers show another model, quantization or edition, rather than a damaged copy."""
     ours, theirs = ({(t.name, t.type, t.shape) for t in each.tensors} for each in (model, reference))
-    mostly_other = len(ours - theirs) > FOREIGN_SHARE * len(ours)
+    mostly_other = len(ours - theirs) > _FOREIGN_SHARE * len(ours)
     if model.n_bytes == reference.n_bytes:
         return mostly_other and not model.problems
     same_layout = ours == theirs and model.shards[0].table_end == reference.shards[0].table_end
     return mostly_other or not (same_layout or model.problems)
 
 
-def has_other_weights(model: Model, reference: Model) -> bool:
-    """Whether a matrix has other values throughout, all plausible, as after fine-tuning or a merge.
-
-    Damage can do that only by shifting the bytes, which changes the file's length.
-    """
-    if model.n_bytes != reference.n_bytes or model.problems:
-        return False
-    scanner = Scanner(model)
-    return any(
-        _differs_throughout(tensor, model, reference) and next(scanner.findings(tiles(tensor)), None) is None
-        for tensor in model.tensors
-        if tensor.n_rows > 1 and tensor.n_bytes >= _SAMPLE_BYTES // 2
-    )
-
-
-def _differs_throughout(tensor: Tensor, model: Model, reference: Model) -> bool:
-    step = tensor.n_bytes // _SAMPLES
-    for start in range(tensor.byte_offset, tensor.byte_offset + _SAMPLES * step, step):
-        ours, theirs = (
-            np.frombuffer(each.read(start, min(step, _SAMPLE_BYTES)), np.uint8) for each in (model, reference)
-        )
-        # Zeros are what a lost write leaves.
-        if np.mean((ours != theirs) & (ours != 0)) <= FOREIGN_SHARE:
-            return False
-    return True
-
-
-def against_reference(source: Source, reference: Model) -> list[Finding]:
+def against_reference(
+    source: Source, reference: Model, judge: Judge, given: Sequence[str], seal: Seal | None
+) -> Compared:
+    """`given` and `seal` are the model's digests and its seal, which may vouch for either side."""
     sizes = tuple(shard.source.n_bytes for shard in reference.shards)
     try:
         model = load_model(source)
@@ -76,26 +53,27 @@ def against_reference(source: Source, reference: Model) -> list[Finding]:
             f"{len(model.shards):,} shards, so their bytes can't match. Use `faultscope diff`."
         )
     view = view_as(source, sizes, f"The reference {reference.name}")
-    if model and (is_other_model(model, reference) or has_other_weights(model, reference)):
-        return [_foreign(model, reference)]
+    if model and is_other_model(model, reference):
+        return _foreign(model, reference, Ruling(cause="other_model"))
     findings = list(wrong_lengths(view, "reference"))
-    differences, n_bytes_changed = Differences(reference, "reference"), 0
+    if not findings and same_bytes(view, 0, reference, 0, reference.n_bytes):
+        return Compared([])
+
+    def digests() -> list[str]:
+        return [sha256_of(file) for file in reference.sources]
+
+    ruling = judge.rule(view, reference_baseline(view, reference, reference, digests, given, seal))
+    if ruling.cause == "other_model":
+        return _foreign(model, reference, ruling)
+    differences = Differences(reference, "reference")
     for file in view.files:
         stored_end = file.start + min(file.n_bytes, file.n_bytes_stored)
         for changes in byte_diff(view, reference, file.start, stored_end):
-            n_bytes_changed += len(changes.offsets)
             findings += differences.of_changes(changes)
-    # A fine-tune has the same header. What tells it from wreckage is that its own values are plausible.
-    if model and n_bytes_changed > FOREIGN_SHARE * reference.n_bytes and _looks_sound(model):
-        return [_foreign(model, reference)]
-    return findings
+    return Compared(findings, ruling)
 
 
-def _looks_sound(model: Model) -> bool:
-    scanner = Scanner(model)
-    return not model.problems and next(scanner.findings(scanner.all_tiles()), None) is None
-
-
-def _foreign(model: Model, reference: Model) -> Finding:
-    label, reference_label = (each.label.name if each.label else None for each in (model, reference))
-    return ForeignReference(reference=reference.name, label=label, reference_label=reference_label)
+def _foreign(model: Model | None, reference: Model, ruling: Ruling) -> Compared:
+    label, reference_label = (each.label.name if each and each.label else None for each in (model, reference))
+    finding = ForeignReference(reference=reference.name, label=label, reference_label=reference_label)
+    return Compared([finding], ruling)

@@ -1,47 +1,63 @@
-"""A model against its seal: where it has changed, and whether the seal can mend it."""
+"""A model against its seal: where it has changed, why, and whether the seal can mend it."""
 
 import contextlib
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from faultscope.container import load_model
 from faultscope.container.overlay import View
 from faultscope.container.shards import view_as
 from faultscope.errors import FormatError
-from faultscope.integrity.differences import ChangedSpan, Differences, wrong_lengths
+from faultscope.integrity.differences import ChangedSpan, Compared, Differences, wrong_lengths
 from faultscope.integrity.findings import Caution, Finding
+from faultscope.integrity.ruling.judge import Judge
+from faultscope.integrity.ruling.records import Ruling
+from faultscope.integrity.ruling.standing import seal_baseline
 from faultscope.integrity.seal.file import Seal
 from faultscope.integrity.seal.mending import Diagnosis, can_mend, diagnose
 from faultscope.sources import Source
 
 
 class ForeignSeal(Finding, frozen=True, kw_only=True):
-    """Damage if the user named the seal, and a warning if it was only found at its default place."""
+    """A warning only if the seal was found unasked, beside a model that was named."""
 
     kind: str = "foreign_seal"
     seal: str
 
 
-class UnusableSeal(Caution, frozen=True, kw_only=True):
+class UnusableSeal(Finding, frozen=True, kw_only=True):
+    """A warning beside a model that was named."""
+
     kind: str = "unusable_seal"
     error: str
 
 
-class SealVerdict(NamedTuple):
-    findings: list[Finding]
-    mendable: bool | None = None
+class WornSeal(Caution, frozen=True, kw_only=True):
+    kind: str = "worn_seal"
+    seal: str
 
 
-def against_seal(source: Source, seal: Seal) -> SealVerdict:
+class MissingModel(Finding, frozen=True, kw_only=True):
+    kind: str = "missing_model"
+    seal: str
+
+
+def against_seal(source: Source, seal: Seal, judge: Judge, given: Sequence[str], *, meant: bool) -> Compared:
+    """`given` are the model's digests, and `meant` says that the seal is meant for this file."""
     view = view_as(source, seal.geometry.shard_bytes, f"The seal {seal.file.name}")
     diagnosis = diagnose(view, seal)
     if diagnosis.foreign:
-        return SealVerdict([ForeignSeal(seal=seal.file.name)], mendable=False)
+        return Compared([ForeignSeal(seal=seal.file.name)], Ruling(cause="other_model"), mendable=False)
     findings = list(wrong_lengths(view, "seal"))
     if not diagnosis.intact:
         findings += _changes(view, seal, diagnosis)
         # The SHA-256 differs, though no checksum shows where.
         findings = findings or [ChangedSpan(baseline="seal", region="file", key=None, type=None)]
-    return SealVerdict(findings, can_mend(view, seal, diagnosis) if findings else None)
+    if not findings:
+        return Compared([])
+    if not can_mend(view, seal, diagnosis):
+        return Compared(findings, mendable=False)
+    sealed = load_model(view.changed(diagnosis.changes).files[0])
+    return Compared(findings, judge.rule(view, seal_baseline(view, sealed, seal, given, meant=meant)), True)
 
 
 def _changes(view: View, seal: Seal, diagnosis: Diagnosis) -> list[Finding]:

@@ -10,7 +10,10 @@ from faultscope.report.text import Line, Lines, counted, headline, number
 SHOWN_OF_A_KIND = 20
 
 
-def check_lines(result: CheckResult, *, everything: bool = False) -> Lines:
+def check_lines(result: CheckResult, *, everything: bool = False, quiet: bool = False) -> Lines:
+    """`quiet` leaves out all but the models that fail."""
+    if quiet and result.sound:
+        return
     if len(result.models) > 1:
         tally = Counter(model.verdict for model in result.models)
         told = ", ".join(f"{count:,} {verdict}" for verdict, count in sorted(tally.items()))
@@ -21,7 +24,10 @@ def check_lines(result: CheckResult, *, everything: bool = False) -> Lines:
     for finding in (*result.findings, *result.warnings):
         by_model[finding.model].append(finding)
     for model in result.models:
-        yield from _model_lines(model, by_model[model.name], everything=everything)
+        if not quiet or model.verdict != "sound":
+            yield from _model_lines(model, by_model[model.name], everything=everything)
+    if quiet:
+        return
     yield from skipped_lines(result.skipped, everything=everything)
     for text in dict.fromkeys(text for model in result.models for text in model.unchecked):
         yield Line(f"not checked: {text}", "dim")
@@ -33,12 +39,8 @@ def _model_lines(model: Checked, found: Sequence[Finding], *, everything: bool) 
         return
     findings = [finding for finding in found if finding.severity == "damage"]
     warnings = [finding for finding in found if finding.severity == "warning"]
-    if findings and all(finding.kind in ("foreign_seal", "foreign_reference") for finding in findings):
-        yield headline(f"no match: {model.name} was compared with another model", good=False)
-    elif findings:
-        capacity = {True: "; the seal can mend it", False: "; the seal can't mend it", None: ""}
-        told = counted(len(findings), "finding") + capacity[model.mendable]
-        yield headline(f"damaged: {model.name}, {told}", good=False)
+    if findings:
+        yield headline(_failure(model, findings), good=False)
     else:
         told = "shows no damage"
         if model.proofs:
@@ -52,6 +54,28 @@ def _model_lines(model: Checked, found: Sequence[Finding], *, everything: bool) 
     yield from finding_lines(warnings, everything=everything)
     if model.ppl is not None:
         yield f"  Its perplexity on the probe is {number(model.ppl)}."
+
+
+def _failure(model: Checked, findings: Sequence[Finding]) -> str:
+    told = counted(len(findings), "finding")
+    match model.verdict, model.ruling.cause if model.ruling else None:
+        case "differs", "other_model":
+            return f"no match: {model.name} was compared with another model"
+        case "differs", "baseline_damaged":
+            return f"differs: {model.name} shows no damage, but what it was compared with does"
+        case "differs", "edited":
+            return f"differs: {model.name} looks edited, {told}"
+        case "misbuilt", _:
+            return f"misbuilt: {model.name} has the bytes that were published, and {told}"
+        case "bad_memory", _:
+            return f"bad memory: {model.name} is sound on the disk, and not in the page cache"
+        case (("unprotected" | "missing"), _):
+            return f"{model.verdict}: {model.name}"
+    if model.mendable is False:
+        told += "; the seal can't mend it"
+    elif model.mendable and model.ruling and model.ruling.cause == "damaged":
+        told += "; the seal can mend it"
+    return f"{model.verdict}: {model.name}, {told}"
 
 
 def finding_lines(

@@ -11,6 +11,7 @@ from faultscope.report.findings_bytes import describe_damage
 from faultscope.report.findings_conversion import describe_conversion
 from faultscope.report.findings_loading import describe_loading
 from faultscope.report.fixes import copy_path, quoted_command
+from faultscope.report.rulings import describe_protection, explain_ruling
 
 _AGAIN = "Download the file again"
 _NO_REMEDIES = Remedies()
@@ -28,7 +29,11 @@ def _message(finding: Finding, remedies: Remedies, advice: str | None) -> str:
         return f"{damage} {advice}"
     if _is_broken_header(finding) and advice and advice != f"{_AGAIN}.":
         return f"{finding.message} {advice}"
-    described = describe_loading(finding, remedies) or describe_conversion(finding, remedies)
+    described = (
+        describe_protection(finding, remedies)
+        or describe_loading(finding, remedies)
+        or describe_conversion(finding, remedies)
+    )
     return described or finding.message or _from_its_record(finding)
 
 
@@ -51,17 +56,18 @@ def advice_for(findings: Sequence[Finding], remedies: Remedies) -> str | None:
     if not has_bad_bytes and not any(map(_is_broken_header, findings)):
         return None
     repair = ["faultscope", "repair", remedies.model or ""]
-    if remedies.seal:
-        return f"Mend it with {quoted_command(*repair, '--seal', remedies.seal, '--replace')}."
-    if remedies.reference:
-        return f"Mend it with {quoted_command(*repair, '--against', remedies.reference, '--replace')}."
+    digests = [word for sha256 in remedies.given_sha256 for word in ("--sha256", sha256)]
+    if remedies.ruling and remedies.ruling.cause != "damaged":
+        return explain_ruling(remedies.ruling, remedies, mendable=remedies.restorable)
+    if remedies.ruling and remedies.restorable:
+        means = ["--seal", remedies.seal] if remedies.seal else ["--against", remedies.reference or ""]
+        return f"Mend it with {quoted_command(*repair, *means, *digests, '--replace')}."
     if remedies.as_published:
         return "It has the right digest, so it was made like this: another download would be the same."
     damage = [f for f in findings if f.severity == "damage" and not isinstance(f, DigestMismatch)]
     guessable = bool(damage) and all(finding.likely_bit is not None for finding in damage)
     fetch = f"Fetch it anew with `{remedies.refetch_command}`" if remedies.refetch_command else _AGAIN
     if guessable and remedies.has_digest:
-        digests = [word for sha256 in remedies.given_sha256 for word in ("--sha256", sha256)]
         command = quoted_command(*repair, "--guess", *digests, "--replace")
         return f"{fetch}, or try {command}, which keeps its guess only if the digest proves it."
     if guessable and remedies.path and not remedies.refetch_command:

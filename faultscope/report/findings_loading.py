@@ -6,7 +6,6 @@ from faultscope.integrity.findings import Finding, Remedies
 from faultscope.integrity.reference import ForeignReference
 from faultscope.integrity.rules import loading
 from faultscope.integrity.rules.structure import HeaderProblem, MissingLayer, NoTensors
-from faultscope.integrity.sealed import ForeignSeal, UnusableSeal
 from faultscope.report.fixes import by_setting, quoted_command, quoted_token, with_keys
 from faultscope.report.text import counted
 
@@ -67,13 +66,6 @@ def describe_loading(finding: Finding, remedies: Remedies) -> str | None:
             return _shape_mismatch(finding, remedies)
         case loading.DuplicateToken(tokens=(first, second)):
             return f"llama.cpp aborts on the file: {quoted_token(first)} is also token {second.id}. {_AGAIN}"
-        case ForeignSeal():
-            return (
-                f"The seal {finding.seal} is of another file, or this one was replaced since, so it shows "
-                "nothing about damage. Use the seal that was made from this file."
-            )
-        case UnusableSeal():
-            return f"The seal at the default place was not used. {finding.error}"
         case ForeignReference():
             return _foreign_reference(finding, remedies)
     return None

@@ -13,7 +13,7 @@ from faultscope.container import open_model
 from faultscope.sources import LocalFile
 from tests.support.ggufs import flipped
 from tests.support.models import build_model
-from tests.support.seals import no_loader  # noqa: F401 (a fixture)
+from tests.support.seals import drop_from_cache, no_loader  # noqa: F401 (a fixture)
 from tests.support.stores import hub_file, ollama_model, sha256
 
 pytestmark = pytest.mark.usefixtures("no_loader")
@@ -76,9 +76,9 @@ def test_the_advice_mends_the_file_as_printed(tiny, saved, flips, follow, proof)
 
 def test_a_seal_beside_the_file_is_used_unasked_and_hides_nothing(tiny, saved, flips):
     path = saved(flipped(tiny.read_bytes(), flips[1]))
-    made = seal(path)
-    assert (kinds(check(path)), kinds(check(path, seal=made.seal))) == (["scale_outlier"], [])
-    assert kinds(check(path, seal=made.seal, strict=True)) == ["scale_outlier"]
+    made = seal(path, insist=True)
+    for result in (check(path), check(path, seal=made.seal)):
+        assert (kinds(result), result.models[0].proofs) == (["scale_outlier"], ())
     path.write_bytes(flipped(path.read_bytes(), flips[0]))
     assert [finding.bits for finding in check(path).findings] == [(flips[0],)]
 
@@ -105,7 +105,7 @@ def test_a_seal_of_another_model_fails_if_named_and_warns_if_found(tiny, saved, 
         ["foreign_seal"],
         (),
     )
-    made.seal.write_bytes(made.seal.read_bytes()[:-1])
+    made.seal.write_bytes(made.seal.read_bytes()[:-9000])
     assert [warning.kind for warning in check(path).warnings] == ["unusable_seal"]
 
 
@@ -163,6 +163,9 @@ def test_stores_are_read_once_and_what_they_skip_is_named(cli, tmp_path, monkeyp
     layers = [("model", data) for data in shards.values()]
     blobs = ollama_model(tmp_path / "stores" / "ollama", "big:latest", layers)
     blobs[0].with_name(f"sha256-{'0' * 64}-partial").write_bytes(b"GGUF")
+    for path in (tmp_path / "stores").rglob("*"):
+        if path.is_file():
+            drop_from_cache(path)
     n_read, read = Counter(), LocalFile.read
 
     def counted(file, *span):

@@ -132,7 +132,10 @@ def test_a_fine_tune_is_not_mended_into_its_base(tiny, sound, bits, saved, tmp_p
         if tensor.name.endswith(tuned):
             data[tensor.byte_offset : tensor.end] = other.read(tensor.byte_offset, tensor.n_bytes)
     path = saved(flipped(bytes(data), *bits[:n_flips]))
-    assert [finding.kind for finding in check(path, against=tiny).findings] == ["foreign_reference"]
+    assert [finding.kind for finding in check(path, against=tiny).findings] == [
+        "foreign_reference",
+        *["scale_outlier"] * n_flips,
+    ]
     with pytest.raises(InputError, match="another model"):
         repair(path, against=tiny, replace=True)
     seal(tiny, output=f"{path}.seal")
@@ -257,20 +260,6 @@ def test_a_seal_of_a_damaged_copy_does_not_outrank_the_digest(sound, bits, saved
         repair(saved(sound, f"sha256-{sha256(sound)}"), seal=made.seal, replace=True)
 
 
-def test_seal_warns_of_damage(cli, sound, bits, saved):
-    ran = cli("seal", saved(flipped(sound, bits[0])), "--json")
-    assert (ran.status, "damaged" in ran.err) == (0, True)
-    assert [(f["likely_bit"], "blk.1.ffn_down" in f["message"]) for f in ran.json["findings"]] == [
-        (bits[0], True)
-    ]
-
-
-def test_sealing_again_warns_only_if_the_model_has_changed(cli, sound, bits, saved):
-    seal(saved(sound))
-    assert cli("seal", saved(sound), "--force").err == ""
-    assert "differs from its old seal" in cli("seal", saved(flipped(sound, bits[1])), "--force").err
-
-
 def test_a_store_is_sealed_outside_its_blobs_and_mended_in_one_command(cli, store, sound, bits, large):
     blob, params = ollama_model(store, "tiny:latest", [("model", sound), ("params", b"{}")])
     ollama_model(store, "large:1b", [("model", large)])
@@ -305,14 +294,6 @@ def test_of_several_models_only_the_damaged_are_copied_and_a_refusal_stops_no_ot
     result = repair(models, output=tmp_path / "out", **{means: backup})
     assert [refusal.model for refusal in result.refused] == [str(models / "0-new.gguf")]
     assert {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()} == {"b.gguf": sound}
-
-
-def test_two_models_of_one_name_do_not_share_a_seal(sound, tmp_path):
-    for folder in "ab":
-        (tmp_path / folder).mkdir()
-        (tmp_path / folder / "m.gguf").write_bytes(sound)
-    result = seal([tmp_path / "a", tmp_path / "b"], output=tmp_path / "seals", force=True)
-    assert (len(result.models), ["same file name" in each.error for each in result.refused]) == (1, [True])
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,9 @@ from faultscope.container import open_model
 from faultscope.container.overlay import Changes, View
 from faultscope.errors import FaultscopeError, FormatError
 from faultscope.integrity.seal import geometry
-from faultscope.integrity.seal.file import open_seal, write_seal
+from faultscope.integrity.seal.armour import ArmourWriter
+from faultscope.integrity.seal.file import SealWriter, open_seal
+from faultscope.integrity.seal.origin import SealOrigin
 from faultscope.integrity.seal.peeling import mends
 from faultscope.sources import LocalFile
 from tests.support.ggufs import Raw, flipped, gguf_bytes
@@ -24,6 +26,7 @@ pytestmark = pytest.mark.usefixtures("no_loader")
 
 # Of `fixture_model()`, in two stripes of two strands with three sectors of parity. Never write it again.
 FIXTURE = Path(__file__).parent / "fixtures" / "version1.seal"
+FIXTURE_2 = FIXTURE.with_name("version2.seal")
 
 examples = settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
 numbers = st.integers(0, 2**40)
@@ -35,6 +38,14 @@ def model_bytes(n_bytes, label=b"faultscope"):
 
 def fixture_model():
     return model_bytes(250_000)
+
+
+def write_seal(model, shape, path):
+    source = LocalFile.open(model)
+    with path.open("wb") as file:
+        writer = SealWriter(file)
+        writer.add_model(View.of([source]), shape)
+        writer.finish(SealOrigin.of([source], path, was_sound=True))
 
 
 def overwritten(data, start, junk):
@@ -105,7 +116,7 @@ shares = st.sampled_from([0, 0.02, 0.5, 1])
 @examples
 def test_the_promised_damage_is_mended_at_any_size(saved, mended, n_bytes, seed, share, mimic_share, alike):
     data = model_bytes(n_bytes)
-    made = seal(saved(data, "model.gguf"), force=True)
+    made = seal(saved(data, "model.gguf"), force=True, insist=True)
     assert mended(worst_promised(data, made, seed, share, mimic_share, alike), made.seal) == data
 
 
@@ -117,8 +128,7 @@ def test_the_promised_damage_is_mended_across_stripes_and_strands(
 ):
     data = fixture_model()
     shape = geometry.Geometry((len(data),), 256, stripe_sectors, strands, parity)
-    with (tmp_path / "seal").open("wb") as file:
-        write_seal(View.of([LocalFile.open(saved(data))]), shape, file)
+    write_seal(saved(data), shape, tmp_path / "seal")
     assert mended(worst_promised(data, shape, seed, share, mimic_share, alike), tmp_path / "seal") == data
 
 
@@ -304,7 +314,7 @@ def test_the_seal_of_a_much_larger_file_is_foreign_and_no_sign_of_a_cut(saved):
 
 @given(numbers, st.booleans())
 @examples
-def test_a_damaged_seal_is_refused(saved, number, cut):
+def test_a_damaged_seal_of_version_1_is_refused(saved, number, cut):
     data = FIXTURE.read_bytes()
     damaged = data[: number % len(data)] if cut else flipped(data, number % (8 * len(data)))
     with pytest.raises(FormatError, match="damaged"):
@@ -315,7 +325,7 @@ def test_a_damaged_seal_is_refused(saved, number, cut):
 @pytest.mark.parametrize("value", [0, 7, 2**32 - 1])
 def test_a_seal_with_a_right_digest_and_wrong_sizes_is_refused(saved, field, value):
     body = overwritten(FIXTURE.read_bytes()[:-32], 8 + 4 * field, struct.pack("<I", value))
-    with pytest.raises(FormatError, match="version" if field == 0 else "damaged"):
+    with pytest.raises(FormatError, match="version|damaged" if field == 0 else "damaged"):
         open_seal(saved(body + hashlib.sha256(body).digest()))
 
 
@@ -389,11 +399,49 @@ def test_a_real_model_is_mended(real, mended, tmp_path):
     assert mended(overwritten(flipped(data, *bits), 4096, bytes(4096)), made.seal) == data
 
 
-def test_the_version_1_seal_is_written_again_byte_for_byte(saved, tmp_path):
-    """ISA-L computed its parity."""
-    with (tmp_path / "seal").open("wb") as file:
-        write_seal(View.of([LocalFile.open(saved(fixture_model()))]), open_seal(FIXTURE).geometry, file)
-    assert (tmp_path / "seal").read_bytes() == FIXTURE.read_bytes()
+def content_of(path):
+    """A seal of version 2 without its cells' checksums."""
+    return np.frombuffer(path.read_bytes(), np.uint8).reshape(-1, 512)[:, :508].tobytes()
+
+
+def test_version_2_holds_the_checksums_and_parity_of_version_1(saved, tmp_path):
+    """ISA-L computed the fixture's parity."""
+    write_seal(saved(fixture_model()), open_seal(FIXTURE).geometry, tmp_path / "seal")
+    old = FIXTURE.read_bytes()[:-32]
+    assert content_of(tmp_path / "seal")[: len(old)] == overwritten(old, 8, struct.pack("<I", 2))
+
+
+def test_a_version_2_seal_still_mends(mended):
+    data = fixture_model()
+    assert mended(overwritten(flipped(data, 3, 1_500_000), 5000, bytes(1200)), FIXTURE_2) == data
+    assert open_seal(FIXTURE_2).origin.path == "model.gguf"
+
+
+@given(numbers, st.sampled_from(["zeros", "junk", "elsewhere", "cut"]), st.sampled_from([0, 0.1, 1]))
+@example(0, "zeros", 0)
+@examples
+def test_a_seal_mends_its_own_flips_and_a_lost_page_and_keeps_its_promise(
+    sealed, saved, mended, seed, loss, share
+):
+    data, made = sealed
+    rng, whole = np.random.default_rng(seed), made.seal.read_bytes()
+    worn, start = with_a_flip_in_sectors(whole, 512, share, rng), seed % len(whole)
+    page = {"zeros": bytes(4096), "junk": rng.bytes(4096), "elsewhere": whole[512:4608]}.get(loss)
+    path = saved(overwritten(worn, start, page) if page else worn[: -1 - seed % 4096], "worn.seal")
+    assert open_seal(path).worn or path.read_bytes() == whole
+    assert mended(worst_promised(data, made, seed, 0.5, 0, False), path) == data
+
+
+def test_a_seal_that_has_lost_too_much_is_refused_and_a_newer_one_is_named(sealed, saved, tmp_path):
+    _, made = sealed
+    with pytest.raises(FormatError, match="damaged beyond mending"):
+        open_seal(saved(overwritten(made.seal.read_bytes(), 1024, bytes(9000))))
+    with (tmp_path / "newer").open("wb") as file:
+        writer = ArmourWriter(file)
+        writer.write(overwritten(content_of(made.seal), 8, struct.pack("<I", 3)))
+        writer.finish()
+    with pytest.raises(FormatError, match="version 3"):
+        open_seal(tmp_path / "newer")
 
 
 @pytest.mark.parametrize("lost", [0, 1])

@@ -5,7 +5,7 @@ import numpy as np
 from faultscope.container import Model, load_model
 from faultscope.container.overlay import Changes, View
 from faultscope.errors import FormatError, InputError, option
-from faultscope.integrity.check import find_damage
+from faultscope.integrity.damage import find_damage
 from faultscope.integrity.findings import Finding
 from faultscope.integrity.proof import Proof
 from faultscope.integrity.repair.destination import Destination
@@ -48,9 +48,8 @@ def repair_by_guess(model: Model, proof: Proof, to: Destination) -> Repaired:
             raise FormatError(with_refetch_advice(message, model.sources[0]))
         verified = bool(proof.name and not disproof)
         remaining = [] if verified else find_damage(load_model(mended.files[0]))
-    return Repaired(
+    return drafts.result(
         model=model.name,
-        files=tuple(drafts),
         sha256=digests,
         verified=verified,
         bits_changed=len(guesses),
@@ -58,5 +57,4 @@ def repair_by_guess(model: Model, proof: Proof, to: Destination) -> Repaired:
         remaining=tuple(remaining),
         proof=proof.name if verified else None,
         disproof=disproof,
-        replaced=to.replaces,
     )

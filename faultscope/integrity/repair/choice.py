@@ -1,23 +1,28 @@
 """Which way a model is mended, from what the user gave and what lies at hand."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from faultscope.container import load_model, shard_names
-from faultscope.container.overlay import View
+from faultscope.container.overlay import View, sha256_of
 from faultscope.container.shards import parsed
-from faultscope.errors import FormatError, InputError, option
+from faultscope.errors import FormatError, InputError, SourceError, option
 from faultscope.files import StrPath
+from faultscope.integrity.copies import SplitCopiesError, set_files, split_files
+from faultscope.integrity.damage import find_damage
 from faultscope.integrity.proof import Proof
 from faultscope.integrity.repair.by_guess import repair_by_guess
 from faultscope.integrity.repair.by_reference import repair_from_reference
 from faultscope.integrity.repair.by_seal import repair_from_seal
-from faultscope.integrity.repair.destination import Destination
+from faultscope.integrity.repair.destination import Destination, Drafts
 from faultscope.integrity.repair.records import Repaired
+from faultscope.integrity.ruling.judge import Judge
 from faultscope.integrity.seal.file import Seal, open_seal
-from faultscope.integrity.seal.place import find_seal
-from faultscope.sources import Source, open_source
+from faultscope.integrity.seal.place import find_seal, is_meant_for
+from faultscope.llamacpp.loader import Loader
+from faultscope.sources import LocalFile, Source, expected_digest, given_digests, is_path, open_source
 from faultscope.sources.origin import with_refetch_advice
 
 
@@ -27,25 +32,71 @@ class Means:
     against: StrPath | None = None
     guess: bool = False
     sha256: Sequence[str] = ()
+    insist: bool = False
+    """Take the seal's or the reference's bytes without evidence that they are the right ones."""
 
 
-def repair_model(source: Source, means: Means, to: Destination) -> Repaired:
-    seal = _seal_for(source, means)
+def repair_model(source: Source, means: Means, to: Destination, loader: Loader) -> Repaired:
+    """Mend one model. All routes read the cached copy, so the disk's is looked at first and last."""
+    seal, splits = _seal_for(source, means), split_files(set_files(source))
+    for split in splits:
+        finding = split.finding(_right_digests(split.file, means, seal))
+        if finding.kind == "bad_memory":
+            raise SplitCopiesError(finding)
+    result = _by_some_route(source, seal, means, to, None if means.insist else Judge(loader))
+    if splits and result.verified and not result.files:
+        return _rewritten(source, {split.file.path for split in splits}, result, to)
+    if to.replaces and (left := [split for split in splits if split.file.path not in result.files]):
+        raise SplitCopiesError(left[0].finding(result.sha256))
+    return result
+
+
+def _right_digests(file: LocalFile, means: Means, seal: Seal | None) -> list[str]:
+    digests = [digest.sha256 for digest in given_digests(means.sha256, len(means.sha256))]
+    if own := expected_digest(file):
+        digests.append(own.sha256)
+    if seal and not digests:
+        digests += seal.sha256
+    if means.against is not None and not digests and is_path(os.fspath(means.against)):
+        digests += map(sha256_of, set_files(open_source(means.against)))
+    return digests
+
+
+def _rewritten(source: Source, rotten: set[Path], proved: Repaired, to: Destination) -> Repaired:
+    """Write anew the files that are right in the cache and wrong on the disk."""
+    view = _stored_view(source)
+    with to.drafts(view) as drafts:
+        if to.write(view, drafts, anew=rotten) != proved.sha256:
+            raise SourceError(f"The cache no longer holds the sound copy of {source.name}. Repair it again.")
+    return drafts.result(model=proved.model, sha256=proved.sha256, verified=True, proof=proved.proof)
+
+
+def _by_some_route(
+    source: Source, seal: Seal | None, means: Means, to: Destination, judge: Judge | None
+) -> Repaired:
+    meant = seal is not None and is_meant_for(seal, source, means.seal)
     if seal:
         to = replace(to, protect=(seal.file.path,))
     if means.against is not None:
         reference = parsed(open_source(means.against, header_only=True, read_ahead=False))
         reference.require_sound()
         to = replace(to, protect=(*to.protect, *(each.path for each in reference.sources if each.path)))
-        return repair_from_reference(source, reference, seal, means.sha256, to, seal_named=bool(means.seal))
+        own_seal, named = seal if meant else None, bool(means.seal)
+        return repair_from_reference(source, reference, own_seal, means.sha256, to, judge, seal_named=named)
     if seal and not means.guess:
-        return repair_from_seal(source, seal, means.sha256, to)
+        return repair_from_seal(source, seal, means.sha256, to, judge, meant=meant)
     view = _stored_view(source)
-    proof = Proof.at_hand(view, means.sha256)
-    if seal and seal.geometry.shard_bytes == view.sizes:
-        proof = proof.completed_by(Proof.of_seal(seal))
+    proof, own = Proof.at_hand(view, means.sha256), Proof.of_names(view)
+    if means.sha256 and judge and own.holds_for(view) and (failed := proof.failed_by(own.sha256)):
+        raise InputError(f"{source.name} has {own.name}, so it is sound, and {failed} is another file's.")
     if proof.holds_for(view):
         return _copy_of_sound(source, view, proof, to)
+    if seal and meant and seal.geometry.shard_bytes == view.sizes:
+        by_seal = proof.completed_by(Proof.of_seal(seal))
+        if not by_seal.holds_for(view):
+            proof = proof if seal.of_damaged_file else by_seal
+        elif not find_damage(parsed(source)):
+            return _copy_of_sound(source, view, by_seal, to)
     if means.guess:
         model = parsed(source)
         model.require_sound()
@@ -81,10 +132,8 @@ def _stored_view(source: Source) -> View:
 
 
 def _copy_of_sound(source: Source, view: View, proof: Proof, to: Destination) -> Repaired:
-    drafts: dict[Path, Path] = {}
+    drafts = Drafts()
     if to.wants_sound:
         with to.drafts(view) as drafts:
             to.write(view, drafts)
-    return Repaired(
-        model=source.name, files=tuple(drafts), sha256=proof.sha256, verified=True, proof=proof.name
-    )
+    return drafts.result(model=source.name, sha256=proof.sha256, verified=True, proof=proof.name)

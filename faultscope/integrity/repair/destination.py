@@ -2,19 +2,58 @@
 
 import contextlib
 import hashlib
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
+from faultscope.container import Model, load_model
 from faultscope.container.overlay import View, ViewedFile
 from faultscope.faults.copy import copy_targets
 from faultscope.files import StrPath, atomic_outputs, check_outputs, replacements
+from faultscope.integrity.repair.holders import holders_of
+from faultscope.integrity.repair.records import Holder, Repaired
+from faultscope.integrity.repair.undo import keep_replaced
 from faultscope.progress import log, progress_bar
 from faultscope.sources import LocalFile
 
 
 class _UnwantedError(Exception):
     """Leaves `atomic_outputs` without an output."""
+
+
+@dataclass
+class Drafts:
+    """The new files of one repair. Those still in `paths` at its end are put in place."""
+
+    paths: dict[Path, Path] = field(default_factory=dict)
+    """The draft of each target, in the files' order."""
+    view: View | None = None
+    targets: Sequence[Path] = ()
+    undo_file: Path | None = None
+    holders: tuple[Holder, ...] = ()
+
+    def model(self) -> Model:
+        """The model as the repair would leave it, in files that llama.cpp can load."""
+        assert self.view
+        files = {
+            file.file_name: LocalFile.open(self.paths[target]) if target in self.paths else file.stored
+            for file, target in zip(self.view.files, self.targets, strict=True)
+        }
+        parsed = load_model(View(files, self.view.sizes).files[0])
+        shards = (
+            replace(shard, source=files[shard.source.file_name] or shard.source) for shard in parsed.shards
+        )
+        return replace(parsed, shards=tuple(shards))
+
+    def result(self, **facts: Any) -> Repaired:
+        return Repaired(
+            files=tuple(self.paths),
+            replaced=self.undo_file is not None,
+            undo_file=self.undo_file,
+            holders=self.holders,
+            **facts,
+        )
 
 
 @dataclass(frozen=True)
@@ -47,36 +86,35 @@ class Destination:
             check_outputs(self.targets(view), force=self.force, inputs=[*_stored(view), *self.protect])
 
     @contextlib.contextmanager
-    def drafts(self, view: View) -> Iterator[dict[Path, Path]]:
-        """The draft of each target, in the files' order. Those still in the dict at the end are put in place.
-
-        A copy is whole or absent, so either all of its drafts must stay or none.
-        """
+    def drafts(self, view: View) -> Iterator[Drafts]:
+        """Drafts for a model's files. A copy is whole or absent, so all of its drafts must stay or none."""
         stored, targets = _stored(view), self.targets(view)
         if self.replaces:
             with replacements(targets, like=stored[0].path) as swaps:
-                yield swaps
-                _prepare_swap(stored, swaps)
+                yield (drafts := Drafts(swaps, view, targets))
+                if swaps:
+                    _prepare_swap(stored, swaps)
+                    drafts.holders = holders_of(swaps)
+                    drafts.undo_file = keep_replaced(view, targets, swaps, like=stored[0].path)
             return
         inputs: list[StrPath] = [*stored, *self.protect]
         with (
             contextlib.suppress(_UnwantedError),
-            atomic_outputs(targets, force=self.force, inputs=inputs) as paths,
+            atomic_outputs(targets, force=self.force, inputs=inputs, like=stored[0].path) as paths,
         ):
-            copies = dict(zip(targets, paths, strict=True))
-            yield copies
-            if not copies:
+            yield (drafts := Drafts(dict(zip(targets, paths, strict=True)), view, targets))
+            if not drafts.paths:
                 raise _UnwantedError
 
-    def write(self, view: View, drafts: dict[Path, Path]) -> tuple[str, ...]:
-        """Fill the drafts, but for files that would be replaced by themselves. Returns each SHA-256."""
+    def write(self, view: View, drafts: Drafts, *, anew: Collection[Path] = ()) -> tuple[str, ...]:
+        """Fill the drafts, and return each SHA-256. A file is replaced by itself only if it is in `anew`."""
         digests = []
-        for file, target in zip(view.files, list(drafts), strict=True):
-            if self.replaces and not file.differs:
-                del drafts[target]
+        for file, target in zip(view.files, drafts.targets, strict=True):
+            if self.replaces and not file.differs and target not in anew:
+                del drafts.paths[target]
                 digests.append(file.sha256())
             else:
-                digests.append(write_file(file, drafts[target]))
+                digests.append(write_file(file, drafts.paths[target]))
         return tuple(digests)
 
 

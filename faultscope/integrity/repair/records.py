@@ -7,6 +7,13 @@ import msgspec
 from faultscope.integrity.findings import Finding
 
 
+class Holder(msgspec.Struct, frozen=True):
+    """A process that has a file open or mapped, or was started with its name."""
+
+    pid: int
+    name: str
+
+
 class Repaired(msgspec.Struct, frozen=True, kw_only=True):
     model: str
     files: tuple[Path, ...] = ()
@@ -21,7 +28,7 @@ class Repaired(msgspec.Struct, frozen=True, kw_only=True):
     guesses: tuple[Finding, ...] = ()
     """The findings whose `likely_bit` was flipped back."""
     remaining: tuple[Finding, ...] = ()
-    """What `check` still finds in a guessed copy."""
+    """What `check` still finds in the result."""
     proof: str | None = None
     """What verified it."""
     disproof: str | None = None
@@ -30,6 +37,12 @@ class Repaired(msgspec.Struct, frozen=True, kw_only=True):
     """Whether `files` are the model's own."""
     bytes_fetched: int = 0
     """Of a reference, beside its header."""
+    undo_file: Path | None = None
+    """It keeps the bytes that were replaced."""
+    holders: tuple[Holder, ...] = ()
+    """They go on with the old bytes until they are restarted."""
+    undone: bool = False
+    """Whether this took a repair back."""
 
     @property
     def still_damaged(self) -> bool:

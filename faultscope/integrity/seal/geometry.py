@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from faultscope.errors import InputError, option
+from faultscope.integrity.seal.armour import CELL_BYTES, CONTENT_BYTES, N_CLASSES, armoured_bytes
 
 DEFAULT_OVERHEAD_PERCENT = 0.5
 MAX_OVERHEAD_PERCENT = 10.0
@@ -22,6 +23,7 @@ FOLDS = (197, 157)
 MAX_PARITY = 256 - max(FOLDS)
 MAX_STRAND_SECTORS = math.prod(FOLDS)
 
+ORIGIN_BYTES = 320
 _FIXED_FRAME_BYTES = 64
 _SHARD_FRAME_BYTES = 40
 _ENOUGH_SPARE = 32
@@ -54,10 +56,15 @@ class Geometry:
         return len(FOLDS) * self.parity * self.strands * self.sector_bytes
 
     @property
-    def seal_bytes(self) -> int:
+    def code_bytes(self) -> int:
+        """The size of the checksums, the parity and their frame, which is all that version 1 holds."""
         n_stripes = -(-self.n_sectors // self.stripe_sectors)
         frame_bytes = _FIXED_FRAME_BYTES + _SHARD_FRAME_BYTES * len(self.shard_bytes)
         return frame_bytes + CHECKSUM_BYTES * self.n_sectors + n_stripes * self.stripe_parity_bytes
+
+    @property
+    def seal_bytes(self) -> int:
+        return armoured_bytes(self.code_bytes + ORIGIN_BYTES)
 
     @property
     def most_garbled_bytes(self) -> int:
@@ -111,7 +118,8 @@ def _fitted(shard_bytes: tuple[int, ...], sector_bytes: int, budget: int) -> Geo
     n_sectors = -(-sum(shard_bytes) // sector_bytes)
     n_stripes = -(-n_sectors // MAX_STRIPE_SECTORS)
     stripe_sectors = -(-n_sectors // n_stripes)
-    left = budget - Geometry(shard_bytes, sector_bytes, stripe_sectors, strands=0, parity=0).seal_bytes
+    room = (budget // CELL_BYTES - N_CLASSES) * CONTENT_BYTES - ORIGIN_BYTES
+    left = room - Geometry(shard_bytes, sector_bytes, stripe_sectors, strands=0, parity=0).code_bytes
     each_fold = left // (n_stripes * len(FOLDS) * sector_bytes)
     # More parity than data mends nothing more.
     strands = max(-(-stripe_sectors // MAX_STRAND_SECTORS), -(-min(each_fold, stripe_sectors) // MAX_PARITY))

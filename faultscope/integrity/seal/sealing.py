@@ -1,22 +1,32 @@
 """Sealing one model, after looking whether it deserves a seal."""
 
+import contextlib
+import itertools
+import os
+import shutil
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
 from faultscope.container import Model
-from faultscope.container.overlay import View
-from faultscope.errors import FaultscopeError, FormatError
+from faultscope.container.overlay import View, sha256_of
+from faultscope.errors import FaultscopeError, FormatError, OutputError, option
 from faultscope.files import atomic_output
-from faultscope.integrity.check import find_damage
+from faultscope.integrity.copies import SplitCopiesError, split_files
+from faultscope.integrity.damage import find_damage
 from faultscope.integrity.findings import Finding
 from faultscope.integrity.proof import Proof
-from faultscope.integrity.seal.file import VERSION, open_seal, write_seal
+from faultscope.integrity.ruling.judge import Judge
+from faultscope.integrity.ruling.standing import seal_at_hand
+from faultscope.integrity.seal.file import VERSION, NewerSealError, Seal, SealWriter, open_seal
 from faultscope.integrity.seal.geometry import plan
+from faultscope.integrity.seal.origin import SealOrigin
+from faultscope.integrity.seal.place import is_meant_for
+from faultscope.integrity.sealed import against_seal
 from faultscope.llamacpp.loader import Loader
-from faultscope.progress import log
 from faultscope.sources.origin import with_refetch_advice
 
 
@@ -36,43 +46,106 @@ class Sealed(msgspec.Struct, frozen=True, kw_only=True):
     """The digest that the sealed bytes were verified by, if one was at hand."""
     findings: tuple[Finding, ...] = ()
     """The damage that `check` finds in the model, which the seal preserves."""
+    old_seal: Path | None = None
+    """Where the seal that this one replaced is kept, if it was of other bytes."""
 
 
-def seal_model(
-    model: Model, path: Path, loader: Loader, *, overhead_percent: float, sha256: Sequence[str], force: bool
-) -> Sealed:
-    model.require_sound()
-    view = View.of(model.sources)
-    geometry, proof = plan(view.sizes, overhead_percent), Proof.at_hand(view, sha256)
-    # The two passes run side by side. If the check is interrupted, closing the file ends the other.
-    with (
-        atomic_output(path, force=force, inputs=model.paths) as draft,
-        ThreadPoolExecutor(1) as thread,
-        draft.open("wb") as file,
-    ):
-        writing = thread.submit(write_seal, view, geometry, file)
-        findings = find_damage(model, loader)
-        digests = writing.result()
-        if failed := proof.failed_by(digests):
-            message = f"{model.name} is not sealed: it fails {failed}, so it is damaged or another file."
-            raise FormatError(with_refetch_advice(message, model.sources[0]))
-        if _sealed_before(path) not in (None, tuple(digests)):
-            log.warning("warning: %s differs from its old seal %s, which is now replaced", model.name, path)
-    return Sealed(
-        model=model.name,
-        seal=path,
-        model_bytes=geometry.n_bytes,
-        seal_bytes=geometry.seal_bytes,
-        sha256=tuple(digests),
-        sector_bytes=geometry.sector_bytes,
-        burst_bytes=geometry.burst_bytes,
-        proof=proof.name,
-        findings=tuple(findings),
-    )
+class DamagedModelError(FormatError):
+    """The model is not sealed, for these findings. The caller words them."""
+
+    def __init__(self, findings: Sequence[Finding], *, since_seal: str | None = None) -> None:
+        super().__init__("The model is damaged, so it is not sealed.")
+        self.findings, self.since_seal = findings, since_seal
 
 
-def _sealed_before(path: Path) -> tuple[str, ...] | None:
+@dataclass(frozen=True, kw_only=True)
+class Sealer:
+    """Seals models, all with the same options."""
+
+    loader: Loader
+    overhead_percent: float
+    sha256: Sequence[str] = ()
+    insist: bool = False
+
+    def seal(self, model: Model, path: Path, *, force: bool) -> Sealed:
+        model.require_sound()
+        view = View.of(model.sources)
+        geometry, proof = plan(view.sizes, self.overhead_percent), Proof.at_hand(view, self.sha256)
+        with atomic_output(path, force=force, inputs=model.paths, like=model.paths[0]) as draft:
+            if splits := split_files(model.sources):
+                raise SplitCopiesError(splits[0].finding(proof.sha256))
+            # The two passes run side by side. If the check is interrupted, closing the file ends the other.
+            with ThreadPoolExecutor(1) as thread, draft.open("wb") as file:
+                writer = SealWriter(file)
+                writing = thread.submit(writer.add_model, view, geometry)
+                findings = find_damage(model, self.loader)
+                digests = writing.result()
+                writer.finish(SealOrigin.of(model.files, path, was_sound=not findings))
+            old, failed = _opened(path), proof.failed_by(digests)
+            if failed and not self.insist:
+                message = f"{model.name} is not sealed: it fails {failed}, so it is damaged or another file."
+                raise FormatError(with_refetch_advice(message, model.sources[0]))
+            if not proof.name and not self.insist:
+                self._require_no_damage(model, findings, digests, [old, seal_at_hand(model.sources[0])])
+            old_seal = None if old and old.sha256 == digests else _set_aside(path)
+        return Sealed(
+            model=model.name,
+            seal=path,
+            model_bytes=geometry.n_bytes,
+            seal_bytes=geometry.seal_bytes,
+            sha256=digests,
+            sector_bytes=geometry.sector_bytes,
+            burst_bytes=geometry.burst_bytes,
+            proof=None if failed else proof.name,
+            findings=tuple(findings),
+            old_seal=old_seal,
+        )
+
+    def _require_no_damage(
+        self, model: Model, findings: list[Finding], digests: tuple[str, ...], old_seals: list[Seal | None]
+    ) -> None:
+        """An earlier seal shows damage that no rule can see."""
+        source = model.sources[0]
+        for seal in {os.path.realpath(seal.file.path): seal for seal in old_seals if seal}.values():
+            if seal.sha256 == digests or len(seal.sha256) != len(digests):
+                continue
+            meant = is_meant_for(seal, source, None)
+            compared = against_seal(source, seal, Judge(self.loader), (), meant=meant)
+            ruling = compared.ruling
+            if ruling and (ruling.cause == "damaged" or (ruling.cause == "edited" and ruling.also_damaged)):
+                raise DamagedModelError(compared.findings, since_seal=seal.file.name)
+        if findings:
+            raise DamagedModelError(findings)
+
+
+def is_protected(model: Model, path: Path) -> bool:
+    """Whether the seal at `path` is whole and of these bytes. If it is of others, that is an error."""
     try:
-        return open_seal(path).sha256
-    except FaultscopeError:
+        seal = open_seal(path)
+    except NewerSealError:
+        raise
+    except FormatError:
+        return False
+    if tuple(map(sha256_of, model.sources)) != seal.sha256:
+        raise OutputError(
+            f"{model.name} differs from its seal {path}, so it is damaged or no longer protected. Check it, "
+            f"and if you changed or replaced it, seal it again with {option('force')}."
+        )
+    return not seal.worn
+
+
+def _opened(path: Path) -> Seal | None:
+    with contextlib.suppress(FaultscopeError):
+        return open_seal(path)
+    return None
+
+
+def _set_aside(path: Path) -> Path | None:
+    """Keep a copy of a seal that is about to be replaced."""
+    if not path.is_file() or not path.stat().st_size:
         return None
+    names = (Path(f"{path}.{number}.old") for number in itertools.count(1))
+    aside = next(name for name in names if not os.path.lexists(name))
+    with atomic_output(aside, force=False, like=path) as draft:
+        shutil.copyfile(path, draft)
+    return aside

@@ -1,0 +1,38 @@
+"""The processes that go on using a file after it is replaced."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import psutil
+
+from faultscope.integrity.repair.records import Holder
+
+
+def holders_of(paths: Iterable[Path]) -> tuple[Holder, ...]:
+    """Those that this user may look at. Call it before the swap, while the files have their names."""
+    wanted = {os.path.realpath(path) for path in paths}
+    ours = psutil.Process()
+    family = {process.pid for process in (ours, *ours.parents(), *ours.children(recursive=True))}
+    holders = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            # Whoever started this command has the model's name among its arguments too.
+            by_name = process.pid not in family and any(name in wanted for name in _named_files(process))
+            if process.pid != ours.pid and (by_name or any(name in wanted for name in _held_files(process))):
+                holders.append(Holder(process.pid, process.name()))
+    return tuple(holders)
+
+
+def _held_files(process: psutil.Process) -> Iterator[str]:
+    yield from (file.path for file in process.open_files())
+    # macOS doesn't tell.
+    if hasattr(process, "memory_maps"):
+        yield from (mapping.path for mapping in process.memory_maps())
+
+
+def _named_files(process: psutil.Process) -> Iterator[str]:
+    """A server that has read the model into its own memory shows only by its arguments."""
+    folder = process.cwd()
+    return (os.path.realpath(Path(folder, word.rpartition("=")[2])) for word in process.cmdline()[1:])

@@ -1,0 +1,88 @@
+"""Running a model and a baseline on one probe, where nothing in their bytes shows which is the sound one."""
+
+import contextlib
+import dataclasses
+import math
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from faultscope.container import Model
+from faultscope.engine.types import make_probe
+from faultscope.integrity.rules.builtin import LOADER_RULES, STRUCTURE_RULES
+from faultscope.integrity.rules.subject import Subject, apply_rules
+from faultscope.integrity.trial_run import Garbage, run_probe
+from faultscope.llamacpp.loader import Loader
+from faultscope.llamacpp.settings import Settings
+from faultscope.progress import log
+from faultscope.sources import LocalFile
+
+# A harmless flip moves a quantized model's perplexity by a few percent, either way.
+_CLEAR_FACTOR = 1.5
+
+
+class Contest(NamedTuple):
+    """Two perplexities. It is infinite for a file that llama.cpp refuses, or whose logits aren't finite."""
+
+    ppl: float
+    baseline_ppl: float
+
+    @property
+    def model_loses(self) -> bool:
+        return self.ppl > _CLEAR_FACTOR * self.baseline_ppl
+
+    @property
+    def baseline_loses(self) -> bool:
+        return self.baseline_ppl > _CLEAR_FACTOR * self.ppl
+
+
+def contest(model: Model, baseline: Model, loader: Loader, settings: Settings) -> Contest | None:
+    """None if either can't be run here, for a reason that is no damage."""
+    if (ppl := _perplexity(Subject(model, loader), settings)) is None:
+        return None
+    try:
+        with _as_files(baseline) as copy:
+            baseline_ppl = _perplexity(Subject(copy, loader), settings)
+    except OSError as error:
+        log.warning("There is no room to run %s as it was sealed: %s", model.name, error.strerror)
+        return None
+    return None if baseline_ppl is None else Contest(ppl, baseline_ppl)
+
+
+def only_baseline_loads(model: Model, baseline: Model, loader: Loader) -> bool:
+    if not _is_refused(Subject(model, loader)):
+        return False
+    with contextlib.suppress(OSError), _as_files(baseline) as copy:
+        return not _is_refused(Subject(copy, loader))
+    return False
+
+
+def _is_refused(subject: Subject) -> bool:
+    return any(
+        found.severity == "damage" for found in apply_rules([*STRUCTURE_RULES, *LOADER_RULES], subject)
+    )
+
+
+def _perplexity(subject: Subject, settings: Settings) -> float | None:
+    if _is_refused(subject):
+        return math.inf
+    run = run_probe(subject, make_probe(), settings)
+    if run.ppl is None and any(isinstance(finding, Garbage) for finding in run.findings):
+        return math.inf
+    return run.ppl
+
+
+@contextlib.contextmanager
+def _as_files(model: Model) -> Iterator[Model]:
+    """llama.cpp reads only files, so a shard that is a view is written out for the while."""
+    with tempfile.TemporaryDirectory(prefix="faultscope-") as folder:
+        shards = []
+        for index, shard in enumerate(model.shards):
+            source = shard.source
+            if not isinstance(source, LocalFile):
+                with (path := Path(folder, f"{index}.gguf")).open("wb") as file:
+                    file.writelines(model.chunks(shard.start, shard.end))
+                source = LocalFile.open(path)
+            shards.append(dataclasses.replace(shard, source=source))
+        yield dataclasses.replace(model, shards=tuple(shards))
