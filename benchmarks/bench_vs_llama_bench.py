@@ -11,8 +11,8 @@ import statistics
 import subprocess
 from pathlib import Path
 
-from faultscope.api.bench import bench
 from faultscope.llamacpp.machine import usable_cores
+from faultscope.speed.bench import bench
 from faultscope.speed.comparison import CONFIDENCE, speed_ratio
 from faultscope.speed.records import SpeedRatio
 from faultscope.zoo import build_file

@@ -13,10 +13,10 @@ import numpy as np
 
 from benchmarks.process import timed
 from faultscope.attribution.recipe import patterns
-from faultscope.container import Model, open_model
+from faultscope.layout.container import Model, open_model
+from faultscope.layout.quants.labels import label_by_name
 from faultscope.llamacpp.process import run_isolated
 from faultscope.llamacpp.quantize import QuantizeJob, quantize
-from faultscope.quants.labels import label_by_name
 from faultscope.zoo import build_file
 
 

@@ -13,14 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.reload_loop import TOKENS
+from faultscope.base.errors import EngineError
 from faultscope.campaign.evidence.census.tally import Scope, tally_rows
 from faultscope.campaign.evidence.construction import map_bytes
-from faultscope.container import open_model
 from faultscope.engine import Probe, Settings, probe_text
 from faultscope.engine.client import Engine
-from faultscope.engine.metrics.protocol import long_passage
 from faultscope.engine.resident import Resident
-from faultscope.errors import EngineError
+from faultscope.engine.types import long_passage
+from faultscope.layout.container import open_model
 from tests.support.every_flip import hard_flips
 from tests.support.models import build_model
 

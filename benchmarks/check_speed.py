@@ -14,8 +14,8 @@ import psutil
 from benchmarks.integrity import measured
 from benchmarks.synthetic import big_model
 from faultscope import check
-from faultscope.container import open_model
-from faultscope.integrity.check import header_findings
+from faultscope.integrity.examine import header_findings
+from faultscope.layout.container import open_model
 from faultscope.zoo.digests import file_sha256
 
 TARGET_RATIO = 6

@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from faultscope.api.campaign import campaign_report
+from faultscope.campaign.commands import campaign_report
 from faultscope.campaign.records import Batch
 from faultscope.campaign.resume import begin
 from faultscope.campaign.run import Campaign, run_campaign

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.reload_loop import TOKENS
-from faultscope.container import open_model
 from faultscope.engine import Settings
 from faultscope.engine.client import Engine
 from faultscope.engine.metrics.range_defence import RangeDefence
 from faultscope.engine.types import make_probe
 from faultscope.integrity.defences import Defences
+from faultscope.layout.container import open_model
 from faultscope.llamacpp.runtime import LoadedModel
 from faultscope.zoo import build_file
 from faultscope.zoo.digests import file_sha256

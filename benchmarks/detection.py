@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from faultscope import check
-from faultscope.bitmap import BitMap, BitSet, Selection, bits_by_class, select
-from faultscope.container import Model, open_model
 from faultscope.engine import Probe, Settings, judge, probe_text
 from faultscope.engine.client import Engine
 from faultscope.faults import Fault, write_copy
 from faultscope.integrity.defences import Defences
+from faultscope.layout.bitmap import BitMap, BitSet, Selection, bits_by_class, select
+from faultscope.layout.container import Model, open_model
 from faultscope.zoo import build_file
 
 TARGETS = {("smollm2-135m", "Q4_0"): 0.98, ("gpt2", "Q4_K_M"): 0.80, ("pythia-70m", "Q4_0"): 0.98}

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.synthetic import big_model
-from faultscope.api.diff import diff
-from faultscope.container import open_model
+from faultscope.compare.diff import diff
+from faultscope.layout.container import open_model
 from faultscope.llamacpp.process import run_isolated
 from faultscope.zoo import build_file
 from faultscope.zoo.digests import file_sha256

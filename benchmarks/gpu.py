@@ -15,12 +15,12 @@ from benchmarks.random_qwen import SHAPES, random_qwen
 from benchmarks.reload_loop import TOKENS, mean_seconds, reload_loop
 from benchmarks.throughput import is_borderline
 from faultscope import Session
-from faultscope.bitmap import BitSet, Selection, select
-from faultscope.container import open_model
+from faultscope.base.errors import EngineError
 from faultscope.engine.running.sites import find_sites
-from faultscope.errors import EngineError
 from faultscope.faults import AnyFault, Fault
 from faultscope.faults.running_space import FaultSpace, Narrowing
+from faultscope.layout.bitmap import BitSet, Selection, select
+from faultscope.layout.container import open_model
 from faultscope.llamacpp.machine import require_gpu
 from faultscope.llamacpp.process import run_isolated
 from faultscope.trials.trial import Trial

@@ -20,7 +20,7 @@ import numpy as np
 
 from benchmarks.synthetic import big_model
 from faultscope import check, repair, seal
-from faultscope.errors import FaultscopeError
+from faultscope.base.errors import FaultscopeError
 from faultscope.zoo import build_file
 from faultscope.zoo.digests import file_sha256
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import gguf
 import numpy as np
 
+from faultscope.layout.quants import type_by_name
 from faultscope.llamacpp.codec import encode
-from faultscope.quants import type_by_name
 
 _POOL_ROWS = 251
 

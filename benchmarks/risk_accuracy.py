@@ -14,9 +14,9 @@ import numpy as np
 
 from benchmarks.risk_flips import STORED
 from faultscope import read_rows
-from faultscope.container import open_model
 from faultscope.engine import Probe, Settings, probe_text
 from faultscope.engine.client import Engine
+from faultscope.layout.container import open_model
 from faultscope.report.html import svg
 from faultscope.risk import Coefficients, fit, score_bits
 from faultscope.risk.coefficients import Examples

@@ -18,14 +18,14 @@ import numpy as np
 from msgspec.structs import replace
 
 from benchmarks.reload_loop import TOKENS, mean_seconds, reload_loop
-from faultscope.bitmap import Selection
-from faultscope.container import open_model
 from faultscope.engine import Probe, Settings, probe_text
 from faultscope.engine.client import Engine
 from faultscope.engine.metrics.logits import Reference
 from faultscope.engine.running.sites import find_sites
 from faultscope.faults.running import first_step
 from faultscope.faults.running_space import FaultSpace, Narrowing
+from faultscope.layout.bitmap import Selection
+from faultscope.layout.container import open_model
 from faultscope.llamacpp.machine import usable_cores
 from faultscope.zoo import build_file
 from tests.support.plain_decode import PlainDecoder

@@ -13,12 +13,12 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from faultscope.container import Model, open_model
 from faultscope.engine import Settings
-from faultscope.engine.metrics.protocol import Protocol
-from faultscope.engine.metrics.ranking import paired_verdict
-from faultscope.engine.metrics.scoring import score_models
+from faultscope.layout.container import Model, open_model
 from faultscope.llamacpp.codec import decode, encode
+from faultscope.quality.protocol import Protocol
+from faultscope.quality.ranking import paired_verdict
+from faultscope.quality.scoring import score_models
 from faultscope.zoo import build_file
 
 N_TEXTS = 300

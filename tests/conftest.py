@@ -7,8 +7,8 @@ import hypothesis
 import pytest
 from click.testing import CliRunner
 
+from faultscope.base.files import cache_dir
 from faultscope.cli.main import main
-from faultscope.files import cache_dir
 from tests.support.models import build_model
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -2,7 +2,7 @@ import csv
 
 import pytest
 
-from faultscope.csv_text import CsvError, csv_records
+from faultscope.base.csv_text import CsvError, csv_records
 
 
 def test_a_long_cell_is_read_and_other_readers_keep_their_limit():

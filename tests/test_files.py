@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from faultscope import files
-from faultscope.errors import InputError, OutputError
-from faultscope.files import atomic_output, atomic_outputs, read_text
+from faultscope.base import files
+from faultscope.base.errors import InputError, OutputError
+from faultscope.base.files import atomic_output, atomic_outputs, read_text
 
 
 @pytest.fixture

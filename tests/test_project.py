@@ -80,8 +80,8 @@ def test_shell_completion_offers_commands_and_options(monkeypatch):
 
 @pytest.mark.real
 def test_the_demo_answers_its_three_questions_and_writes_a_page(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("faultscope.api.demo._PRECISION", None)
-    monkeypatch.setattr("faultscope.api.demo._MAX_PASSES", 12)
+    monkeypatch.setattr("faultscope.tour._PRECISION", None)
+    monkeypatch.setattr("faultscope.tour._MAX_PASSES", 12)
     ran = cli("demo", "--out", tmp_path)
     answers = (
         r"damaged: .*exponent bit 4 flipped",

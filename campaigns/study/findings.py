@@ -8,9 +8,9 @@ from campaigns.study import stored
 from campaigns.study.design import SAME_LABELLED, File
 from faultscope.campaign import Rate, TrialRow, estimate_rate
 from faultscope.campaign.evidence.export import EvidenceRow
-from faultscope.campaign.stats.estimate import TAIL, Mean
-from faultscope.campaign.stats.ratio import Ratio, ratio_of
-from faultscope.engine.metrics.perplexity import Evaluation
+from faultscope.quality.perplexity import Evaluation
+from faultscope.stats.estimate import TAIL, Mean
+from faultscope.stats.ratio import Ratio, ratio_of
 
 Test = Callable[[TrialRow], bool]
 

@@ -17,7 +17,7 @@ import msgspec
 import faultscope
 from campaigns.study import stored
 from campaigns.study.design import CAMPAIGNS, SAME_LABELLED, TOKENS, Campaign, File
-from faultscope.engine.metrics.ranking import Ranking
+from faultscope.quality.ranking import Ranking
 from faultscope.zoo import build_file
 
 

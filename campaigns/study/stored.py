@@ -15,7 +15,7 @@ from campaigns.study.design import File
 from faultscope.campaign import TrialRow
 from faultscope.campaign.evidence.export import EvidenceRow
 from faultscope.campaign.results import ModelReport
-from faultscope.engine.metrics.ranking import Ranking
+from faultscope.quality.ranking import Ranking
 
 DATA = Path(__file__).parent / "data"
 

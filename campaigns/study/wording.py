@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from faultscope.campaign import Rate
-from faultscope.campaign.stats.ratio import Ratio
 from faultscope.report.text import number
+from faultscope.stats.ratio import Ratio
 
 
 def interval(found: Rate | Ratio, *, scale: float = 1, unit: str = "", digits: int = 3) -> str:

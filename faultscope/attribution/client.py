@@ -5,13 +5,13 @@ from typing import Any, Self, TypeVar
 
 from faultscope.attribution.rounding import Importance, RoundingErrors, rounding_errors
 from faultscope.attribution.swap import Overview, Swapper
-from faultscope.container import Model
 from faultscope.engine.metrics.logits import Floats
 from faultscope.engine.runnable import start_timeout_s
 from faultscope.engine.types import Probe
+from faultscope.layout.container import Model
+from faultscope.layout.quants import GgmlType
 from faultscope.llamacpp.process import Worker
 from faultscope.llamacpp.settings import Settings
-from faultscope.quants import GgmlType
 
 T = TypeVar("T")
 

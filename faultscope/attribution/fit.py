@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from faultscope.attribution.search import Group
-from faultscope.errors import EngineError
-from faultscope.progress import progress_bar
-from faultscope.quants import GgmlType
+from faultscope.base.errors import EngineError
+from faultscope.base.progress import progress_bar
+from faultscope.layout.quants import GgmlType
 
 _ROUNDS = 4
 # A choice that is predicted to cause less of the recipe's KL than this isn't worth a run.

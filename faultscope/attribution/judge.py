@@ -15,18 +15,18 @@ from faultscope.attribution.recipe import (
     type_in,
 )
 from faultscope.attribution.records import Suggestion, TypeChange
-from faultscope.container import Model, open_model
-from faultscope.engine.metrics.perplexity import summarize
-from faultscope.engine.metrics.protocol import Protocol, long_passage
-from faultscope.engine.metrics.ranking import paired_verdict
-from faultscope.engine.metrics.scoring import score_models
-from faultscope.engine.types import Probe, probe_text
-from faultscope.errors import OutputError
-from faultscope.files import scratch_file
+from faultscope.base.errors import OutputError
+from faultscope.base.files import scratch_file
+from faultscope.base.progress import log
+from faultscope.engine.types import Probe, long_passage, probe_text
+from faultscope.layout.container import Model, open_model
 from faultscope.llamacpp.process import run_isolated
 from faultscope.llamacpp.quantize import QuantizeJob, quantize
 from faultscope.llamacpp.settings import Settings
-from faultscope.progress import log
+from faultscope.quality.perplexity import summarize
+from faultscope.quality.protocol import Protocol
+from faultscope.quality.ranking import paired_verdict
+from faultscope.quality.scoring import score_models
 
 _OPENING_CHARACTERS = 200
 _WINNERS: dict[str | None, Literal["model", "recipe"]] = {"a": "model", "b": "recipe"}

@@ -4,10 +4,10 @@ import shlex
 from dataclasses import dataclass
 from itertools import zip_longest
 
+from faultscope.base.errors import InputError, option
 from faultscope.compare.sample import readable, same_origin, sample_values
-from faultscope.container import Model, Tensor, read_array
-from faultscope.container.model import Array
-from faultscope.errors import InputError, option
+from faultscope.layout.container import Model, Tensor, read_array
+from faultscope.layout.container.model import Array
 
 HEAD = "output.weight"
 _N_NAMED = 3

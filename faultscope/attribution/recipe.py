@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from faultscope.attribution.origin import is_quantized
-from faultscope.container import Model, Tensor
-from faultscope.container.header import DEFAULT_ALIGNMENT
-from faultscope.files import expanded
-from faultscope.quants import GgmlType, type_by_name
-from faultscope.quants.labels import NEED_IMATRIX, Label, label_by_name
-from faultscope.sources import LocalFile
+from faultscope.base.files import expanded
+from faultscope.layout.container import Model, Tensor
+from faultscope.layout.container.header import DEFAULT_ALIGNMENT
+from faultscope.layout.quants import GgmlType, type_by_name
+from faultscope.layout.quants.labels import NEED_IMATRIX, Label, label_by_name
+from faultscope.layout.sources import LocalFile
 
 Recipe = Mapping[str, GgmlType]
 """The type of every tensor that llama-quantize quantizes."""

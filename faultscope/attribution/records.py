@@ -4,9 +4,9 @@ from typing import Literal
 
 import msgspec
 
-from faultscope.engine.metrics.perplexity import Evaluation
-from faultscope.engine.metrics.serial import Interval
 from faultscope.engine.types import TextUse
+from faultscope.quality.perplexity import Evaluation
+from faultscope.stats.serial import Interval
 
 
 class Drift(msgspec.Struct, frozen=True, kw_only=True):

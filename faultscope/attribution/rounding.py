@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.compare.sample import readable
-from faultscope.container import Model, Tensor
+from faultscope.layout.container import Model, Tensor
+from faultscope.layout.quants import GgmlType
 from faultscope.llamacpp.codec import decode, encode
-from faultscope.quants import GgmlType
 
 Importance = Mapping[str, NDArray[np.float32]]
 """An importance matrix: for a tensor's name, one value for each column of each expert."""

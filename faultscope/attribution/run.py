@@ -14,10 +14,10 @@ from faultscope.attribution.records import Blame
 from faultscope.attribution.search import badness, coarse_to_fine
 from faultscope.attribution.suggest import RecipeSearch
 from faultscope.attribution.summary import Attribution, finite_mean, same_kl
-from faultscope.container import Model
+from faultscope.base.errors import option
 from faultscope.engine.runnable import require_runnable
 from faultscope.engine.types import Probe
-from faultscope.errors import option
+from faultscope.layout.container import Model
 from faultscope.llamacpp.settings import Settings
 
 

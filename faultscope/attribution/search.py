@@ -4,10 +4,10 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from faultscope.bitmap.roles import layer_of, role_of
+from faultscope.base.errors import InputError, option
+from faultscope.base.progress import progress_bar
 from faultscope.engine.metrics.logits import Floats
-from faultscope.errors import InputError, option
-from faultscope.progress import progress_bar
+from faultscope.layout.bitmap.roles import layer_of, role_of
 
 Group = tuple[str, ...]
 """Names of tensors of one role, in the order of their layers."""

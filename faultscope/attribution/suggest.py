@@ -17,12 +17,12 @@ from faultscope.attribution.recipe import (
 )
 from faultscope.attribution.rounding import Importance, RoundingErrors
 from faultscope.attribution.search import Group, badness, by_role
-from faultscope.container import Model
+from faultscope.base.errors import InputError, option
 from faultscope.engine.metrics.logits import Floats
-from faultscope.errors import InputError, option
+from faultscope.layout.container import Model
+from faultscope.layout.quants import GgmlType
 from faultscope.llamacpp.imatrix import read_imatrix
 from faultscope.llamacpp.recipe import quantizable_names
-from faultscope.quants import GgmlType
 
 # The model's tensor is what llama-quantize would make again if their errors are this close.
 _SAME_ERROR = 0.005

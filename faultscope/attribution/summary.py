@@ -10,9 +10,9 @@ import numpy as np
 from faultscope.attribution.origin import Changed
 from faultscope.attribution.records import Drift, GroupBlame, LayerSum, RoleSum, TensorBlame
 from faultscope.attribution.search import Group, badness
-from faultscope.bitmap.roles import layer_of, role_of
 from faultscope.engine.metrics.logits import Floats
-from faultscope.engine.metrics.serial import standard_error
+from faultscope.layout.bitmap.roles import layer_of, role_of
+from faultscope.stats.serial import standard_error
 
 K = TypeVar("K", bound=Hashable)
 

@@ -19,20 +19,20 @@ from numpy.typing import NDArray
 
 from faultscope.attribution.origin import HEAD
 from faultscope.attribution.rounding import Importance, requantized_slabs
-from faultscope.container import Model, Tensor
+from faultscope.base.errors import EngineError, InputError, option
 from faultscope.engine.controls import control_faults
 from faultscope.engine.methods.head import find_head
 from faultscope.engine.metrics.logits import Floats, TokenScores, pooled
 from faultscope.engine.resident import Resident, Window
 from faultscope.engine.types import Probe, TextUse
 from faultscope.engine.windows import probe_use, token_windows
-from faultscope.errors import EngineError, InputError, option
+from faultscope.layout.container import Model, Tensor
+from faultscope.layout.quants import GgmlType
 from faultscope.llamacpp.bindings import GgmlTensor, InitParams, ggml
 from faultscope.llamacpp.graph import WEIGHTS_USAGE, Node, TracedContext, write_bytes
 from faultscope.llamacpp.machine import CPU_DEVICE, accelerators, usable_cores
 from faultscope.llamacpp.runtime import LoadedModel
 from faultscope.llamacpp.settings import Settings
-from faultscope.quants import GgmlType
 
 _TAKE_ANY_TYPE = frozenset({"MUL_MAT", "MUL_MAT_ID", "GET_ROWS"})
 

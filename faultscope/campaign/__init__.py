@@ -2,9 +2,9 @@
 
 from faultscope.campaign.pooling import estimate_rate
 from faultscope.campaign.rows import TrialRow
-from faultscope.campaign.stats.estimate import Rate
 from faultscope.campaign.store.export import LoadedTrial, RunModel, load_trial, run_models, run_rows
 from faultscope.campaign.store.reading import read_rows
+from faultscope.stats.estimate import Rate
 
 __all__ = [
     "LoadedTrial",

@@ -6,13 +6,13 @@ from collections.abc import Callable
 import numpy as np
 
 from faultscope.campaign import results
-from faultscope.campaign.stats.estimate import Flags, Floats, Rate
 from faultscope.campaign.stats.strata import group_spans
 from faultscope.campaign.stats.sweep import half_failure_rate
 from faultscope.campaign.store.table import Table
 from faultscope.engine import Outcome, saturating_exp
 from faultscope.engine.metrics import generation
-from faultscope.quants import BitClass
+from faultscope.layout.quants import BitClass
+from faultscope.stats.estimate import Flags, Floats, Rate
 
 # Drift below 10 ** -10 nats is all one bin, as is drift above 10 ** 3.
 DRIFT_BINS = range(-20, 7)

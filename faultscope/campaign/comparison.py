@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
+from faultscope.base.errors import InputError
 from faultscope.campaign import results
 from faultscope.campaign.records import RunInfo
 from faultscope.campaign.spec import MAX_TRIALS
-from faultscope.campaign.stats.estimate import TAIL
-from faultscope.campaign.stats.ratio import Influences, Ratio, ratio_of
 from faultscope.campaign.store.table import Table
-from faultscope.errors import InputError
+from faultscope.stats.estimate import TAIL
+from faultscope.stats.ratio import Influences, Ratio, ratio_of
 from faultscope.tasks import TaskSet
 
 

@@ -7,14 +7,14 @@ from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any, Literal
 
-from faultscope.arguments import checked
+from faultscope.base.arguments import checked
+from faultscope.base.errors import InputError
+from faultscope.base.files import StrPath, expanded
 from faultscope.campaign.rows import TrialRow, flattened, nested
 from faultscope.campaign.store.export import run_rows
 from faultscope.campaign.store.opening import has_our_mark
 from faultscope.campaign.store.reading import read_rows
 from faultscope.engine import Outcome
-from faultscope.errors import InputError
-from faultscope.files import StrPath, expanded
 
 
 @checked

@@ -8,6 +8,8 @@ from functools import cached_property
 
 import msgspec
 
+from faultscope.base.errors import EngineError, InputError, option
+from faultscope.base.progress import Progress
 from faultscope.campaign.populations import population_of
 from faultscope.campaign.populations.base import Striker
 from faultscope.campaign.records import Calibration, FileFacts, Target
@@ -22,10 +24,8 @@ from faultscope.campaign.supplied import Supplied
 from faultscope.campaign.workers.dispatch import Dispatch, Planned
 from faultscope.campaign.workers.local import Pool
 from faultscope.campaign.workers.worker import CampaignWorker
-from faultscope.container import Model
 from faultscope.engine.lanes.width import lane_width
-from faultscope.errors import EngineError, InputError, option
-from faultscope.progress import Progress
+from faultscope.layout.container import Model
 
 _TRIALS_WORTH_A_WORKER = 8
 

@@ -5,16 +5,16 @@ import re
 from collections.abc import Iterable
 from typing import Annotated, Any, NamedTuple, TypedDict, get_type_hints
 
-from faultscope.arguments import as_list, either_spelling
-from faultscope.bitmap.selectors import Names, Numbers
+from faultscope.base.arguments import as_list, either_spelling
+from faultscope.base.errors import InputError, option
+from faultscope.base.files import StrPath
+from faultscope.base.functions import DEFAULT_TIMEOUT_S
 from faultscope.campaign.spec import DEFAULT_TRIALS, GROUPINGS, PLACES, PRECISION_TRIALS, SAMPLINGS
 from faultscope.campaign.supplied import Functions
 from faultscope.engine.metrics.built_in import BUILT_IN, MetricFunction
 from faultscope.engine.types import DEFAULT_TOKENS
-from faultscope.errors import InputError, option
-from faultscope.files import StrPath
-from faultscope.functions import DEFAULT_TIMEOUT_S
-from faultscope.quants import BitClass
+from faultscope.layout.bitmap.selectors import Names, Numbers
+from faultscope.layout.quants import BitClass
 from faultscope.trials.defences import DefenceFunction
 from faultscope.trials.striking import FaultFunction
 

@@ -12,7 +12,6 @@ from faultscope.campaign.populations import Population
 from faultscope.campaign.results import FailedModel
 from faultscope.campaign.run import Campaign
 from faultscope.campaign.spec import Spec
-from faultscope.campaign.stats.estimate import stratified_rate
 from faultscope.campaign.stats.sampler import checkpoints, sample_of, stratum_starts
 from faultscope.campaign.stats.stopping import StoppingRule
 from faultscope.campaign.stats.strata import Cell, class_populations, describe
@@ -20,7 +19,8 @@ from faultscope.campaign.summary import failed_models
 from faultscope.campaign.workers.worker import CampaignWorker
 from faultscope.engine import Baseline
 from faultscope.engine.controls import USUAL_CONTROLS
-from faultscope.quants import BitClass
+from faultscope.layout.quants import BitClass
+from faultscope.stats.estimate import stratified_rate
 
 THIN_TRIALS = 5
 

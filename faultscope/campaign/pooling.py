@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from faultscope.base.errors import InputError
 from faultscope.campaign.frames import frame_rows, is_frame
 from faultscope.campaign.rows import TrialRow
-from faultscope.campaign.stats.estimate import NOT_MEASURED, Flags, Rate, Sample
-from faultscope.errors import InputError
+from faultscope.stats.estimate import NOT_MEASURED, Flags, Rate, Sample
 
 Condition = Callable[[TrialRow], bool] | str | Iterable[bool]
 """A function of a row, the name of a column, or True or False for each row."""

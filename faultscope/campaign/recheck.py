@@ -8,6 +8,8 @@ depend on what no digest covers, such as a file that it reads.
 from collections.abc import Iterator, Sequence
 from typing import NoReturn, TypeVar
 
+from faultscope.base.errors import OutputError, option
+from faultscope.base.progress import Progress
 from faultscope.campaign.evidence.records import Flip, PoolPass, Scouting
 from faultscope.campaign.evidence.stored import read_records, read_survey
 from faultscope.campaign.model_run import ModelRun
@@ -15,9 +17,7 @@ from faultscope.campaign.records import RunInfo, StoredTrial
 from faultscope.campaign.run import Campaign
 from faultscope.campaign.store.store import first_trial_id
 from faultscope.campaign.workers.worker import CampaignWorker
-from faultscope.errors import OutputError, option
 from faultscope.faults import Fault
-from faultscope.progress import Progress
 from faultscope.trials.defences import UserDefence
 from faultscope.trials.striking import striking
 

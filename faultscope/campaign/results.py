@@ -5,9 +5,9 @@ import msgspec
 from faultscope.campaign.evidence.results import EvidenceReport
 from faultscope.campaign.running_summary import RangeReport, RunningReport, TasksReport
 from faultscope.campaign.spec import Spec
-from faultscope.campaign.stats.estimate import NOT_MEASURED, Mean, Rate
-from faultscope.campaign.stats.ratio import Ratio
 from faultscope.engine import Baseline, NoiseFloor, Outcome
+from faultscope.stats.estimate import NOT_MEASURED, Mean, Rate
+from faultscope.stats.ratio import Ratio
 
 
 class DefenceScore(msgspec.Struct, frozen=True, kw_only=True):

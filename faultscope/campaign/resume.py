@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import psutil
 
+from faultscope.base.errors import FaultscopeError, OutputError, option
 from faultscope.campaign.records import RunInfo, Target
 from faultscope.campaign.spec import Spec
 from faultscope.campaign.store.database import SCHEMA_VERSION
@@ -15,7 +16,6 @@ from faultscope.campaign.store.migrations import writable
 from faultscope.campaign.store.store import Store
 from faultscope.campaign.targets import digest_of, open_target
 from faultscope.engine import Probe, Settings
-from faultscope.errors import FaultscopeError, OutputError, option
 from faultscope.llamacpp.machine import usable_cores
 
 _LIBRARIES = ("faultscope-gguf", "llama-cpp-python", "numpy", "scipy")

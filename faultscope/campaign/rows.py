@@ -8,7 +8,7 @@ import msgspec
 from faultscope.engine import Outcome
 from faultscope.engine.types import Readings
 from faultscope.faults import RunningFault
-from faultscope.quants import BitClass
+from faultscope.layout.quants import BitClass
 
 ROWS_VERSION = 2
 

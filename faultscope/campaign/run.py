@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import msgspec
 
+from faultscope.base.errors import FaultscopeError, FunctionError, OutputError, SourceError
+from faultscope.base.progress import Progress, log
 from faultscope.campaign.evidence.run import gather_evidence
 from faultscope.campaign.model_run import ModelRun
 from faultscope.campaign.records import Job, RunInfo, Target
@@ -16,9 +18,7 @@ from faultscope.campaign.supplied import Supplied
 from faultscope.campaign.targets import facts_of, open_target
 from faultscope.campaign.workers.local import ClusterError, MakePool
 from faultscope.engine.runnable import require_runnable
-from faultscope.errors import FaultscopeError, FunctionError, OutputError, SourceError
-from faultscope.progress import Progress, log
-from faultscope.sources import ChangedError
+from faultscope.layout.sources import ChangedError
 
 # None of these is a failure of the model at hand, so they end the whole campaign.
 _FATAL = (OutputError, ClusterError, FunctionError, DamagedError, ChangedError)

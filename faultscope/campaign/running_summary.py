@@ -7,13 +7,13 @@ from typing import TypeVar
 import msgspec
 import numpy as np
 
-from faultscope.campaign.stats.estimate import NOT_MEASURED, Flags, Floats, Rate
 from faultscope.campaign.stats.strata import Cell
 from faultscope.campaign.store.table import Table
 from faultscope.engine import Outcome
 from faultscope.engine.metrics import range_defence, tasks
-from faultscope.engine.metrics.accuracy import exact_interval
 from faultscope.engine.types import COLLAPSE_RATIO
+from faultscope.quality.accuracy import exact_interval
+from faultscope.stats.estimate import NOT_MEASURED, Flags, Floats, Rate
 
 T = TypeVar("T")
 

@@ -10,18 +10,18 @@ from typing import Any
 
 import msgspec
 
-from faultscope.arguments import as_list, as_names, as_numbers
-from faultscope.bitmap import Selection
+from faultscope.base.arguments import as_list, as_names, as_numbers
+from faultscope.base.errors import InputError
+from faultscope.base.files import StrPath, expanded, read_text
 from faultscope.engine.metrics.built_in import require_built_in
 from faultscope.engine.metrics.range_defence import parse_defence
 from faultscope.engine.types import DEFAULT_TOKENS, Probe, make_probe
-from faultscope.errors import InputError
 from faultscope.faults import parse_fault_model
 from faultscope.faults.running import bit_level_model
-from faultscope.files import StrPath, expanded, read_text
+from faultscope.layout.bitmap import Selection
+from faultscope.layout.quants import BitClass
+from faultscope.layout.quants.labels import label_by_name
 from faultscope.llamacpp.settings import Settings, uses_flash_attention
-from faultscope.quants import BitClass
-from faultscope.quants.labels import label_by_name
 from faultscope.tasks import DEFAULT, optional_tasks
 
 DEFAULT_TRIALS = 1_000

@@ -12,15 +12,15 @@ from faultscope.campaign.evidence.report import Evidence, read_evidence
 from faultscope.campaign.populations import Population, population_of
 from faultscope.campaign.records import Target
 from faultscope.campaign.spec import Spec
-from faultscope.campaign.stats.estimate import NOT_MEASURED, Flags, Ints, Rate
-from faultscope.campaign.stats.ratio import Influences
 from faultscope.campaign.stats.stopping import StoppingRule
 from faultscope.campaign.stats.strata import class_populations
 from faultscope.campaign.store.store import Store, first_trial_id
 from faultscope.campaign.store.table import OUTCOMES, Table, read_table
 from faultscope.engine import Outcome, saturating_exp
 from faultscope.engine.types import COLLAPSE_RATIO
-from faultscope.quants import BitClass
+from faultscope.layout.quants import BitClass
+from faultscope.stats.estimate import NOT_MEASURED, Flags, Ints, Rate
+from faultscope.stats.ratio import Influences
 
 N_WORST = 10
 HOURS_PER_YEAR = 8766

@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from faultscope.base.errors import InputError
+from faultscope.base.functions import DEFAULT_TIMEOUT_S, UserFunction, digest_of_functions, name_of
 from faultscope.campaign.spec import Spec
 from faultscope.engine.metrics.base import Metric
 from faultscope.engine.metrics.built_in import MetricFunction, metrics_of
 from faultscope.engine.metrics.generation import Generation
 from faultscope.engine.metrics.range_defence import parse_defence
 from faultscope.engine.metrics.tasks import Tasks
-from faultscope.errors import InputError
-from faultscope.functions import DEFAULT_TIMEOUT_S, UserFunction, digest_of_functions, name_of
 from faultscope.risk import Coefficients, load_coefficients
 from faultscope.trials.defences import Defence, DefenceFunction, defences_of
 from faultscope.trials.runner import require_distinct

@@ -8,19 +8,19 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from faultscope.bitmap.summary import summarize
+from faultscope.base.errors import FaultscopeError, InputError, SourceError
+from faultscope.base.files import StrPath, expanded
 from faultscope.campaign.records import FileFacts, Job, Target
 from faultscope.campaign.spec import Spec
-from faultscope.container import Model, open_model, shard_names
-from faultscope.container.discover import find_models, is_collection, is_gguf
 from faultscope.engine import Probe
 from faultscope.engine.client import Engine
 from faultscope.engine.runnable import require_runnable
-from faultscope.errors import FaultscopeError, InputError, SourceError
 from faultscope.faults import Fault
-from faultscope.files import StrPath, expanded
-from faultscope.quants.labels import label_by_name
-from faultscope.sources import is_path
+from faultscope.layout.bitmap.summary import summarize
+from faultscope.layout.container import Model, open_model, shard_names
+from faultscope.layout.container.discover import find_models, is_collection, is_gguf
+from faultscope.layout.quants.labels import label_by_name
+from faultscope.layout.sources import is_path
 
 _ZOO = "zoo:"
 MODEL_FOLDERS = "FAULTSCOPE_MODELS"

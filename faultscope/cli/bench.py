@@ -2,9 +2,9 @@ from typing import Any
 
 import click
 
-from faultscope.api import bench as api
 from faultscope.cli.options import FILE, emit, engine_options, examples, given, json_option
 from faultscope.report.bench import bench_lines
+from faultscope.speed import bench as api
 
 
 @click.command(epilog=examples("bench a.gguf b.gguf", "bench model.gguf --depth 2048 --sweep --json"))

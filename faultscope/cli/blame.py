@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from faultscope.api import blame as api
+from faultscope.attribution import blame as api
 from faultscope.cli.options import (
     FILE,
     emit,

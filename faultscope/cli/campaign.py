@@ -9,8 +9,10 @@ from typing import Any, get_args
 
 import click
 
-from faultscope.api import campaign as api
-from faultscope.arguments import as_list
+from faultscope.base.arguments import as_list
+from faultscope.base.errors import InputError
+from faultscope.base.progress import log
+from faultscope.campaign import commands as api
 from faultscope.campaign.options import OPTIONS, TYPES, Option
 from faultscope.campaign.results import CampaignReport
 from faultscope.campaign.spec import PRECISION_TRIALS
@@ -25,12 +27,10 @@ from faultscope.cli.options import (
     json_option,
     together,
 )
-from faultscope.errors import InputError
-from faultscope.progress import log
-from faultscope.report.campaign import precision_advice, report_lines
-from faultscope.report.campaign_compare import comparison_lines
-from faultscope.report.campaign_plan import plan_lines
-from faultscope.report.export import FORMATS, write_rows
+from faultscope.report.campaign.compare import comparison_lines
+from faultscope.report.campaign.export import FORMATS, write_rows
+from faultscope.report.campaign.plan import plan_lines
+from faultscope.report.campaign.summary import precision_advice, report_lines
 from faultscope.report.text import Lines
 
 

@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from faultscope.api import check as api
+from faultscope.base.errors import FormatError
 from faultscope.cli.options import (
     FILE,
     all_option,
@@ -15,8 +15,8 @@ from faultscope.cli.options import (
     quiet_option,
     sha256_option,
 )
-from faultscope.errors import FormatError
-from faultscope.report.check import check_lines
+from faultscope.integrity import check as api
+from faultscope.report.check.summary import check_lines
 from faultscope.report.text import counted
 
 

@@ -3,7 +3,7 @@ from typing import Any
 import click
 import msgspec
 
-from faultscope.api import demo as api
+from faultscope import tour as api
 from faultscope.cli.options import FILE, emit, examples, force_option, given, json_option
 from faultscope.report.demo import demo_lines
 

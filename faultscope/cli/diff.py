@@ -2,7 +2,6 @@ from typing import Any
 
 import click
 
-from faultscope.api import diff as api
 from faultscope.cli.options import (
     FILE,
     emit,
@@ -14,7 +13,8 @@ from faultscope.cli.options import (
     json_option,
     probe_options,
 )
-from faultscope.report.diff import diff_lines
+from faultscope.compare import diff as api
+from faultscope.report.diff.summary import diff_lines
 
 
 @click.command(

@@ -2,9 +2,9 @@ from typing import Any
 
 import click
 
-from faultscope.api import evaluate as api
 from faultscope.cli.options import FILE, emit, engine_options, examples, given, json_option
 from faultscope.cli.running_options import task_options
+from faultscope.quality import evaluate as api
 from faultscope.report.evaluate import evaluation_lines, ranking_lines
 from faultscope.report.tasks import task_evaluation_lines
 

@@ -2,7 +2,6 @@ from typing import Any
 
 import click
 
-from faultscope.api import inject as api
 from faultscope.cli.options import (
     FILE,
     Choices,
@@ -16,8 +15,9 @@ from faultscope.cli.options import (
 )
 from faultscope.cli.running_options import cache_options, defend_option, task_options
 from faultscope.faults.models import KINDS, usage
-from faultscope.quants import BitClass
+from faultscope.layout.quants import BitClass
 from faultscope.report.inject import SHOWN_SITES, injection_lines
+from faultscope.trials import inject as api
 
 _FAULTS = "\b\nFault models:\n" + "\n".join(
     f"  {usage(name):<20}{kind.meaning}" for name, kind in KINDS.items()

@@ -2,10 +2,10 @@ from itertools import chain
 
 import click
 
-from faultscope.api import layout as api
 from faultscope.cli.options import FILE, emit, examples, json_option
+from faultscope.layout import inspect as api
+from faultscope.report.diff.provenance import provenance_section
 from faultscope.report.layout import site_lines, summary_lines
-from faultscope.report.provenance import provenance_section
 
 
 @click.command(

@@ -10,11 +10,11 @@ from typing import Any
 
 import click
 
+from faultscope.base.errors import FaultscopeError, FunctionError, naming_flags
+from faultscope.base.progress import log
 from faultscope.cli.signals import interrupting
-from faultscope.errors import FaultscopeError, FunctionError, naming_flags
-from faultscope.progress import log
+from faultscope.layout.sources.base import without_secrets
 from faultscope.report.text import Line, discard, printable, show
-from faultscope.sources.base import without_secrets
 
 # Each command's module is imported only when it runs, which keeps header commands quick.
 _COMMANDS = {

@@ -2,7 +2,6 @@ from typing import Any
 
 import click
 
-from faultscope.api import risk as api
 from faultscope.cli.options import (
     FILE,
     emit,
@@ -15,6 +14,7 @@ from faultscope.cli.options import (
     probe_options,
 )
 from faultscope.report.risk import coefficient_lines, risk_lines
+from faultscope.risk import predict as api
 
 
 @click.command(

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from faultscope.api import seal as api
+from faultscope.base.errors import FormatError
 from faultscope.cli.options import (
     FILE,
     all_option,
@@ -14,7 +14,7 @@ from faultscope.cli.options import (
     quiet_option,
     sha256_option,
 )
-from faultscope.errors import FormatError
+from faultscope.integrity import protect as api
 from faultscope.integrity.batch import Batch
 from faultscope.integrity.seal.geometry import DEFAULT_OVERHEAD_PERCENT
 from faultscope.report.seal import repaired_lines, sealed_lines

@@ -4,9 +4,9 @@ from typing import Any
 
 import click
 
-from faultscope.api import set_keys as api
 from faultscope.cli.options import FILE, emit, examples, force_option, json_option
-from faultscope.report.fixes import keys_set_lines
+from faultscope.layout import set_keys as api
+from faultscope.report.check.fixes import keys_set_lines
 
 _FLAGS = {"true": True, "false": False}
 

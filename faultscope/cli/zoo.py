@@ -2,10 +2,9 @@ from typing import Any
 
 import click
 
-from faultscope.api import zoo as api
 from faultscope.cli.options import FILE, emit, examples, force_option, given, json_option
 from faultscope.report.zoo import build_lines, listing_lines
-from faultscope.zoo import VARIANTS
+from faultscope.zoo import VARIANTS, commands as api
 from faultscope.zoo.manifest import MANIFEST_VARIABLE
 
 _manifest_option = click.option(

@@ -5,9 +5,9 @@ import re
 
 import msgspec
 
+from faultscope.base.errors import EngineError
 from faultscope.compare.records import KeyChange
-from faultscope.container import Model
-from faultscope.errors import EngineError
+from faultscope.layout.container import Model
 from faultscope.llamacpp.loader import Answer, Loader
 
 # The loader tells the values that it settles on only to its log, under these names.

@@ -18,7 +18,7 @@ from faultscope.compare.pair import Pair, same_structure
 from faultscope.compare.provenance.history import history
 from faultscope.compare.records import CauseKind, Flip, KeyChange, Side, TensorChange
 from faultscope.compare.tensors import TensorDifferences, compare_tensors
-from faultscope.container import Model
+from faultscope.layout.container import Model
 
 # Errors against the source are estimated from samples, so a smaller lead may be chance.
 _CLEAR_LEAD = 1.001

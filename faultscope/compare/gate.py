@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import get_args
 
+from faultscope.base.errors import InputError, option
 from faultscope.compare.causes.records import (
     BitFlips,
     Damaged,
@@ -13,7 +14,6 @@ from faultscope.compare.causes.records import (
     Undecoded,
 )
 from faultscope.compare.records import CauseKind
-from faultscope.errors import InputError, option
 
 KINDS: tuple[CauseKind, ...] = get_args(CauseKind)
 # Each says more exactly how the weights differ, so a gate on `different_weights` has to stop them too.

@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
-from faultscope.bitmap import layer_of, regions, role_of
-from faultscope.bitmap.roles import streamed_bytes_per_token
 from faultscope.compare.records import Cell, Head, Side
-from faultscope.container import Model, Tensor
-from faultscope.container.overlay import same_bytes
+from faultscope.layout.bitmap import layer_of, regions, role_of
+from faultscope.layout.bitmap.roles import streamed_bytes_per_token
+from faultscope.layout.container import Model, Tensor
+from faultscope.layout.container.overlay import same_bytes
 
 K = TypeVar("K", bound=Hashable)
 

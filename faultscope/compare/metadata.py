@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
 from faultscope.compare.records import ArrayChange, CauseKind, ItemChange, KeyChange, Scalar
-from faultscope.container import Array, Entry, Model, Value, read_array
-from faultscope.container.overlay import same_bytes
-from faultscope.container.vocabulary import TokenType, Vocabulary
+from faultscope.layout.container import Array, Entry, Model, Value, read_array
+from faultscope.layout.container.overlay import same_bytes
+from faultscope.layout.container.vocabulary import TokenType, Vocabulary
 
 IMATRIX_KEYS = "quantize.imatrix."
 LABEL_KEYS = ("general.file_type", "general.quantization_version")

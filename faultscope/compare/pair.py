@@ -7,15 +7,15 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.base.errors import FormatError, InputError
+from faultscope.base.progress import progress_bar
 from faultscope.compare.metadata import IMATRIX_KEYS
 from faultscope.compare.provenance.marks import imatrix_mark, take_samples
-from faultscope.container import Model, Problem, load_model
-from faultscope.container.model import CHUNK_BYTES
-from faultscope.container.overlay import byte_diff
-from faultscope.container.shards import view_as
-from faultscope.errors import FormatError, InputError
-from faultscope.progress import progress_bar
-from faultscope.sources import Source
+from faultscope.layout.container import Model, Problem, load_model
+from faultscope.layout.container.model import CHUNK_BYTES
+from faultscope.layout.container.overlay import byte_diff
+from faultscope.layout.container.shards import view_as
+from faultscope.layout.sources import Source
 
 MAX_FLIPS = 1 << 20
 MAX_LOCATED = 4096

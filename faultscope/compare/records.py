@@ -4,11 +4,11 @@ from typing import Any, Literal
 
 import msgspec
 
-from faultscope.bitmap import Site
-from faultscope.bitmap.summary import Summary
-from faultscope.container import Problem
-from faultscope.engine.metrics.perplexity import Evaluation
-from faultscope.engine.metrics.ranking import Ranking
+from faultscope.layout.bitmap import Site
+from faultscope.layout.bitmap.summary import Summary
+from faultscope.layout.container import Problem
+from faultscope.quality.perplexity import Evaluation
+from faultscope.quality.ranking import Ranking
 from faultscope.speed.records import Benchmark
 
 CauseKind = Literal[

@@ -6,9 +6,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.container import Model, Tensor
+from faultscope.layout.container import Model, Tensor
+from faultscope.layout.quants import GgmlType
 from faultscope.llamacpp.codec import can_decode, decode
-from faultscope.quants import GgmlType
 
 GROUP = 16
 """No type lets fewer adjacent weights share a scale."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import msgspec
 import numpy as np
 
-from faultscope.bitmap import layer_of, role_of
+from faultscope.base.progress import progress_bar
 from faultscope.compare.conversions.records import Step
 from faultscope.compare.conversions.search import steps_between_shapes, steps_between_values
 from faultscope.compare.layout import is_copy, same_shape
@@ -15,10 +15,10 @@ from faultscope.compare.records import Change, TensorChange
 from faultscope.compare.sample import BF16_ERROR, TensorPair
 from faultscope.compare.strays import Strays
 from faultscope.compare.values import MAX_BURST_BITS, Gap, gap_between_roundings, gap_within_type, norm_in_a
-from faultscope.container import Tensor
-from faultscope.container.overlay import Changes
+from faultscope.layout.bitmap import layer_of, role_of
+from faultscope.layout.container import Tensor
+from faultscope.layout.container.overlay import Changes
 from faultscope.llamacpp.codec import can_decode
-from faultscope.progress import progress_bar
 
 # Fewer differing bytes than this say too little about their cause.
 _FEW_BYTES = 32

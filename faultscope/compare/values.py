@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from faultscope.compare.pair import LONE_BITS_PER_BYTE, MAX_FLIPS, MAX_LOCATED, Bits, Pair
 from faultscope.compare.sample import GROUP, Floats, TensorPair, same_origin, sample_values
 from faultscope.compare.strays import Strays, StraySearch
-from faultscope.container import Model, Tensor
-from faultscope.container.overlay import Changes
+from faultscope.layout.container import Model, Tensor
+from faultscope.layout.container.overlay import Changes
+from faultscope.layout.quants import GgmlType
 from faultscope.llamacpp.codec import decode
-from faultscope.quants import GgmlType
 
 MAX_BURST_BITS = 512
 PIECE_WEIGHTS = 1 << 18

@@ -10,7 +10,8 @@ from typing import Any, Concatenate, Self, TypeVar
 
 import msgspec
 
-from faultscope.container import Model
+from faultscope.base.errors import EngineError, OutputError
+from faultscope.base.files import atomic_output, cache_dir
 from faultscope.engine import server
 from faultscope.engine.controls import FLOOR_METHOD_VERSION, Controls, control_faults, measure_floor
 from faultscope.engine.lanes.plan import NoLanesError
@@ -19,9 +20,8 @@ from faultscope.engine.portable import portable_numpy
 from faultscope.engine.resident import Resident, tensors_read
 from faultscope.engine.runnable import require_runnable, start_timeout_s
 from faultscope.engine.types import MAX_TOKENS, Baseline, Continuation, Measurement, NoiseFloor, Probe, Status
-from faultscope.errors import EngineError, OutputError
 from faultscope.faults import AnyFault, Fault
-from faultscope.files import atomic_output, cache_dir
+from faultscope.layout.container import Model
 from faultscope.llamacpp.process import Worker, WorkerDiedError
 from faultscope.llamacpp.runtime import RefusedError
 from faultscope.llamacpp.settings import Settings

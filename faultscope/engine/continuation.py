@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.base.errors import InputError
 from faultscope.engine.types import MAX_TOKENS, Continuation
-from faultscope.errors import InputError
 from faultscope.llamacpp.runtime import Context, LoadedModel
 
 Decode = Callable[[Sequence[int]], NDArray[np.float32]]

@@ -7,12 +7,12 @@ a harmless flip therefore rises to a plateau that depends on how many layers fol
 import math
 from collections.abc import Callable, Collection, Sequence
 
-from faultscope.bitmap import BitSet, bit_groups
-from faultscope.bitmap.roles import LOOKUP_TABLES
-from faultscope.container import Model
 from faultscope.engine.types import Baseline, Measurement, NoiseFloor, judge, log_ppl_ratio, saturating_exp
 from faultscope.faults import Fault
-from faultscope.quants import BitClass
+from faultscope.layout.bitmap import BitSet, bit_groups
+from faultscope.layout.bitmap.roles import LOOKUP_TABLES
+from faultscope.layout.container import Model
+from faultscope.layout.quants import BitClass
 
 USUAL_CONTROLS = 20
 FLOOR_METHOD_VERSION = 2

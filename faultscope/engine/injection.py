@@ -7,11 +7,11 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.bitmap import BitMap, Site
-from faultscope.container import Model, Tensor
 from faultscope.engine.types import Continuation, NoiseFloor, Outcome, Readings, TextUse
 from faultscope.faults import Fault, RunningFault
 from faultscope.faults.running import Strike
+from faultscope.layout.bitmap import BitMap, Site
+from faultscope.layout.container import Model, Tensor
 
 # The values of flipped bits are read this many blocks at a time.
 _STRETCH_BLOCKS = 1 << 15

@@ -1,9 +1,9 @@
 """How much memory a worker needs on the host and on a GPU, estimated from the header."""
 
-from faultscope.bitmap.roles import by_layer
-from faultscope.container import Model
 from faultscope.engine.lanes.width import lane_width
 from faultscope.engine.types import Probe
+from faultscope.layout.bitmap.roles import by_layer
+from faultscope.layout.container import Model
 from faultscope.llamacpp.settings import Settings
 
 _PROCESS_BYTES = 400 << 20

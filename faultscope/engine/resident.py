@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.container import Model
+from faultscope.base.errors import EngineError
 from faultscope.engine.methods.head import MAX_ROWS, HeadShortcut, find_head, is_columnwise
 from faultscope.engine.methods.replay import Recording, Replay
 from faultscope.engine.metrics.device import DeviceScorer
@@ -16,8 +16,8 @@ from faultscope.engine.runnable import require_causal, require_predictions
 from faultscope.engine.types import Baseline, Method, Probe
 from faultscope.engine.weights import Hits, Weight, Weights
 from faultscope.engine.windows import fitted_probe, probe_use, token_windows
-from faultscope.errors import EngineError
 from faultscope.faults import Fault
+from faultscope.layout.container import Model
 from faultscope.llamacpp.backend import Backend
 from faultscope.llamacpp.bindings import GgmlTensor, llama, versions
 from faultscope.llamacpp.graph import AcceleratorWatch, Node, TracedContext, as_array, read_array, read_bytes

@@ -6,9 +6,9 @@ import sys
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.bitmap.summary import non_causal_kind, non_language_kind
-from faultscope.container import Model
-from faultscope.errors import InputError
+from faultscope.base.errors import InputError
+from faultscope.layout.bitmap.summary import non_causal_kind, non_language_kind
+from faultscope.layout.container import Model
 from faultscope.llamacpp.bindings import llama
 from faultscope.llamacpp.runtime import Context
 

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.container import Model
+from faultscope.base.errors import EngineError, InputError
 from faultscope.engine.continuation import Decoder, continue_prompt
 from faultscope.engine.lanes.measure import Lanes
 from faultscope.engine.methods.reload import ScratchCopy
@@ -24,8 +24,8 @@ from faultscope.engine.running.generation import struck_decoder
 from faultscope.engine.types import Baseline, Continuation, Measurement, Probe
 from faultscope.engine.weights import depth_of
 from faultscope.engine.windows import probe_tokens
-from faultscope.errors import EngineError, InputError
 from faultscope.faults import AnyFault, Fault
+from faultscope.layout.container import Model
 from faultscope.llamacpp.graph import read_array
 from faultscope.llamacpp.runtime import Context, LoadedModel, RefusedError
 from faultscope.llamacpp.settings import Settings

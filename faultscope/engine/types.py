@@ -7,9 +7,9 @@ from typing import Literal
 
 import msgspec
 
-from faultscope.errors import InputError, option
+from faultscope.base.errors import InputError, option
+from faultscope.base.files import StrPath, read_text
 from faultscope.faults.running import Strike
-from faultscope.files import StrPath, read_text
 from faultscope.tasks import TaskSet
 
 DEFAULT_TOKENS = 128
@@ -45,6 +45,11 @@ def probe_text(path: StrPath | None) -> str:
     """A user's text, or the built-in passage. One final newline is dropped, as llama-perplexity does."""
     built_in = resources.files("faultscope.engine") / "passage.txt"
     return (built_in.read_text("utf-8") if path is None else read_text(path)).removesuffix("\n")
+
+
+def long_passage() -> str:
+    """A built-in text of many kinds, which shares nothing with the default probe's."""
+    return (resources.files(__package__) / "long_passage.txt").read_text("utf-8").removesuffix("\n")
 
 
 def make_probe(

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.bitmap import layer_of
-from faultscope.bitmap.roles import unread_tensors
-from faultscope.container import Model, Tensor
 from faultscope.faults import Fault
+from faultscope.layout.bitmap import layer_of
+from faultscope.layout.bitmap.roles import unread_tensors
+from faultscope.layout.container import Model, Tensor
 from faultscope.llamacpp.bindings import ggml
 from faultscope.llamacpp.graph import Node, write_bytes
 

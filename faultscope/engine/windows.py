@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from faultscope.engine.metrics.protocol import long_passage
-from faultscope.engine.types import Probe, TextUse, probe_text
-from faultscope.errors import InputError, option
+from faultscope.base.errors import InputError, option
+from faultscope.engine.types import Probe, TextUse, long_passage, probe_text
 from faultscope.llamacpp.runtime import LoadedModel
 
 # Tokens this far from where a text is cut off don't depend on the cut.

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
-from faultscope.container import Model, Shard
-from faultscope.container.model import CHUNK_BYTES
-from faultscope.container.overlay import Changes
-from faultscope.errors import OutputError
+from faultscope.base.errors import OutputError
+from faultscope.base.files import StrPath, atomic_outputs, expanded
 from faultscope.faults.fault import Fault
-from faultscope.files import StrPath, atomic_outputs, expanded
-from faultscope.sources import Source
+from faultscope.layout.container import Model, Shard
+from faultscope.layout.container.model import CHUNK_BYTES
+from faultscope.layout.container.overlay import Changes
+from faultscope.layout.sources import Source
 
 
 def copy_targets(files: Sequence[Source], output: StrPath) -> list[Path]:

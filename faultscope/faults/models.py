@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.bitmap import BitSet
-from faultscope.container import Model
-from faultscope.errors import InputError
+from faultscope.base.errors import InputError
 from faultscope.faults.fault import Fault
+from faultscope.layout.bitmap import BitSet
+from faultscope.layout.container import Model
 
 MAX_FAULT_BITS = 1 << 24
 

@@ -11,11 +11,11 @@ from typing import Any, Literal
 
 import msgspec
 
-from faultscope.arguments import as_list
-from faultscope.bitmap.addresses import listed_address
-from faultscope.errors import InputError, option
+from faultscope.base.arguments import as_list
+from faultscope.base.errors import InputError, option
 from faultscope.faults.models import FaultModel, parse_fault_model
-from faultscope.quants import BitClass
+from faultscope.layout.bitmap.addresses import listed_address
+from faultscope.layout.quants import BitClass
 
 BIT_LEVEL_MODELS = ("flip", "multi", "burst", "stuck0", "stuck1")
 MAX_COMBINED = 1 << 12

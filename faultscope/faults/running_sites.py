@@ -8,8 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.bitmap import layer_of, role_of
-from faultscope.errors import InputError, option
+from faultscope.base.errors import InputError, option
 from faultscope.faults.running import (
     ActivationFault,
     CacheFault,
@@ -18,7 +17,8 @@ from faultscope.faults.running import (
     TimedFault,
     bit_level_model,
 )
-from faultscope.quants import BitClass, type_by_name
+from faultscope.layout.bitmap import layer_of, role_of
+from faultscope.layout.quants import BitClass, type_by_name
 
 
 class Product(msgspec.Struct, frozen=True):

@@ -10,12 +10,12 @@ from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from faultscope.bitmap import Selection
-from faultscope.bitmap.spelling import require_known_names
-from faultscope.errors import InputError, option
+from faultscope.base.errors import InputError, option
 from faultscope.faults.running import ActivationFault, CacheFault
 from faultscope.faults.running_sites import Cache, Product, Sites, ValueBit, value_bits
-from faultscope.quants import type_by_name
+from faultscope.layout.bitmap import Selection
+from faultscope.layout.bitmap.spelling import require_known_names
+from faultscope.layout.quants import type_by_name
 
 T = TypeVar("T")
 

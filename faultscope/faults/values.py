@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from faultscope.bitmap import BitMap
 from faultscope.faults.fault import Fault
+from faultscope.layout.bitmap import BitMap
 
 Number = float | int | None
 

@@ -5,8 +5,8 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from faultscope.container.discover import Found, Search, Skipped
-from faultscope.errors import FaultscopeError
+from faultscope.base.errors import FaultscopeError
+from faultscope.layout.container.discover import Found, Search, Skipped
 
 T = TypeVar("T")
 

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from faultscope.container.overlay import Changes, sha256_of
-from faultscope.errors import SourceError
-from faultscope.files import shard_names
+from faultscope.base.errors import SourceError
+from faultscope.base.files import shard_names
+from faultscope.base.progress import progress_bar
 from faultscope.integrity.findings import Finding
-from faultscope.progress import progress_bar
-from faultscope.sources import LocalFile, Source
-from faultscope.sources.disk import DiskCopy, cached_pieces, can_read_disk
+from faultscope.layout.container.overlay import Changes, sha256_of
+from faultscope.layout.sources import LocalFile, Source
+from faultscope.layout.sources.disk import DiskCopy, cached_pieces, can_read_disk
 
 COPY_KINDS = ("bad_memory", "bad_disk", "copies_differ")
 

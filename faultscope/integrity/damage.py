@@ -2,10 +2,10 @@
 
 import contextlib
 
-from faultscope.container import Model
 from faultscope.integrity.findings import Finding
 from faultscope.integrity.rules import builtin
 from faultscope.integrity.rules.subject import Subject, apply_rules
+from faultscope.layout.container import Model
 from faultscope.llamacpp.loader import Loader
 
 

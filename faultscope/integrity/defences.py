@@ -12,10 +12,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.container import Model, Tensor, load_model
-from faultscope.container.overlay import Changes, View
+from faultscope.base.errors import FormatError
 from faultscope.engine.methods.vocabulary import changes_only_vocabulary
-from faultscope.errors import FormatError
 from faultscope.faults import Fault
 from faultscope.integrity.findings import Finding
 from faultscope.integrity.rules.builtin import LOADER_RULES, STRUCTURE_RULES
@@ -26,9 +24,11 @@ from faultscope.integrity.rules.tiles import Tile, tiles
 from faultscope.integrity.rules.zeros import MIN_RUN_BYTES
 from faultscope.integrity.seal.geometry import plan
 from faultscope.integrity.seal.peeling import mends
+from faultscope.layout.container import Model, Tensor, load_model
+from faultscope.layout.container.overlay import Changes, View
+from faultscope.layout.quants import FloatFormat
 from faultscope.llamacpp.codec import passes_check_tensors
 from faultscope.llamacpp.loader import Loader
-from faultscope.quants import FloatFormat
 
 _STDERR_LOCK = threading.Lock()
 

@@ -7,11 +7,11 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 import numpy as np
 
-from faultscope.bitmap import Region, regions
-from faultscope.container import Model
-from faultscope.container.overlay import Changes, View
 from faultscope.integrity.findings import MAX_LISTED, Finding
 from faultscope.integrity.ruling.records import Ruling
+from faultscope.layout.bitmap import Region, regions
+from faultscope.layout.container import Model
+from faultscope.layout.container.overlay import Changes, View
 
 MAX_LISTED_BITS = 1 << 21
 

@@ -3,9 +3,9 @@
 import hashlib
 from pathlib import Path
 
-from faultscope.container.model import CHUNK_BYTES
 from faultscope.integrity.findings import Finding
-from faultscope.sources import Source
+from faultscope.layout.container.model import CHUNK_BYTES
+from faultscope.layout.sources import Source
 
 
 class DigestMismatch(Finding, frozen=True, kw_only=True):

@@ -4,8 +4,8 @@ from typing import Literal
 
 import msgspec
 
-from faultscope.container.discover import Skipped
 from faultscope.integrity.ruling.records import Ruling
+from faultscope.layout.container.discover import Skipped
 
 # Past this many blocks in one model, further ones are told by the span instead of one by one.
 MAX_LISTED = 50_000

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from faultscope.container.oddities import ODDITY_KINDS
-from faultscope.container.problems import PROBLEM_KINDS
-from faultscope.errors import InputError, option
+from faultscope.base.errors import InputError, option
 from faultscope.integrity.copies import COPY_KINDS
 from faultscope.integrity.findings import Finding
 from faultscope.integrity.rules.loading import UNKNOWN_KINDS
 from faultscope.integrity.rules.values import VALUE_KINDS
+from faultscope.layout.container.oddities import ODDITY_KINDS
+from faultscope.layout.container.problems import PROBLEM_KINDS
 
 
 def known_kinds() -> list[str]:

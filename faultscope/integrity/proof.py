@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from faultscope.container.overlay import View, sha256_of
 from faultscope.integrity.seal.file import Seal
-from faultscope.sources import Digest, expected_digest, given_digests
+from faultscope.layout.container.overlay import View, sha256_of
+from faultscope.layout.sources import Digest, expected_digest, given_digests
 
 
 @dataclass(frozen=True)

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from faultscope.container import Model, load_model
-from faultscope.container.overlay import byte_diff, same_bytes, sha256_of
-from faultscope.container.shards import view_as
-from faultscope.errors import FormatError, InputError
+from faultscope.base.errors import FormatError, InputError
 from faultscope.integrity.differences import Compared, Differences, wrong_lengths
 from faultscope.integrity.findings import Finding
 from faultscope.integrity.ruling.judge import Judge
 from faultscope.integrity.ruling.records import Ruling
 from faultscope.integrity.ruling.standing import reference_baseline
 from faultscope.integrity.seal.file import Seal
-from faultscope.sources import Source
+from faultscope.layout.container import Model, load_model
+from faultscope.layout.container.overlay import byte_diff, same_bytes, sha256_of
+from faultscope.layout.container.shards import view_as
+from faultscope.layout.sources import Source
 
 # Damage that leaves a header readable changes few of its entries.
 _FOREIGN_SHARE = 1 / 4

@@ -3,10 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 
-from faultscope.container import load_model
-from faultscope.container.overlay import View
-from faultscope.container.shards import view_as
-from faultscope.errors import FormatError
+from faultscope.base.errors import FormatError
 from faultscope.integrity.differences import ChangedSpan, Compared, Differences, wrong_lengths
 from faultscope.integrity.findings import Caution, Finding
 from faultscope.integrity.ruling.judge import Judge
@@ -14,7 +11,10 @@ from faultscope.integrity.ruling.records import Ruling
 from faultscope.integrity.ruling.standing import seal_baseline
 from faultscope.integrity.seal.file import Seal
 from faultscope.integrity.seal.mending import Diagnosis, can_mend, diagnose
-from faultscope.sources import Source
+from faultscope.layout.container import load_model
+from faultscope.layout.container.overlay import View
+from faultscope.layout.container.shards import view_as
+from faultscope.layout.sources import Source
 
 
 class ForeignSeal(Finding, frozen=True, kw_only=True):

@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from faultscope.container import Model
-from faultscope.container.chat_template import TEMPLATE_KEY
+from faultscope.base.errors import InputError
 from faultscope.engine.metrics.logits import Reference
 from faultscope.engine.runnable import require_causal, require_runnable, start_timeout_s
 from faultscope.engine.types import Probe, TextUse, saturating_exp
 from faultscope.engine.windows import fitted_probe, probe_use, token_windows
-from faultscope.errors import InputError
 from faultscope.integrity.findings import Caution, Finding
 from faultscope.integrity.rules.subject import Subject
+from faultscope.layout.container import Model
+from faultscope.layout.container.chat_template import TEMPLATE_KEY
 from faultscope.llamacpp.process import WorkerDiedError, run_isolated
 from faultscope.llamacpp.runtime import Context, LoadedModel, RefusedError
 from faultscope.llamacpp.settings import Settings

@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from faultscope.errors import EngineError
+from faultscope.base.errors import EngineError
 from faultscope.llamacpp.bindings import GgmlGraph, InitParams, ggml
 from faultscope.llamacpp.machine import CPU_DEVICE, free_device_bytes
 

@@ -9,7 +9,7 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
-from faultscope.errors import EngineError
+from faultscope.base.errors import EngineError
 
 _LOG_WARNING, _LOG_ERROR = 3, 4
 _errors: deque[str] = deque(maxlen=8)

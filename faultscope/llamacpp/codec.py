@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.errors import EngineError
+from faultscope.base.errors import EngineError
+from faultscope.layout.quants import OLLAMA_MXFP4, GgmlType, type_by_name
 from faultscope.llamacpp.bindings import ggml
-from faultscope.quants import OLLAMA_MXFP4, GgmlType, type_by_name
 
 _PLAIN = {"F32": "<f4", "F64": "<f8", "I8": "<i1", "I16": "<i2", "I32": "<i4", "I64": "<i8"}
 

@@ -13,12 +13,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.container import Array, Model, ValueType, load_model, read_array
-from faultscope.errors import EngineError, InputError, option
+from faultscope.base.errors import EngineError, InputError, option
+from faultscope.layout.container import Array, Model, ValueType, load_model, read_array
+from faultscope.layout.sources import LocalFile
 from faultscope.llamacpp.bindings import GgmlTensor, ggml
 from faultscope.llamacpp.runtime import Context, LoadedModel
 from faultscope.llamacpp.settings import Settings
-from faultscope.sources import LocalFile
 
 CHUNK_TOKENS = 512
 MIN_TOKENS = 32

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import msgspec
 
-from faultscope.container import Model, Shard
-from faultscope.container.edit import header_with_keys
-from faultscope.errors import EngineError
+from faultscope.base.errors import EngineError
+from faultscope.base.memory import memory_cap
+from faultscope.layout.container import Model, Shard
+from faultscope.layout.container.edit import header_with_keys
+from faultscope.layout.sources import LocalFile
 from faultscope.llamacpp.bindings import llama, take_errors, transcript
 from faultscope.llamacpp.process import Worker, WorkerDiedError
-from faultscope.memory import memory_cap
-from faultscope.sources import LocalFile
 
 T = TypeVar("T")
 Overrides = Mapping[str, int | str]

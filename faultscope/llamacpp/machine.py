@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from faultscope.errors import EngineError
+from faultscope.base.errors import EngineError
 from faultscope.llamacpp.bindings import ggml
 
 CPU_DEVICE = 0

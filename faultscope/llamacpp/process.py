@@ -23,8 +23,8 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, Self, TypeVar
 
-from faultscope.errors import EngineError, FaultscopeError
-from faultscope.sources import LocalFile
+from faultscope.base.errors import EngineError, FaultscopeError
+from faultscope.layout.sources import LocalFile
 
 T = TypeVar("T")
 

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.container import Model, open_model
-from faultscope.container.header import DEFAULT_ALIGNMENT
-from faultscope.errors import EngineError, OutputError
+from faultscope.base.errors import EngineError, OutputError
+from faultscope.layout.container import Model, open_model
+from faultscope.layout.container.header import DEFAULT_ALIGNMENT
+from faultscope.layout.quants import type_by_name
+from faultscope.layout.quants.labels import NEED_IMATRIX, Label
 from faultscope.llamacpp.bindings import ggml, llama, take_errors
 from faultscope.llamacpp.imatrix import Imatrix, n_importances, read_imatrix
 from faultscope.llamacpp.loader import override_array
 from faultscope.llamacpp.machine import usable_cores
-from faultscope.quants import type_by_name
-from faultscope.quants.labels import NEED_IMATRIX, Label
 
 _MAX_STRING_BYTES = 127
 

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from faultscope.container import Model
-from faultscope.container.header import DEFAULT_ALIGNMENT
-from faultscope.errors import EngineError
+from faultscope.base.errors import EngineError
+from faultscope.layout.container import Model
+from faultscope.layout.container.header import DEFAULT_ALIGNMENT
+from faultscope.layout.quants.labels import label_by_name
 from faultscope.llamacpp.bindings import llama
 from faultscope.llamacpp.process import run_isolated
-from faultscope.quants.labels import label_by_name
 
 _TIMEOUT_S = 120
 _WIDEST_BLOCK = 256

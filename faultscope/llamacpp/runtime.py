@@ -8,12 +8,12 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.errors import EngineError
-from faultscope.files import StrPath
+from faultscope.base.errors import EngineError
+from faultscope.base.files import StrPath
+from faultscope.layout.quants import type_by_name
 from faultscope.llamacpp.bindings import llama, take_errors
 from faultscope.llamacpp.machine import require_gpu, usable_cores
 from faultscope.llamacpp.settings import Settings
-from faultscope.quants import type_by_name
 
 _LOAD_PRIVATE, _LOAD_MAPPED = 0, 1
 

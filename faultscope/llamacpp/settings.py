@@ -2,8 +2,8 @@
 
 import msgspec
 
-from faultscope.errors import InputError, option
-from faultscope.quants import type_by_name
+from faultscope.base.errors import InputError, option
+from faultscope.layout.quants import type_by_name
 
 MAX_THREADS = 1 << 10
 KV_TYPES = ("f16", "bf16", "f32", "f8_e4m3", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.errors import EngineError
+from faultscope.base.errors import EngineError
 from faultscope.llamacpp.backend import F32, Backend, Workspace
 from faultscope.llamacpp.bindings import GgmlGraph, GgmlTensor, ggml
 from faultscope.llamacpp.graph import COMPUTE_FLAG, read_bytes, write_bytes

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from faultscope.attribution.records import Blame, Drift, GroupBlame, Part, Suggestion, TensorBlame
 from faultscope.attribution.summary import same_kl
-from faultscope.bitmap.roles import layer_of
+from faultscope.layout.bitmap.roles import layer_of
 from faultscope.report.evaluate import kl_with_interval, note_lines, with_error
 from faultscope.report.html import render
 from faultscope.report.text import Lines, counted, headline, number, percent, size, table

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from faultscope.campaign.results import CampaignReport
 from faultscope.compare.records import Comparison
 from faultscope.engine.injection import Injection
-from faultscope.engine.metrics.ranking import Ranking
 from faultscope.integrity.findings import CheckResult
-from faultscope.report.campaign import report_lines
-from faultscope.report.check import check_lines
-from faultscope.report.diff import verdict_lines
+from faultscope.quality.ranking import Ranking
+from faultscope.report.campaign.summary import report_lines
+from faultscope.report.check.summary import check_lines
+from faultscope.report.diff.summary import verdict_lines
 from faultscope.report.evaluate import ranking_lines
 from faultscope.report.inject import injection_lines
 from faultscope.report.text import Line, Lines

@@ -4,8 +4,8 @@ import itertools
 import math
 from collections.abc import Iterable
 
-from faultscope.engine.metrics.perplexity import Evaluation, Gate
-from faultscope.engine.metrics.ranking import TIE_SHARE, Ranking, Verdict, is_tie
+from faultscope.quality.perplexity import Evaluation, Gate
+from faultscope.quality.ranking import TIE_SHARE, Ranking, Verdict, is_tie
 from faultscope.report.text import Line, Lines, counted, headline, number, percent, table
 
 _FIGURES = {"kl_mean": "KL", "ppl_ratio": "the perplexity ratio"}

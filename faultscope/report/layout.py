@@ -1,7 +1,7 @@
 """`inspect` and `locate` in the terminal."""
 
-from faultscope.bitmap import Site
-from faultscope.bitmap.summary import Summary
+from faultscope.layout.bitmap import Site
+from faultscope.layout.bitmap.summary import Summary
 from faultscope.report.text import Line, Lines, counted, headline, percent, size, table
 
 _TOKEN_CHARACTERS = 60

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from faultscope.bitmap import role_of
+from faultscope.layout.bitmap import role_of
 
 
 def some(items: Sequence[str], limit: int = 3, separator: str = ", ") -> str:

@@ -1,8 +1,8 @@
 """`eval --tasks` in the terminal."""
 
-from faultscope.engine.metrics.accuracy import TaskEvaluation
-from faultscope.engine.metrics.serial import Interval
+from faultscope.quality.accuracy import TaskEvaluation
 from faultscope.report.text import Lines, counted, headline, percent, table
+from faultscope.stats.serial import Interval
 
 _SHOWN_ANSWERS = 5
 _SHOWN_CHARACTERS = 44

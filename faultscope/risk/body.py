@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from faultscope.container import Tensor
 from faultscope.engine.activations import Values
-from faultscope.quants import Number
+from faultscope.layout.container import Tensor
+from faultscope.layout.quants import Number
 from faultscope.risk.changes import (
     Blocks,
     Indices,

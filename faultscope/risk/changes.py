@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.engine.activations import Values
+from faultscope.layout.quants import GgmlType, Number
 from faultscope.llamacpp.codec import decode
-from faultscope.quants import GgmlType, Number
 
 Blocks = NDArray[np.uint8]
 Indices = NDArray[np.int64]

@@ -8,10 +8,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.base.errors import FormatError, InputError
+from faultscope.base.files import StrPath, read_text
 from faultscope.engine.activations import Values
-from faultscope.errors import FormatError, InputError
-from faultscope.files import StrPath, read_text
-from faultscope.quants import BitClass
+from faultscope.layout.quants import BitClass
 from faultscope.risk.body import FEATURES
 
 FORMAT_VERSION = 2

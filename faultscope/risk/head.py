@@ -5,10 +5,10 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.container import Tensor
 from faultscope.engine.activations import Head, Values
 from faultscope.engine.types import COLLAPSE_RATIO
-from faultscope.quants import Number
+from faultscope.layout.container import Tensor
+from faultscope.layout.quants import Number
 from faultscope.risk.changes import (
     Blocks,
     Indices,

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from faultscope.bitmap import BitGroup, BitMap
-from faultscope.container import Model, Tensor
 from faultscope.engine.activations import Values
 from faultscope.engine.client import Engine
+from faultscope.layout.bitmap import BitGroup, BitMap
+from faultscope.layout.container import Model, Tensor
+from faultscope.layout.quants import BitClass, GgmlType, Number
 from faultscope.llamacpp.codec import can_decode
-from faultscope.quants import BitClass, GgmlType, Number
 from faultscope.risk.body import FEATURES, BodyRisk
 from faultscope.risk.changes import Indices
 from faultscope.risk.coefficients import Coefficients, Examples, floor_share, load_coefficients, probability

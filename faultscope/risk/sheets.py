@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.container import Tensor
 from faultscope.engine.activations import Dataflow, Step, Values
+from faultscope.layout.container import Tensor
 from faultscope.llamacpp.codec import decode
 from faultscope.risk.changes import Indices, pieces
 from faultscope.risk.route import FLOAT_LIMIT, FULL_MOVE, TINY, Array, Kind, Route, uniform

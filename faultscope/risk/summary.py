@@ -8,9 +8,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.bitmap import BitGroup, bit_groups, role_of
+from faultscope.base.progress import progress_bar
 from faultscope.engine.types import Baseline, TextUse
-from faultscope.progress import progress_bar
+from faultscope.layout.bitmap import BitGroup, bit_groups, role_of
 from faultscope.risk.scores import RiskMap
 
 K = TypeVar("K", bound=Hashable)

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from faultscope.container import Tensor
 from faultscope.engine.activations import (
     Dataflow,
     Head,
@@ -22,6 +21,7 @@ from faultscope.engine.activations import (
     owner,
 )
 from faultscope.engine.resident import Resident
+from faultscope.layout.container import Tensor
 from faultscope.llamacpp.codec import can_decode
 from faultscope.llamacpp.graph import Node
 from faultscope.risk.route import TINY, WHOLE_STREAM_MOVE2, Array, Kind, Route, uniform

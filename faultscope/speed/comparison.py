@@ -9,15 +9,15 @@ from typing import TypeVar
 
 import msgspec
 
-from faultscope.bitmap.roles import role_of, streamed_by_tensor, streamed_bytes_per_token
-from faultscope.container import Model, Tensor
+from faultscope.base.errors import EngineError, InputError, option
+from faultscope.base.progress import progress_bar
 from faultscope.engine import Settings
 from faultscope.engine.runnable import require_loadable, start_timeout_s
-from faultscope.errors import EngineError, InputError, option
+from faultscope.layout.bitmap.roles import role_of, streamed_by_tensor, streamed_bytes_per_token
+from faultscope.layout.container import Model, Tensor
 from faultscope.llamacpp.bindings import versions
 from faultscope.llamacpp.machine import usable_cores
 from faultscope.llamacpp.process import Worker
-from faultscope.progress import progress_bar
 from faultscope.speed.meters import memory_bytes_per_s
 from faultscope.speed.records import Benchmark, ModelSpeed, RoleGap, SpeedRatio, SweepPoint, TypeTime
 from faultscope.speed.timing import (

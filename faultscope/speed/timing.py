@@ -10,13 +10,13 @@ from functools import cache
 import msgspec
 import numpy as np
 
-from faultscope.errors import EngineError, InputError, option
+from faultscope.base.errors import EngineError, InputError, option
+from faultscope.layout.sources import LocalFile
 from faultscope.llamacpp.bindings import GgmlTensor, ggml, llama
 from faultscope.llamacpp.graph import AcceleratorWatch
 from faultscope.llamacpp.machine import CPU_DEVICE, accelerators, describe_device, gpu_devices
 from faultscope.llamacpp.runtime import Context, LoadedModel
 from faultscope.llamacpp.settings import Settings
-from faultscope.sources import LocalFile
 from faultscope.speed.meters import EnergyMeter, disk_bytes_read, evict
 
 MAX_POSITIONS = 1 << 20

@@ -6,7 +6,7 @@ import string
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-from faultscope.errors import InputError
+from faultscope.base.errors import InputError
 from faultscope.tasks.cells import unpacked
 
 # Names are compared in lower case, with only their letters and digits.

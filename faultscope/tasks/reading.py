@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from faultscope.errors import InputError, option
-from faultscope.files import StrPath, read_text
-from faultscope.progress import log
+from faultscope.base.errors import InputError, option
+from faultscope.base.files import StrPath, read_text
+from faultscope.base.progress import log
 from faultscope.tasks.built_in import built_in_tasks
 from faultscope.tasks.cells import unpacked
 from faultscope.tasks.columns import LineError, Row, row_of

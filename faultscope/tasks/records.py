@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from faultscope.csv_text import CsvError, csv_records
+from faultscope.base.csv_text import CsvError, csv_records
 from faultscope.tasks.columns import LineError, Record, is_header
 
 _HELLASWAG_LINES = 6

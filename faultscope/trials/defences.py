@@ -8,11 +8,11 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.container import Model
-from faultscope.errors import InputError
+from faultscope.base.errors import InputError
+from faultscope.base.functions import UserFunction
 from faultscope.faults import Fault
-from faultscope.functions import UserFunction
-from faultscope.model_file import ModelFile, with_fault
+from faultscope.layout.container import Model
+from faultscope.layout.model_file import ModelFile, with_fault
 from faultscope.trials.process import SideProcess
 
 DefenceFunction = Callable[[ModelFile, ModelFile, NDArray[np.int64]], Any]

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Concatenate, TypeVar
 
-from faultscope.container import Model
-from faultscope.functions import UserFunction
+from faultscope.base.functions import UserFunction
+from faultscope.layout.container import Model
 from faultscope.llamacpp.process import Worker, WorkerDiedError
 
 T = TypeVar("T")

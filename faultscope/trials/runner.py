@@ -10,16 +10,16 @@ from typing import Any
 
 import msgspec
 
-from faultscope.bitmap import BitMap
-from faultscope.container import Model
+from faultscope.base.errors import InputError
 from faultscope.engine import Measurement, Probe, Settings
 from faultscope.engine.client import Engine
 from faultscope.engine.metrics.base import Metric
 from faultscope.engine.metrics.from_passes import PassMetric
 from faultscope.engine.types import Readings
-from faultscope.errors import InputError
 from faultscope.faults import AnyFault, Fault
 from faultscope.faults.values import Number, struck_values
+from faultscope.layout.bitmap import BitMap
+from faultscope.layout.container import Model
 from faultscope.trials.defences import Alarms, Defence, DefenceWatch
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from faultscope.container import Model
+from faultscope.base.functions import UserFunction
 from faultscope.faults import Fault, FaultModel
 from faultscope.faults.models import MAX_FAULT_BITS
-from faultscope.functions import UserFunction
-from faultscope.model_file import ModelFile
+from faultscope.layout.container import Model
+from faultscope.layout.model_file import ModelFile
 from faultscope.trials.process import SideProcess
 
 FaultFunction = Callable[[ModelFile, int, np.random.Generator], Any]

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.errors import InputError
+from faultscope.base.errors import InputError
 from faultscope.zoo.checkpoint import Count, UnsupportedError, read_json
 
 Weights = NDArray[np.float32]

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from faultscope.container import Model, open_model
+from faultscope.base.errors import EngineError, InputError, SourceError
+from faultscope.base.files import StrPath
+from faultscope.base.progress import log
 from faultscope.engine import Settings
-from faultscope.errors import EngineError, InputError, SourceError
-from faultscope.files import StrPath
+from faultscope.layout.container import Model, open_model
 from faultscope.llamacpp.imatrix import write_imatrix
 from faultscope.llamacpp.loader import Loader
 from faultscope.llamacpp.process import run_isolated
 from faultscope.llamacpp.quantize import QuantizeJob, quantize
-from faultscope.progress import log
 from faultscope.zoo.cache import BuildRecord, Built, Input, Shelf
 from faultscope.zoo.digests import file_sha256, fingerprint
 from faultscope.zoo.manifest import built_in_entries

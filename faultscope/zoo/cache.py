@@ -10,10 +10,10 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from faultscope.errors import OutputError, SourceError
-from faultscope.files import atomic_output, cache_dir
-from faultscope.progress import log
-from faultscope.sources import LocalFile
+from faultscope.base.errors import OutputError, SourceError
+from faultscope.base.files import atomic_output, cache_dir
+from faultscope.base.progress import log
+from faultscope.layout.sources import LocalFile
 from faultscope.zoo.checkpoint import identity, local_files
 from faultscope.zoo.digests import file_sha256, fingerprint
 from faultscope.zoo.manifest import Entry

@@ -8,10 +8,10 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
-from faultscope.errors import FormatError, InputError, SourceError
-from faultscope.files import read_text, shard_names
-from faultscope.sources.base import NotFoundError
-from faultscope.sources.hub import HubName, download_file, download_snapshot
+from faultscope.base.errors import FormatError, InputError, SourceError
+from faultscope.base.files import read_text, shard_names
+from faultscope.layout.sources.base import NotFoundError
+from faultscope.layout.sources.hub import HubName, download_file, download_snapshot
 from faultscope.zoo.manifest import Entry
 
 T = TypeVar("T")

@@ -9,9 +9,9 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from faultscope.errors import InputError
-from faultscope.progress import log, progress_bar
-from faultscope.quants.labels import Label
+from faultscope.base.errors import InputError
+from faultscope.base.progress import log, progress_bar
+from faultscope.layout.quants.labels import Label
 from faultscope.zoo.architectures import Architecture, Weights, read_architecture
 from faultscope.zoo.checkpoint import UnsupportedError, fetch, fetch_file, require_no_adapter
 from faultscope.zoo.licence import licence_keys

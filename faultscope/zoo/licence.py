@@ -5,8 +5,8 @@ from pathlib import Path
 import gguf
 from huggingface_hub import ModelCard
 
-from faultscope.files import read_text
-from faultscope.progress import log
+from faultscope.base.files import read_text
+from faultscope.base.progress import log
 
 _KEYS = {
     "license": gguf.Keys.General.LICENSE,

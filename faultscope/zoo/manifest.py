@@ -8,8 +8,8 @@ from typing import Literal
 
 import msgspec
 
-from faultscope.errors import InputError
-from faultscope.files import StrPath, expanded, read_text
+from faultscope.base.errors import InputError
+from faultscope.base.files import StrPath, expanded, read_text
 
 MANIFEST_VARIABLE = "FAULTSCOPE_ZOO_MANIFEST"
 

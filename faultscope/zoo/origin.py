@@ -3,11 +3,11 @@
 import os
 import re
 
-from faultscope.errors import InputError, SourceError, option
-from faultscope.files import StrPath, expanded
-from faultscope.progress import log
-from faultscope.sources.base import NotFoundError
-from faultscope.sources.hub import HubFile, HubName, download_file
+from faultscope.base.errors import InputError, SourceError, option
+from faultscope.base.files import StrPath, expanded
+from faultscope.base.progress import log
+from faultscope.layout.sources.base import NotFoundError
+from faultscope.layout.sources.hub import HubFile, HubName, download_file
 from faultscope.zoo.manifest import MAX_NAME_LENGTH, Entry, read_manifests
 from faultscope.zoo.unquantized import open_unquantized
 

@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
-from faultscope.container import Model
-from faultscope.errors import InputError
-from faultscope.files import StrPath, read_text
+from faultscope.base.errors import InputError
+from faultscope.base.files import StrPath, read_text
+from faultscope.base.progress import log
+from faultscope.layout.container import Model
 from faultscope.llamacpp.recipe import quantizable_names
-from faultscope.progress import log
 from faultscope.zoo.recipe import DEFAULT_OVERRIDES, Recipe, matrix_type
 
 MAX_PATTERNS = 1 << 14

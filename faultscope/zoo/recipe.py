@@ -7,11 +7,11 @@ from importlib import resources
 
 import msgspec
 
-from faultscope.errors import InputError, option
-from faultscope.files import StrPath, read_text
+from faultscope.base.errors import InputError, option
+from faultscope.base.files import StrPath, read_text
+from faultscope.layout.quants.labels import LABELS, NEED_IMATRIX, Label, label_by_name
+from faultscope.layout.sources import LocalFile
 from faultscope.llamacpp.imatrix import read_imatrix
-from faultscope.quants.labels import LABELS, NEED_IMATRIX, Label, label_by_name
-from faultscope.sources import LocalFile
 from faultscope.zoo.digests import file_sha256
 
 VARIANTS = {

@@ -4,7 +4,7 @@ import contextlib
 
 import msgspec
 
-from faultscope.errors import SourceError
+from faultscope.base.errors import SourceError
 from faultscope.zoo.cache import BuildRecord, Shelf, stored_records
 from faultscope.zoo.manifest import Entry
 from faultscope.zoo.recipe import QUANTS, VARIANTS

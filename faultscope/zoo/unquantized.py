@@ -4,10 +4,10 @@ import struct
 from collections import Counter
 from pathlib import Path
 
-from faultscope.container import Model, open_model
-from faultscope.container.header import DEFAULT_ALIGNMENT
-from faultscope.errors import InputError
-from faultscope.sources.hub import is_hub_name
+from faultscope.base.errors import InputError
+from faultscope.layout.container import Model, open_model
+from faultscope.layout.container.header import DEFAULT_ALIGNMENT
+from faultscope.layout.sources.hub import is_hub_name
 
 # Integers are tables, such as fixed routes to experts, that the quantizer copies.
 _EXACT_TYPES = ("F16", "BF16", "F32", "F64", "I8", "I16", "I32", "I64")

@@ -6,9 +6,9 @@ from typing import Any, Literal
 import gguf
 import msgspec
 
-from faultscope.errors import InputError
-from faultscope.files import read_text
-from faultscope.progress import log
+from faultscope.base.errors import InputError
+from faultscope.base.files import read_text
+from faultscope.base.progress import log
 from faultscope.zoo.checkpoint import T, UnsupportedError, read_json
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"

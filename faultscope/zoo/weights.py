@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from faultscope.errors import FormatError, InputError, SourceError
-from faultscope.progress import log
+from faultscope.base.errors import FormatError, InputError, SourceError
+from faultscope.base.progress import log
 from faultscope.zoo.checkpoint import MERGE_ADAPTER, UnsupportedError, read_json
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 from faultscope import InputError, OutputError, evaluate, zoo_build
-from faultscope.api.blame import blame
+from faultscope.attribution.blame import blame
 from faultscope.attribution.recipe import patterns, possible_types, quantize_command
 from faultscope.attribution.rounding import requantized_slabs
-from faultscope.container import open_model
 from faultscope.engine import probe_text
+from faultscope.layout.container import open_model
+from faultscope.layout.quants import type_by_name
 from faultscope.llamacpp.imatrix import read_imatrix, write_imatrix
 from faultscope.llamacpp.process import run_isolated
-from faultscope.quants import type_by_name
 from faultscope.report.blame import blame_lines, blame_page
 from faultscope.report.jsonout import to_json
 from tests.support.models import build_model

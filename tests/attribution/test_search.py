@@ -7,7 +7,7 @@ import pytest
 
 from faultscope.attribution.fit import Observation, Unit, fit_types
 from faultscope.attribution.search import coarse_to_fine
-from faultscope.quants import type_by_name
+from faultscope.layout.quants import type_by_name
 
 NAMES = [f"blk.{layer}.{role}.weight" for layer in range(80) for role in ("q", "k", "v", "up", "down")]
 Q4, Q5, Q6, Q8 = map(type_by_name, ("Q4_0", "Q5_0", "Q6_K", "Q8_0"))

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from faultscope.bitmap.roles import unread_tensors
-from faultscope.container import open_model
+from faultscope.layout.bitmap.roles import unread_tensors
+from faultscope.layout.container import open_model
 from faultscope.llamacpp.process import Worker
 from tests.support.architectures import CAUSAL, build_architecture
 from tests.support.models import build_model

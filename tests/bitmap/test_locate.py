@@ -4,12 +4,20 @@ import gguf
 import numpy as np
 import pytest
 
-from faultscope.bitmap import BitMap, BitSet, Selection, bit_groups, bits_by_class, parse_address, select
-from faultscope.bitmap.summary import summarize
-from faultscope.container import open_model
-from faultscope.errors import InputError
+from faultscope.base.errors import InputError
+from faultscope.layout.bitmap import (
+    BitMap,
+    BitSet,
+    Selection,
+    bit_groups,
+    bits_by_class,
+    parse_address,
+    select,
+)
+from faultscope.layout.bitmap.summary import summarize
+from faultscope.layout.container import open_model
+from faultscope.layout.quants import LIVE_TYPES
 from faultscope.llamacpp import codec
-from faultscope.quants import LIVE_TYPES
 from tests.support.ggufs import Raw, flipped, gguf_bytes
 from tests.support.models import build_model
 

@@ -5,8 +5,8 @@ import time
 import psutil
 import pytest
 
-from faultscope.api.campaign import campaign_export, campaign_run
-from faultscope.errors import FaultscopeError
+from faultscope.base.errors import FaultscopeError
+from faultscope.campaign.commands import campaign_export, campaign_run
 
 
 @pytest.fixture(scope="session")

@@ -172,7 +172,7 @@ def test_a_sweep_strikes_only_the_selection_and_scores_each_rate(tiny, quick, tm
 
 
 def campaign_text(run):
-    from faultscope.report.campaign import report_lines
+    from faultscope.report.campaign.summary import report_lines
 
     return "\n".join(map(str, report_lines(campaign_report(run, html=run.with_suffix(".html")))))
 

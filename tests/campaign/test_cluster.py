@@ -7,14 +7,14 @@ import sys
 
 import pytest
 
-from faultscope.api.campaign import campaign_export, campaign_run
+from faultscope.base.errors import SourceError
+from faultscope.campaign.commands import campaign_export, campaign_run
 from faultscope.campaign.records import Job
 from faultscope.campaign.targets import MODEL_FOLDERS, find_by_digest
 from faultscope.campaign.workers.dask import LOOPBACK, local_cluster
 from faultscope.campaign.workers.dask_plugin import claim_gpu
-from faultscope.container import open_model
 from faultscope.engine import Probe, Settings
-from faultscope.errors import SourceError
+from faultscope.layout.container import open_model
 from tests.support.models import build_model
 
 # Python reports each use of a socket before it happens, so this stops one that strays.

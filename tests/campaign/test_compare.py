@@ -11,10 +11,10 @@ import pytest
 from scipy.stats import beta
 
 from faultscope import Rate, campaign_compare, campaign_plan, campaign_report, campaign_run
-from faultscope.campaign.stats.ratio import Influences, ratio_of
 from faultscope.campaign.stats.sampler import draws, sample_of, stratum_starts
 from faultscope.campaign.stats.strata import Cell, with_shares
-from faultscope.quants import BitClass
+from faultscope.layout.quants import BitClass
+from faultscope.stats.ratio import Influences, ratio_of
 from tests.support.models import build_model
 
 CELLS = with_shares(

@@ -7,15 +7,15 @@ import msgspec
 import pytest
 
 import faultscope
-from faultscope.api.campaign import campaign_compare, campaign_export, campaign_run
+from faultscope.base.errors import OutputError
 from faultscope.campaign import load_trial
+from faultscope.campaign.commands import campaign_compare, campaign_export, campaign_run
 from faultscope.campaign.records import Job, RunInfo
 from faultscope.campaign.spec import make_spec
 from faultscope.campaign.workers import local
-from faultscope.container import open_model
 from faultscope.engine import Probe, Settings
 from faultscope.engine.memory import worker_gpu_bytes
-from faultscope.errors import OutputError
+from faultscope.layout.container import open_model
 from tests.support.architectures import build_architecture
 
 QUICK = {"tokens": 16, "threads": 1, "defences": False, "layers": (0, 1)}

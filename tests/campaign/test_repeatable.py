@@ -7,11 +7,11 @@ import pytest
 
 from faultscope import EngineError, campaign_evidence, campaign_export, campaign_run
 from faultscope.campaign.workers.local import LocalPool
-from faultscope.container import open_model
 from faultscope.engine import Settings
 from faultscope.engine.client import Engine
 from faultscope.engine.portable import portable_numpy
 from faultscope.engine.types import make_probe
+from faultscope.layout.container import open_model
 from faultscope.risk import score_bits
 
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from faultscope.api.campaign import campaign_export, campaign_report, campaign_run
+from faultscope.base.errors import InputError
 from faultscope.campaign import estimate_rate, load_trial, read_rows
-from faultscope.errors import InputError
+from faultscope.campaign.commands import campaign_export, campaign_report, campaign_run
 
 FIRST_SCHEMA = Path(__file__).with_name("results-v1.db")
 ROW_KEYS = {"trial_id", "model", "bits", "tensor", "role", "field", "bit_class", "weight", "outcome"}

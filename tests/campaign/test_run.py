@@ -10,21 +10,21 @@ import msgspec
 import numpy as np
 import pytest
 
-from faultscope.api.campaign import campaign_export, campaign_plan, campaign_report, campaign_run
-from faultscope.api.inject import inject
-from faultscope.api.layout import inspect
-from faultscope.bitmap import BitMap, Selection, select
+from faultscope.base.errors import EngineError, InputError, OutputError
 from faultscope.campaign import estimate_rate, load_trial, run_models
+from faultscope.campaign.commands import campaign_export, campaign_plan, campaign_report, campaign_run
 from faultscope.campaign.stats.strata import BAND_EDGES, draw_up
 from faultscope.campaign.store.opening import write_store
 from faultscope.campaign.workers.controls import run_controls
-from faultscope.container import open_model
 from faultscope.engine import Continuation, Measurement, Probe, Settings, judge, probe_text
 from faultscope.engine.client import Engine
 from faultscope.engine.metrics.generation import CleanText, compare, loops
-from faultscope.errors import EngineError, InputError, OutputError
 from faultscope.faults import Fault
-from faultscope.report.campaign import report_lines
+from faultscope.layout.bitmap import BitMap, Selection, select
+from faultscope.layout.container import open_model
+from faultscope.layout.inspect import inspect
+from faultscope.report.campaign.summary import report_lines
+from faultscope.trials.inject import inject
 from tests.support.models import build_model
 
 QUICK = ("--tokens", 16, "--threads", 1)

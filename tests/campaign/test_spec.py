@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from faultscope import campaign_run
+from faultscope.base.errors import InputError
 from faultscope.campaign.spec import make_spec, read_table
 from faultscope.campaign.targets import list_targets
-from faultscope.errors import InputError
 from tests.support.models import build_model
 
 EXAMPLES = Path(__file__).parents[2] / "campaigns"

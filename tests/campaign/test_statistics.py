@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from faultscope.campaign.stats.estimate import NOT_MEASURED, Mean, Sample
 from faultscope.campaign.stats.sampler import draws, sample_of, stratum_starts
 from faultscope.campaign.stats.stopping import StoppingRule
 from faultscope.campaign.stats.strata import Cell, with_shares
 from faultscope.campaign.stats.sweep import half_failure_rate
-from faultscope.quants import BitClass
+from faultscope.layout.quants import BitClass
+from faultscope.stats.estimate import NOT_MEASURED, Mean, Sample
 
 ROLES = {"attn_k": 1, "attn_q": 3, "ffn_down": 8, "ffn_up": 8, "token_embd": 10}
 REPEATS = 1200

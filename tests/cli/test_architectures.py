@@ -5,12 +5,12 @@ import json
 import numpy as np
 import pytest
 
-from faultscope.bitmap import BitMap
-from faultscope.bitmap.roles import streamed_by_tensor
-from faultscope.container import open_model
 from faultscope.engine import Probe, probe_text
 from faultscope.engine.client import Engine
 from faultscope.faults import Fault
+from faultscope.layout.bitmap import BitMap
+from faultscope.layout.bitmap.roles import streamed_by_tensor
+from faultscope.layout.container import open_model
 from faultscope.llamacpp.process import Worker
 from tests.support import graphs, oracle
 from tests.support.architectures import CAUSAL, WITHOUT_PERPLEXITY, build_architecture

@@ -7,10 +7,10 @@ import subprocess
 import numpy as np
 import pytest
 
-from faultscope.api.evaluate import evaluate
 from faultscope.engine import probe_text
-from faultscope.engine.metrics import scoring
-from faultscope.engine.metrics.protocol import long_passage
+from faultscope.engine.types import long_passage
+from faultscope.quality import scoring
+from faultscope.quality.evaluate import evaluate
 from faultscope.report.evaluate import evaluation_lines
 from tests.support.architectures import build_architecture
 from tests.support.ggufs import flipped

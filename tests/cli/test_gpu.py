@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from faultscope.bitmap import BitMap
-from faultscope.container import open_model
 from faultscope.engine import Outcome
+from faultscope.layout.bitmap import BitMap
+from faultscope.layout.container import open_model
 from tests.support import oracle
 
 needs_gpu = pytest.mark.skipif(not oracle.SETTINGS.gpu_layers, reason="needs a GPU")

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from gguf.scripts.gguf_convert_endian import convert_byteorder
 
-from faultscope.api.inject import inject
-from faultscope.bitmap import BitMap
-from faultscope.container import open_model
+from faultscope.base.errors import EngineError, InputError
 from faultscope.engine import Probe, Settings, probe_text
 from faultscope.engine.client import Engine
-from faultscope.errors import EngineError, InputError
 from faultscope.faults import Fault
+from faultscope.layout.bitmap import BitMap
+from faultscope.layout.container import open_model
 from faultscope.llamacpp.machine import gpu_devices
+from faultscope.trials.inject import inject
 from tests.support.ggufs import Raw, flipped, gguf_bytes
 from tests.support.models import build_model
 

@@ -7,7 +7,7 @@ import pytest
 
 import faultscope
 from faultscope.engine import Settings, probe_text, windows
-from faultscope.engine.metrics.protocol import long_passage
+from faultscope.engine.types import long_passage
 from faultscope.llamacpp.process import run_isolated
 from faultscope.llamacpp.runtime import LoadedModel
 from tests.support.models import build_model

@@ -7,13 +7,13 @@ import shutil
 import gguf
 import pytest
 
-from faultscope.api import diff as diff_module
-from faultscope.api.diff import diff
-from faultscope.api.evaluate import evaluate
+from faultscope.base.errors import InputError
+from faultscope.compare import diff as diff_module
+from faultscope.compare.diff import diff
 from faultscope.compare.provenance import history
-from faultscope.errors import InputError
-from faultscope.report.diff import verdict_lines
-from faultscope.sources.base import ChangedError
+from faultscope.layout.sources.base import ChangedError
+from faultscope.quality.evaluate import evaluate
+from faultscope.report.diff.summary import verdict_lines
 from tests.support.models import build_model
 from tests.support.requantize import requantize
 from tests.support.rewrite import rewrite

@@ -8,15 +8,15 @@ import gguf
 import numpy as np
 import pytest
 
-from faultscope.api.diff import diff
+from faultscope.base.errors import EngineError
 from faultscope.compare.conversions import records
+from faultscope.compare.diff import diff
 from faultscope.compare.pair import Pair
 from faultscope.compare.provenance import history
 from faultscope.compare.tensors import compare_tensors
-from faultscope.container import open_model
-from faultscope.errors import EngineError
+from faultscope.layout.container import open_model
+from faultscope.layout.quants import type_by_name
 from faultscope.llamacpp.codec import encode
-from faultscope.quants import type_by_name
 from tests.support.ggufs import Raw, gguf_bytes
 from tests.support.models import build_model
 from tests.support.requantize import requantize

@@ -6,10 +6,10 @@ import gguf
 import numpy as np
 import pytest
 
-from faultscope.api.diff import diff
-from faultscope.bitmap import regions
-from faultscope.container import Model, open_model
-from faultscope.quants import LIVE_TYPES
+from faultscope.compare.diff import diff
+from faultscope.layout.bitmap import regions
+from faultscope.layout.container import Model, open_model
+from faultscope.layout.quants import LIVE_TYPES
 from tests.support.ggufs import Raw, flipped, gguf_bytes
 from tests.support.models import build_model
 from tests.support.rewrite import rewrite

@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
-from faultscope.api.diff import diff
-from faultscope.bitmap import BitMap
+from faultscope.base.errors import EngineError
+from faultscope.compare.diff import diff
 from faultscope.compare.pair import Pair
 from faultscope.compare.provenance import history
 from faultscope.compare.tensors import compare_tensors
-from faultscope.container import open_model
-from faultscope.errors import EngineError
+from faultscope.layout.bitmap import BitMap
+from faultscope.layout.container import open_model
+from faultscope.layout.quants import type_by_name
 from faultscope.llamacpp.codec import decode, encode
-from faultscope.quants import type_by_name
 from tests.support.ggufs import Raw, flipped, gguf_bytes
 from tests.support.models import build_model
 from tests.support.rewrite import rewrite
@@ -33,7 +33,7 @@ def no_workers(monkeypatch):
         raise EngineError("not asked")
 
     monkeypatch.setattr(history, "plans", refuse)
-    monkeypatch.setattr("faultscope.api.diff.header_findings", refuse)
+    monkeypatch.setattr("faultscope.compare.diff.header_findings", refuse)
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import gguf
 import numpy as np
 import pytest
 
-from faultscope.api.diff import diff
-from faultscope.container import open_model
+from faultscope.compare.diff import diff
+from faultscope.layout.container import open_model
 from tests.support.ggufs import Raw, flipped, gguf_bytes
 from tests.support.models import build_model
 from tests.support.rewrite import rewrite
@@ -18,7 +18,7 @@ TYPES = "tokenizer.ggml.token_type"
 @pytest.fixture
 def compared(tmp_path, monkeypatch):
     """Two files that differ in one value. They are no models, so llama.cpp isn't asked about them."""
-    monkeypatch.setattr("faultscope.api.diff.header_findings", lambda model: [])
+    monkeypatch.setattr("faultscope.compare.diff.header_findings", lambda model: [])
 
     def compare(key, old, new, *, padding="", tensor_bits=()):
         paths = tmp_path / "a.gguf", tmp_path / "b.gguf"
@@ -174,7 +174,7 @@ def test_a_rename_by_one_bit_is_an_edit_in_every_key_and_a_flip_in_one(tmp_path,
 
 
 def test_many_edits_in_one_key_make_no_flip_of_an_edit_in_another(tmp_path, monkeypatch):
-    monkeypatch.setattr("faultscope.api.diff.header_findings", lambda model: [])
+    monkeypatch.setattr("faultscope.compare.diff.header_findings", lambda model: [])
     paths = tmp_path / "a.gguf", tmp_path / "b.gguf"
     for path, token_type, eos in zip(paths, (3, 1), (1, 9), strict=True):
         tokens = [f"<{index}>" for index in range(256)]

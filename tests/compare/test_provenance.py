@@ -7,15 +7,15 @@ import gguf
 import numpy as np
 import pytest
 
-from faultscope.api.diff import diff
-from faultscope.api.layout import inspect
+from faultscope.compare.diff import diff
 from faultscope.compare.provenance import history as provenance
 from faultscope.engine import Settings, probe_text
+from faultscope.layout.inspect import inspect
+from faultscope.layout.quants.labels import label_by_name
 from faultscope.llamacpp.imatrix import write_imatrix
 from faultscope.llamacpp.process import Worker
 from faultscope.llamacpp.quantize import QuantizeJob, quantize
-from faultscope.quants.labels import label_by_name
-from faultscope.report.diff import closer_sentence
+from faultscope.report.diff.summary import closer_sentence
 from tests.support.models import build_model
 from tests.support.requantize import requantize
 from tests.support.rewrite import rewrite

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from faultscope.api.bench import bench
-from faultscope.api.layout import inspect
+from faultscope.layout.inspect import inspect
 from faultscope.llamacpp.process import Worker
 from faultscope.report.bench import bench_lines
 from faultscope.speed import timing
+from faultscope.speed.bench import bench
 from faultscope.speed.comparison import speed_ratio
 from faultscope.speed.meters import memory_bytes_per_s
 from tests.support.models import build_model

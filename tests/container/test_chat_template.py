@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from faultscope.container.chat_template import QUESTION, render
+from faultscope.layout.container.chat_template import QUESTION, render
 
 TURNS = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}@"
 IDIOMS = json.loads(Path(__file__).with_name("jinja_idioms.json").read_text("utf-8"))

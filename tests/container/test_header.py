@@ -11,10 +11,10 @@ import pytest
 from gguf.scripts import gguf_convert_endian
 from hypothesis import given, settings, strategies as st
 
-from faultscope.bitmap import BitMap, regions
-from faultscope.bitmap.summary import summarize
-from faultscope.container import Array, cursor, header, load_model, open_model, read_array
-from faultscope.errors import FormatError
+from faultscope.base.errors import FormatError
+from faultscope.layout.bitmap import BitMap, regions
+from faultscope.layout.bitmap.summary import summarize
+from faultscope.layout.container import Array, cursor, header, load_model, open_model, read_array
 from faultscope.report.jsonout import to_json
 from faultscope.report.layout import site_lines, summary_lines
 from tests.support.ggufs import Raw, flipped, gguf_bytes

@@ -2,7 +2,7 @@ import hashlib
 
 import pytest
 
-from faultscope.container import open_model
+from faultscope.layout.container import open_model
 from tests.support.models import build_model
 
 

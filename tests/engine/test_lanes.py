@@ -8,18 +8,18 @@ import msgspec
 import numpy as np
 import pytest
 
-from faultscope.bitmap import BitMap, BitSet, Selection, select
-from faultscope.container import open_model
+from faultscope.base.errors import InputError
 from faultscope.engine import Probe, Settings, judge, probe_text
 from faultscope.engine.client import Engine
 from faultscope.engine.lanes.plan import NoLanesError
 from faultscope.engine.lanes.width import lane_width
 from faultscope.engine.running.sites import find_sites
 from faultscope.engine.types import log_ppl_ratio
-from faultscope.errors import InputError
 from faultscope.faults import Fault
 from faultscope.faults.running import ActivationFault, CacheFault
 from faultscope.faults.running_space import FaultSpace, Narrowing
+from faultscope.layout.bitmap import BitMap, BitSet, Selection, select
+from faultscope.layout.container import open_model
 from tests.support import flawed_lanes as flawed
 from tests.support.architectures import CAUSAL, build_architecture
 from tests.support.models import build_model

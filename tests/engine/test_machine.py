@@ -5,10 +5,10 @@ import os
 import psutil
 import pytest
 
-from faultscope.container import open_model
 from faultscope.engine import Probe, Settings, probe_text
 from faultscope.engine.client import Engine
 from faultscope.engine.memory import worker_bytes
+from faultscope.layout.container import open_model
 from faultscope.llamacpp import machine
 from tests.support import graphs
 from tests.support.models import build_model

@@ -5,8 +5,8 @@ import pytest
 from scipy.signal import lfilter
 from scipy.stats import binomtest
 
-from faultscope.engine.metrics.ranking import paired_verdict
-from faultscope.engine.metrics.serial import positive_interval, share_interval, standard_error
+from faultscope.quality.ranking import paired_verdict
+from faultscope.stats.serial import positive_interval, share_interval, standard_error
 
 N_TEXTS = 600
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from benchmarks.random_qwen import SHAPES, random_qwen
-from faultscope.bitmap import BitMap, BitSet, Selection, role_of, select
-from faultscope.container import open_model
 from faultscope.engine import Probe, probe_text
 from faultscope.engine.client import Engine
 from faultscope.faults import Fault, parse_fault_model
+from faultscope.layout.bitmap import BitMap, BitSet, Selection, role_of, select
+from faultscope.layout.container import open_model
 from faultscope.llamacpp.process import Worker
 from tests.support import oracle
 from tests.support.architectures import build_architecture

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings, strategies as st
 
-from faultscope.bitmap import BitSet, Selection, select
-from faultscope.container import open_model
 from faultscope.engine import Measurement, Outcome, Probe, judge, probe_text
 from faultscope.engine.client import Engine
 from faultscope.engine.metrics.logits import Reference
 from faultscope.faults import Fault, parse_fault_model
+from faultscope.layout.bitmap import BitSet, Selection, select
+from faultscope.layout.container import open_model
 from faultscope.llamacpp.process import run_isolated
 from tests.support import oracle
 

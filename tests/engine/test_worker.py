@@ -10,9 +10,9 @@ import time
 import psutil
 import pytest
 
-from faultscope.errors import EngineError, InputError
+from faultscope.base.errors import EngineError, InputError
+from faultscope.layout.quants import type_by_name
 from faultscope.llamacpp.process import Worker, WorkerDiedError, run_isolated
-from faultscope.quants import type_by_name
 
 
 def test_a_worker_keeps_its_state_and_survives_exceptions(tmp_path):

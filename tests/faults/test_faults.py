@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from hypothesis import given, strategies as st
 
-from faultscope.container import open_model
-from faultscope.errors import InputError, OutputError
+from faultscope.base.errors import InputError, OutputError
 from faultscope.faults import Fault, copy, models, parse_fault_model, write_copy
+from faultscope.layout.container import open_model
 from tests.support.ggufs import flipped
 from tests.support.models import build_model
 

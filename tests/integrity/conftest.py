@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import faultscope.api.check
-from faultscope.container import open_model
+import faultscope.integrity.check
+from faultscope.layout.container import open_model
+from faultscope.layout.quants import type_by_name
 from faultscope.llamacpp.codec import encode
 from faultscope.llamacpp.loader import Loader
-from faultscope.quants import type_by_name
 from tests.support.chat import chat_model
 from tests.support.ggufs import Raw, gguf_bytes
 
@@ -22,7 +22,7 @@ from tests.support.ggufs import Raw, gguf_bytes
 def loader():
     """All of a module's checks share one worker, where each would start its own."""
     with Loader() as shared, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(faultscope.api.check, "Loader", lambda: contextlib.nullcontext(shared))
+        patch.setattr(faultscope.integrity.check, "Loader", lambda: contextlib.nullcontext(shared))
         yield shared
 
 

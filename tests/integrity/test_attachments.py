@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from faultscope import check
-from faultscope.container import open_model
+from faultscope.layout.container import open_model
 from tests.support.chat import HIDDEN, TOKENS, WIDTH, adapter, projector, raw_tensors, stored_as
 from tests.support.ggufs import gguf_bytes
 

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings, strategies as st
 
 from faultscope import check
-from faultscope.bitmap import BitMap
-from faultscope.container import open_model
 from faultscope.integrity import differences
 from faultscope.integrity.rules import scan
+from faultscope.layout.bitmap import BitMap
+from faultscope.layout.container import open_model
 from tests.support.ggufs import Raw, flipped, gguf_bytes
 from tests.support.models import build_model
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from faultscope import InputError, check
-from faultscope.container import open_model
 from faultscope.integrity.rules import subject
+from faultscope.layout.container import open_model
 from tests.support import chat as tokens
 from tests.support.chat import TYPES, WIDTH, projector, template
 

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from faultscope import check, repair, seal
-from faultscope.bitmap import BitMap, BitSet, Selection, select
-from faultscope.container import open_model
-from faultscope.errors import FaultscopeError, FormatError
+from faultscope.base.errors import FaultscopeError, FormatError
 from faultscope.faults import Fault, parse_fault_model, write_copy
 from faultscope.integrity.defences import Defences
+from faultscope.layout.bitmap import BitMap, BitSet, Selection, select
+from faultscope.layout.container import open_model
 from faultscope.llamacpp.bindings import llama
 from tests.support.models import build_model
 from tests.support.seals import no_loader  # noqa: F401 (a fixture)

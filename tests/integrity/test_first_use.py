@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from faultscope import check
-from faultscope.container import open_model
+from faultscope.layout.container import open_model
+from faultscope.layout.quants import type_by_name
 from faultscope.llamacpp.codec import encode
-from faultscope.quants import type_by_name
 from tests.support.chat import TOKENS, TYPES, WIDTH, stored_as
 from tests.support.ggufs import Raw
 

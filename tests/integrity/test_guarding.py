@@ -8,8 +8,8 @@ import pytest
 
 from faultscope import SourceError, check, repair, seal
 from faultscope.integrity.seal.file import open_seal
-from faultscope.sources import LocalFile
-from faultscope.sources.disk import DiskCopy, cached_pieces, can_read_disk
+from faultscope.layout.sources import LocalFile
+from faultscope.layout.sources.disk import DiskCopy, cached_pieces, can_read_disk
 from tests.support.ggufs import flipped
 from tests.support.models import build_model
 from tests.support.seals import as_version_1, drop_from_cache, no_loader  # noqa: F401 (a fixture)

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from faultscope import FormatError, check
-from faultscope.container import open_model
 from faultscope.integrity.findings import Caution
 from faultscope.integrity.rules import builtin
 from faultscope.integrity.rules.subject import Subject
+from faultscope.layout.container import open_model
 from faultscope.llamacpp import loader as loader_module
 from faultscope.llamacpp.process import WorkerDiedError
 from faultscope.llamacpp.runtime import LoadedModel, RefusedError

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from faultscope import InputError, check, seal
-from faultscope.bitmap import BitMap
-from faultscope.container import open_model
-from faultscope.sources import LocalFile
+from faultscope.layout.bitmap import BitMap
+from faultscope.layout.container import open_model
+from faultscope.layout.sources import LocalFile
 from tests.support.ggufs import flipped
 from tests.support.models import build_model
 from tests.support.seals import drop_from_cache, no_loader  # noqa: F401 (a fixture)

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from faultscope import check, repair, seal
-from faultscope.bitmap import BitMap
-from faultscope.container import open_model
-from faultscope.errors import FaultscopeError, InputError, OutputError
+from faultscope.base.errors import FaultscopeError, InputError, OutputError
 from faultscope.integrity.repair import destination
-from faultscope.sources import ChangedError
+from faultscope.layout.bitmap import BitMap
+from faultscope.layout.container import open_model
+from faultscope.layout.sources import ChangedError
 from tests.support.ggufs import Raw, flipped, gguf_bytes
 from tests.support.models import build_model
 from tests.support.seals import no_loader  # noqa: F401 (a fixture)

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from faultscope import FormatError, InputError, check, repair, seal
-from faultscope.bitmap import BitMap
-from faultscope.container import open_model
 from faultscope.integrity.seal.file import open_seal
+from faultscope.layout.bitmap import BitMap
+from faultscope.layout.container import open_model
 from tests.support.chat import chat_model, template
 from tests.support.ggufs import flipped
 from tests.support.models import build_model

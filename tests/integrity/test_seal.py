@@ -8,16 +8,16 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings, strategies as st
 
 from faultscope import check, repair, seal
-from faultscope.bitmap import BitMap
-from faultscope.container import open_model
-from faultscope.container.overlay import Changes, View
-from faultscope.errors import FaultscopeError, FormatError
+from faultscope.base.errors import FaultscopeError, FormatError
 from faultscope.integrity.seal import geometry
 from faultscope.integrity.seal.armour import ArmourWriter
 from faultscope.integrity.seal.file import SealWriter, open_seal
 from faultscope.integrity.seal.origin import SealOrigin
 from faultscope.integrity.seal.peeling import mends
-from faultscope.sources import LocalFile
+from faultscope.layout.bitmap import BitMap
+from faultscope.layout.container import open_model
+from faultscope.layout.container.overlay import Changes, View
+from faultscope.layout.sources import LocalFile
 from tests.support.ggufs import Raw, flipped, gguf_bytes
 from tests.support.models import build_model
 from tests.support.seals import no_loader  # noqa: F401 (a fixture)

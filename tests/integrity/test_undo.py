@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from faultscope import FormatError, InputError, inject, repair, seal
-from faultscope.container import open_model
+from faultscope.layout.container import open_model
 from tests.support.ggufs import flipped
 from tests.support.models import build_model
 from tests.support.seals import no_loader  # noqa: F401 (a fixture)

@@ -215,7 +215,7 @@ def test_the_digest_follows_code_values_and_helper_modules_but_not_comments(tmp_
         (tmp_path / "helper.py").write_text("from inner import scale")
         (tmp_path / "inner.py").write_text(f"def scale(x): return {helper}")
         (tmp_path / "script.py").write_text(
-            f"import helper, numpy\nfrom faultscope.functions import digest_of_functions\n{script}\n"
+            f"import helper, numpy\nfrom faultscope.base.functions import digest_of_functions\n{script}\n"
             "print(digest_of_functions([metric]))"
         )
         return subprocess.check_output([sys.executable, "-B", tmp_path / "script.py"])

@@ -8,8 +8,8 @@ import pytest
 
 import faultscope
 from faultscope import EngineError, InputError, Session
-from faultscope.container import open_model
 from faultscope.faults import Fault
+from faultscope.layout.container import open_model
 from faultscope.llamacpp.process import Worker
 from tests.support.models import build_model
 from tests.support.oracle import SETTINGS, assert_close, fresh_logits, plain_scores

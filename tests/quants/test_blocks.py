@@ -6,11 +6,11 @@ import gguf
 import numpy as np
 import pytest
 
-from faultscope.errors import InputError
+from faultscope.base.errors import InputError
+from faultscope.layout.quants import LIVE_TYPES, OLLAMA_MXFP4, BitClass, type_by_id, type_by_name
+from faultscope.layout.quants.labels import LABELS, label_by_name
 from faultscope.llamacpp import codec
 from faultscope.llamacpp.bindings import ggml, llama
-from faultscope.quants import LIVE_TYPES, OLLAMA_MXFP4, BitClass, type_by_id, type_by_name
-from faultscope.quants.labels import LABELS, label_by_name
 
 every_type = pytest.mark.parametrize("kind", LIVE_TYPES, ids=lambda kind: kind.name)
 N_BLOCKS = 48

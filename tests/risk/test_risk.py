@@ -5,16 +5,16 @@ import numpy as np
 import pytest
 from scipy.special import expit, logit
 
-from faultscope.api.campaign import campaign_run
-from faultscope.api.risk import predict_risk
-from faultscope.bitmap import BitSet, Selection, bit_groups, select
-from faultscope.container import open_model
+from faultscope.campaign.commands import campaign_run
 from faultscope.engine import Probe, Settings, judge, probe_text
 from faultscope.engine.client import Engine
 from faultscope.faults import Fault
+from faultscope.layout.bitmap import BitSet, Selection, bit_groups, select
+from faultscope.layout.container import open_model
 from faultscope.risk import fit, load_coefficients, score_bits
 from faultscope.risk.body import FEATURES
 from faultscope.risk.coefficients import Examples
+from faultscope.risk.predict import predict_risk
 from tests.support.models import build_model
 
 VERSION_1 = Path(__file__).parent / "coefficients-v1.json"

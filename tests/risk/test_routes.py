@@ -3,9 +3,9 @@
 import pytest
 
 import faultscope
-from faultscope.bitmap import BitMap, role_of
-from faultscope.bitmap.roles import unread_tensors
-from faultscope.container import open_model
+from faultscope.layout.bitmap import BitMap, role_of
+from faultscope.layout.bitmap.roles import unread_tensors
+from faultscope.layout.container import open_model
 from faultscope.llamacpp.process import Worker
 from faultscope.llamacpp.settings import Settings
 from tests.support import graphs, oracle

@@ -9,15 +9,15 @@ import subprocess
 import numpy as np
 import pytest
 
-from faultscope.api.evaluate import evaluate
-from faultscope.container import open_model
+from faultscope.base.errors import EngineError, InputError
 from faultscope.engine import Probe, probe_text
 from faultscope.engine.client import Engine
 from faultscope.engine.metrics.tasks import Tasks, answer_pairs, clean_answers
 from faultscope.engine.running.items import check_items
-from faultscope.errors import EngineError, InputError
 from faultscope.faults import Fault, write_copy
 from faultscope.faults.running import ActivationFault, CacheFault
+from faultscope.layout.container import open_model
+from faultscope.quality.evaluate import evaluate
 from faultscope.tasks import ChoiceTask, PromptTask, TaskSet, load_tasks
 from tests.support.architectures import build_architecture
 from tests.support.models import build_model

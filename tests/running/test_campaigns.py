@@ -5,9 +5,9 @@ import json
 import numpy as np
 import pytest
 
-from faultscope.api.campaign import campaign_export, campaign_report, campaign_run
-from faultscope.api.inject import inject
-from faultscope.errors import InputError, OutputError
+from faultscope.base.errors import InputError, OutputError
+from faultscope.campaign.commands import campaign_export, campaign_report, campaign_run
+from faultscope.trials.inject import inject
 from tests.support.models import build_model
 
 QUICK = {"tokens": 12, "workers": 1, "threads": 1}

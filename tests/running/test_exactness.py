@@ -4,13 +4,13 @@ import msgspec
 import numpy as np
 import pytest
 
-from faultscope.bitmap import Selection
-from faultscope.container import open_model
 from faultscope.engine import Probe, probe_text, server
 from faultscope.engine.running import probe
 from faultscope.engine.running.sites import find_sites
 from faultscope.faults.running import ActivationFault, CacheFault, CombinedFault, first_step, single_faults
 from faultscope.faults.running_space import FaultSpace, Narrowing
+from faultscope.layout.bitmap import Selection
+from faultscope.layout.container import open_model
 from faultscope.llamacpp.process import Worker
 from faultscope.llamacpp.settings import KV_TYPES
 from tests.support.architectures import CAUSAL, build_architecture

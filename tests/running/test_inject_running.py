@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from faultscope.api.inject import inject
-from faultscope.api.session import Session
-from faultscope.errors import InputError
+from faultscope.base.errors import InputError
 from faultscope.faults.running import ActivationFault, CacheFault, CombinedFault, TimedFault
+from faultscope.trials.inject import inject
+from faultscope.trials.session import Session
 from tests.support.architectures import build_architecture
 from tests.support.models import build_model
 from tests.support.oracle import SETTINGS

@@ -1,6 +1,6 @@
 import pytest
 
-from faultscope.sources import ranges
+from faultscope.layout.sources import ranges
 from tests.support.server import Site
 
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-import faultscope.api.diff
-from faultscope.api.layout import inspect
-from faultscope.container import load_model, open_model
-from faultscope.errors import SourceError
-from faultscope.sources import open_source, refetch_command
-from faultscope.sources.hub import download_snapshot
+import faultscope.compare.diff
+from faultscope.base.errors import SourceError
+from faultscope.layout.container import load_model, open_model
+from faultscope.layout.inspect import inspect
+from faultscope.layout.sources import open_source, refetch_command
+from faultscope.layout.sources.hub import download_snapshot
 from tests.support.models import build_model
 from tests.support.stores import COMMIT, hub_file
 
@@ -134,15 +134,15 @@ def test_diff_runs_the_files_that_it_compared_although_new_ones_are_uploaded(hub
     source = build_model(tmp_path / "f16.gguf", quant="F16", head_quant="F16")
     files = {"a": build_model(tmp_path / "a.gguf"), "b": source, "source": source}
     hub.files = {ROUTE.replace("m.gguf", name): path.read_bytes() for name, path in files.items()}
-    compare = faultscope.api.diff.compare
+    compare = faultscope.compare.diff.compare
 
     def upload_then_compare(*arguments, **options):
         hub.files = dict.fromkeys(hub.files, b"no model")
         hub.headers = {"X-Repo-Commit": "d" * 40}
         return compare(*arguments, **options)
 
-    monkeypatch.setattr(faultscope.api.diff, "compare", upload_then_compare)
-    monkeypatch.setattr("faultscope.api.bench.measure_speeds", lambda models, *_, **__: models)
+    monkeypatch.setattr(faultscope.compare.diff, "compare", upload_then_compare)
+    monkeypatch.setattr("faultscope.speed.bench.measure_speeds", lambda models, *_, **__: models)
     names = {name: f"hf:owner/repo/{name}" for name in files}
     result = faultscope.diff(**names, evaluate=True, bench=True, tokens=16)
     assert (result.notes, result.evaluation.better, result.evaluation.model) == ([], "b", names["b"])

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from faultscope.api.layout import inspect, locate
-from faultscope.errors import SourceError
-from faultscope.sources import open_source, ranges, remote
+from faultscope.base.errors import SourceError
+from faultscope.layout.inspect import inspect, locate
+from faultscope.layout.sources import open_source, ranges, remote
 from tests.support.ggufs import Raw, gguf_bytes
 from tests.support.models import build_model
 from tests.support.server import Site

@@ -6,10 +6,16 @@ from pathlib import Path
 
 import pytest
 
-from faultscope.container import open_model
-from faultscope.container.discover import find_models
-from faultscope.errors import FaultscopeError, FormatError, InputError, SourceError
-from faultscope.sources import as_argument, expected_digest, given_digests, open_source, refetch_command
+from faultscope.base.errors import FaultscopeError, FormatError, InputError, SourceError
+from faultscope.layout.container import open_model
+from faultscope.layout.container.discover import find_models
+from faultscope.layout.sources import (
+    as_argument,
+    expected_digest,
+    given_digests,
+    open_source,
+    refetch_command,
+)
 from tests.support.models import build_model
 from tests.support.stores import add_blob, hub_file, manifest_of, ollama_model, sha256
 
@@ -87,7 +93,7 @@ def test_a_store_in_the_users_home_does_not_hide_the_services(tmp_path, monkeypa
     own, service = tmp_path / ".ollama/models", tmp_path / "service"
     monkeypatch.delenv("OLLAMA_MODELS", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr("faultscope.sources.ollama._SERVICE_STORE", service)
+    monkeypatch.setattr("faultscope.layout.sources.ollama._SERVICE_STORE", service)
     ollama_model(service, "served:latest", [("model", b"served")])
     for folder in ("blobs", "manifests/registry.ollama.ai/library/removed"):
         (own / folder).mkdir(parents=True)

@@ -6,13 +6,13 @@ import shutil
 
 import pytest
 
-from faultscope.container import open_model
 from faultscope.engine import Probe
 from faultscope.engine.client import Engine
 from faultscope.faults import Fault
+from faultscope.layout.container import open_model
+from faultscope.layout.sources import ChangedError, LocalFile
 from faultscope.llamacpp.process import Worker
 from faultscope.llamacpp.settings import Settings
-from faultscope.sources import ChangedError, LocalFile
 from tests.support.ggufs import flipped
 from tests.support.models import build_model
 from tests.support.stores import names_in

@@ -10,8 +10,8 @@ from functools import partial
 import gguf
 import numpy as np
 
+from faultscope.layout.quants import type_by_name
 from faultscope.llamacpp.codec import encode
-from faultscope.quants import type_by_name
 from tests.support.models import add_byte_vocabulary, write_out
 
 VOCABULARY, WIDTH, HIDDEN = 320, 64, 96

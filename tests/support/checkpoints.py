@@ -6,7 +6,7 @@ import struct
 
 import numpy as np
 
-from faultscope.container import open_model
+from faultscope.layout.container import open_model
 
 WIDTH, HEADS, LAYERS, VOCABULARY = 256, 4, 2, 264
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}

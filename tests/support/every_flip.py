@@ -5,16 +5,16 @@ from unittest.mock import patch
 
 import numpy as np
 
-from faultscope.bitmap import BitSet, Selection, select
 from faultscope.campaign.evidence.census import device, tally
 from faultscope.campaign.evidence.census.tally import Scope, judged_chunks
 from faultscope.campaign.evidence.construction import map_bytes
-from faultscope.container import open_model
 from faultscope.engine import Probe, judge, probe_text
 from faultscope.engine.methods.head import Slab
 from faultscope.engine.metrics.logits import pooled
 from faultscope.engine.resident import Resident
 from faultscope.faults import Fault
+from faultscope.layout.bitmap import BitSet, Selection, select
+from faultscope.layout.container import open_model
 from faultscope.llamacpp.bindings import ggml
 from tests.support.models import build_model
 from tests.support.oracle import SETTINGS

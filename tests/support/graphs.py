@@ -5,11 +5,11 @@ from unittest import mock
 
 import numpy as np
 
-from faultscope.bitmap import BitSet, bit_groups
-from faultscope.container import open_model
 from faultscope.engine import Probe, probe_text
 from faultscope.engine.resident import Resident
 from faultscope.faults import Fault
+from faultscope.layout.bitmap import BitSet, bit_groups
+from faultscope.layout.container import open_model
 from faultscope.llamacpp import graph
 from faultscope.llamacpp.graph import read_array
 from faultscope.risk import RiskMap, load_coefficients

@@ -5,8 +5,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from faultscope.layout.quants import type_by_name
 from faultscope.llamacpp.codec import encode
-from faultscope.quants import type_by_name
 
 
 def _shapes(arch, *, layers, width, ffn, heads, kv_width, vocabulary, tied, experts, context):

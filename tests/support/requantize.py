@@ -3,8 +3,8 @@
 import gguf
 import numpy as np
 
+from faultscope.layout.quants import type_by_name
 from faultscope.llamacpp.codec import encode
-from faultscope.quants import type_by_name
 from tests.support.rewrite import rewrite
 
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from faultscope.bitmap import Run
 from faultscope.campaign.evidence.design import assemble, screen_for
 from faultscope.campaign.evidence.findings import Findings, Trials
 from faultscope.campaign.evidence.records import Abandonment, Census, CensusCount, Effect, Flip, Goal, Survey
@@ -16,7 +15,8 @@ from faultscope.campaign.evidence.schedule import RunTrials, next_step
 from faultscope.campaign.evidence.steps import Steps
 from faultscope.campaign.stats.sampler import stratified_draws, stratum_starts
 from faultscope.campaign.stats.strata import Cell, Part, Piece
-from faultscope.quants import BitClass
+from faultscope.layout.bitmap import Run
+from faultscope.layout.quants import BitClass
 
 N_BITS = 700_000_000
 HARD, QUIET = Effect(1.0, 1.0), Effect(0.01, 0.01)

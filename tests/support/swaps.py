@@ -4,10 +4,10 @@ import contextlib
 from unittest.mock import patch
 
 from faultscope.attribution.swap import Swapper
-from faultscope.container import open_model
 from faultscope.engine.metrics.logits import Reference
 from faultscope.engine.types import make_probe
 from faultscope.engine.windows import token_windows
+from faultscope.layout.container import open_model
 from faultscope.llamacpp.runtime import Context, LoadedModel
 from tests.support.oracle import SETTINGS, plain_scores
 

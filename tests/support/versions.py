@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from faultscope.bitmap import BitMap
-from faultscope.container import open_model
+from faultscope.layout.bitmap import BitMap
+from faultscope.layout.container import open_model
 from faultscope.llamacpp.codec import decode, encode
 from tests.support.ggufs import flipped
 

@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 
-from faultscope.errors import InputError
+from faultscope.base.errors import InputError
 from faultscope.tasks import ChoiceTask, load_tasks
 
 ASKED, PASSAGE = "What's wet, as a rule?", "The well is deep, and it never runs dry."

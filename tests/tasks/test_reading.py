@@ -5,7 +5,7 @@ import string
 
 import pytest
 
-from faultscope.errors import InputError
+from faultscope.base.errors import InputError
 from faultscope.tasks import ChoiceTask, PromptTask, load_tasks
 
 SKY = ("The sky, by day, is", ("red", "blue", "green"), 1)

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from faultscope.container import open_model
+from faultscope.base.errors import FaultscopeError
 from faultscope.engine import Settings
-from faultscope.errors import FaultscopeError
+from faultscope.layout.container import open_model
 from faultscope.llamacpp.runtime import Context, LoadedModel
 from faultscope.zoo import build_file
 from tests.support.checkpoints import (

@@ -8,9 +8,9 @@ import gguf
 import numpy as np
 import pytest
 
-from faultscope.container import open_model
+from faultscope.base.errors import InputError
 from faultscope.engine import Settings
-from faultscope.errors import InputError
+from faultscope.layout.container import open_model
 from faultscope.llamacpp.bindings import llama
 from faultscope.llamacpp.runtime import Context, LoadedModel
 from faultscope.zoo import build_file

@@ -4,14 +4,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from faultscope.api.zoo import zoo_build
-from faultscope.container import open_model
+from faultscope.base.errors import InputError, SourceError
 from faultscope.engine import Settings, probe_text
-from faultscope.engine.metrics.protocol import long_passage
-from faultscope.errors import InputError, SourceError
+from faultscope.engine.types import long_passage
+from faultscope.layout.container import open_model
 from faultscope.llamacpp.codec import decode, encode
 from faultscope.llamacpp.imatrix import CHUNK_TOKENS, read_imatrix, write_imatrix
 from faultscope.zoo import build_file
+from faultscope.zoo.commands import zoo_build
 from faultscope.zoo.recipe import Calibration
 from tests.support.architectures import CAUSAL, WITHOUT_PERPLEXITY, build_architecture
 from tests.support.checkpoints import WIDTH, write_checkpoint, write_safetensors

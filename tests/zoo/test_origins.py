@@ -12,12 +12,12 @@ import gguf
 import numpy as np
 import pytest
 
-from faultscope.api.zoo import zoo_build
-from faultscope.container import open_model
+from faultscope.base.errors import SourceError
 from faultscope.engine import Settings
-from faultscope.errors import SourceError
+from faultscope.layout.container import open_model
 from faultscope.llamacpp.runtime import Context, LoadedModel
 from faultscope.zoo import build, build_file
+from faultscope.zoo.commands import zoo_build
 from tests.sources.conftest import hub  # noqa: F401
 from tests.support.architectures import build_architecture
 from tests.support.checkpoints import write_checkpoint

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from faultscope.bitmap import Run, regions
 from faultscope.campaign.evidence.header_walk import unsettled_lengths
-from faultscope.campaign.stats.estimate import Ints
-from faultscope.container import Model
 from faultscope.engine.methods.vocabulary import items_start, length_offsets, vocabulary_arrays
 from faultscope.engine.resident import Resident
 from faultscope.engine.weights import Weight
+from faultscope.layout.bitmap import Run, regions
+from faultscope.layout.container import Model
 from faultscope.llamacpp.graph import as_array
+from faultscope.stats.estimate import Ints
 
 
 class Spans:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from faultscope.base.files import StrPath
 from faultscope.campaign.evidence.records import (
     CENSUS,
     CONSTRUCTION,
@@ -20,7 +21,6 @@ from faultscope.campaign.records import Target
 from faultscope.campaign.store.opening import read_store
 from faultscope.campaign.store.store import Store
 from faultscope.engine.types import Status, saturating_exp
-from faultscope.files import StrPath
 
 
 class EvidenceRow(msgspec.Struct, frozen=True, kw_only=True):

@@ -12,11 +12,11 @@ from faultscope.campaign.evidence import records
 from faultscope.campaign.evidence.interval import Count, Strata, sampled_count, screened_count, total
 from faultscope.campaign.evidence.records import CENSUS, CONSTRUCTION, SCREENS, Flip, Record, Survey
 from faultscope.campaign.evidence.screens import Screen
-from faultscope.campaign.stats.estimate import Flags, Floats, Ints, Rate
 from faultscope.campaign.stats.sampler import sample_of
 from faultscope.campaign.stats.strata import Cell
 from faultscope.engine.types import COLLAPSE_RATIO
-from faultscope.quants import BitClass
+from faultscope.layout.quants import BitClass
+from faultscope.stats.estimate import Flags, Floats, Ints, Rate
 
 SINGLE_TRIALS = "single_trials"
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from faultscope.bitmap import BitMap
 from faultscope.campaign.evidence.records import Effect, Flip
 from faultscope.campaign.workers.worker import CampaignWorker
 from faultscope.faults import Fault
+from faultscope.layout.bitmap import BitMap
 
 
 def effect_of(worker: CampaignWorker, fault: Fault) -> Effect:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from faultscope.campaign.stats.estimate import Flags, Floats, stratified_rate
+from faultscope.stats.estimate import Flags, Floats, stratified_rate
 
 
 class Count(NamedTuple):

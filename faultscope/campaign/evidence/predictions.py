@@ -11,14 +11,14 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from faultscope.bitmap import BitGroup, BitSet, Run, bit_groups
-from faultscope.bitmap.roles import LOOKUP_TABLES
 from faultscope.campaign.evidence.design import SCREEN_EDGES, screen_for
 from faultscope.campaign.evidence.draws import shuffled
 from faultscope.campaign.stats.strata import BAND_EDGES, Part, Piece, banded, cell_of
-from faultscope.container import Model
 from faultscope.engine.resident import Resident
-from faultscope.quants import BitClass
+from faultscope.layout.bitmap import BitGroup, BitSet, Run, bit_groups
+from faultscope.layout.bitmap.roles import LOOKUP_TABLES
+from faultscope.layout.container import Model
+from faultscope.layout.quants import BitClass
 from faultscope.risk import Coefficients, RiskMap, load_coefficients
 from faultscope.risk.survey import survey
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from faultscope.campaign.evidence.findings import Findings
 from faultscope.campaign.evidence.records import Flip
-from faultscope.campaign.stats.estimate import Flags, Rate, stratified_rate
-from faultscope.quants import BitClass
+from faultscope.layout.quants import BitClass
+from faultscope.stats.estimate import Flags, Rate, stratified_rate
 
 
 def recall(findings: Findings, defence: str, alarms: Flags, bit_class: BitClass | None = None) -> Rate:

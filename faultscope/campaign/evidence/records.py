@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from faultscope.engine.types import COLLAPSE_RATIO, Measurement, Status
-from faultscope.quants import BitClass
+from faultscope.layout.quants import BitClass
 
 CONSTRUCTION, CENSUS = "construction", "census"
 SCREENS = ("screen_1", "screen_2")

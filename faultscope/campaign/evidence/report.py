@@ -9,11 +9,11 @@ from faultscope.campaign.evidence.screens import Screen
 from faultscope.campaign.evidence.stored import read_findings
 from faultscope.campaign.records import Target
 from faultscope.campaign.spec import Spec
-from faultscope.campaign.stats.estimate import Rate
 from faultscope.campaign.store.store import Store
 from faultscope.campaign.store.table import Table, read_table
 from faultscope.engine.types import COLLAPSE_RATIO
-from faultscope.quants import BitClass
+from faultscope.layout.quants import BitClass
+from faultscope.stats.estimate import Rate
 
 
 class Evidence:

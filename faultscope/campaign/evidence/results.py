@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from faultscope.campaign.evidence.records import Obstacle
-from faultscope.campaign.stats.estimate import Rate
+from faultscope.stats.estimate import Rate
 
 
 class EvidenceShare(msgspec.Struct, frozen=True, kw_only=True):

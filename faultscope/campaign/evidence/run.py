@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from faultscope.base.progress import Progress
 from faultscope.campaign.evidence.findings import Findings
 from faultscope.campaign.evidence.flips import effect_of, try_alone
 from faultscope.campaign.evidence.forecast import Forecast, forecast_passes
@@ -13,9 +14,8 @@ from faultscope.campaign.evidence.steps import Steps
 from faultscope.campaign.evidence.stored import read_findings, read_survey, trials_of
 from faultscope.campaign.evidence.survey import survey_model
 from faultscope.campaign.model_run import ModelRun
-from faultscope.campaign.stats.estimate import Ints
 from faultscope.faults import Fault
-from faultscope.progress import Progress
+from faultscope.stats.estimate import Ints
 
 
 class _PassProgress(Progress):

@@ -9,8 +9,8 @@ import math
 from typing import NamedTuple
 
 from faultscope.campaign.evidence.records import Flip, Planting, PoolPass
-from faultscope.campaign.stats.estimate import NOT_MEASURED, Rate
-from faultscope.engine.metrics.serial import clopper_pearson
+from faultscope.stats.estimate import NOT_MEASURED, Rate
+from faultscope.stats.serial import clopper_pearson
 
 PARTS = 8
 """How many a pool is split into. Against halving, a fault meets a third as many pools that could hide it."""

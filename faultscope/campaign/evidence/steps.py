@@ -9,8 +9,8 @@ from faultscope.campaign.evidence.draws import shuffled
 from faultscope.campaign.evidence.records import SCREENS, Effect, Flip, Planting, PoolPass, Record, Scouting
 from faultscope.campaign.evidence.schedule import Plant, RunPools, Scout
 from faultscope.campaign.evidence.screens import Pool, Screen, planting_sizes
-from faultscope.campaign.stats.estimate import Ints
 from faultscope.campaign.stats.strata import Cell
+from faultscope.stats.estimate import Ints
 
 
 class Passes(Protocol):

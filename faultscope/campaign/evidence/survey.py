@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import msgspec
 
-from faultscope.bitmap import BitGroup, select
 from faultscope.campaign.evidence.census.audit import take_census
 from faultscope.campaign.evidence.construction import ByteMap, map_bytes
 from faultscope.campaign.evidence.design import assemble
@@ -14,7 +13,8 @@ from faultscope.campaign.spec import Spec
 from faultscope.campaign.stats.strata import Design, Part, Piece, cell_of
 from faultscope.campaign.workers.local import Pool
 from faultscope.campaign.workers.worker import CampaignWorker
-from faultscope.container import Model
+from faultscope.layout.bitmap import BitGroup, select
+from faultscope.layout.container import Model
 from faultscope.risk import Coefficients
 
 

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from faultscope.bitmap import select
 from faultscope.campaign.records import FileFacts, Place
 from faultscope.campaign.spec import Spec
 from faultscope.campaign.stats.sampler import Draw, draws
 from faultscope.campaign.stats.strata import Cell, Design
 from faultscope.campaign.supplied import Supplied
 from faultscope.campaign.workers.local import Pool
-from faultscope.container import Model
 from faultscope.faults import AnyFault
+from faultscope.layout.bitmap import select
+from faultscope.layout.container import Model
 
 
 class Drawn(NamedTuple):

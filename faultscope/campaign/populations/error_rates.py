@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from faultscope.bitmap import BitSet, Run, Selection, select
 from faultscope.campaign.populations.base import Drawn, Population, Striker
 from faultscope.campaign.records import FileFacts, Place
 from faultscope.campaign.stats.sampler import Draw, draws_in_turn
 from faultscope.campaign.stats.strata import Cell, Design
 from faultscope.campaign.supplied import Supplied
 from faultscope.campaign.workers.local import Pool
-from faultscope.container import Model
 from faultscope.faults.models import strike_at_rate
+from faultscope.layout.bitmap import BitSet, Run, Selection, select
+from faultscope.layout.container import Model
 
 
 class ErrorRates(Population):

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-from faultscope.bitmap import BitGroup, BitMap, select
 from faultscope.campaign.populations.base import Drawn, Population, Striker
 from faultscope.campaign.records import Place
 from faultscope.campaign.spec import Spec
@@ -12,9 +11,10 @@ from faultscope.campaign.stats.strata import Design, Scores, draw_up, joined
 from faultscope.campaign.supplied import Supplied
 from faultscope.campaign.workers.local import Pool
 from faultscope.campaign.workers.worker import CampaignWorker
-from faultscope.container import Model
 from faultscope.engine.resident import Resident
 from faultscope.faults import parse_fault_model
+from faultscope.layout.bitmap import BitGroup, BitMap, select
+from faultscope.layout.container import Model
 from faultscope.risk import Coefficients, RiskMap, load_coefficients
 from faultscope.risk.survey import survey
 from faultscope.trials.striking import striking

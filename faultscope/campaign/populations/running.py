@@ -16,13 +16,13 @@ from faultscope.campaign.stats.strata import Cell, Design, joined, with_shares
 from faultscope.campaign.supplied import Supplied
 from faultscope.campaign.workers.local import Pool
 from faultscope.campaign.workers.worker import CampaignWorker
-from faultscope.container import Model
 from faultscope.engine.metrics.tasks import sound_answers
 from faultscope.engine.running.sites import find_sites
 from faultscope.faults.running import first_step
 from faultscope.faults.running_sites import Sites
 from faultscope.faults.running_space import FaultSpace, Narrowing, SiteGroup, Where
-from faultscope.quants import BitClass, type_by_name
+from faultscope.layout.container import Model
+from faultscope.layout.quants import BitClass, type_by_name
 
 _NAMES = {"activation": "activations", "kv": "KV cache", "key": "cached keys", "value": "cached values"}
 # These guesses at hard-failure rates steer the trials. A wrong one costs time and never biases an estimate.

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from faultscope.campaign.stats.estimate import Sample
 from faultscope.campaign.stats.strata import Cell, group_spans
+from faultscope.stats.estimate import Sample
 
 # A stratum is cut when its lighter half is due this many trials: enough to show a spread.
 _TRIALS_PER_HALF = 4

@@ -13,9 +13,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from faultscope.campaign.stats.estimate import Rate
 from faultscope.campaign.stats.sampler import Draw, checkpoints, sample_of, stratified_draws, stratum_starts
 from faultscope.campaign.stats.strata import Cell, group_spans
+from faultscope.stats.estimate import Rate
 
 _CHECKPOINTS = list(itertools.takewhile(lambda count: count < 1 << 31, checkpoints()))
 # Over the precision, the trials after which a group without a failure stops.

@@ -12,9 +12,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.bitmap import BitGroup, Run
-from faultscope.container import Model
-from faultscope.quants import BitClass
+from faultscope.layout.bitmap import BitGroup, Run
+from faultscope.layout.container import Model
+from faultscope.layout.quants import BitClass
 
 Scores = Callable[[BitGroup], NDArray[np.float32] | float]
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from faultscope.campaign.stats.estimate import Floats, Rate
+from faultscope.stats.estimate import Floats, Rate
 
 
 def half_failure_rate(error_rates: Floats, trials: Floats, failures: Floats) -> Rate:

@@ -18,8 +18,8 @@ from typing import Any, TypeVar
 import msgspec
 from zlib_ng.zlib_ng import crc32
 
-from faultscope.errors import FormatError, OutputError, option
-from faultscope.files import StrPath, expanded
+from faultscope.base.errors import FormatError, OutputError, option
+from faultscope.base.files import StrPath, expanded
 
 T = TypeVar("T")
 

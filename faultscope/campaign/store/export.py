@@ -6,6 +6,8 @@ from typing import Any
 
 import msgspec
 
+from faultscope.base.errors import InputError
+from faultscope.base.files import StrPath
 from faultscope.campaign.populations import population_of
 from faultscope.campaign.records import Target
 from faultscope.campaign.rows import ROWS_VERSION, TrialRow
@@ -17,9 +19,7 @@ from faultscope.campaign.store.store import Store
 from faultscope.engine import Measurement, NoiseFloor, Outcome, Probe, Settings, saturating_exp
 from faultscope.engine.metrics import generation
 from faultscope.engine.types import COLLAPSE_RATIO, log_ppl_ratio
-from faultscope.errors import InputError
 from faultscope.faults import AnyFault, Fault, RunningFault
-from faultscope.files import StrPath
 
 
 class RunModel(msgspec.Struct, frozen=True, kw_only=True):

@@ -11,6 +11,10 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from faultscope.base.drafts import drafts_in
+from faultscope.base.errors import FaultscopeError, FormatError, InputError, OutputError, SourceError, option
+from faultscope.base.files import StrPath, check_output, expanded
+from faultscope.base.progress import log
 from faultscope.campaign.store.database import (
     APPLICATION_ID,
     SCHEMA_VERSION,
@@ -21,10 +25,6 @@ from faultscope.campaign.store.database import (
 )
 from faultscope.campaign.store.migrations import Version1Store
 from faultscope.campaign.store.store import SpareTrials, Store
-from faultscope.drafts import drafts_in
-from faultscope.errors import FaultscopeError, FormatError, InputError, OutputError, SourceError, option
-from faultscope.files import StrPath, check_output, expanded
-from faultscope.progress import log
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 _COPY_ATTEMPTS, _COPY_PAUSE_S = 100, 0.1

@@ -11,11 +11,11 @@ from typing import Any
 import msgspec
 import webencodings
 
-from faultscope.arguments import checked
+from faultscope.base.arguments import checked
+from faultscope.base.csv_text import csv_records
+from faultscope.base.errors import InputError
+from faultscope.base.files import StrPath, expanded
 from faultscope.campaign.rows import ROWS_VERSION, TrialRow, nested
-from faultscope.csv_text import csv_records
-from faultscope.errors import InputError
-from faultscope.files import StrPath, expanded
 
 FORMULA_STARTS = "=+-@\uff1d\uff0b\uff0d\uff20"
 """In CSV, text that starts with one of these gets an apostrophe."""

@@ -11,6 +11,9 @@ from typing import Any
 
 import msgspec
 
+from faultscope.base.errors import FormatError, option
+from faultscope.base.files import atomic_output
+from faultscope.base.progress import log
 from faultscope.campaign.evidence.records import SURVEY
 from faultscope.campaign.records import Calibration, RunInfo, StoredTrial, Target
 from faultscope.campaign.spec import MAX_TRIALS
@@ -24,9 +27,6 @@ from faultscope.campaign.store.database import (
     set_aside,
 )
 from faultscope.campaign.store.store import Places, SpareTrials, Store, first_trial_id, sound_trial
-from faultscope.errors import FormatError, option
-from faultscope.files import atomic_output
-from faultscope.progress import log
 
 Records = dict[tuple[str, int], dict[int, bytes]]
 """By kind and position, and then by number."""

@@ -8,15 +8,15 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from faultscope.bitmap import layer_of
 from faultscope.campaign.records import Calibration, StoredTrial, Target
 from faultscope.campaign.spec import Spec
-from faultscope.campaign.stats.estimate import Flags, Floats, Ints, Rate, Sample
 from faultscope.campaign.stats.sampler import sample_of, stratum_starts
 from faultscope.campaign.stats.strata import Cell
 from faultscope.campaign.store.store import PAGE_ROWS, Store
 from faultscope.engine import Outcome, judge
 from faultscope.engine.types import COLLAPSE_RATIO, log_ppl_ratio
+from faultscope.layout.bitmap import layer_of
+from faultscope.stats.estimate import Flags, Floats, Ints, Rate, Sample
 
 OUTCOMES = tuple(Outcome)
 

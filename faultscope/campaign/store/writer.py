@@ -2,10 +2,10 @@
 
 import time
 
+from faultscope.base.errors import OutputError, option
 from faultscope.campaign.records import Calibration, StoredTrial, Target
 from faultscope.campaign.stats.stopping import StoppingRule
 from faultscope.campaign.store.store import Store
-from faultscope.errors import OutputError, option
 
 _COMMIT_EVERY_S = 0.5
 

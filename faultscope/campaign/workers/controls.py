@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterator
 
 import msgspec
 
-from faultscope.bitmap import BitGroup, bit_groups
-from faultscope.container import Model
+from faultscope.base.errors import EngineError
 from faultscope.engine import Outcome, judge
 from faultscope.engine.client import Engine
-from faultscope.errors import EngineError
 from faultscope.faults import Fault
-from faultscope.quants import BitClass
+from faultscope.layout.bitmap import BitGroup, bit_groups
+from faultscope.layout.container import Model
+from faultscope.layout.quants import BitClass
 
 _LAST_NORM = "output_norm.weight"
 _RUINED_NUMBERS = 1 << 11

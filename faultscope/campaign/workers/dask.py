@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
 from typing import Any, Concatenate, TypeVar
 
+from faultscope.base.errors import InputError, option
+from faultscope.base.files import cache_dir
+from faultscope.base.progress import log
 from faultscope.campaign.records import Job
 from faultscope.campaign.workers.local import ClusterError, MakePool, sharing_cores, workers_that_fit
 from faultscope.campaign.workers.worker import CampaignWorker
-from faultscope.container import Model
-from faultscope.errors import InputError, option
-from faultscope.files import cache_dir
-from faultscope.progress import log
+from faultscope.layout.container import Model
 
 T = TypeVar("T")
 

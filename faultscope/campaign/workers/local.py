@@ -10,11 +10,11 @@ import msgspec
 import psutil
 from cachetools.func import ttl_cache
 
+from faultscope.base.errors import FaultscopeError
 from faultscope.campaign.records import Job
 from faultscope.campaign.workers.worker import CampaignWorker
-from faultscope.container import Model
 from faultscope.engine.memory import worker_bytes, worker_gpu_bytes
-from faultscope.errors import FaultscopeError
+from faultscope.layout.container import Model
 from faultscope.llamacpp.machine import free_device_bytes, gpu_devices, usable_cores
 from faultscope.llamacpp.process import run_isolated
 

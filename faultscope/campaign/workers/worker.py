@@ -8,15 +8,15 @@ from functools import cached_property
 
 import msgspec
 
+from faultscope.base.errors import EngineError
 from faultscope.campaign.records import Batch, Calibration, Job
 from faultscope.campaign.workers.controls import run_controls
-from faultscope.container import Model
 from faultscope.engine import Baseline
 from faultscope.engine.client import Engine
 from faultscope.engine.resident import Resident
 from faultscope.engine.windows import probe_tokens
-from faultscope.errors import EngineError
 from faultscope.faults import AnyFault, Fault
+from faultscope.layout.container import Model
 from faultscope.trials.defences import Alarms
 from faultscope.trials.runner import TrialRunner
 

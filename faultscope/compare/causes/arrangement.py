@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from faultscope.compare.causes.records import OnlyBytesDiffer, Rearranged
 from faultscope.compare.records import KeyChange
-from faultscope.container import Model
+from faultscope.layout.container import Model
 
 T = TypeVar("T")
 

@@ -5,12 +5,12 @@ from collections import Counter
 import msgspec
 import numpy as np
 
-from faultscope.bitmap import BitMap
 from faultscope.compare.causes.records import BitFlips
 from faultscope.compare.edits import HeaderBits
 from faultscope.compare.pair import FEW_BITS, MAX_LOCATED, Bits, Pair, scattered
 from faultscope.compare.records import Flip, Which
 from faultscope.compare.tensors import TensorDifferences
+from faultscope.layout.bitmap import BitMap
 
 
 def flips_outside_tensors(pair: Pair, header: HeaderBits, found: TensorDifferences) -> Bits:

@@ -11,7 +11,7 @@ from faultscope.compare.causes.records import (
 )
 from faultscope.compare.metadata import IMATRIX_KEYS, LABEL_KEYS
 from faultscope.compare.records import KeyChange
-from faultscope.container import Model
+from faultscope.layout.container import Model
 
 # With those under the architecture's name, these are the keys from which llama.cpp builds its graph.
 _COMPUTING_KEYS = (

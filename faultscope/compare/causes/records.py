@@ -6,7 +6,7 @@ import msgspec
 
 from faultscope.compare.conversions.records import Step
 from faultscope.compare.records import Answer, CauseKind, PlanName, Scalar, Which
-from faultscope.container import Problem
+from faultscope.layout.container import Problem
 
 HeadRelation = Literal[
     "byte copy", "byte copy of the other file's", "same weights", "other weights", "not compared"

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from typing import Literal
 
-from faultscope.bitmap import layer_of
 from faultscope.compare.causes.records import (
     ImatrixDiffers,
     ImatrixUse,
@@ -21,7 +20,8 @@ from faultscope.compare.provenance.routes import reproduced_share
 from faultscope.compare.records import Which
 from faultscope.compare.sample import sample_values
 from faultscope.compare.tensors import TensorDifferences
-from faultscope.container import Model
+from faultscope.layout.bitmap import layer_of
+from faultscope.layout.container import Model
 
 _MAX_DERIVED_TESTS = 24
 _SIDES: tuple[Which, Which] = ("a", "b")

@@ -8,7 +8,7 @@ from faultscope.compare.pair import Pair
 from faultscope.compare.provenance.history import History
 from faultscope.compare.sample import TensorPair, readable
 from faultscope.compare.values import gap_between_roundings
-from faultscope.container import Model, Tensor
+from faultscope.layout.container import Model, Tensor
 
 Retyped = list[tuple[Tensor, Tensor]]
 

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from faultscope.bitmap import layer_of
 from faultscope.compare.causes.records import (
     Converted,
     Damaged,
@@ -18,8 +17,9 @@ from faultscope.compare.conversions.records import ChangedTokenRows, Step
 from faultscope.compare.layout import HEAD, same_family
 from faultscope.compare.records import CauseKind, Which
 from faultscope.compare.tensors import TensorDifferences
-from faultscope.container import Model
-from faultscope.container.vocabulary import Vocabulary
+from faultscope.layout.bitmap import layer_of
+from faultscope.layout.container import Model
+from faultscope.layout.container.vocabulary import Vocabulary
 
 # Another upload changes nearly every matrix of a shard, but perhaps not its norms or a frozen router.
 _MOST_MATRICES = 0.75

@@ -7,7 +7,7 @@ import numpy as np
 
 from faultscope.compare.sample import Floats, TensorPair, read_weights
 from faultscope.compare.values import PIECE_WEIGHTS
-from faultscope.container import Model, Tensor
+from faultscope.layout.container import Model, Tensor
 from faultscope.llamacpp.codec import decode
 
 _END_WEIGHTS = 64

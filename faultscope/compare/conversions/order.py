@@ -3,7 +3,6 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.bitmap import role_of
 from faultscope.compare.conversions.ends import Ends, ends_of, squared_distances
 from faultscope.compare.conversions.records import Permuted, Transposed
 from faultscope.compare.layout import same_shape
@@ -18,7 +17,8 @@ from faultscope.compare.sample import (
     same_origin,
 )
 from faultscope.compare.values import PIECE_WEIGHTS, Samples
-from faultscope.container import Model, Tensor
+from faultscope.layout.bitmap import role_of
+from faultscope.layout.container import Model, Tensor
 
 _CORNER = 8
 _FIRST_ROWS, _PROBED_ROWS = 3, 48

@@ -6,13 +6,13 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.bitmap.roles import holds_experts
 from faultscope.compare.conversions.ends import Ends, ends_of, squared_distances
 from faultscope.compare.conversions.records import ChangedExperts, ChangedSlices, ChangedTokenRows, SliceState
 from faultscope.compare.layout import EMBEDDING, HEAD
 from faultscope.compare.records import Which
 from faultscope.compare.sample import GROUP, Floats, TensorPair, rounding_limit, rounding_noise, same_origin
 from faultscope.compare.values import Gap
+from faultscope.layout.bitmap.roles import holds_experts
 
 MAX_SLICES = 1024
 _SLICES_SAMPLED = 32

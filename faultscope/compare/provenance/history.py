@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
+from faultscope.base.errors import EngineError
 from faultscope.compare.layout import head_kind
 from faultscope.compare.metadata import LABEL_KEYS, shown
 from faultscope.compare.provenance import marks
 from faultscope.compare.provenance.records import Mark, RecipeFit, Trace, Unread
 from faultscope.compare.provenance.routes import trace
 from faultscope.compare.records import Head, PlanName, Scalar, TypeChoice
-from faultscope.container import Model, Tensor
-from faultscope.errors import EngineError
+from faultscope.layout.container import Model, Tensor
 from faultscope.llamacpp.recipe import Plan, plans
 
 _CLAIMS = ("quantize.", "general.quantized_by", "general.source.", "general.base_model.", *LABEL_KEYS)

@@ -7,13 +7,13 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.bitmap import layer_of
 from faultscope.compare.provenance import records
 from faultscope.compare.provenance.records import Mark
 from faultscope.compare.sample import in_groups, readable, sample_blocks
-from faultscope.container import Model, Tensor
+from faultscope.layout.bitmap import layer_of
+from faultscope.layout.container import Model, Tensor
+from faultscope.layout.quants import BitClass, GgmlType, Number
 from faultscope.llamacpp.codec import decode
-from faultscope.quants import BitClass, GgmlType, Number
 
 Blocks = NDArray[np.uint8]
 Flags = NDArray[np.bool_]

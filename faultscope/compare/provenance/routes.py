@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from faultscope.bitmap import layer_of
+from faultscope.base.errors import EngineError, InputError
 from faultscope.compare.layout import EMBEDDING, HEAD, same_shape
 from faultscope.compare.provenance.marks import Sample
 from faultscope.compare.provenance.records import Mark, OnlyEmbeddingReproduced, PlainlyReproduced, Trace
 from faultscope.compare.records import RouteKind
 from faultscope.compare.sample import RUN, Floats, in_groups, on_grid, readable, same_origin, sample_values
-from faultscope.container import Model, Tensor
-from faultscope.errors import EngineError, InputError
+from faultscope.layout.bitmap import layer_of
+from faultscope.layout.container import Model, Tensor
+from faultscope.layout.quants import GgmlType, type_by_name
 from faultscope.llamacpp.codec import decode, encode
-from faultscope.quants import GgmlType, type_by_name
 
 DIRECT = "direct"
 _STOPS = ("F16", "BF16", "Q8_0", "Q6_K", "Q5_K", "Q5_1", "Q5_0", "Q4_K", "Q4_1", "Q4_0", "Q3_K", "Q2_K")

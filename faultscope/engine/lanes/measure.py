@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.base.errors import InputError, option
 from faultscope.engine.lanes.columns import MOST_PADDED, is_dense_product
 from faultscope.engine.lanes.entries import Entries, Entry
 from faultscope.engine.lanes.passes import Passes
@@ -22,7 +23,6 @@ from faultscope.engine.resident import Resident
 from faultscope.engine.running.trial import StruckTrial, measurement
 from faultscope.engine.types import Measurement, Method
 from faultscope.engine.weights import depth_of
-from faultscope.errors import InputError, option
 from faultscope.faults import AnyFault, Fault
 from faultscope.llamacpp.spans import allocate_parts
 

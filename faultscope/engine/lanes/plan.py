@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Self
 
+from faultscope.base.errors import EngineError
 from faultscope.engine.methods.trimming import attention_trims, trimmed
 from faultscope.engine.resident import Resident
-from faultscope.errors import EngineError
 from faultscope.llamacpp.bindings import ggml
 from faultscope.llamacpp.graph import Node
 

@@ -1,6 +1,6 @@
 """How many lanes a pass has."""
 
-from faultscope.container import Model
+from faultscope.layout.container import Model
 from faultscope.llamacpp.settings import Settings
 
 MAX_LANES = 256

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.container import Model, Tensor
 from faultscope.engine.metrics.logits import Floats
 from faultscope.faults import Fault
+from faultscope.layout.container import Model, Tensor
 from faultscope.llamacpp.backend import F32, Backend, Workspace
 from faultscope.llamacpp.bindings import GgmlTensor, ggml
 from faultscope.llamacpp.graph import WEIGHTS_USAGE, Node, read_bytes, write_bytes

@@ -4,14 +4,14 @@ import contextlib
 import tempfile
 from collections.abc import Iterator
 
-from faultscope.container import Model
-from faultscope.container.model import CHUNK_BYTES
-from faultscope.errors import EngineError
+from faultscope.base.errors import EngineError
+from faultscope.base.memory import memory_cap
 from faultscope.faults import Fault
 from faultscope.faults.copy import copy_shard
+from faultscope.layout.container import Model
+from faultscope.layout.container.model import CHUNK_BYTES
 from faultscope.llamacpp.runtime import LoadedModel, RefusedError
 from faultscope.llamacpp.settings import Settings
-from faultscope.memory import memory_cap
 
 _SPARE_BYTES = 2 << 30
 

@@ -9,10 +9,10 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.container import Entry, Model
-from faultscope.container.header import read_array
-from faultscope.container.model import Array, ValueType
 from faultscope.faults import Fault
+from faultscope.layout.container import Entry, Model
+from faultscope.layout.container.header import read_array
+from faultscope.layout.container.model import Array, ValueType
 
 LENGTH_BYTES = 8
 """Before each string."""

@@ -4,11 +4,11 @@ import pkgutil
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from faultscope.base.errors import InputError
+from faultscope.base.functions import UserFunction
 from faultscope.engine.metrics.base import Metric
 from faultscope.engine.metrics.from_passes import PassMetric
 from faultscope.engine.passes import Pass
-from faultscope.errors import InputError
-from faultscope.functions import UserFunction
 
 MetricFunction = Callable[[Pass, Pass], Any]
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from faultscope.base.functions import UserFunction
 from faultscope.engine import server
 from faultscope.engine.client import Engine
 from faultscope.engine.resident import Resident
 from faultscope.engine.types import Measurement, Reading, Readings, Status
 from faultscope.faults import AnyFault
-from faultscope.functions import UserFunction
 
 MAX_READINGS = 1 << 10
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from faultscope.base.errors import InputError, option
 from faultscope.engine import server
 from faultscope.engine.client import Engine
 from faultscope.engine.metrics.logits import pooled
@@ -17,7 +18,6 @@ from faultscope.engine.running.ranges import clamped_references, harm_to_clean, 
 from faultscope.engine.running.sequence import StruckSequence
 from faultscope.engine.running.striker import Striker
 from faultscope.engine.types import MAX_TOKENS, Measurement, Readings, judge, log_ppl_ratio, saturating_exp
-from faultscope.errors import InputError, option
 from faultscope.faults import AnyFault, Fault
 from faultscope.llamacpp.runtime import RefusedError
 

@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple, NoReturn
 
 import msgspec
 
+from faultscope.base.errors import EngineError
+from faultscope.base.progress import progress_bar
 from faultscope.engine import server
 from faultscope.engine.client import Engine
 from faultscope.engine.resident import Resident
@@ -17,10 +19,8 @@ from faultscope.engine.running.answers import Answer, answer_with, clean_answer,
 from faultscope.engine.running.items import check_items
 from faultscope.engine.running.ranges import learned_limits
 from faultscope.engine.types import MAX_TOKENS, Measurement, Readings, Status
-from faultscope.errors import EngineError
 from faultscope.faults import AnyFault, Fault, RunningFault
 from faultscope.llamacpp.runtime import RefusedError
-from faultscope.progress import progress_bar
 
 NAME = "tasks"
 

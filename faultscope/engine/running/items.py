@@ -5,11 +5,11 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-from faultscope.container.chat_template import QUESTION, TEMPLATE_KEY, render
+from faultscope.base.errors import InputError, option
 from faultscope.engine.resident import Resident
 from faultscope.engine.types import MAX_TOKENS
 from faultscope.engine.windows import text_tokens
-from faultscope.errors import InputError, option
+from faultscope.layout.container.chat_template import QUESTION, TEMPLATE_KEY, render
 from faultscope.llamacpp.runtime import LoadedModel
 from faultscope.tasks import ChoiceTask, PromptTask, TaskSet
 

@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 
+from faultscope.base.errors import InputError
 from faultscope.engine.metrics.logits import Floats, Reference, TokenScores
 from faultscope.engine.resident import Resident
 from faultscope.engine.running.answers import strike_item
@@ -13,7 +14,6 @@ from faultscope.engine.running.splits import Splits
 from faultscope.engine.running.striker import Limits, Striker
 from faultscope.engine.running.trial import StruckTrial, measurement
 from faultscope.engine.types import Measurement
-from faultscope.errors import InputError
 from faultscope.faults.running import (
     ActivationFault,
     CacheFault,

@@ -11,11 +11,10 @@ from functools import cache
 import numpy as np
 
 from faultscope.engine.metrics.logits import Reference, pooled
-from faultscope.engine.metrics.protocol import long_passage
 from faultscope.engine.resident import Resident
 from faultscope.engine.running.sequence import StruckSequence
 from faultscope.engine.running.striker import Limits, Striker
-from faultscope.engine.types import MAX_WINDOWS, Measurement, Probe
+from faultscope.engine.types import MAX_WINDOWS, Measurement, Probe, long_passage
 from faultscope.engine.windows import token_windows
 from faultscope.llamacpp.graph import read_bytes
 from faultscope.llamacpp.runtime import batch_of

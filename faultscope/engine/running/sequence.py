@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.base.errors import InputError
 from faultscope.engine.running.memory import Snapshot
 from faultscope.engine.running.striker import Limits, Striker
 from faultscope.engine.weights import Hits, Weights
-from faultscope.errors import InputError
 from faultscope.faults import Fault
 from faultscope.faults.running import (
     ActivationFault,

@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from functools import cache
 
-from faultscope.bitmap import layer_of
 from faultscope.engine.resident import Resident
 from faultscope.faults.running_sites import Cache, Product, Sites
+from faultscope.layout.bitmap import layer_of
+from faultscope.layout.quants import type_by_id
 from faultscope.llamacpp.bindings import GgmlTensor
 from faultscope.llamacpp.graph import Node
-from faultscope.quants import type_by_id
 
 _CACHE_NAME = re.compile(r"cache_([kv])_l(\d+)")
 

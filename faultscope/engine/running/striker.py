@@ -12,13 +12,13 @@ from faultscope.engine.running.memory import Bytes, Memory, by_cell
 from faultscope.engine.running.sites import find_sites, is_product
 from faultscope.faults.running import ActivationFault, CacheFault, Strike, first_step
 from faultscope.faults.running_sites import Cache, Product, bit_in_row, struck_row
+from faultscope.layout.quants import type_by_name
 from faultscope.llamacpp.bindings import GgmlTensor
 from faultscope.llamacpp.codec import decode
 from faultscope.llamacpp.graph import COMPUTE_FLAG, as_array, read_array, read_bytes, write_bytes
 from faultscope.llamacpp.runtime import LoadedModel
 from faultscope.llamacpp.spans import leaf_like
 from faultscope.llamacpp.watched import WatchedContext, Watcher
-from faultscope.quants import type_by_name
 
 Limits = tuple[tuple[str, float, float], ...]
 """For each product, the name of its weight, and the lowest and the highest value that it may have."""

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from faultscope.bitmap import layer_of
 from faultscope.engine.metrics.logits import Floats, TokenScores, pooled
 from faultscope.engine.resident import Resident
 from faultscope.engine.running.sequence import hits_in_weights
 from faultscope.engine.running.sites import find_sites
 from faultscope.engine.types import Measurement, Method
 from faultscope.faults.running import RunningFault, SingleFault, Strike, TimedFault, single_faults
+from faultscope.layout.bitmap import layer_of
 
 
 class StruckTrial(NamedTuple):

@@ -5,10 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from faultscope.container import Model, Shard, load_model
-from faultscope.container.overlay import Spans, View
-from faultscope.container.shards import view_as
-from faultscope.errors import FormatError, InputError
+from faultscope.base.errors import FormatError, InputError
+from faultscope.base.progress import log
 from faultscope.integrity.damage import find_damage
 from faultscope.integrity.findings import Finding
 from faultscope.integrity.proof import Proof
@@ -21,9 +19,11 @@ from faultscope.integrity.ruling.records import RefusedRepairError, Ruling
 from faultscope.integrity.ruling.standing import reference_baseline
 from faultscope.integrity.seal.file import Seal
 from faultscope.integrity.seal.mending import diagnose, foreign_message
-from faultscope.progress import log
-from faultscope.sources import Source, as_argument
-from faultscope.sources.origin import claimed_sha256
+from faultscope.layout.container import Model, Shard, load_model
+from faultscope.layout.container.overlay import Spans, View
+from faultscope.layout.container.shards import view_as
+from faultscope.layout.sources import Source, as_argument
+from faultscope.layout.sources.origin import claimed_sha256
 
 # Hashing is so much quicker than downloading that it pays to look this often whether the search can stop.
 _SEARCH_PARTS = 8

@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 
-from faultscope.container import load_model
-from faultscope.container.shards import view_as
-from faultscope.errors import FormatError, InputError, option
+from faultscope.base.errors import FormatError, InputError, option
 from faultscope.integrity.damage import find_damage
 from faultscope.integrity.proof import Proof
 from faultscope.integrity.repair.destination import Destination, Drafts, length_changes
@@ -14,8 +12,10 @@ from faultscope.integrity.ruling.records import RefusedRepairError
 from faultscope.integrity.ruling.standing import seal_baseline
 from faultscope.integrity.seal.file import Seal
 from faultscope.integrity.seal.mending import diagnose, foreign_message
-from faultscope.sources import Source, as_argument
-from faultscope.sources.origin import with_refetch_advice
+from faultscope.layout.container import load_model
+from faultscope.layout.container.shards import view_as
+from faultscope.layout.sources import Source, as_argument
+from faultscope.layout.sources.origin import with_refetch_advice
 
 
 def repair_from_seal(

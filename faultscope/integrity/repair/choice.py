@@ -5,11 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from faultscope.container import load_model, shard_names
-from faultscope.container.overlay import View, sha256_of
-from faultscope.container.shards import parsed
-from faultscope.errors import FormatError, InputError, SourceError, option
-from faultscope.files import StrPath
+from faultscope.base.errors import FormatError, InputError, SourceError, option
+from faultscope.base.files import StrPath
 from faultscope.integrity.copies import SplitCopiesError, set_files, split_files
 from faultscope.integrity.damage import find_damage
 from faultscope.integrity.proof import Proof
@@ -21,9 +18,12 @@ from faultscope.integrity.repair.records import Repaired
 from faultscope.integrity.ruling.judge import Judge
 from faultscope.integrity.seal.file import Seal, open_seal
 from faultscope.integrity.seal.place import find_seal, is_meant_for
+from faultscope.layout.container import load_model, shard_names
+from faultscope.layout.container.overlay import View, sha256_of
+from faultscope.layout.container.shards import parsed
+from faultscope.layout.sources import LocalFile, Source, expected_digest, given_digests, is_path, open_source
+from faultscope.layout.sources.origin import with_refetch_advice
 from faultscope.llamacpp.loader import Loader
-from faultscope.sources import LocalFile, Source, expected_digest, given_digests, is_path, open_source
-from faultscope.sources.origin import with_refetch_advice
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from faultscope.container import Model, load_model
-from faultscope.container.overlay import View, ViewedFile
+from faultscope.base.files import StrPath, atomic_outputs, check_outputs, replacements
+from faultscope.base.progress import log, progress_bar
 from faultscope.faults.copy import copy_targets
-from faultscope.files import StrPath, atomic_outputs, check_outputs, replacements
 from faultscope.integrity.repair.holders import holders_of
 from faultscope.integrity.repair.records import Holder, Repaired
 from faultscope.integrity.repair.undo import keep_replaced
-from faultscope.progress import log, progress_bar
-from faultscope.sources import LocalFile
+from faultscope.layout.container import Model, load_model
+from faultscope.layout.container.overlay import View, ViewedFile
+from faultscope.layout.sources import LocalFile
 
 
 class _UnwantedError(Exception):

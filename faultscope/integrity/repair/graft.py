@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from faultscope.container.overlay import Spans, ViewedFile
+from faultscope.base.progress import progress_bar
 from faultscope.integrity.repair.destination import write_file
 from faultscope.integrity.seal.geometry import PAGE_BYTES
-from faultscope.progress import progress_bar
-from faultscope.sources import Source
+from faultscope.layout.container.overlay import Spans, ViewedFile
+from faultscope.layout.sources import Source
 
 _REQUEST_PAGES = 4096
 

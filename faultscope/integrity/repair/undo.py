@@ -13,15 +13,15 @@ from typing import IO
 import msgspec
 import numpy as np
 
-from faultscope.container.model import CHUNK_BYTES
-from faultscope.container.overlay import View, sha256_of
-from faultscope.container.shards import among_siblings
-from faultscope.errors import FormatError, InputError
-from faultscope.files import atomic_output, replacements, shard_names
+from faultscope.base.errors import FormatError, InputError
+from faultscope.base.files import atomic_output, replacements, shard_names
 from faultscope.integrity.repair.holders import holders_of
 from faultscope.integrity.repair.records import Repaired
 from faultscope.integrity.seal.place import first_shard
-from faultscope.sources import LocalFile, ollama
+from faultscope.layout.container.model import CHUNK_BYTES
+from faultscope.layout.container.overlay import View, sha256_of
+from faultscope.layout.container.shards import among_siblings
+from faultscope.layout.sources import LocalFile, ollama
 
 VERSION = 1
 _INDEX = "index.json"

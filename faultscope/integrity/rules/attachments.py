@@ -7,10 +7,10 @@ base, so what it asks of any adapter is listed here.
 import re
 from collections.abc import Iterator
 
-from faultscope.container import Model, Tensor, ValueType
 from faultscope.integrity.findings import Caution, Finding
 from faultscope.integrity.rules.loading import reason_in
 from faultscope.integrity.rules.subject import Subject
+from faultscope.layout.container import Model, Tensor, ValueType
 
 _HALVES = (".lora_a", ".lora_b")
 _ADAPTER_KEYS = {"general.type": "adapter", "adapter.type": "lora"}

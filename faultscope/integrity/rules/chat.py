@@ -11,12 +11,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from faultscope.container import Model, Tensor
-from faultscope.container.chat_template import FOLLOW_UP, QUESTION, REPLY, TEMPLATE_KEY
-from faultscope.container.vocabulary import Token, TokenType
 from faultscope.integrity.findings import Caution, Finding
 from faultscope.integrity.rules.subject import Subject
 from faultscope.integrity.rules.tiles import read_rows
+from faultscope.layout.container import Model, Tensor
+from faultscope.layout.container.chat_template import FOLLOW_UP, QUESTION, REPLY, TEMPLATE_KEY
+from faultscope.layout.container.vocabulary import Token, TokenType
 
 _MAX_GLUE_CHARACTERS = 2048
 _BAR = "[|\uff5c]"

@@ -4,10 +4,10 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from faultscope.container import Model, Tensor
 from faultscope.integrity.findings import Caution, Finding
 from faultscope.integrity.rules.subject import Subject
 from faultscope.integrity.rules.tiles import read_rows
+from faultscope.layout.container import Model, Tensor
 
 _MAX_EXPERTS = 1 << 12
 _ROWS_AT_ONCE = 64

@@ -3,14 +3,14 @@
 import string
 from collections.abc import Iterator
 
-from faultscope.container import Model, Tensor
-from faultscope.container.chat_template import TEMPLATE_KEY
 from faultscope.integrity.findings import Caution, Finding
 from faultscope.integrity.rules.loading import NoGraph, reason_in
 from faultscope.integrity.rules.special_tokens import generates_text
 from faultscope.integrity.rules.subject import Subject
+from faultscope.layout.container import Model, Tensor
+from faultscope.layout.container.chat_template import TEMPLATE_KEY
+from faultscope.layout.sources import LocalFile
 from faultscope.llamacpp.process import WorkerDiedError
-from faultscope.sources import LocalFile
 
 _WORDS = "the quick brown fox jumps over a lazy dog"
 _PLAIN_TEXT = f"{_WORDS},\nand 12 more: caf\u00e9, \u72d0."

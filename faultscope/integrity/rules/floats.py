@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.quants import FloatFormat, Number
+from faultscope.layout.quants import FloatFormat, Number
 
 # The smallest fp16. Zero counts as this size, so that it has a logarithm.
 _SMALLEST = 2.0**-24

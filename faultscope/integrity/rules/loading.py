@@ -10,12 +10,12 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from faultscope.bitmap import layer_of, role_of
-from faultscope.container import Model
-from faultscope.container.vocabulary import TOKENS_KEY, Token
 from faultscope.integrity.findings import Caution, Finding
 from faultscope.integrity.rules.structure import missing_layers
 from faultscope.integrity.rules.subject import Subject
+from faultscope.layout.bitmap import layer_of, role_of
+from faultscope.layout.container import Model
+from faultscope.layout.container.vocabulary import TOKENS_KEY, Token
 from faultscope.llamacpp.loader import Answer
 
 Fix = dict[str, int]

@@ -6,10 +6,10 @@ Its loader for projectors is a library that many builds leave out, so what that 
 import re
 from collections.abc import Iterator
 
-from faultscope.container import Array, Model, ValueType
 from faultscope.integrity.findings import Caution, Finding
 from faultscope.integrity.rules.loading import UnknownName
 from faultscope.integrity.rules.subject import Subject
+from faultscope.layout.container import Array, Model, ValueType
 
 # Each encoder's flag, and the prefix of its keys.
 _ENCODERS = {

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.bitmap import role_of
-from faultscope.container import Tensor
 from faultscope.integrity.rules.floats import form_of, log_sizes
 from faultscope.integrity.rules.tiles import Tile
+from faultscope.layout.bitmap import role_of
+from faultscope.layout.container import Tensor
+from faultscope.layout.quants import Number
 from faultscope.llamacpp.codec import decode
-from faultscope.quants import Number
 
 _HEAD_ROLES = ("token_embd", "output")
 # The rows of these matrices run along the residual stream or the feed-forward neurons. Training gives those

@@ -4,15 +4,15 @@ import bisect
 import itertools
 from collections.abc import Iterable, Iterator
 
-from faultscope.container import Model, Tensor
+from faultscope.base.progress import progress_bar
 from faultscope.integrity.findings import MAX_LISTED, Finding
 from faultscope.integrity.rules.subject import Subject
 from faultscope.integrity.rules.text import text_finding, text_runs
 from faultscope.integrity.rules.tiles import Tile, tiles
 from faultscope.integrity.rules.values import holds_weights, value_findings
 from faultscope.integrity.rules.zeros import Run, zero_findings, zero_runs
+from faultscope.layout.container import Model, Tensor
 from faultscope.llamacpp.codec import can_decode
-from faultscope.progress import progress_bar
 
 
 class Scanner:

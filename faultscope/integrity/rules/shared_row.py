@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from faultscope.integrity.rules.scales import Suspect
 from faultscope.integrity.rules.tiles import Tile
+from faultscope.layout.quants import Number
 from faultscope.llamacpp.codec import decode
-from faultscope.quants import Number
 
 _SAMPLE_ROWS = 15
 _FEWEST_ROWS = 64

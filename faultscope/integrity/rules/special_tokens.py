@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from faultscope.container import Model
-from faultscope.container.vocabulary import Token, TokenType
 from faultscope.integrity.findings import Caution, Finding
 from faultscope.integrity.rules.subject import Subject
+from faultscope.layout.container import Model
+from faultscope.layout.container.vocabulary import Token, TokenType
 
 _BOS_KEY, _EOS_KEY = "tokenizer.ggml.bos_token_id", "tokenizer.ggml.eos_token_id"
 _BOUNDARY_KEYS = (_BOS_KEY, _EOS_KEY, "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")

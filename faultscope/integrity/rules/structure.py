@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Iterator
 
-from faultscope.bitmap import layer_of
-from faultscope.container import Model, Problem
-from faultscope.container.oddities import DAMAGE_KINDS
-from faultscope.container.vocabulary import TOKENS_KEY
 from faultscope.integrity.findings import Finding, Severity
 from faultscope.integrity.rules.subject import Subject
+from faultscope.layout.bitmap import layer_of
+from faultscope.layout.container import Model, Problem
+from faultscope.layout.container.oddities import DAMAGE_KINDS
+from faultscope.layout.container.vocabulary import TOKENS_KEY
 
 _MAX_LAYERS_LISTED = 20
 

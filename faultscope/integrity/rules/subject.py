@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from faultscope.bitmap import layer_of
-from faultscope.container import Model, Problem
-from faultscope.container.chat_template import TEMPLATE_KEY, Rendered, render
-from faultscope.container.oddities import find_oddities
-from faultscope.container.vocabulary import TOKENS_KEY, Vocabulary
 from faultscope.integrity.findings import Finding
+from faultscope.layout.bitmap import layer_of
+from faultscope.layout.container import Model, Problem
+from faultscope.layout.container.chat_template import TEMPLATE_KEY, Rendered, render
+from faultscope.layout.container.oddities import find_oddities
+from faultscope.layout.container.vocabulary import TOKENS_KEY, Vocabulary
 from faultscope.llamacpp.loader import Answer, Loader, Piece, Tokenizer
 from faultscope.llamacpp.process import WorkerDiedError
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.container import Model, Tensor
 from faultscope.integrity.findings import Finding
 from faultscope.integrity.rules.zeros import Run, probes_of
+from faultscope.layout.container import Model, Tensor
 
 # Any run of the least length holds a whole probe. nginx's error pages have about 150 bytes.
 _MIN_RUN_BYTES = 128

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.container import Model, Tensor
+from faultscope.layout.container import Model, Tensor
 from faultscope.llamacpp.codec import can_decode, decode
 
 _TILE_BYTES = 1 << 19

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.container import Model
 from faultscope.integrity.findings import Finding
 from faultscope.integrity.rules.floats import first_non_finite, form_of, magnitudes
 from faultscope.integrity.rules.scales import Suspect, implausible_scales, is_unordered
 from faultscope.integrity.rules.shared_row import rescaled_blocks
 from faultscope.integrity.rules.tiles import Tile
 from faultscope.integrity.rules.zeros import Run
+from faultscope.layout.container import Model
+from faultscope.layout.quants import Number
 from faultscope.llamacpp.codec import can_decode
-from faultscope.quants import Number
 
 # Trained weights have heavy tails, and norms and biases reach the thousands, so an unquantized weight must
 # stand far above even the large ones around it. The second pair holds when many are damaged at once.

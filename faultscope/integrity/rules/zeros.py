@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.bitmap.roles import LOOKUP_TABLES
-from faultscope.container import Model, Tensor
 from faultscope.integrity.findings import Finding
 from faultscope.integrity.rules.floats import magnitudes
+from faultscope.layout.bitmap.roles import LOOKUP_TABLES
+from faultscope.layout.container import Model, Tensor
 
 MIN_RUN_BYTES = 1024
 _PAGE_BYTES = 4096

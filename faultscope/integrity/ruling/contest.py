@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from faultscope.container import Model
+from faultscope.base.progress import log
 from faultscope.engine.types import make_probe
 from faultscope.integrity.rules.builtin import LOADER_RULES, STRUCTURE_RULES
 from faultscope.integrity.rules.subject import Subject, apply_rules
 from faultscope.integrity.trial_run import Garbage, run_probe
+from faultscope.layout.container import Model
+from faultscope.layout.sources import LocalFile
 from faultscope.llamacpp.loader import Loader
 from faultscope.llamacpp.settings import Settings
-from faultscope.progress import log
-from faultscope.sources import LocalFile
 
 # A harmless flip moves a quantized model's perplexity by a few percent, either way.
 _CLEAR_FACTOR = 1.5

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.base.errors import FormatError
 from faultscope.compare.edits import header_bits
 from faultscope.compare.pair import Pair, renamed_architecture, same_structure, scattered
-from faultscope.container import Array, Entry, Model, Shard, ValueType
-from faultscope.container.header import read_shard
-from faultscope.container.overlay import Changes, ViewedFile
-from faultscope.container.problems import find_problems
-from faultscope.errors import FormatError
+from faultscope.layout.container import Array, Entry, Model, Shard, ValueType
+from faultscope.layout.container.header import read_shard
+from faultscope.layout.container.overlay import Changes, ViewedFile
+from faultscope.layout.container.problems import find_problems
 
 _LENGTH_PROBLEMS = ("truncated", "surplus_bytes", "piece")
 _MOST_FLIPS = 1 << 16

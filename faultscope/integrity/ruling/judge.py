@@ -5,9 +5,7 @@ import dataclasses
 import math
 from dataclasses import dataclass, field
 
-from faultscope.container import Array, Model, Shard, Tensor, load_model
-from faultscope.container.overlay import Changes, View, ViewedFile, byte_diff
-from faultscope.errors import FormatError
+from faultscope.base.errors import FormatError
 from faultscope.integrity.findings import Finding
 from faultscope.integrity.rules.scan import Scanner
 from faultscope.integrity.rules.tiles import tiles
@@ -15,6 +13,8 @@ from faultscope.integrity.ruling.contest import Contest, contest, only_baseline_
 from faultscope.integrity.ruling.header import HeaderDifference, header_difference
 from faultscope.integrity.ruling.records import Baseline, Cause, Ruling
 from faultscope.integrity.ruling.tensor import tensor_difference
+from faultscope.layout.container import Array, Model, Shard, Tensor, load_model
+from faultscope.layout.container.overlay import Changes, View, ViewedFile, byte_diff
 from faultscope.llamacpp.loader import Loader
 from faultscope.llamacpp.settings import Settings
 

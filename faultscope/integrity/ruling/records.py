@@ -5,8 +5,8 @@ from typing import Literal
 
 import msgspec
 
-from faultscope.container import Model
-from faultscope.errors import InputError
+from faultscope.base.errors import InputError
+from faultscope.layout.container import Model
 
 Standing = Literal["own_digest", "proved", "unproved", "disproved", "model_proved"]
 """What digests and seals say of a baseline. It has the digest that the model's own name gives; or another

@@ -4,17 +4,17 @@ import contextlib
 from collections.abc import Callable, Sequence
 from functools import cache
 
-from faultscope.container import Model
-from faultscope.container.overlay import View
-from faultscope.errors import FaultscopeError
+from faultscope.base.errors import FaultscopeError
 from faultscope.integrity.proof import Proof
 from faultscope.integrity.ruling.records import Baseline, Standing
 from faultscope.integrity.seal.file import Seal, open_seal
 from faultscope.integrity.seal.mending import diagnose
 from faultscope.integrity.seal.origin import latest_times
 from faultscope.integrity.seal.place import default_seal, is_meant_for
-from faultscope.sources import LocalFile, Source
-from faultscope.sources.origin import claimed_sha256
+from faultscope.layout.container import Model
+from faultscope.layout.container.overlay import View
+from faultscope.layout.sources import LocalFile, Source
+from faultscope.layout.sources.origin import claimed_sha256
 
 Digests = Callable[[], Sequence[str]]
 """A baseline's SHA-256 for each shard, which takes a pass and is often not needed."""

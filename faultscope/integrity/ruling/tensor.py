@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.container import Model, Tensor
-from faultscope.container.overlay import byte_diff
 from faultscope.integrity.rules.tiles import Tile, tiles
+from faultscope.layout.container import Model, Tensor
+from faultscope.layout.container.overlay import byte_diff
 from faultscope.llamacpp.codec import can_decode, decode
 
 _CELL_WEIGHTS = 32

@@ -10,10 +10,10 @@ from typing import IO
 
 import numpy as np
 
-from faultscope.container.overlay import Changes, View
 from faultscope.integrity.seal.cauchy import Bytes
 from faultscope.integrity.seal.crc import checksums, single_flips
-from faultscope.sources import Source
+from faultscope.layout.container.overlay import Changes, View
+from faultscope.layout.sources import Source
 
 CELL_BYTES = 512
 CONTENT_BYTES = CELL_BYTES - 4

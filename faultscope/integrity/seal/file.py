@@ -9,18 +9,18 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.container.model import CHUNK_BYTES
-from faultscope.container.overlay import Readable, View
-from faultscope.errors import FormatError
-from faultscope.files import MAX_SHARDS, StrPath
+from faultscope.base.errors import FormatError
+from faultscope.base.files import MAX_SHARDS, StrPath
+from faultscope.base.progress import progress_bar
 from faultscope.integrity.seal.armour import ArmourWriter, open_armour
 from faultscope.integrity.seal.cauchy import Bytes
 from faultscope.integrity.seal.crc import checksums
 from faultscope.integrity.seal.geometry import CHECKSUM_BYTES, FOLDS, ORIGIN_BYTES, Geometry
 from faultscope.integrity.seal.origin import SealOrigin
 from faultscope.integrity.seal.stripes import Folds, sector_batches
-from faultscope.progress import progress_bar
-from faultscope.sources import LocalFile
+from faultscope.layout.container.model import CHUNK_BYTES
+from faultscope.layout.container.overlay import Readable, View
+from faultscope.layout.sources import LocalFile
 
 VERSION = 2
 _MAGIC = b"FSCPSEAL"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from faultscope.errors import InputError, option
+from faultscope.base.errors import InputError, option
 from faultscope.integrity.seal.armour import CELL_BYTES, CONTENT_BYTES, N_CLASSES, armoured_bytes
 
 DEFAULT_OVERHEAD_PERCENT = 0.5

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.container.overlay import NO_CHANGES, Changes, Spans, View
+from faultscope.base.progress import progress_bar
 from faultscope.integrity.seal.cauchy import parity_of
 from faultscope.integrity.seal.crc import checksums, double_flip, single_flips
 from faultscope.integrity.seal.file import Seal
@@ -16,7 +16,7 @@ from faultscope.integrity.seal.geometry import FOLDS, PAGE_BYTES, Geometry
 from faultscope.integrity.seal.peeling import plan_for
 from faultscope.integrity.seal.strand import Strand
 from faultscope.integrity.seal.stripes import Folds, sector_batches
-from faultscope.progress import progress_bar
+from faultscope.layout.container.overlay import NO_CHANGES, Changes, Spans, View
 
 Sectors = NDArray[np.intp]
 

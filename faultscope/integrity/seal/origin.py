@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from faultscope.files import shard_name
+from faultscope.base.files import shard_name
 from faultscope.integrity.seal.geometry import ORIGIN_BYTES
-from faultscope.sources import LocalFile
+from faultscope.layout.sources import LocalFile
 
 _PATH_BYTES = ORIGIN_BYTES - 25
 _LAYOUT = struct.Struct(f"<?qq8s{_PATH_BYTES}s")

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from faultscope.container.overlay import Changes
 from faultscope.integrity.seal.crc import double_flip, syndromes_of
 from faultscope.integrity.seal.geometry import FOLDS, MAX_PARITY, Geometry
+from faultscope.layout.container.overlay import Changes
 
 # Past this, even sectors that hold only two flips each would take long to try, for little hope.
 _MAX_DAMAGED = 4 * MAX_PARITY

@@ -8,13 +8,13 @@ import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from faultscope.errors import FaultscopeError
-from faultscope.files import StrPath, expanded, shard_name
+from faultscope.base.errors import FaultscopeError
+from faultscope.base.files import StrPath, expanded, shard_name
 from faultscope.integrity.seal.file import Seal, open_seal
 from faultscope.integrity.seal.origin import name_hash, way_to
-from faultscope.sources import LocalFile, Source, ollama
-from faultscope.sources.hub import HubFile
-from faultscope.sources.origin import names_of
+from faultscope.layout.sources import LocalFile, Source, ollama
+from faultscope.layout.sources.hub import HubFile
+from faultscope.layout.sources.origin import names_of
 
 _TAG_DIGITS = 8
 

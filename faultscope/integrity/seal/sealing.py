@@ -11,10 +11,8 @@ from pathlib import Path
 
 import msgspec
 
-from faultscope.container import Model
-from faultscope.container.overlay import View, sha256_of
-from faultscope.errors import FaultscopeError, FormatError, OutputError, option
-from faultscope.files import atomic_output
+from faultscope.base.errors import FaultscopeError, FormatError, OutputError, option
+from faultscope.base.files import atomic_output
 from faultscope.integrity.copies import SplitCopiesError, split_files
 from faultscope.integrity.damage import find_damage
 from faultscope.integrity.findings import Finding
@@ -26,8 +24,10 @@ from faultscope.integrity.seal.geometry import plan
 from faultscope.integrity.seal.origin import SealOrigin
 from faultscope.integrity.seal.place import is_meant_for
 from faultscope.integrity.sealed import against_seal
+from faultscope.layout.container import Model
+from faultscope.layout.container.overlay import View, sha256_of
+from faultscope.layout.sources.origin import with_refetch_advice
 from faultscope.llamacpp.loader import Loader
-from faultscope.sources.origin import with_refetch_advice
 
 
 class Sealed(msgspec.Struct, frozen=True, kw_only=True):

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from faultscope.container.overlay import View
 from faultscope.integrity.seal.cauchy import Bytes, parity_of
 from faultscope.integrity.seal.geometry import FOLDS, Geometry
+from faultscope.layout.container.overlay import View
 
 # Small enough to stay in the processor's cache for the digest, the checksums and both folds.
 _BATCH_BYTES = 1 << 19

@@ -11,9 +11,9 @@ import pytest
 
 from faultscope.campaign.evidence.census.numbers import families
 from faultscope.campaign.evidence.draws import lottery, shuffled
+from faultscope.layout.quants import LIVE_TYPES
 from faultscope.llamacpp.codec import can_decode, decode
 from faultscope.llamacpp.process import Worker
-from faultscope.quants import LIVE_TYPES
 from tests.support.architectures import CAUSAL, build_architecture
 from tests.support.every_flip import (
     arithmetic_by_default,

@@ -4,16 +4,16 @@ import struct
 
 import numpy as np
 
-from faultscope.bitmap import BitSet, Run, bit_groups
+from faultscope.base.errors import FormatError
 from faultscope.campaign.evidence.construction import Spans, map_bytes
 from faultscope.campaign.evidence.header_walk import unsettled_lengths
-from faultscope.container import load_model, open_model, read_array
-from faultscope.container.overlay import Changes, View
 from faultscope.engine import Probe, probe_text
 from faultscope.engine.client import Engine
 from faultscope.engine.methods.vocabulary import changes_only_vocabulary, length_offsets
-from faultscope.errors import FormatError
 from faultscope.faults import Fault
+from faultscope.layout.bitmap import BitSet, Run, bit_groups
+from faultscope.layout.container import load_model, open_model, read_array
+from faultscope.layout.container.overlay import Changes, View
 from faultscope.llamacpp.process import Worker
 from tests.support import oracle
 from tests.support.models import build_model

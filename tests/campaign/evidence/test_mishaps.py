@@ -11,9 +11,9 @@ import sys
 import pytest
 
 import faultscope
+from faultscope.base.errors import FormatError
 from faultscope.campaign.evidence import run as evidence_run
-from faultscope.errors import FormatError
-from faultscope.sources.base import ChangedError
+from faultscope.layout.sources.base import ChangedError
 from tests.support.every_flip import build_smallest_model
 
 CLASSES = "scale_exponent,scale_mantissa,scale_sign,float_exponent,float_mantissa,float_sign"

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from faultscope.bitmap import BitGroup
 from faultscope.campaign.evidence.census.tally import FAILURES_SAMPLED, Scope, Tally, tally_rows
 from faultscope.campaign.evidence.flips import effect_of, try_alone
 from faultscope.campaign.evidence.records import Census, CensusCount, Obstacle
-from faultscope.campaign.stats.estimate import Ints
 from faultscope.campaign.workers.local import Pool
 from faultscope.campaign.workers.worker import CampaignWorker
-from faultscope.container import Tensor
 from faultscope.faults import Fault
+from faultscope.layout.bitmap import BitGroup
+from faultscope.layout.container import Tensor
+from faultscope.stats.estimate import Ints
 
 _TASK_WEIGHTS = 1 << 22
 _TASK_TRIALS = 128

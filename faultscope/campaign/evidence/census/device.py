@@ -10,15 +10,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from faultscope.base.errors import EngineError
 from faultscope.campaign.evidence.census.logits import Columns, Head
 from faultscope.campaign.evidence.census.moves import Extent, Losses, Moves, inputs_reached
 from faultscope.campaign.evidence.census.numbers import Family, families
-from faultscope.campaign.stats.estimate import Ints
 from faultscope.engine.activations import Values
-from faultscope.errors import EngineError
 from faultscope.llamacpp.backend import F32, I32, Backend, Workspace
 from faultscope.llamacpp.bindings import GgmlGraph, ggml
 from faultscope.llamacpp.graph import read_bytes, write_bytes
+from faultscope.stats.estimate import Ints
 
 _PIECE_VALUES = 1 << 19
 _POOL_MAX = 0

@@ -9,15 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.campaign.evidence.records import Obstacle
-from faultscope.campaign.stats.estimate import Ints
-from faultscope.container import Model, Tensor
 from faultscope.engine.activations import Values
 from faultscope.engine.methods.head import Slab
 from faultscope.engine.metrics.logits import Reference
 from faultscope.engine.resident import Resident
+from faultscope.layout.container import Model, Tensor
 from faultscope.llamacpp.bindings import GgmlTensor
 from faultscope.llamacpp.codec import can_decode, decode, encode
 from faultscope.llamacpp.graph import Node
+from faultscope.stats.estimate import Ints
 
 # How far the logits may be from the engine's, as a share of the largest, and how far they always count as.
 # CUDA's kernels for types with a minimum round scales and sums to half precision, and are off by about 1e-3.

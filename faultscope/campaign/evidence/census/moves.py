@@ -10,8 +10,8 @@ import numpy as np
 
 from faultscope.campaign.evidence.census.logits import Columns, Head
 from faultscope.campaign.evidence.census.numbers import Family
-from faultscope.campaign.stats.estimate import Ints
 from faultscope.engine.activations import Values
+from faultscope.stats.estimate import Ints
 
 _PIECE_VALUES = 1 << 16
 

@@ -12,10 +12,10 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.campaign.stats.estimate import Ints
 from faultscope.engine.activations import Values
+from faultscope.layout.quants import BitClass, FloatFormat, GgmlType, Number
 from faultscope.llamacpp.codec import decode
-from faultscope.quants import BitClass, FloatFormat, GgmlType, Number
+from faultscope.stats.estimate import Ints
 
 Blocks = NDArray[np.uint8]
 Codes = NDArray[np.uint32]

@@ -8,17 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from faultscope.base.errors import EngineError
 from faultscope.campaign.evidence.census.device import DeviceArithmetic
 from faultscope.campaign.evidence.census.logits import Head, UnprovenError
 from faultscope.campaign.evidence.census.moves import Arithmetic, HostArithmetic
 from faultscope.campaign.evidence.census.verdicts import Verdicts, judge_rows
 from faultscope.campaign.evidence.draws import hashed, lottery
 from faultscope.campaign.evidence.records import Obstacle
-from faultscope.campaign.stats.estimate import Flags, Ints
-from faultscope.container import Tensor
 from faultscope.engine.resident import Resident
-from faultscope.errors import EngineError
-from faultscope.quants import BitClass
+from faultscope.layout.container import Tensor
+from faultscope.layout.quants import BitClass
+from faultscope.stats.estimate import Flags, Ints
 
 FAILURES_SAMPLED = 256
 """In each class."""

@@ -16,10 +16,10 @@ import numpy as np
 from faultscope.campaign.evidence.census.logits import Columns, Head
 from faultscope.campaign.evidence.census.moves import Arithmetic, Extent
 from faultscope.campaign.evidence.census.numbers import Blocks, Family, families
-from faultscope.campaign.stats.estimate import Flags, Ints
 from faultscope.engine.activations import Values
 from faultscope.engine.types import COLLAPSE_RATIO
 from faultscope.llamacpp.codec import decode
+from faultscope.stats.estimate import Flags, Ints
 
 _COLLAPSE_NATS = math.log(COLLAPSE_RATIO)
 # A bound settles a flip only if it holds with this much to spare, beyond the kernel's measured rounding.

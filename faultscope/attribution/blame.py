@@ -1,0 +1,92 @@
+"""Which tensors cause a quantized file's drift, and a recipe that would drift less."""
+
+import contextlib
+import re
+from decimal import Decimal
+
+from faultscope.attribution.recipe import RecipeRequest
+from faultscope.attribution.records import Blame
+from faultscope.attribution.run import attribute
+from faultscope.base.arguments import checked
+from faultscope.base.errors import InputError, option
+from faultscope.base.files import StrPath, atomic_outputs, expanded
+from faultscope.engine import Settings
+from faultscope.engine.types import DEFAULT_TOKENS, make_probe
+from faultscope.layout.container import open_model
+from faultscope.layout.sources import LocalFile
+from faultscope.report.blame import blame_page
+
+DEFAULT_BUDGET = 300
+
+_SIZE = re.compile(
+    r"(?P<number>\d{1,3}(,\d{3}){2,5}|\d{1,18}(\.\d{1,9})?) *((?P<prefix>[kmgt])(?P<binary>i)?)?b?"
+)
+
+
+@checked
+def blame(
+    model: StrPath,
+    *,
+    source: StrPath,
+    suggest: StrPath | None = None,
+    size: int | str | None = None,
+    imatrix: StrPath | None = None,
+    budget: int = DEFAULT_BUDGET,
+    text: StrPath | None = None,
+    passage: str | None = None,
+    tokens: int | None = None,
+    windows: int = 1,
+    threads: int | None = None,
+    gpu_layers: int = 0,
+    html: StrPath | None = None,
+    force: bool = False,
+) -> Blame:
+    """Measure the KL divergence that each tensor of a model causes alone, by swapping it into the `source`.
+
+    With more tensors than `budget` runs, whole roles are measured and the worst are split. `suggest` is where
+    to write a recipe for llama-quantize, of at most `size` bytes (by default the model's own), to be built
+    with `imatrix` if that is given.
+    """
+    if suggest is None and (size is not None or imatrix is not None):
+        raise InputError(
+            f"{option('size')} and {option('imatrix')} shape a recipe, so give {option('suggest')} too."
+        )
+    if budget < 1:
+        raise InputError(f"{option('budget')} counts runs, and must be at least 1, not {budget}.")
+    if tokens is None and windows != 1:
+        # Otherwise a short text would be cut into ever shorter windows.
+        tokens = DEFAULT_TOKENS
+    probe = make_probe(text=text, passage=passage, tokens=tokens, windows=windows)
+    settings = Settings(threads=threads, gpu_layers=gpu_layers)
+    quantized, original = open_model(model), open_model(source)
+    request = None
+    if suggest is not None:
+        request = RecipeRequest(
+            path=expanded(suggest),
+            size_limit=quantized.n_bytes if size is None else _size_in_bytes(size),
+            imatrix=None if imatrix is None else LocalFile.open(imatrix),
+        )
+    outputs = [path for path in (suggest, html) if path is not None]
+    if len({expanded(path).resolve() for path in outputs}) < len(outputs):
+        raise InputError(f"{option('suggest')} and {option('html')} name one file. Give each its own.")
+    inputs = [*quantized.paths, *original.paths, *(path for path in (text, imatrix) if path is not None)]
+
+    # The drafts are made first, so that an output which can't be written stops the work before it starts.
+    with contextlib.ExitStack() as stack:
+        drafts = stack.enter_context(atomic_outputs(outputs, force=force, inputs=inputs)) if outputs else []
+        result, recipe = attribute(quantized, original, probe, settings, budget=budget, request=request)
+        if suggest is not None:
+            drafts[0].write_text(recipe, "ascii")
+        if html is not None:
+            drafts[-1].write_text(blame_page(result), "utf-8", errors="backslashreplace")
+    return result
+
+
+def _size_in_bytes(size: int | str) -> int:
+    if isinstance(size, int):
+        return size
+    match = _SIZE.fullmatch(size.strip().lower())
+    if not match:
+        raise InputError(f"{option('size')} takes bytes, such as 90000000, 90MB or 4.5GiB, not {size!r}.")
+    power = "kmgt".index(match["prefix"]) + 1 if match["prefix"] else 0
+    return int(Decimal(match["number"].replace(",", "")) * (1024 if match["binary"] else 1000) ** power)

@@ -1,0 +1,225 @@
+"""Campaigns: many faults, drawn so that their rates hold for the whole file."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Unpack
+
+from faultscope.base.arguments import as_list, checked
+from faultscope.base.errors import InputError, OutputError, option
+from faultscope.base.files import StrPath, check_output, expanded, write_text
+from faultscope.base.progress import log
+from faultscope.campaign import TrialRow, run_rows
+from faultscope.campaign.comparison import compare_models, require_comparable
+from faultscope.campaign.evidence.export import EvidenceRow, evidence_rows
+from faultscope.campaign.options import CampaignOptions, option_names, split_options
+from faultscope.campaign.plan import CampaignPlan, plan_campaign
+from faultscope.campaign.populations import population_of
+from faultscope.campaign.recheck import require_same_functions
+from faultscope.campaign.results import CampaignComparison, CampaignReport
+from faultscope.campaign.resume import begin
+from faultscope.campaign.run import Campaign, run_campaign
+from faultscope.campaign.spec import make_spec, read_table, require_positive
+from faultscope.campaign.store.opening import holds_results, read_store, scratch_copy, write_store
+from faultscope.campaign.summary import estimate_models, summarize_run
+from faultscope.campaign.supplied import supplied_for
+from faultscope.campaign.targets import list_targets, nothing_ran, require_one_model
+from faultscope.campaign.workers.local import LocalPool, MakePool
+from faultscope.engine.types import COLLAPSE_RATIO
+from faultscope.layout.container.discover import is_gguf
+
+
+@checked
+def campaign_plan(
+    source: StrPath | Sequence[StrPath],
+    *,
+    out: StrPath | None = None,
+    cluster: str | None = None,
+    force: bool = False,
+    **options: Unpack[CampaignOptions],
+) -> CampaignPlan:
+    """Work out a campaign's strata and time without flipping anything.
+
+    `out` keeps them for the run. One that holds results is never changed: they are allowed for, or with
+    `force` ignored.
+    """
+    with _opened(source, out, cluster, force, options, planning=True) as campaign:
+        plan = plan_campaign(campaign)
+    if not plan.models:
+        raise nothing_ran([failure.error for failure in plan.failed])
+    return plan
+
+
+@checked
+def campaign_run(
+    source: StrPath | Sequence[StrPath],
+    *,
+    out: StrPath,
+    html: StrPath | None = None,
+    cluster: str | None = None,
+    force: bool = False,
+    salvage: bool = False,
+    **options: Unpack[CampaignOptions],
+) -> CampaignReport:
+    """Run or resume a campaign into the results file `out`. `source` is a spec file, or models.
+
+    A model that can't be run is listed in the report's `failed`. It is an error only if no model could be.
+    `salvage` keeps what is sound of a damaged results file, and measures the rest again. `force` starts
+    again, and keeps the results so far as `OUT.replaced`.
+    """
+    if html is not None and os.path.realpath(expanded(html)) == os.path.realpath(expanded(out)):
+        raise InputError(f"{option('html')} and {option('out')} name one file.")
+    # The same command resumes a run, and then renews its own page.
+    if html is not None and not force and os.path.lexists(expanded(html)) and not _is_campaign_page(html):
+        raise OutputError(f"{html} exists, and is no campaign's page. Name another file for the page.")
+    with _opened(source, out, cluster, force, options, salvage=salvage, page=html) as campaign:
+        run_campaign(campaign)
+    report = campaign_report(out, html=html, force=True)
+    if not any(model.trials for model in report.models):
+        raise nothing_ran([failure.error for failure in report.failed])
+    return report
+
+
+def _is_campaign_page(path: StrPath) -> bool:
+    from faultscope.report.campaign.page import is_campaign_page
+
+    return is_campaign_page(expanded(path))
+
+
+@checked
+def campaign_report(
+    run: StrPath,
+    *,
+    html: StrPath | None = None,
+    figures: StrPath | None = None,
+    collapse_ratio: float = COLLAPSE_RATIO,
+    upset_rate: float | None = None,
+    force: bool = False,
+) -> CampaignReport:
+    """Estimate a run's rates, finished or not. `upset_rate` is in FIT per Mbit.
+
+    `figures` is a folder, which gets each chart as SVG and PDF, with its numbers as CSV.
+    """
+    require_positive(option("collapse_ratio"), collapse_ratio, above=1)
+    require_positive(option("upset_rate"), upset_rate)
+    with read_store(run) as store:
+        inputs = [run, *(target.path or target.source for target in store.targets())]
+        if html is not None:
+            check_output(html, force=force, inputs=inputs)
+        report = summarize_run(store, collapse_ratio=collapse_ratio, upset_rate=upset_rate)
+    if html is not None:
+        from faultscope.report.campaign.page import campaign_page
+
+        write_text(html, campaign_page(report), force=force, inputs=inputs)
+    if figures is not None:
+        from faultscope.report.campaign.charts import write_figures
+
+        written = write_figures(report, figures, force=force, inputs=inputs)
+        log.info("Wrote %d files to %s.", len(written), figures)
+    return report
+
+
+@checked
+def campaign_compare(
+    runs: StrPath | Sequence[StrPath], *, collapse_ratio: float = COLLAPSE_RATIO
+) -> CampaignComparison:
+    """Say which of the models in one or several results files is safer, per flip and per device."""
+    require_positive(option("collapse_ratio"), collapse_ratio, above=1)
+    given: list[StrPath] = as_list(runs)
+    if not given:
+        raise InputError("Name at least one results file to compare.")
+    distinct = {os.path.realpath(expanded(run)): run for run in given}
+    if len(distinct) == 1 < len(given):
+        raise InputError(f"{given[0]} and {given[1]} are one file. Name it once, or name another run.")
+    by_run = []
+    for run in distinct.values():
+        with read_store(run) as store:
+            by_run.append(estimate_models(store, collapse_ratio))
+    require_comparable(by_run)
+    return compare_models([model for models in by_run for model in models])
+
+
+@checked
+def campaign_export(run: StrPath, *, collapse_ratio: float = COLLAPSE_RATIO) -> Iterator[TrialRow]:
+    """Every trial of a run, with its population weight. Rows are read as they are asked for."""
+    require_positive(option("collapse_ratio"), collapse_ratio, above=1)
+    with read_store(run):
+        return run_rows(run, collapse_ratio=collapse_ratio)
+
+
+@checked
+def campaign_evidence(run: StrPath) -> Iterator[EvidenceRow]:
+    """What a run to a precision rests on besides its single trials: proofs, the census and screens."""
+    with read_store(run) as store:
+        if not store.info().spec.uses_screens:
+            raise InputError(f"{run} holds single trials only. A run with a {option('precision')} has more.")
+    return evidence_rows(run)
+
+
+def _is_spec(name: str) -> bool:
+    """By its name, unless its content is a model's."""
+    path = expanded(name)
+    return (
+        ".toml" in map(str.lower, path.suffixes)
+        and not path.is_dir()
+        and not (path.is_file() and is_gguf(path))
+    )
+
+
+@contextlib.contextmanager
+def _opened(
+    source: StrPath | Sequence[StrPath],
+    out: StrPath | None,
+    cluster: str | None,
+    force: bool,
+    options: CampaignOptions,
+    *,
+    planning: bool = False,
+    salvage: bool = False,
+    page: StrPath | None = None,
+) -> Iterator[Campaign]:
+    given: list[StrPath] = as_list(source)
+    names = [os.fspath(name) for name in given]
+    spec_file = next(filter(_is_spec, names), None)
+    if spec_file and len(names) > 1:
+        raise InputError(f"Give either one spec or models. {spec_file} is a spec, and came with other names.")
+    overrides, functions = split_options(options)
+    table = read_table(spec_file) if spec_file else {"models": names}
+    spec = make_spec(table, overrides, origin=spec_file, typed_as=option_names())
+    probe, population = spec.probe.load(), population_of(spec)
+    supplied = supplied_for(spec, functions, in_file=population.in_file)
+    targets = list_targets(spec, expanded(spec_file).parent if spec_file else Path())
+    inputs = [
+        *filter(None, (spec_file, spec.probe.text, spec.probe.tasks, spec.coefficients)),
+        *(t.source for t in targets),
+    ]
+    if page is not None:
+        check_output(page, force=True, inputs=inputs)
+    if planning and force and out is not None and holds_results(out):
+        log.warning("%s holds results, so it stays as it is. This plan starts afresh, and is not kept.", out)
+        out = None
+    # Results are about to be set aside, so one more load is cheap. A cluster's models may not run here.
+    load = force and cluster is None and out is not None and expanded(out).exists()
+    require_one_model(targets, spec, probe, check=population.require_selection, load=load)
+    with contextlib.ExitStack() as stack:
+        make_pool: MakePool = partial(LocalPool, workers=spec.workers)
+        if cluster is not None:
+            from faultscope.campaign.workers.dask import connect
+
+            make_pool = stack.enter_context(connect(cluster, workers=spec.workers))
+        if out is None:
+            out = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="faultscope-"))) / "plan"
+        store = stack.enter_context(write_store(out, force=force, inputs=inputs, salvage=salvage))
+        if planning and store.has_results():
+            store = stack.enter_context(scratch_copy(out))
+        before = store.info() if store.has_results() else None
+        # A run that is refused for its functions stays as it was.
+        with store.database.transaction(writing=True):
+            store, info = begin(store, spec, probe, targets, functions.sha256)
+            campaign = Campaign(store, info, supplied, make_pool)
+            if before and info.functions_sha256 and not planning:
+                require_same_functions(campaign, before)
+        yield campaign

@@ -1,0 +1,122 @@
+"""How two files differ, why, and which is better."""
+
+import os
+from collections.abc import Sequence
+
+import msgspec
+
+from faultscope.base.arguments import as_names, checked
+from faultscope.base.errors import EngineError, FormatError, InputError, option
+from faultscope.base.files import StrPath, check_output, write_text
+from faultscope.compare.comparison import Differences, compare
+from faultscope.compare.diff_evaluation import Scoring, evaluate_pair, source_notes
+from faultscope.compare.gate import failed_kinds, gated_kinds
+from faultscope.compare.pair import Pair, pair_up
+from faultscope.compare.records import Comparison, Consequence
+from faultscope.integrity.examine import header_findings
+from faultscope.layout.container import open_model
+from faultscope.layout.sources import LocalFile, open_local
+from faultscope.report.check.findings import worded
+from faultscope.report.diff.causes import worded_comparison
+from faultscope.report.diff.page import diff_page
+from faultscope.speed.bench import bench as run_bench
+
+
+@checked
+def diff(
+    a: StrPath,
+    b: StrPath,
+    *,
+    layout_only: bool = False,
+    source: StrPath | None = None,
+    evaluate: bool = False,
+    bench: bool = False,
+    fail_on: str | Sequence[str] | None = None,
+    text: StrPath | None = None,
+    passage: str | None = None,
+    tokens: int | None = None,
+    ctx: int | None = None,
+    chunks: int | None = None,
+    threads: int | None = None,
+    gpu_layers: int = 0,
+    html: StrPath | None = None,
+    force: bool = False,
+) -> Comparison:
+    """Compare two models and name the causes of their differences.
+
+    `layout_only` reads just the headers, so URLs will do. `source` is the unquantized model, from which the
+    routes to both files are tried. `evaluate` and `bench` run both; if they can't be run, `notes` says why.
+    With `source` and `evaluate`, `evaluation.better` names the file that drifts less from the source.
+    `failed` lists the causes that are of a kind in `fail_on`.
+    """
+    if layout_only and (source is not None or evaluate or bench):
+        raise InputError(
+            f"{option('layout_only')} reads only headers, so it can't go with {option('source')}, "
+            f"{option('evaluate', '--eval')} or {option('bench')}."
+        )
+    scoring = Scoring(text, passage, tokens, ctx, chunks, threads, gpu_layers)
+    scoring = scoring.prepared(evaluating=evaluate, has_source=source is not None)
+    gate = None if fail_on is None else gated_kinds(as_names(fail_on), layout_only=layout_only)
+    inputs = [name for name in (a, b, source, text) if name is not None]
+    if html is not None:
+        check_output(html, force=force, inputs=inputs)
+
+    if layout_only:
+        pair = Pair(open_model(a, header_only=True), open_model(b, header_only=True))
+    else:
+        # A name is looked up once. By the time the files are run, it may lead to a newer upload.
+        a, b = open_local(a), open_local(b)
+        source = None if source is None else open_local(source)
+        pair = pair_up(a, b)
+    original = None if source is None else open_model(source)
+    # An `hf:` name has a path only now.
+    models = filter(None, (pair.a, pair.b, original))
+    files = [file for model in models for file in model.sources if isinstance(file, LocalFile)]
+    inputs += files
+    notes = source_notes(pair, original) if evaluate and original else []
+    found = compare(pair, layout_only=layout_only, source=original)
+
+    evaluation = benchmark = None
+    if evaluate:
+        evaluation, unmeasured = evaluate_pair(a, b, source, scoring)
+        notes += unmeasured
+    if bench:
+        try:
+            benchmark = run_bench([a, b], threads=threads, gpu_layers=gpu_layers)
+        except (EngineError, FormatError, InputError) as error:
+            notes.append(f"Speed was not measured: {error}")
+    if layout_only and gate and "different_weights" in gate:
+        notes.append(
+            "Only headers were read, so the gate saw the tensors' names and shapes, not their weights."
+        )
+    # Evaluating and timing find a set's other shards anew.
+    for file in files:
+        file.require_unchanged()
+    result = msgspec.structs.replace(
+        worded_comparison(found),
+        consequences=_consequences(pair, found),
+        evaluation=evaluation,
+        benchmark=benchmark,
+        notes=notes,
+        failed=None if gate is None else failed_kinds(found.reasons, gate),
+    )
+    if html is not None:
+        paths = [os.fspath(name) for name in inputs] + [file.name for file in files]
+        write_text(html, diff_page(result, paths), force=force, inputs=inputs)
+    return result
+
+
+def _consequences(pair: Pair, found: Differences) -> list[Consequence]:
+    """What `check` says of one header and not of the other, such as that llama.cpp refuses it."""
+    if not found.may_run_differently:
+        return []
+    try:
+        ours, theirs = (
+            {finding.message: finding.kind for finding in worded(header_findings(model))}
+            for model in (pair.a, pair.b)
+        )
+    except EngineError:
+        return []
+    only_a = [Consequence("a", kind, message) for message, kind in ours.items() if message not in theirs]
+    only_b = [Consequence("b", kind, message) for message, kind in theirs.items() if message not in ours]
+    return only_a + only_b

@@ -1,0 +1,1 @@
+"""The parser: from a name to bytes, a header, quant blocks and the meaning of each bit."""

@@ -1,0 +1,263 @@
+"""A parsed GGUF. Every offset is absolute, counted through the shards in order; spans are half-open."""
+
+import bisect
+import enum
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from faultscope.base.errors import FormatError, SourceError
+from faultscope.layout.quants import GgmlType
+from faultscope.layout.quants.labels import LABELS, Label
+from faultscope.layout.sources import LocalFile, Source
+from faultscope.layout.sources.origin import with_refetch_advice
+
+CHUNK_BYTES = 4 << 20
+
+
+class _Span(Protocol):
+    @property
+    def start(self) -> int: ...
+
+    @property
+    def end(self) -> int: ...
+
+
+def overlapping(spans: Sequence[_Span], start: int, end: int) -> slice:
+    """Those of some spans, which are in order and apart, that reach into the span from `start` to `end`."""
+    first = bisect.bisect_right(spans, start, key=lambda span: span.end)
+    return slice(first, bisect.bisect_left(spans, end, key=lambda span: span.start))
+
+
+class ValueType(enum.IntEnum):
+    UINT8 = 0
+    INT8 = 1
+    UINT16 = 2
+    INT16 = 3
+    UINT32 = 4
+    INT32 = 5
+    FLOAT32 = 6
+    BOOL = 7
+    STRING = 8
+    ARRAY = 9
+    UINT64 = 10
+    INT64 = 11
+    FLOAT64 = 12
+
+
+@dataclass(frozen=True)
+class Array:
+    """An array value. Its items stay in the file until `read_array` is asked for them."""
+
+    item_type: ValueType
+    count: int
+
+
+Value = int | float | bool | str | Array
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One metadata key. Bytes that aren't UTF-8 show as backslash escapes."""
+
+    key: str
+    value_type: ValueType
+    value: Value
+    start: int
+    value_start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    shape: tuple[int, ...]
+    """In ggml's order: the row length first."""
+    type: GgmlType
+    byte_offset: int
+    n_bytes: int
+    """As declared, without padding; for an unknown type, the distance to the next tensor."""
+    n_bytes_present: int
+    """Less than `n_bytes` when the file is cut short."""
+    big_endian: bool
+    entry_start: int
+    entry_end: int
+    """With `entry_start`, its span in the tensor table."""
+    n_dims: int
+    """As declared. A scalar has none, and the shape (1,)."""
+
+    @property
+    def end(self) -> int:
+        return self.byte_offset + self.n_bytes
+
+    @property
+    def n_weights(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def n_rows(self) -> int:
+        return math.prod(self.shape[1:])
+
+    @property
+    def n_blocks(self) -> int:
+        """The whole blocks that are present. The type must be known."""
+        return self.n_bytes_present // self.type.layout.n_bytes
+
+
+@dataclass(frozen=True)
+class Shard:
+    source: Source
+    start: int
+    version: int
+    big_endian: bool
+    alignment: int
+    entries: tuple[Entry, ...]
+    tensors: tuple[Tensor, ...]
+    table_end: int
+    data_start: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.source.n_bytes
+
+    def get(self, key: str) -> Value | None:
+        return next((entry.value for entry in self.entries if entry.key == key), None)
+
+
+class Problem(msgspec.Struct, frozen=True):
+    """Damage that the header alone shows."""
+
+    kind: str
+    message: str
+    tensor: str | None = None
+    byte_offset: int | None = None
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    shards: tuple[Shard, ...]
+    problems: tuple[Problem, ...]
+
+    @property
+    def n_bytes(self) -> int:
+        return self.shards[-1].end
+
+    @property
+    def big_endian(self) -> bool:
+        return self.shards[0].big_endian
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return tuple(shard.source for shard in self.shards)
+
+    @property
+    def files(self) -> tuple[LocalFile, ...]:
+        """The shards' files, for work that needs more than a remote header. Each serves as a path."""
+        files = tuple(source for source in self.sources if isinstance(source, LocalFile))
+        if len(files) < len(self.shards):
+            raise SourceError(f"Only the header of {self.name} can be read remotely. Download it first.")
+        return files
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return tuple(file.path for file in self.files)
+
+    @cached_property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return tuple(tensor for shard in self.shards for tensor in shard.tensors)
+
+    @cached_property
+    def by_name(self) -> dict[str, Tensor]:
+        return {tensor.name: tensor for tensor in self.tensors}
+
+    @cached_property
+    def metadata(self) -> dict[str, Entry]:
+        """The first entry of each key."""
+        first: dict[str, Entry] = {}
+        for shard in self.shards:
+            for entry in shard.entries:
+                first.setdefault(entry.key, entry)
+        return first
+
+    def get(self, key: str) -> Value | None:
+        entry = self.metadata.get(key)
+        return entry.value if entry else None
+
+    @property
+    def architecture(self) -> str | None:
+        value = self.get("general.architecture")
+        return value if isinstance(value, str) else None
+
+    def hyperparameter(self, name: str) -> int | None:
+        """An integer such as `block_count`, under the architecture's own prefix."""
+        value = self.get(f"{self.architecture}.{name}")
+        return value if isinstance(value, int) else None
+
+    @property
+    def label(self) -> Label | None:
+        value = self.get("general.file_type")
+        if not isinstance(value, int):
+            return None
+        return LABELS.get(value) or Label(value, f"FTYPE_{value}", "")
+
+    @property
+    def head(self) -> Tensor | None:
+        """The tensor that turns the last activations into logits: the embedding, when it is tied."""
+        tied = None if self._is_encoder else self.by_name.get("token_embd.weight")
+        return self.by_name.get("output.weight") or tied
+
+    @cached_property
+    def _is_encoder(self) -> bool:
+        """It ends in embeddings, pooled or not, and never multiplies by its table of tokens."""
+        if "enc.output_norm.weight" in self.by_name:
+            return "dec.output_norm.weight" not in self.by_name
+        causal = self.get(f"{self.architecture}.attention.causal") is not False
+        pooled = self.hyperparameter("pooling_type") is not None
+        return not causal and (pooled or "output_norm.weight" not in self.by_name)
+
+    @property
+    def head_tied(self) -> bool | None:
+        return self.head.name == "token_embd.weight" if self.head else None
+
+    def require_sound(self) -> None:
+        """Refuse a model whose structure is damaged."""
+        if self.problems:
+            raise FormatError(with_refetch_advice(self.problems[0].message, self.sources[0]))
+
+    def read(self, byte_offset: int, n_bytes: int) -> bytes:
+        """Bytes as stored. Fewer come back only at the end of the model."""
+        end = byte_offset + n_bytes
+        return b"".join(
+            shard.source.read(max(byte_offset - shard.start, 0), end - max(byte_offset, shard.start))
+            for shard in self.shards[overlapping(self.shards, byte_offset, end)]
+        )
+
+    def chunks(self, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+        end = self.n_bytes if end is None else min(end, self.n_bytes)
+        for byte_offset in range(start, end, CHUNK_BYTES):
+            yield self.read(byte_offset, min(CHUNK_BYTES, end - byte_offset))
+
+    def read_blocks(self, tensor: Tensor, first: int = 0, count: int | None = None) -> NDArray[np.uint8]:
+        """A tensor's blocks, one a row, little-endian whatever the file is. Stops at the last whole one."""
+        layout = tensor.type.layout
+        left = max(tensor.n_blocks - first, 0)
+        count = left if count is None else min(count, left)
+        data = self.read(tensor.byte_offset + first * layout.n_bytes, count * layout.n_bytes)
+        blocks = np.frombuffer(data, np.uint8).reshape(count, layout.n_bytes)
+        return np.ascontiguousarray(blocks[:, layout.byte_swap]) if tensor.big_endian else blocks
+
+    def sha256(self) -> str:
+        """The digest of all the shards in order. For a single file it is the file's own."""
+        digest = hashlib.sha256()
+        for chunk in self.chunks():
+            digest.update(chunk)
+        return digest.hexdigest()

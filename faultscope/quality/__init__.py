@@ -1,0 +1,1 @@
+"""How good a whole file is: perplexity, divergence from another, and accuracy on tasks."""

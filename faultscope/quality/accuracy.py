@@ -1,0 +1,95 @@
+"""From a model's answers to its accuracy."""
+
+import statistics
+from collections.abc import Sequence
+
+import msgspec
+
+from faultscope.engine.metrics.tasks import AnswerPairs
+from faultscope.engine.running.answers import Answer
+from faultscope.stats.serial import Interval, clopper_pearson
+from faultscope.tasks import ChoiceTask, TaskSet
+
+
+class TaskAnswer(msgspec.Struct, frozen=True, kw_only=True):
+    item: int
+    line: int
+    """Where the item begins in its file."""
+    prompt: str
+    expected: str
+    answer: str | None
+    """None if the logits were not finite."""
+    correct: bool
+    base_answer: str | None = None
+
+
+class TaskEvaluation(msgspec.Struct, frozen=True, kw_only=True):
+    model: str
+    tasks: str
+    chat: bool
+    n_tasks: int
+    n_unlabelled: int = 0
+    """Rows of the file that were left out for having no answer."""
+    n_correct: int
+    accuracy: Interval
+    chance: float
+    """The accuracy of picking choices at random, and getting every open question wrong."""
+    base: str | None = None
+    accuracy_base: Interval | None = None
+    answer_changed_rate: Interval | None = None
+    """The share of answers that differ from the base's."""
+    answer_spoiled_rate: Interval | None = None
+    """The share that the base gets right and the model wrong."""
+    backend: str
+    answers: list[TaskAnswer]
+
+
+def summarize_answers(
+    model: str,
+    tasks: TaskSet,
+    answers: Sequence[Answer],
+    against: tuple[str, Sequence[Answer]] | None,
+    backend: str,
+) -> TaskEvaluation:
+    n_tasks, n_correct = len(answers), sum(answer.correct for answer in answers)
+    result = TaskEvaluation(
+        model=model,
+        tasks=tasks.name,
+        chat=tasks.chat,
+        n_tasks=n_tasks,
+        n_unlabelled=tasks.n_unlabelled,
+        n_correct=n_correct,
+        accuracy=exact_interval(n_correct, n_tasks),
+        chance=statistics.fmean(
+            1 / len(task.choices) if isinstance(task, ChoiceTask) else 0 for task in tasks.items
+        ),
+        backend=backend,
+        answers=[
+            TaskAnswer(
+                item=index,
+                line=task.line,
+                prompt=task.question,
+                expected=task.expected,
+                answer=answer.said,
+                correct=answer.correct,
+                base_answer=against[1][index].said if against else None,
+            )
+            for index, (task, answer) in enumerate(zip(tasks.items, answers, strict=True))
+        ],
+    )
+    if against is None:
+        return result
+    base, base_answers = against
+    changes = AnswerPairs(base_answers, answers).changes
+    return msgspec.structs.replace(
+        result,
+        base=base,
+        accuracy_base=exact_interval(sum(answer.correct for answer in base_answers), n_tasks),
+        answer_changed_rate=exact_interval(changes.n_changed, n_tasks),
+        answer_spoiled_rate=exact_interval(changes.n_spoiled, n_tasks),
+    )
+
+
+def exact_interval(n_events: int, n_trials: int) -> Interval:
+    """Clopper and Pearson's, at 95%."""
+    return Interval(n_events / n_trials, *clopper_pearson(n_events, n_trials - n_events))

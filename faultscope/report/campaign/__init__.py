@@ -1,0 +1,1 @@
+"""A campaign's results as text, pages and figures."""

@@ -1,0 +1,111 @@
+"""Which charts a campaign has, and writing them as files with their numbers."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from faultscope.base.errors import OutputError
+from faultscope.base.files import StrPath, atomic_outputs, expanded
+from faultscope.campaign.results import CampaignReport, ClassReport, ModelReport
+from faultscope.report.campaign import figures
+from faultscope.report.campaign.export import spreadsheet_text
+from faultscope.report.campaign.figures import Chart, HeatMap
+from faultscope.report.html import figure_bytes
+
+_MAX_NAME = 80
+
+
+def overview(report: CampaignReport) -> Chart | None:
+    models = report.models
+    if len(models) < 2 or len(report.spec.faults.sweep) > 1:
+        return None
+    panels = {f"hard failures per {report.drawn_from}": {model.name: model.hard_rate for model in models}}
+    exponents = {m.name: m.by_class["scale_exponent"] for m in models if "scale_exponent" in m.by_class}
+    if exponents and any(len(model.by_class) > 1 for model in models):
+        panels["per flip of a scale's exponent"] = exponents
+    return figures.forest(panels, groups={model.name: model.label or "" for model in models})
+
+
+def sweeps(report: CampaignReport) -> Chart | None:
+    curves = {
+        model.name: model.sweep for model in report.models if model.sweep and len(model.sweep.points) > 1
+    }
+    return figures.sweeps(curves, report.collapse_ratio) if curves else None
+
+
+def classes(model: ModelReport) -> Chart | None:
+    if len(model.classes) < 2 or not model.trials:
+        return None
+    return figures.forest({"hard failures per fault in the class": model.by_class})
+
+
+def groups(report: CampaignReport, model: ModelReport) -> Chart | None:
+    rates = {name: group.hard_rate for name, group in model.groups.items()}
+    return figures.forest({f"hard failures by {report.spec.by}": rates}) if rates and model.trials else None
+
+
+def heat_map(model: ModelReport, found: ClassReport, key: str) -> HeatMap | None:
+    """By role and `bit` or `layer`. A class without a hard failure has none, nor has one with too few trials.
+
+    A run with screens never has enough: it aims its single trials at the bits that are likeliest to fail.
+    """
+    by_bit = key == "bit"
+    cells, margins = (
+        (found.by_role_and_bit, found.by_bit) if by_bit else (found.by_role_and_layer, found.by_layer)
+    )
+    if model.evidence or not any(rate.events for rate in margins.values()):
+        return None
+    if not any(map(figures.is_measured, margins.values())):
+        return None
+    columns = list(range(min(margins), max(margins) + 1))
+    if by_bit or len(columns) > 4 * len(margins):
+        columns = sorted(margins, reverse=by_bit)
+    rows = [
+        figures.HeatRow(role, cells[role], found.by_role[role] if by_bit else None) for role in sorted(cells)
+    ]
+    return HeatMap(
+        key, columns, [*rows, figures.HeatRow("all roles", margins, found.hard_rate if by_bit else None)]
+    )
+
+
+def _named_charts(report: CampaignReport) -> Iterator[tuple[str, Chart | None]]:
+    yield from (("models", overview(report)), ("sweep", sweeps(report)))
+    for number, model in enumerate(report.models, 1):
+        plain_name = re.sub(r"[^\w.]+", "-", model.name.removesuffix(".gguf"), flags=re.ASCII)
+        stem = plain_name[-_MAX_NAME:].strip("-.")
+        prefix = f"{number}-{stem}-" if len(report.models) > 1 else ""
+        yield f"{prefix}classes", classes(model)
+        yield f"{prefix}by-{report.spec.by}", groups(report, model)
+        yield f"{prefix}drift", figures.drift(model)
+        for name, found in model.classes.items():
+            for key in ("bit", "layer"):
+                if grid := heat_map(model, found, key):
+                    yield f"{prefix}{name}-by-role-and-{key}", figures.heat(grid)
+
+
+def write_figures(
+    report: CampaignReport, folder: StrPath, *, force: bool, inputs: Sequence[StrPath]
+) -> list[Path]:
+    """Each chart as SVG and PDF, with its numbers as CSV."""
+    if expanded(folder).exists() and not expanded(folder).is_dir():
+        raise OutputError(f"{folder} is a file. Name a folder for the figures.")
+    charts = {name: chart for name, chart in _named_charts(report) if chart}
+    paths = [expanded(folder) / f"{name}.{suffix}" for name in charts for suffix in ("svg", "pdf", "csv")]
+    with atomic_outputs(paths, force=force, inputs=inputs) as drafts:
+        contents = (content for chart in charts.values() for content in _files(chart))
+        for draft, content in zip(drafts, contents, strict=True):
+            draft.write_bytes(content)
+    return paths
+
+
+def _files(chart: Chart) -> Iterator[bytes]:
+    yield figure_bytes(chart.draw, "svg", width=chart.width, height=chart.height)
+    yield figure_bytes(chart.draw, "pdf", width=chart.width, height=chart.height)
+    out = io.StringIO()
+    writer = csv.DictWriter(out, chart.numbers[0], lineterminator="\n")
+    writer.writeheader()
+    for row in chart.numbers:
+        writer.writerow({name: spreadsheet_text(v) if isinstance(v, str) else v for name, v in row.items()})
+    yield out.getvalue().encode()

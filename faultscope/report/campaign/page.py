@@ -1,0 +1,76 @@
+"""A campaign as one HTML page."""
+
+import re
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from faultscope.campaign.plan import THIN_TRIALS
+from faultscope.campaign.results import CampaignReport
+from faultscope.campaign.summary import replay_command
+from faultscope.report.campaign import (
+    charts as campaign_charts,
+    compare as campaign_compare,
+    evidence,
+    figures,
+    summary as words,
+)
+from faultscope.report.campaign.running import running_sections
+from faultscope.report.html import render
+
+# Beyond this many models, each one's section starts folded.
+_OPEN_MODELS = 3
+# From the root to a file's name. A folder's name may have spaces, but none before a slash.
+_FOLDERS = re.compile(r"""(?<![^\s'"`(=])/(?:[^/\n]*[^/\s]/)+""")
+_MARK = "<!-- A campaign's page, written by faultscope. -->\n"
+
+
+def is_campaign_page(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - len(_MARK), 0))
+        return file.read() == _MARK.encode()
+
+
+def _shareable(report: CampaignReport) -> CampaignReport:
+    """The report with files by their names alone, since a page travels and their folders are private."""
+
+    def name(path: str | None) -> str | None:
+        return path and Path(path).name
+
+    run, spec = Path(report.run).name, report.spec
+    names = [model.name for model in report.models] + [each.name for each in report.failed] + report.pending
+    probe = replace(spec.probe, text=name(spec.probe.text), tasks=name(spec.probe.tasks))
+    spec = replace(
+        spec,
+        models=tuple(dict.fromkeys(names)) if spec.models else (),
+        probe=probe,
+        coefficients=name(spec.coefficients),
+    )
+    models = [
+        replace(model, worst=[replace(w, command=replay_command(run, w.trial_id)) for w in model.worst])
+        for model in report.models
+    ]
+    failed = [replace(each, error=_FOLDERS.sub("", each.error)) for each in report.failed]
+    return replace(report, run=run, spec=spec, models=models, failed=failed)
+
+
+def campaign_page(report: CampaignReport) -> str:
+    report = _shareable(report)
+    page = render(
+        "campaign.html",
+        report=report,
+        words=words,
+        verdicts=campaign_compare,
+        charts=campaign_charts,
+        figures=figures,
+        classes=list(dict.fromkeys(name for model in report.models for name in model.by_class)),
+        running_sections=running_sections,
+        evidence=evidence,
+        thin=THIN_TRIALS,
+        folded=len(report.models) > _OPEN_MODELS,
+        spec_json=msgspec.json.format(msgspec.json.encode(report.spec)).decode(),
+    )
+    return page + _MARK

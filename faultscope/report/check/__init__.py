@@ -1,0 +1,1 @@
+"""Findings and rulings in words, with the commands that they advise."""

@@ -1,0 +1,1 @@
+"""Two files' differences, and a file's history, in words."""

@@ -1,0 +1,84 @@
+"""Where a file came from, in words."""
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from faultscope.layout.bitmap.summary import Summary
+from faultscope.report.text import Lines, counted, headline, percent, table
+
+# Plain `inspect` imports this module, and should not pay for the comparison's.
+if TYPE_CHECKING:
+    from faultscope.compare.records import Provenance, Sign
+
+HEADS = {
+    "tied": "tied to the embedding",
+    "copy": "a byte copy of the embedding",
+    "separate": "its own tensor",
+    None: "none",
+}
+_ROUTES = {
+    "direct": "straight from the source",
+    "requantized": "requantized",
+    "other_weights": "not made from this source",
+    "unknown": "can't tell",
+}
+
+
+def _sign(sign: "Sign") -> str:
+    answer = "can't tell" if sign.answer == "unknown" else sign.answer
+    return f"{answer}: {sign.evidence}"
+
+
+def shown_facts(provenance: "Provenance") -> dict[str, str]:
+    """What the bytes show, as against what the metadata claims."""
+    fallbacks = Counter(
+        (choice.expected, choice.type, choice.row_length) for choice in provenance.recipe.fallbacks
+    )
+    fell_back = "; ".join(
+        f"{counted(count, 'tensor')} from {asked} to {got} (rows of {row:,})"
+        for (asked, got, row), count in fallbacks.most_common()
+    )
+    facts = {
+        "recipe": provenance.recipe.message,
+        "shape fallback": fell_back or ("none" if provenance.recipe.nearest else "can't tell"),
+        "head": HEADS[provenance.head],
+        "importance matrix": _sign(provenance.imatrix),
+        "BF16 origin": _sign(provenance.bf16_origin),
+        "quantized up": _sign(provenance.quantized_up),
+    }
+    if route := provenance.route:
+        through = f" through {' and '.join(route.through)}" if route.route == "requantized" else ""
+        facts["route"] = f"{_ROUTES[route.route]}{through}: {route.message}"
+        facts["error against source"] = percent(route.relative_error, 4)
+    return facts
+
+
+def provenance_lines(provenance: "Provenance", owner: str) -> Lines:
+    yield ""
+    yield headline(f"{owner} bytes show")
+    yield from table(("", ""), shown_facts(provenance).items(), align="ll")
+    if provenance.claims:
+        yield headline(f"{owner} metadata claims")
+        yield from table(
+            ("", ""), ((key, str(value)[:200]) for key, value in provenance.claims.items()), align="ll"
+        )
+
+
+def provenance_section(summary: Summary, *, tensors: bool) -> Lines:
+    """Nothing unless the summary has a provenance."""
+    provenance: Provenance | None = getattr(summary, "provenance", None)
+    if provenance is None:
+        return
+    yield from provenance_lines(provenance, "The")
+    choices = [(choice, "departs") for choice in provenance.recipe.departures]
+    choices += [(choice, "fell back") for choice in provenance.recipe.fallbacks]
+    if choices:
+        listed = choices if tensors else choices[:8]
+        yield ""
+        yield from table(
+            ("tensor", "type", "recipe", "row", "why"),
+            ((c.tensor, c.type, c.expected, f"{c.row_length:,}", why) for c, why in listed),
+            align="lllrl",
+        )
+        if len(listed) < len(choices):
+            yield f"  and {len(choices) - len(listed):,} more, which --tensors lists"

@@ -1,0 +1,33 @@
+"""How fast files run."""
+
+from collections.abc import Sequence
+
+from faultscope.base.arguments import as_list, checked
+from faultscope.base.files import StrPath
+from faultscope.engine import Settings
+from faultscope.layout.container import open_model
+from faultscope.speed.comparison import measure_speeds
+from faultscope.speed.records import Benchmark
+from faultscope.speed.timing import Workload
+
+
+@checked
+def bench(
+    models: StrPath | Sequence[StrPath],
+    *,
+    rounds: int = 8,
+    prompt_tokens: int = 128,
+    decode_tokens: int = 32,
+    depth: int = 0,
+    sweep: bool = False,
+    threads: int | None = None,
+    gpu_layers: int = 0,
+) -> Benchmark:
+    """Time files in interleaved rounds, and compare each with the first.
+
+    `depth` tokens are in the KV cache before each timing. `sweep` also decodes on 1, 2, 4... threads.
+    """
+    settings = Settings(threads=threads, gpu_layers=gpu_layers)
+    workload = Workload(prompt_tokens=prompt_tokens, decode_tokens=decode_tokens, depth=depth)
+    names: list[StrPath] = as_list(models)
+    return measure_speeds([open_model(n) for n in names], settings, workload, rounds=rounds, sweep=sweep)

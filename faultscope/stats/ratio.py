@@ -1,0 +1,79 @@
+"""The ratio of two rates, with an interval recovered from the intervals of the two.
+
+This is the method of variance estimates recovery (Donner and Zou's MOVER). It keeps each rate's lopsided
+interval, so a rate with no failures still bounds the ratio on one side.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from faultscope.stats.estimate import TAIL, Floats, Ints, Rate
+
+# Two files that failed alike on every shared draw may still differ on a few that were not drawn.
+_MAX_CORRELATION = 0.9
+
+
+class Ratio(msgspec.Struct, frozen=True):
+    """With its 95% interval."""
+
+    estimate: float | None
+    """None if either rate was not measured, or the divisor is 0."""
+    low: float
+    high: float | None
+    """None for no upper bound."""
+
+    def times(self, factor: float) -> "Ratio":
+        estimate, high = (None if value is None else factor * value for value in (self.estimate, self.high))
+        return Ratio(estimate, factor * self.low, high)
+
+
+class Influences(NamedTuple):
+    """Each trial's part in an estimate's error. Their squares add up to its variance."""
+
+    places: Ints
+    """A number that two trials have in common if they struck the same place."""
+    errors: Floats
+
+    @staticmethod
+    def of(by_place: Mapping[int, float]) -> "Influences":
+        return Influences(np.array(list(by_place), np.int64), np.array(list(by_place.values()), np.float64))
+
+    def covariance(self, other: "Influences") -> float:
+        _, ours, theirs = np.intersect1d(self.places, other.places, return_indices=True)
+        return float(self.errors[ours] @ other.errors[theirs])
+
+
+def ratio_of(above: Rate, below: Rate, *, covariance: float = 0.0, tail: float = TAIL) -> Ratio:
+    """A smaller `tail` than 2.5% widens the interval, for one pair among many."""
+    if above.estimate is None or below.estimate is None:
+        return Ratio(None, 0.0, None)
+    low = _lower_limit(above, below, covariance, tail)
+    inverse_low = _lower_limit(below, above, covariance, tail)
+    estimate = above.estimate / below.estimate if below.estimate else None
+    return Ratio(estimate, low, 1 / inverse_low if inverse_low else None)
+
+
+def _lower_limit(above: Rate, below: Rate, covariance: float, tail: float) -> float:
+    """The ratio R at which the lower limit of `above - R * below` is 0."""
+    from scipy.special import ndtri
+
+    assert above.estimate is not None and below.estimate is not None
+    z, stretch = -float(ndtri(tail)), float(ndtri(tail) / ndtri(TAIL))
+    fall = above.estimate - _stretched(above.estimate, above.low, stretch)
+    rise = _stretched(below.estimate, below.high, stretch) - below.estimate
+    if fall >= above.estimate:
+        return 0.0
+    shared = min(max(z**2 * covariance, -fall * rise), _MAX_CORRELATION * fall * rise)
+    square, middle = below.estimate**2 - rise**2, above.estimate * below.estimate - shared
+    constant = above.estimate**2 - fall**2
+    divisor = middle + math.sqrt(max(middle**2 - square * constant, 0.0))
+    return constant / divisor if divisor > 0 else math.inf
+
+
+def _stretched(estimate: float, limit: float, stretch: float) -> float:
+    """A limit moved further out, on the scale of cube roots, where a rare event's rate is near normal."""
+    return max(math.cbrt(estimate) + stretch * (math.cbrt(limit) - math.cbrt(estimate)), 0.0) ** 3

@@ -1,0 +1,213 @@
+"""A model that stays loaded, for running one fault after another."""
+
+import weakref
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from faultscope.base.arguments import as_list, checked
+from faultscope.base.errors import InputError
+from faultscope.base.files import StrPath
+from faultscope.base.functions import DEFAULT_TIMEOUT_S, UserFunction
+from faultscope.base.progress import progress_bar
+from faultscope.engine import Baseline, Continuation, NoiseFloor, Probe, Settings, server
+from faultscope.engine.lanes.width import PASSES_PER_BATCH
+from faultscope.engine.metrics.base import Metric
+from faultscope.engine.metrics.built_in import MetricFunction, metrics_of
+from faultscope.engine.metrics.range_defence import parse_defence
+from faultscope.engine.metrics.tasks import Tasks
+from faultscope.engine.types import COLLAPSE_RATIO, MAX_TOKENS, make_probe
+from faultscope.faults import AnyFault, Fault, FaultModel, RunningFault, parse_fault_model
+from faultscope.layout.container import Model, open_model
+from faultscope.layout.model_file import Address, ModelFile, fault_of
+from faultscope.llamacpp.settings import uses_flash_attention
+from faultscope.tasks import optional_tasks
+from faultscope.trials.defences import Defence, DefenceFunction, defences_of
+from faultscope.trials.runner import TrialRunner
+from faultscope.trials.striking import FaultFunction, striking
+from faultscope.trials.trial import Trial, judged
+
+FaultLike = Address | Iterable[Address] | Fault | RunningFault
+"""A bit, several bits that flip together, or a fault object."""
+
+# The defences work through one batch while the engine does.
+_BATCH_FAULTS = 64
+
+
+class Session:
+    """One model, resident in a worker process, and one probe on which faults are measured.
+
+    Every fault is undone after its trial. One that crashes llama.cpp is a result, and the session goes on.
+    `metrics` are built-in names or functions. `defences` is True for the built-in ones, or functions.
+    `tasks` and `defend` add the metrics `tasks` and `range`. `lanes` is how many faults share a pass: by
+    default 1 on the CPU, and on a GPU as many as keep it busy. Use it from one thread at a time.
+    """
+
+    _function_timeout_s = DEFAULT_TIMEOUT_S
+
+    @checked
+    def __init__(
+        self,
+        model: StrPath,
+        *,
+        text: StrPath | None = None,
+        passage: str | None = None,
+        tokens: int | None = None,
+        windows: int = 1,
+        metrics: str | MetricFunction | Iterable[str | MetricFunction] | None = None,
+        defences: bool | DefenceFunction | Iterable[DefenceFunction] | None = None,
+        tasks: StrPath | None = None,
+        chat: bool = False,
+        defend: str | None = None,
+        function_timeout_s: float = DEFAULT_TIMEOUT_S,
+        threads: int | None = None,
+        gpu_layers: int = 0,
+        kv_type: str = "f16",
+        flash_attention: bool | None = None,
+        repack: bool = True,
+        lanes: int | None = None,
+    ) -> None:
+        probe = make_probe(text=text, passage=passage, tokens=tokens, windows=windows)
+        probe = msgspec.structs.replace(probe, tasks=optional_tasks(tasks, chat=chat))
+        built_in: list[Metric] = [Tasks()] if probe.tasks else []
+        if defend is not None:
+            built_in.append(parse_defence(defend))
+        settings = Settings(
+            threads=threads,
+            gpu_layers=gpu_layers,
+            kv_type=kv_type,
+            flash_attention=uses_flash_attention(kv_type, flash_attention),
+            repack=repack,
+            lanes=lanes,
+        )
+        own_metrics: list[Any] = as_list(metrics)
+        own_defences: list[DefenceFunction] = [] if isinstance(defences, int) else as_list(defences)
+        self._function_timeout_s = function_timeout_s
+        self._start(
+            open_model(model),
+            probe,
+            settings,
+            [*built_in, *metrics_of(own_metrics, function_timeout_s)],
+            defences_of(bool(defences), own_defences, function_timeout_s),
+        )
+
+    def _start(
+        self,
+        model: Model,
+        probe: Probe,
+        settings: Settings,
+        metrics: Sequence[Metric] = (),
+        defences: Sequence[Defence] = (),
+    ) -> None:
+        self._model = model
+        self._runner = TrialRunner(model, probe, settings, metrics=metrics, defences=defences)
+        # A notebook's cell that is run again drops its session without closing it.
+        self._close = weakref.finalize(self, self._runner.close)
+        self.model = ModelFile(self._model)
+        self.baseline: Baseline = self._runner.engine.baseline
+        """The clean model on the probe, and what it ran on."""
+
+    @cached_property
+    def noise_floor(self) -> NoiseFloor:
+        """How far harmless flips move the output. Drift within it is `benign`."""
+        return self._open().engine.noise_floor()
+
+    @cached_property
+    def tokens(self) -> list[int]:
+        """The probe's token ids, one for each row of `logits`."""
+        return [token for window in self._open().engine.tokens() for token in window]
+
+    @checked
+    def measure(
+        self,
+        faults: Iterable[FaultLike],
+        *,
+        fault: str | FaultFunction = "flip",
+        seed: int = 0,
+        collapse_ratio: float = COLLAPSE_RATIO,
+    ) -> list[Trial]:
+        """Run each fault alone, and return a record for each, in order.
+
+        `fault` is the fault model, which says what happens at each given bit: a name such as `"burst:8"`, or
+        a function of the model, the bit and a random generator that returns the bits that flip.
+        """
+        if seed < 0 or not collapse_ratio > 1:
+            raise InputError("`seed` can't be negative, and `collapse_ratio` must be above 1.")
+        runner, given = self._open(), [self._fault(each) for each in faults]
+        struck = self._struck(given, fault, seed)
+        trials: list[Trial] = []
+        size = max(_BATCH_FAULTS, PASSES_PER_BATCH * self.baseline.lanes)
+        with progress_bar("measuring", total=len(struck), unit="trial") as bar:
+            for first in range(0, len(struck), size):
+                batch = slice(first, first + size)
+                results = runner.run(struck[batch], [_first_bit(each) for each in given[batch]])
+                for made, result in zip(struck[batch], results, strict=True):
+                    trials.append(judged(made, result, self.baseline, self.noise_floor, collapse_ratio))
+                bar.update(len(results))
+        return trials
+
+    @checked
+    def logits(self, fault: FaultLike | None = None) -> NDArray[np.float32]:
+        """Positions x vocabulary, where a row predicts the token after its own. With no fault, clean."""
+        return self._open().engine.output(server.logits, self._fault(fault))
+
+    @checked
+    def losses(self, fault: FaultLike | None = None) -> NDArray[np.float64]:
+        """The log-loss of each token but a window's first, in nats. Their mean is a trial's `nll`."""
+        return self._open().engine.output(server.losses, self._fault(fault))
+
+    @checked
+    def generate(self, prompt: str, fault: FaultLike | None = None, *, tokens: int = 32) -> Continuation:
+        """The greedy continuation of a prompt, of up to `tokens` tokens."""
+        if not 1 <= tokens <= MAX_TOKENS:
+            raise InputError(f"`tokens` must be from 1 to {MAX_TOKENS:,}, not {tokens:,}.")
+        return self._open().engine.generate(self._fault(fault), [prompt], tokens)[0]
+
+    def close(self) -> None:
+        """End the worker processes."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open(self) -> TrialRunner:
+        if not self._close.alive:
+            raise InputError("This session is closed. Open a new one.")
+        return self._runner
+
+    @checked
+    def _fault(self, fault: FaultLike | None) -> AnyFault:
+        if isinstance(fault, AnyFault):
+            return fault
+        return fault_of(self._model, () if fault is None else fault)
+
+    def _struck(self, given: Sequence[AnyFault], how: str | FaultFunction, seed: int) -> Sequence[AnyFault]:
+        """The faults that a fault model makes of the given sites."""
+        fault_model = (
+            parse_fault_model(how)
+            if isinstance(how, str)
+            else UserFunction.of("fault model", how, self._function_timeout_s)
+        )
+        if fault_model == FaultModel():
+            return given
+        struck: list[AnyFault] = []
+        with striking(self._model, fault_model) as strike:
+            for number, sites in enumerate(given):
+                if not isinstance(sites, Fault):
+                    raise InputError("A fault object brings its own fault model, so leave `fault` out.")
+                parts = [
+                    strike(site, [seed, number, index]).bits for index, site in enumerate(sites.bits.tolist())
+                ]
+                struck.append(Fault.of(np.concatenate([sites.bits[:0], *parts])))
+        return struck
+
+
+def _first_bit(fault: AnyFault) -> int | None:
+    return int(fault.bits[0]) if isinstance(fault, Fault) and len(fault) else None

@@ -1,0 +1,89 @@
+"""Real models of known history."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+
+from faultscope.base.arguments import as_list, checked
+from faultscope.base.errors import InputError, option
+from faultscope.base.files import StrPath, atomic_output, check_output, expanded
+from faultscope.engine import Settings
+from faultscope.zoo import read_manifests
+from faultscope.zoo.build import Builder, open_shelf
+from faultscope.zoo.cache import Built
+from faultscope.zoo.checkpoint import local_files
+from faultscope.zoo.digests import file_sha256
+from faultscope.zoo.overrides import read_tensor_type_file
+from faultscope.zoo.recipe import Calibration, make_recipe
+from faultscope.zoo.results import ZooBuild, ZooListing, list_models
+
+
+@checked
+def zoo_list(*, manifest: StrPath | None = None) -> ZooListing:
+    """The models that the zoo can build, and their cached files. It needs no network."""
+    return list_models(read_manifests(manifest))
+
+
+@checked
+def zoo_build(
+    name: StrPath,
+    *,
+    quant: str | Sequence[str] = "Q4_0",
+    variant: str | Sequence[str] = "plain",
+    out: StrPath | None = None,
+    tensor_types: Mapping[str, str] | None = None,
+    tensor_type_file: StrPath | None = None,
+    imatrix_text: StrPath | None = None,
+    imatrix: StrPath | None = None,
+    manifest: StrPath | None = None,
+    threads: int | None = None,
+    force: bool = False,
+) -> ZooBuild:
+    """Build a model in each format and variant, and copy the files to the folder `out` if one is given.
+
+    `name` is a model of the zoo, a Hugging Face repository as `OWNER/REPO[@REVISION]`, a checkpoint's folder,
+    or a GGUF in F16, BF16 or F32. `quant` and `variant` are lists or comma-separated text; `+` joins variants
+    in one file. `tensor_types` maps globs of tensor names to types. `tensor_type_file` and `imatrix` are
+    files as llama-quantize takes them.
+    """
+    settings, calibration = Settings(threads=threads), Calibration.of(imatrix_text, imatrix)
+    listed_types = None if tensor_type_file is None else read_tensor_type_file(tensor_type_file)
+    asked = [
+        make_recipe(each_quant, each_variant, calibration, tensor_types, listed_types)
+        for each_quant in _items(quant, "quant")
+        for each_variant in _items(variant, "variant")
+    ]
+    folder = None if out is None else expanded(out)
+    if folder and folder.exists() and not folder.is_dir():
+        raise InputError(f"{out} is a file. Name a folder for the models.")
+    shelf = open_shelf(name, manifest)
+    builder = Builder(shelf, calibration, settings)
+    recipes = {recipe.file_name(shelf.name): recipe for recipe in asked}
+    built = {file_name: builder.build(recipe) for file_name, recipe in recipes.items()}
+    if folder:
+        inputs = [*local_files(shelf.entry), *filter(None, (tensor_type_file, imatrix_text, imatrix))]
+        built = _copied({folder / file_name: file for file_name, file in built.items()}, inputs, force)
+    return ZooBuild([str(file.path) for file in built.values()], [file.record for file in built.values()])
+
+
+def _items(given: str | Sequence[str], name: str) -> list[str]:
+    parts: list[str] = as_list(given)
+    if items := [item for part in parts for item in part.split(",") if item.strip()]:
+        return items
+    raise InputError(f"{option(name)} needs at least one name.")
+
+
+def _copied(files: dict[Path, Built], inputs: Sequence[StrPath], force: bool) -> dict[str, Built]:
+    """Copies and never links, so that damage done to one stays out of the cache."""
+    due = {
+        to: file for to, file in files.items() if not to.is_file() or file_sha256(to) != file.record.sha256
+    }
+    inputs = [*inputs, *(file.path for file in files.values())]
+    for target in due:
+        check_output(target, force=force, inputs=inputs)
+    for target, file in due.items():
+        with atomic_output(target, force=force, inputs=inputs) as draft:
+            shutil.copyfile(file.path, draft)
+    return {target.name: msgspec.structs.replace(file, path=target) for target, file in files.items()}
