@@ -14,8 +14,8 @@ import numpy as np
 
 from benchmarks.reload_loop import TOKENS
 from faultscope.base.errors import EngineError
-from faultscope.campaign.evidence.census.tally import Scope, tally_rows
-from faultscope.campaign.evidence.construction import map_bytes
+from faultscope.campaign.design.construction import map_bytes
+from faultscope.campaign.run.census.tally import Scope, tally_rows
 from faultscope.engine import Probe, Settings, probe_text
 from faultscope.engine.client import Engine
 from faultscope.engine.resident import Resident

@@ -13,16 +13,16 @@ import time
 from pathlib import Path
 
 from faultscope.campaign.commands import campaign_report
-from faultscope.campaign.records import Batch
-from faultscope.campaign.resume import begin
-from faultscope.campaign.run import Campaign, run_campaign
+from faultscope.campaign.run.campaign import Campaign, run_campaign
+from faultscope.campaign.run.resume import begin
+from faultscope.campaign.run.targets import list_targets
+from faultscope.campaign.run.workers.dask import LOOPBACK, connect, local_cluster
+from faultscope.campaign.run.workers.local import LocalPool
+from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.spec import make_spec
 from faultscope.campaign.store.opening import write_store
+from faultscope.campaign.store.records import Batch
 from faultscope.campaign.supplied import Functions, supplied_for
-from faultscope.campaign.targets import list_targets
-from faultscope.campaign.workers.dask import LOOPBACK, connect, local_cluster
-from faultscope.campaign.workers.local import LocalPool
-from faultscope.campaign.workers.worker import CampaignWorker
 from faultscope.engine import Measurement
 from faultscope.trials.runner import Result
 from tests.support.models import build_model

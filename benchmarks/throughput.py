@@ -10,7 +10,8 @@ import numpy as np
 
 from benchmarks.process import Timed, timed
 from benchmarks.reload_loop import TOKENS, mean_seconds, reload_loop
-from faultscope.campaign import TrialRow, run_rows
+from faultscope.campaign.store.export import run_rows
+from faultscope.campaign.store.rows import TrialRow
 from faultscope.engine.types import COLLAPSE_RATIO
 from faultscope.zoo import build_file
 

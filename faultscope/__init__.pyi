@@ -9,6 +9,11 @@ from .base.errors import (
     OutputError as OutputError,
     SourceError as SourceError,
 )
+from .campaign.analysis.pooling import estimate_rate as estimate_rate
+from .campaign.analysis.results import (
+    CampaignComparison as CampaignComparison,
+    CampaignReport as CampaignReport,
+)
 from .campaign.commands import (
     campaign_compare as campaign_compare,
     campaign_evidence as campaign_evidence,
@@ -17,12 +22,10 @@ from .campaign.commands import (
     campaign_report as campaign_report,
     campaign_run as campaign_run,
 )
-from .campaign.frames import data_frame as data_frame
-from .campaign.plan import CampaignPlan as CampaignPlan
-from .campaign.pooling import estimate_rate as estimate_rate
-from .campaign.results import CampaignComparison as CampaignComparison, CampaignReport as CampaignReport
-from .campaign.rows import TrialRow as TrialRow
+from .campaign.run.plan import CampaignPlan as CampaignPlan
+from .campaign.store.frames import data_frame as data_frame
 from .campaign.store.reading import read_rows as read_rows
+from .campaign.store.rows import TrialRow as TrialRow
 from .compare.diff import diff as diff
 from .compare.records import Comparison as Comparison
 from .engine.injection import Injection as Injection

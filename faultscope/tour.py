@@ -7,8 +7,8 @@ import msgspec
 from faultscope.base.arguments import checked
 from faultscope.base.files import StrPath, check_output, expanded
 from faultscope.base.progress import log
+from faultscope.campaign.analysis.results import CampaignReport
 from faultscope.campaign.commands import campaign_report, campaign_run
-from faultscope.campaign.results import CampaignReport
 from faultscope.compare.diff import diff
 from faultscope.compare.records import Comparison
 from faultscope.engine.injection import Injection

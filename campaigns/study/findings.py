@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from campaigns.study import stored
 from campaigns.study.design import SAME_LABELLED, File
-from faultscope.campaign import Rate, TrialRow, estimate_rate
-from faultscope.campaign.evidence.export import EvidenceRow
+from faultscope.campaign.analysis.pooling import estimate_rate
+from faultscope.campaign.store.evidence_rows import EvidenceRow
+from faultscope.campaign.store.rows import TrialRow
 from faultscope.quality.perplexity import Evaluation
-from faultscope.stats.estimate import TAIL, Mean
+from faultscope.stats.estimate import TAIL, Mean, Rate
 from faultscope.stats.ratio import Ratio, ratio_of
 
 Test = Callable[[TrialRow], bool]

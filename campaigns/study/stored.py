@@ -12,9 +12,9 @@ import msgspec
 
 import faultscope
 from campaigns.study.design import File
-from faultscope.campaign import TrialRow
-from faultscope.campaign.evidence.export import EvidenceRow
-from faultscope.campaign.results import ModelReport
+from faultscope.campaign.analysis.results import ModelReport
+from faultscope.campaign.store.evidence_rows import EvidenceRow
+from faultscope.campaign.store.rows import TrialRow
 from faultscope.quality.ranking import Ranking
 
 DATA = Path(__file__).parent / "data"

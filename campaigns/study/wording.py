@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from faultscope.campaign import Rate
 from faultscope.report.text import number
+from faultscope.stats.estimate import Rate
 from faultscope.stats.ratio import Ratio
 
 

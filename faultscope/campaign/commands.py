@@ -12,22 +12,23 @@ from faultscope.base.arguments import as_list, checked
 from faultscope.base.errors import InputError, OutputError, option
 from faultscope.base.files import StrPath, check_output, expanded, write_text
 from faultscope.base.progress import log
-from faultscope.campaign import TrialRow, run_rows
-from faultscope.campaign.comparison import compare_models, require_comparable
-from faultscope.campaign.evidence.export import EvidenceRow, evidence_rows
+from faultscope.campaign.analysis.comparison import compare_models, require_comparable
+from faultscope.campaign.analysis.results import CampaignComparison, CampaignReport
+from faultscope.campaign.analysis.summary import estimate_models, summarize_run
+from faultscope.campaign.design.populations import population_of
 from faultscope.campaign.options import CampaignOptions, option_names, split_options
-from faultscope.campaign.plan import CampaignPlan, plan_campaign
-from faultscope.campaign.populations import population_of
-from faultscope.campaign.recheck import require_same_functions
-from faultscope.campaign.results import CampaignComparison, CampaignReport
-from faultscope.campaign.resume import begin
-from faultscope.campaign.run import Campaign, run_campaign
+from faultscope.campaign.run.campaign import Campaign, run_campaign
+from faultscope.campaign.run.plan import CampaignPlan, plan_campaign
+from faultscope.campaign.run.recheck import require_same_functions
+from faultscope.campaign.run.resume import begin
+from faultscope.campaign.run.targets import list_targets, nothing_ran, require_one_model
+from faultscope.campaign.run.workers.local import LocalPool, MakePool
 from faultscope.campaign.spec import make_spec, read_table, require_positive
+from faultscope.campaign.store.evidence_rows import EvidenceRow, evidence_rows
+from faultscope.campaign.store.export import run_rows
 from faultscope.campaign.store.opening import holds_results, read_store, scratch_copy, write_store
-from faultscope.campaign.summary import estimate_models, summarize_run
+from faultscope.campaign.store.rows import TrialRow
 from faultscope.campaign.supplied import supplied_for
-from faultscope.campaign.targets import list_targets, nothing_ran, require_one_model
-from faultscope.campaign.workers.local import LocalPool, MakePool
 from faultscope.engine.types import COLLAPSE_RATIO
 from faultscope.layout.container.discover import is_gguf
 
@@ -207,7 +208,7 @@ def _opened(
     with contextlib.ExitStack() as stack:
         make_pool: MakePool = partial(LocalPool, workers=spec.workers)
         if cluster is not None:
-            from faultscope.campaign.workers.dask import connect
+            from faultscope.campaign.run.workers.dask import connect
 
             make_pool = stack.enter_context(connect(cluster, workers=spec.workers))
         if out is None:

@@ -13,8 +13,8 @@ from faultscope.base.arguments import as_list
 from faultscope.base.errors import InputError
 from faultscope.base.progress import log
 from faultscope.campaign import commands as api
+from faultscope.campaign.analysis.results import CampaignReport
 from faultscope.campaign.options import OPTIONS, TYPES, Option
-from faultscope.campaign.results import CampaignReport
 from faultscope.campaign.spec import PRECISION_TRIALS
 from faultscope.cli.options import (
     FILE,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from faultscope.campaign.results import CampaignReport
+from faultscope.campaign.analysis.results import CampaignReport
 from faultscope.compare.records import Comparison
 from faultscope.engine.injection import Injection
 from faultscope.integrity.findings import CheckResult

@@ -9,7 +9,7 @@ import msgspec
 from faultscope.base.arguments import as_list, checked
 from faultscope.base.errors import InputError
 from faultscope.base.files import StrPath, atomic_output, check_output, read_text, write_text
-from faultscope.campaign import run_models, run_rows
+from faultscope.campaign.store.export import run_models, run_rows
 from faultscope.engine import Settings
 from faultscope.engine.client import Engine
 from faultscope.engine.types import make_probe

@@ -250,7 +250,7 @@ def _not_one_way() -> InputError:
 
 
 def replayed_trial(name: StrPath | None, run: StrPath | None, trial: int | None) -> Replayed:
-    from faultscope.campaign import load_trial
+    from faultscope.campaign.store.export import load_trial
 
     if run is None or trial is None:
         raise InputError(f"Replaying a trial needs both {option('run', '--from')} and {option('trial')}.")

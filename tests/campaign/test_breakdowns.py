@@ -17,9 +17,9 @@ from faultscope import (
     campaign_run,
     open_model,
 )
-from faultscope.campaign.breakdowns import class_report
+from faultscope.campaign.analysis.breakdowns import class_report
+from faultscope.campaign.design.strata import Cell
 from faultscope.campaign.spec import make_spec
-from faultscope.campaign.stats.strata import Cell
 from faultscope.campaign.store.table import OUTCOMES, Table
 
 

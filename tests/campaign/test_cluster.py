@@ -9,10 +9,10 @@ import pytest
 
 from faultscope.base.errors import SourceError
 from faultscope.campaign.commands import campaign_export, campaign_run
-from faultscope.campaign.records import Job
-from faultscope.campaign.targets import MODEL_FOLDERS, find_by_digest
-from faultscope.campaign.workers.dask import LOOPBACK, local_cluster
-from faultscope.campaign.workers.dask_plugin import claim_gpu
+from faultscope.campaign.run.targets import MODEL_FOLDERS, find_by_digest
+from faultscope.campaign.run.workers.dask import LOOPBACK, local_cluster
+from faultscope.campaign.run.workers.dask_plugin import claim_gpu
+from faultscope.campaign.store.records import Job
 from faultscope.engine import Probe, Settings
 from faultscope.layout.container import open_model
 from tests.support.models import build_model
@@ -93,7 +93,7 @@ def test_a_worker_finds_its_copy_by_digest_and_not_by_name(tiny, tmp_path, monke
 
 
 def test_workers_that_see_the_same_gpus_take_one_each(tmp_path, monkeypatch):
-    monkeypatch.setattr("faultscope.campaign.workers.dask_plugin.visible_gpus", lambda: ["2", "5"])
+    monkeypatch.setattr("faultscope.campaign.run.workers.dask_plugin.visible_gpus", lambda: ["2", "5"])
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     claims = [claim_gpu() for _ in range(3)]
     assert [env["CUDA_VISIBLE_DEVICES"] for env, _ in claims] == ["2", "5", "2"]

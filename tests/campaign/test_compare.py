@@ -11,8 +11,8 @@ import pytest
 from scipy.stats import beta
 
 from faultscope import Rate, campaign_compare, campaign_plan, campaign_report, campaign_run
-from faultscope.campaign.stats.sampler import draws, sample_of, stratum_starts
-from faultscope.campaign.stats.strata import Cell, with_shares
+from faultscope.campaign.design.sampler import draws, sample_of, stratum_starts
+from faultscope.campaign.design.strata import Cell, with_shares
 from faultscope.layout.quants import BitClass
 from faultscope.stats.ratio import Influences, ratio_of
 from tests.support.models import build_model

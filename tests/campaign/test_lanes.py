@@ -8,11 +8,11 @@ import pytest
 
 import faultscope
 from faultscope.base.errors import OutputError
-from faultscope.campaign import load_trial
 from faultscope.campaign.commands import campaign_compare, campaign_export, campaign_run
-from faultscope.campaign.records import Job, RunInfo
+from faultscope.campaign.run.workers import local
 from faultscope.campaign.spec import make_spec
-from faultscope.campaign.workers import local
+from faultscope.campaign.store.export import load_trial
+from faultscope.campaign.store.records import Job, RunInfo
 from faultscope.engine import Probe, Settings
 from faultscope.engine.memory import worker_gpu_bytes
 from faultscope.layout.container import open_model

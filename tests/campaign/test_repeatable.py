@@ -6,7 +6,7 @@ import time
 import pytest
 
 from faultscope import EngineError, campaign_evidence, campaign_export, campaign_run
-from faultscope.campaign.workers.local import LocalPool
+from faultscope.campaign.run.workers.local import LocalPool
 from faultscope.engine import Settings
 from faultscope.engine.client import Engine
 from faultscope.engine.portable import portable_numpy

@@ -13,8 +13,10 @@ from pathlib import Path
 import pytest
 
 from faultscope.base.errors import InputError
-from faultscope.campaign import estimate_rate, load_trial, read_rows
+from faultscope.campaign.analysis.pooling import estimate_rate
 from faultscope.campaign.commands import campaign_export, campaign_report, campaign_run
+from faultscope.campaign.store.export import load_trial
+from faultscope.campaign.store.reading import read_rows
 
 FIRST_SCHEMA = Path(__file__).with_name("results-v1.db")
 ROW_KEYS = {"trial_id", "model", "bits", "tensor", "role", "field", "bit_class", "weight", "outcome"}

@@ -24,9 +24,9 @@ from faultscope import (
     campaign_run,
     read_rows,
 )
+from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.store.opening import write_store
 from faultscope.campaign.store.store import Store
-from faultscope.campaign.workers.worker import CampaignWorker
 
 # Written by the last release: a run of the tiny model with these options, at 40 trials and extended to 80.
 RELEASE = Path(__file__).with_name("release")

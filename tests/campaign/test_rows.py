@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from faultscope import InputError, campaign_export, campaign_run, data_frame, estimate_rate, read_rows
-from faultscope.campaign.rows import flattened
+from faultscope.campaign.store.rows import flattened
 
 
 @pytest.fixture(scope="module")

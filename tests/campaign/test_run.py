@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 
 from faultscope.base.errors import EngineError, InputError, OutputError
-from faultscope.campaign import estimate_rate, load_trial, run_models
+from faultscope.campaign.analysis.pooling import estimate_rate
 from faultscope.campaign.commands import campaign_export, campaign_plan, campaign_report, campaign_run
-from faultscope.campaign.stats.strata import BAND_EDGES, draw_up
+from faultscope.campaign.design.strata import BAND_EDGES, draw_up
+from faultscope.campaign.run.workers.controls import run_controls
+from faultscope.campaign.store.export import load_trial, run_models
 from faultscope.campaign.store.opening import write_store
-from faultscope.campaign.workers.controls import run_controls
 from faultscope.engine import Continuation, Measurement, Probe, Settings, judge, probe_text
 from faultscope.engine.client import Engine
 from faultscope.engine.metrics.generation import CleanText, compare, loops
@@ -105,7 +106,7 @@ def test_a_precision_stops_a_run_at_the_same_trial_after_a_cap_and_a_resume(tiny
 
 
 def test_risk_bands_hold_every_selected_bit_once_and_in_its_scores_band(tiny, monkeypatch):
-    monkeypatch.setattr("faultscope.campaign.stats.strata._CHUNK_BITS", 50)
+    monkeypatch.setattr("faultscope.campaign.design.strata._CHUNK_BITS", 50)
     model = open_model(tiny)
     groups = select(model, Selection(classes=("scale_exponent", "padding"), roles=("attn_q", "padding")))
 

@@ -5,8 +5,8 @@ import pytest
 
 from faultscope import campaign_run
 from faultscope.base.errors import InputError
+from faultscope.campaign.run.targets import list_targets
 from faultscope.campaign.spec import make_spec, read_table
-from faultscope.campaign.targets import list_targets
 from tests.support.models import build_model
 
 EXAMPLES = Path(__file__).parents[2] / "campaigns"

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from faultscope.campaign.stats.sampler import draws, sample_of, stratum_starts
-from faultscope.campaign.stats.stopping import StoppingRule
-from faultscope.campaign.stats.strata import Cell, with_shares
-from faultscope.campaign.stats.sweep import half_failure_rate
+from faultscope.campaign.design.sampler import draws, sample_of, stratum_starts
+from faultscope.campaign.design.stopping import StoppingRule
+from faultscope.campaign.design.strata import Cell, with_shares
+from faultscope.campaign.design.sweep import half_failure_rate
 from faultscope.layout.quants import BitClass
 from faultscope.stats.estimate import NOT_MEASURED, Mean, Sample
 

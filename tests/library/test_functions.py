@@ -15,7 +15,7 @@ from msgspec.structs import astuple
 
 import faultscope
 from faultscope import FunctionError, InputError, OutputError, Session
-from faultscope.campaign.workers.worker import CampaignWorker
+from faultscope.campaign.run.workers.worker import CampaignWorker
 
 QUICK = {"tokens": 16, "workers": 1, "threads": 1}
 

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from faultscope.campaign.populations.running import Extent, RunningValues
+from faultscope.campaign.design.populations.running import Extent, RunningValues
+from faultscope.campaign.design.sampler import draws
+from faultscope.campaign.design.stopping import StoppingRule
 from faultscope.campaign.spec import make_spec
-from faultscope.campaign.stats.sampler import draws
-from faultscope.campaign.stats.stopping import StoppingRule
 from faultscope.faults.running_sites import Cache, Product, Sites, bit_in_row
 
 LAYERS = range(3)

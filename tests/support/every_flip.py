@@ -5,9 +5,9 @@ from unittest.mock import patch
 
 import numpy as np
 
-from faultscope.campaign.evidence.census import device, tally
-from faultscope.campaign.evidence.census.tally import Scope, judged_chunks
-from faultscope.campaign.evidence.construction import map_bytes
+from faultscope.campaign.design.construction import map_bytes
+from faultscope.campaign.run.census import device, tally
+from faultscope.campaign.run.census.tally import Scope, judged_chunks
 from faultscope.engine import Probe, judge, probe_text
 from faultscope.engine.methods.head import Slab
 from faultscope.engine.metrics.logits import pooled

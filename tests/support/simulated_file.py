@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from faultscope.campaign.evidence.design import assemble, screen_for
-from faultscope.campaign.evidence.findings import Findings, Trials
-from faultscope.campaign.evidence.records import Abandonment, Census, CensusCount, Effect, Flip, Goal, Survey
-from faultscope.campaign.evidence.schedule import RunTrials, next_step
-from faultscope.campaign.evidence.steps import Steps
-from faultscope.campaign.stats.sampler import stratified_draws, stratum_starts
-from faultscope.campaign.stats.strata import Cell, Part, Piece
+from faultscope.campaign.analysis.findings import Findings, Trials
+from faultscope.campaign.analysis.schedule import RunTrials, next_step
+from faultscope.campaign.design.allocation import assemble, screen_for
+from faultscope.campaign.design.sampler import stratified_draws, stratum_starts
+from faultscope.campaign.design.strata import Cell, Part, Piece
+from faultscope.campaign.run.steps import Steps
+from faultscope.campaign.store.evidence import Abandonment, Census, CensusCount, Effect, Flip, Goal, Survey
 from faultscope.layout.bitmap import Run
 from faultscope.layout.quants import BitClass
 

@@ -8,13 +8,13 @@ import msgspec
 
 from faultscope.base.errors import InputError
 from faultscope.base.files import StrPath
-from faultscope.campaign.populations import population_of
-from faultscope.campaign.records import Target
-from faultscope.campaign.rows import ROWS_VERSION, TrialRow
+from faultscope.campaign.design.populations import population_of
+from faultscope.campaign.design.sampler import sample_of, stratum_starts
+from faultscope.campaign.design.strata import describe
 from faultscope.campaign.spec import MAX_TRIALS
-from faultscope.campaign.stats.sampler import sample_of, stratum_starts
-from faultscope.campaign.stats.strata import describe
 from faultscope.campaign.store.opening import read_store
+from faultscope.campaign.store.records import Target
+from faultscope.campaign.store.rows import ROWS_VERSION, TrialRow
 from faultscope.campaign.store.store import Store
 from faultscope.engine import Measurement, NoiseFloor, Outcome, Probe, Settings, saturating_exp
 from faultscope.engine.metrics import generation

@@ -7,10 +7,10 @@ from typing import TypeVar
 
 import msgspec
 
-from faultscope.campaign.records import Calibration, Place, RunInfo, StoredTrial, Target
+from faultscope.campaign.design.strata import Cell, Design, Part
 from faultscope.campaign.spec import MAX_TRIALS
-from faultscope.campaign.stats.strata import Cell, Design, Part
 from faultscope.campaign.store.database import Database
+from faultscope.campaign.store.records import Calibration, Place, RunInfo, StoredTrial, Target
 from faultscope.campaign.store.store import PAGE_ROWS, Store
 from faultscope.engine import Continuation, Measurement
 from faultscope.engine.metrics import generation

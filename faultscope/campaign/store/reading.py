@@ -15,7 +15,7 @@ from faultscope.base.arguments import checked
 from faultscope.base.csv_text import csv_records
 from faultscope.base.errors import InputError
 from faultscope.base.files import StrPath, expanded
-from faultscope.campaign.rows import ROWS_VERSION, TrialRow, nested
+from faultscope.campaign.store.rows import ROWS_VERSION, TrialRow, nested
 
 FORMULA_STARTS = "=+-@\uff1d\uff0b\uff0d\uff20"
 """In CSV, text that starts with one of these gets an apostrophe."""

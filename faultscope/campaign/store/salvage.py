@@ -14,10 +14,8 @@ import msgspec
 from faultscope.base.errors import FormatError, option
 from faultscope.base.files import atomic_output
 from faultscope.base.progress import log
-from faultscope.campaign.evidence.records import SURVEY
-from faultscope.campaign.records import Calibration, RunInfo, StoredTrial, Target
+from faultscope.campaign.design.strata import Cell, Design
 from faultscope.campaign.spec import MAX_TRIALS
-from faultscope.campaign.stats.strata import Cell, Design
 from faultscope.campaign.store.database import (
     SCHEMA_VERSION,
     DamagedError,
@@ -26,6 +24,8 @@ from faultscope.campaign.store.database import (
     copy_database,
     set_aside,
 )
+from faultscope.campaign.store.evidence import SURVEY
+from faultscope.campaign.store.records import Calibration, RunInfo, StoredTrial, Target
 from faultscope.campaign.store.store import Places, SpareTrials, Store, first_trial_id, sound_trial
 
 Records = dict[tuple[str, int], dict[int, bytes]]

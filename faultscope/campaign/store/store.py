@@ -8,10 +8,10 @@ from typing import NamedTuple, TypeVar
 import msgspec
 from zlib_ng.zlib_ng import crc32
 
-from faultscope.campaign.records import Calibration, RunInfo, StoredTrial, Target
+from faultscope.campaign.design.strata import Cell, Design, Part
 from faultscope.campaign.spec import MAX_TRIALS
-from faultscope.campaign.stats.strata import Cell, Design, Part
 from faultscope.campaign.store.database import SCHEMA, SCHEMA_VERSION, Database
+from faultscope.campaign.store.records import Calibration, RunInfo, StoredTrial, Target
 
 T = TypeVar("T")
 

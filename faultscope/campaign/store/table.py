@@ -8,10 +8,10 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from faultscope.campaign.records import Calibration, StoredTrial, Target
+from faultscope.campaign.design.sampler import sample_of, stratum_starts
+from faultscope.campaign.design.strata import Cell
 from faultscope.campaign.spec import Spec
-from faultscope.campaign.stats.sampler import sample_of, stratum_starts
-from faultscope.campaign.stats.strata import Cell
+from faultscope.campaign.store.records import Calibration, StoredTrial, Target
 from faultscope.campaign.store.store import PAGE_ROWS, Store
 from faultscope.engine import Outcome, judge
 from faultscope.engine.types import COLLAPSE_RATIO, log_ppl_ratio

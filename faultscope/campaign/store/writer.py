@@ -3,8 +3,8 @@
 import time
 
 from faultscope.base.errors import OutputError, option
-from faultscope.campaign.records import Calibration, StoredTrial, Target
-from faultscope.campaign.stats.stopping import StoppingRule
+from faultscope.campaign.design.stopping import StoppingRule
+from faultscope.campaign.store.records import Calibration, StoredTrial, Target
 from faultscope.campaign.store.store import Store
 
 _COMMIT_EVERY_S = 0.5

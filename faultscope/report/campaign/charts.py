@@ -8,7 +8,7 @@ from pathlib import Path
 
 from faultscope.base.errors import OutputError
 from faultscope.base.files import StrPath, atomic_outputs, expanded
-from faultscope.campaign.results import CampaignReport, ClassReport, ModelReport
+from faultscope.campaign.analysis.results import CampaignReport, ClassReport, ModelReport
 from faultscope.report.campaign import figures
 from faultscope.report.campaign.export import spreadsheet_text
 from faultscope.report.campaign.figures import Chart, HeatMap

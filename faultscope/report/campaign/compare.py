@@ -1,6 +1,6 @@
 """Which model is safer, in the terminal and in the words that the page shares."""
 
-from faultscope.campaign.results import CampaignComparison, ComparisonWarning, ModelPair
+from faultscope.campaign.analysis.results import CampaignComparison, ComparisonWarning, ModelPair
 from faultscope.report.campaign.rates import interval, point
 from faultscope.report.text import Line, Lines, counted, headline, number, table
 from faultscope.stats.ratio import Ratio

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from faultscope.campaign.evidence.results import CensusReport, EvidenceReport, Fallback, ScreenReport
+from faultscope.campaign.analysis.evidence_results import CensusReport, EvidenceReport, Fallback, ScreenReport
 from faultscope.engine.types import COLLAPSE_RATIO
 from faultscope.report.text import Lines, counted, percent, table
 

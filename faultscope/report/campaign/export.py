@@ -7,8 +7,8 @@ from typing import Any, TextIO
 
 import msgspec
 
-from faultscope.campaign.rows import TrialRow, flattened
 from faultscope.campaign.store.reading import FORMULA_STARTS
+from faultscope.campaign.store.rows import TrialRow, flattened
 from faultscope.report.text import printable
 
 FORMATS = ("jsonl", "csv", "json")

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
-from faultscope.campaign import Rate
-from faultscope.campaign.breakdowns import DRIFT_BINS
-from faultscope.campaign.plan import THIN_TRIALS
-from faultscope.campaign.results import ModelReport, Sweep
+from faultscope.campaign.analysis.breakdowns import DRIFT_BINS
+from faultscope.campaign.analysis.results import ModelReport, Sweep
+from faultscope.campaign.run.plan import THIN_TRIALS
 from faultscope.report.html import COLOURS, svg
 from faultscope.report.text import printable
+from faultscope.stats.estimate import Rate
 
 if TYPE_CHECKING:
     from markupsafe import Markup

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from faultscope.campaign.plan import THIN_TRIALS, CampaignPlan, PlannedStratum
+from faultscope.campaign.run.plan import THIN_TRIALS, CampaignPlan, PlannedStratum
 from faultscope.report.campaign.summary import failure_lines
 from faultscope.report.text import Line, Lines, counted, duration, headline, table
 

@@ -3,12 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from faultscope.campaign import Rate
-from faultscope.campaign.results import ModelReport
-from faultscope.campaign.running_summary import PartRates, RangeReport, RunningReport, TasksReport
+from faultscope.campaign.analysis.results import ModelReport
+from faultscope.campaign.analysis.running_summary import PartRates, RangeReport, RunningReport, TasksReport
 from faultscope.report.campaign.rates import with_interval
 from faultscope.report.text import Lines, counted, number, table
-from faultscope.stats.estimate import NOT_MEASURED
+from faultscope.stats.estimate import NOT_MEASURED, Rate
 
 
 class Section(NamedTuple):

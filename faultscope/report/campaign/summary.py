@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from faultscope.campaign import Rate
-from faultscope.campaign.results import (
+from faultscope.campaign.analysis.results import (
     CampaignReport,
     DefenceScore,
     FailedModel,
@@ -17,6 +16,7 @@ from faultscope.report.campaign.evidence import evidence_lines, evidence_notes
 from faultscope.report.campaign.rates import interval, point, with_interval
 from faultscope.report.campaign.running import running_lines
 from faultscope.report.text import Line, Lines, counted, headline, number, percent, size, table
+from faultscope.stats.estimate import Rate
 
 DEFENCES = {
     "check_tensors": "llama.cpp --check-tensors",

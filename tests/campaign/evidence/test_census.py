@@ -9,8 +9,8 @@ import gguf
 import numpy as np
 import pytest
 
-from faultscope.campaign.evidence.census.numbers import families
-from faultscope.campaign.evidence.draws import lottery, shuffled
+from faultscope.campaign.design.shuffle import lottery, shuffled
+from faultscope.campaign.run.census.numbers import families
 from faultscope.layout.quants import LIVE_TYPES
 from faultscope.llamacpp.codec import can_decode, decode
 from faultscope.llamacpp.process import Worker

@@ -5,8 +5,8 @@ import struct
 import numpy as np
 
 from faultscope.base.errors import FormatError
-from faultscope.campaign.evidence.construction import Spans, map_bytes
-from faultscope.campaign.evidence.header_walk import unsettled_lengths
+from faultscope.campaign.design.construction import Spans, map_bytes
+from faultscope.campaign.design.header_walk import unsettled_lengths
 from faultscope.engine import Probe, probe_text
 from faultscope.engine.client import Engine
 from faultscope.engine.methods.vocabulary import changes_only_vocabulary, length_offsets

@@ -6,9 +6,9 @@
 import msgspec
 import pytest
 
-from faultscope.campaign.evidence.records import Abandonment
-from faultscope.campaign.evidence.schedule import next_step
-from faultscope.campaign.evidence.screens import miss_rate
+from faultscope.campaign.analysis.schedule import next_step
+from faultscope.campaign.analysis.screens import miss_rate
+from faultscope.campaign.store.evidence import Abandonment
 from tests.support.simulated_file import CASES, SimulatedFile, coverage, typical
 
 

@@ -12,7 +12,7 @@ import pytest
 
 import faultscope
 from faultscope.base.errors import FormatError
-from faultscope.campaign.evidence import run as evidence_run
+from faultscope.campaign.run import to_precision as evidence_run
 from faultscope.layout.sources.base import ChangedError
 from tests.support.every_flip import build_smallest_model
 

@@ -8,12 +8,12 @@ import msgspec
 import pytest
 
 import faultscope
-from faultscope.campaign.comparison import compare_models
-from faultscope.campaign.evidence import run as evidence_run
-from faultscope.campaign.evidence.census import audit
-from faultscope.campaign.evidence.records import Effect
+from faultscope.campaign.analysis.comparison import compare_models
+from faultscope.campaign.analysis.summary import estimate_models
+from faultscope.campaign.run import to_precision as evidence_run
+from faultscope.campaign.run.census import audit
+from faultscope.campaign.store.evidence import Effect
 from faultscope.campaign.store.opening import read_store
-from faultscope.campaign.summary import estimate_models
 from faultscope.llamacpp.process import run_isolated
 from tests.support.every_flip import build_smallest_model, rate_of_every_flip
 from tests.support.oracle import SETTINGS

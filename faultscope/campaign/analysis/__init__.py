@@ -1,0 +1,1 @@
+"""From stored measurements to rates, means and comparisons."""

@@ -1,0 +1,226 @@
+"""What `campaign report` returns. Every rate is weighted by population."""
+
+import msgspec
+
+from faultscope.campaign.analysis.evidence_results import EvidenceReport
+from faultscope.campaign.analysis.running_summary import RangeReport, RunningReport, TasksReport
+from faultscope.campaign.spec import Spec
+from faultscope.engine import Baseline, NoiseFloor, Outcome
+from faultscope.stats.estimate import NOT_MEASURED, Mean, Rate
+from faultscope.stats.ratio import Ratio
+
+
+class DefenceScore(msgspec.Struct, frozen=True, kw_only=True):
+    recall: Rate
+    """Of hard failures, the share that raise its alarm."""
+    harmless_alarms: Rate
+    """Of masked and benign faults, the share that raise its alarm."""
+    overhead_bytes: int
+
+
+class MetricReport(msgspec.Struct, frozen=True, kw_only=True):
+    """Among the faults for which the metric recorded each reading."""
+
+    events: dict[str, Rate]
+    values: dict[str, Mean]
+
+
+class GroupReport(msgspec.Struct, frozen=True, kw_only=True):
+    """One of the layers, roles, tensors or bits among which the trials were shared."""
+
+    population: int
+    hard_rate: Rate
+    loud_rate: Rate
+    degraded_rate: Rate
+    metrics: dict[str, MetricReport]
+
+
+class ClassReport(msgspec.Struct, frozen=True, kw_only=True):
+    """One class of bits. Its breakdowns are hard-failure rates, and hold only what was sampled."""
+
+    population: int
+    hard_rate: Rate
+    loud_rate: Rate
+    degraded_rate: Rate
+    by_bit: dict[int, Rate]
+    by_role: dict[str, Rate]
+    by_layer: dict[int, Rate]
+    by_role_and_bit: dict[str, dict[int, Rate]]
+    by_role_and_layer: dict[str, dict[int, Rate]]
+    defences: dict[str, DefenceScore]
+    drift: dict[int, float]
+    """The share of its faults whose `kl_mean` lies from `10 ** (key / 2)` up to the next key's."""
+    metrics: dict[str, MetricReport] = {}
+
+
+class WorkerKind(msgspec.Struct, frozen=True, kw_only=True):
+    """Workers that compute alike, and the controls that they passed."""
+
+    kind: str
+    trials: int
+    baseline: Baseline
+    noise_floor: NoiseFloor
+    ruinous_control: Outcome
+
+
+class WorstFault(msgspec.Struct, frozen=True, kw_only=True):
+    trial_id: int
+    site: int | None
+    n_bits: int
+    tensor: str | None
+    bit_class: str | None
+    rank: int | None
+    outcome: Outcome
+    ppl_ratio: float | None
+    kl_mean: float | None
+    command: str
+    """Replays it, from a POSIX shell."""
+
+
+class BlindSpots(msgspec.Struct, frozen=True, kw_only=True):
+    """What the probe never used. A fault there is masked here, and may not be on another text."""
+
+    embedding_rows: int
+    embedding_rows_unused: int
+    experts: int
+    experts_unused: int
+
+
+class GenerationReport(msgspec.Struct, frozen=True, kw_only=True):
+    """Rates among the faults with which the model ran."""
+
+    diverged: Rate
+    empty: Rate
+    loops: Rate
+    missed_by_probe: Rate
+    """Output that is empty or loops, from a fault that is no hard failure."""
+    first_divergence: dict[int, float]
+    """The share that first diverges at each token."""
+    median_divergence: int | None
+    beyond_floor: Rate = NOT_MEASURED
+    """Divergence where the fault moved the choice of token more than harmless flips do."""
+
+
+class SweepPoint(msgspec.Struct, frozen=True, kw_only=True):
+    error_rate: float
+    expected_flips: float
+    hard_rate: Rate
+    loud_rate: Rate
+    failure_rate: Rate
+    """Hard or loud."""
+    ppl_ratio_quartiles: list[float | None]
+    """Among the runs that loaded. None stands for logits that are not finite."""
+    defences: dict[str, DefenceScore] = {}
+    generation: GenerationReport | None = None
+    metrics: dict[str, MetricReport] = {}
+
+
+class Sweep(msgspec.Struct, frozen=True, kw_only=True):
+    points: list[SweepPoint]
+    half_failure_rate: Rate
+    """The bit-error rate at which half the runs fail. No estimate if the sweep doesn't pass that point."""
+
+
+class Expectation(msgspec.Struct, frozen=True):
+    estimate: float
+    low: float
+    high: float
+
+
+class ModelReport(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    source: str
+    sha256: str
+    n_bytes: int
+    architecture: str | None
+    label: str | None
+    head_tied: bool | None
+    type_bytes: dict[str, int]
+    trials: int
+    trial_limit: int
+    complete: bool
+    precision_reached: bool | None
+    population: int
+    """The selected bits, which the rates are rates of."""
+    strata: int
+    hard_rate: Rate
+    loud_rate: Rate
+    outcomes: dict[str, Rate]
+    by_class: dict[str, Rate]
+    classes: dict[str, ClassReport]
+    hard_failures_per_device_year: Expectation | None
+    defences: dict[str, DefenceScore]
+    generation: GenerationReport | None
+    sweep: Sweep | None
+    worst: list[WorstFault]
+    workers: list[WorkerKind]
+    blind_spots: BlindSpots | None
+    engine_seconds: float
+    notes: list[str]
+    metrics: dict[str, MetricReport] = {}
+    groups: dict[str, GroupReport] = {}
+    running: RunningReport | None = None
+    """For faults in the activations or the cache."""
+    tasks: TasksReport | None = None
+    answer_changed_rate: Rate | None = None
+    range_defence: RangeReport | None = None
+    evidence: EvidenceReport | None = None
+    """For a run with screens: what its hard-failure rates and recalls rest on besides the single trials."""
+
+
+class FailedModel(msgspec.Struct, frozen=True):
+    name: str
+    error: str
+
+
+class ModelPair(msgspec.Struct, frozen=True, kw_only=True):
+    a: str
+    b: str
+    per_flip: Ratio
+    """The hard-failure rate of `b` over that of `a`."""
+    per_device: Ratio | None
+    """The same for failures in a given time, so with each one's bits. None unless a file's bits are drawn."""
+    safer_per_flip: str | None
+    safer_per_device: str | None
+    """A name, or None for no measurable difference. The verdicts of all pairs hold together at 95%."""
+    shared_draws: bool
+
+
+class RankedModel(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    hard_rate: Rate
+    population: int
+    best_rank: int
+    worst_rank: int
+    """With `best_rank`, the places that the verdicts leave open. 1 is the safest."""
+
+
+class ComparisonWarning(msgspec.Struct, frozen=True):
+    kind: str
+    """What differs between the runs, or `unfinished` or `no_rate`."""
+    models: dict[str, str]
+    """The models concerned, each with its value."""
+
+
+class CampaignComparison(msgspec.Struct, frozen=True, kw_only=True):
+    pairs: list[ModelPair]
+    ranking: list[RankedModel]
+    """Safest first, per device where that applies."""
+    warnings: list[ComparisonWarning]
+
+
+class CampaignReport(msgspec.Struct, frozen=True, kw_only=True):
+    run: str
+    schema_version: int
+    models: list[ModelReport]
+    failed: list[FailedModel]
+    pending: list[str]
+    """Models that the campaign has not come to yet."""
+    collapse_ratio: float
+    upset_rate: float | None
+    spec: Spec
+    environment: dict[str, str]
+    drawn_from: str = ""
+    """What the rates are rates of, in words."""
+    comparison: CampaignComparison | None = None
+    """With two models or more."""

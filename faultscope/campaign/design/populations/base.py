@@ -1,0 +1,95 @@
+"""The population seam: its cells, the fault at a place, and a description."""
+
+import abc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+from faultscope.campaign.design.sampler import Draw, draws
+from faultscope.campaign.design.strata import Cell, Design
+from faultscope.campaign.run.workers.local import Pool
+from faultscope.campaign.spec import Spec
+from faultscope.campaign.store.records import FileFacts, Place
+from faultscope.campaign.supplied import Supplied
+from faultscope.faults import AnyFault
+from faultscope.layout.bitmap import select
+from faultscope.layout.container import Model
+
+
+class Drawn(NamedTuple):
+    fault: AnyFault
+    place: Place
+
+
+Striker = Callable[[Draw, int], Drawn]
+"""From a draw and its trial's number. With the spec's seed, that number seeds whatever else is random."""
+
+
+class Population(abc.ABC):
+    in_file = True
+    """Whether its faults lie in the file, so that defences of the file and rates per device apply."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+
+    @property
+    @abc.abstractmethod
+    def description(self) -> str:
+        """What its rates are rates of, such as `random flip in scale_exponent`."""
+
+    @abc.abstractmethod
+    def design(self, model: Model, pool: Pool, supplied: Supplied) -> Design:
+        """Its cells, which are stored before the first trial."""
+
+    @abc.abstractmethod
+    def striker(
+        self, model: Model, design: Design, supplied: Supplied
+    ) -> AbstractContextManager[Striker]: ...
+
+    def require_selection(self, model: Model) -> None:
+        """Refuse selectors that match nothing, as far as the header can tell."""
+        select(model, self.spec.faults.selection)
+
+    def draws(self, cells: Sequence[Cell]) -> Iterator[Draw]:
+        return draws(cells, seed=self.spec.seed, stratified=self.spec.sampling == "stratified")
+
+    def size(self, cells: Sequence[Cell], facts: FileFacts) -> int:
+        """How many bits it holds."""
+        return sum(cell.population for cell in cells)
+
+    def trial_limit(self, cells: Sequence[Cell]) -> int:
+        """The budget, or every place once if that is less."""
+        return min(self.spec.budget, sum(cell.population for cell in cells))
+
+    def fault_name(self, cell: Cell) -> str:
+        return self.spec.functions.fault_model or self.spec.faults.model
+
+    @property
+    def has_one_rate(self) -> bool:
+        """False if a rate over all its cells would mean nothing."""
+        return True
+
+    def _selected(self, everything: str) -> str:
+        """The selection in words."""
+        faults = self.spec.faults
+        conditions = (
+            *(faults.only, faults.tensors, faults.roles, faults.types),
+            _numbered("layer", faults.layers),
+            [f"field {field}" for field in faults.fields],
+            _numbered("bit", faults.field_bits),
+        )
+        return ", ".join(" or ".join(names) for names in conditions if names) or everything
+
+
+def _numbered(noun: str, numbers: Sequence[int]) -> list[str]:
+    """Such as `layers 0-5,9`, or nothing."""
+    spans: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if spans and spans[-1][-1] == number - 1:
+            spans[-1].append(number)
+        else:
+            spans.append([number])
+    if not spans:
+        return []
+    listed = ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
+    return [f"{noun}s {listed}" if len(set(numbers)) > 1 else f"{noun} {listed}"]

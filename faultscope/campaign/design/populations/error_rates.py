@@ -1,0 +1,63 @@
+"""Runs at one or more bit-error rates. In each trial, every selected bit flips with its cell's rate."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from faultscope.campaign.design.populations.base import Drawn, Population, Striker
+from faultscope.campaign.design.sampler import Draw, draws_in_turn
+from faultscope.campaign.design.strata import Cell, Design
+from faultscope.campaign.run.workers.local import Pool
+from faultscope.campaign.store.records import FileFacts, Place
+from faultscope.campaign.supplied import Supplied
+from faultscope.faults.models import strike_at_rate
+from faultscope.layout.bitmap import BitSet, Run, Selection, select
+from faultscope.layout.container import Model
+
+
+class ErrorRates(Population):
+    @property
+    def description(self) -> str:
+        rates, selected = self.spec.faults.error_rates, self._selected("")
+        at = f" at a bit-error rate of {rates[0]:g}" if len(rates) == 1 else ""
+        return f"run{at} in {selected}" if selected else f"run{at}"
+
+    @property
+    def has_one_rate(self) -> bool:
+        # Pooling several error rates would only tell which ones were chosen.
+        return len(self.spec.faults.error_rates) == 1
+
+    def design(self, model: Model, pool: Pool, supplied: Supplied) -> Design:
+        n_bits = self._exposed(model).size
+        return Design(
+            [Cell(error_rate=rate, exposed_bits=n_bits) for rate in self.spec.faults.error_rates], []
+        )
+
+    @contextlib.contextmanager
+    def striker(self, model: Model, design: Design, supplied: Supplied) -> Iterator[Striker]:
+        exposed = self._exposed(model)
+
+        def drawn(draw: Draw, number: int) -> Drawn:
+            rng = np.random.default_rng([self.spec.seed, number])
+            return Drawn(strike_at_rate(exposed, self.spec.faults.error_rates[draw.cell], rng=rng), Place())
+
+        yield drawn
+
+    def _exposed(self, model: Model) -> BitSet:
+        selection = self.spec.faults.selection
+        if selection == Selection():
+            return BitSet([Run(0, 8 * model.n_bytes)])
+        return BitSet(group.run for group in select(model, selection))
+
+    def draws(self, cells: Sequence[Cell]) -> Iterator[Draw]:
+        return draws_in_turn(cells)
+
+    def size(self, cells: Sequence[Cell], facts: FileFacts) -> int:
+        return cells[0].exposed_bits or 8 * facts.n_bytes
+
+    def trial_limit(self, cells: Sequence[Cell]) -> int:
+        return self.spec.budget
+
+    def fault_name(self, cell: Cell) -> str:
+        return f"ber:{cell.error_rate}"

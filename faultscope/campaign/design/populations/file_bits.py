@@ -1,0 +1,85 @@
+"""The selected bits of the file. Each trial draws one as its site, where the fault model strikes."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from faultscope.campaign.design.populations.base import Drawn, Population, Striker
+from faultscope.campaign.design.sampler import Draw
+from faultscope.campaign.design.strata import Design, Scores, draw_up, joined
+from faultscope.campaign.run.workers.local import Pool
+from faultscope.campaign.run.workers.worker import CampaignWorker
+from faultscope.campaign.spec import Spec
+from faultscope.campaign.store.records import Place
+from faultscope.campaign.supplied import Supplied
+from faultscope.engine.resident import Resident
+from faultscope.faults import parse_fault_model
+from faultscope.layout.bitmap import BitGroup, BitMap, select
+from faultscope.layout.container import Model
+from faultscope.risk import Coefficients, RiskMap, load_coefficients
+from faultscope.risk.survey import survey
+from faultscope.trials.striking import striking
+
+_GROUP_NAMES: dict[str, Callable[[BitGroup], str]] = {
+    "layer": lambda bits: "no layer" if bits.layer is None else str(bits.layer),
+    "role": lambda bits: bits.role,
+    "tensor": lambda bits: bits.tensor.name if bits.tensor else "no tensor",
+    "bit": lambda bits: bits.bit_class if bits.rank is None else f"{bits.bit_class} {bits.rank}",
+}
+
+
+class FileBits(Population):
+    @property
+    def description(self) -> str:
+        name = self.spec.functions.fault_model or self.spec.faults.model
+        return (
+            f"random {'flip' if self.spec.single_flips else f'{name} fault'} in {self._selected('the file')}"
+        )
+
+    def design(self, model: Model, pool: Pool, supplied: Supplied) -> Design:
+        if self.spec.uses_risk:
+            return pool.submit(_design_by_risk, self.spec, supplied.coefficients).result()
+        return _design(model, self.spec, None)
+
+    @contextlib.contextmanager
+    def striker(self, model: Model, design: Design, supplied: Supplied) -> Iterator[Striker]:
+        bitmap, address = BitMap(model), design.addresses()
+
+        def drawn(draw: Draw, number: int) -> Drawn:
+            site = bitmap.locate(address(draw.place))
+            place = Place(
+                site=site.bit,
+                tensor=site.tensor,
+                role=site.role,
+                layer=site.layer,
+                block=site.block,
+                field=site.field,
+                field_bit=site.field_bit,
+            )
+            return Drawn(strike(site.bit, [self.spec.seed, number]), place)
+
+        with striking(model, supplied.fault_model or parse_fault_model(self.spec.faults.model)) as strike:
+            yield drawn
+
+
+def _design_by_risk(worker: CampaignWorker, spec: Spec, coefficients: Coefficients | None) -> Design:
+    return worker.engine.call(_scored_design, spec, coefficients)
+
+
+def _scored_design(resident: Resident, spec: Spec, coefficients: Coefficients | None) -> Design:
+    """It runs in the engine's process, where numpy has one thread, so no score differs with the cores."""
+    risk = RiskMap(resident.model, survey(resident), coefficients or load_coefficients())
+    return _design(resident.model, spec, risk.probabilities)
+
+
+def _design(model: Model, spec: Spec, scores: Scores | None) -> Design:
+    selected = select(model, spec.faults.selection)
+    focused = spec.precision is not None
+    cheap_head = focused and spec.single_flips and not (spec.engine.gpu_layers or spec.generation)
+    if spec.by is None:
+        return draw_up(model, selected, scores, focused=focused, cheap_head=cheap_head)
+    groups: dict[str, list[BitGroup]] = {}
+    for bits in selected:
+        groups.setdefault(_GROUP_NAMES[spec.by](bits), []).append(bits)
+    return joined(
+        {name: draw_up(model, own, scores, focused=True, cheap_head=False) for name, own in groups.items()}
+    )

@@ -1,0 +1,1 @@
+"""Carrying a campaign out: its models, its workers, and the passes that each makes."""

@@ -1,0 +1,83 @@
+"""A campaign from its spec to its last trial, one model after another."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import msgspec
+
+from faultscope.base.errors import FaultscopeError, FunctionError, OutputError, SourceError
+from faultscope.base.progress import Progress, log
+from faultscope.campaign.run.model_run import ModelRun
+from faultscope.campaign.run.resume import settings_for
+from faultscope.campaign.run.targets import facts_of, open_target
+from faultscope.campaign.run.to_precision import gather_evidence
+from faultscope.campaign.run.workers.local import ClusterError, MakePool
+from faultscope.campaign.store.database import DamagedError
+from faultscope.campaign.store.records import Job, RunInfo, Target
+from faultscope.campaign.store.store import Store
+from faultscope.campaign.supplied import Supplied
+from faultscope.engine.runnable import require_runnable
+from faultscope.layout.sources import ChangedError
+
+# None of these is a failure of the model at hand, so they end the whole campaign.
+_FATAL = (OutputError, ClusterError, FunctionError, DamagedError, ChangedError)
+
+
+@dataclass(frozen=True)
+class Campaign:
+    store: Store
+    info: RunInfo
+    supplied: Supplied
+    make_pool: MakePool
+
+    def each_model(self, work: Callable[[ModelRun], None]) -> None:
+        """A model that can't be run has its error recorded, and the others go on."""
+        for index, target in enumerate(self.store.targets()):
+            try:
+                with self._opened(target) as run:
+                    work(run)
+            except _FATAL:
+                raise
+            except FaultscopeError as error:
+                log.info("%s was skipped: %s", target.name, error)
+                self.store.put_target(msgspec.structs.replace(self.store.targets()[index], error=str(error)))
+
+    @contextlib.contextmanager
+    def _opened(self, target: Target) -> Iterator[ModelRun]:
+        spec, model = self.info.spec, open_target(target.source)
+        require_runnable(model, self.info.probe.tokens)
+        facts = facts_of(model)
+        if target.facts and facts.sha256 != target.facts.sha256:
+            raise SourceError(f"{target.source} has changed since its trials were planned.")
+        job = Job(
+            source=target.source,
+            path=str(model.paths[0]),
+            sha256=facts.sha256,
+            n_bytes=facts.n_bytes,
+            probe=self.info.probe,
+            settings=settings_for(self.store, spec, target),
+            metrics=self.supplied.metrics,
+            defences=self.supplied.defences,
+        )
+        target = msgspec.structs.replace(target, path=job.path, error=None)
+        self.store.put_target(target)
+        with (
+            contextlib.closing(self.make_pool(model, job)) as pool,
+            contextlib.closing(ModelRun(self.store, spec, self.supplied, target, model, facts, pool)) as run,
+        ):
+            run.population.require_selection(model)
+            yield run
+
+
+def run_campaign(campaign: Campaign) -> None:
+    campaign.each_model(gather_evidence if campaign.info.spec.uses_screens else _run_model)
+
+
+def _run_model(run: ModelRun) -> None:
+    if not run.designed:
+        run.start_calibrating()
+        run.design()
+    with Progress(run.target.name, "trial") as progress:
+        limit = run.population.trial_limit(run.store.cells(run.target))
+        run.run_trials(limit=limit, precision=run.spec.precision, progress=progress)

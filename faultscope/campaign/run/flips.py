@@ -1,0 +1,22 @@
+"""The tasks that a worker runs for evidence other than single trials."""
+
+from collections.abc import Sequence
+
+from faultscope.campaign.run.workers.worker import CampaignWorker
+from faultscope.campaign.store.evidence import Effect, Flip
+from faultscope.faults import Fault
+from faultscope.layout.bitmap import BitMap
+
+
+def effect_of(worker: CampaignWorker, fault: Fault) -> Effect:
+    """Against the worker's own clean pass, since a cluster's workers may round differently."""
+    return Effect.of(worker.engine.measure(fault), worker.engine.baseline.nll)
+
+
+def try_alone(worker: CampaignWorker, sites: Sequence[int]) -> list[Flip]:
+    bitmap, flips = BitMap(worker.model), []
+    for site in sites:
+        effect = effect_of(worker, Fault.of([site]))
+        alarms = worker.alarms([Fault.of([site])])[0] if effect.is_hard() else {}
+        flips.append(Flip(site, bitmap.locate(site).bit_class, effect, alarms))
+    return flips

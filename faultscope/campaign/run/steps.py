@@ -1,0 +1,84 @@
+"""Carrying out the steps that need passes other than single trials."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+
+from faultscope.campaign.analysis.schedule import Plant, RunPools, Scout
+from faultscope.campaign.analysis.screens import Pool, Screen, planting_sizes
+from faultscope.campaign.design.shuffle import shuffled
+from faultscope.campaign.design.strata import Cell
+from faultscope.campaign.store.evidence import SCREENS, Effect, Flip, Planting, PoolPass, Record, Scouting
+from faultscope.stats.estimate import Ints
+
+
+class Passes(Protocol):
+    """Each method starts a pass, and returns a function that waits for it."""
+
+    def sites(self, places: Ints) -> Ints:
+        """The addresses at some places among the bits of all the cells."""
+
+    def together(self, sites: Ints) -> Callable[[], Effect]: ...
+
+    def alone(self, site: int) -> Callable[[], Flip]: ...
+
+
+class Steps:
+    def __init__(self, cells: list[Cell], seed: int, passes: Passes) -> None:
+        self._seed, self._passes = seed, passes
+        sizes = np.array([cell.population for cell in cells])
+        # For each screen's cells: where each ends among the screen's bits, and among all bits.
+        self._ends = {}
+        for name in SCREENS:
+            own = np.array([cell.evidence == name for cell in cells])
+            self._ends[name] = sizes[own].cumsum(), sizes.cumsum()[own]
+
+    def carry_out(self, step: RunPools | Plant | Scout) -> list[Record]:
+        started: list[Callable[[], Record]]
+        match step:
+            case RunPools(pools):
+                started = [self._pool(screen, pool) for screen, pool in pools]
+            case Plant(screen, sites):
+                started = [self._planting(screen, site) for site in sites]
+            case Scout(sites):
+                started = [self._scouting(site) for site in sites]
+        return [result() for result in started]
+
+    def _draw(self, screen: Screen, first: int, count: int, order: object) -> Ints:
+        own_ends, ends = self._ends[screen.name]
+        drawn = shuffled(screen.population, first, count, self._seed, screen.name, order)
+        cell = np.searchsorted(own_ends, drawn, side="right")
+        return self._passes.sites(drawn - own_ends[cell] + ends[cell])
+
+    def _pool(self, screen: Screen, pool: Pool) -> Callable[[], PoolPass]:
+        sites = self._draw(screen, *pool, "unpooled" if screen.unpooled else "pooled")
+
+        def record(effect: Effect, flip: Flip | None) -> PoolPass:
+            return PoolPass(
+                screen=screen.name,
+                first=pool.first,
+                size=pool.size,
+                effect=effect,
+                flip=flip,
+                unpooled=screen.unpooled,
+            )
+
+        if pool.size > 1:
+            effect = self._passes.together(sites)
+            return lambda: record(effect(), None)
+        flip = self._passes.alone(int(sites[0]))
+        return lambda: record(flip().effect, flip())
+
+    def _planting(self, screen: Screen, site: int) -> Callable[[], Planting]:
+        """In a fresh pool, as large as any that the screen has used."""
+        size = screen.largest_pool
+        sites = np.append(site, self._draw(screen, 0, size - 1, site))
+        effects = [self._passes.together(sites[:part]) for part in planting_sizes(size)]
+        return lambda: Planting(
+            screen=screen.name, site=site, size=size, effects=[each() for each in effects]
+        )
+
+    def _scouting(self, site: int) -> Callable[[], Scouting]:
+        flip = self._passes.alone(site)
+        return lambda: Scouting(flip())

@@ -1,0 +1,134 @@
+"""Where tasks run, and the pool of workers on this machine."""
+
+import os
+import queue
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Concatenate, Protocol, TypeVar
+
+import msgspec
+import psutil
+from cachetools.func import ttl_cache
+
+from faultscope.base.errors import FaultscopeError
+from faultscope.campaign.run.workers.worker import CampaignWorker
+from faultscope.campaign.store.records import Job
+from faultscope.engine.memory import worker_bytes, worker_gpu_bytes
+from faultscope.layout.container import Model
+from faultscope.llamacpp.machine import free_device_bytes, gpu_devices, usable_cores
+from faultscope.llamacpp.process import run_isolated
+
+T = TypeVar("T")
+
+# A fault in the header takes a load, which keeps a core busy and leaves the GPU idle. Past this many
+# workers, the others' trials keep it busy all the time.
+_MOST_WORKERS_PER_GPU = 4
+_FREE_MEMORY_KNOWN_S = 10
+
+
+class ClusterError(FaultscopeError):
+    """The cluster failed, which is no model's fault."""
+
+
+class Pool(Protocol):
+    alike: bool
+    """Whether all workers are known to be of one kind, so that one calibration serves them all."""
+    batch_s: float
+    """How long a task should take, for its overhead not to matter."""
+
+    def size(self) -> int: ...
+
+    def submit(self, task: Callable[Concatenate[CampaignWorker, ...], T], *arguments: Any) -> Future[T]: ...
+
+    def close(self) -> None:
+        """Stop at once, dropping the tasks that are under way."""
+
+
+MakePool = Callable[[Model, Job], Pool]
+
+
+@ttl_cache(ttl=_FREE_MEMORY_KNOWN_S)
+def _free_on_gpus_apart(named: str | None) -> list[int]:
+    """Asking starts CUDA, so it is done in a passing process. `named` keys the cache."""
+    return run_isolated(_free_on_gpus)
+
+
+def _free_on_gpus() -> list[int]:
+    return [free_device_bytes(device) for device in gpu_devices()]
+
+
+def free_gpu_bytes() -> list[int]:
+    """For each GPU."""
+    return _free_on_gpus_apart(os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+def visible_gpus() -> list[str]:
+    """Values for CUDA_VISIBLE_DEVICES."""
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = len(free_gpu_bytes())
+    return named.split(",")[:count] if named else [str(index) for index in range(count)]
+
+
+def _gpu_environment(gpus: list[str], index: int, n_workers: int) -> dict[str, str]:
+    """One GPU for each of several workers. A lone worker sees them all, for a model that needs them all."""
+    return {"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} if gpus and n_workers > 1 else {}
+
+
+def workers_that_fit(model: Model, job: Job) -> int:
+    """As many as the cores and the free memory allow, the host's and the GPUs'."""
+    each = worker_bytes(model, job.probe, job.settings)
+    by_cores = usable_cores() // (job.settings.threads or 1)
+    fitting = min(by_cores, psutil.virtual_memory().available // each)
+    if not job.settings.gpu_layers:
+        return max(fitting, 1)
+    free = free_gpu_bytes()
+    on_each = min(free, default=0) // worker_gpu_bytes(model, job.probe, job.settings)
+    if not on_each:
+        # A lone worker may spread the model over all the GPUs.
+        return 1
+    return len(free) * max(min(on_each, _MOST_WORKERS_PER_GPU, fitting // (2 * len(free))), 1)
+
+
+def sharing_cores(job: Job, n_workers: int) -> Job:
+    """The job with its threads settled: unless the spec says, a machine's workers share its cores."""
+    threads = job.settings.threads or max(usable_cores() // n_workers, 1)
+    return msgspec.structs.replace(job, settings=msgspec.structs.replace(job.settings, threads=threads))
+
+
+class LocalPool:
+    """A thread for each worker, which spends its time waiting on the worker's process."""
+
+    batch_s = 0.2
+
+    def __init__(self, model: Model, job: Job, workers: int | None) -> None:
+        count = workers or workers_that_fit(model, job)
+        gpus = visible_gpus() if job.settings.gpu_layers and count > 1 else []
+        job = sharing_cores(job, count)
+        self.alike = len(gpus) < 2
+        self._workers = [CampaignWorker(job, model, _gpu_environment(gpus, i, count)) for i in range(count)]
+        # Last in, first out: a worker that is never needed is never started.
+        self._idle: queue.LifoQueue[CampaignWorker] = queue.LifoQueue()
+        for worker in reversed(self._workers):
+            self._idle.put(worker)
+        self._threads = ThreadPoolExecutor(count)
+
+    def size(self) -> int:
+        return len(self._workers)
+
+    def submit(self, task: Callable[Concatenate[CampaignWorker, ...], T], *arguments: Any) -> Future[T]:
+        def run() -> T:
+            worker = self._idle.get()
+            try:
+                return task(worker, *arguments)
+            finally:
+                self._idle.put(worker)
+
+        return self._threads.submit(run)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.abort()
+        self._threads.shutdown()
+        for worker in self._workers:
+            worker.close()

@@ -1,0 +1,107 @@
+"""One worker's side of a campaign: a resident model, and the tasks that the coordinator sends to it."""
+
+import bisect
+import hashlib
+import time
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import msgspec
+
+from faultscope.base.errors import EngineError
+from faultscope.campaign.run.workers.controls import run_controls
+from faultscope.campaign.store.records import Batch, Calibration, Job
+from faultscope.engine import Baseline
+from faultscope.engine.client import Engine
+from faultscope.engine.resident import Resident
+from faultscope.engine.windows import probe_tokens
+from faultscope.faults import AnyFault, Fault
+from faultscope.layout.container import Model
+from faultscope.trials.defences import Alarms
+from faultscope.trials.runner import TrialRunner
+
+
+class CampaignWorker:
+    """Its processes start when first needed. Only `abort` may be called while a task runs."""
+
+    def __init__(self, job: Job, model: Model, env: Mapping[str, str]) -> None:
+        self.job, self.model, self._env = job, model, env
+        self._started: TrialRunner | None = None
+        self._aborted = False
+
+    @property
+    def _runner(self) -> TrialRunner:
+        job = self.job
+        if self._started is None and not self._aborted:
+            self._started = TrialRunner(
+                self.model, job.probe, job.settings, metrics=job.metrics, defences=job.defences, env=self._env
+            )
+        if self._started is None or self._aborted:
+            raise EngineError("The campaign was stopped.")
+        return self._started
+
+    @property
+    def engine(self) -> Engine:
+        return self._runner.engine
+
+    @cached_property
+    def kind(self) -> str:
+        """Workers of one kind give the same result for every fault."""
+        clean = self.engine.baseline
+        marks = (clean.logits_sha256, clean.backend, clean.device, clean.cpu_features)
+        return f"{clean.backend.lower()}-{hashlib.sha256(repr(marks).encode()).hexdigest()[:8]}"
+
+    @cached_property
+    def _calibration(self) -> Calibration:
+        return Calibration(
+            kind=self.kind,
+            baseline=self.engine.baseline,
+            ruinous_control=run_controls(self.engine),
+            noise_floor=self.engine.noise_floor(),
+            defence_bytes=self._runner.defence_bytes,
+            metrics=msgspec.to_builtins(self._runner.clean_readings),
+        )
+
+    def baseline(self) -> Baseline:
+        return self.engine.baseline
+
+    def text_read(self) -> str:
+        """The start of the probe's text that gives the same tokens as all of it."""
+        return self.engine.call(_text_read)
+
+    def calibrate(self) -> Calibration:
+        return self._calibration
+
+    def alarms(self, faults: Sequence[Fault]) -> list[Alarms]:
+        return self._runner.alarms(faults)
+
+    def measure(
+        self, faults: Sequence[AnyFault], sites: Sequence[int | None] | None = None, calibrated: bool = False
+    ) -> Batch:
+        """`calibrated` sends the worker's calibration along."""
+        calibration = self._calibration if calibrated else None
+        runner = self._runner
+        started = time.perf_counter()
+        results = runner.run(faults, sites)
+        return Batch(self.kind, results, time.perf_counter() - started, calibration)
+
+    def abort(self) -> None:
+        self._aborted = True
+        if self._started:
+            self._started.abort()
+
+    def close(self) -> None:
+        if self._started:
+            self._started.close()
+
+
+def _text_read(resident: Resident) -> str:
+    probe = resident.probe
+    tokens = probe_tokens(resident.loaded, probe)
+
+    def is_enough(length: int) -> bool:
+        return (
+            probe_tokens(resident.loaded, msgspec.structs.replace(probe, text=probe.text[:length])) == tokens
+        )
+
+    return probe.text[: bisect.bisect_left(range(len(probe.text)), True, key=is_enough)]

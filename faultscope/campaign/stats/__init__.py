@@ -1,1 +1,0 @@
-"""Strata, the order of draws, estimates and the stopping rule."""
