@@ -18,7 +18,7 @@ from faultscope.layout.container import open_model
 from faultscope.llamacpp.runtime import Context, LoadedModel
 from faultscope.zoo import build, build_file
 from faultscope.zoo.commands import zoo_build
-from tests.sources.conftest import hub  # noqa: F401
+from tests.layout.sources.conftest import hub  # noqa: F401
 from tests.support.architectures import build_architecture
 from tests.support.checkpoints import write_checkpoint
 from tests.support.server import COMMIT
