@@ -1,7 +1,6 @@
 """A campaign's options, defined once for Python's arguments and the command line's flags."""
 
 import os
-import re
 from collections.abc import Iterable
 from typing import Annotated, Any, NamedTuple, TypedDict, get_type_hints
 
@@ -212,6 +211,4 @@ def split_options(options: CampaignOptions) -> tuple[dict[str, Any], Functions]:
 
 def option_names() -> dict[str, str]:
     """For each key of a spec, what its caller calls the option that overrides it."""
-    return {
-        each.key: option(name, each.flag and re.split("[ /]", each.flag)[0]) for name, each in OPTIONS.items()
-    }
+    return {each.key: option(name) for name, each in OPTIONS.items()}

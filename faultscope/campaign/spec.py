@@ -404,7 +404,7 @@ def _listed(key: str, value: Any) -> list[Any]:
     """A single value stands for a list of one, and text may hold commas and ranges."""
     items: list[Any] = [value] if isinstance(value, Mapping) else as_list(value)
     if key in _NUMBER_LISTS:
-        return as_numbers(items, key.removesuffix("s"))
+        return as_numbers(items, key)
     if not all(isinstance(item, str) for item in items):
         return items
     if key == "sweep":

@@ -66,10 +66,10 @@ _EXAMPLES = examples(
 @click.option("--from", "run", type=FILE, metavar="RUN", help="Replay a trial of this campaign.")
 @click.option("--trial", type=int, metavar="ID", help="The trial to replay, with its probe and settings.")
 @click.option(
-    "-o", "--output", type=FILE, metavar="COPY", help="Write the faulty copy; for shards, a folder."
+    "--output", "-o", type=FILE, metavar="COPY", help="Write the faulty copy; for shards, a folder."
 )
 @force_option
-@click.option("--no-eval", is_flag=True, help="Don't run the model.")
+@click.option("--no-eval", "evaluate", flag_value=False, default=True, help="Don't run the model.")
 @click.option("--generate", metavar="PROMPT", help="Show the clean and the faulty greedy continuation.")
 @click.option("--generate-tokens", type=int, metavar="N", help="Their length.  [default: 32]")
 @task_options
@@ -82,7 +82,7 @@ _EXAMPLES = examples(
     "--lanes", type=int, metavar="N", help="Run in a pass of N lanes, as campaigns do.  [default: 1]"
 )
 @json_option
-def inject(model: str | None, no_eval: bool, as_json: bool, **options: Any) -> None:
+def inject(model: str | None, as_json: bool, **options: Any) -> None:
     """Flip bits and measure the drift. MODEL itself is never changed.
 
     Options that choose sites can be repeated, and take commas and ranges, such as --layer 0-5,9.
@@ -90,5 +90,5 @@ def inject(model: str | None, no_eval: bool, as_json: bool, **options: Any) -> N
     """
     if not as_json:
         options["max_sites"] = SHOWN_SITES
-    result = api.inject(model, evaluate=not no_eval, **given(options))
+    result = api.inject(model, **given(options))
     emit(result, injection_lines(result), as_json=as_json)

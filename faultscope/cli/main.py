@@ -10,8 +10,9 @@ from typing import Any
 
 import click
 
-from faultscope.base.errors import FaultscopeError, FunctionError, naming_flags
+from faultscope.base.errors import FaultscopeError, FunctionError
 from faultscope.base.progress import log
+from faultscope.cli.flags import use_flags_of, with_flags
 from faultscope.cli.signals import interrupting
 from faultscope.layout.sources.base import without_secrets
 from faultscope.report.text import Line, discard, printable, show
@@ -47,6 +48,14 @@ class _Commands(click.Group):
         place = _COMMANDS.get(cmd_name)
         return pkgutil.resolve_name(f"faultscope.cli.{place}") if place else None
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command:
+            use_flags_of(command)
+        return name, command, rest
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         with _safe_usage_errors():
             return super().parse_args(ctx, args)
@@ -54,7 +63,7 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         received: list[int] = []
         try:
-            with _safe_usage_errors(), naming_flags(), interrupting(received):
+            with _safe_usage_errors(), interrupting(received):
                 return super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit, click.Abort):
             raise
@@ -73,9 +82,9 @@ def _status_after(error: Exception) -> int:
         return 0
     if isinstance(error, FaultscopeError | OSError):
         message = f"error: {without_secrets(str(error))}"
-        lines = message.splitlines() if isinstance(error, FunctionError) else [message]
+        lines = message.splitlines() if isinstance(error, FunctionError) else [with_flags(message)]
         _tell(*(Line(line, "red") for line in lines))
-        _tell(*map(without_secrets, getattr(error, "__notes__", ())))
+        _tell(*(with_flags(without_secrets(note)) for note in getattr(error, "__notes__", ())))
     else:
         # Python's own status for this is 1, which here would mean "damage found".
         sys.excepthook(type(error), error, error.__traceback__)
@@ -101,7 +110,7 @@ def _safe_usage_errors() -> Iterator[None]:
 
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _tell(record.getMessage())
+        _tell(with_flags(record.getMessage()))
 
 
 _MESSAGES = _Messages()

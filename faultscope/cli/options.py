@@ -1,11 +1,14 @@
 """Options and output that several commands share."""
 
+import json
 import sys
 from collections.abc import Callable, Iterable
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import click
 
+from faultscope.cli.flags import reworded_messages
 from faultscope.report.jsonout import to_json
 from faultscope.report.text import Line, show, write
 
@@ -73,9 +76,17 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 
 def emit(result: object, lines: Iterable[str | Line], *, as_json: bool, found: bool = False) -> None:
     """Print a result in the form asked for. `found` means differences or damage, and exit status 1."""
+    reworded = cache(partial(reworded_messages, result))
+
+    def shown(text: str, spelled: Callable[[str], str] = str) -> str:
+        if "`" in text:
+            for message, with_flags in reworded().items():
+                text = text.replace(spelled(message), spelled(with_flags))
+        return text
+
     if as_json:
-        write(sys.stdout, to_json(result) + "\n")
+        write(sys.stdout, shown(to_json(result), json.dumps) + "\n")
     else:
-        show(lines)
+        show(Line(shown(line.text), line.style) if isinstance(line, Line) else shown(line) for line in lines)
     if found:
         raise click.exceptions.Exit(1)

@@ -52,7 +52,7 @@ def diff(
     if layout_only and (source is not None or evaluate or bench):
         raise InputError(
             f"{option('layout_only')} reads only headers, so it can't go with {option('source')}, "
-            f"{option('evaluate', '--eval')} or {option('bench')}."
+            f"{option('evaluate')} or {option('bench')}."
         )
     scoring = Scoring(text, passage, tokens, ctx, chunks, threads, gpu_layers)
     scoring = scoring.prepared(evaluating=evaluate, has_source=source is not None)

@@ -47,9 +47,7 @@ class Scoring:
         if self.sets_tokens:
             given.append("tokens")
         if given and not evaluating:
-            raise InputError(
-                f"{option(given[0])} says what to score, so give {option('evaluate', '--eval')} too."
-            )
+            raise InputError(f"{option(given[0])} says what to score, so give {option('evaluate')} too.")
         if self.sets_tokens and (clash := {"ctx", "chunks"}.intersection(given)):
             raise InputError(f"{option(min(clash))} replaces the probe, so leave out {option('tokens')}.")
         if self.chunks is not None and not self.in_windows and not has_source:

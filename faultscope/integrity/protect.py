@@ -113,7 +113,7 @@ def repair(
         search, several = _searched(model, [])
         return _done(search, several, partial(_undo_one, several=several))
     if replace == (output is not None):
-        raise InputError(f"Give either {option('output', '-o')}, for a mended copy, or {option('replace')}.")
+        raise InputError(f"Give either {option('output')}, for a mended copy, or {option('replace')}.")
     if guess and not (seal is None and against is None):
         raise InputError(f"Give either {option('guess')}, or a {option('seal')} or {option('against')}.")
     digests: list[str] = as_list(sha256)

@@ -93,7 +93,7 @@ def _require_no_lost_passage(rows: list[Row]) -> None:
         if count > len(rows) / 2:
             raise LineError(
                 next(row.line for row in rows if name in row.unknown),
-                f"the column `{name}` holds prose, which may be what the questions are about. "
+                f"the column {name!r} holds prose, which may be what the questions are about. "
                 "If so, call it `passage`. If not, call it `notes` or remove it.",
             )
 

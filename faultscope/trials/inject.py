@@ -111,7 +111,7 @@ def inject(
         if fault is not None or at is not None:
             raise InputError(
                 f"A trial brings its own fault, so {option('at' if fault is None else 'fault')} can't go "
-                f"with {option('run', '--from')}."
+                f"with {option('run')}."
             )
         request.require_nothing()
         opened, chosen, probe, settings, floor = inject_sites.replayed_trial(model, run, trial)
@@ -139,13 +139,11 @@ def inject(
     if not isinstance(chosen, Fault) and (output is not None or not evaluate):
         raise InputError(
             "This fault exists only while the model runs, so it can't go with "
-            f"{option('output') if evaluate else option('evaluate', '--no-eval')}."
+            f"{option('output') if evaluate else option('evaluate')}."
         )
     for name, given in (("generate", generate), ("tasks", tasks), ("defend", defend)):
         if given is not None and not evaluate:
-            raise InputError(
-                f"{option(name)} runs the model, so it can't go with {option('evaluate', '--no-eval')}."
-            )
+            raise InputError(f"{option(name)} runs the model, so it can't go with {option('evaluate')}.")
     if not isinstance(chosen, Fault) and (chosen.item is None) != (probe.tasks is None):
         raise InputError(
             f"A fault while running strikes one {option('item')} of the {option('tasks')}. Give both."

@@ -53,7 +53,7 @@ def addresses_of(bits: int | str | Iterable[int | str] | None) -> list[int]:
     addresses: list[int] = []
     given: list[int | str] = as_list(bits)
     for item in given:
-        require_unambiguous(item, option("bits", "--bit"))
+        require_unambiguous(item, option("bits"))
         try:
             addresses.append(parse_address(item))
         except InputError:
@@ -231,7 +231,7 @@ class Request:
     def _while_running(self, where: Where) -> RunningChoice:
         if self.bits or self.blocks or self.duration is not None:
             raise InputError(
-                f"{option('bits', '--bit')}, {option('block')} and {option('duration')} are for the weights. "
+                f"{option('bits')}, {option('block')} and {option('duration')} are for the weights. "
                 f"With {option('at')} {where}, name an {option('element')} and a {option('value_bit')}."
             )
         selection = dataclasses.replace(
@@ -243,8 +243,8 @@ class Request:
 
 def _not_one_way() -> InputError:
     return InputError(
-        f"Say which bits in exactly one way: {option('bits', '--bit')}; "
-        f"{_listed('tensor', 'block', 'field', 'field_bit')}; {option('random')}; {option('run', '--from')} "
+        f"Say which bits in exactly one way: {option('bits')}; "
+        f"{_listed('tensor', 'block', 'field', 'field_bit')}; {option('random')}; {option('run')} "
         f"and {option('trial')}; {option('fault')} ber:RATE; or {option('at')}, for the running model."
     )
 
@@ -253,9 +253,9 @@ def replayed_trial(name: StrPath | None, run: StrPath | None, trial: int | None)
     from faultscope.campaign.store.export import load_trial
 
     if run is None or trial is None:
-        raise InputError(f"Replaying a trial needs both {option('run', '--from')} and {option('trial')}.")
+        raise InputError(f"Replaying a trial needs both {option('run')} and {option('trial')}.")
     stored = load_trial(run, trial)
-    remedy = f"Name that file as {option('model', 'MODEL')}."
+    remedy = f"Name that file as {option('model')}."
     if name is None and not Path(stored.model.path).exists():
         raise InputError(
             f"Trial {trial} was run on {stored.model.name}, which is no longer at {stored.model.path}. "

@@ -35,7 +35,7 @@ def repair_by_guess(model: Model, proof: Proof, to: Destination) -> Repaired:
     if to.replaces and not proof.name:
         raise InputError(
             f"Nothing could prove a guess about {model.name}, so it is not replaced. Give its digest as "
-            f"{option('sha256')}, or write a copy with {option('output', '-o')}."
+            f"{option('sha256')}, or write a copy with {option('output')}."
         )
     mended = view.changed(Changes.of_bits(np.array([finding.likely_bit for finding in guesses])))
     with to.drafts(view) as drafts:

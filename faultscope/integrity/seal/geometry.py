@@ -94,7 +94,7 @@ class Geometry:
 def require_overhead(percent: float) -> None:
     if not 0 < percent <= MAX_OVERHEAD_PERCENT:
         raise InputError(
-            f"{option('overhead_percent', '--overhead')} must be above 0 and at most "
+            f"{option('overhead_percent')} must be above 0 and at most "
             f"{MAX_OVERHEAD_PERCENT:g} percent, not {percent:g}."
         )
 

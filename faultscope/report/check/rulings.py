@@ -33,7 +33,7 @@ def explain_ruling(ruling: Ruling, remedies: Remedies, *, mendable: bool = True)
             if ruling.also_damaged:
                 return (
                     f"{found} It also has other changes, which look like damage. Write the unedited file "
-                    f"with `faultscope repair` and {option('output', '-o')}, and edit that anew."
+                    f"with `faultscope repair` and {option('output')}, and edit that anew."
                 )
             return f"{found} " + (f"If you made it, {seal_again}." if remedies.seal else compare)
         case "baseline_damaged":
