@@ -21,7 +21,7 @@ from faultscope.campaign.run.workers.local import LocalPool
 from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.spec import make_spec
 from faultscope.campaign.store.opening import write_store
-from faultscope.campaign.store.records import Batch
+from faultscope.campaign.store.records import TrialBatch
 from faultscope.campaign.supplied import Functions, supplied_for
 from faultscope.engine import Measurement
 from faultscope.trials.runner import Result
@@ -51,7 +51,7 @@ class InstantPool:
                     method="replay", nll=clean.baseline.nll + drift, kl_mean=drift, top1_changed=3
                 )
                 results.append(Result(measured, dict.fromkeys(clean.defence_bytes, drift > 0.1)))
-            return Batch(clean.kind, results, GPU_TRIAL_S * len(faults), clean if calibrated else None)
+            return TrialBatch(clean.kind, results, GPU_TRIAL_S * len(faults), clean if calibrated else None)
 
         return self.pool.submit(instant if task is CampaignWorker.measure else task, *arguments)
 

@@ -100,7 +100,7 @@ def _upper_limit(estimate: float, variance: float, weight: Floats, *, room: Floa
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class StratifiedSample:
     """All the trials of one model: which stratum each was drawn in, and each stratum's population."""
 
     stratum: Ints

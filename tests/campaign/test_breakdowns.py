@@ -18,9 +18,9 @@ from faultscope import (
     open_model,
 )
 from faultscope.campaign.analysis.breakdowns import class_report
-from faultscope.campaign.design.strata import Cell
+from faultscope.campaign.design.strata import DesignCell
 from faultscope.campaign.spec import make_spec
-from faultscope.campaign.store.table import OUTCOMES, Table
+from faultscope.campaign.store.table import OUTCOMES, TrialTable
 
 
 @pytest.fixture(scope="module")
@@ -180,7 +180,7 @@ def campaign_text(run):
 def test_a_roles_interval_allows_for_a_stratum_whose_trials_all_missed_it():
     """Only bit 4 fails, so each role's rate is 20%. The lower bits' one trial fell in the other role."""
     cells = [
-        Cell(bit_class=BitClass.SCALE_EXPONENT, rank=rank, role=role, population=1000)
+        DesignCell(bit_class=BitClass.SCALE_EXPONENT, rank=rank, role=role, population=1000)
         for rank in (4, 3, 2, 1, 0)
         for role in ("attn_q", "ffn_up")
     ]
@@ -189,7 +189,7 @@ def test_a_roles_interval_allows_for_a_stratum_whose_trials_all_missed_it():
     unknown = dict.fromkeys(
         ("site", "layer", "position", "log_ppl_ratio", "kl_mean", "seconds"), np.full(21, np.nan)
     )
-    table = Table(
+    table = TrialTable(
         cells=cells,
         starts=[0, 1, 2],
         cell=trial_cells,

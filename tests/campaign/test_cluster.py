@@ -12,7 +12,7 @@ from faultscope.campaign.commands import campaign_export, campaign_run
 from faultscope.campaign.run.targets import MODEL_FOLDERS, find_by_digest
 from faultscope.campaign.run.workers.dask import LOOPBACK, local_cluster
 from faultscope.campaign.run.workers.dask_plugin import claim_gpu
-from faultscope.campaign.store.records import Job
+from faultscope.campaign.store.records import WorkerJob
 from faultscope.engine import Probe, Settings
 from faultscope.layout.container import open_model
 from tests.support.models import build_model
@@ -77,7 +77,7 @@ def test_an_address_without_a_host_and_a_port_is_refused(tiny, cli, tmp_path, ad
 
 def test_a_worker_finds_its_copy_by_digest_and_not_by_name(tiny, tmp_path, monkeypatch):
     impostor = str(build_model(tmp_path / "tiny.gguf", seed=1))
-    job = Job(
+    job = WorkerJob(
         source=impostor,
         path=impostor,
         sha256=open_model(tiny).sha256(),

@@ -12,15 +12,15 @@ from scipy.stats import beta
 
 from faultscope import Rate, campaign_compare, campaign_plan, campaign_report, campaign_run
 from faultscope.campaign.design.sampler import draws, sample_of, stratum_starts
-from faultscope.campaign.design.strata import Cell, with_shares
+from faultscope.campaign.design.strata import DesignCell, with_shares
 from faultscope.layout.quants import BitClass
 from faultscope.stats.ratio import Influences, ratio_of
 from tests.support.models import build_model
 
 CELLS = with_shares(
     [
-        Cell(bit_class=BitClass.SCALE_EXPONENT, rank=4, population=10**6, expected=0.6),
-        Cell(bit_class=BitClass.SCALE_EXPONENT, rank=3, population=4 * 10**6, expected=0.05),
+        DesignCell(bit_class=BitClass.SCALE_EXPONENT, rank=4, population=10**6, expected=0.6),
+        DesignCell(bit_class=BitClass.SCALE_EXPONENT, rank=3, population=4 * 10**6, expected=0.05),
     ],
     focused=True,
 )

@@ -12,7 +12,7 @@ from faultscope.campaign.commands import campaign_compare, campaign_export, camp
 from faultscope.campaign.run.workers import local
 from faultscope.campaign.spec import make_spec
 from faultscope.campaign.store.export import load_trial
-from faultscope.campaign.store.records import Job, RunInfo
+from faultscope.campaign.store.records import RunInfo, WorkerJob
 from faultscope.engine import Probe, Settings
 from faultscope.engine.memory import worker_gpu_bytes
 from faultscope.layout.container import open_model
@@ -120,5 +120,5 @@ def test_the_number_of_gpu_workers_follows_from_free_gpu_memory(tiny, monkeypatc
     monkeypatch.setattr(local, "free_gpu_bytes", lambda: [int(share * each) for share in room])
     monkeypatch.setattr(local, "usable_cores", lambda: 64)
     monkeypatch.setattr(local, "worker_bytes", lambda *_: 1)
-    job = Job(source="", path="", sha256="", n_bytes=0, probe=probe, settings=settings)
+    job = WorkerJob(source="", path="", sha256="", n_bytes=0, probe=probe, settings=settings)
     assert local.workers_that_fit(model, job) == workers

@@ -9,10 +9,10 @@ from scipy.stats import binomtest
 
 from faultscope.campaign.design.sampler import draws, sample_of, stratum_starts
 from faultscope.campaign.design.stopping import StoppingRule
-from faultscope.campaign.design.strata import Cell, with_shares
+from faultscope.campaign.design.strata import DesignCell, with_shares
 from faultscope.campaign.design.sweep import half_failure_rate
 from faultscope.layout.quants import BitClass
-from faultscope.stats.estimate import NOT_MEASURED, Mean, Sample
+from faultscope.stats.estimate import NOT_MEASURED, Mean, StratifiedSample
 
 ROLES = {"attn_k": 1, "attn_q": 3, "ffn_down": 8, "ffn_up": 8, "token_embd": 10}
 REPEATS = 1200
@@ -25,7 +25,7 @@ def world(rows, *, focused):
     """Cells and their true rates, from (class, band, rank, bits per role unit, assumed rate, true rate)."""
     found = [
         (
-            Cell(
+            DesignCell(
                 bit_class=BitClass(bit_class),
                 band=band,
                 rank=rank,
@@ -201,7 +201,7 @@ def test_a_defences_interval_allows_for_failures_that_no_trial_met():
 
 @pytest.mark.parametrize(("events", "trials"), [(0, 1), (0, 40), (1, 40), (20, 40), (40, 40), (404, 1866)])
 def test_one_stratum_gives_clopper_and_pearsons_interval_or_a_slightly_wider_one(events, trials):
-    rate = Sample(np.zeros(trials, np.int64), np.array([1e9])).rate(np.arange(trials) < events)
+    rate = StratifiedSample(np.zeros(trials, np.int64), np.array([1e9])).rate(np.arange(trials) < events)
     exact = binomtest(events, trials).proportion_ci()
     assert rate.estimate == pytest.approx(events / trials)
     assert exact.low - 0.005 <= rate.low <= exact.low + 1e-9
@@ -209,13 +209,13 @@ def test_one_stratum_gives_clopper_and_pearsons_interval_or_a_slightly_wider_one
 
 
 def test_strata_are_pooled_by_population_and_not_by_quota():
-    rate = Sample(np.repeat([0, 1], 50), np.array([1e3, 99e3])).rate(np.arange(100) < 50)
+    rate = StratifiedSample(np.repeat([0, 1], 50), np.array([1e3, 99e3])).rate(np.arange(100) < 50)
     assert (rate.estimate, rate.events, rate.trials) == (pytest.approx(0.01), 50, 100)
     assert rate.high > 0.01 + 0.99 * 3 / 50
 
 
 def test_what_was_not_sampled_is_not_measured():
-    sample = Sample(np.zeros(9, np.int64), np.array([100.0]))
+    sample = StratifiedSample(np.zeros(9, np.int64), np.array([100.0]))
     assert sample.rate(np.ones(9, bool), among=np.zeros(9, bool)) == NOT_MEASURED
     assert not NOT_MEASURED.has_precision(1)
 
@@ -269,7 +269,7 @@ def test_a_means_interval_covers_the_truth_and_is_not_far_wider_than_the_estimat
 
 
 def test_a_means_interval_allows_for_rare_values_and_says_what_share_has_one():
-    sample, rng = Sample(np.repeat([0, 1], 100), np.array([9e6, 1e6])), np.random.default_rng(0)
+    sample, rng = StratifiedSample(np.repeat([0, 1], 100), np.array([9e6, 1e6])), np.random.default_rng(0)
     means = [sample.mean(7.0 * (rng.random(200) < np.repeat([0.005, 0.05], 100))) for _ in range(500)]
     assert coverage([mean for mean in means if mean.low is not None], 7 * 0.0095) >= 0.93
     assert sample.mean(np.repeat([3.0, np.nan], 100)) == Mean(3.0, None, None, 100, pytest.approx(0.9))

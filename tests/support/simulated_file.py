@@ -12,9 +12,17 @@ from faultscope.campaign.analysis.findings import Findings, Trials
 from faultscope.campaign.analysis.schedule import RunTrials, next_step
 from faultscope.campaign.design.allocation import assemble, screen_for
 from faultscope.campaign.design.sampler import stratified_draws, stratum_starts
-from faultscope.campaign.design.strata import Cell, Part, Piece
+from faultscope.campaign.design.strata import CellPart, CellPiece, DesignCell
 from faultscope.campaign.run.steps import Steps
-from faultscope.campaign.store.evidence import Abandonment, Census, CensusCount, Effect, Flip, Goal, Survey
+from faultscope.campaign.store.evidence import (
+    Abandonment,
+    Census,
+    CensusCount,
+    Effect,
+    Goal,
+    LoneFlip,
+    ModelSurvey,
+)
 from faultscope.layout.bitmap import Run
 from faultscope.layout.quants import BitClass
 
@@ -71,15 +79,15 @@ class SimulatedFile:
     def __init__(self, case):
         self.case = case
         pieces = [
-            Piece(
-                Cell(
+            CellPiece(
+                DesignCell(
                     bit_class=bits.bit_class,
                     evidence=bits.evidence or screen_for(bits.predicted),
                     in_head=bits.evidence == "census",
                     rank=index,
                     type="Q4_0",
                 ),
-                Part(Run(0, round(bits.share * N_BITS)), round(bits.share * N_BITS)),
+                CellPart(Run(0, round(bits.share * N_BITS)), round(bits.share * N_BITS)),
                 bits.predicted,
             )
             for index, bits in enumerate(case.bits)
@@ -97,7 +105,7 @@ class SimulatedFile:
             if cell.evidence == "census"
         ]
         census = Census(counts=counts, failures=[], n_doubtful=0, n_audited=0)
-        self.survey = Survey(
+        self.survey = ModelSurvey(
             census=census, suspects=(self._firsts[self._n_hard.argmax()] + np.arange(48)).tolist()
         )
         self._chance = None
@@ -117,7 +125,9 @@ class SimulatedFile:
         return lambda: effect
 
     def alone(self, site):
-        flip = Flip(site, self.cells[self._cell_of(site)].bit_class, HARD if self.is_hard(site) else QUIET)
+        flip = LoneFlip(
+            site, self.cells[self._cell_of(site)].bit_class, HARD if self.is_hard(site) else QUIET
+        )
         return lambda: flip
 
     def _trials(self, draws):

@@ -8,7 +8,7 @@ import numpy as np
 from faultscope.campaign.analysis import results
 from faultscope.campaign.design.strata import group_spans
 from faultscope.campaign.design.sweep import half_failure_rate
-from faultscope.campaign.store.table import Table
+from faultscope.campaign.store.table import TrialTable
 from faultscope.engine import Outcome, saturating_exp
 from faultscope.engine.metrics import generation
 from faultscope.layout.quants import BitClass
@@ -18,7 +18,7 @@ from faultscope.stats.estimate import Flags, Floats, Rate
 DRIFT_BINS = range(-20, 7)
 
 
-def class_report(table: Table, bit_class: BitClass, population: int) -> results.ClassReport:
+def class_report(table: TrialTable, bit_class: BitClass, population: int) -> results.ClassReport:
     sample, hard = table.sample, table.hard
     roles = list(dict.fromkeys(cell.role or "" for cell in table.cells))
     in_class = np.array([cell.bit_class is bit_class for cell in table.cells])
@@ -60,7 +60,7 @@ def class_report(table: Table, bit_class: BitClass, population: int) -> results.
     )
 
 
-def group_reports(table: Table) -> dict[str, results.GroupReport]:
+def group_reports(table: TrialTable) -> dict[str, results.GroupReport]:
     reports = {}
     for name, span in group_spans(table.cells).items():
         if name is not None:
@@ -75,7 +75,7 @@ def group_reports(table: Table) -> dict[str, results.GroupReport]:
     return reports
 
 
-def _shares(table: Table, keys: Floats, picked: Flags, among: Flags) -> dict[int, float]:
+def _shares(table: TrialTable, keys: Floats, picked: Flags, among: Flags) -> dict[int, float]:
     """A weighted histogram of the picked trials' keys, as shares of a wider domain."""
     weights = table.sample.weights[table.sample.stratum]
     values, places = np.unique(keys.astype(np.int64), return_inverse=True)
@@ -83,7 +83,7 @@ def _shares(table: Table, keys: Floats, picked: Flags, among: Flags) -> dict[int
     return dict(zip(values.tolist(), shares.tolist(), strict=True))
 
 
-def defence_scores(table: Table, within: Flags) -> dict[str, results.DefenceScore]:
+def defence_scores(table: TrialTable, within: Flags) -> dict[str, results.DefenceScore]:
     overheads = next((clean.defence_bytes for clean in table.calibrations.values()), {})
     harmless = table.having(Outcome.MASKED, Outcome.BENIGN)
     return {
@@ -96,7 +96,7 @@ def defence_scores(table: Table, within: Flags) -> dict[str, results.DefenceScor
     }
 
 
-def metric_reports(table: Table, among: Flags) -> dict[str, results.MetricReport]:
+def metric_reports(table: TrialTable, among: Flags) -> dict[str, results.MetricReport]:
     return {
         metric: results.MetricReport(
             events={
@@ -112,12 +112,12 @@ def metric_reports(table: Table, among: Flags) -> dict[str, results.MetricReport
     }
 
 
-def _event_rate(table: Table, column: Floats, among: Flags) -> Rate:
+def _event_rate(table: TrialTable, column: Floats, among: Flags) -> Rate:
     """Among the trials that recorded it."""
     return table.sample.rate(column == 1, among & ~np.isnan(column))
 
 
-def generation_report(table: Table, among: Flags) -> results.GenerationReport:
+def generation_report(table: TrialTable, among: Flags) -> results.GenerationReport:
     absent = np.full(len(table), np.nan)
     events = table.events.get(generation.NAME, {})
     diverged, empty, loops = (events.get(name, absent) for name in ("diverged", "empty", "loops"))
@@ -137,7 +137,7 @@ def generation_report(table: Table, among: Flags) -> results.GenerationReport:
     )
 
 
-def sweep_report(table: Table, n_bits: int) -> results.Sweep:
+def sweep_report(table: TrialTable, n_bits: int) -> results.Sweep:
     points = []
     for index, cell in enumerate(table.cells):
         assert cell.error_rate

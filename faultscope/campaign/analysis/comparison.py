@@ -12,7 +12,7 @@ from faultscope.base.errors import InputError
 from faultscope.campaign.analysis import results
 from faultscope.campaign.spec import MAX_TRIALS
 from faultscope.campaign.store.records import RunInfo
-from faultscope.campaign.store.table import Table
+from faultscope.campaign.store.table import TrialTable
 from faultscope.stats.estimate import TAIL
 from faultscope.stats.ratio import Influences, Ratio, ratio_of
 from faultscope.tasks import TaskSet
@@ -30,7 +30,7 @@ class Estimated:
     influences: Influences
 
 
-def influences_of(table: Table) -> Influences:
+def influences_of(table: TrialTable) -> Influences:
     """Faults that have no site share a place when they share a seed and a number."""
     sample = table.sample
     errors = sample.influences(table.hard)

@@ -10,14 +10,14 @@ from faultscope.campaign.spec import Spec
 from faultscope.campaign.store.evidence import CENSUS, CONSTRUCTION
 from faultscope.campaign.store.records import Target
 from faultscope.campaign.store.store import Store
-from faultscope.campaign.store.table import Table, read_table
+from faultscope.campaign.store.table import TrialTable, read_table
 from faultscope.engine.types import COLLAPSE_RATIO
 from faultscope.layout.quants import BitClass
 from faultscope.stats.estimate import Rate
 
 
 class Evidence:
-    def __init__(self, findings: Findings, table: Table, spec: Spec, *, complete: bool) -> None:
+    def __init__(self, findings: Findings, table: TrialTable, spec: Spec, *, complete: bool) -> None:
         self._findings, self._table = findings, table
         self.complete, self.n_passes = complete, findings.n_passes
         self.precision_reached = self.hard_rate().has_precision(spec.precision or 0)
@@ -62,7 +62,7 @@ class Evidence:
         )
 
 
-def read_evidence(store: Store, target: Target, spec: Spec, table: Table) -> Evidence | None:
+def read_evidence(store: Store, target: Target, spec: Spec, table: TrialTable) -> Evidence | None:
     findings = read_findings(store, target, table)
     if findings is None:
         return None

@@ -11,9 +11,9 @@ import numpy as np
 from faultscope.campaign.analysis.interval import Count, Strata, sampled_count, screened_count, total
 from faultscope.campaign.analysis.screens import Screen
 from faultscope.campaign.design.sampler import sample_of
-from faultscope.campaign.design.strata import Cell
+from faultscope.campaign.design.strata import DesignCell
 from faultscope.campaign.store import evidence as records
-from faultscope.campaign.store.evidence import CENSUS, CONSTRUCTION, SCREENS, Flip, Record, Survey
+from faultscope.campaign.store.evidence import CENSUS, CONSTRUCTION, SCREENS, LoneFlip, ModelSurvey, Record
 from faultscope.engine.types import COLLAPSE_RATIO
 from faultscope.layout.quants import BitClass
 from faultscope.stats.estimate import Flags, Floats, Ints, Rate
@@ -37,7 +37,11 @@ class Findings:
     """`trials` must have been judged at `collapse_ratio`."""
 
     def __init__(
-        self, cells: Sequence[Cell], survey: Survey, trials: Trials, collapse_ratio: float = COLLAPSE_RATIO
+        self,
+        cells: Sequence[DesignCell],
+        survey: ModelSurvey,
+        trials: Trials,
+        collapse_ratio: float = COLLAPSE_RATIO,
     ) -> None:
         self.cells, self.survey, self.collapse_ratio = cells, survey, collapse_ratio
         self.population = sum(cell.population for cell in cells)
@@ -49,7 +53,7 @@ class Findings:
         self.pooled = {name: Screen(name, size) for name, size in screened.items()}
         self.unpooled = {name: Screen(name, size, unpooled=True) for name, size in screened.items()}
         self.abandoned: set[str] = set()
-        self.scouted: list[Flip] = []
+        self.scouted: list[LoneFlip] = []
         self.goal = 0
         self.set_trials(trials)
 
@@ -118,7 +122,7 @@ class Findings:
                 relied_on[name] = min(better, key=lambda screen: self.screen_count(screen).width)
         return relied_on
 
-    def failures_found(self, screen: Screen, bit_class: BitClass | None = None) -> list[Flip]:
+    def failures_found(self, screen: Screen, bit_class: BitClass | None = None) -> list[LoneFlip]:
         hard = (flip for flip in screen.failures if flip.effect.is_hard(self.collapse_ratio))
         return [flip for flip in hard if bit_class in (None, flip.bit_class)]
 
@@ -126,7 +130,7 @@ class Findings:
         n_found = len(self.failures_found(screen, bit_class))
         return screened_count(screen.population, screen.n_screened, n_found, screen.miss_rate.high)
 
-    def census_samples(self, bit_class: BitClass | None = None) -> list[tuple[int, list[Flip]]]:
+    def census_samples(self, bit_class: BitClass | None = None) -> list[tuple[int, list[LoneFlip]]]:
         """For each class of the head that has hard failures: how many, and those that the engine ran."""
         census, samples = self.census, []
         for each in BitClass if bit_class is None else [bit_class]:

@@ -11,7 +11,7 @@ import numpy as np
 from faultscope.base.errors import InputError
 from faultscope.campaign.store.frames import frame_rows, is_frame
 from faultscope.campaign.store.rows import TrialRow
-from faultscope.stats.estimate import NOT_MEASURED, Flags, Rate, Sample
+from faultscope.stats.estimate import NOT_MEASURED, Flags, Rate, StratifiedSample
 
 Condition = Callable[[TrialRow], bool] | str | Iterable[bool]
 """A function of a row, the name of a column, or True or False for each row."""
@@ -118,12 +118,12 @@ def _column(row: Any, name: str, argument: str) -> Any:
         raise InputError(f"`{argument}` names {name!r}, which is no column of these rows.") from None
 
 
-def _sample(rows: list[Any], runs: list[_Run]) -> Sample:
+def _sample(rows: list[Any], runs: list[_Run]) -> StratifiedSample:
     keys = [(run, row.stratum, row.population) for run, row in zip(runs, rows, strict=True)]
     strata = {key: index for index, key in enumerate(dict.fromkeys(keys))}
     stratum = np.array([strata[key] for key in keys])
     populations = np.array([population for _, _, population in strata], np.float64)
-    if not np.allclose(Sample(stratum, populations).weights[stratum], [row.weight for row in rows]):
+    if not np.allclose(StratifiedSample(stratum, populations).weights[stratum], [row.weight for row in rows]):
         raise InputError(
             "These are not all the rows of their strata. Pass whole models, and narrow with `among`."
         )
@@ -138,7 +138,7 @@ def _sample(rows: list[Any], runs: list[_Run]) -> Sample:
     exact = all(share == 1 for share in shares.values()) and all(
         getattr(row, "fault", "") == "flip" for row in rows
     )
-    return Sample(stratum, populations * [shares[run] for run, _, _ in strata], deterministic=exact)
+    return StratifiedSample(stratum, populations * [shares[run] for run, _, _ in strata], deterministic=exact)
 
 
 def _runs(rows: list[Any]) -> list[_Run]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from faultscope.campaign.analysis.findings import Findings
-from faultscope.campaign.store.evidence import Flip
+from faultscope.campaign.store.evidence import LoneFlip
 from faultscope.layout.quants import BitClass
 from faultscope.stats.estimate import Flags, Rate, stratified_rate
 
@@ -21,7 +21,7 @@ def recall(findings: Findings, defence: str, alarms: Flags, bit_class: BitClass 
         among = findings.trials_of(bit_class)
         return sample.rate(alarms, hard & among, within=among)
 
-    def stratum(weight: float, n_drawn: float, flips: Sequence[Flip]) -> list[float]:
+    def stratum(weight: float, n_drawn: float, flips: Sequence[LoneFlip]) -> list[float]:
         failures = [flip for flip in flips if flip.effect.is_hard(findings.collapse_ratio)]
         return [weight, n_drawn, len(failures), sum(flip.alarms.get(defence, False) for flip in failures)]
 

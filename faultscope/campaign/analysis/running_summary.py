@@ -7,8 +7,8 @@ from typing import TypeVar
 import msgspec
 import numpy as np
 
-from faultscope.campaign.design.strata import Cell
-from faultscope.campaign.store.table import Table
+from faultscope.campaign.design.strata import DesignCell
+from faultscope.campaign.store.table import TrialTable
 from faultscope.engine import Outcome
 from faultscope.engine.metrics import range_defence, tasks
 from faultscope.engine.types import COLLAPSE_RATIO
@@ -64,7 +64,7 @@ class RangeReport(msgspec.Struct, frozen=True, kw_only=True):
     cost: range_defence.RangeCost
 
 
-def running_report(table: Table) -> RunningReport | None:
+def running_report(table: TrialTable) -> RunningReport | None:
     if np.isnan(table.position).all():
         return None
     changed = _column(table, tasks.NAME, "answer_changed")
@@ -83,7 +83,7 @@ def running_report(table: Table) -> RunningReport | None:
     def any_cell(_: int) -> Flags:
         return np.ones(len(table.cells), np.bool_)
 
-    def by_cell(name_of: Callable[[Cell], str]) -> dict[str, PartRates]:
+    def by_cell(name_of: Callable[[DesignCell], str]) -> dict[str, PartRates]:
         names = list(dict.fromkeys(map(name_of, table.cells)))
         of_cell = np.array([names.index(name_of(cell)) for cell in table.cells], float)
         found = by(of_cell[table.cell], lambda index: of_cell == index)
@@ -106,7 +106,7 @@ def running_report(table: Table) -> RunningReport | None:
     )
 
 
-def tasks_report(table: Table) -> TasksReport | None:
+def tasks_report(table: TrialTable) -> TasksReport | None:
     clean = _calibration(table, tasks.NAME, tasks.CleanAnswers)
     if clean is None:
         return None
@@ -121,7 +121,7 @@ def tasks_report(table: Table) -> TasksReport | None:
     )
 
 
-def range_report(table: Table) -> RangeReport | None:
+def range_report(table: TrialTable) -> RangeReport | None:
     cost = _calibration(table, range_defence.NAME, range_defence.RangeCost)
     if cost is None:
         return None
@@ -149,7 +149,7 @@ def _plain_rate(events: list[bool]) -> Rate:
     return Rate(found.estimate, found.low or 0.0, found.high or 1.0, len(events), sum(events))
 
 
-def _calibration(table: Table, metric: str, shape: type[T]) -> T | None:
+def _calibration(table: TrialTable, metric: str, shape: type[T]) -> T | None:
     """That of the first kind of worker."""
     for clean in table.calibrations.values():
         if clean.metrics.get(metric) is not None:
@@ -157,9 +157,9 @@ def _calibration(table: Table, metric: str, shape: type[T]) -> T | None:
     return None
 
 
-def _column(table: Table, metric: str, event: str) -> Floats:
+def _column(table: TrialTable, metric: str, event: str) -> Floats:
     return table.events.get(metric, {}).get(event, np.full(len(table), np.nan))
 
 
-def _rate(table: Table, column: Floats) -> Rate:
+def _rate(table: TrialTable, column: Floats) -> Rate:
     return table.sample.rate(column == 1, ~np.isnan(column))

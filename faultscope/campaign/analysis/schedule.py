@@ -14,7 +14,7 @@ import numpy as np
 
 from faultscope.campaign.analysis.findings import SINGLE_TRIALS, Findings
 from faultscope.campaign.analysis.interval import Count, sampled_count, screened_count, total
-from faultscope.campaign.analysis.screens import MAX_POOL, Pool, Screen, miss_rate, planting_sizes
+from faultscope.campaign.analysis.screens import MAX_POOL, BitPool, Screen, miss_rate, planting_sizes
 from faultscope.campaign.spec import PRECISION_TRIALS
 from faultscope.campaign.store.evidence import SCREENS, Abandonment, Goal
 
@@ -40,7 +40,7 @@ class RunTrials(NamedTuple):
 
 
 class RunPools(NamedTuple):
-    pools: list[tuple[Screen, Pool]]
+    pools: list[tuple[Screen, BitPool]]
 
 
 class Plant(NamedTuple):
@@ -52,19 +52,19 @@ class Scout(NamedTuple):
     sites: list[int]
 
 
-Step = Goal | Abandonment | RunTrials | RunPools | Plant | Scout
+NextStep = Goal | Abandonment | RunTrials | RunPools | Plant | Scout
 
 
-class _Option(NamedTuple):
+class _Candidate(NamedTuple):
     """A step, and the count that one kind of evidence should give after it."""
 
-    step: Step
+    step: NextStep
     kind: str
     after: Count
     cost: float
 
 
-def next_step(findings: Findings, precision: float, max_passes: int) -> Step | None:
+def next_step(findings: Findings, precision: float, max_passes: int) -> NextStep | None:
     """None when the precision is reached, the passes are spent, or every bit is accounted for.
 
     The cap only cuts a run short, so with a higher one it goes on as if it had never stopped.
@@ -80,7 +80,7 @@ def next_step(findings: Findings, precision: float, max_passes: int) -> Step | N
     return step if step and _n_passes(step) <= room else None
 
 
-def _n_passes(step: Step) -> int:
+def _n_passes(step: NextStep) -> int:
     match step:
         case RunPools(pools):
             return len(pools)
@@ -91,7 +91,7 @@ def _n_passes(step: Step) -> int:
     return 0
 
 
-def _new_step(findings: Findings, precision: float) -> Step | None:
+def _new_step(findings: Findings, precision: float) -> NextStep | None:
     if not findings.goal or not findings.separable:
         return Goal(min(findings.n_trials + FIRST_TRIALS, findings.population))
     rate = findings.hard_rate()
@@ -120,7 +120,7 @@ def _is_hopeless(findings: Findings, screen: Screen, allowed_width: float) -> bo
     return hides_too_much or spent
 
 
-def _setting_up(findings: Findings) -> Step | None:
+def _setting_up(findings: Findings) -> NextStep | None:
     """The first pools, which grow to the size that suits the model, and then the first plantings."""
     screens = list(findings.screens.values())
     young = (screen for screen in screens if screen.n_pools < FIRST_POOLS)
@@ -167,14 +167,14 @@ def plantable(findings: Findings, screen: Screen) -> list[int]:
     return [site for site in dict.fromkeys(in_turn) if site is not None and site not in planted]
 
 
-def _most_narrowing(findings: Findings, allowed_width: float) -> Step | None:
+def _most_narrowing(findings: Findings, allowed_width: float) -> NextStep | None:
     usable = {name: s for name, s in findings.screens.items() if s.n_screened and s.miss_rate.high < 1}
     counts = findings.counts(usable)
     width = total(list(counts.values())).width
     # No part narrows faster than in proportion to its evidence, so growing one by this much never overshoots.
     growth = min(max(width / allowed_width, _LEAST_GROWTH), _MOST_GROWTH) if allowed_width else _MOST_GROWTH
 
-    def narrowing(option: _Option) -> float:
+    def narrowing(option: _Candidate) -> float:
         return (width - total(list((counts | {option.kind: option.after}).values())).width) / option.cost
 
     options = [option for screen in usable.values() for option in _screen_options(findings, screen, growth)]
@@ -182,11 +182,11 @@ def _most_narrowing(findings: Findings, allowed_width: float) -> Step | None:
     strata = findings.strata.only(findings.left_to_trials(usable))
     if goal > findings.n_trials and (strata.drawn < strata.population).any():
         cost = _TRIAL_COST * (goal - findings.n_trials)
-        options.append(_Option(Goal(goal), SINGLE_TRIALS, sampled_count(strata.grown(growth)), cost))
+        options.append(_Candidate(Goal(goal), SINGLE_TRIALS, sampled_count(strata.grown(growth)), cost))
     return max(options, key=narrowing).step if options else None
 
 
-def _screen_options(findings: Findings, screen: Screen, growth: float) -> Iterator[_Option]:
+def _screen_options(findings: Findings, screen: Screen, growth: float) -> Iterator[_Candidate]:
     # A step that doesn't fit under the cap is not taken, so it is kept small beside the passes so far.
     room = min(findings.n_passes // 8, _MAX_STEP_PASSES)
     n_screened, n_found = screen.n_screened, len(screen.failures)
@@ -195,11 +195,11 @@ def _screen_options(findings: Findings, screen: Screen, growth: float) -> Iterat
         grown = 1 + n_bits / n_screened
         count = screened_count(screen.population, grown * n_screened, grown * n_found, screen.miss_rate.high)
         cost = max(n_bits / screen.bits_a_pass, len(pools))
-        yield _Option(RunPools([(screen, pool) for pool in pools]), screen.name, count, cost)
+        yield _Candidate(RunPools([(screen, pool) for pool in pools]), screen.name, count, cost)
     n_planted = len(screen.plantings)
     n_wanted = min(math.ceil((growth - 1) * n_planted), room // len(planting_sizes(MAX_POOL)))
     if n_wanted and (sites := plantable(findings, screen)[:n_wanted]):
         step, grown = Plant(screen, sites), 1 + len(sites) / n_planted
         highest = miss_rate(grown * n_planted, grown * screen.n_missed).high
         count = screened_count(screen.population, n_screened, n_found, highest)
-        yield _Option(step, screen.name, count, _n_passes(step))
+        yield _Candidate(step, screen.name, count, _n_passes(step))

@@ -8,7 +8,7 @@ order is a simple random sample whose failures are known, but for those that a q
 import math
 from typing import NamedTuple
 
-from faultscope.campaign.store.evidence import Flip, Planting, PoolPass
+from faultscope.campaign.store.evidence import LoneFlip, Planting, PoolPass
 from faultscope.stats.estimate import NOT_MEASURED, Rate
 from faultscope.stats.serial import clopper_pearson
 
@@ -20,20 +20,20 @@ MAX_POOL = PARTS**4
 _PASSES_A_POOL = 16
 
 
-class Pool(NamedTuple):
+class BitPool(NamedTuple):
     """Consecutive places in a screen's order."""
 
     first: int
     size: int
 
-    def parts(self) -> list["Pool"]:
+    def parts(self) -> list["BitPool"]:
         end, size = self.first + self.size, math.ceil(self.size / PARTS)
-        return [Pool(first, min(size, end - first)) for first in range(self.first, end, size)]
+        return [BitPool(first, min(size, end - first)) for first in range(self.first, end, size)]
 
 
 def planting_sizes(size: int) -> list[int]:
     """The pools that a screen runs on its way from one of `size` down to one of its bits."""
-    return [size, *planting_sizes(Pool(0, size).parts()[0].size)] if size > 1 else []
+    return [size, *planting_sizes(BitPool(0, size).parts()[0].size)] if size > 1 else []
 
 
 class Screen:
@@ -41,14 +41,14 @@ class Screen:
 
     def __init__(self, name: str, population: int, *, unpooled: bool = False) -> None:
         self.name, self.population, self.unpooled = name, population, unpooled
-        self.waiting: set[Pool] = set()
+        self.waiting: set[BitPool] = set()
         self.plantings: list[Planting] = []
         self.n_missed = 0
         self.n_pools = self.n_passes = self.largest_pool = self._n_drawn = 0
-        self._failures: dict[int, Flip] = {}
+        self._failures: dict[int, LoneFlip] = {}
 
     def add(self, ran: PoolPass) -> None:
-        pool = Pool(ran.first, ran.size)
+        pool = BitPool(ran.first, ran.size)
         self.n_passes += 1
         if pool in self.waiting:
             self.waiting.remove(pool)
@@ -69,7 +69,7 @@ class Screen:
         return min((pool.first for pool in self.waiting), default=self._n_drawn)
 
     @property
-    def failures(self) -> list[Flip]:
+    def failures(self) -> list[LoneFlip]:
         n_screened = self.n_screened
         return [flip for place, flip in sorted(self._failures.items()) if place < n_screened]
 
@@ -81,11 +81,11 @@ class Screen:
     def bits_a_pass(self) -> float:
         return self.n_screened / self.n_passes
 
-    def new_pools(self, n_bits: float, *, at_most: int) -> list[Pool]:
+    def new_pools(self, n_bits: float, *, at_most: int) -> list[BitPool]:
         """The next ones, enough for that many bits."""
         size = self._pool_size()
         end = min(self._n_drawn + size * min(math.ceil(n_bits / size), at_most), self.population)
-        return [Pool(first, min(size, end - first)) for first in range(self._n_drawn, end, size)]
+        return [BitPool(first, min(size, end - first)) for first in range(self._n_drawn, end, size)]
 
     def _pool_size(self) -> int:
         if self.unpooled:

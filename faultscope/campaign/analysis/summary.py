@@ -15,7 +15,7 @@ from faultscope.campaign.design.strata import class_populations
 from faultscope.campaign.spec import Spec
 from faultscope.campaign.store.records import Target
 from faultscope.campaign.store.store import Store, first_trial_id
-from faultscope.campaign.store.table import OUTCOMES, Table, read_table
+from faultscope.campaign.store.table import OUTCOMES, TrialTable, read_table
 from faultscope.engine import Outcome, saturating_exp
 from faultscope.engine.types import COLLAPSE_RATIO
 from faultscope.layout.quants import BitClass
@@ -73,7 +73,7 @@ def _model(
     store: Store,
     population: Population,
     target: Target,
-    table: Table,
+    table: TrialTable,
     evidence: Evidence | None,
     upset_rate: float | None,
 ) -> results.ModelReport:
@@ -161,7 +161,7 @@ def _with_evidence(
     return replace(found, hard_rate=evidence.hard_rate(bit_class), defences=defences)
 
 
-def _stopped(store: Store, target: Target, table: Table, limit: int) -> bool:
+def _stopped(store: Store, target: Target, table: TrialTable, limit: int) -> bool:
     """The stopping rule goes by the usual threshold, whichever one this report applies."""
     if table.collapse_ratio != COLLAPSE_RATIO:
         table = read_table(store, target)
@@ -178,7 +178,7 @@ def _per_year(rate: Rate, n_bits: int, upset_rate: float | None) -> results.Expe
     return results.Expectation(upsets * rate.estimate, upsets * rate.low, upsets * rate.high)
 
 
-def _worst(store: Store, target: Target, table: Table) -> Iterator[results.WorstFault]:
+def _worst(store: Store, target: Target, table: TrialTable) -> Iterator[results.WorstFault]:
     """The largest rises in perplexity, after a few faults that left no number to rank them by."""
 
     def varied(trials: Ints) -> Ints:
@@ -211,7 +211,7 @@ def replay_command(run: str, trial_id: int) -> str:
     return shlex.join(["faultscope", "inject", "--from", run, "--trial", str(trial_id)])
 
 
-def _workers(table: Table) -> list[results.WorkerKind]:
+def _workers(table: TrialTable) -> list[results.WorkerKind]:
     counts = np.bincount(table.kind, minlength=len(table.calibrations)).tolist()
     return [
         results.WorkerKind(
@@ -225,7 +225,7 @@ def _workers(table: Table) -> list[results.WorkerKind]:
     ]
 
 
-def _blind_spots(table: Table) -> results.BlindSpots | None:
+def _blind_spots(table: TrialTable) -> results.BlindSpots | None:
     clean = next((calibration.baseline for calibration in table.calibrations.values()), None)
     if clean is None:
         return None
@@ -238,7 +238,7 @@ def _blind_spots(table: Table) -> results.BlindSpots | None:
 
 
 def _notes(
-    spec: Spec, table: Table, limit: int, spent: str, *, complete: bool, imprecise: dict[str, Rate]
+    spec: Spec, table: TrialTable, limit: int, spent: str, *, complete: bool, imprecise: dict[str, Rate]
 ) -> Iterator[str]:
     if not complete:
         yield f"Unfinished, after {spent}. The same command resumes it."

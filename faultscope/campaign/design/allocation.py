@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
-from faultscope.campaign.design.strata import Cell, Design, Piece, gathered
+from faultscope.campaign.design.strata import CellPiece, Design, DesignCell, gathered
 from faultscope.campaign.store.evidence import SCREENS
 
 SCREEN_EDGES = (1e-4, 0.005)
@@ -29,7 +29,7 @@ def screen_for(expected: float) -> str | None:
     return next((name for name, edge in zip(SCREENS, SCREEN_EDGES, strict=True) if expected < edge), None)
 
 
-def assemble(pieces: Sequence[Piece], precision: float) -> Design:
+def assemble(pieces: Sequence[CellPiece], precision: float) -> Design:
     design = gathered(_screened_where_it_pays(pieces, precision))
     return design._replace(cells=_with_shares(design.cells))
 
@@ -39,7 +39,7 @@ def bits_a_trial(expected_failures: float, precision: float) -> float:
     return max(precision * expected_failures / _WEIGHTS_A_HALF_WIDTH, 1.0)
 
 
-def _screened_where_it_pays(pieces: Sequence[Piece], precision: float) -> list[Piece]:
+def _screened_where_it_pays(pieces: Sequence[CellPiece], precision: float) -> list[CellPiece]:
     weight = bits_a_trial(sum(piece.expected * piece.part.size for piece in pieces), precision)
     in_screen: Counter[str | None] = Counter()
     in_class: Counter[object] = Counter()
@@ -49,7 +49,7 @@ def _screened_where_it_pays(pieces: Sequence[Piece], precision: float) -> list[P
         if in_class[kind.evidence, kind.bit_class] >= _LEAST_DRAWN * weight:
             in_screen[kind.evidence] += part.size
 
-    def pays(kind: Cell) -> bool:
+    def pays(kind: DesignCell) -> bool:
         worth_a_screen = in_screen[kind.evidence] >= max(_TRIALS_A_SCREEN * weight, _LEAST_SCREENED_BITS)
         return worth_a_screen and in_class[kind.evidence, kind.bit_class] >= _LEAST_DRAWN * weight
 
@@ -61,7 +61,7 @@ def _screened_where_it_pays(pieces: Sequence[Piece], precision: float) -> list[P
     ]
 
 
-def _with_shares(cells: Sequence[Cell]) -> list[Cell]:
+def _with_shares(cells: Sequence[DesignCell]) -> list[DesignCell]:
     """Neyman's allocation where only trials can tell. Elsewhere half by population, half evenly by class."""
     population = np.array([cell.population for cell in cells], np.float64)
     expected = np.array([cell.expected for cell in cells])

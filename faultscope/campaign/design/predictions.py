@@ -13,7 +13,7 @@ import numpy as np
 
 from faultscope.campaign.design.allocation import SCREEN_EDGES, screen_for
 from faultscope.campaign.design.shuffle import shuffled
-from faultscope.campaign.design.strata import BAND_EDGES, Part, Piece, banded, cell_of
+from faultscope.campaign.design.strata import BAND_EDGES, CellPart, CellPiece, banded, cell_of
 from faultscope.engine.resident import Resident
 from faultscope.layout.bitmap import BitGroup, BitSet, Run, bit_groups
 from faultscope.layout.bitmap.roles import LOOKUP_TABLES
@@ -32,7 +32,7 @@ _SUSPECTS, _SUSPECT_TENSORS, _CANDIDATES_A_TENSOR = 48, 32, 512
 _BORDERLINE_RISK = 0.75
 
 
-class Bits(NamedTuple):
+class GroupBits(NamedTuple):
     """Some or all of a group."""
 
     group: BitGroup
@@ -41,8 +41,8 @@ class Bits(NamedTuple):
 
 
 def predict(
-    resident: Resident, todo: Sequence[Bits], seed: int, coefficients: Coefficients | None
-) -> tuple[list[Piece], list[int]]:
+    resident: Resident, todo: Sequence[GroupBits], seed: int, coefficients: Coefficients | None
+) -> tuple[list[CellPiece], list[int]]:
     """The bits in cells by their risk scores, and the suspects."""
     # The fit's floor is the same for every exponent, and would hide which of them are safest.
     floorless = msgspec.structs.replace(coefficients or load_coefficients(), floor=0.0)
@@ -55,11 +55,11 @@ def predict(
         for part, expected in _scored(risk, bits, seed):
             kind = cell_of(model, bits.group, bisect.bisect_right(BAND_EDGES, expected))
             evidence = screen_for(expected) if bits.may_screen else None
-            pieces.append(Piece(msgspec.structs.replace(kind, evidence=evidence), part, expected))
+            pieces.append(CellPiece(msgspec.structs.replace(kind, evidence=evidence), part, expected))
     return pieces, _suspects(model, risk, seed)
 
 
-def _scored(risk: RiskMap, bits: Bits, seed: int) -> list[tuple[Part, float]]:
+def _scored(risk: RiskMap, bits: GroupBits, seed: int) -> list[tuple[CellPart, float]]:
     """Parts whose bits have a like risk, each with its mean."""
     group = bits.group
     if group.bit_class in _SLIGHT_CLASSES and group.tensor is not risk.model.head:
@@ -70,7 +70,7 @@ def _scored(risk: RiskMap, bits: Bits, seed: int) -> list[tuple[Part, float]]:
         expected = float(
             np.nan_to_num(risk.of_bits(_sample(bits.runs, _SCORED_SAMPLE, seed)), nan=0.5).mean()
         )
-    return [(Part(run, run.size), expected) for run in bits.runs]
+    return [(CellPart(run, run.size), expected) for run in bits.runs]
 
 
 def _sample(runs: Sequence[Run], count: int, *key: object) -> list[int]:

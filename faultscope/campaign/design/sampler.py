@@ -15,8 +15,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from faultscope.campaign.design.strata import Cell, group_spans
-from faultscope.stats.estimate import Sample
+from faultscope.campaign.design.strata import DesignCell, group_spans
+from faultscope.stats.estimate import StratifiedSample
 
 # A stratum is cut when its lighter half is due this many trials: enough to show a spread.
 _TRIALS_PER_HALF = 4
@@ -45,10 +45,10 @@ def _shuffled(size: int, *key: object) -> Iterator[int]:
         moved[other] = moved.pop(index, index)
 
 
-class _Span:
+class _CellSpan:
     """Neighbouring cells, and how many trials fell in them."""
 
-    def __init__(self, cells: Sequence[Cell], first: int, first_place: int, seed: int) -> None:
+    def __init__(self, cells: Sequence[DesignCell], first: int, first_place: int, seed: int) -> None:
         self.first, self.first_place, self.n = first, first_place, 0
         self.population = sum(cell.population for cell in cells)
         self.share = sum(cell.share for cell in cells)
@@ -56,14 +56,14 @@ class _Span:
             cells[-1].bit_class,
             cells[-1].evidence,
         )
-        self.halves: tuple[_Span, _Span] | None = None
+        self.halves: tuple[_CellSpan, _CellSpan] | None = None
         self.ripe_at = math.inf
         if len(cells) == 1:
             self._order = _shuffled(self.population, seed, first)
             return
         middle = _middle(cells)
-        left = _Span(cells[:middle], first, first_place, seed)
-        right = _Span(cells[middle:], first + middle, first_place + left.population, seed)
+        left = _CellSpan(cells[:middle], first, first_place, seed)
+        right = _CellSpan(cells[middle:], first + middle, first_place + left.population, seed)
         self.halves = left, right
         self._phase = _chance(self.population, seed, "phase", right.first)
         lighter = min(left.share, right.share)
@@ -84,7 +84,7 @@ class _Span:
         return not self.mixes_classes, self.n / self.share, self.first
 
 
-def _middle(cells: Sequence[Cell]) -> int:
+def _middle(cells: Sequence[DesignCell]) -> int:
     """Of the cuts between values of the first thing that the cells differ in, the most even one."""
     keys = [cell.key for cell in cells]
     depth = next(i for i, (a, b) in enumerate(zip(keys[0], keys[-1], strict=True)) if a != b)
@@ -93,11 +93,11 @@ def _middle(cells: Sequence[Cell]) -> int:
     return min(cuts, key=lambda cut: abs(2 * before[cut] - before[-1]))
 
 
-def stratified_draws(cells: Sequence[Cell], seed: int, group: range | None = None) -> Iterator[Draw]:
+def stratified_draws(cells: Sequence[DesignCell], seed: int, group: range | None = None) -> Iterator[Draw]:
     """Every bit once, of all cells or of one group's. Stopping after any draw leaves an unbiased sample."""
     group = range(len(cells)) if group is None else group
     first_place = sum(cell.population for cell in cells[: group.start])
-    root = _Span(cells[group.start : group.stop], group.start, first_place, seed)
+    root = _CellSpan(cells[group.start : group.stop], group.start, first_place, seed)
     waiting = [(root.turn, root)]
     while waiting:
         span = heapq.heappop(waiting)[1]
@@ -112,29 +112,29 @@ def stratified_draws(cells: Sequence[Cell], seed: int, group: range | None = Non
                 heapq.heappush(waiting, (stratum.turn, stratum))
 
 
-def uniform_draws(cells: Sequence[Cell], seed: int) -> Iterator[Draw]:
+def uniform_draws(cells: Sequence[DesignCell], seed: int) -> Iterator[Draw]:
     """A simple random sample: one stratum that is never cut."""
     ends = list(itertools.accumulate(cell.population for cell in cells))
     return (Draw(bisect.bisect_right(ends, place), place) for place in _shuffled(ends[-1], seed, "uniform"))
 
 
-def draws_in_turn(cells: Sequence[Cell]) -> Iterator[Draw]:
+def draws_in_turn(cells: Sequence[DesignCell]) -> Iterator[Draw]:
     """Each cell in turn, as a stratum of its own."""
     return (Draw(n % len(cells), 0, n if 0 < n < len(cells) else None) for n in itertools.count())
 
 
-def draws(cells: Sequence[Cell], *, seed: int, stratified: bool) -> Iterator[Draw]:
+def draws(cells: Sequence[DesignCell], *, seed: int, stratified: bool) -> Iterator[Draw]:
     return stratified_draws(cells, seed) if stratified else uniform_draws(cells, seed)
 
 
-def stratum_starts(cuts: Iterable[int | None], cells: Sequence[Cell] = ()) -> list[int]:
+def stratum_starts(cuts: Iterable[int | None], cells: Sequence[DesignCell] = ()) -> list[int]:
     """The first cell of each stratum, after the trials that made these cuts. No stratum spans two groups."""
     return sorted({0, *filter(None, cuts), *(span.start for span in group_spans(cells).values())})
 
 
-def sample_of(cells: Sequence[Cell], starts: Sequence[int], trial_cells: ArrayLike) -> Sample:
+def sample_of(cells: Sequence[DesignCell], starts: Sequence[int], trial_cells: ArrayLike) -> StratifiedSample:
     populations = np.add.reduceat(np.array([cell.population for cell in cells], np.float64), starts)
-    return Sample(np.searchsorted(starts, np.asarray(trial_cells), side="right") - 1, populations)
+    return StratifiedSample(np.searchsorted(starts, np.asarray(trial_cells), side="right") - 1, populations)
 
 
 def checkpoints() -> Iterator[int]:

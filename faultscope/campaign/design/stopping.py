@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from faultscope.campaign.design.sampler import Draw, checkpoints, sample_of, stratified_draws, stratum_starts
-from faultscope.campaign.design.strata import Cell, group_spans
+from faultscope.campaign.design.strata import DesignCell, group_spans
 from faultscope.stats.estimate import Rate
 
 _CHECKPOINTS = list(itertools.takewhile(lambda count: count < 1 << 31, checkpoints()))
@@ -29,7 +29,7 @@ def is_checkpoint(count: int) -> bool:
 class StoppingRule:
     """It is told each trial in order. Until `aim` is called it only counts them."""
 
-    def __init__(self, cells: Sequence[Cell]) -> None:
+    def __init__(self, cells: Sequence[DesignCell]) -> None:
         self._cells = cells
         self._trial_cells, self._hard = array("q"), array("b")
         self._spans = group_spans(cells)

@@ -36,7 +36,7 @@ _CLASS_ORDER = {bit_class: place for place, bit_class in enumerate(BitClass)}
 _HEAD_BOOST = 4.0
 
 
-class Cell(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+class DesignCell(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The finest stratum: bits alike in all these ways. In a sweep, one error rate instead."""
 
     group: str | None = None
@@ -70,7 +70,7 @@ class Cell(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return (place, self.evidence or "", self.in_head, self.band or 0, -(self.rank or 0), *names, *where)
 
 
-class Part(msgspec.Struct, frozen=True, array_like=True):
+class CellPart(msgspec.Struct, frozen=True, array_like=True):
     """`size` bits of a run: all from index `first` on, or those that a compressed bit mask picks."""
 
     run: Run
@@ -86,8 +86,8 @@ class Part(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Design(NamedTuple):
-    cells: list[Cell]
-    parts: list[Part]
+    cells: list[DesignCell]
+    parts: list[CellPart]
     """The cells' bits, one cell after another."""
     facts: bytes = b""
     """Whatever else its population needs to find the fault at a place."""
@@ -103,11 +103,11 @@ class Design(NamedTuple):
         return address
 
 
-class Piece(NamedTuple):
+class CellPiece(NamedTuple):
     """Some bits of a kind of cell, and the hard-failure rate that is expected of them."""
 
-    kind: Cell
-    part: Part
+    kind: DesignCell
+    part: CellPart
     expected: float
 
 
@@ -116,15 +116,15 @@ def draw_up(
 ) -> Design:
     """`focused` spends nearly everything on the overall rate; otherwise half goes to the tables."""
     design = gathered(
-        Piece(cell_of(model, group, band), part, expected)
+        CellPiece(cell_of(model, group, band), part, expected)
         for group in groups
         for band, part, expected in banded(group, scores)
     )
     return design._replace(cells=with_shares(design.cells, focused=focused, cheap_head=cheap_head))
 
 
-def cell_of(model: Model, group: BitGroup, band: int | None) -> Cell:
-    return Cell(
+def cell_of(model: Model, group: BitGroup, band: int | None) -> DesignCell:
+    return DesignCell(
         bit_class=group.bit_class,
         in_head=group.tensor is not None and group.tensor is model.head,
         band=band,
@@ -135,10 +135,10 @@ def cell_of(model: Model, group: BitGroup, band: int | None) -> Cell:
     )
 
 
-def gathered(pieces: Iterable[Piece]) -> Design:
+def gathered(pieces: Iterable[CellPiece]) -> Design:
     """One cell for each kind, in order, with no shares yet."""
-    parts: defaultdict[Cell, list[Part]] = defaultdict(list)
-    failures: defaultdict[Cell, float] = defaultdict(float)
+    parts: defaultdict[DesignCell, list[CellPart]] = defaultdict(list)
+    failures: defaultdict[DesignCell, float] = defaultdict(float)
     for kind, part, expected in pieces:
         parts[kind].append(part)
         failures[kind] += expected * part.size
@@ -165,7 +165,7 @@ def joined(designs: Mapping[str, Design]) -> Design:
     )
 
 
-def group_spans(cells: Sequence[Cell]) -> dict[str | None, range]:
+def group_spans(cells: Sequence[DesignCell]) -> dict[str | None, range]:
     """The indices of each group's cells. A design without groups has the one group None."""
     spans: dict[str | None, range] = {}
     for index, cell in enumerate(cells):
@@ -175,20 +175,20 @@ def group_spans(cells: Sequence[Cell]) -> dict[str | None, range]:
 
 def banded(
     group: BitGroup, scores: Scores | None, edges: Sequence[float] = BAND_EDGES
-) -> Iterator[tuple[int | None, Part, float]]:
+) -> Iterator[tuple[int | None, CellPart, float]]:
     """A group's bits in parts, each with its risk band and its mean score."""
     if scores is None:
-        yield None, Part(group.run, group.run.size), _guess(group)
+        yield None, CellPart(group.run, group.run.size), _guess(group)
         return
     predicted = np.clip(np.nan_to_num(scores(group), nan=0.5), 0, 1)
     if not predicted.ndim:
-        yield bisect.bisect_right(edges, predicted), Part(group.run, group.run.size), float(predicted)
+        yield bisect.bisect_right(edges, predicted), CellPart(group.run, group.run.size), float(predicted)
         return
     for first in range(0, group.run.size, _CHUNK_BITS):
         chunk = predicted[first : first + _CHUNK_BITS]
         lowest, highest = (bisect.bisect_right(edges, float(end)) for end in (chunk.min(), chunk.max()))
         if lowest == highest:
-            yield lowest, Part(group.run, len(chunk), first), float(chunk.mean())
+            yield lowest, CellPart(group.run, len(chunk), first), float(chunk.mean())
             continue
         bands = np.zeros(len(chunk), np.uint8)
         for edge in edges:
@@ -197,7 +197,7 @@ def banded(
             picked = bands == band
             if size := int(np.count_nonzero(picked)):
                 mask = zlib.compress(np.packbits(picked).tobytes(), 1)
-                yield band, Part(group.run, size, first, mask), float(chunk.sum(where=picked)) / size
+                yield band, CellPart(group.run, size, first, mask), float(chunk.sum(where=picked)) / size
 
 
 def _guess(group: BitGroup) -> float:
@@ -209,7 +209,7 @@ def _guess(group: BitGroup) -> float:
     return _GUESSES.get(group.bit_class, 0.0)
 
 
-def with_shares(cells: Sequence[Cell], *, focused: bool, cheap_head: bool = False) -> list[Cell]:
+def with_shares(cells: Sequence[DesignCell], *, focused: bool, cheap_head: bool = False) -> list[DesignCell]:
     """Neyman's allocation by expected spread, blended with even shares for classes and cells."""
     population = np.array([cell.population for cell in cells], np.float64)
     expected = np.array([cell.expected for cell in cells])
@@ -227,7 +227,7 @@ def with_shares(cells: Sequence[Cell], *, focused: bool, cheap_head: bool = Fals
     return [msgspec.structs.replace(c, share=float(s)) for c, s in zip(cells, shares, strict=True)]
 
 
-def class_populations(cells: Sequence[Cell]) -> dict[BitClass, int]:
+def class_populations(cells: Sequence[DesignCell]) -> dict[BitClass, int]:
     counts: Counter[BitClass] = Counter()
     for cell in cells:
         if cell.bit_class:
@@ -235,7 +235,7 @@ def class_populations(cells: Sequence[Cell]) -> dict[BitClass, int]:
     return dict(counts)
 
 
-def describe(cells: Sequence[Cell]) -> str:
+def describe(cells: Sequence[DesignCell]) -> str:
     """What neighbouring cells have in common, and the values of the first thing in which they differ."""
     words = []
     for values in zip(*map(_labels, cells), strict=True):
@@ -246,7 +246,7 @@ def describe(cells: Sequence[Cell]) -> str:
     return " ".join(filter(None, words))
 
 
-def _labels(cell: Cell) -> tuple[str | None, ...]:
+def _labels(cell: DesignCell) -> tuple[str | None, ...]:
     if cell.error_rate:
         return (f"ber:{cell.error_rate:g}",)
     edges = (0, *BAND_EDGES, 1)

@@ -14,7 +14,7 @@ from faultscope.campaign.run.targets import facts_of, open_target
 from faultscope.campaign.run.to_precision import gather_evidence
 from faultscope.campaign.run.workers.local import ClusterError, MakePool
 from faultscope.campaign.store.database import DamagedError
-from faultscope.campaign.store.records import Job, RunInfo, Target
+from faultscope.campaign.store.records import RunInfo, Target, WorkerJob
 from faultscope.campaign.store.store import Store
 from faultscope.campaign.supplied import Supplied
 from faultscope.engine.runnable import require_runnable
@@ -50,7 +50,7 @@ class Campaign:
         facts = facts_of(model)
         if target.facts and facts.sha256 != target.facts.sha256:
             raise SourceError(f"{target.source} has changed since its trials were planned.")
-        job = Job(
+        job = WorkerJob(
             source=target.source,
             path=str(model.paths[0]),
             sha256=facts.sha256,

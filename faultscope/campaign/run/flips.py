@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from faultscope.campaign.run.workers.worker import CampaignWorker
-from faultscope.campaign.store.evidence import Effect, Flip
+from faultscope.campaign.store.evidence import Effect, LoneFlip
 from faultscope.faults import Fault
 from faultscope.layout.bitmap import BitMap
 
@@ -13,10 +13,10 @@ def effect_of(worker: CampaignWorker, fault: Fault) -> Effect:
     return Effect.of(worker.engine.measure(fault), worker.engine.baseline.nll)
 
 
-def try_alone(worker: CampaignWorker, sites: Sequence[int]) -> list[Flip]:
+def try_alone(worker: CampaignWorker, sites: Sequence[int]) -> list[LoneFlip]:
     bitmap, flips = BitMap(worker.model), []
     for site in sites:
         effect = effect_of(worker, Fault.of([site]))
         alarms = worker.alarms([Fault.of([site])])[0] if effect.is_hard() else {}
-        flips.append(Flip(site, bitmap.locate(site).bit_class, effect, alarms))
+        flips.append(LoneFlip(site, bitmap.locate(site).bit_class, effect, alarms))
     return flips

@@ -12,7 +12,7 @@ from faultscope.campaign.analysis.schedule import FIRST_PLANTINGS, FIRST_POOLS, 
 from faultscope.campaign.analysis.screens import FIRST_POOL, MAX_POOL, PARTS, planting_sizes
 from faultscope.campaign.design.allocation import bits_a_trial
 from faultscope.campaign.design.sampler import stratified_draws, stratum_starts
-from faultscope.campaign.design.strata import Cell
+from faultscope.campaign.design.strata import DesignCell
 from faultscope.campaign.store.evidence import SCREENS
 
 # The single trials' part of the interval's width. The screens have the rest.
@@ -28,7 +28,7 @@ class Forecast(NamedTuple):
     other_passes: int
 
 
-def forecast_passes(cells: Sequence[Cell], *, precision: float, max_passes: int, seed: int) -> Forecast:
+def forecast_passes(cells: Sequence[DesignCell], *, precision: float, max_passes: int, seed: int) -> Forecast:
     population = np.array([cell.population for cell in cells], np.float64)
     failures = population * [cell.expected for cell in cells]
     weight = bits_a_trial(float(failures.sum()), precision)

@@ -16,12 +16,12 @@ from faultscope.campaign.design.sampler import Draw
 from faultscope.campaign.design.strata import Design, group_spans
 from faultscope.campaign.run.resume import settings_for
 from faultscope.campaign.run.workers.dispatch import Dispatch, Planned
-from faultscope.campaign.run.workers.local import Pool
+from faultscope.campaign.run.workers.local import WorkerPool
 from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.spec import Spec
-from faultscope.campaign.store.records import Calibration, FileFacts, Target
+from faultscope.campaign.store.records import FileFacts, Target, WorkerCalibration
 from faultscope.campaign.store.store import Store, first_trial_id
-from faultscope.campaign.store.table import Table, read_table
+from faultscope.campaign.store.table import TrialTable, read_table
 from faultscope.campaign.store.writer import Writer
 from faultscope.campaign.supplied import Supplied
 from faultscope.engine.lanes.width import lane_width
@@ -39,12 +39,12 @@ class ModelRun:
         target: Target,
         model: Model,
         facts: FileFacts,
-        pool: Pool,
+        pool: WorkerPool,
     ) -> None:
         self.store, self.spec, self.supplied = store, spec, supplied
         self.target, self.model, self.pool = target, model, pool
         self.facts, self.population = facts, population_of(spec)
-        self._calibrating: Future[Calibration] | None = None
+        self._calibrating: Future[WorkerCalibration] | None = None
         self._strikers = contextlib.ExitStack()
 
     @property
@@ -77,17 +77,17 @@ class ModelRun:
             for _ in range(min(self.pool.size(), self.spec.budget // _TRIALS_WORTH_A_WORKER) - 1):
                 self.pool.submit(CampaignWorker.baseline)
 
-    def calibration(self) -> Calibration:
+    def calibration(self) -> WorkerCalibration:
         """One worker's, as it is stored. The design must be frozen."""
         self.start_calibrating()
         assert self._calibrating
         return self.admit(self._calibrating.result())
 
-    def admit(self, calibration: Calibration) -> Calibration:
+    def admit(self, calibration: WorkerCalibration) -> WorkerCalibration:
         self._writer.admit(calibration)
         return self._writer.calibrations[calibration.kind]
 
-    def table(self) -> Table:
+    def table(self) -> TrialTable:
         return read_table(self.store, self.target)
 
     @cached_property

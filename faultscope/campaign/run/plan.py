@@ -11,7 +11,7 @@ from faultscope.campaign.analysis.summary import failed_models
 from faultscope.campaign.design.populations import Population
 from faultscope.campaign.design.sampler import checkpoints, sample_of, stratum_starts
 from faultscope.campaign.design.stopping import StoppingRule
-from faultscope.campaign.design.strata import Cell, class_populations, describe
+from faultscope.campaign.design.strata import DesignCell, class_populations, describe
 from faultscope.campaign.run.campaign import Campaign
 from faultscope.campaign.run.model_run import ModelRun
 from faultscope.campaign.run.to_precision import forecast
@@ -112,7 +112,7 @@ def _plan(run: ModelRun) -> ModelPlan:
     )
 
 
-def _rehearse(population: Population, cells: list[Cell], limit: int) -> tuple[list[int], list[int]]:
+def _rehearse(population: Population, cells: list[DesignCell], limit: int) -> tuple[list[int], list[int]]:
     """Draw as the run will, stopping where it would if the risk scores were right."""
     spec, expected = population.spec, np.array([cell.expected for cell in cells])
     # A rule that has no aim never waits for a result.
@@ -133,7 +133,7 @@ def _rehearse(population: Population, cells: list[Cell], limit: int) -> tuple[li
     return starts, counts
 
 
-def _seconds(spec: Spec, cell: Cell, baseline: Baseline, n_bytes: int, n_tasks: int) -> float:
+def _seconds(spec: Spec, cell: DesignCell, baseline: Baseline, n_bytes: int, n_tasks: int) -> float:
     task_s = _TASK_TOKENS * baseline.pass_s / baseline.tokens_scored
     if spec.faults.at == "weights":
         once_s = _file_seconds(spec, cell, baseline, n_bytes) + n_tasks * task_s
@@ -142,7 +142,7 @@ def _seconds(spec: Spec, cell: Cell, baseline: Baseline, n_bytes: int, n_tasks: 
     return 2 * once_s if spec.defend else once_s
 
 
-def _file_seconds(spec: Spec, cell: Cell, baseline: Baseline, n_bytes: int) -> float:
+def _file_seconds(spec: Spec, cell: DesignCell, baseline: Baseline, n_bytes: int) -> float:
     generated = len(spec.generation.prompts) * spec.generation.tokens if spec.generation else 0
     generating_s = generated * _TOKEN_PASSES * baseline.pass_s / spec.probe.windows
     if cell.type is None and not cell.error_rate:
@@ -157,7 +157,7 @@ def _pass_s(baseline: Baseline) -> float:
     return baseline.lane_pass_s or baseline.pass_s
 
 
-def _thin(cells: list[Cell], counts: list[int]) -> list[PlannedStratum]:
+def _thin(cells: list[DesignCell], counts: list[int]) -> list[PlannedStratum]:
     populations: Counter[str] = Counter()
     trials: Counter[str] = Counter()
     for cell, count in zip(cells, counts, strict=True):

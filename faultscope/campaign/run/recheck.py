@@ -14,7 +14,7 @@ from faultscope.campaign.analysis.stored import read_records, read_survey
 from faultscope.campaign.run.campaign import Campaign
 from faultscope.campaign.run.model_run import ModelRun
 from faultscope.campaign.run.workers.worker import CampaignWorker
-from faultscope.campaign.store.evidence import Flip, PoolPass, Scouting
+from faultscope.campaign.store.evidence import LoneFlip, PoolPass, Scouting
 from faultscope.campaign.store.records import RunInfo, StoredTrial
 from faultscope.campaign.store.store import first_trial_id
 from faultscope.faults import Fault
@@ -65,7 +65,7 @@ def _batches(run: ModelRun, items: Sequence[T]) -> Iterator[list[Sequence[T]]]:
             yield batches[first : first + step]
 
 
-def _flips_with_alarms(run: ModelRun) -> Iterator[Flip]:
+def _flips_with_alarms(run: ModelRun) -> Iterator[LoneFlip]:
     """The hard failures that a census or a screen found, on which the defences were scored too."""
     survey = read_survey(run.store, run.target)
     if survey and survey.census:
@@ -107,7 +107,7 @@ def _require_same_readings(run: ModelRun, trials: list[StoredTrial], *, must_pro
                     _refuse(run, f"another kind of processor can't confirm the metric {changed[0]}")
 
 
-def _require_same_alarms(run: ModelRun, trials: list[StoredTrial], flips: list[Flip]) -> None:
+def _require_same_alarms(run: ModelRun, trials: list[StoredTrial], flips: list[LoneFlip]) -> None:
     own = [defence for defence in run.supplied.defences if isinstance(defence, UserDefence)]
     costs = {defence.function.name: defence.overhead_bytes for defence in own}
     if not costs:

@@ -6,14 +6,14 @@ from typing import Protocol
 import numpy as np
 
 from faultscope.campaign.analysis.schedule import Plant, RunPools, Scout
-from faultscope.campaign.analysis.screens import Pool, Screen, planting_sizes
+from faultscope.campaign.analysis.screens import BitPool, Screen, planting_sizes
 from faultscope.campaign.design.shuffle import shuffled
-from faultscope.campaign.design.strata import Cell
-from faultscope.campaign.store.evidence import SCREENS, Effect, Flip, Planting, PoolPass, Record, Scouting
+from faultscope.campaign.design.strata import DesignCell
+from faultscope.campaign.store.evidence import SCREENS, Effect, LoneFlip, Planting, PoolPass, Record, Scouting
 from faultscope.stats.estimate import Ints
 
 
-class Passes(Protocol):
+class ScreenPasses(Protocol):
     """Each method starts a pass, and returns a function that waits for it."""
 
     def sites(self, places: Ints) -> Ints:
@@ -21,11 +21,11 @@ class Passes(Protocol):
 
     def together(self, sites: Ints) -> Callable[[], Effect]: ...
 
-    def alone(self, site: int) -> Callable[[], Flip]: ...
+    def alone(self, site: int) -> Callable[[], LoneFlip]: ...
 
 
 class Steps:
-    def __init__(self, cells: list[Cell], seed: int, passes: Passes) -> None:
+    def __init__(self, cells: list[DesignCell], seed: int, passes: ScreenPasses) -> None:
         self._seed, self._passes = seed, passes
         sizes = np.array([cell.population for cell in cells])
         # For each screen's cells: where each ends among the screen's bits, and among all bits.
@@ -51,10 +51,10 @@ class Steps:
         cell = np.searchsorted(own_ends, drawn, side="right")
         return self._passes.sites(drawn - own_ends[cell] + ends[cell])
 
-    def _pool(self, screen: Screen, pool: Pool) -> Callable[[], PoolPass]:
+    def _pool(self, screen: Screen, pool: BitPool) -> Callable[[], PoolPass]:
         sites = self._draw(screen, *pool, "unpooled" if screen.unpooled else "pooled")
 
-        def record(effect: Effect, flip: Flip | None) -> PoolPass:
+        def record(effect: Effect, flip: LoneFlip | None) -> PoolPass:
             return PoolPass(
                 screen=screen.name,
                 first=pool.first,

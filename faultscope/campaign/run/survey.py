@@ -6,21 +6,21 @@ import msgspec
 
 from faultscope.campaign.design.allocation import assemble
 from faultscope.campaign.design.construction import ByteMap, map_bytes
-from faultscope.campaign.design.predictions import Bits, predict
-from faultscope.campaign.design.strata import Design, Part, Piece, cell_of
+from faultscope.campaign.design.predictions import GroupBits, predict
+from faultscope.campaign.design.strata import CellPart, CellPiece, Design, cell_of
 from faultscope.campaign.run.census.audit import take_census
-from faultscope.campaign.run.workers.local import Pool
+from faultscope.campaign.run.workers.local import WorkerPool
 from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.spec import Spec
-from faultscope.campaign.store.evidence import CENSUS, CONSTRUCTION, Census, Obstacle, Survey
+from faultscope.campaign.store.evidence import CENSUS, CONSTRUCTION, Census, ModelSurvey, Obstacle
 from faultscope.layout.bitmap import BitGroup, select
 from faultscope.layout.container import Model
 from faultscope.risk import Coefficients
 
 
 def survey_model(
-    model: Model, spec: Spec, pool: Pool, coefficients: Coefficients | None
-) -> tuple[Design, Survey]:
+    model: Model, spec: Spec, pool: WorkerPool, coefficients: Coefficients | None
+) -> tuple[Design, ModelSurvey]:
     assert spec.precision
     groups = select(model, spec.faults.selection)
     byte_map = pool.submit(_map_bytes).result()
@@ -40,7 +40,7 @@ def survey_model(
         pieces += pool.submit(_predict, countable, spec.seed, coefficients).result()[0]
 
     predicted, suspects = predicting.result()
-    survey = Survey(
+    survey = ModelSurvey(
         census=counted if isinstance(counted, Census) else None,
         obstacle=counted if isinstance(counted, str) else None,
         suspects=suspects,
@@ -52,29 +52,31 @@ def _map_bytes(worker: CampaignWorker) -> ByteMap:
     return worker.engine.call(map_bytes)
 
 
-def _sorted_out(groups: Sequence[BitGroup], byte_map: ByteMap) -> tuple[list[Bits], list[Bits], list[Bits]]:
+def _sorted_out(
+    groups: Sequence[BitGroup], byte_map: ByteMap
+) -> tuple[list[GroupBits], list[GroupBits], list[GroupBits]]:
     """The bits that are harmless by construction, those that a census can count, and the others."""
     harmless, countable, others = [], [], []
     for group in groups:
         inside, rest = byte_map.harmless.split(group.run)
         if inside:
-            harmless.append(Bits(group, inside))
+            harmless.append(GroupBits(group, inside))
         else:
             inside, rest = byte_map.head_only.split(group.run)
             if inside:
-                countable.append(Bits(group, inside))
+                countable.append(GroupBits(group, inside))
         if rest:
             may_screen = group.tensor is not None and group.tensor.name in byte_map.poolable
-            others.append(Bits(group, rest, may_screen))
+            others.append(GroupBits(group, rest, may_screen))
     return harmless, countable, others
 
 
-def _covered(model: Model, bits: Bits, evidence: str, expected: float) -> list[Piece]:
+def _covered(model: Model, bits: GroupBits, evidence: str, expected: float) -> list[CellPiece]:
     kind = msgspec.structs.replace(cell_of(model, bits.group, None), evidence=evidence)
-    return [Piece(kind, Part(run, run.size), expected) for run in bits.runs]
+    return [CellPiece(kind, CellPart(run, run.size), expected) for run in bits.runs]
 
 
 def _predict(
-    worker: CampaignWorker, todo: Sequence[Bits], seed: int, coefficients: Coefficients | None
-) -> tuple[list[Piece], list[int]]:
+    worker: CampaignWorker, todo: Sequence[GroupBits], seed: int, coefficients: Coefficients | None
+) -> tuple[list[CellPiece], list[int]]:
     return worker.engine.call(predict, todo, seed, coefficients)

@@ -11,7 +11,7 @@ from pathlib import Path
 from faultscope.base.errors import FaultscopeError, InputError, SourceError
 from faultscope.base.files import StrPath, expanded
 from faultscope.campaign.spec import Spec
-from faultscope.campaign.store.records import FileFacts, Job, Target
+from faultscope.campaign.store.records import FileFacts, Target, WorkerJob
 from faultscope.engine import Probe
 from faultscope.engine.client import Engine
 from faultscope.engine.runnable import require_runnable
@@ -174,7 +174,7 @@ def facts_of(model: Model) -> FileFacts:
     )
 
 
-def find_by_digest(job: Job) -> Model:
+def find_by_digest(job: WorkerJob) -> Model:
     """A worker's own copy of the job's model, wherever it keeps it and whatever it calls it."""
     last_error = ""
     for candidate in _candidates(job):
@@ -190,7 +190,7 @@ def find_by_digest(job: Job) -> Model:
     )
 
 
-def _candidates(job: Job) -> Iterator[str]:
+def _candidates(job: WorkerJob) -> Iterator[str]:
     yield job.path
     for folder in filter(None, os.environ.get(MODEL_FOLDERS, "").split(os.pathsep)):
         with contextlib.suppress(SourceError):

@@ -13,7 +13,7 @@ from faultscope.campaign.run.forecast import Forecast, forecast_passes
 from faultscope.campaign.run.model_run import ModelRun
 from faultscope.campaign.run.steps import Steps
 from faultscope.campaign.run.survey import survey_model
-from faultscope.campaign.store.evidence import KINDS, SURVEY, Abandonment, Effect, Flip, Goal, Record
+from faultscope.campaign.store.evidence import KINDS, SURVEY, Abandonment, Effect, Goal, LoneFlip, Record
 from faultscope.faults import Fault
 from faultscope.stats.estimate import Ints
 
@@ -40,7 +40,7 @@ class _WorkerPasses:
     def together(self, sites: Ints) -> Callable[[], Effect]:
         return self._pool.submit(effect_of, Fault.of(sites)).result
 
-    def alone(self, site: int) -> Callable[[], Flip]:
+    def alone(self, site: int) -> Callable[[], LoneFlip]:
         task = self._pool.submit(try_alone, [site])
         return lambda: task.result()[0]
 

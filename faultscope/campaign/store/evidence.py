@@ -44,7 +44,7 @@ class Effect(msgspec.Struct, frozen=True, omit_defaults=True):
         return max(abs(self.log_ppl_ratio), self.kl_mean) < QUIET_NATS
 
 
-class Flip(msgspec.Struct, frozen=True, omit_defaults=True):
+class LoneFlip(msgspec.Struct, frozen=True, omit_defaults=True):
     """One bit, tried alone."""
 
     site: int
@@ -64,7 +64,7 @@ class CensusCount(msgspec.Struct, frozen=True, kw_only=True):
 
 class Census(msgspec.Struct, frozen=True, kw_only=True):
     counts: list[CensusCount]
-    failures: list[Flip]
+    failures: list[LoneFlip]
     """Within each class, a simple random sample of the hard failures, run in the engine."""
     n_doubtful: int
     """Flips within rounding of the threshold, which the engine judged."""
@@ -72,7 +72,7 @@ class Census(msgspec.Struct, frozen=True, kw_only=True):
     """Other flips, on which the engine agreed with it."""
 
 
-class Survey(msgspec.Struct, frozen=True, kw_only=True):
+class ModelSurvey(msgspec.Struct, frozen=True, kw_only=True):
     """What was learnt of a model before its first trial."""
 
     census: Census | None = None
@@ -88,7 +88,7 @@ class PoolPass(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     first: int
     size: int
     effect: Effect
-    flip: Flip | None = None
+    flip: LoneFlip | None = None
     """For a pool of one."""
     unpooled: bool = False
     """It belongs to the sample of single bits that replaced an abandoned screen."""
@@ -110,7 +110,7 @@ class Planting(msgspec.Struct, frozen=True, kw_only=True):
 class Scouting(msgspec.Struct, frozen=True):
     """A suspect, tried alone."""
 
-    flip: Flip
+    flip: LoneFlip
 
 
 class Abandonment(msgspec.Struct, frozen=True):

@@ -12,7 +12,7 @@ from faultscope.campaign.store.evidence import (
     CONSTRUCTION,
     Census,
     Effect,
-    Flip,
+    LoneFlip,
     Planting,
     PoolPass,
     Scouting,
@@ -74,7 +74,7 @@ def _model_rows(store: Store, target: Target) -> Iterator[EvidenceRow]:
     pools.sort(key=lambda pool: (pool.screen, pool.unpooled, pool.first, -pool.size))
     for record in [*pools, *(record for record in records if not isinstance(record, PoolPass))]:
         match record:
-            case PoolPass(flip=Flip() as flip):
+            case PoolPass(flip=LoneFlip() as flip):
                 row = _flip_row(name, "unpooled" if record.unpooled else "pool", flip)
                 yield msgspec.structs.replace(row, screen=record.screen, first=record.first)
             case PoolPass():
@@ -116,7 +116,7 @@ def _pass_row(model: str, kind: str, n_bits: int, effect: Effect) -> EvidenceRow
     )
 
 
-def _flip_row(model: str, kind: str, flip: Flip) -> EvidenceRow:
+def _flip_row(model: str, kind: str, flip: LoneFlip) -> EvidenceRow:
     row = _pass_row(model, kind, 1, flip.effect)
     return msgspec.structs.replace(
         row, site=flip.site, bit_class=flip.bit_class, hard_failures=int(flip.effect.is_hard())

@@ -7,10 +7,10 @@ from typing import TypeVar
 
 import msgspec
 
-from faultscope.campaign.design.strata import Cell, Design, Part
+from faultscope.campaign.design.strata import CellPart, Design, DesignCell
 from faultscope.campaign.spec import MAX_TRIALS
 from faultscope.campaign.store.database import Database
-from faultscope.campaign.store.records import Calibration, Place, RunInfo, StoredTrial, Target
+from faultscope.campaign.store.records import Place, RunInfo, StoredTrial, Target, WorkerCalibration
 from faultscope.campaign.store.store import PAGE_ROWS, Store
 from faultscope.engine import Continuation, Measurement
 from faultscope.engine.metrics import generation
@@ -50,7 +50,7 @@ class _Row(msgspec.Struct, array_like=True, gc=False):
     retokenized: int | None
 
 
-class _Calibration(Calibration, frozen=True):
+class _Calibration(WorkerCalibration, frozen=True):
     continuations: list[Continuation] = msgspec.field(default_factory=list)
 
 
@@ -100,23 +100,25 @@ class Version1Store(Store):
         targets = self._decoded(Target, "SELECT target FROM models ORDER BY position")
         return [target.without_folders() for target in targets]
 
-    def cells(self, target: Target) -> list[Cell]:
-        return self._decoded(list[Cell], "SELECT cells FROM designs WHERE position = ?", target.position)[0]
+    def cells(self, target: Target) -> list[DesignCell]:
+        return self._decoded(
+            list[DesignCell], "SELECT cells FROM designs WHERE position = ?", target.position
+        )[0]
 
     def design(self, target: Target) -> Design:
         (parts,) = self.database.query("SELECT parts FROM designs WHERE position = ?", target.position)[0]
         try:
-            return Design(self.cells(target), msgspec.msgpack.decode(parts, type=list[Part]))
+            return Design(self.cells(target), msgspec.msgpack.decode(parts, type=list[CellPart]))
         except (msgspec.DecodeError, TypeError) as error:
             raise self.database.damaged(f"a design can't be read ({error})") from error
 
-    def calibrations(self, target: Target) -> dict[str, Calibration]:
+    def calibrations(self, target: Target) -> dict[str, WorkerCalibration]:
         calibrations = {}
         for kind, old in self._clean.get(target.position, {}).items():
             fields = msgspec.structs.asdict(old)
             if texts := fields.pop("continuations"):
                 fields["metrics"] = {generation.NAME: msgspec.to_builtins(generation.CleanText(texts))}
-            calibrations[kind] = Calibration(**fields)
+            calibrations[kind] = WorkerCalibration(**fields)
         return calibrations
 
     def count(self, target: Target) -> int:

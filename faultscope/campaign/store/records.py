@@ -70,7 +70,7 @@ class Target(msgspec.Struct, frozen=True, kw_only=True):
         return self.numbered() if PurePath(self.name).is_absolute() else self
 
 
-class Job(msgspec.Struct, frozen=True, kw_only=True):
+class WorkerJob(msgspec.Struct, frozen=True, kw_only=True):
     """All that a worker needs to run one model's trials."""
 
     source: str
@@ -83,7 +83,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     defences: tuple[Defence, ...] = ()
 
 
-class Calibration(msgspec.Struct, frozen=True, kw_only=True):
+class WorkerCalibration(msgspec.Struct, frozen=True, kw_only=True):
     """What one kind of worker measures before it is trusted, and what its trials are judged against."""
 
     kind: str
@@ -99,11 +99,11 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
         return judge(measured, clean_nll=self.baseline.nll, floor_kl=floor_kl, collapse_ratio=collapse_ratio)
 
 
-class Batch(msgspec.Struct, frozen=True):
+class TrialBatch(msgspec.Struct, frozen=True):
     kind: str
     results: list[Result]
     seconds: float
-    calibration: Calibration | None = None
+    calibration: WorkerCalibration | None = None
 
 
 class Place(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):

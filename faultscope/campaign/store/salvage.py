@@ -14,7 +14,7 @@ import msgspec
 from faultscope.base.errors import FormatError, option
 from faultscope.base.files import atomic_output
 from faultscope.base.progress import log
-from faultscope.campaign.design.strata import Cell, Design
+from faultscope.campaign.design.strata import Design, DesignCell
 from faultscope.campaign.spec import MAX_TRIALS
 from faultscope.campaign.store.database import (
     SCHEMA_VERSION,
@@ -25,7 +25,7 @@ from faultscope.campaign.store.database import (
     set_aside,
 )
 from faultscope.campaign.store.evidence import SURVEY
-from faultscope.campaign.store.records import Calibration, RunInfo, StoredTrial, Target
+from faultscope.campaign.store.records import RunInfo, StoredTrial, Target, WorkerCalibration
 from faultscope.campaign.store.store import Places, SpareTrials, Store, first_trial_id, sound_trial
 
 Records = dict[tuple[str, int], dict[int, bytes]]
@@ -81,11 +81,11 @@ def _rebuild(store: Store, records: Records, targets: list[Target], trials: dict
             store.put_target(msgspec.structs.replace(target, facts=None))
             continue
         design = Design(
-            msgspec.json.decode(cells[0], type=list[Cell]), *msgspec.json.decode(places[0], type=Places)
+            msgspec.json.decode(cells[0], type=list[DesignCell]), *msgspec.json.decode(places[0], type=Places)
         )
         store.put_target(target, design)
         for record in records.get(("calibration", target.position), {}).values():
-            store.put_calibration(target, msgspec.json.decode(record, type=Calibration))
+            store.put_calibration(target, msgspec.json.decode(record, type=WorkerCalibration))
         for record in records.get(("note", target.position), {}).values():
             store.add_note(target, msgspec.json.decode(record, type=str))
         if info.spec.uses_screens:

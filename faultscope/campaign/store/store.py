@@ -8,10 +8,10 @@ from typing import NamedTuple, TypeVar
 import msgspec
 from zlib_ng.zlib_ng import crc32
 
-from faultscope.campaign.design.strata import Cell, Design, Part
+from faultscope.campaign.design.strata import CellPart, Design, DesignCell
 from faultscope.campaign.spec import MAX_TRIALS
 from faultscope.campaign.store.database import SCHEMA, SCHEMA_VERSION, Database
-from faultscope.campaign.store.records import Calibration, RunInfo, StoredTrial, Target
+from faultscope.campaign.store.records import RunInfo, StoredTrial, Target, WorkerCalibration
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ _TRIAL_DECODER = msgspec.json.Decoder(StoredTrial)
 class Places(NamedTuple):
     """A design but for its cells, which reports read alone."""
 
-    parts: list[Part]
+    parts: list[CellPart]
     facts: bytes
 
 
@@ -86,15 +86,17 @@ class Store:
     def targets(self) -> list[Target]:
         return [target.without_folders() for target in self._records("models", 0, list[Target])[0]]
 
-    def cells(self, target: Target) -> list[Cell]:
-        return self._records("cells", target.position, list[Cell])[0]
+    def cells(self, target: Target) -> list[DesignCell]:
+        return self._records("cells", target.position, list[DesignCell])[0]
 
     def design(self, target: Target) -> Design:
         [(parts, facts)] = self._records("places", target.position, Places)
         return Design(self.cells(target), parts, facts)
 
-    def calibrations(self, target: Target) -> dict[str, Calibration]:
-        return {found.kind: found for found in self._records("calibration", target.position, Calibration)}
+    def calibrations(self, target: Target) -> dict[str, WorkerCalibration]:
+        return {
+            found.kind: found for found in self._records("calibration", target.position, WorkerCalibration)
+        }
 
     def evidence(self, target: Target, kind: str, shape: type[T]) -> list[T]:
         return self._records(f"evidence.{kind}", target.position, shape)
@@ -166,7 +168,7 @@ class Store:
                 self._put("cells", target.position, [design.cells])
                 self._put("places", target.position, [(design.parts, design.facts)])
 
-    def put_calibration(self, target: Target, calibration: Calibration) -> None:
+    def put_calibration(self, target: Target, calibration: WorkerCalibration) -> None:
         with self.writing():
             self._put("calibration", target.position, [calibration], append=True)
 

@@ -9,14 +9,14 @@ from functools import cache, cached_property
 import numpy as np
 
 from faultscope.campaign.design.sampler import sample_of, stratum_starts
-from faultscope.campaign.design.strata import Cell
+from faultscope.campaign.design.strata import DesignCell
 from faultscope.campaign.spec import Spec
-from faultscope.campaign.store.records import Calibration, StoredTrial, Target
+from faultscope.campaign.store.records import StoredTrial, Target, WorkerCalibration
 from faultscope.campaign.store.store import PAGE_ROWS, Store
 from faultscope.engine import Outcome, judge
 from faultscope.engine.types import COLLAPSE_RATIO, log_ppl_ratio
 from faultscope.layout.bitmap import layer_of
-from faultscope.stats.estimate import Flags, Floats, Ints, Rate, Sample
+from faultscope.stats.estimate import Flags, Floats, Ints, Rate, StratifiedSample
 
 OUTCOMES = tuple(Outcome)
 
@@ -27,12 +27,12 @@ ByMetric = dict[str, dict[str, Floats]]
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class TrialTable:
     """Each array has an item for each trial. What a trial lacks is NaN, so some whole numbers are floats."""
 
-    cells: list[Cell]
+    cells: list[DesignCell]
     starts: list[int]
-    calibrations: dict[str, Calibration]
+    calibrations: dict[str, WorkerCalibration]
     collapse_ratio: float
     spec: Spec
     cell: Ints
@@ -55,9 +55,9 @@ class Table:
         return len(self.cell)
 
     @cached_property
-    def sample(self) -> Sample:
+    def sample(self) -> StratifiedSample:
         sample = sample_of(self.cells, self.starts, self.cell)
-        return Sample(sample.stratum, sample.populations, self.spec.is_deterministic)
+        return StratifiedSample(sample.stratum, sample.populations, self.spec.is_deterministic)
 
     def having(self, *outcomes: Outcome) -> Flags:
         return np.array([outcome in outcomes for outcome in OUTCOMES])[self.outcome]
@@ -97,7 +97,7 @@ class Table:
         return np.ones(len(self.cells), np.bool_)
 
 
-def read_table(store: Store, target: Target, collapse_ratio: float = COLLAPSE_RATIO) -> Table:
+def read_table(store: Store, target: Target, collapse_ratio: float = COLLAPSE_RATIO) -> TrialTable:
     count, cells, calibrations = store.count(target), store.cells(target), store.calibrations(target)
     kinds = {kind: index for index, kind in enumerate(calibrations)}
     defences = dict.fromkeys(name for clean in calibrations.values() for name in clean.defence_bytes)
@@ -107,7 +107,7 @@ def read_table(store: Store, target: Target, collapse_ratio: float = COLLAPSE_RA
     readings = _Readings(count)
     cuts: set[int | None] = set()
     clean_nll = {kind: clean.baseline.nll for kind, clean in calibrations.items()}
-    # Looking up the floor for each trial, as `Calibration.judge` does, would cost as much as judging it.
+    # Looking up the floor for each trial would cost as much as judging it.
     floor_kl = {kind: cache(clean.noise_floor.kl_at) for kind, clean in calibrations.items()}
     trials = store.trials(target)
     for first in range(0, count, PAGE_ROWS):
@@ -140,7 +140,7 @@ def read_table(store: Store, target: Target, collapse_ratio: float = COLLAPSE_RA
     alarms = {
         name: np.array([name in fired for fired in alarm_sets], np.bool_)[alarm_set] for name in defences
     }
-    return Table(
+    return TrialTable(
         cells=cells,
         starts=stratum_starts(cuts, cells),
         calibrations=calibrations,

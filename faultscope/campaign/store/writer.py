@@ -4,7 +4,7 @@ import time
 
 from faultscope.base.errors import OutputError, option
 from faultscope.campaign.design.stopping import StoppingRule
-from faultscope.campaign.store.records import Calibration, StoredTrial, Target
+from faultscope.campaign.store.records import StoredTrial, Target, WorkerCalibration
 from faultscope.campaign.store.store import Store
 
 _COMMIT_EVERY_S = 0.5
@@ -23,7 +23,7 @@ class Writer:
     def _tally(self, trial: StoredTrial) -> None:
         self.rule.add(trial.cell, trial.cut, hard=self.calibrations[trial.kind].judge(trial.measured).hard)
 
-    def admit(self, calibration: Calibration) -> None:
+    def admit(self, calibration: WorkerCalibration) -> None:
         """Accept a kind of worker, unless it shows that the engine changed since the run's earlier trials."""
         if calibration.kind in self.calibrations:
             return

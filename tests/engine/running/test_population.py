@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from faultscope.campaign.design.populations.running import Extent, RunningValues
+from faultscope.campaign.design.populations.running import RunningExtent, RunningValues
 from faultscope.campaign.design.sampler import draws
 from faultscope.campaign.design.stopping import StoppingRule
 from faultscope.campaign.spec import make_spec
@@ -28,7 +28,7 @@ SITES = Sites(
 
 def population(at, lengths, *, in_items=False, **options):
     found = RunningValues(make_spec({"models": "m.gguf", "faults": {"at": at}}, options))
-    return found, found.design_of(Extent(SITES, lengths, in_items))
+    return found, found.design_of(RunningExtent(SITES, lengths, in_items))
 
 
 @pytest.mark.parametrize("by", [None, "role"])

@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from faultscope.campaign.design.sampler import Draw, draws
-from faultscope.campaign.design.strata import Cell, Design
-from faultscope.campaign.run.workers.local import Pool
+from faultscope.campaign.design.strata import Design, DesignCell
+from faultscope.campaign.run.workers.local import WorkerPool
 from faultscope.campaign.spec import Spec
 from faultscope.campaign.store.records import FileFacts, Place
 from faultscope.campaign.supplied import Supplied
@@ -38,7 +38,7 @@ class Population(abc.ABC):
         """What its rates are rates of, such as `random flip in scale_exponent`."""
 
     @abc.abstractmethod
-    def design(self, model: Model, pool: Pool, supplied: Supplied) -> Design:
+    def design(self, model: Model, pool: WorkerPool, supplied: Supplied) -> Design:
         """Its cells, which are stored before the first trial."""
 
     @abc.abstractmethod
@@ -50,18 +50,18 @@ class Population(abc.ABC):
         """Refuse selectors that match nothing, as far as the header can tell."""
         select(model, self.spec.faults.selection)
 
-    def draws(self, cells: Sequence[Cell]) -> Iterator[Draw]:
+    def draws(self, cells: Sequence[DesignCell]) -> Iterator[Draw]:
         return draws(cells, seed=self.spec.seed, stratified=self.spec.sampling == "stratified")
 
-    def size(self, cells: Sequence[Cell], facts: FileFacts) -> int:
+    def size(self, cells: Sequence[DesignCell], facts: FileFacts) -> int:
         """How many bits it holds."""
         return sum(cell.population for cell in cells)
 
-    def trial_limit(self, cells: Sequence[Cell]) -> int:
+    def trial_limit(self, cells: Sequence[DesignCell]) -> int:
         """The budget, or every place once if that is less."""
         return min(self.spec.budget, sum(cell.population for cell in cells))
 
-    def fault_name(self, cell: Cell) -> str:
+    def fault_name(self, cell: DesignCell) -> str:
         return self.spec.functions.fault_model or self.spec.faults.model
 
     @property

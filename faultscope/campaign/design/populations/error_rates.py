@@ -7,8 +7,8 @@ import numpy as np
 
 from faultscope.campaign.design.populations.base import Drawn, Population, Striker
 from faultscope.campaign.design.sampler import Draw, draws_in_turn
-from faultscope.campaign.design.strata import Cell, Design
-from faultscope.campaign.run.workers.local import Pool
+from faultscope.campaign.design.strata import Design, DesignCell
+from faultscope.campaign.run.workers.local import WorkerPool
 from faultscope.campaign.store.records import FileFacts, Place
 from faultscope.campaign.supplied import Supplied
 from faultscope.faults.models import strike_at_rate
@@ -28,10 +28,10 @@ class ErrorRates(Population):
         # Pooling several error rates would only tell which ones were chosen.
         return len(self.spec.faults.error_rates) == 1
 
-    def design(self, model: Model, pool: Pool, supplied: Supplied) -> Design:
+    def design(self, model: Model, pool: WorkerPool, supplied: Supplied) -> Design:
         n_bits = self._exposed(model).size
         return Design(
-            [Cell(error_rate=rate, exposed_bits=n_bits) for rate in self.spec.faults.error_rates], []
+            [DesignCell(error_rate=rate, exposed_bits=n_bits) for rate in self.spec.faults.error_rates], []
         )
 
     @contextlib.contextmanager
@@ -50,14 +50,14 @@ class ErrorRates(Population):
             return BitSet([Run(0, 8 * model.n_bytes)])
         return BitSet(group.run for group in select(model, selection))
 
-    def draws(self, cells: Sequence[Cell]) -> Iterator[Draw]:
+    def draws(self, cells: Sequence[DesignCell]) -> Iterator[Draw]:
         return draws_in_turn(cells)
 
-    def size(self, cells: Sequence[Cell], facts: FileFacts) -> int:
+    def size(self, cells: Sequence[DesignCell], facts: FileFacts) -> int:
         return cells[0].exposed_bits or 8 * facts.n_bytes
 
-    def trial_limit(self, cells: Sequence[Cell]) -> int:
+    def trial_limit(self, cells: Sequence[DesignCell]) -> int:
         return self.spec.budget
 
-    def fault_name(self, cell: Cell) -> str:
+    def fault_name(self, cell: DesignCell) -> str:
         return f"ber:{cell.error_rate}"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from faultscope.campaign.design.populations.base import Drawn, Population, Striker
 from faultscope.campaign.design.sampler import Draw
 from faultscope.campaign.design.strata import Design, Scores, draw_up, joined
-from faultscope.campaign.run.workers.local import Pool
+from faultscope.campaign.run.workers.local import WorkerPool
 from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.spec import Spec
 from faultscope.campaign.store.records import Place
@@ -35,7 +35,7 @@ class FileBits(Population):
             f"random {'flip' if self.spec.single_flips else f'{name} fault'} in {self._selected('the file')}"
         )
 
-    def design(self, model: Model, pool: Pool, supplied: Supplied) -> Design:
+    def design(self, model: Model, pool: WorkerPool, supplied: Supplied) -> Design:
         if self.spec.uses_risk:
             return pool.submit(_design_by_risk, self.spec, supplied.coefficients).result()
         return _design(model, self.spec, None)

@@ -11,8 +11,8 @@ import msgspec
 
 from faultscope.campaign.design.populations.base import Drawn, Population, Striker
 from faultscope.campaign.design.sampler import Draw
-from faultscope.campaign.design.strata import Cell, Design, joined, with_shares
-from faultscope.campaign.run.workers.local import Pool
+from faultscope.campaign.design.strata import Design, DesignCell, joined, with_shares
+from faultscope.campaign.run.workers.local import WorkerPool
 from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.store.records import Place
 from faultscope.campaign.supplied import Supplied
@@ -30,7 +30,7 @@ _TOP_EXPONENT_GUESS = 0.2
 _EXPONENT_GUESS = 0.005
 
 
-class Extent(msgspec.Struct, frozen=True):
+class RunningExtent(msgspec.Struct, frozen=True):
     """What the numbering of the faults depends on. It is stored, so that a resumed run draws the same."""
 
     sites: Sites
@@ -51,12 +51,12 @@ class RunningValues(Population):
     def require_selection(self, model: Model) -> None:
         """Only the loaded model can tell what it computes and caches."""
 
-    def design(self, model: Model, pool: Pool, supplied: Supplied) -> Design:
+    def design(self, model: Model, pool: WorkerPool, supplied: Supplied) -> Design:
         return self.design_of(pool.submit(_extent_of).result())
 
-    def design_of(self, extent: Extent) -> Design:
+    def design_of(self, extent: RunningExtent) -> Design:
         space = self._space(extent)
-        by_group: defaultdict[str, list[Cell]] = defaultdict(list)
+        by_group: defaultdict[str, list[DesignCell]] = defaultdict(list)
         for kind, groups in self._kinds(space).items():
             size = sum(map(space.size_of, groups))
             cell = msgspec.structs.replace(kind, population=size, expected=_guess(groups[0]))
@@ -71,7 +71,7 @@ class RunningValues(Population):
 
     @contextlib.contextmanager
     def striker(self, model: Model, design: Design, supplied: Supplied) -> Iterator[Striker]:
-        space = self._space(msgspec.json.decode(design.facts, type=Extent))
+        space = self._space(msgspec.json.decode(design.facts, type=RunningExtent))
         kinds = {(kind.group, kind.key): groups for kind, groups in self._kinds(space).items()}
         groups = [group for cell in design.cells for group in kinds[cell.group, cell.key]]
         firsts = [0, *itertools.accumulate(map(space.size_of, groups))]
@@ -94,14 +94,14 @@ class RunningValues(Population):
 
         yield drawn
 
-    def _space(self, extent: Extent) -> FaultSpace:
+    def _space(self, extent: RunningExtent) -> FaultSpace:
         faults = self.spec.faults
         where = typing.cast(Where, faults.at)
         return FaultSpace(
             extent.sites, where, extent.lengths, faults.selection, Narrowing(), in_items=extent.in_items
         )
 
-    def _kinds(self, space: FaultSpace) -> dict[Cell, list[SiteGroup]]:
+    def _kinds(self, space: FaultSpace) -> dict[DesignCell, list[SiteGroup]]:
         kinds = defaultdict(list)
         for group in space.groups:
             target, bit = group.target, group.bit
@@ -111,7 +111,7 @@ class RunningValues(Population):
                 "tensor": target.tensor,
                 "bit": f"{bit.bit_class} {bit.rank}",
             }
-            kind = Cell(
+            kind = DesignCell(
                 group=None if self.spec.by is None else names[self.spec.by],
                 bit_class=bit.bit_class,
                 rank=bit.rank,
@@ -123,13 +123,13 @@ class RunningValues(Population):
         return kinds
 
 
-def _extent_of(worker: CampaignWorker) -> Extent:
+def _extent_of(worker: CampaignWorker) -> RunningExtent:
     engine = worker.engine
     if engine.probe.tasks is None:
         lengths = [len(window) for window in engine.tokens()]
     else:
         lengths = [answer.n_positions for answer in sound_answers(engine)]
-    return Extent(engine.call(find_sites), lengths, in_items=engine.probe.tasks is not None)
+    return RunningExtent(engine.call(find_sites), lengths, in_items=engine.probe.tasks is not None)
 
 
 def _guess(group: SiteGroup) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 
 from faultscope.campaign.run.census.tally import FAILURES_SAMPLED, Scope, Tally, tally_rows
 from faultscope.campaign.run.flips import effect_of, try_alone
-from faultscope.campaign.run.workers.local import Pool
+from faultscope.campaign.run.workers.local import WorkerPool
 from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.store.evidence import Census, CensusCount, Obstacle
 from faultscope.faults import Fault
@@ -19,7 +19,9 @@ _TASK_TRIALS = 128
 _LEAST_FAILURES_SAMPLED = 16
 
 
-def take_census(pool: Pool, groups: Sequence[BitGroup], rows_left_out: Ints, seed: int) -> Census | Obstacle:
+def take_census(
+    pool: WorkerPool, groups: Sequence[BitGroup], rows_left_out: Ints, seed: int
+) -> Census | Obstacle:
     """Count the hard failures in some of the head's groups of bits, except in some rows."""
     tensor = groups[0].tensor
     assert tensor

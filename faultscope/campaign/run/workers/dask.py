@@ -13,7 +13,7 @@ from faultscope.base.files import cache_dir
 from faultscope.base.progress import log
 from faultscope.campaign.run.workers.local import ClusterError, MakePool, sharing_cores, workers_that_fit
 from faultscope.campaign.run.workers.worker import CampaignWorker
-from faultscope.campaign.store.records import Job
+from faultscope.campaign.store.records import WorkerJob
 from faultscope.layout.container import Model
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ class ClusterPool:
     alike = False
     batch_s = 1.0
 
-    def __init__(self, client: Any, job: Job) -> None:
+    def __init__(self, client: Any, job: WorkerJob) -> None:
         from faultscope.campaign.run.workers.dask_plugin import ResidentModel
 
         self._client, self._plugin_name = client, f"faultscope-{uuid.uuid4().hex}"
@@ -112,7 +112,7 @@ def connect(address: str, *, workers: int | None) -> Iterator[MakePool]:
             raise ClusterError(f"Can't reach a Dask scheduler at {address}: {error}") from None
         stack.callback(client.close)
 
-        def make_pool(model: Model, job: Job) -> ClusterPool:
+        def make_pool(model: Model, job: WorkerJob) -> ClusterPool:
             if cluster is None:
                 return ClusterPool(client, job)
             count = workers or workers_that_fit(model, job)

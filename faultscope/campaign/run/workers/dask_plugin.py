@@ -17,7 +17,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from faultscope.campaign.run.targets import find_by_digest
 from faultscope.campaign.run.workers.local import visible_gpus
 from faultscope.campaign.run.workers.worker import CampaignWorker
-from faultscope.campaign.store.records import Job
+from faultscope.campaign.store.records import WorkerJob
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ _IDLE_S = 120.0
 class ResidentModel(WorkerPlugin):
     """Dask sends it to every worker, also to those that join later. The model loads with the first task."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: WorkerJob) -> None:
         self._job = job
 
     def setup(self, worker: Any) -> None:

@@ -6,9 +6,9 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import NamedTuple
 
 from faultscope.campaign.design.sampler import Draw
-from faultscope.campaign.run.workers.local import Pool
+from faultscope.campaign.run.workers.local import WorkerPool
 from faultscope.campaign.run.workers.worker import CampaignWorker
-from faultscope.campaign.store.records import Batch, Place, StoredTrial, pack_bits
+from faultscope.campaign.store.records import Place, StoredTrial, TrialBatch, pack_bits
 from faultscope.engine.lanes.width import PASSES_PER_BATCH
 from faultscope.faults import AnyFault, Fault
 from faultscope.trials.runner import Result
@@ -54,11 +54,11 @@ class Dispatch:
     """
 
     def __init__(
-        self, pool: Pool, trials: Iterator[Planned | None], spare: Mapping[int, StoredTrial], lanes: int
+        self, pool: WorkerPool, trials: Iterator[Planned | None], spare: Mapping[int, StoredTrial], lanes: int
     ) -> None:
         self._pool, self._trials, self._spare = pool, trials, spare
-        self._queue: deque[tuple[list[Planned], Future[Batch]]] = deque()
-        self.running: set[Future[Batch]] = set()
+        self._queue: deque[tuple[list[Planned], Future[TrialBatch]]] = deque()
+        self.running: set[Future[TrialBatch]] = set()
         self._lanes = self._size = lanes
         self._trials_seen, self._seconds_seen = 0.0, 0.0
 
@@ -90,7 +90,7 @@ class Dispatch:
         spare = self._spare.get(trial.trial_id)
         return spare is not None and (spare.cell, spare.place) == (trial.draw.cell, trial.place)
 
-    def finished(self) -> Iterator[Batch]:
+    def finished(self) -> Iterator[TrialBatch]:
         done, self.running = wait(self.running, _WAKE_EVERY_S, FIRST_COMPLETED)
         for future in done:
             batch = future.result()

@@ -12,7 +12,7 @@ from cachetools.func import ttl_cache
 
 from faultscope.base.errors import FaultscopeError
 from faultscope.campaign.run.workers.worker import CampaignWorker
-from faultscope.campaign.store.records import Job
+from faultscope.campaign.store.records import WorkerJob
 from faultscope.engine.memory import worker_bytes, worker_gpu_bytes
 from faultscope.layout.container import Model
 from faultscope.llamacpp.machine import free_device_bytes, gpu_devices, usable_cores
@@ -30,7 +30,7 @@ class ClusterError(FaultscopeError):
     """The cluster failed, which is no model's fault."""
 
 
-class Pool(Protocol):
+class WorkerPool(Protocol):
     alike: bool
     """Whether all workers are known to be of one kind, so that one calibration serves them all."""
     batch_s: float
@@ -44,7 +44,7 @@ class Pool(Protocol):
         """Stop at once, dropping the tasks that are under way."""
 
 
-MakePool = Callable[[Model, Job], Pool]
+MakePool = Callable[[Model, WorkerJob], WorkerPool]
 
 
 @ttl_cache(ttl=_FREE_MEMORY_KNOWN_S)
@@ -74,7 +74,7 @@ def _gpu_environment(gpus: list[str], index: int, n_workers: int) -> dict[str, s
     return {"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} if gpus and n_workers > 1 else {}
 
 
-def workers_that_fit(model: Model, job: Job) -> int:
+def workers_that_fit(model: Model, job: WorkerJob) -> int:
     """As many as the cores and the free memory allow, the host's and the GPUs'."""
     each = worker_bytes(model, job.probe, job.settings)
     by_cores = usable_cores() // (job.settings.threads or 1)
@@ -89,7 +89,7 @@ def workers_that_fit(model: Model, job: Job) -> int:
     return len(free) * max(min(on_each, _MOST_WORKERS_PER_GPU, fitting // (2 * len(free))), 1)
 
 
-def sharing_cores(job: Job, n_workers: int) -> Job:
+def sharing_cores(job: WorkerJob, n_workers: int) -> WorkerJob:
     """The job with its threads settled: unless the spec says, a machine's workers share its cores."""
     threads = job.settings.threads or max(usable_cores() // n_workers, 1)
     return msgspec.structs.replace(job, settings=msgspec.structs.replace(job.settings, threads=threads))
@@ -100,7 +100,7 @@ class LocalPool:
 
     batch_s = 0.2
 
-    def __init__(self, model: Model, job: Job, workers: int | None) -> None:
+    def __init__(self, model: Model, job: WorkerJob, workers: int | None) -> None:
         count = workers or workers_that_fit(model, job)
         gpus = visible_gpus() if job.settings.gpu_layers and count > 1 else []
         job = sharing_cores(job, count)

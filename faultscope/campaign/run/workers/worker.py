@@ -10,7 +10,7 @@ import msgspec
 
 from faultscope.base.errors import EngineError
 from faultscope.campaign.run.workers.controls import run_controls
-from faultscope.campaign.store.records import Batch, Calibration, Job
+from faultscope.campaign.store.records import TrialBatch, WorkerCalibration, WorkerJob
 from faultscope.engine import Baseline
 from faultscope.engine.client import Engine
 from faultscope.engine.resident import Resident
@@ -24,7 +24,7 @@ from faultscope.trials.runner import TrialRunner
 class CampaignWorker:
     """Its processes start when first needed. Only `abort` may be called while a task runs."""
 
-    def __init__(self, job: Job, model: Model, env: Mapping[str, str]) -> None:
+    def __init__(self, job: WorkerJob, model: Model, env: Mapping[str, str]) -> None:
         self.job, self.model, self._env = job, model, env
         self._started: TrialRunner | None = None
         self._aborted = False
@@ -52,8 +52,8 @@ class CampaignWorker:
         return f"{clean.backend.lower()}-{hashlib.sha256(repr(marks).encode()).hexdigest()[:8]}"
 
     @cached_property
-    def _calibration(self) -> Calibration:
-        return Calibration(
+    def _calibration(self) -> WorkerCalibration:
+        return WorkerCalibration(
             kind=self.kind,
             baseline=self.engine.baseline,
             ruinous_control=run_controls(self.engine),
@@ -69,7 +69,7 @@ class CampaignWorker:
         """The start of the probe's text that gives the same tokens as all of it."""
         return self.engine.call(_text_read)
 
-    def calibrate(self) -> Calibration:
+    def calibrate(self) -> WorkerCalibration:
         return self._calibration
 
     def alarms(self, faults: Sequence[Fault]) -> list[Alarms]:
@@ -77,13 +77,13 @@ class CampaignWorker:
 
     def measure(
         self, faults: Sequence[AnyFault], sites: Sequence[int | None] | None = None, calibrated: bool = False
-    ) -> Batch:
+    ) -> TrialBatch:
         """`calibrated` sends the worker's calibration along."""
         calibration = self._calibration if calibrated else None
         runner = self._runner
         started = time.perf_counter()
         results = runner.run(faults, sites)
-        return Batch(self.kind, results, time.perf_counter() - started, calibration)
+        return TrialBatch(self.kind, results, time.perf_counter() - started, calibration)
 
     def abort(self) -> None:
         self._aborted = True
