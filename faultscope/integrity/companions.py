@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from faultscope.integrity.findings import Caution, Finding
 from faultscope.integrity.rules.attachments import adapter_faults
-from faultscope.integrity.rules.loading import reason_in
 from faultscope.integrity.rules.subject import attachment_kind
 from faultscope.layout.container import Model
 from faultscope.llamacpp.loader import Loader
+from faultscope.llamacpp.log import reason_in
 
 _PROJECTING = ("mm.", "resampler.", "adapter.")
 

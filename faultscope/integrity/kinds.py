@@ -18,7 +18,7 @@ def known_kinds() -> list[str]:
     shared = {
         *PROBLEM_KINDS,
         *ODDITY_KINDS,
-        *UNKNOWN_KINDS,
+        *UNKNOWN_KINDS.values(),
         *VALUE_KINDS,
         *COPY_KINDS,
         "unreadable_header",

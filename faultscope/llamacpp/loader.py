@@ -19,6 +19,7 @@ from faultscope.layout.container import Model, Shard
 from faultscope.layout.container.edit import header_with_keys
 from faultscope.layout.sources import LocalFile
 from faultscope.llamacpp.bindings import llama, take_errors, transcript
+from faultscope.llamacpp.log import LoadLog, read_load_log
 from faultscope.llamacpp.process import Worker, WorkerDiedError
 
 T = TypeVar("T")
@@ -57,7 +58,7 @@ class Answer(msgspec.Struct, frozen=True, kw_only=True):
     """Why a model that loads can't be made ready to compute."""
     tokenizer: Tokenizer | None = None
     """None if not even the vocabulary loads."""
-    log: tuple[str, ...] = ()
+    log: LoadLog = msgspec.field(default_factory=LoadLog)
 
 
 class Loader:
@@ -269,11 +270,11 @@ def _load_and_keep(files: _Files, vocabulary_only: bool) -> Answer:
         refusal = take_errors()
         handle = _load(files, vocabulary_only=True)
     if not handle:
-        return Answer(refusal=refusal, log=tuple(log))
+        return Answer(refusal=refusal, log=read_load_log(log))
     _kept.append(handle)
     vocabulary = llama().llama_model_get_vocab(handle)
     if llama().llama_vocab_type(vocabulary) == llama().LLAMA_VOCAB_TYPE_NONE:
-        return Answer(refusal=refusal, log=tuple(log))
+        return Answer(refusal=refusal, log=read_load_log(log))
     bos, eos = llama().llama_vocab_bos(vocabulary), llama().llama_vocab_eos(vocabulary)
     tokenizer = Tokenizer(
         bos=bos if bos >= 0 else None,
@@ -281,7 +282,7 @@ def _load_and_keep(files: _Files, vocabulary_only: bool) -> Answer:
         adds_bos=llama().llama_vocab_get_add_bos(vocabulary),
         adds_eos=llama().llama_vocab_get_add_eos(vocabulary),
     )
-    return Answer(refusal=refusal, tokenizer=tokenizer, log=tuple(log))
+    return Answer(refusal=refusal, tokenizer=tokenizer, log=read_load_log(log))
 
 
 @contextlib.contextmanager

@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterator
 
 from faultscope.integrity.findings import Caution, Finding
-from faultscope.integrity.rules.loading import reason_in
 from faultscope.integrity.rules.subject import Subject
 from faultscope.layout.container import Model, Tensor, ValueType
+from faultscope.llamacpp.log import reason_in
 
 _HALVES = (".lora_a", ".lora_b")
 _ADAPTER_KEYS = {"general.type": "adapter", "adapter.type": "lora"}

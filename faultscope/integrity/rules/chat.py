@@ -138,7 +138,7 @@ def endless_turn(subject: Subject) -> Iterator[Finding]:
     if not closer or closer.id == tokenizer.eos:
         return
     # Where a turn has several messages, llama.cpp knows that the end of one is not the end of the turn.
-    if not any(f"removing '{closer.text}' token from EOG list" in line for line in answer.log):
+    if closer.text not in answer.log.not_ending:
         yield NoStop(
             token=closer, eos=None if tokenizer.eos is None else subject.vocabulary.token(tokenizer.eos)
         )

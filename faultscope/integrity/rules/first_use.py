@@ -4,12 +4,13 @@ import string
 from collections.abc import Iterator
 
 from faultscope.integrity.findings import Caution, Finding
-from faultscope.integrity.rules.loading import NoGraph, reason_in
+from faultscope.integrity.rules.loading import NoGraph
 from faultscope.integrity.rules.special_tokens import generates_text
 from faultscope.integrity.rules.subject import Subject
 from faultscope.layout.container import Model, Tensor
 from faultscope.layout.container.chat_template import TEMPLATE_KEY
 from faultscope.layout.sources import LocalFile
+from faultscope.llamacpp.log import reason_in
 from faultscope.llamacpp.process import WorkerDiedError
 
 _WORDS = "the quick brown fox jumps over a lazy dog"

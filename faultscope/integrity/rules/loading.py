@@ -17,22 +17,22 @@ from faultscope.layout.bitmap import layer_of, role_of
 from faultscope.layout.container import Model
 from faultscope.layout.container.vocabulary import TOKENS_KEY, Token
 from faultscope.llamacpp.loader import Answer
+from faultscope.llamacpp.log import Complaint, read_complaint, reason_in
 
 Fix = dict[str, int]
 
 _MAX_FIXES_TRIED = 40
 _MAX_LISTED = 8
 _MAX_HEADS = 1024
-_UNKNOWN_KEYS = {
-    "model architecture": ("unknown_architecture", "general.architecture"),
-    "pre-tokenizer type": ("unknown_pretokenizer", "tokenizer.ggml.pre"),
-    "tokenizer": ("unknown_tokenizer", "tokenizer.ggml.model"),
+UNKNOWN_KINDS = {
+    "general.architecture": "unknown_architecture",
+    "tokenizer.ggml.pre": "unknown_pretokenizer",
+    "tokenizer.ggml.model": "unknown_tokenizer",
 }
 # Ollama writes the tensors and keys of these as llama.cpp does.
 _LAID_OUT_ALIKE = ("llama", "gemma", "gemma2", "phi3", "qwen2", "qwen3", "command-r")
 # Ollama puts an encoder's output in such a token's place, so it needs no row.
 _PLACEHOLDER = re.compile(r"image|audio|video|vision|img", re.IGNORECASE)
-UNKNOWN_KINDS = tuple(kind for kind, _ in _UNKNOWN_KEYS.values())
 
 
 class UnknownName(Caution, frozen=True, kw_only=True):
@@ -125,50 +125,41 @@ def refusal(subject: Subject) -> Iterator[Finding]:
     if empty := [name for name, tensor in subject.model.by_name.items() if not tensor.n_weights]:
         yield EmptyTensors(tensor=empty[0], n_empty=len(empty), names=tuple(empty[:_MAX_LISTED]))
     else:
-        yield _explained(subject, answer, reason_in(answer.refusal))
+        yield _explained(subject, answer, read_complaint(answer.refusal))
 
 
-def reason_in(logged: str) -> str:
-    """llama.cpp's first complaint, without the names of its functions and source files."""
-    first = re.split(r"; (?:llama|gguf)_\w+: ", logged)[0]
-    first = re.sub(r"^(?:(?:\w+_\w+|error loading model[a-z ]*): )+", "", first)
-    return " ".join(re.sub(r"\S+\.(?:cpp|c|h):\d+: ", "", first).split())
-
-
-def _explained(subject: Subject, answer: Answer, reason: str) -> Finding:
-    model = subject.model
-    if unknown := re.match(r"(?:unknown|unsupported) ([a-z -]+): '", reason):
-        if unknown[1] == "model architecture" and (prefix := _other_prefix(model)):
+def _explained(subject: Subject, answer: Answer, complaint: Complaint) -> Finding:
+    model, reason = subject.model, complaint.reason
+    if key := complaint.unknown_key:
+        if key == "general.architecture" and (prefix := _other_prefix(model)):
             return WrongArchitecture(architecture=model.architecture, key_prefix=prefix)
-        if unknown[1] in _UNKNOWN_KEYS:
-            kind, key = _UNKNOWN_KEYS[unknown[1]]
-            return UnknownName(kind=kind, key=key, value=str(model.get(key) or ""))
+        return UnknownName(kind=UNKNOWN_KINDS[key], key=key, value=str(model.get(key) or ""))
     if TOKENS_KEY not in model.metadata and "tokenizer.ggml.model" not in model.metadata:
         return OtherRuntime(reason=reason, has_tokenizer=False)
-    finding = _contradiction(subject, answer, reason)
+    finding = _contradiction(subject, answer, complaint)
     if _is_ollamas_own(model) and not _fails_in_ollama(model, finding):
         return OtherRuntime(reason=reason, has_tokenizer=True)
     return finding
 
 
-def _contradiction(subject: Subject, answer: Answer, reason: str) -> Finding:
+def _contradiction(subject: Subject, answer: Answer, complaint: Complaint) -> Finding:
     model = subject.model
     if answer.died and (repeat := subject.vocabulary.first_repeat()):
         return DuplicateToken(tokens=repeat)
-    if absent_key := _missing_key(reason):
+    if absent_key := complaint.missing_key:
         if absent_key.startswith(f"{model.architecture}.") and (prefix := _other_prefix(model)):
             return WrongArchitecture(architecture=model.architecture, key_prefix=prefix)
         return MissingKey(key=absent_key, similar=_misspelt(absent_key, model.metadata))
-    if absent := re.search(r"tensor '(.+)' not found|missing tensor '(.+)'", reason):
-        return _missing_tensor(model, absent[1] or absent[2])
-    if reason.startswith("wrong number of tensors") and (stray := _stray_tensors(subject, answer)):
+    if complaint.missing_tensor:
+        return _missing_tensor(model, complaint.missing_tensor)
+    if complaint.has_stray_tensors and (stray := _stray_tensors(subject, answer.log.wanted_tensors)):
         return stray
-    shape = re.match(r"tensor '(.+)' has wrong shape; expected ([\d, ]+), got", reason)
-    if shape and shape[1] in model.by_name:
-        return _wrong_shape(subject, shape[1], tuple(map(int, shape[2].split(","))))
-    rotary = re.match(r"invalid n_rot: \d+, expected (\d+)", reason)
-    fixes = [{f"{model.architecture}.rope.dimension_count": int(rotary[1])}] if rotary else []
-    return Refused(reason=reason, died=answer.died, fix=_first_that_loads(subject, fixes))
+    if complaint.misshapen_tensor and complaint.misshapen_tensor[0] in model.by_name:
+        return _wrong_shape(subject, *complaint.misshapen_tensor)
+    fixes = []
+    if complaint.expected_rotary_dimensions is not None:
+        fixes.append({f"{model.architecture}.rope.dimension_count": complaint.expected_rotary_dimensions})
+    return Refused(reason=complaint.reason, died=answer.died, fix=_first_that_loads(subject, fixes))
 
 
 def _other_prefix(model: Model) -> str | None:
@@ -210,14 +201,6 @@ def _fails_in_ollama(model: Model, finding: Finding) -> bool:
     return False
 
 
-def _missing_key(reason: str) -> str | None:
-    if named := re.search(r"key not found in model: (\S+)", reason):
-        return named[1]
-    if reason.startswith("cannot find tokenizer merges"):
-        return "tokenizer.ggml.merges"
-    return TOKENS_KEY if reason.startswith("cannot find tokenizer vocab") else None
-
-
 def _misspelt(name: str, others: Iterable[str]) -> str | None:
     """A name that differs by about one letter."""
     near = [other for other in others if other != name and abs(len(other) - len(name)) <= 3]
@@ -233,9 +216,8 @@ def _missing_tensor(model: Model, name: str) -> Finding:
     return MissingTensor(tensor=name, similar=_misspelt(name, lone))
 
 
-def _stray_tensors(subject: Subject, answer: Answer) -> Finding | None:
+def _stray_tensors(subject: Subject, wanted: frozenset[str]) -> Finding | None:
     model = subject.model
-    wanted = {line.rpartition(" ")[2] for line in answer.log if "loading tensor " in line}
     stray = [name for name in model.by_name if name not in wanted]
     if not stray or not wanted:
         return None

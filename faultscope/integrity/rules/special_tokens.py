@@ -53,7 +53,7 @@ class EosAdded(Caution, frozen=True, kw_only=True):
 
 
 def missing_pretokenizer(subject: Subject) -> Iterator[Finding]:
-    if subject.answer and any("missing pre-tokenizer type" in line for line in subject.answer.log):
+    if subject.answer and subject.answer.log.lacks_pretokenizer:
         yield MissingPretokenizer()
 
 
