@@ -64,5 +64,7 @@ from .tour import Demo as Demo, demo as demo
 from .trials.inject import inject as inject
 from .trials.session import Session as Session
 from .trials.trial import Trial as Trial
+from .verification.records import Discrepancy as Discrepancy, Verification as Verification
+from .verification.verify import verify as verify
 from .zoo.commands import zoo_build as zoo_build, zoo_list as zoo_list
 from .zoo.results import ZooBuild as ZooBuild, ZooListing as ZooListing

@@ -29,6 +29,7 @@ _COMMANDS = {
     "fit-risk": "risk:fit_risk",
     "diff": "diff:diff",
     "blame": "blame:blame",
+    "verify": "verify:verify",
     "bench": "bench:bench",
     "check": "check:check",
     "set-keys": "set_keys:set_keys",

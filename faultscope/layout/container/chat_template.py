@@ -6,7 +6,7 @@ It can reach nothing but its own values, a limit keeps it from the memory, and t
 import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from faultscope.base.memory import memory_cap
 from faultscope.layout.container.jinja.runtime import run
@@ -65,6 +65,16 @@ def render(template: str, variables: Mapping[str, str]) -> Rendered:
     return attempts[0]
 
 
+def spell(template: str, variables: Mapping[str, object]) -> tuple[str | None, str | None]:
+    """One conversation's prompt, or None and the reason. `variables` has its messages."""
+    with memory_cap(_MAX_EXTRA_MEMORY_BYTES):
+        try:
+            text = run(parse(_as_bytes(template)), _DATES | _all_as_bytes(variables))
+        except (DeclinedError, *_FAILURES) as error:
+            return None, f"its template raises '{_short(error)}'"
+    return decoded(text[:_MAX_OUTPUT_CHARACTERS]), None
+
+
 def _conversations(
     template: Sequence[Node], variables: Mapping[str, object], in_parts: Sequence[str]
 ) -> Rendered:
@@ -120,6 +130,14 @@ def _with_parts(message: Message) -> Message:
 
 def _as_bytes(text: str) -> str:
     return text.encode(errors="replace").decode("latin-1")
+
+
+def _all_as_bytes(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _all_as_bytes(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_all_as_bytes(item) for item in value]
+    return _as_bytes(value) if isinstance(value, str) else value
 
 
 def _short(error: Exception) -> str:

@@ -1,0 +1,93 @@
+"""What a GGUF's side does inside its worker: tokenize, and compute a pass whose layers are noted and fed."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from faultscope.base.errors import EngineError
+from faultscope.layout.sources import LocalFile
+from faultscope.llamacpp.bindings import GgmlTensor, llama
+from faultscope.llamacpp.graph import read_array, write_bytes
+from faultscope.llamacpp.runtime import LoadedModel, batch_of
+from faultscope.llamacpp.settings import Settings
+from faultscope.llamacpp.watched import WatchedContext, Watcher
+from faultscope.verification.sides import Activations, Stimulus
+
+_LAYER_OUTPUT = re.compile(rb"l_out-(\d+)")
+_vocabulary: list[LoadedModel] = []
+
+
+class SpecialTokens(NamedTuple):
+    """What llama.cpp makes of a vocabulary's keys, after its defaults and its corrections."""
+
+    bos: int | None
+    eos: int | None
+    opening: list[int]
+    """What it puts before every text."""
+    ending: frozenset[int]
+    """The tokens that end generation."""
+
+
+def _loaded_vocabulary(files: Sequence[LocalFile], settings: Settings) -> LoadedModel:
+    if not _vocabulary:
+        _vocabulary.append(LoadedModel(files, settings, vocabulary_only=True))
+    return _vocabulary[0]
+
+
+def special_tokens(files: Sequence[LocalFile], settings: Settings) -> SpecialTokens:
+    model = _loaded_vocabulary(files, settings)
+    vocabulary = llama().llama_model_get_vocab(model.handle)
+    bos, eos = llama().llama_vocab_bos(vocabulary), llama().llama_vocab_eos(vocabulary)
+    return SpecialTokens(
+        bos=bos if bos >= 0 else None,
+        eos=eos if eos >= 0 else None,
+        opening=model.tokenize(""),
+        ending=frozenset(filter(model.ends_generation, range(model.vocabulary_size))),
+    )
+
+
+def tokenize(files: Sequence[LocalFile], settings: Settings, texts: Sequence[str]) -> list[list[int]]:
+    model = _loaded_vocabulary(files, settings)
+    n_opening = len(model.tokenize(""))
+    return [model.tokenize(text, special=True)[n_opening:] for text in texts]
+
+
+def compute(
+    files: Sequence[LocalFile], settings: Settings, stimulus: Stimulus, fed: Activations | None
+) -> Activations:
+    with (
+        LoadedModel(files, settings, mapped=True) as model,
+        WatchedContext(model, len(stimulus.tokens)) as context,
+    ):
+        return watched_pass(context, stimulus, fed)
+
+
+def watched_pass(
+    context: WatchedContext, stimulus: Stimulus, fed: Activations | None, watchers: Sequence[Watcher] = ()
+) -> Activations:
+    """Decode from an empty cache. `watchers` see a layer's output before it is noted and replaced."""
+    outputs: dict[int, NDArray[np.float32]] = {}
+
+    def note(_: int, address: int) -> None:
+        layer = output_layer(address)
+        assert layer is not None
+        values = read_array(address)
+        outputs[layer] = values.reshape(-1, values.shape[-1])
+        if fed:
+            write_bytes(address, fed.layers[layer][-len(outputs[layer]) :])
+
+    context.clear()
+    layers = Watcher(lambda _, address: output_layer(address) is not None, note)
+    logits = context.decode_watched(batch_of(stimulus.tokens, 0, stimulus.logits_from), [*watchers, layers])
+    if not outputs or sorted(outputs) != list(range(len(outputs))):
+        raise EngineError("llama.cpp doesn't mark each layer's output in this architecture's graph.")
+    return Activations([outputs[layer] for layer in sorted(outputs)], logits.copy())
+
+
+def output_layer(address: int) -> int | None:
+    """The layer whose output a node is."""
+    match = _LAYER_OUTPUT.fullmatch(GgmlTensor.from_address(address).name)
+    return int(match[1]) if match else None

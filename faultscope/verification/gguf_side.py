@@ -1,0 +1,84 @@
+"""A GGUF on llama.cpp, as a side. llama.cpp can abort, so it runs in a worker."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self, TypeVar
+
+from faultscope.layout.container import Model
+from faultscope.layout.container.chat_template import TEMPLATE_KEY, spell
+from faultscope.layout.container.vocabulary import Vocabulary
+from faultscope.llamacpp.bindings import versions
+from faultscope.llamacpp.process import Worker
+from faultscope.llamacpp.settings import Settings
+from faultscope.verification.gguf_pass import SpecialTokens, compute, special_tokens, tokenize
+from faultscope.verification.sides import Activations, Conversation, Prompt, Stimulus
+
+T = TypeVar("T")
+
+_TEMPLATE_TIMEOUT_S = 60.0
+
+
+class GgufSide:
+    """`env` is added to the worker's environment."""
+
+    def __init__(
+        self,
+        model: Model,
+        settings: Settings,
+        *,
+        name: str = "the file",
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        self.model, self.settings, self.name = model, settings, name
+        self.vocabulary = Vocabulary(model)
+        self._worker = Worker(env=env)
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Run a module-level function in the worker, with the model's files and the settings first."""
+        return self._worker.call(function, self.model.files, self.settings, *arguments)
+
+    def build(self) -> dict[str, str]:
+        return self._worker.call(versions)
+
+    @cached_property
+    def special(self) -> SpecialTokens:
+        return self.call(special_tokens)
+
+    def piece(self, token: int | None) -> str:
+        """A token's text as the vocabulary stores it."""
+        return "" if token is None else self.vocabulary.token(token).text or ""
+
+    def template(self, *, tools: bool = False) -> str | None:
+        found = (tools and self.model.get(f"{TEMPLATE_KEY}.tool_use")) or self.model.get(TEMPLATE_KEY)
+        return found if isinstance(found, str) else None
+
+    def prompts(self, conversations: Sequence[Conversation]) -> list[Prompt]:
+        return [self._prompt(conversation) for conversation in conversations]
+
+    def _prompt(self, conversation: Conversation) -> Prompt:
+        template = self.template(tools=bool(conversation.tools))
+        if template is None:
+            return Prompt(None, "it has no chat template")
+        variables = {
+            "bos_token": self.piece(self.special.bos),
+            "eos_token": self.piece(self.special.eos),
+            "messages": conversation.messages,
+            "add_generation_prompt": conversation.opens_reply,
+            **({"tools": conversation.tools} if conversation.tools else {}),
+        }
+        return Prompt(*self._worker.call(spell, template, variables, timeout_s=_TEMPLATE_TIMEOUT_S))
+
+    def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
+        return self.call(tokenize, texts)
+
+    def run(self, stimulus: Stimulus, fed: Activations | None = None) -> Activations:
+        return self.call(compute, stimulus, fed)
+
+    def close(self) -> None:
+        self._worker.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

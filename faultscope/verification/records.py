@@ -1,0 +1,101 @@
+"""What `verify` returns, and the ledger that its stages write to."""
+
+import typing
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+Stage = Literal["file", "template", "tokens", "weights", "memory", "layer", "logits"]
+STAGES: tuple[Stage, ...] = typing.get_args(Stage)
+
+
+class Discrepancy(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One place where the two sides part."""
+
+    stage: Stage
+    kind: str
+    """What sort of difference it is, such as `prompt`, `split` or `other_tensor`."""
+    message: str
+    advice: str | None = None
+    layer: int | None = None
+    tensor: str | None = None
+    key: str | None = None
+    text: str | None = None
+    """The shortest text that is tokenized differently."""
+    details: tuple[str, ...] = ()
+    """Lines of evidence, to be shown as they are."""
+
+
+class LayerError(msgspec.Struct, frozen=True, kw_only=True):
+    """How far a layer's outputs lie apart when both sides give it one input, relative to what it adds."""
+
+    layer: int
+    error: float
+    """The median over tokens, in the stretch of the text where that is largest. Not finite after a NaN."""
+    tolerance: float
+
+    @property
+    def parts(self) -> bool:
+        return not self.error <= self.tolerance
+
+
+class LogitError(msgspec.Struct, frozen=True, kw_only=True):
+    """How far the logits lie apart when both sides give the head one input."""
+
+    error: float
+    """Relative to the logits' spread."""
+    tolerance: float
+    kl: float
+    """In nats a token."""
+
+    @property
+    def parts(self) -> bool:
+        return not self.error <= self.tolerance
+
+
+class Verification(msgspec.Struct, frozen=True, kw_only=True):
+    """Whether a GGUF and another side compute the same model, and where they part if they don't."""
+
+    model: str
+    against: str
+    agrees: bool
+    findings: list[Discrepancy]
+    """In the order of the stages."""
+    warnings: list[Discrepancy]
+    """Differences that are nobody's mistake, or that change nothing."""
+    compared: dict[Stage, str]
+    """What each stage looked at."""
+    not_compared: dict[Stage, str]
+    """Why a stage was left out."""
+    layers: list[LayerError]
+    logits: LogitError | None
+    llama_cpp: dict[str, str] | None
+    """The build that ran the file, if one did."""
+
+
+@dataclass
+class Ledger:
+    """What the stages have found so far."""
+
+    findings: list[Discrepancy] = field(default_factory=list)
+    warnings: list[Discrepancy] = field(default_factory=list)
+    compared: dict[Stage, str] = field(default_factory=dict)
+    not_compared: dict[Stage, str] = field(default_factory=dict)
+    layers: list[LayerError] = field(default_factory=list)
+    logits: LogitError | None = None
+    llama_cpp: dict[str, str] | None = None
+
+    def result(self, model: str, against: str) -> Verification:
+        return Verification(
+            model=model,
+            against=against,
+            agrees=not self.findings,
+            findings=sorted(self.findings, key=lambda finding: STAGES.index(finding.stage)),
+            warnings=sorted(self.warnings, key=lambda warning: STAGES.index(warning.stage)),
+            compared={stage: self.compared[stage] for stage in STAGES if stage in self.compared},
+            not_compared=self.not_compared,
+            layers=self.layers,
+            logits=self.logits,
+            llama_cpp=self.llama_cpp,
+        )
