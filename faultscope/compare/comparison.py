@@ -10,13 +10,12 @@ from faultscope.compare import layout
 from faultscope.compare.assumptions import with_assumptions
 from faultscope.compare.causes import arrangement, flips, types, weights
 from faultscope.compare.causes.keys import key_causes
-from faultscope.compare.causes.records import Reason
 from faultscope.compare.causes.rounding import Histories, rounding_causes
 from faultscope.compare.edits import header_bits
 from faultscope.compare.metadata import key_changes
 from faultscope.compare.pair import Pair, same_structure
 from faultscope.compare.provenance.history import history
-from faultscope.compare.records import CauseKind, Flip, KeyChange, Side, TensorChange
+from faultscope.compare.records import CauseKind, Flip, KeyChange, Reason, Side, TensorChange
 from faultscope.compare.tensors import TensorDifferences, compare_tensors
 from faultscope.layout.container import Model
 

@@ -111,12 +111,16 @@ def _consequences(pair: Pair, found: Differences) -> list[Consequence]:
     if not found.may_run_differently:
         return []
     try:
+        # The same finding may lie at another byte in each.
         ours, theirs = (
-            {finding.message: finding.kind for finding in worded(header_findings(model))}
+            [msgspec.structs.replace(finding, byte_offset=None) for finding in header_findings(model)]
             for model in (pair.a, pair.b)
         )
     except EngineError:
         return []
-    only_a = [Consequence("a", kind, message) for message, kind in ours.items() if message not in theirs]
-    only_b = [Consequence("b", kind, message) for message, kind in theirs.items() if message not in ours]
-    return only_a + only_b
+    only_a = worded(finding for finding in ours if finding not in theirs)
+    only_b = worded(finding for finding in theirs if finding not in ours)
+    return [
+        *(Consequence("a", finding.kind, finding.message) for finding in only_a),
+        *(Consequence("b", finding.kind, finding.message) for finding in only_b),
+    ]

@@ -10,10 +10,9 @@ from faultscope.compare.causes.records import (
     HeadTying,
     MetadataDiffers,
     Overwritten,
-    Reason,
     Undecoded,
 )
-from faultscope.compare.records import CauseKind
+from faultscope.compare.records import CauseKind, Reason
 
 KINDS: tuple[CauseKind, ...] = get_args(CauseKind)
 # Each says more exactly how the weights differ, so a gate on `different_weights` has to stop them too.

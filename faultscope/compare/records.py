@@ -1,6 +1,6 @@
 """What a comparison and a provenance report hold. These records are the JSON."""
 
-from typing import Any, Literal
+from typing import ClassVar, Literal
 
 import msgspec
 
@@ -55,11 +55,17 @@ Which = Literal["a", "b"]
 Scalar = int | float | bool | str
 
 
+class Reason(msgspec.Struct, frozen=True):
+    """The facts of one cause. Its subclasses, in `faultscope.compare.causes.records`, hold them."""
+
+    kind: ClassVar[CauseKind]
+
+
 class Cause(msgspec.Struct, frozen=True):
     kind: CauseKind
     message: str
-    evidence: dict[str, Any]
-    """The fields of the typed record that the message words."""
+    evidence: Reason
+    """The facts that the message words."""
 
 
 class TensorChange(msgspec.Struct, frozen=True, kw_only=True):

@@ -11,6 +11,11 @@ def some(items: Sequence[str], limit: int = 3, separator: str = ", ") -> str:
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
 
 
+def first_of(shown: Sequence[object], n_all: int) -> str:
+    """The beginning of a list, with dots if it goes on: `3, 4, ...`."""
+    return ", ".join(map(str, shown)) + (", ..." if n_all > len(shown) else "")
+
+
 def tally(items: Iterable[str]) -> str:
     """`Q4_K to Q5_0 (166), Q6_K to Q8_0 (15)`, the commonest first."""
     return some([f"{item} ({count:,})" for item, count in Counter(items).most_common()], 4)

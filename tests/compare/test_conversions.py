@@ -200,7 +200,7 @@ def test_a_hole_in_a_download_is_no_empty_expert_or_token(converted, name, start
         file.seek(open_model(b).by_name[name].byte_offset + start)
         file.write(bytes(n_bytes))
     (cause,) = diff(a, b).causes
-    assert (cause.kind, cause.evidence["zeroed"]) == ("unexplained", {name: "B"})
+    assert (cause.kind, cause.evidence.zeroed) == ("unexplained", {name: "B"})
 
 
 @pytest.mark.parametrize(
@@ -217,7 +217,7 @@ def test_a_step_is_the_only_cause_and_is_told_from_either_side(converted, step, 
     name, change, _ = STEPS[step]
     a, b = converted(name, change, ("Q4_0", "Q4_0"))
     (cause,), (back,) = diff(a, b).causes, diff(b, a).causes
-    assert (cause.kind, back.kind, cause.evidence["tensors"]) == (kind, kind, [name])
+    assert (cause.kind, back.kind, cause.evidence.tensors) == (kind, kind, [name])
     assert words in cause.message
     assert kind == "transposed" or words.replace("B ", "A ") in back.message
 
@@ -229,7 +229,7 @@ def edited(source, out, name, change, **options):
 @pytest.mark.parametrize(("offset", "words"), [(1, "plus 1."), (-1, "minus 1."), (0.25, "plus 0.25.")])
 def test_a_shifted_norm_is_named_with_its_offset(source, tmp_path, offset, words):
     (cause,) = diff(source, edited(source, tmp_path / "b.gguf", NORM, lambda w: w + offset)).causes
-    assert (cause.kind, cause.evidence["tensors"]) == ("shifted", [NORM])
+    assert (cause.kind, cause.evidence.tensors) == ("shifted", [NORM])
     assert words in cause.message
 
 
@@ -265,7 +265,7 @@ def test_a_shard_from_another_upload_is_named(tiny, tmp_path, upload):
     for reference, sides in ((a, ["a", "b"]), (tiny, ["b"])):
         causes = {cause.kind: cause for cause in diff(reference, b).causes}
         assert "different_weights" not in causes
-        assert causes["foreign_shard"].evidence["sides"] == sides
+        assert causes["foreign_shard"].evidence.sides == sides
         assert "shard 2 (m-00002-of-00002.gguf)" in causes["foreign_shard"].message
 
 

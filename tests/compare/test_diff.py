@@ -169,7 +169,7 @@ def test_a_head_that_copies_the_embedding_is_reported_as_such(tiny, tmp_path):
     copy = rewrite(tiny, tmp_path / "b.gguf", tensors=lambda t: t | {"output.weight": t["token_embd.weight"]})
     result = diff(tiny, copy)
     assert (kinds(result), result.b.head) == (["head_tying"], "copy")
-    assert result.causes[0].evidence["head_and_embedding"] == "byte copy"
+    assert result.causes[0].evidence.head_and_embedding == "byte copy"
 
 
 def test_errors_across_types_equal_those_of_gguf_pys_decoder(tmp_path):
@@ -328,4 +328,4 @@ def test_lost_shards_are_damage_and_no_other_cause(tmp_path, lost, layout_only):
             paths[lost[side]].unlink()
     result = diff(*entries, layout_only=layout_only)
     assert kinds(result) == ["unexplained"] * len(lost)
-    assert [cause.evidence["side"] for cause in result.causes if "is missing" in cause.message] == list(lost)
+    assert [cause.evidence.side for cause in result.causes if "is missing" in cause.message] == list(lost)

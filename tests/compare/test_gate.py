@@ -115,12 +115,12 @@ def test_one_block_of_twice_or_half_its_size_is_found(stored, quant, factor):
     weights = WEIGHTS.copy()
     weights[ROW, : type_by_name(quant).layout.n_weights] *= factor
     cause = diff(stored("F16"), stored(quant, weights)).causes[-1]
-    assert (cause.kind, cause.evidence["first_rows"]) == ("unexplained", {UP: ROW})
+    assert (cause.kind, cause.evidence.first_rows) == ("unexplained", {UP: ROW})
 
 
 def test_zeros_are_laid_to_the_file_that_holds_them(stored):
     cause = diff(damaged(stored("Q4_0"), DAMAGE["zeros"]), stored("Q8_0")).causes[-1]
-    assert cause.evidence["zeroed"] == {UP: "A"}
+    assert cause.evidence.zeroed == {UP: "A"}
     assert f"{UP} (first in row {ROW})" in cause.message
 
 
@@ -180,4 +180,4 @@ def test_one_bad_weight_in_a_head_that_was_untied_fails_the_gate(tmp_path):
 def test_a_key_fails_the_gate_if_it_changes_what_the_model_computes(tiny, tmp_path, keys, failed):
     result = diff(tiny, build_model(tmp_path / "b.gguf", metadata=keys), fail_on=RELEASE_GATE)
     assert result.failed == failed
-    assert result.causes[0].evidence["hyperparameters"] == (list(keys) if failed else [])
+    assert result.causes[0].evidence.hyperparameters == (list(keys) if failed else [])

@@ -78,7 +78,7 @@ def test_a_value_that_nobody_would_choose_is_a_flip(compared, key, old, new):
 def test_an_edit_beside_a_flip_is_told_from_it_and_says_that_it_lies_one_bit_away(compared):
     result = compared("x.block_count", 2, 3, tensor_bits=[100])
     flips, keys = result.causes
-    assert (flips.evidence["count"], result.flips[0].site.tensor) == (1, "t")
+    assert (flips.evidence.count, result.flips[0].site.tensor) == (1, "t")
     assert f"(2 in A, 3 in B; one bit apart, at address {result.metadata[0].bit})" in keys.message
 
 

@@ -97,7 +97,7 @@ def test_types_that_keep_no_mark_need_the_source(make, source, label, tmp_path):
     unnamed = rewrite(make(label, imatrix=True), tmp_path / "b.gguf", keys=UNNAMED)
     assert kinds(make(label), unnamed) == {"unexplained"}
     assert kinds(make(label), unnamed, source=source) == {"imatrix"}
-    assert diff(make(label), make(label, imatrix=True)).causes[0].evidence["basis"] == "metadata"
+    assert diff(make(label), make(label, imatrix=True)).causes[0].evidence.basis == "metadata"
 
 
 @pytest.mark.parametrize(("label", "stop"), [("Q4_0", "Q8_0"), ("Q4_K_M", "Q8_0"), ("Q4_K_M", "Q6_K")])

@@ -48,10 +48,15 @@ def test_an_adapter_alone_is_faulted_just_if_llama_cpp_refuses_it(chat, saved, l
     assert [fact in warning.message for warning in check(path).warnings] == ([True] if fact else [])
 
 
-@pytest.mark.parametrize("edit", [dropping(""), adding(B, (HIDDEN, 4), 0)])
-def test_an_adapter_that_changes_nothing_is_a_warning(saved, edit):
-    (warning,) = check(saved(adapter(edit=edit))).warnings
+def test_an_adapter_that_changes_nothing_is_a_warning(saved):
+    (warning,) = check(saved(adapter(edit=adding(B, (HIDDEN, 4), 0)))).warnings
     assert "no effect" in warning.message
+
+
+def test_an_adapter_without_tensors_is_told_once(saved):
+    result = check(saved(adapter(edit=dropping(""))))
+    (finding,) = result.findings + result.warnings
+    assert (finding.kind, result.sound) == ("no_tensors", False) and "no effect" in finding.message
 
 
 @pytest.mark.parametrize(

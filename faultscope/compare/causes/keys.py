@@ -4,13 +4,12 @@ from collections.abc import Iterator
 
 from faultscope.compare.causes.records import (
     MetadataDiffers,
-    Reason,
     TemplatesDiffer,
     TokenizersDiffer,
     VersionsDiffer,
 )
 from faultscope.compare.metadata import IMATRIX_KEYS, LABEL_KEYS
-from faultscope.compare.records import KeyChange
+from faultscope.compare.records import KeyChange, Reason
 from faultscope.layout.container import Model
 
 # With those under the architecture's name, these are the keys from which llama.cpp builds its graph.

@@ -1,21 +1,15 @@
 """The causes, as facts. A record's fields are the `evidence` of the JSON, so they can't be renamed."""
 
-from typing import ClassVar, Literal
-
-import msgspec
+from typing import Literal
 
 from faultscope.compare.conversions.records import Step
-from faultscope.compare.records import Answer, CauseKind, PlanName, Scalar, Which
+from faultscope.compare.records import Answer, CauseKind, PlanName, Reason, Scalar, Which
 from faultscope.layout.container import Problem
 
 HeadRelation = Literal[
     "byte copy", "byte copy of the other file's", "same weights", "other weights", "not compared"
 ]
 ImatrixUse = Literal["in one only", "shown in one", "different ones", "claimed", "types"]
-
-
-class Reason(msgspec.Struct, frozen=True):
-    kind: ClassVar[CauseKind]
 
 
 class KeysDiffer(Reason, frozen=True):
@@ -46,7 +40,7 @@ class Converted(Reason, frozen=True):
 
     tensors: list[str]
     steps: list[Step]
-    tokens: dict[int, str] = {}
+    tokens: dict[int, str]
     """By id, the text of the tokens whose rows the steps name."""
 
     @property
@@ -177,6 +171,17 @@ class Rearranged(Reason, frozen=True):
     shards: tuple[int, int] | None
     byte_order: tuple[str, str] | None
     keys: list[str] | None
+
+
+class RearrangedInWords(Reason, frozen=True, omit_defaults=True):
+    """`Rearranged` as a result shows it: only what differs, and a phrase for each side."""
+
+    kind = "order_or_alignment"
+    moved: list[str] | None = None
+    alignment: list[str] | None = None
+    shards: list[str] | None = None
+    byte_order: list[str] | None = None
+    keys: list[str] | None = None
 
 
 class OnlyBytesDiffer(Reason, frozen=True):

@@ -10,14 +10,13 @@ from faultscope.compare.causes.records import (
     MadeFromOther,
     OtherRoute,
     QuantizedUp,
-    Reason,
     RoundedDifferently,
 )
 from faultscope.compare.layout import EMBEDDING
 from faultscope.compare.metadata import IMATRIX_KEYS
 from faultscope.compare.provenance.history import History
 from faultscope.compare.provenance.routes import reproduced_share
-from faultscope.compare.records import Which
+from faultscope.compare.records import Reason, Which
 from faultscope.compare.sample import sample_values
 from faultscope.compare.tensors import TensorDifferences
 from faultscope.layout.bitmap import layer_of

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from faultscope.compare.causes.records import HeadRelation, HeadTying, Reason, ShapeFallback, TypeMix
+from faultscope.compare.causes.records import HeadRelation, HeadTying, ShapeFallback, TypeMix
 from faultscope.compare.layout import EMBEDDING, HEAD, head_kind, is_copy, same_shape
 from faultscope.compare.pair import Pair
 from faultscope.compare.provenance.history import History
+from faultscope.compare.records import Reason
 from faultscope.compare.sample import TensorPair, readable
 from faultscope.compare.values import gap_between_roundings
 from faultscope.layout.container import Model, Tensor
@@ -19,9 +20,8 @@ def retyped_tensors(a: Model, b: Model) -> Retyped:
 
 
 def tying_differs(a: Model, b: Model) -> bool:
-    """A head that is in a missing shard is not tied."""
-    whole = not any("shard" in problem.kind for problem in a.problems + b.problems)
-    return whole and {a.head_tied, b.head_tied} == {True, False}
+    """Whether just one file ties its head. A head that is in a missing shard is not tied."""
+    return a.has_all_shards and b.has_all_shards and {a.head_tied, b.head_tied} == {True, False}
 
 
 def head_tying(a: Model, b: Model, *, read_values: bool) -> HeadTying:

@@ -9,13 +9,12 @@ from faultscope.compare.causes.records import (
     DifferentWeights,
     ForeignShards,
     Overwritten,
-    Reason,
     Undecoded,
 )
 from faultscope.compare.causes.types import tying_differs
 from faultscope.compare.conversions.records import ChangedTokenRows, Step
 from faultscope.compare.layout import HEAD, same_family
-from faultscope.compare.records import CauseKind, Which
+from faultscope.compare.records import CauseKind, Reason, Which
 from faultscope.compare.tensors import TensorDifferences
 from faultscope.layout.bitmap import layer_of
 from faultscope.layout.container import Model

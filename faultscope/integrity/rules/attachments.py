@@ -80,7 +80,8 @@ def adapter_faults(model: Model) -> Iterator[Finding]:
 
 def idle_adapter(subject: Subject) -> Iterator[Finding]:
     model = subject.model
-    if subject.attachment != "adapter" or not subject.opens:
+    # One without any tensors is told by `no_tensors`.
+    if subject.attachment != "adapter" or not subject.opens or not model.tensors:
         return
     pairs = _pairs(model).values()
     if len(pairs) == len(_targets(model)) and all(_is_zero(model, b) or _is_zero(model, a) for a, b in pairs):

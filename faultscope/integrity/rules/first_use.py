@@ -72,8 +72,7 @@ def faulty_tokenizer(subject: Subject) -> Iterator[Finding]:
 
 
 def _is_decoder(model: Model) -> bool:
-    causal = model.get(f"{model.architecture}.attention.causal") is not False
-    return causal and "output_norm.weight" in model.by_name
+    return model.causal and "output_norm.weight" in model.by_name
 
 
 def failed_decode(subject: Subject) -> Iterator[Finding]:

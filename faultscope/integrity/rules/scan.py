@@ -72,7 +72,7 @@ def blind_spots(model: Model) -> Iterator[str]:
     """The values that `scan_weights` can't judge in this model."""
     for ggml_type in dict.fromkeys(tensor.type for tensor in model.tensors):
         count = sum(tensor.type == ggml_type for tensor in model.tensors)
-        which = f"The values of {count:,} {ggml_type.name} tensor{'s' * (count > 1)}"
+        which = f"The values of {count:,} {ggml_type.name} tensor{'' if count == 1 else 's'}"
         if not ggml_type.known:
             yield f"{which} were not checked: {ggml_type.why_unknown}."
         elif not ggml_type.layout.floats:

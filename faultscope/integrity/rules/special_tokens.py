@@ -105,7 +105,7 @@ def generates_text(model: Model) -> bool:
     """Encoders, and decoders that give embeddings, are meant to get an end token after every text."""
     return (
         model.get("tokenizer.ggml.model") not in ("bert", "t5")
-        and model.get(f"{model.architecture}.attention.causal") is not False
+        and model.causal
         and not model.hyperparameter("pooling_type")
         and not re.search(r"embed|rerank", str(model.get("general.name")), re.IGNORECASE)
     )

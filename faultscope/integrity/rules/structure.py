@@ -32,6 +32,10 @@ class NoTensors(Finding, frozen=True, kw_only=True):
     kind: str = "no_tensors"
 
 
+class HollowAdapter(NoTensors, frozen=True, kw_only=True):
+    """An adapter that was saved without its matrices."""
+
+
 def header_problems(subject: Subject) -> Iterator[Finding]:
     for problem in subject.model.problems:
         yield _finding(subject.model, problem, "damage")
@@ -57,7 +61,9 @@ def no_tensors(subject: Subject) -> Iterator[Finding]:
     model = subject.model
     if model.tensors or model.problems:
         return
-    if TOKENS_KEY not in model.metadata:
+    if subject.attachment == "adapter":
+        yield HollowAdapter()
+    elif TOKENS_KEY not in model.metadata:
         yield NoTensors()
     # llama.cpp's converter puts that word in the name of a vocabulary that it writes alone.
     elif "vocab" not in model.sources[0].file_name.lower():
@@ -66,7 +72,7 @@ def no_tensors(subject: Subject) -> Iterator[Finding]:
 
 def missing_layers(subject: Subject) -> Iterator[Finding]:
     model = subject.model
-    if any(problem.kind.endswith(("shard", "shards")) for problem in model.problems):
+    if not model.has_all_shards:
         return
     declared = model.hyperparameter("block_count")
     present = {layer_of(tensor.name) for tensor in model.tensors if tensor.name.startswith("blk.")}

@@ -130,7 +130,7 @@ def non_language_kind(model: Model) -> str | None:
 def non_causal_kind(model: Model) -> str | None:
     """What a language model is when it doesn't predict each next token from the earlier ones alone."""
     has_encoder = any(name.startswith("enc.") for name in model.by_name)
-    if not has_encoder and model.get(f"{model.architecture}.attention.causal") is not False:
+    if not has_encoder and model.causal:
         return None
     if model.head is None:
         return "an encoder, which gives embeddings and predicts no tokens"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from faultscope.base.memory import memory_cap
-from faultscope.layout.container.jinja.runtime import run
+from faultscope.layout.container.jinja.runtime import UnknownFunctionError, run
 from faultscope.layout.container.jinja.syntax import Node, TemplateError, parse
 from faultscope.layout.container.jinja.values import TODAY, DeclinedError, decoded
 
@@ -107,7 +107,9 @@ def _conversations(
             return rendered._replace(error=f"it raises '{_short(refusals[-1])}'")
     except _FAILURES as error:
         # Templates for speech call functions that only llama.cpp's speech tools give them.
-        return Rendered() if "function 'tts_" in str(error) else Rendered(error=_short(error))
+        if isinstance(error, UnknownFunctionError) and error.name.startswith("tts_"):
+            return Rendered()
+        return Rendered(error=_short(error))
     return rendered
 
 

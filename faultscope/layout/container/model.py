@@ -210,6 +210,17 @@ class Model:
         return LABELS.get(value) or Label(value, f"FTYPE_{value}", "")
 
     @property
+    def causal(self) -> bool:
+        """Whether each position attends only to earlier ones, as it does unless a key says otherwise."""
+        return self.get(f"{self.architecture}.attention.causal") is not False
+
+    @property
+    def has_all_shards(self) -> bool:
+        """Whether its files are a whole set, so that a tensor which they lack is one that the model lacks."""
+        broken = ("missing_shard", "unreadable_shard", "wrong_shard", "concatenated_shards")
+        return not any(problem.kind in broken for problem in self.problems)
+
+    @property
     def head(self) -> Tensor | None:
         """The tensor that turns the last activations into logits: the embedding, when it is tied."""
         tied = None if self._is_encoder else self.by_name.get("token_embd.weight")
@@ -217,12 +228,11 @@ class Model:
 
     @cached_property
     def _is_encoder(self) -> bool:
-        """It ends in embeddings, pooled or not, and never multiplies by its table of tokens."""
+        """Whether it ends in embeddings, pooled or not, and never multiplies by its table of tokens."""
         if "enc.output_norm.weight" in self.by_name:
             return "dec.output_norm.weight" not in self.by_name
-        causal = self.get(f"{self.architecture}.attention.causal") is not False
         pooled = self.hyperparameter("pooling_type") is not None
-        return not causal and (pooled or "output_norm.weight" not in self.by_name)
+        return not self.causal and (pooled or "output_norm.weight" not in self.by_name)
 
     @property
     def head_tied(self) -> bool | None:

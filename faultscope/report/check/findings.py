@@ -7,7 +7,7 @@ import msgspec
 from faultscope.integrity.digests import DigestMismatch
 from faultscope.integrity.findings import Finding, Remedies
 from faultscope.integrity.rules.structure import HeaderProblem
-from faultscope.report.check.findings_bytes import describe_damage
+from faultscope.report.check.findings_bytes import BAD_BYTES, describe_damage
 from faultscope.report.check.findings_conversion import describe_conversion
 from faultscope.report.check.findings_loading import describe_loading
 from faultscope.report.check.fixes import copy_path, quoted_command
@@ -20,14 +20,14 @@ _NO_REMEDIES = Remedies()
 def worded(findings: Iterable[Finding], remedies: Remedies = _NO_REMEDIES) -> tuple[Finding, ...]:
     """The findings of one model, each with its `message`."""
     findings = list(findings)
-    advice = advice_for(findings, remedies)
+    advice = _beyond_downloading(findings, remedies) if _needs_advice(findings) else None
     return tuple(msgspec.structs.replace(f, message=_message(f, remedies, advice)) for f in findings)
 
 
 def _message(finding: Finding, remedies: Remedies, advice: str | None) -> str:
     if damage := describe_damage(finding):
-        return f"{damage} {advice}"
-    if _is_broken_header(finding) and advice and advice != f"{_AGAIN}.":
+        return f"{damage} {advice or f'{_AGAIN}.'}"
+    if _is_broken_header(finding) and advice:
         return f"{finding.message} {advice}"
     described = (
         describe_protection(finding, remedies)
@@ -38,7 +38,7 @@ def _message(finding: Finding, remedies: Remedies, advice: str | None) -> str:
 
 
 def _is_broken_header(finding: Finding) -> bool:
-    """Such a finding comes with plain advice of its own."""
+    """Whether a finding is damage to the header. Its message already ends in plain advice."""
     made_so = finding.kind == "stale_split_keys" or finding.severity == "warning"
     return isinstance(finding, HeaderProblem) and not made_so
 
@@ -52,9 +52,19 @@ def _from_its_record(finding: Finding) -> str:
 
 def advice_for(findings: Sequence[Finding], remedies: Remedies) -> str | None:
     """What to do about a model's damaged bytes, if it has any. A mistake of conversion has its own fix."""
-    has_bad_bytes = any(map(describe_damage, findings))
-    if not has_bad_bytes and not any(map(_is_broken_header, findings)):
+    if not _needs_advice(findings):
         return None
+    if advice := _beyond_downloading(findings, remedies):
+        return advice
+    return f"{_AGAIN}." if any(isinstance(finding, BAD_BYTES) for finding in findings) else None
+
+
+def _needs_advice(findings: Sequence[Finding]) -> bool:
+    return any(isinstance(finding, BAD_BYTES) or _is_broken_header(finding) for finding in findings)
+
+
+def _beyond_downloading(findings: Sequence[Finding], remedies: Remedies) -> str | None:
+    """Advice that says more than to download the file again, if the remedies allow any."""
     repair = ["faultscope", "repair", remedies.model or ""]
     digests = [word for sha256 in remedies.given_sha256 for word in ("--sha256", sha256)]
     if remedies.ruling and remedies.ruling.cause != "damaged":
@@ -73,4 +83,4 @@ def advice_for(findings: Sequence[Finding], remedies: Remedies) -> str | None:
     if guessable and remedies.path and not remedies.refetch_command:
         command = quoted_command(*repair, "--guess", "-o", copy_path(remedies.path, "guessed"))
         return f"{fetch}, or undo the likely flips, unproved, with {command}."
-    return f"{fetch}." if has_bad_bytes or remedies.refetch_command else None
+    return f"{fetch}." if remedies.refetch_command else None

@@ -9,8 +9,19 @@ from faultscope.integrity.rules.text import ForeignText
 from faultscope.integrity.rules.values import BadValue, Garbled
 from faultscope.integrity.rules.zeros import Zeroed
 from faultscope.report.layout import bit_name
-from faultscope.report.lists import some
+from faultscope.report.lists import first_of, some
 
+BAD_BYTES = (
+    BadValue,
+    Garbled,
+    Zeroed,
+    ForeignText,
+    Changed,
+    ChangedSpan,
+    WrongLength,
+    DigestMismatch,
+    MissingBlob,
+)
 _BITS_IN_MESSAGE = 4
 
 
@@ -104,8 +115,7 @@ def _place(finding: Difference) -> str:
 def _changed_bits(finding: Changed) -> str:
     bits, meaning = finding.bits, finding.meaning
     if len(bits) > 1:
-        shown = ", ".join(map(str, bits[:_BITS_IN_MESSAGE]))
-        more = ", ..." if len(bits) > _BITS_IN_MESSAGE else ""
-        return f"{len(bits):,} bits ({shown}{more}) differ from the {finding.baseline}"
+        shown = first_of(bits[:_BITS_IN_MESSAGE], len(bits))
+        return f"{len(bits):,} bits ({shown}) differ from the {finding.baseline}"
     role = f" ({bit_name(meaning.bit_class, meaning.field, meaning.rank)})" if meaning else ""
     return f"bit {bits[0]} differs from the {finding.baseline}{role}"

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from faultscope.integrity.findings import Finding, Remedies
 from faultscope.integrity.reference import ForeignReference
 from faultscope.integrity.rules import loading
-from faultscope.integrity.rules.structure import HeaderProblem, MissingLayer, NoTensors
+from faultscope.integrity.rules.structure import HeaderProblem, HollowAdapter, MissingLayer, NoTensors
 from faultscope.report.check.fixes import by_setting, quoted_command, quoted_token, with_keys
+from faultscope.report.lists import first_of
 from faultscope.report.text import counted
 
 _AGAIN = "Download or convert it again."
@@ -17,6 +18,11 @@ def describe_loading(finding: Finding, remedies: Remedies) -> str | None:
     match finding:
         case HeaderProblem(kind="stale_split_keys"):
             return f"{finding.message} {with_keys({'split.count': 0}, remedies)}".strip()
+        case HollowAdapter():
+            return (
+                "The adapter has no tensors, so it has no effect. "
+                "Save the trained adapter, and convert it again."
+            )
         case NoTensors(severity="warning"):
             return f"The file has no tensors: it is a vocabulary, and no model that can run. {_AGAIN}"
         case NoTensors():
@@ -47,19 +53,15 @@ def describe_loading(finding: Finding, remedies: Remedies) -> str | None:
         case loading.MissingTensor():
             return f"{_REFUSES} the tensor {finding.tensor} is missing.{_similar(finding.similar)} {_AGAIN}"
         case loading.EmptyTensors():
-            more = ", ..." if finding.n_empty > len(finding.names) else ""
             return (
                 f"No runtime can use the file, for {counted(finding.n_empty, 'tensor')} without any values: "
-                f"{', '.join(finding.names)}{more}. The checkpoint may have been saved before its shards "
+                f"{first_of(finding.names, finding.n_empty)}. The checkpoint may have been saved before its shards "
                 "were gathered. Save it whole, and convert it again."
             )
         case loading.StrayTensors():
-            more = ", ..." if finding.n_stray > len(finding.names) else ""
-            found = (
-                f"the model has no use for {counted(finding.n_stray, 'tensor')}: {', '.join(finding.names)}"
-            )
+            found = f"the model has no use for {counted(finding.n_stray, 'tensor')}"
             fix = by_setting(finding.fix, remedies) if finding.fix else "Convert it again without them."
-            return f"{_REFUSES} {found}{more}. {fix}"
+            return f"{_REFUSES} {found}: {first_of(finding.names, finding.n_stray)}. {fix}"
         case loading.VocabularyMismatch():
             return _vocabulary_mismatch(finding)
         case loading.ShapeMismatch():
@@ -76,11 +78,8 @@ def _similar(name: str | None) -> str:
 
 
 def _missing_layer(finding: MissingLayer) -> str:
-    named = ", ".join(f"blk.{layer}" for layer in finding.layers)
-    more = ", ..." if finding.n_missing > len(finding.layers) else ""
-    found = (
-        f"{finding.key} declares {finding.n_declared:,} layers, but the tensors of {named}{more} are missing."
-    )
+    named = first_of([f"blk.{layer}" for layer in finding.layers], finding.n_missing)
+    found = f"{finding.key} declares {finding.n_declared:,} layers, but the tensors of {named} are missing."
     if 0 < finding.layers[0] == finding.n_declared - finding.n_missing:
         found += (
             f" If the count takes in draft layers that were left out, it should be {finding.layers[0]:,}."
@@ -95,10 +94,12 @@ def _vocabulary_mismatch(finding: loading.VocabularyMismatch) -> str:
     )
     if not finding.without_row:
         return f"{found} Convert it again, with the vocabulary padded to {finding.n_rows} tokens."
-    more = ", ..." if finding.n_tokens - finding.n_rows > len(finding.without_row) else ""
+    tokens = first_of(
+        [quoted_token(token) for token in finding.without_row], finding.n_tokens - finding.n_rows
+    )
     return (
-        f"{found} There is none for {', '.join(map(quoted_token, finding.without_row))}{more}. Resize the "
-        "embeddings or drop the added tokens, and convert it again."
+        f"{found} There is none for {tokens}. "
+        "Resize the embeddings or drop the added tokens, and convert it again."
     )
 
 

@@ -1,15 +1,13 @@
 """The causes of a comparison in words. A sentence may draw on the comparison's other facts."""
 
 from functools import singledispatch
-from typing import Any
 
 import msgspec
 
 from faultscope.compare.causes import records
-from faultscope.compare.causes.records import Reason
 from faultscope.compare.comparison import Differences
 from faultscope.compare.pair import MAX_FLIPS
-from faultscope.compare.records import Cause, Comparison, Provenance, Side, TensorChange, Which
+from faultscope.compare.records import Cause, Comparison, Provenance, Reason, Side, TensorChange, Which
 from faultscope.report.diff.conversions import converted_message
 from faultscope.report.diff.history import worded_history
 from faultscope.report.diff.keys import key_detail, keys_message
@@ -37,7 +35,8 @@ def worded_comparison(found: Differences) -> Comparison:
         flipped_bits=found.flipped_bits,
         flips=found.flips,
     )
-    causes = [Cause(reason.kind, _message(reason, result), _evidence(reason)) for reason in found.reasons]
+    reasons = [_in_words(each) if isinstance(each, records.Rearranged) else each for each in found.reasons]
+    causes = [Cause(reason.kind, _message(reason, result), reason) for reason in reasons]
     return msgspec.structs.replace(result, causes=causes)
 
 
@@ -50,13 +49,6 @@ def _verdict(found: Differences) -> str:
     if found.tensors or found.layout_only:
         return f"different: {kinds}"
     return f"same tensors, but different: {kinds}"
-
-
-def _evidence(reason: Reason) -> dict[str, Any]:
-    facts = msgspec.structs.asdict(reason)
-    if isinstance(reason, records.Rearranged):
-        return {name: fact for name, fact in facts.items() if fact} | _arrangements(reason)
-    return facts
 
 
 def _sides(result: Comparison, first: Which = "a") -> list[tuple[str, Side]]:
@@ -299,19 +291,21 @@ def _rounded_differently(reason: records.RoundedDifferently, result: Comparison)
     return " ".join(sentences)
 
 
-def _arrangements(reason: records.Rearranged) -> dict[str, list[str]]:
-    """How A is and how B is, in each respect in which they differ."""
-    phrases = {
-        "alignment": [f"aligned to {counted(n_bytes, 'byte')}" for n_bytes in reason.alignment or ()],
-        "shards": [f"in {counted(n_files, 'file')}" for n_files in reason.shards or ()],
-        "byte_order": list(reason.byte_order or ()),
-    }
-    return {respect: both for respect, both in phrases.items() if both}
+def _in_words(reason: records.Rearranged) -> records.RearrangedInWords:
+    alignment, shards = reason.alignment, reason.shards
+    return records.RearrangedInWords(
+        moved=reason.moved,
+        alignment=[f"aligned to {counted(n_bytes, 'byte')}" for n_bytes in alignment] if alignment else None,
+        shards=[f"in {counted(n_files, 'file')}" for n_files in shards] if shards else None,
+        byte_order=list(reason.byte_order) if reason.byte_order else None,
+        keys=reason.keys,
+    )
 
 
 @_message.register
-def _rearranged(reason: records.Rearranged, result: Comparison) -> str:
-    parts = [f"A is {ours} and B {theirs}" for ours, theirs in _arrangements(reason).values()]
+def _rearranged(reason: records.RearrangedInWords, result: Comparison) -> str:
+    respects = (reason.alignment, reason.shards, reason.byte_order)
+    parts = [f"A is {ours} and B {theirs}" for ours, theirs in filter(None, respects)]
     if reason.moved:
         parts.insert(0, f"the tensors are in another order ({len(reason.moved):,} moved)")
     if reason.keys and not parts:

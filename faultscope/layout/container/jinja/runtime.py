@@ -12,6 +12,12 @@ from faultscope.layout.container.jinja.values import UNDEFINED, Namespace, is_tr
 Scope = ChainMap[str, Any]
 
 
+class UnknownFunctionError(TemplateError):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"there is no function '{name}'")
+        self.name = name
+
+
 class _JumpError(TemplateError):
     """A `break` or a `continue` on the way to its loop."""
 
@@ -139,7 +145,9 @@ def _call(callee: Node, given: Sequence[Node], scope: Scope) -> Any:
         raise TemplateError(
             f"there is no method '{callee[2]}' of {type_of(_evaluate(callee[1], scope))} values"
         )
-    raise TemplateError(f"there is no function '{callee[1]}'" if callee[0] == "name" else "it calls a value")
+    if callee[0] == "name":
+        raise UnknownFunctionError(callee[1])
+    raise TemplateError("it calls a value")
 
 
 def _assign(target: Node, value: Any, scope: Scope) -> None:
