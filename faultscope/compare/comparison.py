@@ -15,7 +15,7 @@ from faultscope.compare.edits import header_bits
 from faultscope.compare.metadata import key_changes
 from faultscope.compare.pair import Pair, same_structure
 from faultscope.compare.provenance.history import history
-from faultscope.compare.records import CauseKind, Flip, KeyChange, Reason, Side, TensorChange
+from faultscope.compare.records import CauseKind, FileOutline, Flip, KeyChange, Reason, TensorChange
 from faultscope.compare.tensors import TensorDifferences, compare_tensors
 from faultscope.layout.container import Model
 
@@ -24,13 +24,13 @@ _CLEAR_LEAD = 1.001
 
 
 @dataclass(frozen=True, kw_only=True)
-class Differences:
+class UnwordedComparison:
     """A `Comparison` before it is worded."""
 
     layout_only: bool
     reasons: list[Reason]
-    a: Side
-    b: Side
+    a: FileOutline
+    b: FileOutline
     histories: Histories | None
     size_difference: dict[str, int]
     closer_to_source: Literal["a", "b", "neither"] | None
@@ -43,7 +43,7 @@ class Differences:
     """Whether two sound headers of one family differ in something that llama.cpp reads."""
 
 
-def compare(pair: Pair, *, layout_only: bool = False, source: Model | None = None) -> Differences:
+def compare(pair: Pair, *, layout_only: bool = False, source: Model | None = None) -> UnwordedComparison:
     a, b = pair.a, pair.b
     read_values = not layout_only
     identical = pair.bits is not None and not len(pair.bits) and not pair.borrower
@@ -79,7 +79,7 @@ def compare(pair: Pair, *, layout_only: bool = False, source: Model | None = Non
         reasons.append(arrangement.only_bytes_differ(a, b))
 
     sound = not (a.problems or b.problems or len(outside))
-    return Differences(
+    return UnwordedComparison(
         layout_only=layout_only,
         reasons=sorted(reasons, key=lambda reason: get_args(CauseKind).index(reason.kind)),
         a=layout.outline(a, layout.head_kind(a, read_values=read_values)),

@@ -8,7 +8,7 @@ import msgspec
 from faultscope.base.arguments import as_names, checked
 from faultscope.base.errors import EngineError, FormatError, InputError, option
 from faultscope.base.files import StrPath, check_output, write_text
-from faultscope.compare.comparison import Differences, compare
+from faultscope.compare.comparison import UnwordedComparison, compare
 from faultscope.compare.diff_evaluation import Scoring, evaluate_pair, source_notes
 from faultscope.compare.gate import failed_kinds, gated_kinds
 from faultscope.compare.pair import Pair, pair_up
@@ -106,7 +106,7 @@ def diff(
     return result
 
 
-def _consequences(pair: Pair, found: Differences) -> list[Consequence]:
+def _consequences(pair: Pair, found: UnwordedComparison) -> list[Consequence]:
     """What `check` says of one header and not of the other, such as that llama.cpp refuses it."""
     if not found.may_run_differently:
         return []

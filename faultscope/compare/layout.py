@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
-from faultscope.compare.records import Cell, Head, Side
+from faultscope.compare.records import FileOutline, Head, RoleInLayer
 from faultscope.layout.bitmap import layer_of, regions, role_of
 from faultscope.layout.bitmap.roles import streamed_bytes_per_token
 from faultscope.layout.container import Model, Tensor
@@ -56,10 +56,10 @@ def _grouped(tensors: Iterable[Tensor], key: Callable[[str], K]) -> dict[K, list
     return groups
 
 
-def outline(model: Model, head: Head | None) -> Side:
+def outline(model: Model, head: Head | None) -> FileOutline:
     tensors = [tensor for tensor in model.tensors if tensor.n_weights]
     layers = _grouped(tensors, layer_of)
-    return Side(
+    return FileOutline(
         name=model.name,
         file_bytes=model.n_bytes,
         architecture=model.architecture,
@@ -72,7 +72,7 @@ def outline(model: Model, head: Head | None) -> Side:
         bits_by_layer={i: _bits_per_weight(layers[i]) for i in sorted(i for i in layers if i is not None)},
         streamed_bytes_per_token=streamed_bytes_per_token(model),
         cells=[
-            Cell(role, layer, "+".join(sorted({t.type.name for t in group})), _bits_per_weight(group))
+            RoleInLayer(role, layer, "+".join(sorted({t.type.name for t in group})), _bits_per_weight(group))
             for layer, members in layers.items()
             for role, group in _grouped(members, role_of).items()
         ],

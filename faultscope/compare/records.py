@@ -158,7 +158,7 @@ class TypeChoice(msgspec.Struct, frozen=True):
     row_length: int
 
 
-class Recipe(msgspec.Struct, frozen=True, kw_only=True):
+class RecipeMatch(msgspec.Struct, frozen=True, kw_only=True):
     """A file's types beside those that llama.cpp chooses for its label."""
 
     nearest: PlanName | None
@@ -169,7 +169,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     """From the standard recipe, or from its form with an importance matrix if that is the nearest."""
 
 
-class Route(msgspec.Struct, frozen=True, kw_only=True):
+class RouteFromSource(msgspec.Struct, frozen=True, kw_only=True):
     """How a file's sampled bytes follow from a source model."""
 
     source: str
@@ -186,18 +186,18 @@ class Provenance(msgspec.Struct, frozen=True, kw_only=True):
 
     claims: dict[str, Scalar]
     head: Head | None
-    recipe: Recipe
+    recipe: RecipeMatch
     imatrix: Sign
     bf16_origin: Sign
     quantized_up: Sign
-    route: Route | None
+    route: RouteFromSource | None
 
 
 class TracedSummary(Summary, frozen=True, kw_only=True):
     provenance: Provenance
 
 
-class Cell(msgspec.Struct, frozen=True):
+class RoleInLayer(msgspec.Struct, frozen=True):
     """The tensors of one role in one layer."""
 
     role: str
@@ -206,7 +206,7 @@ class Cell(msgspec.Struct, frozen=True):
     bits_per_weight: float
 
 
-class Side(msgspec.Struct, frozen=True, kw_only=True):
+class FileOutline(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     file_bytes: int
     architecture: str | None
@@ -218,7 +218,7 @@ class Side(msgspec.Struct, frozen=True, kw_only=True):
     bits_by_role: dict[str, float]
     bits_by_layer: dict[int, float]
     streamed_bytes_per_token: int
-    cells: list[Cell]
+    cells: list[RoleInLayer]
     problems: list[Problem]
     provenance: Provenance | None
     """Worked out when types or rounding differ, or when a source is given."""
@@ -246,8 +246,8 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     verdict: str
     layout_only: bool
     causes: list[Cause]
-    a: Side
-    b: Side
+    a: FileOutline
+    b: FileOutline
     size_difference: dict[str, int]
     """B's bytes less A's, in parts that add up to the whole difference."""
     closer_to_source: Literal["a", "b", "neither"] | None

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from faultscope.base.progress import progress_bar
-from faultscope.compare.conversions.records import Step
+from faultscope.compare.conversions.records import ConversionStep
 from faultscope.compare.conversions.search import steps_between_shapes, steps_between_values
 from faultscope.compare.layout import is_copy, same_shape
 from faultscope.compare.pair import LONE_BITS_PER_BYTE, Bits, Pair
@@ -36,7 +36,7 @@ class TensorDifferences:
     """For tensors whose differing bytes are all zero on one side, that side."""
     stray_rows: dict[str, int] = field(default_factory=dict)
     """For tensors that are overwritten and also rounded differently, the first row that is overwritten."""
-    steps: list[Step] = field(default_factory=list)
+    steps: list[ConversionStep] = field(default_factory=list)
     """What a converter did to the tensors that are `explained_by` it."""
 
     def having(self, *changes: Change) -> list[TensorChange]:
@@ -90,7 +90,7 @@ class _Comparer:
         else:
             self._as_bytes(pair)
 
-    def _explain(self, name: str, steps: list[Step]) -> None:
+    def _explain(self, name: str, steps: list[ConversionStep]) -> None:
         if steps:
             self.found.steps += steps
             self.changes[name] = msgspec.structs.replace(self.changes[name], explained_by=steps[0].kind)

@@ -276,13 +276,13 @@ _BY_CLASS: dict[str, type[Architecture]] = {
 }
 
 
-class _Kind(msgspec.Struct):
+class _ConfigKind(msgspec.Struct):
     architectures: list[str] | None = None
     quantization_config: object = None
 
 
 def read_architecture(config: Path) -> Architecture:
-    kind = read_json(config, _Kind)
+    kind = read_json(config, _ConfigKind)
     if kind.quantization_config is not None:
         raise InputError(
             f"{config} has a quantization_config, so this checkpoint is already quantized. "

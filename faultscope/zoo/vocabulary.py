@@ -93,7 +93,7 @@ class _TemplateFile(msgspec.Struct):
     chat_template: str | None = None
 
 
-class Tokenizer(msgspec.Struct):
+class TokenizerFile(msgspec.Struct):
     model: _Bpe
     added_tokens: list[_Added] = []
     normalizer: Any = None
@@ -107,8 +107,8 @@ class Tokenizer(msgspec.Struct):
         return "olmo" if name == "gpt-2" and self.normalizer == _NFC else name
 
 
-def read_tokenizer(path: Path) -> Tokenizer:
-    tokenizer = read_json(path, Tokenizer)
+def read_tokenizer(path: Path) -> TokenizerFile:
+    tokenizer = read_json(path, TokenizerFile)
     # llama.cpp looks up whole words before merging only under Llama 3's splitter.
     other_merging = tokenizer.model.ignore_merges and tokenizer.splitter != "llama-bpe"
     # Like llama.cpp's converter, let NFC through: it leaves nearly all text as it is.
@@ -121,7 +121,7 @@ def read_tokenizer(path: Path) -> Tokenizer:
     return tokenizer
 
 
-def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, folder: Path, n_tokens: int) -> None:
+def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: TokenizerFile, folder: Path, n_tokens: int) -> None:
     config = _optional(folder / "tokenizer_config.json", _TokenizerConfig)
     tokens = {index: (text, gguf.TokenType.NORMAL) for text, index in tokenizer.model.vocab.items()}
     # Tokens that were added for a fine-tune may stand only in the other files.

@@ -23,7 +23,7 @@ _FLOATS = ("F32", "F16", "BF16")
 _ADAPTER_TENSOR = re.compile(r"\.(lora_\w+|base_layer|modules_to_save|original_module)\.")
 
 
-class _Index(msgspec.Struct):
+class _ShardIndex(msgspec.Struct):
     weight_map: dict[str, str]
 
 
@@ -62,7 +62,9 @@ def stored_tensors(folder: Path) -> list[StoredTensor]:
     single, index = folder / _SINGLE, folder / _INDEX
     homes = {}
     if index.is_file():
-        homes = {name: folder / Path(file).name for name, file in read_json(index, _Index).weight_map.items()}
+        homes = {
+            name: folder / Path(file).name for name, file in read_json(index, _ShardIndex).weight_map.items()
+        }
     elif not single.is_file():
         raise UnsupportedError(
             f"{folder} has neither {_SINGLE} nor {_INDEX}. "

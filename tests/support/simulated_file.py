@@ -23,7 +23,7 @@ from faultscope.campaign.store.evidence import (
     LoneFlip,
     ModelSurvey,
 )
-from faultscope.layout.bitmap import Run
+from faultscope.layout.bitmap import BitRun
 from faultscope.layout.quants import BitClass
 
 N_BITS = 700_000_000
@@ -87,7 +87,7 @@ class SimulatedFile:
                     rank=index,
                     type="Q4_0",
                 ),
-                CellPart(Run(0, round(bits.share * N_BITS)), round(bits.share * N_BITS)),
+                CellPart(BitRun(0, round(bits.share * N_BITS)), round(bits.share * N_BITS)),
                 bits.predicted,
             )
             for index, bits in enumerate(case.bits)

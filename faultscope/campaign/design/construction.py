@@ -14,7 +14,7 @@ from faultscope.campaign.design.header_walk import unsettled_lengths
 from faultscope.engine.methods.vocabulary import items_start, length_offsets, vocabulary_arrays
 from faultscope.engine.resident import Resident
 from faultscope.engine.weights import Weight
-from faultscope.layout.bitmap import Run, regions
+from faultscope.layout.bitmap import BitRun, regions
 from faultscope.layout.container import Model
 from faultscope.llamacpp.graph import as_array
 from faultscope.stats.estimate import Ints
@@ -26,13 +26,13 @@ class Spans:
     def __init__(self, spans: Sequence[tuple[int, int]]) -> None:
         self._edges = 8 * np.array(sorted(spans), np.int64).ravel()
 
-    def split(self, run: Run) -> tuple[list[Run], list[Run]]:
+    def split(self, run: BitRun) -> tuple[list[BitRun], list[BitRun]]:
         """The parts of a run that lie inside the spans, and those that lie outside."""
         first = int(np.searchsorted(self._edges, run.start, side="right"))
         last = int(np.searchsorted(self._edges, run.end))
         edges = [run.start, *self._edges[first:last].tolist(), run.end]
-        outside: list[Run] = []
-        inside: list[Run] = []
+        outside: list[BitRun] = []
+        inside: list[BitRun] = []
         for number, (start, end) in enumerate(itertools.pairwise(edges), first):
             if (part := dataclasses.replace(run, start=start, end=end)).size:
                 (inside if number % 2 else outside).append(part)

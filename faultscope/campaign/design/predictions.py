@@ -15,7 +15,7 @@ from faultscope.campaign.design.allocation import SCREEN_EDGES, screen_for
 from faultscope.campaign.design.shuffle import shuffled
 from faultscope.campaign.design.strata import BAND_EDGES, CellPart, CellPiece, banded, cell_of
 from faultscope.engine.resident import Resident
-from faultscope.layout.bitmap import BitGroup, BitSet, Run, bit_groups
+from faultscope.layout.bitmap import BitGroup, BitRun, BitSet, bit_groups
 from faultscope.layout.bitmap.roles import LOOKUP_TABLES
 from faultscope.layout.container import Model
 from faultscope.layout.quants import BitClass
@@ -36,7 +36,7 @@ class GroupBits(NamedTuple):
     """Some or all of a group."""
 
     group: BitGroup
-    runs: list[Run]
+    runs: list[BitRun]
     may_screen: bool = False
 
 
@@ -73,14 +73,14 @@ def _scored(risk: RiskMap, bits: GroupBits, seed: int) -> list[tuple[CellPart, f
     return [(CellPart(run, run.size), expected) for run in bits.runs]
 
 
-def _sample(runs: Sequence[Run], count: int, *key: object) -> list[int]:
+def _sample(runs: Sequence[BitRun], count: int, *key: object) -> list[int]:
     bits = BitSet(runs)
     return [bits.address(place) for place in shuffled(bits.size, 0, count, *key).tolist()]
 
 
 def _suspects(model: Model, risk: RiskMap, seed: int) -> list[int]:
     """From the exponents of the layers' matrices, whatever is selected."""
-    by_tensor: dict[str, list[Run]] = {}
+    by_tensor: dict[str, list[BitRun]] = {}
     for group in bit_groups(model):
         tensor = group.tensor
         is_matrix = (

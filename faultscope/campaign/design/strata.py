@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.layout.bitmap import BitGroup, Run
+from faultscope.layout.bitmap import BitGroup, BitRun
 from faultscope.layout.container import Model
 from faultscope.layout.quants import BitClass
 
@@ -73,7 +73,7 @@ class DesignCell(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 class CellPart(msgspec.Struct, frozen=True, array_like=True):
     """`size` bits of a run: all from index `first` on, or those that a compressed bit mask picks."""
 
-    run: Run
+    run: BitRun
     size: int
     first: int = 0
     mask: bytes | None = None

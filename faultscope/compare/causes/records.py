@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from faultscope.compare.conversions.records import Step
+from faultscope.compare.conversions.records import ConversionStep
 from faultscope.compare.records import Answer, CauseKind, PlanName, Reason, Scalar, Which
 from faultscope.layout.container import Problem
 
@@ -39,7 +39,7 @@ class Converted(Reason, frozen=True):
     """Steps of one kind."""
 
     tensors: list[str]
-    steps: list[Step]
+    steps: list[ConversionStep]
     tokens: dict[int, str]
     """By id, the text of the tokens whose rows the steps name."""
 

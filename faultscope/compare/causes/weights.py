@@ -12,7 +12,7 @@ from faultscope.compare.causes.records import (
     Undecoded,
 )
 from faultscope.compare.causes.types import tying_differs
-from faultscope.compare.conversions.records import ChangedTokenRows, Step
+from faultscope.compare.conversions.records import ChangedTokenRows, ConversionStep
 from faultscope.compare.layout import HEAD, same_family
 from faultscope.compare.records import CauseKind, Reason, Which
 from faultscope.compare.tensors import TensorDifferences
@@ -46,8 +46,8 @@ def weights_causes(a: Model, b: Model, found: TensorDifferences) -> Iterator[Rea
         yield DifferentWeights(other_weights, reshaped, unmatched, same_family(a, b))
 
 
-def _converted(a: Model, b: Model, steps: list[Step]) -> Iterator[Converted]:
-    by_kind: dict[CauseKind, list[Step]] = defaultdict(list)
+def _converted(a: Model, b: Model, steps: list[ConversionStep]) -> Iterator[Converted]:
+    by_kind: dict[CauseKind, list[ConversionStep]] = defaultdict(list)
     for step in steps:
         by_kind[step.kind].append(step)
     vocabulary = max(Vocabulary(b), Vocabulary(a), key=len)

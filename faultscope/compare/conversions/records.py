@@ -9,12 +9,12 @@ from faultscope.compare.records import CauseKind, Which
 SliceState = Literal["zero", "copy", "moved", "other"]
 
 
-class Step(msgspec.Struct, frozen=True):
+class ConversionStep(msgspec.Struct, frozen=True):
     kind: ClassVar[CauseKind]
     tensor: str
 
 
-class Permuted(Step, frozen=True):
+class Permuted(ConversionStep, frozen=True):
     """The same rows in another order or, in a vector, the same values."""
 
     kind = "row_order"
@@ -23,23 +23,23 @@ class Permuted(Step, frozen=True):
     """The side whose heads alternate the rows of the two halves that the other keeps apart."""
 
 
-class Transposed(Step, frozen=True):
+class Transposed(ConversionStep, frozen=True):
     kind = "transposed"
 
 
-class Shifted(Step, frozen=True):
+class Shifted(ConversionStep, frozen=True):
     kind = "shifted"
     offset: float
     """B's values less A's."""
 
 
-class Rescaled(Step, frozen=True):
+class Rescaled(ConversionStep, frozen=True):
     kind = "rescaled"
     factor: float
     """B's values over A's."""
 
 
-class Overflowed(Step, frozen=True):
+class Overflowed(ConversionStep, frozen=True):
     """Weights past the range of F16 that one side has lost."""
 
     kind = "overflow"
@@ -50,7 +50,7 @@ class Overflowed(Step, frozen=True):
     """In the other file."""
 
 
-class ChangedSlices(Step, frozen=True):
+class ChangedSlices(ConversionStep, frozen=True):
     """Some parts of a tensor along its last dimension, which are all in one state."""
 
     indices: list[int]

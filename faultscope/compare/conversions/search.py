@@ -1,18 +1,18 @@
 """Which steps are worth trying on a pair of tensors, and in what order."""
 
 from faultscope.compare.conversions import arithmetic, order
-from faultscope.compare.conversions.records import Step
+from faultscope.compare.conversions.records import ConversionStep
 from faultscope.compare.conversions.slices import changed_slices
 from faultscope.compare.sample import TensorPair
 from faultscope.compare.values import Gap
 
 
-def steps_between_shapes(pair: TensorPair) -> list[Step]:
+def steps_between_shapes(pair: TensorPair) -> list[ConversionStep]:
     step = order.transposed(pair)
     return [step] if step else []
 
 
-def steps_between_values(pair: TensorPair, gap: Gap) -> list[Step]:
+def steps_between_values(pair: TensorPair, gap: Gap) -> list[ConversionStep]:
     """For tensors of one shape. Nothing if no step accounts for the whole difference."""
     samples = gap.samples
     if samples is None:

@@ -6,7 +6,7 @@ from faultscope.base.errors import EngineError
 from faultscope.compare.layout import head_kind
 from faultscope.compare.metadata import LABEL_KEYS, shown
 from faultscope.compare.provenance import marks
-from faultscope.compare.provenance.records import Mark, RecipeFit, Trace, Unread
+from faultscope.compare.provenance.records import Mark, RecipeFit, SourceTrace, Unread
 from faultscope.compare.provenance.routes import trace
 from faultscope.compare.records import Head, PlanName, Scalar, TypeChoice
 from faultscope.layout.container import Model, Tensor
@@ -26,7 +26,7 @@ class History:
     imatrix: Mark
     bf16_origin: Mark
     quantized_up: Mark
-    trace: Trace | None
+    trace: SourceTrace | None
     """If a source was given."""
 
     def follows(self, plan: PlanName, tensor: Tensor) -> bool:

@@ -71,7 +71,7 @@ class RecipeFit(msgspec.Struct, frozen=True, kw_only=True):
     departures: list[TypeChoice] = []
 
 
-class Trace(msgspec.Struct, frozen=True, kw_only=True):
+class SourceTrace(msgspec.Struct, frozen=True, kw_only=True):
     """How a file's sampled tensors follow from a source model."""
 
     source: str

@@ -8,7 +8,12 @@ import numpy as np
 from faultscope.base.errors import EngineError, InputError
 from faultscope.compare.layout import EMBEDDING, HEAD, same_shape
 from faultscope.compare.provenance.marks import Sample
-from faultscope.compare.provenance.records import Mark, OnlyEmbeddingReproduced, PlainlyReproduced, Trace
+from faultscope.compare.provenance.records import (
+    Mark,
+    OnlyEmbeddingReproduced,
+    PlainlyReproduced,
+    SourceTrace,
+)
 from faultscope.compare.records import RouteKind
 from faultscope.compare.sample import RUN, Floats, in_groups, on_grid, readable, same_origin, sample_values
 from faultscope.layout.bitmap import layer_of
@@ -114,7 +119,7 @@ def _relative_error(trials: list[_Trial]) -> float | None:
     return math.sqrt(error / size) if size else None
 
 
-def trace(model: Model, samples: list[Sample], source: Model, imatrix: Mark) -> tuple[Trace, Mark]:
+def trace(model: Model, samples: list[Sample], source: Model, imatrix: Mark) -> tuple[SourceTrace, Mark]:
     """The file's route, and the mark of an importance matrix in the light of it."""
     trials = _trials(samples, source)
     if not trials:
@@ -128,7 +133,7 @@ def trace(model: Model, samples: list[Sample], source: Model, imatrix: Mark) -> 
     if n_unrelated <= len(trials) / 2:
         imatrix = _imatrix_by_routes(trials, imatrix)
         route, through = _conclude(trials, imatrix)
-    found = Trace(
+    found = SourceTrace(
         source=source.name,
         route=route,
         through=through,

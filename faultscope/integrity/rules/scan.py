@@ -10,7 +10,7 @@ from faultscope.integrity.rules.subject import Subject
 from faultscope.integrity.rules.text import text_finding, text_runs
 from faultscope.integrity.rules.tiles import Tile, tiles
 from faultscope.integrity.rules.values import holds_weights, value_findings
-from faultscope.integrity.rules.zeros import Run, zero_findings, zero_runs
+from faultscope.integrity.rules.zeros import ByteRun, zero_findings, zero_runs
 from faultscope.layout.container import Model, Tensor
 from faultscope.llamacpp.codec import can_decode
 
@@ -38,7 +38,7 @@ class Scanner:
     def findings(self, chosen: Iterable[Tile]) -> Iterator[Finding]:
         """What is wrong in some tiles, which must come in file order."""
         model, zeros_end, room = self._model, 0, MAX_LISTED
-        texts = [Run(0, 0)]
+        texts = [ByteRun(0, 0)]
         for tile in chosen:
             if tile.end <= max(zeros_end, texts[-1].end):
                 continue

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.integrity.findings import Finding
-from faultscope.integrity.rules.zeros import Run, probes_of
+from faultscope.integrity.rules.zeros import ByteRun, probes_of
 from faultscope.layout.container import Model, Tensor
 
 # Any run of the least length holds a whole probe. nginx's error pages have about 150 bytes.
@@ -30,14 +30,14 @@ class ForeignText(Finding, frozen=True, kw_only=True):
     excerpt: str
 
 
-def text_runs(model: Model, data: NDArray[np.uint8], start: int, *, after: int = 0) -> Iterator[Run]:
+def text_runs(model: Model, data: NDArray[np.uint8], start: int, *, after: int = 0) -> Iterator[ByteRun]:
     """The whole of each run of text that shows in `data`, the bytes at `start`, and lies beyond `after`."""
     probes = probes_of(data, _PROBE_BYTES)
     maybe = np.flatnonzero((probes[:, 0] & _HIGH_BITS) == 0)
     for index in maybe[_IS_ASCII_TEXT[probes[maybe].view(np.uint8)].all(axis=1)].tolist():
         at = start + index * _PROBE_BYTES
         if at >= after:
-            run = Run(_start_of_text(model, at), after := _end_of_text(model, at))
+            run = ByteRun(_start_of_text(model, at), after := _end_of_text(model, at))
             if _reads_as_text(model.read(run.start, min(run.end - run.start, _STEP_BYTES))):
                 yield run
 
@@ -63,7 +63,7 @@ def _reads_as_text(data: bytes) -> bool:
     return len(data) >= _MIN_RUN_BYTES and varied and any(mark in data for mark in b' \n"')
 
 
-def text_finding(model: Model, run: Run, tensors: list[Tensor]) -> Finding:
+def text_finding(model: Model, run: ByteRun, tensors: list[Tensor]) -> Finding:
     """One for the whole run, at the first of the tensors that it touches."""
     first = tensors[0]
     start = max(run.start, first.byte_offset)

@@ -12,7 +12,7 @@ from faultscope.integrity.rules.floats import first_non_finite, form_of, magnitu
 from faultscope.integrity.rules.scales import Suspect, implausible_scales, is_unordered
 from faultscope.integrity.rules.shared_row import rescaled_blocks
 from faultscope.integrity.rules.tiles import Tile
-from faultscope.integrity.rules.zeros import Run
+from faultscope.integrity.rules.zeros import ByteRun
 from faultscope.layout.container import Model
 from faultscope.layout.quants import Number
 from faultscope.llamacpp.codec import can_decode
@@ -58,7 +58,7 @@ def holds_weights(model: Model) -> bool:
 
 
 def value_findings(
-    model: Model, tile: Tile, blocks: NDArray[np.uint8], *, room: int, told: Sequence[Run]
+    model: Model, tile: Tile, blocks: NDArray[np.uint8], *, room: int, told: Sequence[ByteRun]
 ) -> Iterator[Finding]:
     """One finding for each suspect block of a tile, in order, or one for all if they exceed the room.
 

@@ -33,7 +33,7 @@ class Zeroed(Finding, frozen=True, kw_only=True):
     """Whether the run lasts to the end of the model."""
 
 
-class Run(NamedTuple):
+class ByteRun(NamedTuple):
     start: int
     end: int
 
@@ -43,14 +43,14 @@ def probes_of(data: NDArray[np.uint8], n_bytes: int) -> NDArray[np.uint64]:
     return data[: len(data) - len(data) % n_bytes].view(np.uint64).reshape(-1, n_bytes // 8)
 
 
-def zero_runs(model: Model, data: NDArray[np.uint8], start: int, *, after: int = 0) -> Iterator[Run]:
+def zero_runs(model: Model, data: NDArray[np.uint8], start: int, *, after: int = 0) -> Iterator[ByteRun]:
     """The whole of each long run that shows in `data`, the bytes at `start`, and lies beyond `after`."""
     probes = probes_of(data, _PROBE_BYTES)
     maybe = np.flatnonzero(probes[:, 0] == 0)
     for index in maybe[~probes[maybe].any(axis=1)].tolist():
         at = start + index * _PROBE_BYTES
         if at >= after:
-            run = Run(at - _zeros_from(model, at, -1), after := at + _zeros_from(model, at, 1))
+            run = ByteRun(at - _zeros_from(model, at, -1), after := at + _zeros_from(model, at, 1))
             if run.end - run.start >= MIN_RUN_BYTES:
                 yield run
 
@@ -67,9 +67,9 @@ def _zeros_from(model: Model, at: int, direction: int) -> int:
         count, step = count + step, min(4 * step, 1 << 22)
 
 
-def zero_findings(model: Model, run: Run, tensors: list[Tensor]) -> Iterator[Finding]:
+def zero_findings(model: Model, run: ByteRun, tensors: list[Tensor]) -> Iterator[Finding]:
     """A finding for each of the tensors that a run touches, if it is out of place in any of them."""
-    parts = [(t, Run(max(run.start, t.byte_offset), min(run.end, t.end))) for t in tensors]
+    parts = [(t, ByteRun(max(run.start, t.byte_offset), min(run.end, t.end))) for t in tensors]
     if not any(_out_of_place(model, tensor, run, part) for tensor, part in parts):
         return
     for tensor, (start, end) in parts:
@@ -84,7 +84,7 @@ def zero_findings(model: Model, run: Run, tensors: list[Tensor]) -> Iterator[Fin
         )
 
 
-def _out_of_place(model: Model, tensor: Tensor, run: Run, part: Run) -> bool:
+def _out_of_place(model: Model, tensor: Tensor, run: ByteRun, part: ByteRun) -> bool:
     if not tensor.type.known or not tensor.type.layout.floats or "lora" in tensor.name:
         return False
     is_matrix = tensor.n_rows > 1 and tensor.name.endswith("weight")
@@ -98,13 +98,13 @@ def _out_of_place(model: Model, tensor: Tensor, run: Run, part: Run) -> bool:
     return (is_matrix or is_norm) and _tears_a_row(model, tensor, part)
 
 
-def _fills_pages(model: Model, run: Run, page_bytes: int) -> bool:
+def _fills_pages(model: Model, run: ByteRun, page_bytes: int) -> bool:
     origin = next(shard.start for shard in model.shards if run.start < shard.end)
     overhang = max((origin - run.start) % page_bytes, (run.end - origin) % page_bytes)
     return overhang <= _SLACK_BYTES
 
 
-def _tears_a_row(model: Model, tensor: Tensor, part: Run) -> bool:
+def _tears_a_row(model: Model, tensor: Tensor, part: ByteRun) -> bool:
     layout = tensor.type.layout
     row_blocks = max(tensor.shape[0] // layout.n_weights, 1)
     row_bytes = row_blocks * layout.n_bytes

@@ -3,8 +3,8 @@
 from faultscope.layout.bitmap.addresses import parse_address
 from faultscope.layout.bitmap.groups import (
     BitGroup,
+    BitRun,
     BitSet,
-    Run,
     Selection,
     bit_groups,
     bits_by_class,
@@ -17,9 +17,9 @@ from faultscope.layout.bitmap.roles import layer_of, role_of
 __all__ = [
     "BitGroup",
     "BitMap",
+    "BitRun",
     "BitSet",
     "Region",
-    "Run",
     "Selection",
     "Site",
     "bit_groups",

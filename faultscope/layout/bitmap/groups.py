@@ -22,7 +22,7 @@ from faultscope.layout.quants import BitClass, GgmlType
 
 
 @dataclass(frozen=True)
-class Run:
+class BitRun:
     """The addresses from `start` to `end` that lie at one of `positions` in each `period` from `origin`."""
 
     start: int
@@ -52,7 +52,7 @@ class Run:
 class BitSet:
     """Disjoint runs, numbered through from 0."""
 
-    def __init__(self, runs: Iterable[Run]) -> None:
+    def __init__(self, runs: Iterable[BitRun]) -> None:
         self.runs = tuple(runs)
         self._firsts = [0, *itertools.accumulate(run.size for run in self.runs)]
         self.size = self._firsts[-1]
@@ -81,7 +81,7 @@ class BitSet:
 class BitGroup:
     """The bits of one region that have the same class, field and rank."""
 
-    run: Run
+    run: BitRun
     bit_class: BitClass
     role: str
     """The tensor's role; outside tensor data, the kind of region."""
@@ -106,10 +106,10 @@ def _groups_of(region: Region) -> Iterator[BitGroup]:
     tensor = region.tensor if region.kind == "tensor" else None
     role, layer = (role_of(tensor.name), layer_of(tensor.name)) if tensor else (region.kind, None)
     if region.bit_class:
-        yield BitGroup(Run(start, end), region.bit_class, role, tensor, layer)
+        yield BitGroup(BitRun(start, end), region.bit_class, role, tensor, layer)
     elif tensor:
         for (bit_class, field, rank), positions in _positions(tensor.type, tensor.big_endian).items():
-            run = Run(start, end, 8 * tensor.byte_offset, 8 * tensor.type.layout.n_bytes, positions)
+            run = BitRun(start, end, 8 * tensor.byte_offset, 8 * tensor.type.layout.n_bytes, positions)
             if run.size:
                 yield BitGroup(run, bit_class, role, tensor, layer, field, rank)
 

@@ -222,7 +222,7 @@ class _Finder:
             with self._failing_later(ollama.PREFIX + manifest.model):
                 self._add_parts(manifest.parts())
 
-    def _add_parts(self, parts: list[ollama.Part]) -> None:
+    def _add_parts(self, parts: list[ollama.ManifestPart]) -> None:
         for part in parts:
             blob = part.blobs[0]
             self._seen.update(map(os.path.realpath, part.blobs))

@@ -12,9 +12,9 @@ from faultscope.layout.quants.layout import (
     UE4M3,
     BitClass,
     BlockLayout,
-    Cell,
     FloatFormat,
     Member,
+    UnplacedBit,
     block,
     codes,
     floating,
@@ -55,7 +55,7 @@ def _cached_sums(field: str, count: int) -> Member:
     return repeat(count, lambda i: integer(field, i, 16, ()), word_bytes=2)
 
 
-def _sub(item: int, n_bits: int, weights: range, first_rank: int = 0) -> list[Cell]:
+def _sub(item: int, n_bits: int, weights: range, first_rank: int = 0) -> list[UnplacedBit]:
     return integer("scales", item, n_bits, weights, subscale=True, first_rank=first_rank)
 
 
@@ -70,7 +70,7 @@ def _q3k_scales() -> Member:
 def _q4k_scales() -> Member:
     """Eight 6-bit scales (items 0-7) and eight minimums (8-15). The last four of each are split 4 + 2."""
 
-    def byte(j: int) -> list[Cell]:
+    def byte(j: int) -> list[UnplacedBit]:
         row, s = divmod(j, 4)
         if row < 2:
             return _sub(8 * row + s, 6, span(s, 32)) + _sub(8 * row + s + 4, 2, span(s + 4, 32), 4)
@@ -79,33 +79,34 @@ def _q4k_scales() -> Member:
     return repeat(12, byte)
 
 
-def _parity_signs(group: int) -> list[Cell]:
+def _parity_signs(group: int) -> list[UnplacedBit]:
     """Seven signs of eight weights. The eighth is their parity, so each bit negates two weights."""
     return [
-        Cell("signs", 8 * group + j, BitClass.PAYLOAD, 0, (8 * group + j, 8 * group + 7)) for j in range(7)
+        UnplacedBit("signs", 8 * group + j, BitClass.PAYLOAD, 0, (8 * group + j, 8 * group + 7))
+        for j in range(7)
     ]
 
 
-def _signs_and_scale(i: int) -> list[Cell]:
+def _signs_and_scale(i: int) -> list[UnplacedBit]:
     return [cell for group in span(i, 4) for cell in _parity_signs(group)] + _sub(i, 4, span(i, 32))
 
 
-def _iq2xxs_group(i: int) -> list[Cell]:
+def _iq2xxs_group(i: int) -> list[UnplacedBit]:
     return [cell for g in span(i, 4) for cell in integer("qs", g, 8, span(g, 8))] + _signs_and_scale(i)
 
 
-def _iq1s_word(i: int) -> Iterator[Cell]:
+def _iq1s_word(i: int) -> Iterator[UnplacedBit]:
     for group in span(i, 4):
         yield from integer("qh", group, 3, span(group, 8), first_rank=8)
     yield from _sub(i, 3, span(i, 32))
     yield from integer("delta", i, 1, span(i, 32))
 
 
-def _iq1m_nibble(i: int) -> list[Cell]:
+def _iq1m_nibble(i: int) -> list[UnplacedBit]:
     return integer("qh", i, 3, span(i, 8), first_rank=8) + integer("delta", i, 1, span(i, 8))
 
 
-def _iq1m_word(i: int) -> Iterator[Cell]:
+def _iq1m_word(i: int) -> Iterator[UnplacedBit]:
     """Four 3-bit scales, then one nibble of the fp16 `d`, which has no member of its own."""
     for s in span(i, 4):
         yield from _sub(s, 3, span(s, 16))

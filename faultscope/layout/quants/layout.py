@@ -71,7 +71,7 @@ UE4M3 = FloatFormat(3, 4, "ue4m3")
 E8M0 = FloatFormat(0, 8, "e8m0")
 
 
-class Cell(NamedTuple):
+class UnplacedBit(NamedTuple):
     """A bit that has no place yet. Cells with one `field` and `item` make up one stored number."""
 
     field: str
@@ -85,7 +85,7 @@ class Cell(NamedTuple):
 class Member(NamedTuple):
     """Consecutive bits of a block, in words that a big-endian file stores reversed."""
 
-    cells: Sequence[Cell]
+    cells: Sequence[UnplacedBit]
     word_bytes: int = 1
 
 
@@ -200,21 +200,21 @@ def span(group: int, size: int) -> range:
 
 def integer(
     field: str, item: int, n_bits: int, weights: Sequence[int], *, subscale: bool = False, first_rank: int = 0
-) -> list[Cell]:
+) -> list[UnplacedBit]:
     bit_class = BitClass.SUBSCALE if subscale else BitClass.PAYLOAD
-    return [Cell(field, item, bit_class, first_rank + i, weights) for i in range(n_bits)]
+    return [UnplacedBit(field, item, bit_class, first_rank + i, weights) for i in range(n_bits)]
 
 
 def floating(
     field: str, item: int, form: FloatFormat, weights: Sequence[int], *, kind: str = "scale"
-) -> list[Cell]:
+) -> list[UnplacedBit]:
     parts = {
         "mantissa": form.mantissa_bits,
         "exponent": form.exponent_bits,
         "sign": form.n_bits - form.mantissa_bits - form.exponent_bits,
     }
     return [
-        Cell(field, item, BitClass(f"{kind}_{part}"), rank, weights, form)
+        UnplacedBit(field, item, BitClass(f"{kind}_{part}"), rank, weights, form)
         for part, n_bits in parts.items()
         for rank in range(n_bits)
     ]
@@ -241,5 +241,5 @@ def groups(
     )
 
 
-def repeat(count: int, cells: Callable[[int], Iterable[Cell]], *, word_bytes: int = 1) -> Member:
+def repeat(count: int, cells: Callable[[int], Iterable[UnplacedBit]], *, word_bytes: int = 1) -> Member:
     return Member([cell for i in range(count) for cell in cells(i)], word_bytes)

@@ -49,7 +49,7 @@ class _Document(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Part:
+class ManifestPart:
     """One thing that a manifest lists, such as the weights or a template. Only weights have several blobs."""
 
     store: Path
@@ -100,7 +100,7 @@ class Part:
 class Blob(LocalFile):
     """A file of a store, whose sibling shards are those that its manifest lists."""
 
-    part: Part
+    part: ManifestPart
     index: int
 
     @property
@@ -123,7 +123,7 @@ class Manifest:
     model: str
     path: Path
 
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[ManifestPart]:
         try:
             listed = list(self._listed(self._document(self.path)))
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -133,7 +133,7 @@ class Manifest:
         for role, blobs in dict.fromkeys(listed):
             seen[role] += 1
             label = role if seen[role] == 1 else f"{role}{seen[role]}"
-            parts.append(Part(self.store, self.model, role, label, blobs))
+            parts.append(ManifestPart(self.store, self.model, role, label, blobs))
         if not parts:
             raise self._damaged("lists nothing that is in the store")
         return parts
@@ -246,7 +246,7 @@ def find_manifest(name: str) -> Manifest:
     return known[model.lower()]
 
 
-def find_part(name: str) -> tuple[Part, int]:
+def find_part(name: str) -> tuple[ManifestPart, int]:
     """The part that an `ollama:` name stands for, and which of its blobs."""
     manifest = find_manifest(name)
     wanted = f"{PREFIX}{manifest.model}{''.join(name.partition('#')[1:])}"
@@ -263,7 +263,7 @@ def is_blob(path: Path) -> bool:
     return path.parent.name == "blobs" and bool(BLOB_NAME.fullmatch(path.name))
 
 
-def part_at(path: Path) -> tuple[Part, int] | None:
+def part_at(path: Path) -> tuple[ManifestPart, int] | None:
     """The first part to list the blob at a path, and which of its blobs that is."""
     if not is_blob(path):
         return None

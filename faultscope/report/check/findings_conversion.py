@@ -8,6 +8,7 @@ from faultscope.integrity.rules import attachments, chat, experts, first_use, pr
 from faultscope.integrity.rules.values import Overflow
 from faultscope.report.check.findings_bytes import block_place
 from faultscope.report.check.fixes import quoted_token, with_keys
+from faultscope.report.lists import first_of
 from faultscope.report.text import counted, number
 
 _ADD_BOS, _ADD_EOS = "tokenizer.ggml.add_bos_token", "tokenizer.ggml.add_eos_token"
@@ -110,8 +111,7 @@ def _of_chat(finding: Finding, remedies: Remedies) -> str | None:
 
 
 def _experts(numbers: Sequence[int]) -> str:
-    more = ", ..." if len(numbers) > _EXPERTS_SHOWN else ""
-    return ", ".join(f"expert {number}" for number in numbers[:_EXPERTS_SHOWN]) + more
+    return first_of([f"expert {number}" for number in numbers[:_EXPERTS_SHOWN]], len(numbers))
 
 
 def _of_weights(finding: Finding) -> str | None:

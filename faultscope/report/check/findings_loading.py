@@ -55,8 +55,8 @@ def describe_loading(finding: Finding, remedies: Remedies) -> str | None:
         case loading.EmptyTensors():
             return (
                 f"No runtime can use the file, for {counted(finding.n_empty, 'tensor')} without any values: "
-                f"{first_of(finding.names, finding.n_empty)}. The checkpoint may have been saved before its shards "
-                "were gathered. Save it whole, and convert it again."
+                f"{first_of(finding.names, finding.n_empty)}. The checkpoint may have been saved before "
+                "its shards were gathered. Save it whole, and convert it again."
             )
         case loading.StrayTensors():
             found = f"the model has no use for {counted(finding.n_stray, 'tensor')}"

@@ -5,9 +5,9 @@ from functools import singledispatch
 import msgspec
 
 from faultscope.compare.causes import records
-from faultscope.compare.comparison import Differences
+from faultscope.compare.comparison import UnwordedComparison
 from faultscope.compare.pair import MAX_FLIPS
-from faultscope.compare.records import Cause, Comparison, Provenance, Reason, Side, TensorChange, Which
+from faultscope.compare.records import Cause, Comparison, FileOutline, Provenance, Reason, TensorChange, Which
 from faultscope.report.diff.conversions import converted_message
 from faultscope.report.diff.history import worded_history
 from faultscope.report.diff.keys import key_detail, keys_message
@@ -15,7 +15,7 @@ from faultscope.report.lists import some, tally, tensor_list
 from faultscope.report.text import counted, percent
 
 
-def worded_comparison(found: Differences) -> Comparison:
+def worded_comparison(found: UnwordedComparison) -> Comparison:
     a, b = found.a, found.b
     if found.histories:
         a = msgspec.structs.replace(a, provenance=worded_history(found.histories[0]))
@@ -40,7 +40,7 @@ def worded_comparison(found: Differences) -> Comparison:
     return msgspec.structs.replace(result, causes=causes)
 
 
-def _verdict(found: Differences) -> str:
+def _verdict(found: UnwordedComparison) -> str:
     if not found.reasons:
         if found.layout_only:
             return "same layout and metadata; values were not compared"
@@ -51,7 +51,7 @@ def _verdict(found: Differences) -> str:
     return f"same tensors, but different: {kinds}"
 
 
-def _sides(result: Comparison, first: Which = "a") -> list[tuple[str, Side]]:
+def _sides(result: Comparison, first: Which = "a") -> list[tuple[str, FileOutline]]:
     sides = [("A", result.a), ("B", result.b)]
     return sides if first == "a" else sides[::-1]
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from faultscope.compare.causes.records import Converted
 from faultscope.compare.conversions import records
-from faultscope.compare.conversions.records import ChangedSlices, Step
+from faultscope.compare.conversions.records import ChangedSlices, ConversionStep
 from faultscope.report.lists import some, tensor_list
 from faultscope.report.text import counted
 
@@ -25,7 +25,7 @@ def converted_message(reason: Converted) -> str:
     return " ".join(sentences)
 
 
-def _predicate(step: Step, tokens: Mapping[int, str]) -> str:
+def _predicate(step: ConversionStep, tokens: Mapping[int, str]) -> str:
     match step:
         case records.Permuted(interleaved=str(side)):
             return f"the rows are permuted within each head: {side.upper()} interleaves the head's two halves"
@@ -83,7 +83,7 @@ def _token_rows_predicate(step: ChangedSlices, tokens: Mapping[int, str]) -> str
     return f"only the rows of {named} differ"
 
 
-def _explanation(steps: list[Step]) -> str | None:
+def _explanation(steps: list[ConversionStep]) -> str | None:
     """What is known to bring this about."""
     for step in steps:
         match step:

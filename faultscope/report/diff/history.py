@@ -2,9 +2,9 @@
 
 from faultscope.compare.provenance import records
 from faultscope.compare.provenance.history import History
-from faultscope.compare.provenance.records import Mark, RecipeFit, Trace
+from faultscope.compare.provenance.records import Mark, RecipeFit, SourceTrace
 from faultscope.compare.provenance.routes import DIRECT
-from faultscope.compare.records import Provenance, Recipe, Route, Sign
+from faultscope.compare.records import Provenance, RecipeMatch, RouteFromSource, Sign
 from faultscope.report.lists import tally
 from faultscope.report.text import counted
 
@@ -14,7 +14,7 @@ def worded_history(history: History) -> Provenance:
     return Provenance(
         claims=history.claims,
         head=history.head,
-        recipe=Recipe(
+        recipe=RecipeMatch(
             nearest=fit.nearest,
             message=_recipe_phrase(fit),
             fallbacks=fit.fallbacks,
@@ -79,8 +79,8 @@ def _evidence(mark: Mark) -> str:
     return "no tensor would keep the mark"
 
 
-def _route(trace: Trace) -> Route:
-    return Route(
+def _route(trace: SourceTrace) -> RouteFromSource:
+    return RouteFromSource(
         source=trace.source,
         route=trace.route,
         through=trace.through,
@@ -90,7 +90,7 @@ def _route(trace: Trace) -> Route:
     )
 
 
-def _route_phrase(trace: Trace) -> str:
+def _route_phrase(trace: SourceTrace) -> str:
     sampled = counted(len(trace.tensors), "sampled tensor")
     if trace.route == "other_weights":
         return f"{trace.n_unrelated:,} of {sampled} are no rounding of the source's"

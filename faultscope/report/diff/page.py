@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from faultscope.compare.records import Comparison, Side
+from faultscope.compare.records import Comparison, FileOutline
 from faultscope.report.diff import summary as diff
 from faultscope.report.diff.provenance import shown_facts
 from faultscope.report.html import COLOURS, render
@@ -76,7 +76,7 @@ def diff_page(result: Comparison, paths: Iterable[str]) -> str:
     )
 
 
-def _type_map(name: str, side: Side, colours: dict[str, str]) -> _Map:
+def _type_map(name: str, side: FileOutline, colours: dict[str, str]) -> _Map:
     cells = {
         (cell.role, cell.layer): (
             colours[cell.type],

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from faultscope.compare.records import Comparison, Flip, KeyChange, Side, TensorChange
+from faultscope.compare.records import Comparison, FileOutline, Flip, KeyChange, TensorChange
 from faultscope.report.bench import bench_lines
 from faultscope.report.diff.keys import item_text
 from faultscope.report.diff.provenance import HEADS, provenance_lines
@@ -149,7 +149,7 @@ def closer_sentence(result: Comparison) -> str | None:
 
 
 def outline_table(result: Comparison) -> Table:
-    def facts(side: Side) -> dict[str, str]:
+    def facts(side: FileOutline) -> dict[str, str]:
         return {
             "architecture": side.architecture or "-",
             "label": side.label or "-",

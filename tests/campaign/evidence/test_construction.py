@@ -11,7 +11,7 @@ from faultscope.engine import Probe, probe_text
 from faultscope.engine.client import Engine
 from faultscope.engine.methods.vocabulary import changes_only_vocabulary, length_offsets
 from faultscope.faults import Fault
-from faultscope.layout.bitmap import BitSet, Run, bit_groups
+from faultscope.layout.bitmap import BitRun, BitSet, bit_groups
 from faultscope.layout.container import load_model, open_model, read_array
 from faultscope.layout.container.overlay import Changes, View
 from faultscope.llamacpp.process import Worker
@@ -100,6 +100,6 @@ def test_a_length_that_uncovers_a_key_hidden_in_a_token_is_not_settled(tiny, tmp
 
 
 def test_spans_split_a_run_at_their_edges():
-    inside, outside = Spans([(2, 3), (3, 4), (9, 20)]).split(Run(20, 80))
+    inside, outside = Spans([(2, 3), (3, 4), (9, 20)]).split(BitRun(20, 80))
     assert [(run.start, run.end) for run in inside] == [(20, 24), (24, 32), (72, 80)]
     assert [(run.start, run.end) for run in outside] == [(32, 72)]

@@ -12,7 +12,7 @@ from faultscope.campaign.run.workers.local import WorkerPool
 from faultscope.campaign.store.records import FileFacts, Place
 from faultscope.campaign.supplied import Supplied
 from faultscope.faults.models import strike_at_rate
-from faultscope.layout.bitmap import BitSet, Run, Selection, select
+from faultscope.layout.bitmap import BitRun, BitSet, Selection, select
 from faultscope.layout.container import Model
 
 
@@ -47,7 +47,7 @@ class ErrorRates(Population):
     def _exposed(self, model: Model) -> BitSet:
         selection = self.spec.faults.selection
         if selection == Selection():
-            return BitSet([Run(0, 8 * model.n_bytes)])
+            return BitSet([BitRun(0, 8 * model.n_bytes)])
         return BitSet(group.run for group in select(model, selection))
 
     def draws(self, cells: Sequence[DesignCell]) -> Iterator[Draw]:
