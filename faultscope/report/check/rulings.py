@@ -98,7 +98,7 @@ def describe_protection(finding: Finding, remedies: Remedies) -> str | None:
 
 
 def describe_copies(finding: CopiesDiffer, remedies: Remedies) -> str:
-    bits = f"{counted(finding.n_bits, 'bit')}, from byte {finding.byte_offset:,} on"
+    bits = f"{counted(finding.n_bits, 'bit')} (the first in byte {finding.byte_offset:,})"
     drop = shlex.join(["dd", f"if={finding.file}", "iflag=nocache", "count=0"])
     if finding.kind == "bad_memory":
         return (
