@@ -1,10 +1,10 @@
 """Whether a model was made from a source, and which of its tensors are not the source's any more."""
 
-import shlex
 from dataclasses import dataclass
 from itertools import zip_longest
 
 from faultscope.base.errors import InputError, option
+from faultscope.base.system import system
 from faultscope.compare.sample import readable, same_origin, sample_values
 from faultscope.layout.container import Model, Tensor, read_array
 from faultscope.layout.container.model import Array
@@ -71,7 +71,7 @@ def first_few(names: list[str]) -> str:
 def _refusal(model: Model, source: Model, reason: str) -> InputError:
     return InputError(
         f"{source.name} is not the source of {model.name}: {reason}. "
-        f"See how they differ with: {shlex.join(['faultscope', 'diff', source.name, model.name])}"
+        f"See how they differ with: {system.command_line(['faultscope', 'diff', source.name, model.name])}"
     )
 
 

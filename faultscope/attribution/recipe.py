@@ -3,7 +3,6 @@
 import itertools
 import os
 import re
-import shlex
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from faultscope.attribution.origin import is_quantized
 from faultscope.base.files import expanded
+from faultscope.base.system import system
 from faultscope.layout.container import Model, Tensor
 from faultscope.layout.container.header import DEFAULT_ALIGNMENT
 from faultscope.layout.quants import GgmlType, type_by_name
@@ -113,7 +113,7 @@ def quantize_command(source: Model, recipe: Recipe, recipe_path: Path, imatrix_p
         str(as_typed(source.name, source.paths[0])),
         str(_unused_name(recipe_path)),
     ]
-    return shlex.join([*words, label_of(source, recipe).name])
+    return system.command_line([*words, label_of(source, recipe).name])
 
 
 def as_typed(name: str, path: Path) -> Path:

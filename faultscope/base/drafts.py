@@ -5,13 +5,13 @@ The system releases the lock however the command ends, so the next one to write 
 """
 
 import contextlib
-import fcntl
 import os
 import re
 import secrets
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import IO
 
 _NAME = re.compile(r"\.faultscope-(?P<token>[0-9a-f]{12})(\.lock|(-\d+)?\.part)")
 
@@ -41,7 +41,7 @@ def _locked_token(folder: Path) -> Iterator[str]:
             with path.open("xb") as lock:
                 # On a file system without locks, nobody can take a draft for dead either.
                 with contextlib.suppress(OSError):
-                    fcntl.flock(lock, fcntl.LOCK_EX)
+                    _lock(lock, wait=True)
                 # Another command may have swept the file away just before it was locked.
                 if path.exists():
                     yield token
@@ -63,10 +63,19 @@ def _remove_dead(folder: Path) -> None:
     for token, paths in by_token.items():
         with contextlib.suppress(OSError), contextlib.ExitStack() as held:
             with contextlib.suppress(FileNotFoundError):
-                lock = held.enter_context(_lock_path(folder, token).open("rb+"))
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if not _lock(held.enter_context(_lock_path(folder, token).open("rb+")), wait=False):
+                    continue
             for path in paths:
                 _remove(path)
+            # Windows removes no file that is open.
+            held.close()
+            _remove(_lock_path(folder, token))
+
+
+def _lock(file: IO[bytes], *, wait: bool) -> bool:
+    from filelock import lock_descriptor
+
+    return lock_descriptor(file.fileno(), blocking=wait)
 
 
 def _remove(path: Path) -> None:

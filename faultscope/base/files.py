@@ -1,6 +1,7 @@
 """Reading users' text files, and writing outputs without ever harming an input."""
 
 import contextlib
+import errno
 import os
 import re
 import shutil
@@ -12,6 +13,8 @@ import webencodings
 
 from faultscope.base.drafts import drafts_in
 from faultscope.base.errors import InputError, OutputError, option
+from faultscope.base.holders import holders_of
+from faultscope.base.system import system
 
 StrPath = str | os.PathLike[str]
 
@@ -19,6 +22,19 @@ MAX_TEXT_BYTES = 256 << 20
 MAX_SHARDS = 1 << 13
 
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<index>\d{5})-of-(?P<count>\d{5})(?P<suffix>(\.\w+)?)", re.DOTALL)
+
+
+class InUseError(OutputError):
+    """A file can't be replaced because it is open or mapped, as on Windows."""
+
+    def __init__(self, path: Path, n_replaced: int) -> None:
+        names = ", ".join(f"{holder.name} (pid {holder.pid})" for holder in holders_of([path]))
+        super().__init__(
+            f"{path} is in use by {names or 'a program'}, so it can't be replaced and is as it was. "
+            "Close it there, and run this again."
+        )
+        self.n_replaced = n_replaced
+        """How many other files of the same job were replaced before."""
 
 
 def shard_name(file_name: str, index: int = 0) -> str:
@@ -77,11 +93,10 @@ def cache_dir() -> Path:
 
 def _temporary_cache() -> Path:
     """A folder among the temporary files that only this user can write to."""
-    folder = Path(tempfile.gettempdir(), f"faultscope-{os.getuid()}")
+    folder = Path(tempfile.gettempdir(), f"faultscope-{system.user_id()}")
     with contextlib.suppress(FileExistsError):
         folder.mkdir(mode=0o700)
-    status = folder.lstat()
-    if status.st_uid != os.getuid() or status.st_mode & 0o022:
+    if system.others_can_write(folder):
         raise OutputError(
             f"There is no home folder for a cache, and others can write to {folder}. "
             "Set FAULTSCOPE_CACHE to a folder of your own."
@@ -141,11 +156,7 @@ def _writing(path: StrPath) -> Iterator[None]:
 
 def _flush(paths: Iterable[Path]) -> None:
     for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        system.flush(path)
 
 
 @contextlib.contextmanager
@@ -167,8 +178,17 @@ def atomic_outputs(
                 if not force:
                     _claim(target, draft)
                     undo.callback(target.unlink)
-                draft.replace(target)
+                _swap_in(draft, target)
             undo.pop_all()
+
+
+def _swap_in(draft: Path, target: Path, n_done: int = 0) -> None:
+    try:
+        system.swap_in(draft, target)
+    except OSError as error:
+        if error.errno != errno.EBUSY:
+            raise
+        raise InUseError(target, n_done) from None
 
 
 def _claim(target: Path, draft: Path) -> None:
@@ -201,19 +221,17 @@ def replacements(paths: Sequence[Path], *, like: Path) -> Iterator[dict[Path, Pa
         _flush(swaps.values())
         for path, draft in swaps.items():
             _take_over(draft, path if path.exists() else like)
-        for path, draft in swaps.items():
-            draft.replace(targets[path])
+        for n_done, (path, draft) in enumerate(swaps.items()):
+            _swap_in(draft, targets[path], n_done)
 
 
 def _take_over(draft: Path, original: Path) -> None:
-    ours, theirs = draft.stat(), original.stat()
-    if (ours.st_uid, ours.st_gid) != (theirs.st_uid, theirs.st_gid):
-        try:
-            os.chown(draft, theirs.st_uid, theirs.st_gid)
-        except PermissionError:
-            raise OutputError(
-                f"A new {original} could not keep its owner and group. Run this as its owner or as root."
-            ) from None
+    try:
+        system.copy_access(original, draft)
+    except PermissionError:
+        raise OutputError(
+            f"A new {original} could not keep its owner and permissions. Run this as its owner or as root."
+        ) from None
     shutil.copystat(original, draft)
     # Backups go by the time of modification, and must notice the new bytes.
     os.utime(draft)
@@ -238,4 +256,4 @@ def atomic_output(
 def write_text(path: StrPath, text: str, *, force: bool, inputs: Iterable[StrPath] = ()) -> None:
     """An atomic output in UTF-8. A file name in the text that is no Unicode shows as escapes."""
     with atomic_output(path, force=force, inputs=inputs) as draft:
-        draft.write_text(text, "utf-8", errors="backslashreplace")
+        draft.write_text(text, "utf-8", errors="backslashreplace", newline="\n")

@@ -8,7 +8,6 @@ import io
 import linecache
 import pickle
 import reprlib
-import signal
 import site
 import sys
 import traceback
@@ -20,6 +19,7 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 from faultscope.base.errors import FaultscopeError, FunctionError, InputError, option
+from faultscope.base.system import system
 
 T = TypeVar("T")
 
@@ -99,6 +99,7 @@ class UserFunction:
             advice = f"If it needs longer, raise {option('function_timeout_s')}."
             raise self.failure(f"gave no answer in {self.timeout_s:g} s. {advice}", error) from None
         except (Exception, SystemExit) as error:
+            system.end_if_crashed(error)
             raise self.failure(f"raised {type(error).__name__}: {error}", error) from None
         try:
             return convert(answer)
@@ -200,11 +201,9 @@ def _time_limit(seconds: float) -> Iterator[None]:
     def interrupt(_signal: int, _frame: FrameType | None) -> None:
         raise _TimeIsUp
 
-    signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
     faulthandler.dump_traceback_later(seconds + _GRACE_S, exit=True)
     try:
-        yield
+        with system.alarm(seconds, interrupt):
+            yield
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
         faulthandler.cancel_dump_traceback_later()

@@ -1,5 +1,4 @@
 import io
-import shlex
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +11,7 @@ import click
 from faultscope.base.arguments import as_list
 from faultscope.base.errors import InputError
 from faultscope.base.progress import log
+from faultscope.base.system import system
 from faultscope.campaign import commands as api
 from faultscope.campaign.analysis.results import CampaignReport
 from faultscope.campaign.options import OPTIONS, TYPES, Option
@@ -128,7 +128,7 @@ def _advice(result: CampaignReport, source: tuple[str, ...], options: dict[str, 
     words += ["--precision", "0.1", "--out", str(out.with_name(f"{out.stem}-precise{out.suffix}"))]
     # A spec's own budget would cap it.
     words += ["--trials", str(PRECISION_TRIALS)] if "trials" not in options and result.spec.trials else []
-    return precision_advice(result, shlex.join(words))
+    return precision_advice(result, system.command_line(words))
 
 
 def _fail_for_skipped(count: int) -> None:

@@ -12,6 +12,7 @@ import click
 
 from faultscope.base.errors import FaultscopeError, FunctionError
 from faultscope.base.progress import log
+from faultscope.base.system import system
 from faultscope.cli.flags import use_flags_of, with_flags
 from faultscope.cli.signals import interrupting
 from faultscope.layout.sources.base import without_secrets
@@ -77,7 +78,7 @@ class _Commands(click.Group):
 
 
 def _status_after(error: Exception) -> int:
-    if isinstance(error, BrokenPipeError):
+    if system.reader_has_left(error):
         # Rows were being streamed, and their reader has what it wanted.
         discard(sys.stdout)
         return 0

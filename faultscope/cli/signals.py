@@ -5,6 +5,8 @@ import signal
 import threading
 from collections.abc import Iterator
 
+from faultscope.base.system import system
+
 
 @contextlib.contextmanager
 def interrupting(received: list[int]) -> Iterator[None]:
@@ -16,7 +18,7 @@ def interrupting(received: list[int]) -> Iterator[None]:
 
     with contextlib.ExitStack() as restore:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            for number in system.STOP_SIGNALS:
                 # A signal that is ignored, as under nohup, stays so.
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     restore.callback(signal.signal, number, signal.signal(number, interrupt))

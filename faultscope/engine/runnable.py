@@ -1,12 +1,12 @@
 """Whether llama.cpp can score a model, and how long it may take to start."""
 
-import shlex
 import sys
 
 import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.base.errors import InputError
+from faultscope.base.system import system
 from faultscope.layout.bitmap.summary import non_causal_kind, non_language_kind
 from faultscope.layout.container import Model
 from faultscope.llamacpp.bindings import llama
@@ -54,7 +54,7 @@ def require_predictions(model: Model, clean_logits: NDArray[np.float32]) -> None
     if all(row.min() == row.max() for row in clean_logits):
         raise InputError(
             f"{model.name} gives flat logits even without a fault: every token is equally likely, so it has "
-            f"no perplexity. Look for damage with: faultscope check {shlex.quote(model.name)}"
+            f"no perplexity. Look for damage with: faultscope check {system.quote(model.name)}"
         )
 
 

@@ -7,14 +7,13 @@ our own. It runs in a worker, since it answers some files by aborting.
 import contextlib
 import ctypes
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
 import msgspec
 
 from faultscope.base.errors import EngineError
-from faultscope.base.memory import memory_cap
+from faultscope.base.system import system
 from faultscope.layout.container import Model, Shard
 from faultscope.layout.container.edit import header_with_keys
 from faultscope.layout.sources import LocalFile
@@ -223,7 +222,11 @@ def _load(
     if overrides:
         params.kv_overrides = override_array(overrides)
     take_errors()
-    with memory_cap(_MAX_EXTRA_MEMORY_BYTES), contextlib.ExitStack() as stack:
+    mapped_bytes = sum(file.n_bytes for file in files if isinstance(file, LocalFile)) if weights else 0
+    with (
+        system.memory_cap(_MAX_EXTRA_MEMORY_BYTES, mapped_bytes=mapped_bytes),
+        contextlib.ExitStack() as stack,
+    ):
         paths = [stack.enter_context(_path_of(file)) for file in files]
         names = (ctypes.c_char_p * len(paths))(*paths)
         handle: int | None = llama().llama_model_load_from_splits(names, len(paths), params)
@@ -232,15 +235,15 @@ def _load(
 
 @contextlib.contextmanager
 def _path_of(file: LocalFile | _Header) -> Iterator[bytes]:
-    """A header gets a sparse file that has no name, so that a kill leaves nothing behind."""
+    """A header gets a sparse file of its model's length."""
     if isinstance(file, LocalFile):
         yield os.fsencode(file)
         return
-    with tempfile.TemporaryFile(buffering=0) as sparse:
+    with system.worker_file() as (sparse, path):
         sparse.write(file.data)
-        sparse.truncate(file.file_bytes)
+        system.extend_sparsely(sparse, file.file_bytes)
         sparse.seek(0)
-        yield f"/dev/fd/{sparse.fileno()}".encode()
+        yield os.fsencode(path)
 
 
 def override_array(overrides: Overrides) -> Any:

@@ -1,19 +1,16 @@
 """What this machine offers to llama.cpp."""
 
 import ctypes
-import os
-import re
-import sys
-from pathlib import Path
 
 import psutil
 
 from faultscope.base.errors import EngineError
+from faultscope.base.system import system
 from faultscope.llamacpp.bindings import ggml
 
 CPU_DEVICE = 0
-_GPU_DEVICES, _ACCELERATOR = (1, 2), 3
-_EFFICIENCY_CPUS = Path("/sys/devices/cpu_atom/cpus")
+_GPU, _INTEGRATED_GPU, _ACCELERATOR = 1, 2, 3
+_METAL = ("Metal", "MTL")
 
 
 def usable_cores() -> int:
@@ -21,33 +18,12 @@ def usable_cores() -> int:
 
     llama.cpp's threads work in step, so they gain nothing from SMT and wait for any efficiency core.
     """
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    allowed, efficient = system.allowed_cpus(), system.efficiency_cpus()
     physical = psutil.cpu_count(logical=False) or len(allowed)
-    if sys.platform == "darwin":
-        return min(len(allowed), _apple_performance_cores() or physical)
-    efficient = _efficiency_cpus()
     if not allowed - efficient:
         return len(allowed)
     # An efficiency core has one thread, so each of those CPUs is a physical core.
     return max(min(len(allowed - efficient), physical - len(efficient)), 1)
-
-
-def _efficiency_cpus() -> set[int]:
-    """Linux lists those of a hybrid Intel processor, as in `16-23,30`."""
-    try:
-        listed = _EFFICIENCY_CPUS.read_text()
-    except OSError:
-        return set()
-    spans = re.findall(r"(\d+)(?:-(\d+))?", listed)
-    return {cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)}
-
-
-def _apple_performance_cores() -> int:
-    """0 on a Mac whose cores are all alike."""
-    count, size = ctypes.c_int32(), ctypes.c_size_t(4)
-    name = b"hw.perflevel0.physicalcpu"
-    ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(count), ctypes.byref(size), None, ctypes.c_size_t(0))
-    return count.value
 
 
 def _devices(*types: int) -> list[int]:
@@ -56,12 +32,15 @@ def _devices(*types: int) -> list[int]:
 
 
 def gpu_devices() -> list[int]:
-    return _devices(*_GPU_DEVICES)
+    return _devices(_GPU, _INTEGRATED_GPU)
 
 
 def free_device_bytes(device: int) -> int:
+    """A GPU that shares the host's memory, as Apple's do, counts as free what other programs hold."""
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     ggml().backend_dev_memory(device, free, total)
+    if ggml().backend_dev_type(device) == _INTEGRATED_GPU or describe_device(device)[0] in _METAL:
+        return min(free.value, psutil.virtual_memory().available)
     return free.value
 
 
@@ -73,10 +52,11 @@ def accelerators() -> list[int]:
 def install_command(*cmake_options: str) -> str:
     """The command that builds llama.cpp as replay needs it."""
     options = " ".join(["-DGGML_BLAS=OFF", *cmake_options])
-    return (
-        f'CMAKE_ARGS="{options}" pip install --force-reinstall --no-cache-dir --no-deps '
+    install = (
+        "pip install --force-reinstall --no-cache-dir --no-deps "
         "--no-binary llama-cpp-python llama-cpp-python==0.3.38"
     )
+    return system.with_variable("CMAKE_ARGS", options, install)
 
 
 def require_gpu() -> None:

@@ -1,7 +1,7 @@
 """A supervised process for llama.cpp, which can abort or hang and can't be stopped from inside.
 
 It is a plain subprocess rather than a pool: it never imports the caller's main script, may be started from
-a daemonic process such as a Dask worker, keeps what ggml prints, and dies with its parent even on SIGKILL.
+a daemonic process such as a Dask worker, keeps what ggml prints, and never outlives its parent.
 """
 
 import contextlib
@@ -10,9 +10,6 @@ import io
 import os
 import pickle
 import queue
-import resource
-import signal
-import subprocess
 import sys
 import tempfile
 import threading
@@ -20,10 +17,10 @@ import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import is_dataclass
 from multiprocessing import Pipe
-from multiprocessing.connection import Connection
 from typing import Any, Self, TypeVar
 
 from faultscope.base.errors import EngineError, FaultscopeError
+from faultscope.base.system import system
 from faultscope.layout.sources import LocalFile
 
 T = TypeVar("T")
@@ -73,15 +70,11 @@ class Worker:
         self._files: list[LocalFile] = []
         self._connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed in close())
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path],
-            pass_fds=[theirs.fileno()],
-            stdin=subprocess.DEVNULL,
-            stdout=self._log,
-            stderr=self._log,
-            env={**os.environ, **_QUIET, **(env or {})},
-            # Ctrl-C is for the parent, which then decides what happens to its workers.
-            process_group=0,
+        self._process = system.start_worker(
+            ["-c", _START, str(theirs.fileno()), *sys.path],
+            theirs.fileno(),
+            self._log,
+            {**os.environ, **_QUIET, **(env or {})},
         )
         theirs.close()
 
@@ -98,7 +91,8 @@ class Worker:
         request = _Request((function, arguments))
         self._files = request.files or self._files
         try:
-            self._log.truncate(0)
+            self._log.seek(0)
+            self._log.truncate()
             self._connection.send_bytes(request.data.getvalue())
             if not self._connection.poll(timeout_s):
                 self.kill()
@@ -106,7 +100,7 @@ class Worker:
             succeeded, answer = self._connection.recv()
         except (EOFError, OSError):
             raise WorkerDiedError(
-                self._last_words(), killed=self._process.wait() == -signal.SIGKILL
+                self._last_words(), killed=system.was_killed(self._process.wait())
             ) from None
         except BaseException:
             # After Ctrl-C its answer would stay in the pipe, and pass for that of the next call.
@@ -121,10 +115,9 @@ class Worker:
         return result
 
     def _last_words(self) -> str:
-        code = self._process.wait()
+        how = system.describe_exit(self._process.wait())
         self._log.seek(max(self._log.seek(0, os.SEEK_END) - 600, 0))
         printed = " ".join(self._log.read().decode(errors="replace").split())
-        how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
         return f"llama.cpp's process {how}" + (f": {printed}" if printed else "")
 
     def kill(self) -> None:
@@ -136,6 +129,7 @@ class Worker:
         self.kill()
         self._connection.close()
         self._log.close()
+        system.remove_worker_files()
 
     def __enter__(self) -> Self:
         return self
@@ -151,8 +145,7 @@ def run_isolated(function: Callable[..., T], *arguments: Any, timeout_s: float |
 
 
 def serve() -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    connection = Connection(int(sys.argv[1]))
+    connection = system.become_worker(int(sys.argv[1]))
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def listen() -> None:
@@ -167,11 +160,14 @@ def serve() -> None:
         try:
             function, arguments = pickle.loads(requests.get())
             connection.send((True, function(*arguments)))
-        except FaultscopeError as error:
-            connection.send((False, error))
-        except MemoryError:
-            connection.send(
-                (False, EngineError("The worker ran out of memory. Use fewer tokens or windows."))
-            )
-        except Exception:
-            connection.send((False, RuntimeError(f"A worker failed:\n{traceback.format_exc()}")))
+        except Exception as error:
+            system.end_if_crashed(error)
+            connection.send((False, _for_the_parent(error)))
+
+
+def _for_the_parent(error: Exception) -> Exception:
+    if isinstance(error, FaultscopeError):
+        return error
+    if isinstance(error, MemoryError):
+        return EngineError("The worker ran out of memory. Use fewer tokens or windows.")
+    return RuntimeError(f"A worker failed:\n{traceback.format_exc()}")

@@ -4,13 +4,13 @@ import itertools
 import math
 import os
 import re
-import shlex
 from collections.abc import Sequence
 from typing import Any, overload
 
 from faultscope.base.arguments import as_list, checked
 from faultscope.base.errors import EngineError, InputError, option
 from faultscope.base.files import StrPath
+from faultscope.base.system import system
 from faultscope.engine import Settings
 from faultscope.engine.types import long_passage, make_probe
 from faultscope.layout.container import open_model
@@ -91,7 +91,7 @@ def evaluate(
     if base and results[0].ppl_base is None and (several or limits):
         raise EngineError(
             f"The logits of the base {base.name} are not finite, so nothing can be held against it. "
-            f"Look for damage with: faultscope check {shlex.quote(base.name)}"
+            f"Look for damage with: faultscope check {system.quote(base.name)}"
         )
     if base and several:
         return rank(base.name, results, [scored.tokens.kl for scored in scores])

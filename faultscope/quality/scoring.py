@@ -2,7 +2,6 @@
 
 import array
 import itertools
-import shlex
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from faultscope.base.errors import EngineError, InputError
 from faultscope.base.progress import Progress
+from faultscope.base.system import system
 from faultscope.engine.metrics.logits import Floats, Reference
 from faultscope.engine.runnable import require_causal, require_predictions, require_runnable, start_timeout_s
 from faultscope.engine.types import TextUse
@@ -265,7 +265,7 @@ def _require_same_tokens(candidate: _Runner, base: _Runner) -> None:
     else:
         return
     names = [candidate.model.name, base.model.name]
-    commands = " and ".join(f"`faultscope eval {shlex.quote(name)} --long --chunks 1000`" for name in names)
+    commands = " and ".join(f"`faultscope eval {system.quote(name)} --long --chunks 1000`" for name in names)
     advice = (
         f"{names[0]} and {names[1]} {how}, so neither KL nor perplexity can be compared. Bits per byte of "
         f"text and accuracy on tasks still can. {commands} give the bits per byte of one whole text."

@@ -1,7 +1,6 @@
 """`blame` in the terminal and as a page."""
 
 import math
-import shlex
 import statistics
 from collections.abc import Sequence
 from pathlib import PurePath
@@ -11,6 +10,7 @@ from msgspec.structs import replace
 
 from faultscope.attribution.records import Blame, Drift, GroupBlame, Part, Suggestion, TensorBlame
 from faultscope.attribution.summary import same_kl
+from faultscope.base.system import system
 from faultscope.layout.bitmap.roles import layer_of
 from faultscope.report.evaluate import kl_with_interval, note_lines, with_error
 from faultscope.report.html import render
@@ -192,8 +192,8 @@ def _without_folders(result: Blame) -> Blame:
     """With files by their names alone, since a page travels and their folders are private."""
     suggestion = result.suggestion
     if suggestion:
-        words = (PurePath(word).name for word in shlex.split(suggestion.command))
-        suggestion = replace(suggestion, command=shlex.join(words))
+        words = (PurePath(word).name for word in system.command_words(suggestion.command))
+        suggestion = replace(suggestion, command=system.command_line(words))
     model, source = PurePath(result.model).name, PurePath(result.source).name
     return replace(result, model=model, source=source, suggestion=suggestion)
 

@@ -1,12 +1,12 @@
 """`demo` in the terminal."""
 
 import itertools
-import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from faultscope.base.system import system
 from faultscope.campaign.analysis.results import CampaignReport
 from faultscope.compare.records import Comparison
 from faultscope.engine.injection import Injection
@@ -59,7 +59,7 @@ def demo_lines(
             yield from _without_folder(lines, folder)
             yield ""
     yield f"The models are in {folder}."
-    yield f"For the whole report, open {html} or run: faultscope campaign report {shlex.quote(campaign.run)}"
+    yield f"For the whole report, open {html} or run: faultscope campaign report {system.quote(campaign.run)}"
 
 
 def _by_file_name(ranking: Ranking) -> Ranking:

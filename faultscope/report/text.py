@@ -9,6 +9,8 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from faultscope.base.system import system
+
 
 class Line(NamedTuple):
     text: str
@@ -46,7 +48,7 @@ def write(stream: IO[str], text: str) -> None:
         stream.flush()
     except OSError as error:
         discard(stream)
-        if not isinstance(error, BrokenPipeError):
+        if not system.reader_has_left(error):
             raise
 
 

@@ -1,7 +1,6 @@
 """Instruments for the machine itself: memory bandwidth, energy, and the disk's cache."""
 
 import contextlib
-import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+
+from faultscope.base.system import system
 
 POWERCAP = Path("/sys/class/powercap")
 
@@ -56,18 +57,6 @@ def _counter(path: Path) -> int:
 
 def evict(paths: Sequence[Path]) -> None:
     """Ask the system to drop files from its cache. Only `disk_bytes_read` tells whether it did."""
-    if not hasattr(os, "posix_fadvise"):
-        return
     for path in paths:
-        with contextlib.suppress(OSError), path.open("rb") as file:
-            # The pages of a file that was just written stay until they are on the disk.
-            with contextlib.suppress(OSError):
-                os.fdatasync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def disk_bytes_read() -> int:
-    """What this process has had to wait for a disk to read, or 0 where the system doesn't count it."""
-    with contextlib.suppress(AttributeError, OSError, psutil.Error):
-        return psutil.Process().io_counters().read_bytes
-    return 0
+        with contextlib.suppress(OSError):
+            system.evict(path)

@@ -11,13 +11,14 @@ import msgspec
 import numpy as np
 
 from faultscope.base.errors import EngineError, InputError, option
+from faultscope.base.system import system
 from faultscope.layout.sources import LocalFile
 from faultscope.llamacpp.bindings import GgmlTensor, ggml, llama
 from faultscope.llamacpp.graph import AcceleratorWatch
 from faultscope.llamacpp.machine import CPU_DEVICE, accelerators, describe_device, gpu_devices
 from faultscope.llamacpp.runtime import Context, LoadedModel
 from faultscope.llamacpp.settings import Settings
-from faultscope.speed.meters import EnergyMeter, disk_bytes_read, evict
+from faultscope.speed.meters import EnergyMeter, evict
 
 MAX_POSITIONS = 1 << 20
 
@@ -128,11 +129,11 @@ def time_round(job: Job) -> Round:
 def _load(job: Job) -> tuple[LoadedModel, Context, Load]:
     llama()
     positions = job.workload.positions
-    read_before, started = disk_bytes_read(), time.perf_counter()
+    read_before, started = system.disk_bytes_read(), time.perf_counter()
     model = LoadedModel(job.files, job.settings, mapped=True)
     context = Context(model, positions, n_batch=min(positions, _BATCH_TOKENS))
     context.decode([0])
-    return model, context, Load(time.perf_counter() - started, disk_bytes_read() - read_before)
+    return model, context, Load(time.perf_counter() - started, system.disk_bytes_read() - read_before)
 
 
 def _feed(context: Context, position: int, n_tokens: int, batch_tokens: int) -> float:

@@ -10,9 +10,11 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from faultscope.base.drafts import drafts_in
 from faultscope.base.errors import OutputError, SourceError
 from faultscope.base.files import atomic_output, cache_dir
 from faultscope.base.progress import log
+from faultscope.base.system import system
 from faultscope.layout.sources import LocalFile
 from faultscope.zoo.checkpoint import identity, local_files
 from faultscope.zoo.digests import file_sha256, fingerprint
@@ -156,11 +158,12 @@ def _intact(path: Path) -> Built | None:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    from filelock import FileLock, Timeout
+    from filelock import FileLock, SoftFileLock, Timeout
 
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path.with_suffix(".lock"))
+        with drafts_in([path.parent]) as (draft,):
+            lock = (FileLock if system.has_locks(draft) else SoftFileLock)(path.with_suffix(".lock"))
         try:
             held = lock.acquire(timeout=1)
         except Timeout:

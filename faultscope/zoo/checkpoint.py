@@ -1,7 +1,6 @@
 """A Hugging Face checkpoint folder: which files it has, and how they are fetched."""
 
 import contextlib
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -10,6 +9,7 @@ import msgspec
 
 from faultscope.base.errors import FormatError, InputError, SourceError
 from faultscope.base.files import read_text, shard_names
+from faultscope.base.system import system
 from faultscope.layout.sources.base import NotFoundError
 from faultscope.layout.sources.hub import HubName, download_file, download_snapshot
 from faultscope.zoo.manifest import ZooEntry
@@ -72,7 +72,7 @@ def require_no_adapter(entry: ZooEntry, folder: Path) -> None:
     refusal = InputError(message)
     if entry.repo and entry.revision:
         download = ["hf", "download", entry.repo, "--revision", entry.revision, "--exclude", adapter]
-        refusal.add_note(f"  {shlex.join([*download, '--local-dir', 'checkpoint'])}")
+        refusal.add_note(f"  {system.command_line([*download, '--local-dir', 'checkpoint'])}")
     raise refusal
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from faultscope.base.errors import InputError
 from faultscope.base.progress import log, progress_bar
+from faultscope.base.system import system
 from faultscope.layout.quants.labels import Label
 from faultscope.zoo.architectures import Architecture, Weights, read_architecture
 from faultscope.zoo.checkpoint import UnsupportedError, fetch, fetch_file, require_no_adapter
@@ -36,7 +36,7 @@ def convert(
             f"{error} If llama.cpp's convert_hf_to_gguf.py can convert it, zoo build takes the result:"
         )
         for command in _by_way_of_llama_cpp(entry, name):
-            refusal.add_note(f"  {shlex.join(command)}")
+            refusal.add_note(f"  {system.command_line(command)}")
         raise refusal from None
 
 

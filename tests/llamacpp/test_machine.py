@@ -1,10 +1,9 @@
 """Cores, accelerators and a worker's memory."""
 
-import os
-
 import psutil
 import pytest
 
+from faultscope.base.system import system
 from faultscope.engine import Probe, Settings, probe_text
 from faultscope.engine.client import Engine
 from faultscope.engine.memory import worker_bytes
@@ -17,20 +16,16 @@ from tests.support.models import build_model
 @pytest.mark.parametrize(
     ("efficient", "allowed", "expected"),
     [
-        (None, range(24), 16),
-        ("16-23\n", range(24), 8),
-        ("16-19,20,21-23\n", range(24), 8),
-        ("16-23\n", [0, 2, 16, 17], 2),
-        ("16-23\n", [16, 17, 18], 3),
+        ((), range(24), 16),
+        (range(16, 24), range(24), 8),
+        (range(16, 24), [0, 2, 16, 17], 2),
+        (range(16, 24), [16, 17, 18], 3),
     ],
 )
-def test_efficiency_cores_are_left_out(efficient, allowed, expected, monkeypatch, tmp_path):
+def test_efficiency_cores_are_left_out(efficient, allowed, expected, monkeypatch):
     """Eight performance cores of two threads each, and eight efficiency cores."""
-    if efficient:
-        (tmp_path / "cpus").write_text(efficient)
-    monkeypatch.setattr(machine, "_EFFICIENCY_CPUS", tmp_path / "cpus")
-    monkeypatch.setattr(machine.sys, "platform", "linux")
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed), raising=False)
+    monkeypatch.setattr(system, "efficiency_cpus", lambda: set(efficient))
+    monkeypatch.setattr(system, "allowed_cpus", lambda: set(allowed))
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 16)
     assert machine.usable_cores() == expected
 

@@ -1,11 +1,11 @@
 """From a results file to its report."""
 
-import shlex
 from collections.abc import Iterator
 
 import numpy as np
 from msgspec.structs import replace
 
+from faultscope.base.system import system
 from faultscope.campaign.analysis import breakdowns, results, running_summary
 from faultscope.campaign.analysis.comparison import Estimated, compare_models, influences_of
 from faultscope.campaign.analysis.evidence import Evidence, read_evidence
@@ -208,7 +208,7 @@ def _worst(store: Store, target: Target, table: TrialTable) -> Iterator[results.
 
 
 def replay_command(run: str, trial_id: int) -> str:
-    return shlex.join(["faultscope", "inject", "--from", run, "--trial", str(trial_id)])
+    return system.command_line(["faultscope", "inject", "--from", run, "--trial", str(trial_id)])
 
 
 def _workers(table: TrialTable) -> list[results.WorkerKind]:

@@ -7,19 +7,20 @@ that also covers its key, and one record, the contents, says how many of each ki
 import contextlib
 import itertools
 import os
-import shlex
 import shutil
 import sqlite3
 import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import msgspec
 from zlib_ng.zlib_ng import crc32
 
 from faultscope.base.errors import FormatError, OutputError, option
 from faultscope.base.files import StrPath, expanded
+from faultscope.base.system import system
 
 T = TypeVar("T")
 
@@ -45,7 +46,7 @@ class DamagedError(FormatError):
             else "Its version has no checksums to tell sound trials by. Use another copy, or repeat the "
             f"campaign with {option('force')}."
         )
-        super().__init__(f"{shlex.quote(os.fspath(path))} is damaged: {found}. {advice}")
+        super().__init__(f"{system.quote(os.fspath(path))} is damaged: {found}. {advice}")
 
 
 def checksum(kind: str, position: int, number: int, record: bytes) -> int:
@@ -87,7 +88,10 @@ class Database:
         self.version = SCHEMA_VERSION
         # A rollback journal rather than WAL: the run stays one file, and works on a cluster's shared disk.
         with self._translated():
-            uri = f"{self._file.as_uri()}?mode={mode}{'' if locks else '&vfs=unix-none'}"
+            # Escaped whole, since SQLite would take a network drive's server for a host.
+            uri = f"file:{quote(os.fsencode(self._file), safe='')}?mode={mode}"
+            if not locks:
+                uri += f"&vfs={system.SQLITE_VFS_WITHOUT_LOCKS}"
             self._connection = sqlite3.connect(uri, uri=True, timeout=_BUSY_TIMEOUT_S, isolation_level=None)
         self._connection.text_factory = bytes
         # What a new plan replaces must not linger in free pages: it may be a user's text.

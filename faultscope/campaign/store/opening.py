@@ -2,10 +2,7 @@
 
 import collections
 import contextlib
-import errno
-import fcntl
 import os
-import shlex
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -15,6 +12,7 @@ from faultscope.base.drafts import drafts_in
 from faultscope.base.errors import FaultscopeError, FormatError, InputError, OutputError, SourceError, option
 from faultscope.base.files import StrPath, check_output, expanded
 from faultscope.base.progress import log
+from faultscope.base.system import system
 from faultscope.campaign.store.database import (
     APPLICATION_ID,
     SCHEMA_VERSION,
@@ -26,7 +24,6 @@ from faultscope.campaign.store.database import (
 from faultscope.campaign.store.migrations import Version1Store
 from faultscope.campaign.store.store import SpareTrials, Store
 
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 _COPY_ATTEMPTS, _COPY_PAUSE_S = 100, 0.1
 
 
@@ -127,7 +124,7 @@ def _make_way(file: Path, name: StrPath) -> None:
         for each in files_of(file):
             each.unlink()
         return
-    kept = shlex.quote(str(set_aside(file, "replaced")))
+    kept = system.quote(str(set_aside(file, "replaced")))
     log.warning(
         "What %s held is kept in %s. `faultscope campaign report %s` reads those results, and their own "
         "command resumes them with that file as %s.",
@@ -158,22 +155,11 @@ def scratch_copy(path: StrPath) -> Iterator[Store]:
     raise SourceError(f"{path} can't be locked, and changes too often to be copied. Wait for its campaign.")
 
 
-def _has_locks(file: Path) -> bool:
-    """Some network and cluster file systems are mounted without them."""
-    with file.open("rb") as opened:
-        try:
-            fcntl.lockf(opened, fcntl.LOCK_SH | fcntl.LOCK_NB, 1)
-            fcntl.flock(opened, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return error.errno not in _NO_LOCKS
-    return True
-
-
 def _can_share(file: Path) -> bool:
     """Whether SQLite can read it where it lies. For WAL mode or a journal, it must write in the folder."""
     with file.open("rb") as opened:
         needs_folder = opened.read(20)[18:] == b"\2\2" or len(files_of(file)) > 1
-    return _has_locks(file) and (not needs_folder or os.access(file.parent, os.W_OK))
+    return system.has_locks(file) and (not needs_folder or os.access(file.parent, os.W_OK))
 
 
 def _read_every_trial(store: Store) -> None:
@@ -200,7 +186,7 @@ def _locked(file: Path, name: StrPath) -> Iterator[bool]:
     lock_file = file.with_name(f"{file.name}.lock")
     try:
         with drafts_in([file.parent]) as (draft,):
-            locks = _has_locks(draft)
+            locks = system.has_locks(draft)
         lock = (FileLock if locks else SoftFileLock)(lock_file, blocking=False)
         lock.acquire()
     except Timeout:

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator
 
 from faultscope.base.errors import EngineError
-from faultscope.base.memory import memory_cap
+from faultscope.base.system import system
 from faultscope.faults import Fault
 from faultscope.faults.copy import copy_shard
 from faultscope.layout.container import Model
@@ -17,12 +17,14 @@ _SPARE_BYTES = 2 << 30
 
 
 class ScratchCopy:
-    """Its files have no name, so nothing is left behind however the worker ends."""
+    """It lasts as long as its worker, and nothing is left behind however that ends."""
 
     def __init__(self, model: Model, settings: Settings) -> None:
         self._model, self._settings = model, settings
         try:
-            self._files = [tempfile.TemporaryFile() for _ in model.shards]  # noqa: SIM115 (kept until exit)
+            self._open = contextlib.ExitStack()
+            made = [self._open.enter_context(system.worker_file()) for _ in model.shards]
+            self._files, self._paths = [file for file, _ in made], [path for _, path in made]
             for shard, file in zip(model.shards, self._files, strict=True):
                 copy_shard(model, shard, Fault.of([]), file)
                 file.flush()
@@ -37,11 +39,11 @@ class ScratchCopy:
         self, fault: Fault, *, working_bytes: int, vocabulary_only: bool = False
     ) -> Iterator[LoadedModel]:
         """Load the copy with a fault in it. Asking for far more memory than the clean model needs fails."""
-        paths = [f"/dev/fd/{file.fileno()}" for file in self._files]
+        paths = self._paths
         self._rewrite(fault, fault)
         try:
             with (
-                memory_cap(2 * (self._model.n_bytes + working_bytes) + _SPARE_BYTES),
+                system.memory_cap(2 * (self._model.n_bytes + working_bytes) + _SPARE_BYTES),
                 LoadedModel(paths, self._settings, mapped=True, vocabulary_only=vocabulary_only) as model,
             ):
                 yield model

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from faultscope.base.files import StrPath, atomic_outputs, check_outputs, replacements
+from faultscope.base.files import InUseError, StrPath, atomic_outputs, check_outputs, replacements
+from faultscope.base.holders import Holder, holders_of
 from faultscope.base.progress import log, progress_bar
 from faultscope.faults.copy import copy_targets
-from faultscope.integrity.repair.holders import holders_of
-from faultscope.integrity.repair.records import Holder, Repaired
+from faultscope.integrity.repair.records import Repaired
 from faultscope.integrity.repair.undo import keep_replaced
 from faultscope.layout.container import Model, load_model
 from faultscope.layout.container.overlay import View, ViewedFile
@@ -90,12 +90,17 @@ class Destination:
         """Drafts for a model's files. A copy is whole or absent, so all of its drafts must stay or none."""
         stored, targets = _stored(view), self.targets(view)
         if self.replaces:
-            with replacements(targets, like=stored[0].path) as swaps:
-                yield (drafts := Drafts(swaps, view, targets))
-                if swaps:
-                    _prepare_swap(stored, swaps)
-                    drafts.holders = holders_of(swaps)
-                    drafts.undo_file = keep_replaced(view, targets, swaps, like=stored[0].path)
+            try:
+                with replacements(targets, like=stored[0].path) as swaps:
+                    yield (drafts := Drafts(swaps, view, targets))
+                    if swaps:
+                        _prepare_swap(stored, swaps)
+                        drafts.holders = holders_of(swaps)
+                        drafts.undo_file = keep_replaced(view, targets, swaps, like=stored[0].path)
+            except InUseError as error:
+                if drafts.undo_file and not error.n_replaced:
+                    drafts.undo_file.unlink()
+                raise
             return
         inputs: list[StrPath] = [*stored, *self.protect]
         with (

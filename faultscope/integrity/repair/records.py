@@ -4,14 +4,8 @@ from pathlib import Path
 
 import msgspec
 
+from faultscope.base.holders import Holder
 from faultscope.integrity.findings import Finding
-
-
-class Holder(msgspec.Struct, frozen=True):
-    """A process that has a file open or mapped, or was started with its name."""
-
-    pid: int
-    name: str
 
 
 class Repaired(msgspec.Struct, frozen=True, kw_only=True):

@@ -15,7 +15,7 @@ import numpy as np
 
 from faultscope.base.errors import FormatError, InputError
 from faultscope.base.files import atomic_output, replacements, shard_names
-from faultscope.integrity.repair.holders import holders_of
+from faultscope.base.holders import holders_of
 from faultscope.integrity.repair.records import Repaired
 from faultscope.integrity.seal.place import first_shard
 from faultscope.layout.container.model import CHUNK_BYTES

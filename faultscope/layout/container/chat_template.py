@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from faultscope.base.memory import memory_cap
+from faultscope.base.system import system
 from faultscope.layout.container.jinja.runtime import UnknownFunctionError, run
 from faultscope.layout.container.jinja.syntax import Node, TemplateError, parse
 from faultscope.layout.container.jinja.values import TODAY, DeclinedError, decoded
@@ -51,7 +51,7 @@ class Rendered(NamedTuple):
 
 def render(template: str, variables: Mapping[str, str]) -> Rendered:
     given = _DATES | {name: _as_bytes(text) for name, text in variables.items()}
-    with memory_cap(_MAX_EXTRA_MEMORY_BYTES):
+    with system.memory_cap(_MAX_EXTRA_MEMORY_BYTES):
         try:
             parsed = parse(_as_bytes(template))
         except _FAILURES as error:
@@ -67,7 +67,7 @@ def render(template: str, variables: Mapping[str, str]) -> Rendered:
 
 def spell(template: str, variables: Mapping[str, object]) -> tuple[str | None, str | None]:
     """One conversation's prompt, or None and the reason. `variables` has its messages."""
-    with memory_cap(_MAX_EXTRA_MEMORY_BYTES):
+    with system.memory_cap(_MAX_EXTRA_MEMORY_BYTES):
         try:
             text = run(parse(_as_bytes(template)), _DATES | _all_as_bytes(variables))
         except (DeclinedError, *_FAILURES) as error:

@@ -1,17 +1,15 @@
 """A file as its disk holds it, which need not be what the page cache holds and llama.cpp maps."""
 
 import contextlib
-import ctypes
 import errno
-import fcntl
+import io
 import mmap
-import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from faultscope.base.errors import SourceError
+from faultscope.base.system import system
 from faultscope.layout.sources.local import LocalFile
 
 # Direct reads must start and end at the device's block size, which this is a multiple of.
@@ -35,9 +33,7 @@ class DiskCopy(LocalFile):
         skipped = byte_offset % _ALIGNMENT
         n_aligned = skipped + wanted + -(skipped + wanted) % _ALIGNMENT
         try:
-            with _uncached(self) as descriptor, mmap.mmap(-1, n_aligned) as buffer:
-                os.preadv(descriptor, [buffer], byte_offset - skipped)
-                data = buffer[skipped : skipped + wanted]
+            data = _read_uncached(self, byte_offset - skipped, n_aligned)[skipped : skipped + wanted]
         except OSError as error:
             self.require_unchanged()
             raise SourceError(
@@ -47,22 +43,18 @@ class DiskCopy(LocalFile):
         return data
 
 
-@contextlib.contextmanager
-def _uncached(file: LocalFile) -> Iterator[int]:
-    descriptor = os.open(file.path, os.O_RDONLY | getattr(os, "O_DIRECT", 0))
-    try:
-        if hasattr(fcntl, "F_NOCACHE"):
-            fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
-        yield descriptor
-    finally:
-        os.close(descriptor)
+def _read_uncached(file: LocalFile, byte_offset: int, n_bytes: int) -> bytes:
+    # An anonymous mapping starts at a page, as the buffer of a direct read must.
+    with io.FileIO(system.open_uncached(file.path)) as disk, mmap.mmap(-1, n_bytes) as buffer:
+        disk.seek(byte_offset)
+        disk.readinto(buffer)
+        return buffer[:]
 
 
 def can_read_disk(file: LocalFile) -> bool:
-    """False on a file system that serves files only through the cache."""
+    """False on macOS, and on a file system that serves files only through the cache."""
     try:
-        with _uncached(file) as descriptor, mmap.mmap(-1, _ALIGNMENT) as buffer:
-            os.preadv(descriptor, [buffer], 0)
+        _read_uncached(file, 0, _ALIGNMENT)
     except OSError as error:
         return error.errno not in (errno.EINVAL, errno.ENOTSUP)
     return True
@@ -90,7 +82,5 @@ def _cached_pages(file: LocalFile, start: int, n_bytes: int) -> np.ndarray:
         mmap.mmap(opened.fileno(), n_bytes, access=mmap.ACCESS_READ, offset=start) as mapped,
     ):
         address = np.frombuffer(mapped, np.uint8).ctypes.data
-        ctypes.CDLL(None).mincore(
-            ctypes.c_void_p(address), ctypes.c_size_t(n_bytes), ctypes.c_void_p(flags.ctypes.data)
-        )
+        system.mark_cached_pages(address, n_bytes, flags.ctypes.data)
     return flags & 1

@@ -6,13 +6,13 @@ blobs/XX/XET_HASH                            which repositories share. Its name 
 """
 
 import re
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from faultscope.base.errors import InputError
 from faultscope.base.files import read_text
+from faultscope.base.system import system
 
 _REPO = "models--"
 _HASH = re.compile(r"[0-9a-f]{64}")
@@ -41,7 +41,7 @@ class SnapshotFile:
         """Without the force, the client hands back the cached bytes, even if their link was deleted."""
         files = [str(self.file.with_name(name)) for name in file_names]
         where = ["--revision", self.commit, "--cache-dir", str(self.cache)]
-        return shlex.join(["hf", "download", self.repo, *files, *where, "--force-download"])
+        return system.command_line(["hf", "download", self.repo, *files, *where, "--force-download"])
 
 
 def _repos_of(blob: Path) -> list[Path]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from faultscope.base.errors import SourceError
 from faultscope.base.files import StrPath, expanded
+from faultscope.base.system import system
 from faultscope.layout.sources.base import ChangedError
 
 
@@ -20,8 +21,8 @@ class Version(NamedTuple):
     changed_ns: int
 
     @staticmethod
-    def of(status: os.stat_result) -> "Version":
-        return Version(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    def of(status: os.stat_result, changed_ns: int) -> "Version":
+        return Version(status.st_ino, status.st_size, status.st_mtime_ns, changed_ns)
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,13 @@ class LocalFile:
         # Links stay unresolved: in Hugging Face's cache, a shard's siblings lie beside the link.
         path = expanded(name).absolute()
         try:
-            status = path.stat()
+            status, changed_ns = system.status_of(path)
         except OSError as error:
             raise SourceError(f"Can't open {name}: {error.strerror}.") from error
         if not stat.S_ISREG(status.st_mode):
             kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
             raise SourceError(f"{name} is {kind}. Name a file.")
-        return LocalFile(os.fspath(name), path, Version.of(status))
+        return LocalFile(os.fspath(name), path, Version.of(status, changed_ns))
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -67,7 +68,7 @@ class LocalFile:
                 file.seek(byte_offset)
                 data = file.read(wanted)
                 # A write is stamped before its bytes can be read, so looking afterwards misses none.
-                found = Version.of(os.fstat(file.fileno()))
+                found = Version.of(*system.status_of(file.fileno()))
         except FileNotFoundError:
             raise self._changed() from None
         except OSError as error:
@@ -79,7 +80,7 @@ class LocalFile:
     def require_unchanged(self) -> None:
         """For after something else, such as llama.cpp, has read the file by its path."""
         try:
-            found = Version.of(self.path.stat())
+            found = Version.of(*system.status_of(self.path))
         except OSError:
             raise self._changed() from None
         if found != self.version:

@@ -3,7 +3,6 @@
 import difflib
 import os
 import re
-import shlex
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import msgspec
 
 from faultscope.base.errors import FaultscopeError, FormatError, SourceError
 from faultscope.base.files import expanded, shard_name
+from faultscope.base.system import system
 from faultscope.layout.sources.local import LocalFile
 
 PREFIX = "ollama:"
@@ -81,10 +81,8 @@ class ManifestPart:
         So a blob goes back if the pull fails, as it does for a model that was made on this machine.
         """
         moves = [(str(blob), f"{blob}{SET_ASIDE}") for blob in blobs if os.path.lexists(blob)]
-        steps = [*(["mv", blob, aside] for blob, aside in moves), ["ollama", "pull", self.model]]
-        fetch = " && ".join(map(shlex.join, steps))
-        undo = "; ".join(shlex.join(["mv", "-n", aside, blob]) for blob, aside in moves)
-        return f"{fetch} || ({undo}; false)" if moves else fetch
+        pull = system.command_line(["ollama", "pull", self.model])
+        return system.after_moving(moves, pull) if moves else pull
 
     def open(self, index: int = 0, name: str | None = None) -> "Blob":
         if not os.path.lexists(self.blobs[index]):
@@ -174,7 +172,7 @@ class Manifest:
     def _damaged(self, finding: str) -> FormatError:
         return FormatError(
             f"The manifest of {PREFIX}{self.model}, {self.path}, {finding}. "
-            f"Fetch it anew with `{shlex.join(['ollama', 'pull', self.model])}`."
+            f"Fetch it anew with `{system.command_line(['ollama', 'pull', self.model])}`."
         )
 
 

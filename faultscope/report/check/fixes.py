@@ -2,10 +2,10 @@
 
 import itertools
 import os
-import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
+from faultscope.base.system import system
 from faultscope.integrity.findings import Remedies
 from faultscope.layout.container.vocabulary import Token
 
@@ -19,7 +19,7 @@ def quoted_token(token: Token) -> str:
 
 
 def quoted_command(*words: str) -> str:
-    return f"`{shlex.join(words)}`"
+    return f"`{system.command_line(words)}`"
 
 
 def copy_path(path: str, label: str) -> str:

@@ -1,8 +1,7 @@
 """Why a model differs from its seal or a reference, and what to do about it."""
 
-import shlex
-
 from faultscope.base.errors import option
+from faultscope.base.system import system
 from faultscope.integrity.copies import CopiesDiffer
 from faultscope.integrity.findings import Finding, Remedies
 from faultscope.integrity.ruling.records import Ruling
@@ -99,12 +98,13 @@ def describe_protection(finding: Finding, remedies: Remedies) -> str | None:
 
 def describe_copies(finding: CopiesDiffer, remedies: Remedies) -> str:
     bits = f"{counted(finding.n_bits, 'bit')} (the first in byte {finding.byte_offset:,})"
-    drop = shlex.join(["dd", f"if={finding.file}", "iflag=nocache", "count=0"])
+    drop = system.evict_command(finding.file)
+    or_drop = f" or drop the cached copy with `{drop}`" if drop else ""
     if finding.kind == "bad_memory":
         return (
             f"It is the memory and not the file: the disk's copy of {finding.file} is right, but the copy in "
             f"the page cache, which llama.cpp maps, differs in {bits}. Stop the programs that use it, test "
-            f"the machine's memory, and restart it or drop the cached copy with `{drop}`."
+            f"the machine's memory, and restart it{or_drop}."
         )
     if finding.kind == "bad_disk":
         command = quoted_command("faultscope", "repair", remedies.model or "", *remedies.proofs, "--replace")

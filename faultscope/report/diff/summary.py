@@ -1,10 +1,10 @@
 """`diff` in the terminal: the verdict, its causes, then the details. The page shows the same tables."""
 
-import shlex
 import textwrap
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from faultscope.base.system import system
 from faultscope.compare.records import Comparison, FileOutline, Flip, KeyChange, TensorChange
 from faultscope.report.bench import bench_lines
 from faultscope.report.diff.keys import item_text
@@ -54,7 +54,7 @@ def _blame_advice(result: Comparison) -> Lines:
     route = worse.provenance.route if worse.provenance else None
     if route and route.route != "other_weights":
         command = ["faultscope", "blame", worse.name, "--source", route.source]
-        yield f"  To see which tensors cause the other's drift: {shlex.join(command)}"
+        yield f"  To see which tensors cause the other's drift: {system.command_line(command)}"
 
 
 def _paragraph(title: str, text: str) -> Lines:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import os
 import tempfile
 import threading
 from collections.abc import Callable
@@ -14,6 +13,7 @@ import msgspec
 from distributed import WorkerPlugin, get_worker
 from filelock import BaseFileLock, FileLock, Timeout
 
+from faultscope.base.system import system
 from faultscope.campaign.run.targets import find_by_digest
 from faultscope.campaign.run.workers.local import visible_gpus
 from faultscope.campaign.run.workers.worker import CampaignWorker
@@ -92,7 +92,7 @@ def claim_gpu() -> tuple[dict[str, str], BaseFileLock | None]:
     if len(gpus) < 2:
         return {}, None
     for turn, gpu in ((turn, gpu) for turn in itertools.count() for gpu in gpus):
-        path = Path(tempfile.gettempdir()) / f"faultscope-{os.getuid()}-gpu-{gpu}-{turn}.lock"
+        path = Path(tempfile.gettempdir()) / f"faultscope-{system.user_id()}-gpu-{gpu}-{turn}.lock"
         lock = FileLock(path, blocking=False, thread_local=False)
         with contextlib.suppress(Timeout):
             lock.acquire()

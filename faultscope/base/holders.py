@@ -1,13 +1,21 @@
-"""The processes that go on using a file after it is replaced."""
+"""The processes that use a file. They go on with the old one if it is replaced, or prevent that."""
 
 import contextlib
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import msgspec
 import psutil
 
-from faultscope.integrity.repair.records import Holder
+from faultscope.base.system import system
+
+
+class Holder(msgspec.Struct, frozen=True):
+    """A process that has a file open or mapped, or was started with its name."""
+
+    pid: int
+    name: str
 
 
 def holders_of(paths: Iterable[Path]) -> tuple[Holder, ...]:
@@ -27,9 +35,7 @@ def holders_of(paths: Iterable[Path]) -> tuple[Holder, ...]:
 
 def _held_files(process: psutil.Process) -> Iterator[str]:
     yield from (file.path for file in process.open_files())
-    # macOS doesn't tell.
-    if hasattr(process, "memory_maps"):
-        yield from (mapping.path for mapping in process.memory_maps())
+    yield from system.mapped_paths(process)
 
 
 def _named_files(process: psutil.Process) -> Iterator[str]:
