@@ -40,12 +40,13 @@ class Pair:
 
     @cached_property
     def may_be_weighted(self) -> bool:
-        """Whether an importance matrix may have had a part in either, by its claim or by its scales."""
-        return any(
-            any(key.startswith(IMATRIX_KEYS) for key in model.metadata)
-            or imatrix_mark(take_samples(model)).answer != "no"
-            for model in (self.a, self.b)
-        )
+        return may_be_weighted(self.a) or may_be_weighted(self.b)
+
+
+def may_be_weighted(model: Model) -> bool:
+    """Whether an importance matrix may have had a part in a model, by its claim or by its scales."""
+    claimed = any(key.startswith(IMATRIX_KEYS) for key in model.metadata)
+    return claimed or imatrix_mark(take_samples(model)).answer != "no"
 
 
 def differing_bits(a: Model, b: Model) -> Bits | None:

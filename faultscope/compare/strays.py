@@ -11,13 +11,15 @@ An importance matrix loosens the second. It fits a scale to the one weight that 
 others or clip an outlier. So the misfits that it could have caused are counted apart.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.compare.pair import Pair
-from faultscope.compare.sample import GROUP, Floats, TensorPair, on_grid, rounding_limit, rounding_noise
+from faultscope.compare.sample import GROUP, Floats, on_grid, rounding_limit, rounding_noise
+from faultscope.layout.container import Tensor
+from faultscope.layout.quants import GgmlType
 
 _GROUP_WEIGHTS = 32
 _WIDEST_BLOCK = 256
@@ -51,17 +53,18 @@ class Strays:
 class StraySearch:
     """Takes both tensors piece by piece, in order."""
 
-    def __init__(self, pair: TensorPair, samples: tuple[Floats, Floats]) -> None:
-        self._pair, self._n_weights_seen = pair, 0
-        self._ordered = not any(map(on_grid, pair.types))
-        has_nvfp4 = any(kind.name == "NVFP4" for kind in pair.types)
+    def __init__(self, tensor: Tensor, other_type: GgmlType, samples: tuple[Floats, Floats]) -> None:
+        self._tensor, self._n_weights_seen = tensor, 0
+        types = tensor.type, other_type
+        self._ordered = not any(map(on_grid, types))
+        has_nvfp4 = any(kind.name == "NVFP4" for kind in types)
         self._least_error = _LEAST_NVFP4_ERROR if has_nvfp4 else _LEAST_ERROR
-        usual_error, noise = _usual_error(*samples), rounding_noise(pair.types)
+        usual_error, noise = _usual_error(*samples), rounding_noise(types)
         self._requantized = usual_error > noise
-        if self._ordered and rounding_limit(pair.types) <= 0.5:
+        if self._ordered and rounding_limit(types) <= 0.5:
             self._group_weights, limit = _GROUP_WEIGHTS, max(noise, _SPREAD * usual_error)
         else:
-            self._group_weights, limit = _WIDEST_BLOCK, 2 * rounding_limit(pair.types)
+            self._group_weights, limit = _WIDEST_BLOCK, 2 * rounding_limit(types)
         self._limit = float(np.clip(limit, *_LIMITS))
         self._sure, self._all = Strays(), Strays()
         self._looks_fitted = False
@@ -73,18 +76,18 @@ class StraySearch:
             swapped = _swapped(ours, theirs) if self._ordered else resized[:0]
         for strays, groups in ((self._all, resized), (self._sure, resized[~fitted])):
             if len(found := np.union1d(groups, swapped)):
-                strays.share += len(found) * self._group_weights / self._pair.ours.n_weights
+                strays.share += len(found) * self._group_weights / self._tensor.n_weights
                 strays.resized |= bool(len(groups))
                 sides = {"A": ours[groups], "B": theirs[groups]}
                 strays.zeroed |= {name for name, side in sides.items() if not side.any(axis=1).all()}
                 if strays.first_row is None:
                     first_weight = self._n_weights_seen + int(found[0]) * self._group_weights
-                    strays.first_row = first_weight // self._pair.ours.shape[0]
+                    strays.first_row = first_weight // self._tensor.shape[0]
         self._n_weights_seen += piece_a.size
 
-    def result(self, files: Pair) -> Strays:
+    def result(self, may_be_weighted: Callable[[], bool]) -> Strays:
         # Requantizing erases the marks of an importance matrix.
-        if self._looks_fitted and (self._requantized or files.may_be_weighted):
+        if self._looks_fitted and (self._requantized or may_be_weighted()):
             return self._sure
         return self._all
 

@@ -115,11 +115,11 @@ def norm_in_a(pair: TensorPair, gap: Gap) -> float:
 def gap_between_roundings(files: Pair, pair: TensorPair) -> tuple[Gap, Strays]:
     """For tensors of any types, by decoding all of both."""
     samples = sample_values(pair.a, pair.ours), sample_values(pair.b, pair.theirs)
-    gap, search = Gap(pair.types, samples=samples), StraySearch(pair, samples)
+    gap, search = Gap(pair.types, samples=samples), StraySearch(pair.ours, pair.theirs.type, samples)
     for ours, theirs in decoded_pieces(pair):
         search.add(ours, theirs)
         gap.add_error(ours, theirs)
-    return gap, search.result(files)
+    return gap, search.result(lambda: files.may_be_weighted)
 
 
 def _unequal_pieces(

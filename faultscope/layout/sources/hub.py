@@ -94,6 +94,14 @@ class HubFile(LocalFile):
         return None
 
 
+def parse_repository(text: str) -> HubName:
+    """A name that stands for a whole repository, as a checkpoint's does."""
+    match = _NAME.fullmatch(text.rstrip("/"))
+    if not match or match["file"] or match["quant"]:
+        raise SourceError(f"{text} names no repository. Write hf:owner/repo or hf:owner/repo@revision.")
+    return HubName(match["repo"], match["revision"] and unquote(match["revision"]), "")
+
+
 def _with_default(repo: HubName) -> HubName:
     """The model that llama.cpp's -hf takes: the first in a default quant, or else the first of all."""
     models = _models_in(repo)
