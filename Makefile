@@ -1,15 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+# llama.cpp's idle threads would otherwise spin while another test needs their core.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test lint
+.PHONY: demo test test-fast lint
 
 demo: $(READY)
 	$(BIN)/faultscope demo
 
-# llama.cpp's idle threads would otherwise spin while another test needs their core.
 test: $(READY)
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST)
+
+test-fast: $(READY)
+	$(PYTEST) -m fast
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -21,6 +21,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+@pytest.mark.fast
 def test_type_checkers_and_programs_see_the_same_api():
     tree = ast.parse(Path(faultscope.__file__).with_suffix(".pyi").read_text())
     declared = {node.asname for node in ast.walk(tree) if isinstance(node, ast.alias) and node.asname}
@@ -34,6 +35,7 @@ def test_the_generated_references_are_current():
     assert reference.PAGE.read_text() == reference.reference()
 
 
+@pytest.mark.fast
 def test_every_key_of_a_spec_has_an_option_and_every_option_a_line_in_the_manual():
     def keys(table, prefix=""):
         for name, value in table.items():
@@ -47,6 +49,7 @@ def test_every_key_of_a_spec_has_an_option_and_every_option_a_line_in_the_manual
     assert [names for names in flags if not any(f"`{name}`" in manual for name in names)] == []
 
 
+@pytest.mark.fast
 def test_every_command_has_examples_and_json():
     for context in reference.contexts():
         if not isinstance(context.command, click.Group):

@@ -103,12 +103,12 @@ def _headers_differ_in_use(a: Model, keys: list[KeyChange], found: TensorDiffere
 
 
 def _keys_are_known(pair: Pair) -> bool:
-    """A borrowed header describes the other file, so its keys are not this one's."""
+    """Whether both files' keys can be compared. A borrowed header has only the other file's."""
     return not pair.borrower and _lacks_first_shard(pair.a) == _lacks_first_shard(pair.b)
 
 
 def _lacks_first_shard(model: Model) -> bool:
-    """That shard holds a set's metadata, which is then lost rather than different."""
+    """Whether the shard with the set's metadata is gone, so that its keys are lost rather than different."""
     lost = any(problem.kind in ("missing_shard", "unreadable_shard") for problem in model.problems)
     return lost and bool(model.shards[0].get("split.no"))
 

@@ -76,7 +76,7 @@ class Scoring:
 
 
 def source_notes(pair: Pair, source: Model) -> list[str]:
-    """Refuses the source of neither file, against which `better` would mean nothing."""
+    """What to say about the source. That of neither file is refused, since `better` would mean nothing."""
     source.require_sound()
     refusals = []
     for model in (pair.a, pair.b):
@@ -95,7 +95,7 @@ def source_notes(pair: Pair, source: Model) -> list[str]:
 def evaluate_pair(
     a: StrPath, b: StrPath, source: StrPath | None, scoring: Scoring
 ) -> tuple[PairEvaluation | None, list[str]]:
-    """With a note on what could not be measured."""
+    """Score both files, with a note on what could not be measured."""
     try:
         evaluation = PairEvaluation(**msgspec.structs.asdict(scoring.b_against_a(a, b)))
     except (EngineError, FormatError, InputError) as error:

@@ -70,7 +70,7 @@ def _flips_in_value(pair: Pair, entry: Entry, bits: Bits, flips_per_byte: float)
 
 
 def _flips_in_numbers(pair: Pair, entry: Entry, bits: Bits) -> Bits:
-    """In what holds no numbers, such as the tokens' texts, every lone bit is a flip."""
+    """The bits of a value that no plausible edit explains. Outside numbers, every lone bit is a flip."""
     twin = next(other for shard in pair.b.shards for other in shard.entries if other.start == entry.start)
     old: list[Any] = [entry.value]
     new: list[Any] = [twin.value]

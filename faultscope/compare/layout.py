@@ -17,7 +17,7 @@ EMBEDDING = "token_embd.weight"
 
 
 def same_shape(ours: Tensor, theirs: Tensor) -> bool:
-    """ggml doesn't tell a shape from the same one with more ones at its end."""
+    """Whether two shapes are the same to ggml, which ignores ones at the end."""
     shared = all(x == y for x, y in zip(ours.shape, theirs.shape, strict=False))
     return shared and ours.n_weights == theirs.n_weights
 
@@ -82,7 +82,7 @@ def outline(model: Model, head: Head | None) -> FileOutline:
 
 
 def size_difference(a: Model, b: Model) -> dict[str, int]:
-    """Regions tile a file, so the parts add up to the whole difference."""
+    """B's bytes less A's, by part. Regions tile a file, so the parts add up to the whole difference."""
     parts: Counter[str] = Counter()
     for model, other, sign, side in ((a, b, -1, "A"), (b, a, 1, "B")):
         for region in regions(model):

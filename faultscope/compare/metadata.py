@@ -26,7 +26,7 @@ _AFTER_TAG = re.compile(r"(?<=%\})(?!\n)")
 
 
 def key_changes(a: Model, b: Model, lone_edits: Mapping[str, int]) -> list[KeyChange]:
-    """Tokenizer and chat template first. `lone_edits` has the address of a key's one differing bit."""
+    """The keys that differ, tokenizer and template first. `lone_edits` has a key's one differing bit."""
     changes = []
     vocabularies = Vocabulary(a), Vocabulary(b)
     for key in a.metadata | b.metadata:
@@ -128,7 +128,7 @@ def _new_texts_first(places: list[int], ours: list[bytes], theirs: list[bytes]) 
 
 
 def _text_diff(ours: Value | None, theirs: Value | None) -> list[str]:
-    """Many templates are one long line, so a line also ends after each statement."""
+    """A unified diff of two templates. Many are one long line, so a line also ends after each statement."""
     texts = [value if isinstance(value, str) else "" for value in (ours, theirs)]
     if max(map(len, texts)) > MAX_ARRAY_BYTES:
         return []

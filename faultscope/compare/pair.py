@@ -50,7 +50,7 @@ def may_be_weighted(model: Model) -> bool:
 
 
 def differing_bits(a: Model, b: Model) -> Bits | None:
-    """None if the files have other lengths, or differ in more than MAX_FLIPS bits."""
+    """The addresses at which two models differ. None for other lengths, or more than MAX_FLIPS bits."""
     if [shard.end for shard in a.shards] != [shard.end for shard in b.shards]:
         return None
     found, count = [np.empty(0, np.int64)], 0
@@ -129,7 +129,7 @@ def _parsed(source: Source) -> Model | FormatError:
 
 
 def _damage(side: Model | FormatError) -> tuple[bool, int, int]:
-    """Less for the side whose header can be trusted more."""
+    """A sort key that is less for the side whose header can be trusted more."""
     if isinstance(side, FormatError):
         return True, 0, 0
     return False, len(side.problems), sum(not tensor.type.known for tensor in side.tensors)

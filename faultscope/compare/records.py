@@ -233,7 +233,7 @@ class Consequence(msgspec.Struct, frozen=True):
 
 
 class PairEvaluation(Evaluation, frozen=True, kw_only=True):
-    """The fields of `Evaluation` are those of B against A."""
+    """B evaluated against A, and both against their source if one was given."""
 
     better: Which | None = None
     """The file that drifts less from the source. None for no measurable difference, or without a source."""

@@ -51,7 +51,7 @@ class Strays:
 
 
 class StraySearch:
-    """Takes both tensors piece by piece, in order."""
+    """Finds the stray groups of two tensors, which it takes piece by piece, in order."""
 
     def __init__(self, tensor: Tensor, other_type: GgmlType, samples: tuple[Floats, Floats]) -> None:
         self._tensor, self._n_weights_seen = tensor, 0
@@ -130,7 +130,7 @@ def _swapped(ours: Floats, theirs: Floats) -> NDArray[np.intp]:
 
 
 def _grouped(weights: Floats, n_weights: int) -> Floats:
-    """Zeros fill the last block."""
+    """The weights in groups of `n_weights`. Zeros fill the last block."""
     flat = weights.ravel()
     if n_missing := -flat.size % _WIDEST_BLOCK:
         flat = np.pad(flat, (0, n_missing))

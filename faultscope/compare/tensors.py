@@ -60,7 +60,7 @@ def compare_tensors(files: Pair, *, read_values: bool) -> TensorDifferences:
 
 
 class _Comparer:
-    """Gaps within one type wait to be judged together, since a slight one can't be told alone."""
+    """Compares tensors one by one. Gaps within one type are judged together: a slight one can't be alone."""
 
     def __init__(self, files: Pair) -> None:
         self.found = TensorDifferences()
@@ -134,7 +134,7 @@ class _Comparer:
             self._waiting.append((pair, gap))
 
     def _as_bytes(self, pair: TensorPair) -> None:
-        """An unknown type is sized by the gap to the next tensor, so only the shorter span is compared."""
+        """Compare tensors of an unknown type. Their sizes are guesses, so only the shorter span counts."""
         a, ours, b, theirs = pair
         if is_copy(*pair):
             return
@@ -223,7 +223,7 @@ def _record(name: str, ours: Tensor | None, theirs: Tensor | None, change: Chang
 
 
 def _with_errors(record: TensorChange, pair: TensorPair, gap: Gap, size: float | None) -> TensorChange:
-    """`size` is the norm of A's tensor."""
+    """The record with the gap's errors filled in. `size` is the norm of A's tensor."""
     return msgspec.structs.replace(
         record,
         max_error=gap.max_error,
@@ -255,7 +255,7 @@ def _known_bits(files: Pair, pair: TensorPair) -> Bits | None:
 
 
 def _plausible_rounding(gap: Gap, tensor: Tensor, size: float) -> bool:
-    """Vectors are never quantized, so rounding moves them no further than BF16 does."""
+    """Whether rounding explains a gap. Vectors are never quantized, so they move no further than in BF16."""
     return gap.same_origin and (tensor.n_rows > 1 or math.sqrt(gap.squared_error) <= BF16_ERROR * size)
 
 

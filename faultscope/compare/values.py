@@ -58,7 +58,7 @@ class Gap:
         return self.samples is not None and same_origin(*self.samples, self.types)
 
     def drop_samples(self) -> None:
-        """Keeps what they show. A model's samples together would take much memory."""
+        """Free the samples and keep what they show. A model's samples together would take much memory."""
         self.same_origin, self.samples = self.same_origin, None
 
     @property
@@ -67,7 +67,7 @@ class Gap:
         return 0 < self.n_bits <= LONE_BITS_PER_BYTE * self.n_bytes
 
     def add_error(self, ours: Floats, theirs: Floats) -> None:
-        """Overwrites `theirs`."""
+        """Add the differences of decoded blocks to the totals. It overwrites `theirs`."""
         with np.errstate(all="ignore"):
             error = np.subtract(theirs.ravel(), ours.ravel(), out=theirs.ravel())
         self.squared_error += _sum_of_squares(error)
@@ -83,7 +83,7 @@ class Gap:
 
 
 def _sum_of_squares(values: Floats) -> float:
-    """In short runs of single precision, which is much faster, unless that overflows."""
+    """Sum the squares in short runs of single precision, which is much faster, unless that overflows."""
     runs = values.reshape(-1, math.gcd(values.size, _RUN_WEIGHTS))
     with np.errstate(all="ignore"):
         total = float(np.vecdot(runs, runs).sum(dtype=np.float64))
@@ -113,7 +113,7 @@ def norm_in_a(pair: TensorPair, gap: Gap) -> float:
 
 
 def gap_between_roundings(files: Pair, pair: TensorPair) -> tuple[Gap, Strays]:
-    """For tensors of any types, by decoding all of both."""
+    """Measure the gap between tensors of any types, by decoding all of both."""
     samples = sample_values(pair.a, pair.ours), sample_values(pair.b, pair.theirs)
     gap, search = Gap(pair.types, samples=samples), StraySearch(pair.ours, pair.theirs.type, samples)
     for ours, theirs in decoded_pieces(pair):
@@ -148,7 +148,10 @@ def _unequal_pieces(
 
 
 def gap_within_type(pair: TensorPair, known_bits: Bits | None, n_listed: int) -> Gap:
-    """`known_bits` count from the tensor's start. `n_listed` bits of other tensors have positions already."""
+    """Measure the gap between tensors of one type, decoding only what differs.
+
+    `known_bits` count from the tensor's start. `n_listed` bits of other tensors have positions already.
+    """
     gap, kind, decodable = Gap(pair.types), pair.ours.type, pair.decodable
     # Floats are decoded in groups of adjacent ones, whose order tells a rounding from another change.
     group_blocks = math.gcd(max(GROUP // kind.layout.n_weights, 1), pair.ours.n_blocks, pair.theirs.n_blocks)
@@ -186,5 +189,5 @@ def gap_within_type(pair: TensorPair, known_bits: Bits | None, n_listed: int) ->
 
 
 def _nonzero_rows(table: NDArray[np.uint8 | np.bool_]) -> NDArray[np.bool_]:
-    """As strings, since `any` is slow along short rows. numpy ignores a string's trailing zeros."""
+    """Flag the rows that aren't all zero. They are compared as strings, since `any` is slow on short rows."""
     return np.asarray(table.view(f"S{table.shape[1]}")[:, 0] != b"")

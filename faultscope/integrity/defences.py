@@ -163,7 +163,7 @@ def _largest_exponents(model: Model, tile: Tile) -> Iterator[tuple[FloatFormat, 
 
 @contextlib.contextmanager
 def _stderr_discarded() -> Iterator[None]:
-    """ggml's validator prints from C, past Python's streams and llama.cpp's log callback."""
+    """Silence the process's standard error, to which ggml's validator prints from C."""
     with _STDERR_LOCK, Path(os.devnull).open("wb") as sink:
         saved = os.dup(2)
         os.dup2(sink.fileno(), 2)

@@ -46,7 +46,7 @@ class ChangedSpan(Difference, frozen=True, kw_only=True):
 
 
 class WrongLength(Finding, frozen=True, kw_only=True):
-    """Its kind is `missing_shard`, `truncated` or `surplus_bytes`."""
+    """A file that is not as long as its baseline's: `missing_shard`, `truncated` or `surplus_bytes`."""
 
     file: str
     baseline: BaselineKind
@@ -153,5 +153,5 @@ def _origin(region: Region | None) -> int:
 
 
 def _unit_bytes(region: Region | None) -> int:
-    """Outside blocks, changes are grouped by page."""
+    """The size of the unit by which changes are grouped: a block, or outside blocks a page."""
     return region.tensor.type.layout.n_bytes if region and region.tensor and not region.bit_class else 4096

@@ -127,7 +127,7 @@ def _judged(scores: _Scores, *, adds_bos: bool) -> Iterator[Finding]:
 def _scores(
     model: Model, probe: Probe, settings: Settings, bos: int | None, prompt: list[int]
 ) -> _Scores | str:
-    """In the worker. A string says why the model has no score."""
+    """Score the probe, in the worker. A string says why the model has no score."""
     with LoadedModel(model.paths, settings, mapped=True) as loaded:
         probe = fitted_probe(loaded, probe)
         (window,) = token_windows(loaded, probe, at_least=1)

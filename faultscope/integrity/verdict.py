@@ -11,7 +11,7 @@ _OF_A_BASELINE = (Difference, WrongLength, ForeignReference, ForeignSeal)
 
 
 def verdict_of(findings: Sequence[Finding], remedies: Remedies, *, strict: bool) -> Verdict:
-    """A model is `damaged` only if its own bytes are known to have gone wrong."""
+    """Judge a model by its findings. It is `damaged` only if its own bytes are known to have gone wrong."""
     damage = [finding for finding in findings if finding.severity == "damage"]
     if not damage:
         return "suspect" if findings and strict else "sound"

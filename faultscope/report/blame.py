@@ -3,7 +3,6 @@
 import math
 import statistics
 from collections.abc import Sequence
-from pathlib import PurePath
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -14,6 +13,7 @@ from faultscope.base.system import system
 from faultscope.layout.bitmap.roles import layer_of
 from faultscope.report.evaluate import kl_with_interval, note_lines, with_error
 from faultscope.report.html import render
+from faultscope.report.paths import by_file_name, file_name
 from faultscope.report.text import Lines, counted, headline, number, percent, size, table
 
 _N_SHOWN = 10
@@ -188,18 +188,11 @@ class _Cell(NamedTuple):
     is_average: bool
 
 
-def _without_folders(result: Blame) -> Blame:
-    """With files by their names alone, since a page travels and their folders are private."""
-    suggestion = result.suggestion
-    if suggestion:
-        words = (PurePath(word).name for word in system.command_words(suggestion.command))
-        suggestion = replace(suggestion, command=system.command_line(words))
-    model, source = PurePath(result.model).name, PurePath(result.source).name
-    return replace(result, model=model, source=source, suggestion=suggestion)
-
-
 def blame_page(result: Blame) -> str:
-    result = _without_folders(result)
+    result = by_file_name(result, "model", "source")
+    if suggestion := result.suggestion:
+        command = system.command_line(map(file_name, system.command_words(suggestion.command)))
+        result = replace(result, suggestion=replace(suggestion, command=command))
     cells = _map_cells(worst_first(result))
     hottest = max((cell.kl_mean for cell in cells.values() if cell.kl_mean), default=1.0)
     typical = statistics.median([cell.kl_mean for cell in cells.values() if cell.kl_mean] or [1.0])
@@ -226,7 +219,10 @@ def blame_page(result: Blame) -> str:
 
 
 def _map_cells(parts: Sequence[TensorBlame | GroupBlame]) -> dict[tuple[int, str], _Cell]:
-    """A group's KL is shared evenly among its layers. A square with several tensors shows the worst."""
+    """The squares of the map.
+
+    A group's KL is shared among its layers, and a square shows its worst tensor.
+    """
     cells: dict[tuple[int, str], _Cell] = {}
     for part in parts:
         names = [part.name] if isinstance(part, TensorBlame) else part.names

@@ -17,6 +17,7 @@ from faultscope.report.check.summary import check_lines
 from faultscope.report.diff.summary import verdict_lines
 from faultscope.report.evaluate import ranking_lines
 from faultscope.report.inject import injection_lines
+from faultscope.report.paths import by_file_name
 from faultscope.report.text import Line, Lines
 
 
@@ -38,7 +39,7 @@ def demo_lines(
         },
         "2. Is it good?": {
             "Two formats against their source (faultscope eval --against)": ranking_lines(
-                _by_file_name(ranking)
+                _short_names(ranking)
             ),
             "Two files with one label (faultscope diff --source)": verdict_lines(diff),
         },
@@ -62,17 +63,17 @@ def demo_lines(
     yield f"For the whole report, open {html} or run: faultscope campaign report {system.quote(campaign.run)}"
 
 
-def _by_file_name(ranking: Ranking) -> Ranking:
-    """Its table is aligned before its lines could be shortened."""
+def _short_names(ranking: Ranking) -> Ranking:
+    """The ranking without its models' folders, which would widen its table."""
     return replace(
         ranking,
-        models=[replace(each, model=Path(each.model).name) for each in ranking.models],
-        pairs=[replace(pair, a=Path(pair.a).name, b=Path(pair.b).name) for pair in ranking.pairs],
+        models=[by_file_name(each, "model") for each in ranking.models],
+        pairs=[by_file_name(pair, "a", "b") for pair in ranking.pairs],
     )
 
 
 def _without_folder(lines: Iterable[str | Line], folder: Path) -> Lines:
-    """The cache's path is longer than the rest of most lines."""
+    """The lines without the cache's path, which is longer than the rest of most."""
     for line in lines:
         text, style = line if isinstance(line, Line) else (line, "")
         yield Line(text.replace(f"{folder}/", ""), style)

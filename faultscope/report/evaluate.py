@@ -77,7 +77,7 @@ def _answer(ranking: Ranking, first: Evaluation, second: Evaluation, verdict: Ve
 
 
 def _margin_sentence(first: Evaluation, second: Evaluation, verdict: Verdict) -> str:
-    """`first` has the lower KL."""
+    """Say by how much `first`, which has the lower KL, leads."""
     difference = verdict.kl_difference
     if difference is None or first.kl_mean is None or second.kl_mean is None:
         return f"The logits of {second.model} are not finite."

@@ -70,7 +70,7 @@ def describe_site(site: Site) -> str:
 
 
 def bit_name(bit_class: str, field: str | None, rank: int | None) -> str:
-    """Such as `scale d, exponent bit 4`."""
+    """A bit's job in words, such as `scale d, exponent bit 4`."""
     kind, _, part = bit_class.partition("_")
     owner = "" if kind == "float" else f"{kind} {field}, "
     if part == "sign":
@@ -79,7 +79,7 @@ def bit_name(bit_class: str, field: str | None, rank: int | None) -> str:
 
 
 def stored_value(value: float | None) -> str:
-    """Five digits tell any two fp16 numbers apart."""
+    """A stored number in five digits, which tell any two fp16 numbers apart."""
     return "-" if value is None else format(value, "d" if isinstance(value, int) else ",.5g")
 
 

@@ -17,12 +17,12 @@ def first_of(shown: Sequence[object], n_all: int) -> str:
 
 
 def tally(items: Iterable[str]) -> str:
-    """`Q4_K to Q5_0 (166), Q6_K to Q8_0 (15)`, the commonest first."""
+    """Count the items, the commonest first: `Q4_K to Q5_0 (166), Q6_K to Q8_0 (15)`."""
     return some([f"{item} ({count:,})" for item, count in Counter(items).most_common()], 4)
 
 
 def tensor_list(names: Sequence[str]) -> str:
-    """By name where a role has few of them, and else by role: `attn_q (30), blk.3.ffn_up.weight`."""
+    """List tensors by name, or by role where a role has many: `attn_q (30), blk.3.ffn_up.weight`."""
     counts = Counter(map(role_of, names))
     if len(names) <= 4:
         return some(names, 4)

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterable
+from pathlib import PureWindowsPath
 from typing import Any, TypeVar
 
 import msgspec
 
 T = TypeVar("T")
+S = TypeVar("S", bound=msgspec.Struct)
 
 _ROOT = r"(?:/|~/|[A-Za-z]:[\\/]|\\\\)"
 _WHOLE_PATH = re.compile(rf"{_ROOT}[^\n\\/]+[\\/][^\n]+")
@@ -17,6 +19,19 @@ _FIRST_FOLDER = rf"(?<![^\s'\"`(=]){_ROOT}{_FOLDER}"
 
 def is_absolute_path(text: str) -> bool:
     return bool(_WHOLE_PATH.fullmatch(text))
+
+
+def file_name(path: str) -> str:
+    """The last part of a path, whichever system wrote it."""
+    return PureWindowsPath(path).name
+
+
+def by_file_name(record: S, *fields: str) -> S:
+    """A copy in which these fields, if they are set, hold a file's name instead of its path."""
+    paths = {field: getattr(record, field) for field in fields}
+    return msgspec.structs.replace(
+        record, **{field: file_name(path) for field, path in paths.items() if path}
+    )
 
 
 def without_folders(result: T, paths: Iterable[str]) -> T:

@@ -8,6 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from faultscope.report.html import render, svg
+from faultscope.report.paths import by_file_name, file_name
 from faultscope.report.text import Line, Lines, headline, number, percent, size, table
 from faultscope.risk import Coefficients
 from faultscope.risk.summary import PredictedRate, Risk, RiskCell
@@ -62,9 +63,8 @@ def coefficient_lines(fitted: Coefficients) -> Lines:
 
 
 def risk_page(risk: Risk) -> str:
-    """It has files by their names alone, since a page travels and their folders are private."""
-    fitted_on = [PurePath(name).name if PurePath(name).is_absolute() else name for name in risk.fitted_on]
-    risk = replace(risk, model=PurePath(risk.model).name, fitted_on=fitted_on)
+    fitted_on = [file_name(name) if PurePath(name).is_absolute() else name for name in risk.fitted_on]
+    risk = replace(by_file_name(risk, "model"), fitted_on=fitted_on)
     layered = [cell for cell in risk.by_layer if cell.layer is not None]
     floats = [
         cell for cell in risk.by_bit if cell.bit_class and cell.bit_class.endswith(("exponent", "sign"))

@@ -47,7 +47,7 @@ def _seal_head(result: Sealed, everything: bool) -> Lines:
 def repaired_lines(
     result: Repaired | Batch[Repaired], *, everything: bool = False, quiet: bool = False
 ) -> Lines:
-    """`quiet` leaves out the models that were sound."""
+    """A repair's report. `quiet` leaves out the models that were sound."""
     if quiet:
         yield from _refusal_lines(result)
         for one in result.models if isinstance(result, Batch) else [result]:

@@ -19,7 +19,7 @@ Question = tuple[str, Sequence[str]]
 
 
 def built_in_tasks() -> tuple[Task, ...]:
-    """Copying, looking up and counting take turns. Half of each offer choices, and half are open."""
+    """Make tasks of copying, looking up and counting, in turn. Half offer choices, and half are open."""
     tasks: list[Task] = []
     for number in range(_EACH_KIND):
         for prompt, answers in (_copying(number), _looking_up(number), _counting(number)):
@@ -55,5 +55,5 @@ def _counting(number: int) -> Question:
 
 
 def _shuffled(things: Sequence[T], seed: object) -> list[T]:
-    """By a hash rather than a library's generator, so that no upgrade can change the tasks."""
+    """Shuffle by a hash rather than a library's generator, so that no upgrade can change the tasks."""
     return sorted(things, key=lambda thing: hashlib.sha256(f"{seed} {thing}".encode()).digest())

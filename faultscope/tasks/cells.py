@@ -29,7 +29,7 @@ def unpacked(value: Any) -> Any:
 
 
 def _as_python(piece: re.Match[str]) -> str:
-    """numpy puts no commas between texts, which Python would then join."""
+    """Spell one piece as Python. numpy puts no commas between texts, which Python would then join."""
     if piece["wrapping"]:
         return " "
     return piece["key"] or f"{piece['value']},"

@@ -159,7 +159,7 @@ def _sorted_columns(record: Record) -> tuple[dict[str, Any], list[Any], int]:
 
 
 def _choice_labels(line: int, found: Collection[str]) -> list[str]:
-    """0, 1, ... or 1, 2, ... or A, B, ... A letter far from those, such as an index `i`, is no choice."""
+    """The labels of choices: 0, 1, ... or 1, 2, ... or A, B, ... A far letter, such as `i`, is none."""
     numbers = sorted(int(label) for label in found if label.isdigit())
     if numbers:
         order = [str(number) for number in range(min(numbers[0], 1), numbers[-1] + 1)]
@@ -173,7 +173,7 @@ def _choice_labels(line: int, found: Collection[str]) -> list[str]:
 
 
 def _wrong_choices(given: dict[str, Any]) -> list[Any]:
-    """SciQ and GPQA give each a column, and TruthfulQA lists them, in its CSV with semicolons."""
+    """The wrong choices. SciQ and GPQA give each a column, and TruthfulQA a list, in CSV with semicolons."""
     wrong: list[Any] = []
     for name, value in given.items():
         if match := _WRONG_CHOICE.fullmatch(name):

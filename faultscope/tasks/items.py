@@ -33,7 +33,7 @@ class ChoiceTask(msgspec.Struct, frozen=True, kw_only=True, tag="choice", omit_d
 
 
 class PromptTask(msgspec.Struct, frozen=True, kw_only=True, tag="prompt", omit_defaults=True):
-    """The model's answer is its greedy continuation of the prompt."""
+    """A task whose answer is the model's greedy continuation of the prompt."""
 
     line: int
     prompt: str
@@ -86,7 +86,10 @@ def _plain(text: str) -> str:
 
 
 def _standing_alone(answer: str) -> str:
-    """5 is not in 15, 2.5, 5,000 or -5. Scripts without spaces between words have no edges to look for."""
+    """A pattern that finds an answer only where it stands by itself.
+
+    5 is not in 15, 2.5, 5,000 or -5. Scripts without spaces between words have no edges to look for.
+    """
     answer = _plain(answer)
     before = after = ""
     if re.match(_IN_WORD, answer):

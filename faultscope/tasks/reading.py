@@ -75,7 +75,7 @@ def _tasks(rows: list[Row]) -> tuple[Task, ...]:
 
 
 def _is_unlabelled(row: Row) -> bool:
-    """Data sets mark such a row with a label of -1, or with an empty list of answers."""
+    """Whether a row has no answer, which data sets mark with a label of -1 or an empty list."""
     if str(row.answer) not in ("-1", "-1.0"):
         return row.choices is None and _open_answers(row.answer) == []
     return row.answer_column == "label" if row.choices is None else _by_text(row, _choices(row)) is None
@@ -103,7 +103,7 @@ def _is_prose(value: Any) -> bool:
 
 
 def _with_yes_and_no(rows: list[Row]) -> list[Row]:
-    """Questions whose answers are all true or false, as BoolQ's are, get the choices no and yes."""
+    """Give the choices no and yes to questions whose answers are all true or false, as BoolQ's are."""
     open_rows = [row for row in rows if row.choices is None]
     if all(_truth(row) is not None for row in open_rows):
         return [_as_yes_or_no(row) if row.choices is None else row for row in rows]
@@ -143,7 +143,7 @@ def _prompt(row: Row) -> str:
 
 
 def _flattened(passage: Any) -> Any:
-    """A passage may come as lists of sentences or paragraphs."""
+    """Join a passage that comes as lists of sentences or paragraphs."""
     if isinstance(passage, dict):
         passage = passage.get("sentences", passage.get("contexts", passage))
     if not isinstance(passage, list):
@@ -212,7 +212,7 @@ def _text(row: Row, value: Any, name: str) -> str:
 
 
 def _choices(row: Row) -> list[str]:
-    """In one cell of a table, they are a list or are separated by |."""
+    """An item's choices. In one cell of a table, they are a list or are separated by |."""
     given = [part.strip() for part in row.choices.split("|")] if isinstance(row.choices, str) else row.choices
     if not isinstance(given, list) or not 2 <= len(given) <= MAX_CHOICES:
         raise LineError(
@@ -231,13 +231,13 @@ def _max_tokens(row: Row, default: int) -> int:
 
 
 def _whole_number(value: Any) -> int | None:
-    """A spreadsheet may write 2 as 2.0 or 2,00."""
+    """Read a whole number, which a spreadsheet may write as 2.0 or 2,00."""
     match = re.fullmatch(r"(\d{1,9})(?:[.,]0{1,2})?", str(value).strip(), re.ASCII)
     return int(match[1]) if match else None
 
 
 def _reading_of_answers(rows: Sequence[Row]) -> AnswerReader:
-    """An answer such as 2 can be a choice's text, or its number from 0 or from 1."""
+    """Decide how to read answers such as 2: as a choice's text, or as its number from 0 or from 1."""
     with_choices = [(row, _choices(row)) for row in rows]
     has_zero = any(_whole_number(row.answer) == 0 for row in rows)
     reaches_count = any(_whole_number(row.answer) == len(choices) for row, choices in with_choices)
@@ -269,14 +269,14 @@ def _by_text(row: Row, choices: list[str]) -> int | None:
 
 
 def _by_letter(row: Row, choices: list[str]) -> int | None:
-    """B may be written (B), B) or B."""
+    """The choice that a letter names. B may be written (B), B) or B."""
     match = re.fullmatch(r"\(?([a-z])[).]?", str(_only_answer(row)).strip().lower())
     index = ord(match[1]) - ord("a") if match else len(choices)
     return index if index < len(choices) else None
 
 
 def _only_answer(row: Row) -> Any:
-    """An answer may be wrapped in a list of one."""
+    """Unwrap an answer that is a list of one."""
     listed = unpacked(row.answer)
     wrapped = isinstance(listed, list) and len(listed) == 1 and row.answer not in _choices(row)
     return listed[0] if wrapped else row.answer

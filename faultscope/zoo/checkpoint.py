@@ -62,7 +62,7 @@ def fetch(entry: ZooEntry) -> Path:
 
 
 def require_no_adapter(entry: ZooEntry, folder: Path) -> None:
-    """Nothing tells whether an adapter is already in the weights beside it, so either choice may be wrong."""
+    """Refuse a folder with an adapter, since nothing tells whether the weights beside it include it."""
     adapter = next((name for name in _ADAPTER_FILES if (folder / name).exists()), None)
     if not adapter:
         return

@@ -41,7 +41,7 @@ def convert(
 
 
 def _by_way_of_llama_cpp(entry: ZooEntry, name: str) -> Iterator[list[str]]:
-    """Its converter pins versions of its own, and so gets an environment of its own."""
+    """The commands that convert with llama.cpp, in an environment of its own for its pinned versions."""
     folder, file = entry.path or f"{name}-checkpoint", f"{name}.gguf"
     if entry.repo and entry.revision:
         yield ["hf", "download", entry.repo, "--revision", entry.revision, "--local-dir", folder]

@@ -73,7 +73,10 @@ def chosen_types(source: Model, recipe: Recipe) -> dict[str, str]:
 
 
 def confirm_types(made: Model, chosen: Mapping[str, str], recipe: Recipe) -> None:
-    """llama.cpp falls back to another type without complaint. A file's patterns may rely on that."""
+    """Check that the chosen tensors got their types.
+
+    llama.cpp falls back to another type without complaint. A file's patterns may rely on that.
+    """
     missed = [made.by_name[name] for name in chosen if made.by_name[name].type.name != chosen[name]]
     for tensor in missed:
         if any(fnmatchcase(tensor.name, glob) for glob in recipe.tensor_types):

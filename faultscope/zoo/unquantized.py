@@ -14,7 +14,7 @@ _EXACT_TYPES = ("F16", "BF16", "F32", "F64", "I8", "I16", "I32", "I64")
 
 
 def open_unquantized(name: str) -> Model:
-    """A remote file is judged by its header before it is downloaded."""
+    """Open a GGUF that must be unquantized. A remote one is judged by its header before it is downloaded."""
     if is_hub_name(name):
         _require_unquantized(open_model(name, header_only=True))
     model = open_model(name)

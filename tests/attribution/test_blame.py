@@ -68,6 +68,7 @@ def test_the_whole_and_a_part_are_what_eval_gives_for_real_files(result, source,
     assert embedding.kl_per_mb == pytest.approx(embedding.kl_mean / saved * 1e6)
 
 
+@pytest.mark.fast
 def test_a_tensor_made_worse_comes_first_and_is_called_edited(result):
     assert len(result.tensors) == 22 and result.tensors[0].name == SPOILED
     assert result.by_role[0].role == "attn_v"

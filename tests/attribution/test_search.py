@@ -9,6 +9,8 @@ from faultscope.attribution.fit import Observation, Unit, fit_types
 from faultscope.attribution.search import coarse_to_fine
 from faultscope.layout.quants import type_by_name
 
+pytestmark = pytest.mark.fast
+
 NAMES = [f"blk.{layer}.{role}.weight" for layer in range(80) for role in ("q", "k", "v", "up", "down")]
 Q4, Q5, Q6, Q8 = map(type_by_name, ("Q4_0", "Q5_0", "Q6_K", "Q8_0"))
 BITS = {Q4: 4.5, Q5: 5.5, Q6: 6.5, Q8: 8.5}

@@ -4,6 +4,8 @@ import pytest
 
 from faultscope.base.csv_text import CsvError, csv_records
 
+pytestmark = pytest.mark.fast
+
 
 def test_a_long_cell_is_read_and_other_readers_keep_their_limit():
     limit = csv.field_size_limit()

@@ -30,6 +30,7 @@ def edited(run, tmp_path, statement):
     return copy
 
 
+@pytest.mark.fast
 def test_the_three_export_formats_hold_the_same_rows(cli, unbroken, tmp_path):
     lines = cli("campaign", "export", unbroken, "--format", "jsonl").out
     rows = [json.loads(line) for line in lines.splitlines()]
@@ -136,6 +137,7 @@ def test_a_newer_or_damaged_results_file_is_refused(cli, unbroken, tmp_path, com
     assert ran.status == 2 and words in ran.err
 
 
+@pytest.mark.fast
 def test_a_results_file_of_the_first_schema_still_opens(tmp_path):
     [model] = campaign_report(FIRST_SCHEMA, html=tmp_path / "page.html").models
     rows = list(campaign_export(FIRST_SCHEMA))

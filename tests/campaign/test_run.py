@@ -51,6 +51,7 @@ def test_rows_describe_their_bits_and_their_weights_add_up_to_each_class(tiny, u
     assert dict(weights) == pytest.approx({name: n for name, n in inspect(tiny).bits.items() if n})
 
 
+@pytest.mark.fast
 def test_the_report_follows_from_the_rows_alone(unbroken):
     [model], rows = campaign_report(unbroken).models, rows_of(unbroken)
     weighted = np.average([row.outcome.hard for row in rows], weights=[row.weight for row in rows])
@@ -132,6 +133,7 @@ def test_a_plan_flips_nothing_and_foretells_the_runs_strata(tiny, unbroken, quic
     assert campaign_run(tiny, out=tmp_path / "run.db", trials=3, seed=9, **quick).models[0].trials == 3
 
 
+@pytest.mark.fast
 def test_a_stored_trial_replays_to_its_own_measurement(unbroken):
     [model] = run_models(unbroken)
     one_of_each = {row.outcome: row for row in rows_of(unbroken)}

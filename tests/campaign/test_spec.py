@@ -9,6 +9,8 @@ from faultscope.campaign.run.targets import list_targets
 from faultscope.campaign.spec import make_spec, read_table
 from tests.support.models import build_model
 
+pytestmark = pytest.mark.fast
+
 EXAMPLES = Path(__file__).parents[2] / "campaigns"
 
 

@@ -200,6 +200,7 @@ def test_a_defences_interval_allows_for_failures_that_no_trial_met():
 
 
 @pytest.mark.parametrize(("events", "trials"), [(0, 1), (0, 40), (1, 40), (20, 40), (40, 40), (404, 1866)])
+@pytest.mark.fast
 def test_one_stratum_gives_clopper_and_pearsons_interval_or_a_slightly_wider_one(events, trials):
     rate = StratifiedSample(np.zeros(trials, np.int64), np.array([1e9])).rate(np.arange(trials) < events)
     exact = binomtest(events, trials).proportion_ci()
@@ -208,12 +209,14 @@ def test_one_stratum_gives_clopper_and_pearsons_interval_or_a_slightly_wider_one
     assert exact.high - 1e-9 <= rate.high <= exact.high + 0.005
 
 
+@pytest.mark.fast
 def test_strata_are_pooled_by_population_and_not_by_quota():
     rate = StratifiedSample(np.repeat([0, 1], 50), np.array([1e3, 99e3])).rate(np.arange(100) < 50)
     assert (rate.estimate, rate.events, rate.trials) == (pytest.approx(0.01), 50, 100)
     assert rate.high > 0.01 + 0.99 * 3 / 50
 
 
+@pytest.mark.fast
 def test_what_was_not_sampled_is_not_measured():
     sample = StratifiedSample(np.zeros(9, np.int64), np.array([100.0]))
     assert sample.rate(np.ones(9, bool), among=np.zeros(9, bool)) == NOT_MEASURED

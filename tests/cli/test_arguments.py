@@ -5,6 +5,8 @@ import pytest
 import faultscope
 from faultscope import InputError
 
+pytestmark = pytest.mark.fast
+
 QUICK = ("--tokens", 16, "--threads", 1)
 
 

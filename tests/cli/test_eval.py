@@ -52,6 +52,7 @@ def test_chunks_are_scored_as_llama_perplexity_scores_them(tmp_path, ctx, chunks
     )
 
 
+@pytest.mark.fast
 def test_a_model_against_itself_has_no_divergence(cli, tiny):
     result = cli("eval", tiny, "--against", tiny, "--threads", 1, "--json").json
     assert (result["kl_mean"], result["ppl_ratio"], result["tokens_scored"]) == (0, 1, 127)

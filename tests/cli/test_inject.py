@@ -28,6 +28,7 @@ def differing_bits(a, b):
     return np.flatnonzero(np.unpackbits(changed, bitorder="little")).tolist()
 
 
+@pytest.mark.fast
 def test_a_copy_differs_in_exactly_the_reported_bits(cli, tiny, tmp_path):
     before = tiny.read_bytes()
     ran = cli("inject", tiny, "--random", 50, "--seed", 3, "-o", tmp_path / "c.gguf", "--no-eval", "--json")
@@ -41,6 +42,7 @@ def test_a_copy_differs_in_exactly_the_reported_bits(cli, tiny, tmp_path):
     )
 
 
+@pytest.mark.fast
 def test_drift_equals_an_evaluation_of_the_copy(cli, tiny, tmp_path):
     hit = cli("inject", tiny, *SCALE, 14, "-o", tmp_path / "c.gguf", *QUICK, "--json").json
     fresh = cli("eval", tmp_path / "c.gguf", "--against", tiny, *QUICK, "--json").json

@@ -114,6 +114,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("kind", OPENS)
+@pytest.mark.fast
 def test_a_sound_file_opens(kind, cli, tmp_path):
     content, (types, tensor_bytes), note = OPENS[kind]
     path = saved(tmp_path, content)
@@ -153,6 +154,7 @@ def test_a_path_that_is_no_file_is_refused_without_waiting(name, words, cli, tmp
     assert ran.status == 2 and words in ran.err
 
 
+@pytest.mark.fast
 def test_locate_names_a_bit_and_refuses_one_outside_the_file(cli, tmp_path):
     path = saved(tmp_path, CLEAN)
     byte = CLEAN.index(MATRIX.data) + 3 * 18 + 1

@@ -33,6 +33,7 @@ def write(tmp_path):
 
 
 @pytest.mark.parametrize("options", [(), ("--layout-only",)])
+@pytest.mark.fast
 def test_a_file_against_itself_is_empty_and_exits_0(cli, tiny, options):
     ran = cli("diff", tiny, tiny, "--json", *options)
     assert ran.status == 0
@@ -103,6 +104,7 @@ def test_a_flip_is_located_in_every_type_and_across_byte_orders(write, ggml_type
     assert (result.flipped_bits, result.flips[0].site.block) == ([bit], 1)
 
 
+@pytest.mark.fast
 def test_a_flip_is_found_in_a_reordered_copy_with_its_address_in_each(tiny, tmp_path, write):
     moved = rewrite(tiny, tmp_path / "moved.gguf", tensors=lambda found: dict(reversed(found.items())))
     bit_a, bit_b = (8 * open_model(path).by_name[UP].byte_offset + 14 for path in (tiny, moved))
@@ -121,6 +123,7 @@ def swap_layers(found):
 
 
 @pytest.mark.parametrize("change", [{"tensors": swap_layers}, {"alignment": 256}, {"shard_tensors": 7}])
+@pytest.mark.fast
 def test_moving_tensors_is_only_that(tiny, tmp_path, change):
     result = diff(tiny, rewrite(tiny, tmp_path / "b.gguf", **change))
     assert (kinds(result), result.tensors, result.flipped_bits) == (["order_or_alignment"], [], [])

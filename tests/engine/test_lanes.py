@@ -146,6 +146,7 @@ def test_where_kernels_round_alike_lanes_give_the_figures_of_single_trials(tmp_p
         assert msgspec.json.encode(lane.strikes) == msgspec.json.encode(single.strikes)
 
 
+@pytest.mark.fast
 def test_a_fault_that_changes_nothing_gives_the_clean_lane(tiny):
     with engine_of(tiny) as engine:
         stuck = [

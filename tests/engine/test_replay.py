@@ -114,6 +114,7 @@ def test_recurrent_state_and_shared_caches_equal_a_fresh_load(name, tmp_path):
         "column:5,999",
     ],
 )
+@pytest.mark.fast
 def test_each_fault_model_in_memory_equals_its_written_copy(name, tiny, tmp_path):
     rng = np.random.default_rng(1)
     with held_against_fresh_loads(tiny, tmp_path) as (engine, check):
@@ -162,6 +163,7 @@ def test_overflows_in_attention_spread_as_in_a_fresh_load(tokens, quant, tmp_pat
                 check(fault)
 
 
+@pytest.mark.fast
 def test_a_nan_does_not_outlive_its_trial(tmp_path):
     path = build_model(tmp_path / "m.gguf", quant="F16")
     with held_against_fresh_loads(path, tmp_path) as (engine, check):

@@ -3,7 +3,11 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import pytest
+
 from faultscope.llamacpp.process import Worker
+
+pytestmark = pytest.mark.fast
 
 
 class Meddler:

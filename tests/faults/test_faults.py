@@ -10,6 +10,8 @@ from faultscope.layout.container import open_model
 from tests.support.ggufs import flipped
 from tests.support.models import build_model
 
+pytestmark = pytest.mark.fast
+
 SITE = 8 * 20_500 + 3
 
 

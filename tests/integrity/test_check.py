@@ -77,6 +77,7 @@ def test_a_flipped_top_exponent_bit_is_named_in_every_format(one_tensor, saved, 
 
 
 @pytest.mark.parametrize(("quant", "field"), [("Q4_1", "m"), ("Q4_K", "dmin"), ("Q2_K", "dmin")])
+@pytest.mark.fast
 def test_a_flipped_minimum_is_named(one_tensor, saved, quant, field):
     model = one_tensor(weights(16), quant)
     bit = BitMap(model).address(model.tensors[0].name, 9, field, 14)

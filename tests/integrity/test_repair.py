@@ -94,6 +94,7 @@ def test_an_invisible_flip_is_searched_for(site, large, saved, with_digest):
     assert result.bytes_fetched < len(large) / 3 if with_digest else result.bytes_fetched == len(large)
 
 
+@pytest.mark.fast
 def test_a_local_reference_mends_and_the_work_is_counted(cli, tiny, sound, bits, saved, tmp_path):
     ran = cli(
         "repair", saved(flipped(sound, *bits)[:-100]), "--against", tiny, "-o", tmp_path / "out", "--json"

@@ -167,6 +167,7 @@ def test_the_forecast_of_a_repair_agrees_with_the_repair(saved):
 
 @given(numbers, numbers)
 @examples
+@pytest.mark.fast
 def test_a_hundred_flips_and_a_lost_page_are_mended(sealed, mended, seed, at):
     data, made = sealed
     bits = np.random.default_rng(seed).choice(8 * len(data), 100, replace=False).tolist()

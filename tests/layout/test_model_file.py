@@ -10,6 +10,8 @@ import pytest
 import faultscope
 from faultscope import InputError
 
+pytestmark = pytest.mark.fast
+
 DOWN = "blk.1.ffn_down.weight"
 
 

@@ -15,6 +15,7 @@ from faultscope.layout.quants import type_by_name
 from faultscope.llamacpp.process import Worker, WorkerDiedError, run_isolated
 
 
+@pytest.mark.fast
 def test_a_worker_keeps_its_state_and_survives_exceptions(tmp_path):
     with Worker(env={"CHOSEN_GPU": "3"}) as worker:
         worker.call(os.chdir, tmp_path)
@@ -36,6 +37,7 @@ def test_a_worker_keeps_its_state_and_survives_exceptions(tmp_path):
         ((os._exit, 3), "status 3"),
     ],
 )
+@pytest.mark.fast
 def test_a_death_is_reported_with_its_last_words(call, words):
     with pytest.raises(WorkerDiedError, match=words) as death:
         run_isolated(*call)

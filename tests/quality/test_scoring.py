@@ -11,6 +11,8 @@ from faultscope.layout.container import open_model
 from faultscope.llamacpp.process import run_isolated
 from tests.support import oracle
 
+pytestmark = pytest.mark.fast
+
 
 @settings(max_examples=60)
 @example(94, 1e6, 20.0)

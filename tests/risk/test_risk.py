@@ -86,6 +86,7 @@ def test_the_heads_risk_is_computed_not_guessed(recipe, tmp_path):
     assert np.sum(hard != (predicted > 0.5)) <= 2
 
 
+@pytest.mark.fast
 def test_the_files_rate_is_the_sum_of_its_parts(cli, tiny, tmp_path):
     model = open_model(tiny)
     bits = drawn(model, 3000, classes=("scale_exponent",))

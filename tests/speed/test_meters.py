@@ -1,4 +1,8 @@
+import pytest
+
 from faultscope.speed.meters import EnergyMeter
+
+pytestmark = pytest.mark.fast
 
 
 def write_zone(root, index, name, energy_uj):

@@ -22,6 +22,7 @@ def pair(tiny, tmp_path_factory):
     return bench([tiny, wider], **QUICK, threads=1)
 
 
+@pytest.mark.fast
 def test_the_interval_is_students_on_paired_logarithms():
     speeds, first = [30.0, 33.0, 15.5, 31.0], [20.0, 21.0, 10.0, 22.0]
     ratio = speed_ratio(speeds, first)
@@ -41,6 +42,7 @@ def test_verdicts_hold_on_a_machine_that_drifts(truth, verdict):
     assert np.mean([ratio.verdict == verdict for ratio in ratios]) >= 0.99
 
 
+@pytest.mark.fast
 def test_the_figures_follow_from_the_seconds(tiny, tmp_path, monkeypatch):
     """A clock of known readings: the first file takes 1 s and 4 s a round to decode, the second half that."""
     decode_s = {tiny.name: iter([1.0, 4.0]), "copy.gguf": iter([0.5, 2.0])}

@@ -8,6 +8,8 @@ import pytest
 from faultscope.base.errors import InputError
 from faultscope.tasks import ChoiceTask, PromptTask, load_tasks
 
+pytestmark = pytest.mark.fast
+
 SKY = ("The sky, by day, is", ("red", "blue", "green"), 1)
 SUM = ("2 + 2 =", ("4",))
 

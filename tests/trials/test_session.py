@@ -25,6 +25,7 @@ def header_bit(session, key, bit):
     return 8 * open_model(session.model.name).metadata[key].value_start + bit
 
 
+@pytest.mark.fast
 def test_logits_losses_and_trials_are_those_of_a_fresh_load(session, tiny, tmp_path):
     address = session.model.address
     faults = [

@@ -40,6 +40,7 @@ def is_quantized_from(model, source, importance=None):
     return np.array_equal(model.read_blocks(tensor), encode(tensor.type, rows, importance))
 
 
+@pytest.mark.fast
 def test_build_copies_each_format_out_with_its_record(cli, mine, tmp_path):
     ran = cli("zoo", "build", "Mine", "--quant", "q4_0, F16,Q4_0", "--out", tmp_path / "out", "--json")
     files, records = [Path(file) for file in ran.json["files"]], ran.json["records"]

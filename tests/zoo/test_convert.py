@@ -47,6 +47,7 @@ def test_f16_has_the_tensors_and_vocabulary_of_llama_cpps_own_converter(real, na
 
 
 @pytest.mark.parametrize(("arch", "options"), CHECKPOINTS)
+@pytest.mark.fast
 def test_a_converted_model_gives_its_checkpoints_logits(folder, arch, options):
     config, tensors = write_checkpoint(folder, arch, **options)
     with (

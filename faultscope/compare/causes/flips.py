@@ -14,7 +14,10 @@ from faultscope.layout.bitmap import BitMap
 
 
 def flips_outside_tensors(pair: Pair, header: HeaderBits, found: TensorDifferences) -> Bits:
-    """A lone bit in the header is no flip if other changes come with it."""
+    """The flipped bits of the header and the padding.
+
+    Lone ones don't count if other changes come with them.
+    """
     burst = pair.borrower is not None and len(header.unexplained) <= FEW_BITS
     alone = all(tensor.change == "flipped" for tensor in found.tensors)
     if burst or (alone and scattered(header.unexplained)):

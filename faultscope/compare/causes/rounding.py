@@ -31,7 +31,7 @@ Histories = tuple[History, History]
 def rounding_causes(
     a: Model, b: Model, found: TensorDifferences, histories: Histories, by_imatrix: list[str]
 ) -> Iterator[Reason]:
-    """`by_imatrix` names the tensors whose types are those of a recipe with an importance matrix."""
+    """Why weights are rounded differently. `by_imatrix` names tensors that an importance matrix retyped."""
     weighted = _imatrix_differs(a, found, histories, by_imatrix)
     if weighted:
         yield weighted
@@ -108,7 +108,7 @@ def _quantized_up(found: TensorDifferences, histories: Histories) -> QuantizedUp
 
 
 def _made_from_other(a: Model, b: Model, found: TensorDifferences) -> MadeFromOther | None:
-    """That takes most of a file's matrices, not an odd one."""
+    """Which file is the other quantized again, if most of its matrices are."""
     names = [tensor.name for tensor in found.having("retyped") if tensor.rms_error is not None]
     if len(names) <= sum(tensor.type.quantized for tensor in a.tensors) / 2:
         return None

@@ -72,7 +72,7 @@ def chosen_by_imatrix(a: Model, b: Model, histories: tuple[History, History]) ->
 def type_causes(
     a: Model, b: Model, histories: tuple[History, History], explained: list[str]
 ) -> Iterator[Reason]:
-    """`explained` names tensors whose types another cause accounts for."""
+    """Why tensors have other types, leaving out those in `explained`, which have another cause."""
     mixed: Retyped = []
     fallen: Retyped = []
     skip = set(explained)
@@ -101,7 +101,7 @@ def type_causes(
 
 
 def _moved_by_tying(a: Model, b: Model, histories: tuple[History, History]) -> bool:
-    """A tied embedding gets the head's type, and an untied one the recipe's own."""
+    """Whether tying explains the embeddings' types: a tied one gets the head's, an untied one its own."""
     if a.label != b.label:
         return False
     if histories[0].plans and histories[1].plans:

@@ -72,7 +72,7 @@ def _foreign_shards(a: Model, b: Model, changed: list[str]) -> ForeignShards | N
 
 
 def _shards_changed_throughout(model: Model, changed: set[str]) -> list[int]:
-    """Nothing unless they hold every change, and other shards hold layers that are the same."""
+    """The shards that hold every change, if each changed throughout and others hold unchanged layers."""
     touched, layers_spared = [], False
     for index, shard in enumerate(model.shards):
         matrices = [tensor.name for tensor in shard.tensors if tensor.n_rows > 1]
@@ -86,7 +86,7 @@ def _shards_changed_throughout(model: Model, changed: set[str]) -> list[int]:
 
 
 def damaged_sides(a: Model, b: Model) -> Iterator[Damaged]:
-    """Damage that both files share is no difference."""
+    """The damage to each file's structure that the other does not share."""
     sides: tuple[tuple[Which, Model, Model], ...] = (("a", a, b), ("b", b, a))
     for side, model, other in sides:
         shared = {(problem.kind, problem.tensor, problem.byte_offset) for problem in other.problems}

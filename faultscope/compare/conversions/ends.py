@@ -15,7 +15,7 @@ _END_WEIGHTS = 64
 
 @dataclass(frozen=True)
 class Ends:
-    """Its arrays have the axes slice, end (first or last) and weight."""
+    """The first and last weights of each slice of a tensor, in arrays of the axes slice, end and weight."""
 
     model: Model
     tensor: Tensor
@@ -36,7 +36,7 @@ class Ends:
         return np.array(runs, np.float32).reshape(-1, 2, self.end_weights)
 
     def pieces(self) -> Iterator[Floats]:
-        """Of all slices in order, a bounded number at a time."""
+        """The ends of all slices in order, a bounded number at a time."""
         if self.slice_weights > PIECE_WEIGHTS:
             yield self.at(range(self.n_slices))
             return
@@ -54,14 +54,14 @@ class Ends:
 
 
 def ends_of(pair: TensorPair, n_slices: int) -> tuple[Ends, Ends]:
-    """The ends hold whole blocks of both types."""
+    """The ends of both tensors' slices, each of whole blocks of both types."""
     widest_block = max(kind.layout.n_weights for kind in pair.types)
     end_weights = min(max(_END_WEIGHTS, widest_block), pair.ours.n_weights // n_slices)
     return Ends(pair.a, pair.ours, n_slices, end_weights), Ends(pair.b, pair.theirs, n_slices, end_weights)
 
 
 def squared_distances(ours: Floats, theirs: Floats) -> Floats:
-    """From each slice of the first array to each of the second."""
+    """The squared distance from each slice of the first array to each of the second."""
     left, right = ours.reshape(len(ours), -1), theirs.reshape(len(theirs), -1)
     with np.errstate(all="ignore"):
         sizes = np.add.outer(np.einsum("ij,ij->i", left, left), np.einsum("ij,ij->i", right, right))

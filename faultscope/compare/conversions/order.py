@@ -29,7 +29,7 @@ Indices = NDArray[np.intp]
 
 
 def transposed(pair: TensorPair) -> Transposed | None:
-    """Also if only the data was transposed, under the shape that the other file declares."""
+    """Recognize a transposed matrix, also one that is stored under the other file's shape."""
     a, ours, b, theirs = pair
     if len(ours.shape) < 2 or min(ours.shape[:2]) < 2 or ours.n_weights != theirs.n_weights:
         return None
@@ -54,7 +54,7 @@ def _corner(model: Model, tensor: Tensor, row_length: int, size: int) -> Floats:
 
 
 def permuted(pair: TensorPair, samples: Samples) -> Permuted | None:
-    """Looks for some of each file's rows among all those of the other."""
+    """Recognize reordered rows, by looking for some of each file's among all those of the other."""
     if pair.ours.n_rows == 1:
         return _permuted_vector(pair)
     if pair.ours.shape[0] < GROUP or not relative_gap(*samples) > _LEAST_MOVED_GAP:
@@ -85,7 +85,7 @@ def permuted(pair: TensorPair, samples: Samples) -> Permuted | None:
 
 
 def _permuted_vector(pair: TensorPair) -> Permuted | None:
-    """Vectors aren't quantized, so the values must be exactly the same."""
+    """Recognize a reordered vector. Vectors aren't quantized, so the values must be exactly the same."""
     n_weights = pair.ours.n_weights
     if not GROUP <= n_weights <= PIECE_WEIGHTS:
         return None
@@ -113,7 +113,10 @@ def _find_rows(pair: TensorPair, rows: Indices, here: Ends, there: Ends) -> Indi
 
 
 def _all_near(pair: TensorPair, wanted: Floats, nearest: Floats) -> bool:
-    """A row of zeros keeps the order of any other, so the test of order alone would let it stand for one."""
+    """Whether all the rows lie near their matches.
+
+    A row of zeros keeps the order of any other, so the test of order alone would let it stand for one.
+    """
     noise = rounding_noise(pair.types)
     return not any(
         relative_gap(ours, theirs) > 2 * noise for ours, theirs in zip(wanted, nearest, strict=True)

@@ -13,7 +13,7 @@ def steps_between_shapes(pair: TensorPair) -> list[ConversionStep]:
 
 
 def steps_between_values(pair: TensorPair, gap: Gap) -> list[ConversionStep]:
-    """For tensors of one shape. Nothing if no step accounts for the whole difference."""
+    """The converter's steps that account for the whole difference of two tensors of one shape, if any do."""
     samples = gap.samples
     if samples is None:
         return []

@@ -26,7 +26,7 @@ State = tuple[SliceState, Which | None, int | None]
 
 
 def changed_slices(pair: TensorPair, gap: Gap, *, widespread: bool) -> list[ChangedSlices]:
-    """Nothing unless the slices account for the whole difference."""
+    """The experts or token rows that changed, if they account for the whole difference."""
     tensor, of_experts = pair.ours, holds_experts(pair.ours)
     n_slices = tensor.shape[-1] if of_experts else tensor.n_rows
     sliced = n_slices <= MAX_SLICES if of_experts else tensor.name in (EMBEDDING, HEAD)
@@ -68,7 +68,7 @@ def _distances_and_sizes(ours: Ends, theirs: Ends) -> tuple[Floats, Floats]:
 
 
 def _whole_slices(flagged_ends: Flags) -> Indices | None:
-    """None if a change starts or stops inside a slice, as damage to a file does."""
+    """The slices flagged at both ends. None if a change starts or stops inside one, as damage does."""
     first, last = flagged_ends.T
     return np.flatnonzero(first) if first.any() and np.array_equal(first, last) else None
 
@@ -110,7 +110,10 @@ def _beyond_rounding(
 def _by_state(
     pair: TensorPair, ours: Ends, theirs: Ends, changed: Indices, candidates: Indices
 ) -> dict[State, list[int]]:
-    """`candidates`, which include the changed slices, are those that one of them may copy or stand for."""
+    """Group the changed slices by what became of them.
+
+    `candidates` are all that one may copy or stand for.
+    """
     in_a, in_b = ours.at(candidates), theirs.at(candidates)
     noise = rounding_noise(pair.types)
 

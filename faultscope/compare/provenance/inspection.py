@@ -10,7 +10,7 @@ from faultscope.report.diff.history import worded_history
 
 
 def with_provenance(summary: Summary, model: Model, source: Model | None) -> TracedSummary:
-    """The values of a remote model are not read."""
+    """Add a model's provenance to its summary. The values of a remote model are not read."""
     local = all(shard.source.path for shard in model.shards)
     traced = history(model, read_values=local, source=source)
     return TracedSummary(**msgspec.structs.asdict(summary), provenance=worded_history(traced))

@@ -115,7 +115,7 @@ _BF16_MARKS = {
 
 
 def bf16_mark(samples: list[Sample]) -> Mark:
-    """Says nothing about requantizing, since the mark survives a pass through Q8_0."""
+    """Whether the weights were once BF16. The mark survives Q8_0, so it says nothing of requantizing."""
     marked, unmarked = list[Tensor](), list[Tensor]()
     for sample in samples:
         tensor = sample.tensor

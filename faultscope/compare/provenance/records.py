@@ -40,7 +40,7 @@ class PlainlyReproduced(Mark, frozen=True):
 
 
 class OnlyEmbeddingReproduced(Mark, frozen=True):
-    """That gives the embedding, which never takes one, but not the layers."""
+    """Plain quantizing gives the embedding, which never takes an importance matrix, but not the layers."""
 
 
 class OnlyBf16Bits(Mark, frozen=True, kw_only=True):

@@ -42,7 +42,7 @@ class _Trial:
 
 
 def _requantized(values: Floats, ggml_type: GgmlType) -> Floats:
-    """Without an importance matrix, a block doesn't depend on its row, so a sample is one long row."""
+    """Quantize and decode a sample as one row. Without an importance matrix, blocks don't depend on rows."""
     return decode(ggml_type, encode(ggml_type, values[None])).ravel()
 
 
@@ -159,7 +159,7 @@ def _imatrix_by_routes(trials: list[_Trial], imatrix: Mark) -> Mark:
 
 
 def _conclude(trials: list[_Trial], imatrix: Mark) -> tuple[RouteKind, list[str]]:
-    """With the types on the way."""
+    """The route that the trials show, with the types on the way."""
     if through := sorted({trial.route for trial in trials if trial.route} - {DIRECT}):
         return "requantized", through
     missed = _missed(trials)

@@ -28,7 +28,7 @@ class AdapterStray(Caution, frozen=True, kw_only=True):
 
 
 class AdapterHalfPair(Caution, frozen=True, kw_only=True):
-    """Its tensor is the one that is missing."""
+    """A LoRA matrix without its partner. `tensor` is the one that is missing."""
 
     kind: str = "adapter"
 
@@ -112,7 +112,7 @@ def refused_directions(subject: Subject) -> Iterator[Finding]:
 
 
 def refused_draft_layers(subject: Subject) -> Iterator[Finding]:
-    """llama.cpp skips them unless it is asked to draft, so a model may load although they don't."""
+    """Find draft layers that llama.cpp refuses. It skips them unless it drafts, so the model may load."""
     model, answer = subject.model, subject.answer
     alone = subject.holds_only_draft_layers and subject.opens
     within = answer and not answer.refusal and any(".nextn." in name for name in model.by_name)

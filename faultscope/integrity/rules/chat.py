@@ -50,7 +50,7 @@ class BrokenTemplate(Caution, frozen=True, kw_only=True):
 
 
 class MuteTemplate(Caution, frozen=True, kw_only=True):
-    """It renders, but leaves the user's message out."""
+    """A template that renders, but leaves the user's message out."""
 
     kind: str = "template"
 
@@ -95,7 +95,10 @@ def broken_templates(subject: Subject) -> Iterator[Finding]:
 
 
 def unopened_turn(subject: Subject) -> Iterator[Finding]:
-    """A template may ignore `add_generation_prompt` if the end of the user's turn also opens the reply."""
+    """Find a template that never opens the reply.
+
+    A template may ignore `add_generation_prompt` if the end of the user's turn also opens the reply.
+    """
     chat = subject.chats.get(TEMPLATE_KEY)
     if not chat or not chat.asked or REPLY not in (chat.continued or ""):
         return
@@ -206,7 +209,9 @@ def _typical_size(model: Model, table: Tensor) -> float:
 
 
 def _is_like_spare_tokens(model: Model, table: Tensor, token: Token) -> bool:
-    """Added tokens often all start as the mean row. A single twin may be a copy made on purpose.
+    """Whether a token's row is like those of unused tokens.
+
+    Added tokens often all start as the mean row. A single twin may be a copy made on purpose.
 
     In the head, a marker that is only ever read stays like the spare tokens in a sound model too.
     """

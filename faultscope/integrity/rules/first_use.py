@@ -43,7 +43,7 @@ class TextAltered(Caution, frozen=True, kw_only=True):
 
 
 class DecodeAborts(Finding, frozen=True, kw_only=True):
-    """Its tensor is the first of those whose type may be the cause."""
+    """llama.cpp aborts on the first token. `tensor` is the first of those whose type may be the cause."""
 
     kind: str = "aborts"
     reason: str
@@ -76,7 +76,7 @@ def _is_decoder(model: Model) -> bool:
 
 
 def failed_decode(subject: Subject) -> Iterator[Finding]:
-    """It reads every weight once more, so it is tried only if `strict` or if some tensor's type is odd."""
+    """Try to compute one token. That reads every weight again, so it takes `strict` or an odd type."""
     model, answer = subject.model, subject.answer
     if not answer or answer.refusal or answer.graph_failure or not model.tensors:
         return
@@ -100,7 +100,7 @@ def failed_decode(subject: Subject) -> Iterator[Finding]:
 
 
 def _has_odd_type(tensor: Tensor) -> bool:
-    """ggml multiplies by a matrix of any float or quantized type, but needs most other weights in F32."""
+    """Whether ggml may lack a kernel for a tensor. It needs most weights other than matrices in F32."""
     if tensor.type.name in ("F64", "I8", "I16", "I32", "I64"):
         return True
     plain_matrix = 1 < tensor.shape[0] < tensor.n_weights and "conv" not in tensor.name

@@ -171,7 +171,7 @@ def _other_prefix(model: Model) -> str | None:
 
 
 def _is_ollamas_own(model: Model) -> bool:
-    """Ollama converts models for its own engine, which names some things otherwise than llama.cpp does.
+    """Whether Ollama converted the model for its own engine, which names some things otherwise.
 
     Its writer sorts the keys and adds a count of parameters, and it keeps an encoder in the model's file.
     """

@@ -67,7 +67,7 @@ class ProjectorKey(Caution, frozen=True, kw_only=True):
 
 
 class ProjectorLacksTensor(Caution, frozen=True, kw_only=True):
-    """Without a `tensor`, it has none at all."""
+    """A projector without a tensor that it needs or, if `tensor` is None, without any."""
 
     kind: str = "projector"
 

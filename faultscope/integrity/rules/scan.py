@@ -30,7 +30,7 @@ class Scanner:
         return [tensor for tensor in self._tensors[first:last] if tensor.end > start]
 
     def all_tiles(self) -> Iterator[Tile]:
-        """In file order. A tensor that starts inside another is left out: no byte is read twice."""
+        """The tiles in file order. A tensor that starts inside another is left out: no byte is read twice."""
         for tensor, reached in zip(self._tensors, [0, *self._reached], strict=False):
             if tensor.byte_offset >= reached:
                 yield from tiles(tensor)

@@ -54,7 +54,7 @@ def rescaled_blocks(tile: Tile, blocks: NDArray[np.uint8], number: Number) -> It
 
 
 def _weights(tile: Tile, grid: NDArray[np.uint8]) -> NDArray[np.float32]:
-    """By row, column and place in the block."""
+    """The decoded weights, by row, column and place in the block."""
     return decode(tile.tensor.type, grid).reshape(len(grid), tile.n_columns, -1)
 
 

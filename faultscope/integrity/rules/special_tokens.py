@@ -102,7 +102,7 @@ def wrong_flags(subject: Subject) -> Iterator[Finding]:
 
 
 def generates_text(model: Model) -> bool:
-    """Encoders, and decoders that give embeddings, are meant to get an end token after every text."""
+    """Whether a model writes text. Encoders and embedders don't, and are meant to get an end token."""
     return (
         model.get("tokenizer.ggml.model") not in ("bert", "t5")
         and model.causal

@@ -53,7 +53,7 @@ class Subject:
 
     @property
     def opens(self) -> bool:
-        """False if the header alone shows that llama.cpp would refuse the file."""
+        """Whether llama.cpp may open the file, for all that the header shows."""
         return not self.model.problems and all(oddity.kind == "garbled_name" for oddity in self.oddities)
 
     @property
@@ -67,7 +67,7 @@ class Subject:
 
     @cached_property
     def holds_only_draft_layers(self) -> bool:
-        """Layers that predict further tokens are optional, and may ship in a file of their own."""
+        """Whether the file has only layers that predict further tokens, which may ship by themselves."""
         model = self.model
         declared = model.hyperparameter("block_count") or 0
         drafts = range(declared - (model.hyperparameter("nextn_predict_layers") or 0), declared)
@@ -103,7 +103,7 @@ class Subject:
         return self.answer.tokenizer if self.answer else None
 
     def tokenize(self, text: str) -> list[Piece]:
-        """As a chat runtime would. Empty if llama.cpp can't."""
+        """Tokenize as a chat runtime would. Empty if llama.cpp can't."""
         return self.loader.tokenize(self.model, text) if text and self.tokenizer else []
 
     @cached_property

@@ -58,7 +58,7 @@ def _start_of_text(model: Model, at: int) -> int:
 
 
 def _reads_as_text(data: bytes) -> bool:
-    """Numbers that are nearly equal can be printable too, but their high bytes hardly vary."""
+    """Whether printable bytes are text. Nearly equal numbers print too, but their high bytes hardly vary."""
     varied = all(len(set(data[lane::4])) >= _FEWEST_LETTERS for lane in range(4))
     return len(data) >= _MIN_RUN_BYTES and varied and any(mark in data for mark in b' \n"')
 

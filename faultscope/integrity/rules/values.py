@@ -26,7 +26,7 @@ VALUE_KINDS = ("non_finite", "scale_outlier", "weight_outlier")
 
 
 class BadValue(Finding, frozen=True, kw_only=True):
-    """Its kind is `non_finite`, `scale_outlier` or `weight_outlier`."""
+    """A stored float that is implausible: `non_finite`, `scale_outlier` or `weight_outlier`."""
 
     type: str
     field: str | None
@@ -53,7 +53,7 @@ class Garbled(Finding, frozen=True, kw_only=True):
 
 
 def holds_weights(model: Model) -> bool:
-    """An importance matrix holds sums of squared activations, which can be of any size."""
+    """Whether the values are weights, unlike an importance matrix's sums, which can be of any size."""
     return model.get("general.type") != "imatrix"
 
 
@@ -120,7 +120,7 @@ def _implausible_weights(tile: Tile, number: Number, patterns: NDArray[Any]) -> 
 
 
 def _limit_under_wide_damage(sizes: NDArray[Any]) -> float:
-    """For a matrix's ascending sizes. Damage to over 1% of them sets their 99th percentile itself."""
+    """The limit for a matrix's ascending sizes, when damage to over 1% has set their 99th percentile."""
     share, ratio = _WEIGHT_LIMITS[0]
     n_plausible = int(np.searchsorted(sizes, _ALWAYS_PLAUSIBLE, side="right"))
     if not _MIN_WEIGHTS <= n_plausible < share * len(sizes):

@@ -18,7 +18,10 @@ def listed_address(address: int | str, what: str) -> int:
 
 
 def require_unambiguous(addresses: int | str, what: str) -> None:
-    """400,000,014 is one address, since no list has a number such as 014."""
+    """Refuse commas that could part either addresses or thousands.
+
+    400,000,014 is one address, since no list has a number such as 014.
+    """
     if isinstance(addresses, str) and not (_ADDRESS.fullmatch(addresses.strip()) and ",0" in addresses):
         refuse_thousands(addresses, what)
 

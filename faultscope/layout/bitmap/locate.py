@@ -56,7 +56,7 @@ class BitMap:
         return self.regions[bisect.bisect_right(self._starts, bit // 8) - 1]
 
     def locate(self, bit: int, *, with_value: bool = False) -> Site:
-        """Only `with_value` reads anything from the file."""
+        """Say what one bit is. Only `with_value` reads anything from the file."""
         region = self.region_at(bit)
         tensor = region.tensor
         facts: dict[str, Any] = {"bit_class": region.bit_class, "key": region.entry and region.entry.key}

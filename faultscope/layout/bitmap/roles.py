@@ -26,7 +26,7 @@ def _is_number(part: str) -> bool:
 
 @lru_cache(_NAMES_KEPT)
 def role_of(name: str) -> str:
-    """`blk.3.ffn_up.weight` is `ffn_up`, and its bias `ffn_up_bias`."""
+    """A tensor's job, whatever its layer: `blk.3.ffn_up.weight` is `ffn_up`, and its bias `ffn_up_bias`."""
     parts = [part for part in name.split(".") if part not in ("blk", "weight") and not _is_number(part)]
     return "_".join(parts) or name
 
@@ -40,7 +40,7 @@ def holds_experts(tensor: Tensor) -> bool:
 
 
 def expert_of(tensor: Tensor, weight_index: int) -> int | None:
-    """Experts lie along a tensor's last dimension, or in older files each in a tensor of its own."""
+    """The expert of a weight. They lie along the last dimension, or in older files each in its own tensor."""
     if holds_experts(tensor) and tensor.n_weights:
         return weight_index // (tensor.n_weights // tensor.shape[-1])
     numbers = _numbers(tensor.name)
@@ -67,7 +67,7 @@ def unread_tensors(model: Model) -> frozenset[str]:
 
 
 def _count_draft_layers(model: Model, n_layers: int) -> int:
-    """Some files keep the key after their draft layers were cut off, and a draft model has nothing else."""
+    """How many layers only draft. Some files keep the key without them, and a draft model has no others."""
     declared = model.hyperparameter("nextn_predict_layers") or 0
     return declared if declared < n_layers and any(".nextn." in name for name in model.by_name) else 0
 

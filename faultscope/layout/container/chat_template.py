@@ -114,7 +114,7 @@ def _conversations(
 
 
 def _supports_thinking(spelt: Callable[..., str | None]) -> bool:
-    """llama-server enables thinking if that changes how a reply opens, or if a reply's reasoning is shown."""
+    """Whether llama-server would enable thinking: if it changes how a reply opens, or reasoning is shown."""
     with contextlib.suppress(*_FAILURES):
         openings = {
             (spelt([_ASK], add_generation_prompt=True, enable_thinking=on) or "").partition(QUESTION)[2]

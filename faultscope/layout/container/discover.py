@@ -91,7 +91,7 @@ def is_collection(name: StrPath) -> bool:
 
 
 def is_gguf(path: Path) -> bool:
-    """By its content, or by its name or its seal, since such a file is worth reporting if it is no GGUF."""
+    """Whether a file is a GGUF by its content, or is meant to be one by its name or its seal."""
     if path.suffix.lower() == ".gguf" or os.path.lexists(f"{path}.seal"):
         return True
     if not path.is_file() or (piece_number(path.name) or 0) > 1 or _PARTIAL.search(path.name):
@@ -234,7 +234,10 @@ class _Finder:
 
     @contextlib.contextmanager
     def _failing_later(self, name: str) -> Iterator[None]:
-        """One bad name or manifest doesn't end the search. Its error comes when it is opened."""
+        """Put an error off until its model is opened.
+
+        One bad name or manifest doesn't end the search. Its error comes when it is opened.
+        """
         try:
             yield
         except FaultscopeError as error:

@@ -37,7 +37,7 @@ class Changes(NamedTuple):
 
     @staticmethod
     def between(ours: bytes, theirs: bytes, byte_offset: int) -> "Changes":
-        """Of two equally long runs of bytes that start at `byte_offset`."""
+        """The changes between two equally long runs of bytes that start at `byte_offset`."""
         if ours == theirs:
             return NO_CHANGES
         return Changes.of_xor(np.frombuffer(ours, np.uint8) ^ np.frombuffer(theirs, np.uint8), byte_offset)

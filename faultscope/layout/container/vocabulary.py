@@ -28,7 +28,7 @@ class Token(msgspec.Struct, frozen=True):
 
 
 class Vocabulary:
-    """Its arrays are read on first use. One that is absent, or of the wrong type, counts as empty."""
+    """A model's tokens, read on first use. An array that is absent, or of the wrong type, counts as empty."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -64,7 +64,7 @@ class Vocabulary:
         return next((known for known in TokenType if known == stored), TokenType.NORMAL)
 
     def special_tokens(self) -> dict[str, Token]:
-        """By key, such as `tokenizer.ggml.eos_token_id`."""
+        """The tokens with special jobs, by key, such as `tokenizer.ggml.eos_token_id`."""
         return {
             key: self.token(entry.value)
             for key, entry in self._model.metadata.items()

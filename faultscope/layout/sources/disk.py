@@ -52,7 +52,7 @@ def _read_uncached(file: LocalFile, byte_offset: int, n_bytes: int) -> bytes:
 
 
 def can_read_disk(file: LocalFile) -> bool:
-    """False on macOS, and on a file system that serves files only through the cache."""
+    """Whether a file can be read past the page cache, which macOS and some file systems don't allow."""
     try:
         _read_uncached(file, 0, _ALIGNMENT)
     except OSError as error:

@@ -84,7 +84,7 @@ class HubFile(LocalFile):
 
     @property
     def commit(self) -> str:
-        """The cache keeps a commit's files in a folder of its name."""
+        """The commit that the file is of. The cache keeps its files in a folder of that name."""
         return self.path.parents[len(PurePosixPath(self.hub_name.file).parts) - 1].name
 
     def sibling(self, file_name: str) -> "HubFile | None":

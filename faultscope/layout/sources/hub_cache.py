@@ -38,7 +38,10 @@ class SnapshotFile:
         return None
 
     def refetch_command(self, file_names: Sequence[str]) -> str:
-        """Without the force, the client hands back the cached bytes, even if their link was deleted."""
+        """The command that downloads a cached file anew.
+
+        Unforced, the client would hand back the same bytes.
+        """
         files = [str(self.file.with_name(name)) for name in file_names]
         where = ["--revision", self.commit, "--cache-dir", str(self.cache)]
         return system.command_line(["hf", "download", self.repo, *files, *where, "--force-download"])

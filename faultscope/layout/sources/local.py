@@ -27,7 +27,7 @@ class Version(NamedTuple):
 
 @dataclass(frozen=True)
 class LocalFile:
-    """It keeps no descriptor, so it can be sent to a worker, and a model may have thousands of them."""
+    """One version of a file on disk. It keeps no descriptor, so thousands can be sent to a worker."""
 
     name: str
     path: Path
@@ -78,7 +78,7 @@ class LocalFile:
         return data
 
     def require_unchanged(self) -> None:
-        """For after something else, such as llama.cpp, has read the file by its path."""
+        """Refuse a file that changed while something else, such as llama.cpp, read it by its path."""
         try:
             found = Version.of(*system.status_of(self.path))
         except OSError:

@@ -226,7 +226,7 @@ def _shortest(model: str) -> str:
 
 
 def find_manifest(name: str) -> Manifest:
-    """It is looked up among those that the store lists, so that no name can lead elsewhere."""
+    """Look a name up among the manifests that the store lists, so that none can lead elsewhere."""
     model = _shortest(name.removeprefix(PREFIX).partition("#")[0])
     stores = list(filter(is_store, _stores()))
     if not stores:

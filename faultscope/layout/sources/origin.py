@@ -105,7 +105,7 @@ def refetch_command_at(path: Path, *, alone: bool = False) -> str | None:
 
 
 def with_refetch_advice(message: str, source: Source) -> str:
-    """Downloading a cached file in the usual way would only hand back the same bytes."""
+    """Add how to fetch a cached file anew, since the usual way would hand back the same bytes."""
     command = refetch_command(source)
     return f"{message} To fetch it anew, run `{command}`." if command else message
 

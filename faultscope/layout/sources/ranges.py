@@ -78,7 +78,7 @@ def retrying_session() -> requests.Session:
 
 
 def _header(response: requests.Response, name: str) -> str:
-    """Its first value along the redirects. The hub says what it knows of a file with its own."""
+    """A header's first value along the redirects, where the hub says what it knows of a file."""
     return next(filter(None, (answer.headers.get(name) for answer in (*response.history, response))), "")
 
 
@@ -101,7 +101,7 @@ class RangeReader:
         self._version: object = None
 
     def read(self, start: int, end: int) -> bytes:
-        """Fewer bytes come back only at the end of the file. An answer that breaks off is resumed."""
+        """Fetch a range, resuming an answer that breaks off. Fewer bytes come back only at the file's end."""
         data, failures = bytearray(), 0
         deadline = time.monotonic() + ATTEMPTS * TIMEOUT_S + min(end, MAX_SKIPPED_BYTES) / MIN_BYTES_PER_S
         while self.n_bytes is None or start + len(data) < min(end, self.n_bytes):
@@ -119,7 +119,10 @@ class RangeReader:
         return bytes(data)
 
     def _request(self, start: int, end: int) -> requests.Response:
-        """It follows the redirects anew, since one may be signed for a single range or a short time."""
+        """Ask for a range.
+
+        Redirects are followed anew, since one may be signed for one range or a short time.
+        """
         headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
         # requests drops this header at a redirect to any other scheme, host or port.
         if on_hub(self.url) and (token := get_token()):

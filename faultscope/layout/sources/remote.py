@@ -26,7 +26,7 @@ class _Visit:
 
 
 class RemoteFile:
-    """A header is read in order and then again in parts, so the file's start is fetched ahead and kept."""
+    """A file at a URL. Its start is fetched ahead and kept, since a header is read more than once."""
 
     path = None
 

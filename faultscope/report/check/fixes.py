@@ -45,7 +45,7 @@ def with_keys(values: Mapping[str, int], remedies: Remedies) -> str:
 
 
 def by_setting(values: Mapping[str, int], remedies: Remedies) -> str:
-    """For values that llama.cpp's loader has accepted."""
+    """Sentences on setting keys to values that llama.cpp's loader has accepted."""
     settings = " and ".join(f"{key} = {value}" for key, value in values.items())
     return f"With {settings} it loads. {with_keys(values, remedies) or 'Convert it again.'}"
 

@@ -11,7 +11,7 @@ SHOWN_OF_A_KIND = 20
 
 
 def check_lines(result: CheckResult, *, everything: bool = False, quiet: bool = False) -> Lines:
-    """`quiet` leaves out all but the models that fail."""
+    """A check's report. `quiet` leaves out all but the models that fail."""
     if quiet and result.sound:
         return
     if len(result.models) > 1:
@@ -81,7 +81,7 @@ def _failure(model: Checked, findings: Sequence[Finding]) -> str:
 def finding_lines(
     findings: Sequence[Finding], *, everything: bool = False, advice: str | None = None
 ) -> Lines:
-    """`advice` is taken off each message that ends in it, and given once."""
+    """A line for each finding. `advice` is taken off each message that ends in it, and given once."""
     seen: Counter[str] = Counter()
     hidden = []
     for finding in findings:

@@ -57,7 +57,7 @@ def _sides(result: Comparison, first: Which = "a") -> list[tuple[str, FileOutlin
 
 
 def _provenances(result: Comparison, first: Which = "a") -> list[tuple[str, Provenance]]:
-    """Both files have one wherever a cause is laid to the quantizer."""
+    """Each file's letter and provenance. Both have one wherever a cause is laid to the quantizer."""
     return [(letter, side.provenance) for letter, side in _sides(result, first) if side.provenance]
 
 

@@ -13,7 +13,7 @@ _GROUPS_NAMED = 6
 
 
 def converted_message(reason: Converted) -> str:
-    """Tensors to which the same happened share a sentence."""
+    """What a converter did. Tensors to which the same happened share a sentence."""
     groups = defaultdict(list)
     for step in reason.steps:
         groups[_predicate(step, reason.tokens)].append(step.tensor)

@@ -39,7 +39,7 @@ class _Map(NamedTuple):
 
 
 def diff_page(result: Comparison, paths: Iterable[str]) -> str:
-    """Pages get shared, so they name `paths`, and those that the metadata holds, without their folders."""
+    """A comparison as a page, on which `paths` and those that the metadata holds have no folders."""
     claims = [
         value for side in (result.a, result.b) if side.provenance for value in side.provenance.claims.values()
     ]

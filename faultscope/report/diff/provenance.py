@@ -65,7 +65,7 @@ def provenance_lines(provenance: "Provenance", owner: str) -> Lines:
 
 
 def provenance_section(summary: Summary, *, tensors: bool) -> Lines:
-    """Nothing unless the summary has a provenance."""
+    """The lines on a summary's provenance, if it has one."""
     provenance: Provenance | None = getattr(summary, "provenance", None)
     if provenance is None:
         return

@@ -47,7 +47,7 @@ def verdict_lines(result: Comparison) -> Lines:
 
 
 def _blame_advice(result: Comparison) -> Lines:
-    """`blame` refuses a file that was not made from the source."""
+    """Advise `blame`, except for a file that was not made from the source, which it would refuse."""
     if not (result.evaluation and result.evaluation.better):
         return
     worse = result.b if result.evaluation.better == "a" else result.a

@@ -126,6 +126,7 @@ def test_nothing_of_a_nan_outlives_its_trial(load, tmp_path):
         assert all(each.nll is not None for each in assert_exact(call, after))
 
 
+@pytest.mark.fast
 def test_faults_combine_and_strike_their_own_window(load, tiny):
     call = load(tiny, windows=3)
     combined = CombinedFault(

@@ -9,6 +9,8 @@ from faultscope.campaign.design.stopping import StoppingRule
 from faultscope.campaign.spec import make_spec
 from faultscope.faults.running_sites import Cache, Product, Sites, bit_in_row
 
+pytestmark = pytest.mark.fast
+
 LAYERS = range(3)
 SITES = Sites(
     "made up",

@@ -21,6 +21,8 @@ from faultscope.llamacpp import codec
 from tests.support.ggufs import Raw, flipped, gguf_bytes
 from tests.support.models import build_model
 
+pytestmark = pytest.mark.fast
+
 
 def opened(tmp_path, data, name="model.gguf"):
     (tmp_path / name).write_bytes(data)

@@ -11,6 +11,8 @@ import pytest
 
 from faultscope.layout.container.chat_template import QUESTION, render
 
+pytestmark = pytest.mark.fast
+
 TURNS = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}@"
 IDIOMS = json.loads(Path(__file__).with_name("jinja_idioms.json").read_text("utf-8"))
 OPENING = "{% if add_generation_prompt %}<assistant>{{ '<think></think>' if not enable_thinking }}{% endif %}"

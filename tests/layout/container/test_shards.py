@@ -5,6 +5,8 @@ import pytest
 from faultscope.layout.container import open_model
 from tests.support.models import build_model
 
+pytestmark = pytest.mark.fast
+
 
 @pytest.fixture
 def shards(tmp_path):

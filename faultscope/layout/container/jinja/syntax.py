@@ -37,7 +37,7 @@ def parse(source: str) -> list[Node]:
 
 
 def _lexemes(source: str) -> Iterator[_Lexeme]:
-    """The text between tags is trimmed as with Jinja's `trim_blocks` and `lstrip_blocks`."""
+    """Cut a template into lexemes, trimming its text as Jinja's `trim_blocks` and `lstrip_blocks` do."""
     at = 0
     while at < len(source):
         opening = _OPENING.search(source, at)
@@ -112,7 +112,7 @@ class _Parser:
         return self._take().text
 
     def body(self, *enders: str) -> list[Node]:
-        """Up to a statement of one of these names, which is then the next lexeme."""
+        """Parse up to a statement of one of these names, which is then the next lexeme."""
         nodes: list[Node] = []
         while enders or self.next is not self._end:
             if self.next.kind == "output":
@@ -262,7 +262,7 @@ class _Parser:
         return ("keyword", value[1], self._expression()) if value[0] == "name" and self._skips("=") else value
 
     def _listed(self, item: Callable[[], Node], closer: str) -> list[Node]:
-        """The commas are optional."""
+        """Parse the items of a list, whose commas are optional."""
         items = []
         while not self._skips(closer):
             items.append(item())

@@ -102,7 +102,7 @@ def _is_in(item: Any, whole: Any) -> bool:
 
 
 def _compared(sign: str, left: Any, right: Any) -> bool:
-    """As tests and sorting compare: a number with a string as text, and unlike values as false."""
+    """Compare as tests and sorting do: a number with a string as text, and unlike values as false."""
     types = {type_of(left), type_of(right)}
     if "string" in types and types.issubset(("string", *_NUMBERS)):
         return bool(operate(sign, text_of(left), text_of(right)))
@@ -191,7 +191,7 @@ def _stripped(strip: Function) -> Function:
 
 
 def _number(convert: Function, pattern: str) -> Function:
-    """It reads as much of a text as is a number."""
+    """Read as much of a text as is a number."""
     return lambda text, default=0, base=10: convert(
         found[0] if (found := re.match(pattern, text)) else default
     )

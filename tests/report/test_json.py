@@ -1,6 +1,10 @@
 import json
 
+import pytest
+
 from faultscope.report.jsonout import to_json
+
+pytestmark = pytest.mark.fast
 
 
 def test_json_is_ascii_indented_and_has_null_for_what_is_not_finite():

@@ -1,0 +1,80 @@
+"""The causes of a comparison are worded from their records, which are also their evidence."""
+
+import json
+
+import pytest
+
+from faultscope.compare.causes import records
+from faultscope.compare.comparison import UnwordedComparison
+from faultscope.compare.conversions.records import ChangedTokenRows, Shifted
+from faultscope.compare.layout import outline
+from faultscope.layout.container import open_model
+from faultscope.report.diff.causes import worded_comparison
+from faultscope.report.diff.page import diff_page
+from faultscope.report.jsonout import to_json
+
+pytestmark = pytest.mark.fast
+
+
+@pytest.fixture(scope="module")
+def compared(tiny):
+    """`compared(*reasons)` is a comparison with just those causes."""
+    side = outline(open_model(tiny), "tied")
+
+    def word(*reasons):
+        found = UnwordedComparison(
+            layout_only=False,
+            reasons=list(reasons),
+            a=side,
+            b=side,
+            histories=None,
+            size_difference={},
+            closer_to_source=None,
+            identical_tensors=0,
+            tensors=[],
+            keys=[],
+            flipped_bits=[],
+            flips=[],
+            may_run_differently=False,
+        )
+        return worded_comparison(found)
+
+    return word
+
+
+@pytest.mark.parametrize(
+    ("reason", "words"),
+    [
+        (records.VersionsDiffer((2, 3)), "A is GGUF version 2 and B version 3."),
+        (records.BitFlips(1, [], {}, 1, "b"), "how B's header parses, so it was read through A's"),
+        (records.MadeFromOther("a", ["x", "y"]), "A was made from the already quantized weights of B"),
+        (records.HeadTying("b", "Q6_K", 1000, "other weights", "Q8_0", "Q4_0"), "is Q8_0 in B and Q4_0 in A"),
+        (
+            records.Converted(["norm"], [Shifted("norm", -1.0)], {}),
+            "B's are A's minus 1. A converter must add",
+        ),
+        (records.Overwritten(["t"], {"t": "B"}, {"t": 1200}), "t (first in row 1,200)"),
+    ],
+)
+def test_a_cause_is_told_for_the_side_that_its_record_names(compared, reason, words):
+    result = compared(reason)
+    (cause,) = result.causes
+    assert (result.same, cause.kind, cause.evidence) == (False, reason.kind, reason)
+    assert words in cause.message
+
+
+def test_the_evidence_of_an_arrangement_has_only_what_differs(compared):
+    (cause,) = json.loads(to_json(compared(records.Rearranged(None, (32, 64), (1, 2), None, None))))["causes"]
+    assert cause["evidence"] == {
+        "alignment": ["aligned to 32 bytes", "aligned to 64 bytes"],
+        "shards": ["in 1 file", "in 2 files"],
+    }
+    assert cause["message"].endswith("A is in 1 file and B in 2 files.")
+
+
+def test_names_and_tokens_stay_text_on_the_page(compared, tiny):
+    name, token = "<img src=x>", "<script>"
+    step = ChangedTokenRows(name, [7], "zero", "b", None)
+    page = diff_page(compared(records.Converted([name], [step], {7: token})), [str(tiny)])
+    assert "&lt;img src=x&gt;" in page and "&lt;script&gt;" in page
+    assert name not in page and token not in page and str(tiny.parent) not in page
