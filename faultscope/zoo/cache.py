@@ -18,7 +18,7 @@ from faultscope.base.system import system
 from faultscope.layout.sources import LocalFile
 from faultscope.zoo.checkpoint import identity, local_files
 from faultscope.zoo.digests import file_sha256, fingerprint
-from faultscope.zoo.manifest import ZooEntry
+from faultscope.zoo.manifest import ManifestEntry
 from faultscope.zoo.recipe import Recipe
 
 _LAYOUT = "v1"
@@ -30,7 +30,7 @@ class BuildRecord(msgspec.Struct, frozen=True, kw_only=True):
 
     version: Literal[1] = 1
     model: str
-    checkpoint: ZooEntry
+    checkpoint: ManifestEntry
     recipe: Recipe
     made_from: dict[str, str]
     """The files that it was made from, and their SHA-256. Empty if it came from the checkpoint."""
@@ -69,7 +69,7 @@ class Built(msgspec.Struct, frozen=True):
 class Shelf:
     """The cache's folder for one checkpoint or GGUF."""
 
-    def __init__(self, name: str, entry: ZooEntry) -> None:
+    def __init__(self, name: str, entry: ManifestEntry) -> None:
         self.name, self.entry = name, entry
         self._identity = identity(entry)
         key = fingerprint((self._identity, metadata.version("llama-cpp-python")))

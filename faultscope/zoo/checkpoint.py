@@ -12,7 +12,7 @@ from faultscope.base.files import read_text, shard_names
 from faultscope.base.system import system
 from faultscope.layout.sources.base import NotFoundError
 from faultscope.layout.sources.hub import HubName, download_file, download_snapshot
-from faultscope.zoo.manifest import ZooEntry
+from faultscope.zoo.manifest import ManifestEntry
 
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
@@ -35,7 +35,7 @@ class UnsupportedError(InputError):
     """The zoo can't convert a checkpoint, but llama.cpp's own converter may."""
 
 
-def fetch_file(entry: ZooEntry, file_name: str) -> Path:
+def fetch_file(entry: ManifestEntry, file_name: str) -> Path:
     """One file that every checkpoint which the zoo converts has, without the rest."""
     if entry.repo:
         with contextlib.suppress(NotFoundError):
@@ -51,7 +51,7 @@ def fetch_file(entry: ZooEntry, file_name: str) -> Path:
     )
 
 
-def fetch(entry: ZooEntry) -> Path:
+def fetch(entry: ManifestEntry) -> Path:
     """The checkpoint's folder, downloaded if need be."""
     if entry.repo and entry.revision:
         return download_snapshot(entry.repo, entry.revision, _FILES, "tokenizer_config.json")
@@ -61,7 +61,7 @@ def fetch(entry: ZooEntry) -> Path:
     return folder
 
 
-def require_no_adapter(entry: ZooEntry, folder: Path) -> None:
+def require_no_adapter(entry: ManifestEntry, folder: Path) -> None:
     """Refuse a folder with an adapter, since nothing tells whether the weights beside it include it."""
     adapter = next((name for name in _ADAPTER_FILES if (folder / name).exists()), None)
     if not adapter:
@@ -76,7 +76,7 @@ def require_no_adapter(entry: ZooEntry, folder: Path) -> None:
     raise refusal
 
 
-def identity(entry: ZooEntry) -> object:
+def identity(entry: ManifestEntry) -> object:
     """What names a source's folder in the cache, found without the network and without reading weights."""
     if entry.repo:
         return entry.source if entry.file else (entry.repo, entry.revision)
@@ -84,7 +84,7 @@ def identity(entry: ZooEntry) -> object:
     return [(ascii(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
 
 
-def local_files(entry: ZooEntry, patterns: Sequence[str] = _FILES) -> list[Path]:
+def local_files(entry: ManifestEntry, patterns: Sequence[str] = _FILES) -> list[Path]:
     if not entry.path:
         return []
     if entry.is_gguf:

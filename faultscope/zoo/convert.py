@@ -15,7 +15,7 @@ from faultscope.layout.quants.labels import Label
 from faultscope.zoo.architectures import Architecture, Weights, read_architecture
 from faultscope.zoo.checkpoint import UnsupportedError, fetch, fetch_file, require_no_adapter
 from faultscope.zoo.licence import licence_keys
-from faultscope.zoo.manifest import ZooEntry
+from faultscope.zoo.manifest import ManifestEntry
 from faultscope.zoo.vocabulary import add_vocabulary, read_tokenizer
 from faultscope.zoo.weights import StoredTensor, stored_tensors
 
@@ -26,7 +26,7 @@ _ALWAYS_F32 = ("position_embd.weight", ".ffn_gate_inp.weight")
 
 
 def convert(
-    entry: ZooEntry, output: Path, *, name: str, label: Label, untie: bool, licence: bool = True
+    entry: ManifestEntry, output: Path, *, name: str, label: Label, untie: bool, licence: bool = True
 ) -> None:
     """Write F32, F16 or BF16. `untie` gives a tied model a head of its own, equal to its embedding."""
     try:
@@ -40,7 +40,7 @@ def convert(
         raise refusal from None
 
 
-def _by_way_of_llama_cpp(entry: ZooEntry, name: str) -> Iterator[list[str]]:
+def _by_way_of_llama_cpp(entry: ManifestEntry, name: str) -> Iterator[list[str]]:
     """The commands that convert with llama.cpp, in an environment of its own for its pinned versions."""
     folder, file = entry.path or f"{name}-checkpoint", f"{name}.gguf"
     if entry.repo and entry.revision:
@@ -53,7 +53,7 @@ def _by_way_of_llama_cpp(entry: ZooEntry, name: str) -> Iterator[list[str]]:
     yield ["faultscope", "zoo", "build", f"./{file}"]
 
 
-def _convert(entry: ZooEntry, output: Path, name: str, label: Label, untie: bool, licence: bool) -> None:
+def _convert(entry: ManifestEntry, output: Path, name: str, label: Label, untie: bool, licence: bool) -> None:
     # These two small files decide whether the weights are worth downloading.
     model = read_architecture(fetch_file(entry, "config.json"))
     tokenizer = read_tokenizer(fetch_file(entry, "tokenizer.json"))

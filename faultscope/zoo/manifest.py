@@ -18,7 +18,9 @@ MAX_NAME_LENGTH = 80
 _NAME = re.compile(r"[a-z0-9][a-z0-9._-]*")
 
 
-class ZooEntry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+class ManifestEntry(
+    msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True
+):
     """A checkpoint or an unquantized GGUF: on Hugging Face at one commit, or on this machine."""
 
     repo: str | None = None
@@ -42,15 +44,15 @@ class ZooEntry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
 class _Manifest(msgspec.Struct, forbid_unknown_fields=True):
     version: Literal[1] = 1
-    models: dict[str, ZooEntry] = {}
+    models: dict[str, ManifestEntry] = {}
 
 
-def built_in_entries() -> dict[str, ZooEntry]:
+def built_in_entries() -> dict[str, ManifestEntry]:
     built_in = resources.files("faultscope.zoo") / "manifest.toml"
     return msgspec.toml.decode(built_in.read_bytes(), type=_Manifest).models
 
 
-def read_manifests(manifest: StrPath | None = None) -> dict[str, ZooEntry]:
+def read_manifests(manifest: StrPath | None = None) -> dict[str, ManifestEntry]:
     """The built-in entries, then the environment's, then `manifest`'s. The last of one name holds."""
     entries = built_in_entries()
     for path in (*os.environ.get(MANIFEST_VARIABLE, "").split(os.pathsep), manifest):
@@ -59,7 +61,7 @@ def read_manifests(manifest: StrPath | None = None) -> dict[str, ZooEntry]:
     return entries
 
 
-def _read(path: Path) -> dict[str, ZooEntry]:
+def _read(path: Path) -> dict[str, ManifestEntry]:
     try:
         models = msgspec.toml.decode(read_text(path), type=_Manifest).models
     except (msgspec.DecodeError, RecursionError) as error:
@@ -67,7 +69,7 @@ def _read(path: Path) -> dict[str, ZooEntry]:
     return {name.lower(): _checked(path, name.lower(), entry) for name, entry in models.items()}
 
 
-def _checked(manifest: Path, name: str, entry: ZooEntry) -> ZooEntry:
+def _checked(manifest: Path, name: str, entry: ManifestEntry) -> ManifestEntry:
     where = f"{manifest}: the model {name!r}"
     if not _NAME.fullmatch(name) or len(name) > MAX_NAME_LENGTH:
         raise InputError(

@@ -8,7 +8,7 @@ from faultscope.base.files import StrPath, expanded
 from faultscope.base.progress import log
 from faultscope.layout.sources.base import NotFoundError
 from faultscope.layout.sources.hub import HubFile, HubName, download_file
-from faultscope.zoo.manifest import MAX_NAME_LENGTH, ZooEntry, read_manifests
+from faultscope.zoo.manifest import MAX_NAME_LENGTH, ManifestEntry, read_manifests
 from faultscope.zoo.unquantized import open_unquantized
 
 _REPOSITORY = re.compile(
@@ -20,7 +20,7 @@ _COMMIT = re.compile("[0-9a-f]{40}")
 _FORMAT_SUFFIX = re.compile(r"([-._:](b?f16|f32|fp16|fp32))?(-\d{5}-of-\d{5})?(\.gguf)?$")
 
 
-def resolve(given: StrPath, manifest: StrPath | None) -> tuple[str, ZooEntry]:
+def resolve(given: StrPath, manifest: StrPath | None) -> tuple[str, ManifestEntry]:
     """The name that a model's files get, and its entry. A branch is replaced by its present commit."""
     text, entries = os.fspath(given), read_manifests(manifest)
     if isinstance(given, str) and text.lower() in entries:
@@ -28,7 +28,7 @@ def resolve(given: StrPath, manifest: StrPath | None) -> tuple[str, ZooEntry]:
     path = expanded(text).absolute()
     repository = _REPOSITORY.fullmatch(text)
     if text and path.is_dir():
-        return _file_stem(path.resolve().name), ZooEntry(path=str(path))
+        return _file_stem(path.resolve().name), ManifestEntry(path=str(path))
     if isinstance(given, str) and repository and not path.exists() and not text.lower().endswith(".gguf"):
         name, entry = _pinned_repository(repository["repo"], repository["revision"])
     elif path.is_file() or re.search(r"[/:]|\.gguf$", text):
@@ -43,7 +43,7 @@ def resolve(given: StrPath, manifest: StrPath | None) -> tuple[str, ZooEntry]:
     return next(listed, (name, entry)) if entry.repo else (name, entry)
 
 
-def _pinned_repository(repo: str, revision: str | None) -> tuple[str, ZooEntry]:
+def _pinned_repository(repo: str, revision: str | None) -> tuple[str, ManifestEntry]:
     if not _COMMIT.fullmatch(revision or ""):
         named = f"{repo}@{revision}" if revision else repo
         try:
@@ -55,17 +55,19 @@ def _pinned_repository(repo: str, revision: str | None) -> tuple[str, ZooEntry]:
                 "If it holds a LoRA adapter, merge that into its base model first."
             ) from None
         log.info("%s is at commit %s", named, revision)
-    return _file_stem(repo.partition("/")[2]), ZooEntry(repo=repo, revision=revision)
+    return _file_stem(repo.partition("/")[2]), ManifestEntry(repo=repo, revision=revision)
 
 
-def _gguf(text: str) -> tuple[str, ZooEntry]:
+def _gguf(text: str) -> tuple[str, ManifestEntry]:
     model = open_unquantized(text)
     first = model.sources[0]
     if isinstance(first, HubFile):
         hub_name = first.hub_name
-        entry = ZooEntry(repo=hub_name.repo, revision=first.commit, file=hub_name.file)
+        entry = ManifestEntry(repo=hub_name.repo, revision=first.commit, file=hub_name.file)
         return _file_stem(first.file_name), entry
-    return _file_stem(text.removeprefix("ollama:").rpartition("/")[2]), ZooEntry(path=str(model.paths[0]))
+    return _file_stem(text.removeprefix("ollama:").rpartition("/")[2]), ManifestEntry(
+        path=str(model.paths[0])
+    )
 
 
 def _file_stem(name: str) -> str:

@@ -6,13 +6,13 @@ import msgspec
 
 from faultscope.base.errors import SourceError
 from faultscope.zoo.cache import BuildRecord, Shelf, stored_records
-from faultscope.zoo.manifest import ZooEntry
+from faultscope.zoo.manifest import ManifestEntry
 from faultscope.zoo.recipe import QUANTS, VARIANTS
 
 
 class ZooModel(msgspec.Struct, frozen=True):
     name: str
-    checkpoint: ZooEntry
+    checkpoint: ManifestEntry
     files: list[str]
     """Those in the cache."""
 
@@ -31,7 +31,7 @@ class ZooBuild(msgspec.Struct, frozen=True):
     """How each of `files` was made."""
 
 
-def list_models(entries: dict[str, ZooEntry]) -> ZooListing:
+def list_models(entries: dict[str, ManifestEntry]) -> ZooListing:
     """The manifests' models, then any other that has files in the cache, under the name that builds it."""
     models = [ZooModel(name, entry, _cached(name, entry)) for name, entry in entries.items()]
     shown = {file for model in models for file in model.files}
@@ -42,7 +42,7 @@ def list_models(entries: dict[str, ZooEntry]) -> ZooListing:
     return ZooListing(models, [file for m in models for file in m.files], list(QUANTS), dict(VARIANTS))
 
 
-def _cached(name: str, entry: ZooEntry) -> list[str]:
+def _cached(name: str, entry: ManifestEntry) -> list[str]:
     # A checkpoint folder that is gone should not hide the other models.
     with contextlib.suppress(SourceError):
         return [str(path) for path in sorted(Shelf(name, entry).folder.glob(f"{name}-*.gguf"))]
