@@ -12,7 +12,8 @@ from pathlib import Path
 from benchmarks.reload_loop import TOKENS
 from faultscope.engine import Settings
 from faultscope.engine.client import Engine
-from faultscope.engine.metrics.range_defence import RangeDefence
+from faultscope.engine.metrics.correction import Correction
+from faultscope.engine.running.ranges import RangeClamp
 from faultscope.engine.types import make_probe
 from faultscope.integrity.defences import Defences
 from faultscope.layout.container import open_model
@@ -48,7 +49,7 @@ def main() -> None:
     print(f"  a load with --check-tensors: {checked_s / load_s:.2f} times one without")
     print(f"  a scan for the maximum exponent: {scan_s / hash_s:.2f} times the SHA-256")
     with Engine(model, make_probe(tokens=TOKENS), Settings()) as engine:
-        ratios = sorted(RangeDefence().calibrate(engine).time_ratio for _ in range(_ROUNDS))
+        ratios = sorted(Correction(RangeClamp()).calibrate(engine).time_ratio for _ in range(_ROUNDS))
     print(
         f"  a pass over {TOKENS} tokens with the range defence: {statistics.median(ratios):.2f} times one "
         f"without ({ratios[0]:.2f} to {ratios[-1]:.2f})"

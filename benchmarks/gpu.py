@@ -17,7 +17,7 @@ from benchmarks.throughput import is_borderline
 from faultscope import Session
 from faultscope.base.errors import EngineError
 from faultscope.engine.running.sites import find_sites
-from faultscope.faults import AnyFault, Fault
+from faultscope.faults import Fault, Intervention
 from faultscope.faults.running_space import FaultSpace, Narrowing
 from faultscope.layout.bitmap import BitSet, Selection, select
 from faultscope.layout.container import open_model
@@ -34,13 +34,13 @@ def in_layers(model: Path, count: int, classes: tuple[str, ...] = ()) -> list[Fa
     return [Fault.of([bit]) for bit in bits.draw(n=count, rng=np.random.default_rng(0))]
 
 
-def while_running(session: Session, where: str, count: int) -> list[AnyFault]:
+def while_running(session: Session, where: str, count: int) -> list[Intervention]:
     sites = session._runner.engine.call(find_sites)
     space = FaultSpace(sites, where, [TOKENS], Selection(), Narrowing())
     return [space.fault_at(int(place)) for place in np.random.default_rng(0).integers(space.size, size=count)]
 
 
-def timed_trials(session: Session, faults: Sequence[AnyFault]) -> tuple[list[Trial], float]:
+def timed_trials(session: Session, faults: Sequence[Intervention]) -> tuple[list[Trial], float]:
     """And the seconds that each took."""
     started = time.perf_counter()
     trials = session.measure(faults)
@@ -55,7 +55,7 @@ def opened_session(model: Path, gpu_layers: int, lanes: int | None) -> tuple[Ses
     return session, time.perf_counter() - started
 
 
-def compare_verdicts(label: str, lanes: Session, single: Session, faults: Sequence[AnyFault]) -> None:
+def compare_verdicts(label: str, lanes: Session, single: Session, faults: Sequence[Intervention]) -> None:
     (wide, wide_s), (alone, alone_s) = (timed_trials(session, faults) for session in (lanes, single))
     clear = [
         (ours, theirs)

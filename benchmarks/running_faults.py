@@ -22,7 +22,6 @@ from faultscope.engine import Probe, Settings, probe_text
 from faultscope.engine.client import Engine
 from faultscope.engine.metrics.logits import Reference
 from faultscope.engine.running.sites import find_sites
-from faultscope.faults.running import first_step
 from faultscope.faults.running_space import FaultSpace, Narrowing
 from faultscope.layout.bitmap import Selection
 from faultscope.layout.container import open_model
@@ -76,7 +75,7 @@ def compare(model: Path, settings: Settings, where: str, n_trials: int, reload_s
             measured.nll or 0, loss or 0, rtol=1e-5
         )
     ours, plain = statistics.fmean(again.seconds for _, again in pairs), statistics.fmean(plain_s)
-    n_splits = len({first_step(fault) for fault in faults} - {first_step(faults[0])})
+    n_splits = len({fault.step for fault in faults} - {faults[0].step})
     split_s = sum(first.seconds - again.seconds for first, again in pairs) / n_splits
     splits = TOKENS / CAMPAIGN_TRIALS
     ours_in_all, plain_in_all = ours + splits * split_s, plain + splits * statistics.fmean(baseline_s)

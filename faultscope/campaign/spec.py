@@ -14,7 +14,7 @@ from faultscope.base.arguments import as_list, as_names, as_numbers
 from faultscope.base.errors import InputError
 from faultscope.base.files import StrPath, expanded, read_text
 from faultscope.engine.metrics.built_in import require_built_in
-from faultscope.engine.metrics.range_defence import parse_defence
+from faultscope.engine.running.ranges import parse_defence
 from faultscope.engine.types import DEFAULT_TOKENS, Probe, make_probe
 from faultscope.faults import parse_fault_model
 from faultscope.faults.running import bit_level_model

@@ -7,14 +7,15 @@ from typing import Any
 from faultscope.base.errors import InputError
 from faultscope.base.functions import DEFAULT_TIMEOUT_S, UserFunction, digest_of_functions, name_of
 from faultscope.campaign.spec import Spec
+from faultscope.engine.defence import Defence
 from faultscope.engine.metrics.base import Metric
 from faultscope.engine.metrics.built_in import MetricFunction, metrics_of
 from faultscope.engine.metrics.generation import Generation
-from faultscope.engine.metrics.range_defence import parse_defence
 from faultscope.engine.metrics.tasks import Tasks
+from faultscope.engine.running.ranges import parse_defence
 from faultscope.risk import Coefficients, load_coefficients
-from faultscope.trials.defences import Defence, DefenceFunction, defences_of
-from faultscope.trials.runner import require_distinct
+from faultscope.trials.defences import DefenceFunction, defences_of
+from faultscope.trials.runner import scoring_metrics
 from faultscope.trials.striking import FaultFunction
 
 
@@ -59,14 +60,15 @@ def supplied_for(spec: Spec, functions: Functions, *, in_file: bool) -> Supplied
         metrics.append(Generation(spec.generation.prompts, spec.generation.tokens))
     if spec.probe.tasks:
         metrics.append(Tasks(harmless_on="all items" if in_file else "one item"))
-    if spec.defend:
-        metrics.append(parse_defence(spec.defend))
     metrics += metrics_of([*spec.metrics, *functions.metrics], functions.timeout_s)
-    require_distinct(metrics)
+    defences = defences_of(spec.defences and in_file, functions.defences, functions.timeout_s)
+    if spec.defend:
+        defences.append(parse_defence(spec.defend))
+    scoring_metrics(metrics, defences)
     fault_model = functions.fault_model
     return Supplied(
         fault_model=UserFunction.of("fault model", fault_model, functions.timeout_s) if fault_model else None,
         metrics=tuple(metrics),
-        defences=tuple(defences_of(spec.defences and in_file, functions.defences, functions.timeout_s)),
+        defences=tuple(defences),
         coefficients=None if spec.coefficients is None else load_coefficients(spec.coefficients),
     )

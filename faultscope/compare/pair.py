@@ -61,7 +61,7 @@ def differing_bits(a: Model, b: Model) -> Bits | None:
                 count += changes.n_bits
                 if count > MAX_FLIPS:
                     return None
-                found.append(changes.bits())
+                found.append(changes.bits)
             bar.update(end - start)
     return np.concatenate(found)
 

@@ -149,7 +149,7 @@ class _Comparer:
             changes = Changes.between(left, right, start)
             n_bits += changes.n_bits
             if n_bits < _FEW_BYTES:
-                found.append(changes.bits())
+                found.append(changes.bits)
             start += len(left)
         if not n_bits:
             return

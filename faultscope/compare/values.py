@@ -166,7 +166,7 @@ def gap_within_type(pair: TensorPair, known_bits: Bits | None, n_listed: int) ->
         gap.add_bytes(left, right, changed)
         may_be_flips = gap.n_bits <= max(MAX_BURST_BITS, 1.5 * gap.n_bytes)
         if may_be_flips and n_listed + gap.n_bits <= MAX_FLIPS:
-            rows, places = np.divmod(Changes.of_xor(changed.ravel(), 0).bits(), 8 * kind.layout.n_bytes)
+            rows, places = np.divmod(Changes.of_xor(changed.ravel(), 0).bits, 8 * kind.layout.n_bytes)
             gap.positions.append(block_indices[rows] * 8 * kind.layout.n_bytes + places)
             if n_listed + gap.n_bits <= MAX_LOCATED:
                 for row, place in zip(rows.tolist(), places.tolist(), strict=True):

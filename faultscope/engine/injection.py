@@ -112,7 +112,7 @@ def _values(model: Model, tensor: Tensor, sites: Sequence[Site], fault: Fault) -
     blocks, stored = np.divmod([site.bit - 8 * tensor.byte_offset for site in sites], 8 * layout.n_bytes)
     start = tensor.byte_offset + int(blocks[0]) * layout.n_bytes
     clean = model.read(start, int(blocks[-1] - blocks[0] + 1) * layout.n_bytes)
-    both: NDArray[np.uint8] = np.stack([np.frombuffer(clean, np.uint8), fault.applied(clean, start)])
+    both: NDArray[np.uint8] = np.stack([np.frombuffer(clean, np.uint8), fault.patched(clean, start)])
     both = both.reshape(2, -1, layout.n_bytes)[:, blocks - blocks[0]]
     if tensor.big_endian:
         both = np.ascontiguousarray(both[..., list(layout.byte_swap)])

@@ -1,14 +1,18 @@
 """A model that stays loaded, and the cheapest exact way to run each fault on it."""
 
+import contextlib
 import hashlib
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.base.errors import EngineError
 from faultscope.engine.methods.head import MAX_ROWS, HeadShortcut, find_head, is_columnwise
+from faultscope.engine.methods.reload import ScratchCopy
 from faultscope.engine.methods.replay import Recording, Replay
 from faultscope.engine.metrics.device import DeviceScorer
 from faultscope.engine.metrics.logits import Reference, TokenScores, pooled
@@ -39,6 +43,8 @@ class Window:
 class Resident:
     def __init__(self, model: Model, probe: Probe, settings: Settings) -> None:
         self.model = model
+        self.kept_logits: dict[bytes, list[NDArray[np.float32]]] = {}
+        """The last fault's, which all its metrics share."""
         self.loaded = LoadedModel(model.paths, settings)
         self.probe = probe = fitted_probe(self.loaded, probe)
         texts = token_windows(self.loaded, probe, at_least=probe.windows)
@@ -74,8 +80,34 @@ class Resident:
         if self.replays and not self.backend.on_host:
             self._scorer = self.device_scorer()
 
+    @contextlib.contextmanager
+    def with_fault(self, fault: Fault) -> Iterator[LoadedModel]:
+        """This model with the fault written in, or else a real load of a copy that has it."""
+        hits = self.weights.hit_by(fault)
+        if hits is None:
+            with self.reloaded(fault) as loaded:
+                yield loaded
+        else:
+            with self.weights.patched(hits):
+                yield self.loaded
+
+    def reloaded(
+        self, fault: Fault, *, vocabulary_only: bool = False
+    ) -> contextlib.AbstractContextManager[LoadedModel]:
+        """A real load of a faulty copy. Raises RefusedError if llama.cpp won't have it."""
+        working_bytes = 8 * self.windows[0].reference.logits.nbytes
+        return self._scratch.loaded(fault, working_bytes=working_bytes, vocabulary_only=vocabulary_only)
+
+    @cached_property
+    def _scratch(self) -> ScratchCopy:
+        return ScratchCopy(self.model, self.loaded.settings)
+
+    def tokens(self) -> list[list[int]]:
+        """Each window's tokens."""
+        return [window.tokens for window in self.windows]
+
     def device_scorer(self) -> DeviceScorer:
-        """On a GPU, the one that trials use."""
+        """A scorer that works where the logits lie. On a GPU it is the one that trials use."""
         return self._scorer or DeviceScorer(
             self.nodes[-1].address, [window.reference for window in self.windows], self.backend
         )
@@ -116,7 +148,7 @@ class Resident:
         return min((self._first_reader(window, *hit) for hit in hits), default=len(self.nodes))
 
     def _first_reader(self, window: Window, weight: Weight, fault: Fault) -> int:
-        """A lookup sees only the rows that it fetches."""
+        """The first node that reads a weight's faulty part. A lookup reads only the rows that it fetches."""
         for index in weight.readers:
             node = self.nodes[index]
             if not (self.replays and node.op == "GET_ROWS" and node.sources[0] in weight.copies):
@@ -211,7 +243,7 @@ class Resident:
         )
 
     def _count_experts(self) -> tuple[int, int]:
-        """A layer's products share one choice of experts, so one product a layer is watched."""
+        """How many experts there are, and how many the probe uses. A layer's products share one choice."""
         routed = {node.sources[2]: node for node in self.nodes if node.computed and node.op == "MUL_MAT_ID"}
         if not routed:
             return 0, 0

@@ -25,8 +25,8 @@ class Weight:
     """Indices of the nodes that read it, ascending."""
 
     def rows(self, fault: Fault) -> NDArray[np.int64]:
-        row_bits = 8 * self.tensor.n_bytes // self.tensor.n_rows
-        return np.unique((fault.bits - 8 * self.tensor.byte_offset) // row_bits)
+        row_bytes = self.tensor.n_bytes // self.tensor.n_rows
+        return np.unique((fault.offsets - self.tensor.byte_offset) // row_bytes)
 
 
 Hits = Sequence[tuple[Weight, Fault]]
@@ -46,22 +46,22 @@ class Weights:
             copies = tuple(dict.fromkeys(copy for _, copy in reads[tensor.name]))
             if copies and all(ggml().nbytes(copy.address) == tensor.n_bytes for copy in copies):
                 self.all.append(Weight(tensor, copies, tuple(index for index, _ in reads[tensor.name])))
-        self._spans = _bit_spans([weight.tensor for weight in self.all])
+        self._spans = _byte_spans([weight.tensor for weight in self.all])
         # The loader itself reads a few small tensors, so being absent from the graph is not proof enough.
         self.unread = [model.by_name[name] for name in sorted(unread_tensors(model)) if not reads[name]]
-        self._unread_spans = _bit_spans(self.unread)
+        self._unread_spans = _byte_spans(self.unread)
 
     def hit_by(self, fault: Fault) -> Hits | None:
         """Each weight's share of a fault, less the bits in tensors that nothing reads.
 
         None if any bit lies elsewhere, where only a real load can tell.
         """
-        bounds = np.searchsorted(fault.bits, self._spans)
+        bounds = np.searchsorted(fault.offsets, self._spans)
         counts = bounds[:, 1] - bounds[:, 0]
-        n_unread = np.diff(np.searchsorted(fault.bits, self._unread_spans)).sum()
-        if counts.sum() + n_unread < len(fault):
+        n_unread = np.diff(np.searchsorted(fault.offsets, self._unread_spans)).sum()
+        if counts.sum() + n_unread < len(fault.offsets):
             return None
-        return [(self.all[i], Fault(fault.bits[bounds[i, 0] : bounds[i, 1]])) for i in np.flatnonzero(counts)]
+        return [(self.all[i], fault.within(*self._spans[i])) for i in np.flatnonzero(counts)]
 
     @contextlib.contextmanager
     def patched(self, hits: Hits, write: _Write = write_bytes) -> Iterator[None]:
@@ -78,9 +78,9 @@ class Weights:
         for copy in weight.copies:
             start, end = tensor.byte_offset, tensor.end
             if _keeps_file_layout(copy.buffer):
-                start, end = int(fault.bits[0]) // 8, int(fault.bits[-1]) // 8 + 1
+                start, end = int(fault.offsets[0]), int(fault.offsets[-1]) + 1
             clean = self._model.read(start, end - start)
-            data = fault.applied(clean, start) if faulty else np.frombuffer(clean, np.uint8)
+            data = fault.patched(clean, start) if faulty else np.frombuffer(clean, np.uint8)
             write(copy.address, data, start - tensor.byte_offset)
 
 
@@ -90,8 +90,8 @@ def depth_of(hits: Hits) -> int | None:
     return None if None in layers else min((layer or 0 for layer in layers), default=None)
 
 
-def _bit_spans(tensors: Sequence[Tensor]) -> NDArray[np.int64]:
-    return 8 * np.array([(tensor.byte_offset, tensor.end) for tensor in tensors], np.int64).reshape(-1, 2)
+def _byte_spans(tensors: Sequence[Tensor]) -> NDArray[np.int64]:
+    return np.array([(tensor.byte_offset, tensor.end) for tensor in tensors], np.int64).reshape(-1, 2)
 
 
 def _keeps_file_layout(buffer: int) -> bool:

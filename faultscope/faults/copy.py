@@ -9,7 +9,6 @@ from faultscope.base.files import StrPath, atomic_outputs, expanded
 from faultscope.faults.fault import Fault
 from faultscope.layout.container import Model, Shard
 from faultscope.layout.container.model import CHUNK_BYTES
-from faultscope.layout.container.overlay import Changes
 from faultscope.layout.sources import Source
 
 
@@ -24,9 +23,8 @@ def copy_targets(files: Sequence[Source], output: StrPath) -> list[Path]:
 
 
 def copy_shard(model: Model, shard: Shard, fault: Fault, file: IO[bytes]) -> None:
-    changes = Changes.of_bits(fault.within(shard.start, shard.end).bits)
     for start in range(shard.start, shard.end, CHUNK_BYTES):
-        file.write(changes.applied(model.read(start, min(CHUNK_BYTES, shard.end - start)), start))
+        file.write(fault.applied(model.read(start, min(CHUNK_BYTES, shard.end - start)), start))
 
 
 def write_copy(

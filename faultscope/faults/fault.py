@@ -1,31 +1,37 @@
-"""Whatever its cause, a fault is the set of bits in which the faulty file differs from the clean one."""
-
-from dataclasses import dataclass
+"""Whatever its cause, a fault in the file is the bits in which it differs from the clean one."""
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
+
+from faultscope.layout.container.overlay import Changes
 
 
-@dataclass(frozen=True, eq=False)
-class Fault:
-    bits: NDArray[np.int64]
-    """Addresses, ascending and each once."""
+class Fault(Changes):
+    """Changes to a file as an `Intervention`: there from the load on, in every window and every item."""
+
+    running = None
+    upsets = ()
+    window = None
+    item = None
 
     @staticmethod
     def of(bits: ArrayLike) -> "Fault":
-        return Fault(np.unique(np.asarray(bits, dtype=np.int64)))
+        """The fault that flips these addresses, each once."""
+        addresses = np.unique(np.asarray(bits, dtype=np.int64))
+        offsets, firsts = np.unique(addresses >> 3, return_index=True)
+        return Fault(offsets, np.bitwise_or.reduceat((1 << (addresses & 7)).astype(np.uint8), firsts))
+
+    @staticmethod
+    def of_bit(bit: int) -> "Fault":
+        """`of([bit])`, at the speed that drawing millions of them needs."""
+        return Fault(np.array([bit >> 3], np.int64), np.array([1 << (bit & 7)], np.uint8))
+
+    @property
+    def in_file(self) -> "Fault":
+        return self
 
     def __len__(self) -> int:
-        return len(self.bits)
+        return self.n_bits
 
-    def within(self, start: int, end: int) -> "Fault":
-        """The part that lies in a span of bytes."""
-        first, last = np.searchsorted(self.bits, (8 * start, 8 * end))
-        return Fault(self.bits[first:last])
 
-    def applied(self, data: bytes, byte_offset: int) -> NDArray[np.uint8]:
-        """The faulty form of the bytes at `byte_offset`. Applied to that, it gives the clean bytes again."""
-        bits = self.within(byte_offset, byte_offset + len(data)).bits
-        faulty = np.frombuffer(data, np.uint8).copy()
-        np.bitwise_xor.at(faulty, (bits >> 3) - byte_offset, (1 << (bits & 7)).astype(np.uint8))
-        return faulty
+NO_FAULT = Fault.of([])

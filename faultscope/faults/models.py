@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,52 +18,94 @@ MAX_FAULT_BITS = 1 << 24
 Bits = NDArray[np.int64]
 
 
-class _Upset(NamedTuple):
-    model: Model
+class Medium(Protocol):
+    """Bytes that a fault model can strike: a file, or one token's activations or cached values."""
+
+    @property
+    def n_bytes(self) -> int: ...
+
+    def read(self, byte_offset: int, n_bytes: int) -> bytes: ...
+
+    def extent_at(self, byte_offset: int) -> tuple[int, int]:
+        """The start and the end of the part in which words and pages around that byte are counted."""
+
+    def pick(self, bits: Bits, n: int, rng: np.random.Generator) -> Bits:
+        """Draw `n` of some bits. Each medium keeps its way, since stored runs resume by it."""
+
+
+class _FileMedium:
+    def __init__(self, model: Model) -> None:
+        self._shards, self.n_bytes, self.read = model.shards, model.n_bytes, model.read
+
+    def extent_at(self, byte_offset: int) -> tuple[int, int]:
+        return next((shard.start, shard.end) for shard in self._shards if byte_offset < shard.end)
+
+    def pick(self, bits: Bits, n: int, rng: np.random.Generator) -> Bits:
+        return rng.choice(bits, n, replace=False)
+
+
+class RowMedium:
+    """One token's values in the running model."""
+
+    def __init__(self, row: NDArray[np.uint8]) -> None:
+        self._row, self.n_bytes = row, len(row)
+
+    def read(self, byte_offset: int, n_bytes: int) -> bytes:
+        return self._row[byte_offset : byte_offset + n_bytes].tobytes()
+
+    def extent_at(self, byte_offset: int) -> tuple[int, int]:
+        return 0, self.n_bytes
+
+    def pick(self, bits: Bits, n: int, rng: np.random.Generator) -> Bits:
+        return rng.permutation(bits)[:n]
+
+
+class _Impact(NamedTuple):
+    medium: Medium
     site: int
     rng: np.random.Generator
 
     def clipped(self, bits: Bits) -> Bits:
-        return bits[bits < 8 * self.model.n_bytes]
+        return bits[bits < 8 * self.medium.n_bytes]
 
     def aligned(self, n_bytes: int) -> Bits:
-        """The bits of the aligned span around the site. Each shard's pages count from its own start."""
-        shard = next(shard for shard in self.model.shards if self.site // 8 < shard.end)
-        start = self.site // 8 - (self.site // 8 - shard.start) % n_bytes
-        return np.arange(8 * start, 8 * min(start + n_bytes, shard.end))
+        """The bits of the aligned span around the site."""
+        first, end = self.medium.extent_at(self.site // 8)
+        start = self.site // 8 - (self.site // 8 - first) % n_bytes
+        return np.arange(8 * start, 8 * min(start + n_bytes, end))
 
     def holding(self, value: int, bits: Bits) -> Bits:
         """Those of some consecutive bits that hold a value."""
         first = int(bits[0]) // 8
-        data = np.frombuffer(self.model.read(first, int(bits[-1]) // 8 - first + 1), np.uint8)
+        data = np.frombuffer(self.medium.read(first, int(bits[-1]) // 8 - first + 1), np.uint8)
         return np.extract(np.unpackbits(data, bitorder="little")[bits - 8 * first] == value, bits)
 
 
-def _burst(upset: _Upset, n_bits: int) -> Bits:
-    return upset.clipped(upset.site + np.arange(n_bits))
+def _burst(impact: _Impact, n_bits: int) -> Bits:
+    return impact.clipped(impact.site + np.arange(n_bits))
 
 
-def _multi(upset: _Upset, n_bits: int, n_bytes: int) -> Bits:
-    others = np.setdiff1d(upset.aligned(n_bytes), upset.site)
-    return np.append(upset.rng.choice(others, min(n_bits - 1, len(others)), replace=False), upset.site)
+def _multi(impact: _Impact, n_bits: int, n_bytes: int) -> Bits:
+    others = np.setdiff1d(impact.aligned(n_bytes), impact.site)
+    return np.append(impact.medium.pick(others, min(n_bits - 1, len(others)), impact.rng), impact.site)
 
 
-def _garble(upset: _Upset, n_bytes: int) -> Bits:
-    page = upset.aligned(n_bytes)
-    return page[upset.rng.random(len(page)) < 0.5]
+def _garble(impact: _Impact, n_bytes: int) -> Bits:
+    page = impact.aligned(n_bytes)
+    return page[impact.rng.random(len(page)) < 0.5]
 
 
-def _row(upset: _Upset, n_bytes: int, stride_bytes: int) -> Bits:
-    row = upset.aligned(n_bytes)
-    return row[(upset.site - row[0]) % (8 * stride_bytes) :: 8 * stride_bytes]
+def _row(impact: _Impact, n_bytes: int, stride_bytes: int) -> Bits:
+    row = impact.aligned(n_bytes)
+    return row[(impact.site - row[0]) % (8 * stride_bytes) :: 8 * stride_bytes]
 
 
-def _column(upset: _Upset, n_rows: int, stride_bytes: int) -> Bits:
-    return upset.clipped(upset.site + 8 * stride_bytes * np.arange(n_rows))
+def _column(impact: _Impact, n_rows: int, stride_bytes: int) -> Bits:
+    return impact.clipped(impact.site + 8 * stride_bytes * np.arange(n_rows))
 
 
-def _error_rate(upset: _Upset, rate: float) -> Bits:
-    return _places_at_rate(8 * upset.model.n_bytes, rate, upset.rng)
+def _error_rate(impact: _Impact, rate: float) -> Bits:
+    return _places_at_rate(8 * impact.medium.n_bytes, rate, impact.rng)
 
 
 def _places_at_rate(n_bits: int, rate: float, rng: np.random.Generator) -> Bits:
@@ -80,33 +122,39 @@ def strike_at_rate(exposed: BitSet, rate: float, *, rng: np.random.Generator) ->
     return Fault.of(exposed.addresses(np.sort(_places_at_rate(exposed.size, rate, rng))))
 
 
-class _Kind(NamedTuple):
+class _FaultKind(NamedTuple):
     bits: Callable[..., Bits]
     defaults: dict[str, int]
     meaning: str
 
 
 KINDS = {
-    "flip": _Kind(lambda upset: np.array([upset.site]), {}, "the site's bit flips"),
-    "multi": _Kind(_multi, {"BITS": 2, "BYTES": 8}, "BITS bits flip within the site's aligned word of BYTES"),
-    "burst": _Kind(_burst, {"BITS": 8}, "BITS adjacent bits flip, from the site on"),
-    "stuck0": _Kind(
-        lambda upset, n: upset.holding(1, _burst(upset, n)), {"BITS": 1}, "BITS bits from the site on read 0"
+    "flip": _FaultKind(lambda impact: np.array([impact.site]), {}, "the site's bit flips"),
+    "multi": _FaultKind(
+        _multi, {"BITS": 2, "BYTES": 8}, "BITS bits flip within the site's aligned word of BYTES"
     ),
-    "stuck1": _Kind(
-        lambda upset, n: upset.holding(0, _burst(upset, n)), {"BITS": 1}, "BITS bits from the site on read 1"
+    "burst": _FaultKind(_burst, {"BITS": 8}, "BITS adjacent bits flip, from the site on"),
+    "stuck0": _FaultKind(
+        lambda impact, n: impact.holding(1, _burst(impact, n)),
+        {"BITS": 1},
+        "BITS bits from the site on read 0",
     ),
-    "zero-page": _Kind(
-        lambda upset, n: upset.holding(1, upset.aligned(n)), {"BYTES": 4096}, "the site's page reads zeros"
+    "stuck1": _FaultKind(
+        lambda impact, n: impact.holding(0, _burst(impact, n)),
+        {"BITS": 1},
+        "BITS bits from the site on read 1",
     ),
-    "garble-page": _Kind(_garble, {"BYTES": 4096}, "the site's page reads random bytes"),
-    "row": _Kind(
+    "zero-page": _FaultKind(
+        lambda impact, n: impact.holding(1, impact.aligned(n)), {"BYTES": 4096}, "the site's page reads zeros"
+    ),
+    "garble-page": _FaultKind(_garble, {"BYTES": 4096}, "the site's page reads random bytes"),
+    "row": _FaultKind(
         _row, {"BYTES": 8192, "STRIDE": 8}, "one bit every STRIDE bytes flips across the site's memory row"
     ),
-    "column": _Kind(
+    "column": _FaultKind(
         _column, {"ROWS": 64, "STRIDE": 8192}, "the same bit flips in ROWS memory rows, STRIDE bytes apart"
     ),
-    "ber": _Kind(_error_rate, {"RATE": 0}, "every bit of the file flips with probability RATE"),
+    "ber": _FaultKind(_error_rate, {"RATE": 0}, "every bit of the file flips with probability RATE"),
 }
 
 
@@ -137,7 +185,10 @@ class FaultModel:
         """The bits that change. There may be none: a bit can be stuck at the value it has."""
         if not 0 <= site < 8 * model.n_bytes:
             raise InputError(f"Bit {site:,} is outside {model.name}, which has {8 * model.n_bytes:,} bits.")
-        return Fault.of(KINDS[self.kind].bits(_Upset(model, site, rng), *self.arguments))
+        return self.strike_in(_FileMedium(model), site, rng=rng)
+
+    def strike_in(self, medium: Medium, site: int, *, rng: np.random.Generator) -> Fault:
+        return Fault.of(KINDS[self.kind].bits(_Impact(medium, site, rng), *self.arguments))
 
 
 def parse_fault_model(text: str) -> FaultModel:

@@ -6,13 +6,13 @@ prompt with its continuation.
 """
 
 import operator
-from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, cast
 
 import msgspec
 
 from faultscope.base.arguments import as_list
 from faultscope.base.errors import InputError, option
+from faultscope.faults.fault import NO_FAULT, Fault
 from faultscope.faults.models import FaultModel, parse_fault_model
 from faultscope.layout.bitmap.addresses import listed_address
 from faultscope.layout.quants import BitClass
@@ -23,11 +23,30 @@ MAX_COMBINED = 1 << 12
 CachePart = Literal["key", "value"]
 
 
-class _Running(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind", omit_defaults=True):
+class _Running(msgspec.Struct, frozen=True, tag_field="kind"):
+    """An `Intervention` that leaves the file as it is."""
+
+    in_file: ClassVar[Fault] = NO_FAULT
+
+    @property
+    def running(self) -> "RunningFault":
+        return cast("RunningFault", self)
+
+
+class _Upset(_Running, frozen=True, kw_only=True, omit_defaults=True):
     window: int = 0
     """Which of the probe's windows is struck."""
     item: int | None = None
     """Which item of a task set is struck, in place of the probe."""
+
+    @property
+    def upsets(self) -> tuple["Upset", ...]:
+        return (cast("Upset", self),)
+
+    @property
+    def end(self) -> int | None:
+        """The step from which it is undone, if there is one."""
+        return None
 
     def _set(self, name: str, value: object) -> None:
         msgspec.structs.force_setattr(self, name, value)
@@ -38,7 +57,7 @@ class _Running(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind", omit
             self._set(name, _integer(name, getattr(self, name)))
 
 
-class _InValue(_Running, frozen=True, kw_only=True):
+class _InValue(_Upset, frozen=True, kw_only=True):
     model: str = "flip"
     """What happens at the bit: `flip`, `multi`, `burst`, `stuck0` or `stuck1`, with their arguments."""
     seed: int = 0
@@ -65,6 +84,10 @@ class ActivationFault(_InValue, frozen=True, tag="activation"):
         if not isinstance(self.tensor, str):
             raise InputError(f"`tensor` takes a name, not {self.tensor!r}.")
 
+    @property
+    def step(self) -> int:
+        return self.position
+
 
 class CacheFault(_InValue, frozen=True, tag="cache"):
     """A bit of the key or the value that `layer` has cached for `position`, struck at a later `step`."""
@@ -87,7 +110,7 @@ class CacheFault(_InValue, frozen=True, tag="cache"):
             raise InputError(f"`part` takes 'key' or 'value', not {self.part!r}.")
 
 
-class TimedFault(_Running, frozen=True, tag="timed"):
+class TimedFault(_Upset, frozen=True, tag="timed"):
     """Flipped bits of the file's weights, which the tokens from `step` on see, for `duration` tokens."""
 
     bits: tuple[int, ...]
@@ -107,22 +130,31 @@ class TimedFault(_Running, frozen=True, tag="timed"):
         if self.duration is not None and self.duration < 1:
             raise InputError(f"{option('duration')} must be at least 1, not {self.duration:,}.")
 
+    @property
+    def end(self) -> int | None:
+        return None if self.duration is None else self.step + self.duration
 
-SingleFault = ActivationFault | CacheFault | TimedFault
+
+ValueFault = ActivationFault | CacheFault
+Upset = ValueFault | TimedFault
 
 
-class CombinedFault(msgspec.Struct, frozen=True, tag="combined", tag_field="kind"):
+class CombinedFault(_Running, frozen=True, tag="combined"):
     """Several faults in one sequence."""
 
-    faults: tuple[SingleFault, ...]
+    faults: tuple[Upset, ...]
 
     def __post_init__(self) -> None:
         faults: list[Any] = as_list(self.faults)
-        if not 1 <= len(faults) <= MAX_COMBINED or not all(isinstance(each, SingleFault) for each in faults):
+        if not 1 <= len(faults) <= MAX_COMBINED or not all(isinstance(each, Upset) for each in faults):
             raise InputError(f"`faults` takes 1 to {MAX_COMBINED:,} activation, cache or timed faults.")
         if len({(each.window, each.item) for each in faults}) > 1:
             raise InputError("Faults that are combined must strike one window, or one item.")
         msgspec.structs.force_setattr(self, "faults", tuple(faults))
+
+    @property
+    def upsets(self) -> tuple[Upset, ...]:
+        return self.faults
 
     @property
     def window(self) -> int:
@@ -133,7 +165,7 @@ class CombinedFault(msgspec.Struct, frozen=True, tag="combined", tag_field="kind
         return self.faults[0].item
 
 
-RunningFault = ActivationFault | CacheFault | TimedFault | CombinedFault
+RunningFault = Upset | CombinedFault
 
 
 class Strike(msgspec.Struct, frozen=True, kw_only=True):
@@ -169,25 +201,6 @@ def bit_level_model(text: str) -> FaultModel:
             f"An activation or the cache takes the fault models {', '.join(BIT_LEVEL_MODELS)}, not {text!r}."
         )
     return model
-
-
-def single_faults(fault: RunningFault) -> tuple[SingleFault, ...]:
-    return fault.faults if isinstance(fault, CombinedFault) else (fault,)
-
-
-def first_step(fault: SingleFault) -> int:
-    """The first position that is decoded with the fault."""
-    return fault.position if isinstance(fault, ActivationFault) else fault.step
-
-
-def split_points(faults: Iterable[SingleFault]) -> list[int]:
-    """The positions at which a batch must begin, for the faults to start and end on time."""
-    points = set()
-    for fault in faults:
-        points.add(first_step(fault))
-        if isinstance(fault, TimedFault) and fault.duration is not None:
-            points.add(fault.step + fault.duration)
-    return sorted(points)
 
 
 def _integer(name: str, value: Any) -> int:

@@ -5,17 +5,16 @@ from functools import cache
 from typing import NamedTuple
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
 from faultscope.base.errors import InputError, option
+from faultscope.faults import Intervention
 from faultscope.faults.running import (
     ActivationFault,
     CacheFault,
     CachePart,
-    SingleFault,
     TimedFault,
-    bit_level_model,
+    Upset,
+    ValueFault,
 )
 from faultscope.layout.bitmap import layer_of, role_of
 from faultscope.layout.quants import BitClass, type_by_name
@@ -88,13 +87,17 @@ class Sites(msgspec.Struct, frozen=True):
         if not self.caches:
             raise InputError(f"{self.model} has no KV cache in any layer. Strike its activations instead.")
 
-    def target(self, fault: ActivationFault | CacheFault) -> Product | Cache:
+    def target(self, fault: ValueFault) -> Product | Cache:
         if isinstance(fault, ActivationFault):
             return self.product(fault.tensor)
         return self.cache(fault.part, fault.layer)
 
-    def check(self, fault: SingleFault, n_tokens: int) -> None:
+    def check(self, fault: Intervention, n_tokens: int) -> None:
         """Refuse a fault that lies outside the model, or outside a sequence of that length."""
+        for upset in fault.upsets:
+            self._check(upset, n_tokens)
+
+    def _check(self, fault: Upset, n_tokens: int) -> None:
         if isinstance(fault, TimedFault):
             _require_below("step", fault.step, n_tokens, "The sequence has steps")
             return
@@ -146,7 +149,7 @@ def value_bits(type_name: str, element_in_block: int = 0) -> tuple[ValueBit, ...
     )
 
 
-def bit_in_row(type_name: str, fault: ActivationFault | CacheFault) -> tuple[int, ValueBit]:
+def bit_in_row(type_name: str, fault: ValueFault) -> tuple[int, ValueBit]:
     """Where a fault's bit lies among all the bits of its token's elements, and what it means."""
     layout = type_by_name(type_name).layout
     block, element = divmod(fault.element, layout.n_weights)
@@ -165,20 +168,3 @@ def bit_in_row(type_name: str, fault: ActivationFault | CacheFault) -> tuple[int
             f"{len(choices) - 1}, not {fault.bit:,}.{hint}"
         )
     return 8 * layout.n_bytes * block + choices[fault.bit].in_block, choices[fault.bit]
-
-
-def struck_row(row: NDArray[np.uint8], site: int, fault: ActivationFault | CacheFault) -> NDArray[np.uint8]:
-    """A token's bytes after the fault model has acted at one of their bits. It stops at the row's end."""
-    model = bit_level_model(fault.model)
-    n_bits, n_word_bytes = (int(number) for number in (*model.arguments, 1, 1)[:2])
-    bits = np.unpackbits(row, bitorder="little")
-    if model.kind == "multi":
-        start = site - site % (8 * n_word_bytes)
-        others = np.setdiff1d(np.arange(start, min(start + 8 * n_word_bytes, len(bits))), site)
-        bits[np.random.default_rng(fault.seed).permutation(others)[: n_bits - 1]] ^= 1
-        bits[site] ^= 1
-    elif model.kind in ("stuck0", "stuck1"):
-        bits[site : site + n_bits] = model.kind == "stuck1"
-    else:
-        bits[site : site + n_bits] ^= 1
-    return np.packbits(bits, bitorder="little")

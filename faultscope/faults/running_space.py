@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, TypeVar
 import numpy as np
 
 from faultscope.base.errors import InputError, option
-from faultscope.faults.running import ActivationFault, CacheFault
+from faultscope.faults.running import ActivationFault, CacheFault, ValueFault
 from faultscope.faults.running_sites import Cache, Product, Sites, ValueBit, value_bits
 from faultscope.layout.bitmap import Selection
 from faultscope.layout.bitmap.spelling import require_known_names
@@ -111,14 +111,12 @@ class FaultSpace:
     def size_of(self, group: SiteGroup) -> int:
         return len(group.elements) * self._moments.size
 
-    def fault_at(self, place: int, *, model: str = "flip", seed: int = 0) -> ActivationFault | CacheFault:
+    def fault_at(self, place: int, *, model: str = "flip", seed: int = 0) -> ValueFault:
         """`place` counts through the groups in order."""
         which = bisect.bisect_right(self._firsts, place) - 1
         return self.fault_in(self.groups[which], place - self._firsts[which], model=model, seed=seed)
 
-    def fault_in(
-        self, group: SiteGroup, place: int, *, model: str, seed: int
-    ) -> ActivationFault | CacheFault:
+    def fault_in(self, group: SiteGroup, place: int, *, model: str, seed: int) -> ValueFault:
         """`seed` is for a fault model that draws more bits."""
         target, bit, elements = group
         moment, index = divmod(place, len(elements))

@@ -22,5 +22,5 @@ def struck_values(bitmap: BitMap, fault: Fault, site: int) -> tuple[Number, Numb
     clean = bitmap.model.read(start, layout.n_bytes)
     order = list(layout.byte_swap) if tensor.big_endian else slice(None)
     number = layout.bits[layout.position(stored, big_endian=tensor.big_endian)].number
-    before, after = np.frombuffer(clean, np.uint8), fault.applied(clean, start)
+    before, after = np.frombuffer(clean, np.uint8), fault.patched(clean, start)
     return number.value(before[order]), number.value(after[order])

@@ -61,11 +61,10 @@ class Defences:
         verdicts = dict.fromkeys(self.overhead_bytes, False)
         if not len(fault):
             return verdicts
-        changes = Changes.of_bits(fault.bits)
-        verdicts |= {"seal": True, "seal_mend": mends(self._geometry, changes)}
+        verdicts |= {"seal": True, "seal_mend": mends(self._geometry, fault)}
         in_header = any(fault.within(shard.start, shard.table_end) for shard in self._model.shards)
         try:
-            faulty = self._with(changes, in_header=in_header)
+            faulty = self._with(fault, in_header=in_header)
         except FormatError:
             return verdicts | {"check": True}
         changed = self._changed_tiles(faulty, fault)

@@ -102,7 +102,7 @@ class Differences:
                 yield ChangedSpan(**self._place(region, first, last))
 
     def _of_block(self, region: Region | None, changes: Changes) -> Finding:
-        bits, meaning = tuple(changes.bits().tolist()), None
+        bits, meaning = tuple(changes.bits.tolist()), None
         if len(bits) == 1 and region and region.tensor and region.bit_class is None:
             layout = region.tensor.type.layout
             stored = (bits[0] - 8 * region.tensor.byte_offset) % (8 * layout.n_bytes)

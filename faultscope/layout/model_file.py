@@ -19,7 +19,7 @@ from faultscope.layout.bitmap.addresses import listed_address
 from faultscope.layout.bitmap.selectors import Numbers, Selectors, selection_of
 from faultscope.layout.bitmap.summary import TensorInfo
 from faultscope.layout.container import Array, Model, Tensor, read_array
-from faultscope.layout.container.overlay import Changes, View, ViewedFile
+from faultscope.layout.container.overlay import View, ViewedFile
 
 Address = int | str
 """`8 * byte + bit`, or text such as `"0x1f00:6"`."""
@@ -208,10 +208,10 @@ def fault_of(model: Model, bits: Address | Iterable[Address]) -> Fault:
     if len(distinct) < len(addresses):
         twice = distinct[counts.argmax()]
         raise InputError(f"Bit {twice} is given twice. A second flip would undo the first, so give it once.")
-    return Fault(distinct)
+    return Fault.of(distinct)
 
 
 def with_fault(model: Model, fault: Fault) -> Model:
-    files = View.of(model.sources).changed(Changes.of_bits(fault.bits)).files
+    files = View.of(model.sources).changed(fault).files
     shards = (dataclasses.replace(s, source=file) for s, file in zip(model.shards, files, strict=True))
     return dataclasses.replace(model, shards=tuple(shards))

@@ -4,6 +4,7 @@ import array
 import itertools
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -19,8 +20,8 @@ from faultscope.engine.windows import require_tokens, text_use, token_stream, wi
 from faultscope.layout.container import Model
 from faultscope.llamacpp.bindings import ggml, take_warnings
 from faultscope.llamacpp.graph import AcceleratorWatch
+from faultscope.llamacpp.hosted import Hosted
 from faultscope.llamacpp.machine import CPU_DEVICE, gpu_devices
-from faultscope.llamacpp.process import Worker
 from faultscope.llamacpp.runtime import Context, LoadedModel, RefusedError
 from faultscope.llamacpp.settings import Settings
 from faultscope.quality.protocol import Protocol
@@ -80,8 +81,8 @@ def score_models(
     for each in everyone:
         require_runnable(each, protocol.length)
     timeout_s = sum(start_timeout_s(each, protocol.length) for each in everyone) + len(protocol.text) / 1e4
-    with Worker() as worker:
-        reading = worker.call(_start, base or models[0], protocol, settings, timeout_s=timeout_s)
+    with Hosted(_Scorer, base or models[0], protocol, settings, start_timeout_s=timeout_s) as scorer:
+        reading = scorer.call(attrgetter("base.reading"))
         n_windows, length = len(reading.starts), reading.length
         window_bytes = 4 * reading.vocabulary_size * (length - protocol.first_scored)
         per_turn = max(_KEPT_BYTES // window_bytes, 1) if len(models) > 1 else n_windows
@@ -92,15 +93,19 @@ def score_models(
                 for index, model in enumerate(models):
                     if base:
                         # A candidate's own tokens are held against the base's only on its first turn.
-                        own_notes = worker.call(
-                            _load_candidate, model, base, split_as_base or first > 0, timeout_s=timeout_s
+                        own_notes = scorer.call(
+                            _Scorer.load_candidate,
+                            model,
+                            base,
+                            split_as_base or first > 0,
+                            timeout_s=timeout_s,
                         )
                         notes[index] = list(dict.fromkeys(own_notes + notes[index]))
                     keep = index < len(models) - 1
                     for window in range(first, min(first + per_turn, n_windows)):
-                        parts[index].append(worker.call(_score, window, keep, timeout_s=timeout_s))
+                        parts[index].append(scorer.call(_Scorer.score, window, keep, timeout_s=timeout_s))
                         progress.show(sum(map(len, parts)), n_windows * len(models))
-        backend = worker.call(_backend_name, timeout_s=timeout_s)
+        backend = scorer.call(_Scorer.backend_name, timeout_s=timeout_s)
     return [
         Scored(
             tokens=ScoredTokens(*np.hstack(own_parts)),
@@ -207,7 +212,8 @@ class _Scorer:
         self._kept: dict[int, list[_Batch]] = {}
         self._saw_predictions = False
 
-    def load_candidate(self, model: Model, split_as_base: bool) -> list[str]:
+    def load_candidate(self, model: Model, _base: Model, split_as_base: bool) -> list[str]:
+        """Load the next model. The base is sent again, so that its mapped files stay watched for changes."""
         if self._candidate:
             self._candidate.close()
         split_as = self.base.reading if split_as_base else None
@@ -271,25 +277,3 @@ def _require_same_tokens(candidate: _Runner, base: _Runner) -> None:
         f"text and accuracy on tasks still can. {commands} give the bits per byte of one whole text."
     )
     raise InputError(" ".join([advice, *ours.notes, *theirs.notes]))
-
-
-_scorer: _Scorer
-
-
-def _start(base: Model, protocol: Protocol, settings: Settings) -> Tokenized:
-    global _scorer
-    _scorer = _Scorer(base, protocol, settings)
-    return _scorer.base.reading
-
-
-def _load_candidate(model: Model, _base: Model, split_as_base: bool) -> list[str]:
-    """The base is sent again so that its files, which are still mapped, stay watched for changes."""
-    return _scorer.load_candidate(model, split_as_base)
-
-
-def _score(window: int, keep: bool) -> Floats:
-    return _scorer.score(window, keep)
-
-
-def _backend_name() -> str:
-    return _scorer.backend_name()

@@ -1,47 +1,34 @@
-"""The defence seam: a verdict on a fault, and a cost. Defences run beside the engine, on the same faults."""
+"""Defences that raise alarms, and the process beside the engine's in which they see the same faults."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.base.errors import InputError
 from faultscope.base.functions import UserFunction
+from faultscope.engine.defence import Alarms, Defence, Guard
 from faultscope.faults import Fault
 from faultscope.layout.container import Model
 from faultscope.layout.model_file import ModelFile, with_fault
 from faultscope.trials.process import SideProcess
 
 DefenceFunction = Callable[[ModelFile, ModelFile, NDArray[np.int64]], Any]
-Alarms = dict[str, bool]
-
-
-class Guard(Protocol):
-    """One or more named defences, set up on a clean model. Several share a guard when they share work."""
-
-    overhead_bytes: dict[str, int]
-
-    def alarms(self, fault: Fault) -> Alarms: ...
-
-
-class Defence(Protocol):
-    """It is sent to the process that runs it, so it holds nothing of a model."""
-
-    @property
-    def function(self) -> UserFunction | None:
-        """The user's function that it runs, if any."""
-
-    def guard(self, model: Model) -> Guard: ...
 
 
 @dataclass(frozen=True)
-class BuiltInDefences:
+class BuiltInDefences(Defence):
     """llama.cpp's `--check-tensors`, a stored maximum exponent, `check` and the seal."""
 
-    function: None = None
+    detects = True
+
+    @property
+    def name(self) -> str:
+        return "built-in"
 
     def guard(self, model: Model) -> Guard:
         from faultscope.integrity.defences import Defences
@@ -50,9 +37,15 @@ class BuiltInDefences:
 
 
 @dataclass(frozen=True)
-class UserDefence:
+class UserDefence(Defence):
     function: UserFunction
     overhead_bytes: int
+
+    detects = True
+
+    @property
+    def name(self) -> str:
+        return self.function.name
 
     def guard(self, model: Model) -> Guard:
         return _UserGuard(self, model)
@@ -75,7 +68,7 @@ def _verdict(answer: object) -> bool:
 
 
 def defences_of(built_in: bool, functions: Sequence[DefenceFunction], timeout_s: float) -> list[Defence]:
-    """A function's `overhead_bytes` attribute, if it has one, is its cost."""
+    """The defences that were asked for. A function's `overhead_bytes` attribute, if any, is its cost."""
     defences: list[Defence] = [BuiltInDefences()] if built_in else []
     for function in functions:
         packed, cost = UserFunction.of("defence", function, timeout_s), getattr(function, "overhead_bytes", 0)
@@ -97,7 +90,7 @@ class DefenceWatch:
     def _costs(self) -> dict[str, int]:
         costs: dict[str, int] = {}
         for defence in self._defences:
-            own = self._process.call(_overhead_bytes, defence, runs=defence.function)
+            own = self._process.run(_overhead_bytes, defence, blaming=_function_of(defence))
             if twice := own.keys() & costs.keys():
                 raise InputError(f"Two defences are named {min(twice)}. Give the function another name.")
             costs |= own
@@ -110,7 +103,7 @@ class DefenceWatch:
         self.overhead_bytes.result()
         verdicts: list[Alarms] = [{} for _ in faults]
         for defence in self._defences:
-            found = self._process.call(_alarms, defence, faults, runs=defence.function)
+            found = self._process.run(_alarms, defence, faults, blaming=_function_of(defence))
             verdicts = [known | new for known, new in zip(verdicts, found, strict=True)]
         return verdicts
 
@@ -123,13 +116,13 @@ class DefenceWatch:
         self._process.close()
 
 
-_guards: dict[Defence, Guard] = {}
+def _function_of(defence: Defence) -> UserFunction | None:
+    return defence.function if isinstance(defence, UserDefence) else None
 
 
+@cache
 def _guard(model: Model, defence: Defence) -> Guard:
-    if defence not in _guards:
-        _guards[defence] = defence.guard(model)
-    return _guards[defence]
+    return defence.guard(model)
 
 
 def _overhead_bytes(model: Model, defence: Defence) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """Strike a model with one fault, in memory or into a copy, and measure what that does."""
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any, Literal, TypeVar, Unpack
 
@@ -11,9 +12,10 @@ from faultscope.base.errors import InputError, option
 from faultscope.base.files import StrPath, check_outputs
 from faultscope.engine import Probe, Settings
 from faultscope.engine.injection import Injection, describe_bits
-from faultscope.engine.metrics.range_defence import parse_defence
+from faultscope.engine.running.ranges import parse_defence
+from faultscope.engine.running.sites import find_sites
 from faultscope.engine.types import MAX_TOKENS, make_probe
-from faultscope.faults import AnyFault, Fault, copy_targets, parse_fault_model, write_copy
+from faultscope.faults import Fault, Intervention, copy_targets, parse_fault_model, write_copy
 from faultscope.faults.running import TimedFault
 from faultscope.faults.running_space import Narrowing
 from faultscope.layout.bitmap.selectors import Numbers, Selectors, selection_of
@@ -21,8 +23,9 @@ from faultscope.layout.container import open_model
 from faultscope.llamacpp.settings import uses_flash_attention
 from faultscope.tasks import DEFAULT, optional_tasks
 from faultscope.trials import inject_sites
-from faultscope.trials.inject_session import InjectionSession
 from faultscope.trials.inject_sites import MAX_INJECTED_BITS, Request, RunningChoice
+from faultscope.trials.injection import n_positions, run_injection
+from faultscope.trials.runner import TrialRunner
 
 R = TypeVar("R", Probe, Settings)
 
@@ -105,7 +108,7 @@ def inject(
     defence = None if defend is None else parse_defence(defend)
     rng = np.random.default_rng(seed)
 
-    chosen: AnyFault | RunningChoice
+    chosen: Intervention | RunningChoice
     floor = None
     if run is not None or trial is not None:
         if fault is not None or at is not None:
@@ -154,11 +157,12 @@ def inject(
         check_outputs(copy_targets(opened.sources, output), force=force, inputs=(*opened.paths, *inputs))
     result = Injection(model=opened.name, bits=[], sites=[])
     if evaluate:
-        with InjectionSession(opened, probe, settings, defence, floor) as session:
+        runner = TrialRunner(opened, probe, settings, defences=[defence] if defence else [])
+        with contextlib.closing(runner):
             if isinstance(chosen, RunningChoice):
-                n_tokens = session.n_positions(item, generate, generate_tokens)
-                chosen = chosen.fault(session.sites(), n_tokens, rng)
-            result = session.inject(chosen, generate, generate_tokens)
+                n_tokens = n_positions(runner.engine, item, generate, generate_tokens)
+                chosen = chosen.fault(runner.engine.call(find_sites), n_tokens, rng)
+            result = run_injection(runner, chosen, generate, generate_tokens, defence, floor)
     if model is None:
         # The path is the one that the campaign stored, which its user may not want to show.
         result = msgspec.structs.replace(result, model=opened.paths[0].name)

@@ -15,7 +15,7 @@ from faultscope.base.arguments import as_list, as_names
 from faultscope.base.errors import InputError, option
 from faultscope.base.files import StrPath
 from faultscope.engine import NoiseFloor, Probe, Settings
-from faultscope.faults import AnyFault, Fault, FaultModel
+from faultscope.faults import Fault, FaultModel, Intervention
 from faultscope.faults.models import strike_at_rate
 from faultscope.faults.running import (
     MAX_COMBINED,
@@ -23,6 +23,7 @@ from faultscope.faults.running import (
     CacheFault,
     CombinedFault,
     TimedFault,
+    ValueFault,
     bit_level_model,
 )
 from faultscope.faults.running_sites import Sites
@@ -42,7 +43,7 @@ _ANY_SITE = 0
 
 class Replayed(NamedTuple):
     model: Model
-    fault: AnyFault
+    fault: Intervention
     probe: Probe
     settings: Settings
     noise_floor: NoiseFloor
@@ -139,11 +140,11 @@ class RunningChoice:
         when = (narrowing.positions, narrowing.steps)
         return selection.layers, *when, narrowing.elements, selection.field_bits, selection.fields or (None,)
 
-    def fault(self, sites: Sites, n_tokens: int, rng: np.random.Generator) -> AnyFault:
+    def fault(self, sites: Sites, n_tokens: int, rng: np.random.Generator) -> Intervention:
         faults = self._named(rng) if self.random is None else self._drawn(self.random, sites, n_tokens, rng)
         return faults[0] if len(faults) == 1 else CombinedFault(tuple(faults))
 
-    def _named(self, rng: np.random.Generator) -> list[ActivationFault | CacheFault]:
+    def _named(self, rng: np.random.Generator) -> list[ValueFault]:
         assert self.where != "kv"
         make = ActivationFault if self.where == "activation" else functools.partial(CacheFault, self.where)
         return [
@@ -151,9 +152,7 @@ class RunningChoice:
             for site in dict.fromkeys(itertools.product(*self._named_parts()))
         ]
 
-    def _drawn(
-        self, n: int, sites: Sites, n_tokens: int, rng: np.random.Generator
-    ) -> list[ActivationFault | CacheFault]:
+    def _drawn(self, n: int, sites: Sites, n_tokens: int, rng: np.random.Generator) -> list[ValueFault]:
         space = FaultSpace(sites, self.where, [n_tokens], self.selection, self.narrowing)
         if n > space.size:
             raise InputError(f"{n:,} different bits were asked for, but the selection holds {space.size:,}.")
@@ -182,7 +181,7 @@ class Request:
         if self != Request():
             raise _not_one_way()
 
-    def fault(self, model: Model, rng: np.random.Generator) -> AnyFault | RunningChoice:
+    def fault(self, model: Model, rng: np.random.Generator) -> Intervention | RunningChoice:
         """Sites in the running model can be settled only once it is loaded."""
         if self.at != "weights":
             return self._while_running(self.at)

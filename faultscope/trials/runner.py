@@ -13,14 +13,16 @@ import msgspec
 from faultscope.base.errors import InputError
 from faultscope.engine import Measurement, Probe, Settings
 from faultscope.engine.client import Engine
+from faultscope.engine.defence import Alarms, Defence
 from faultscope.engine.metrics.base import Metric
+from faultscope.engine.metrics.correction import Correction
 from faultscope.engine.metrics.from_passes import PassMetric
 from faultscope.engine.types import Readings
-from faultscope.faults import AnyFault, Fault
+from faultscope.faults import Fault, Intervention
 from faultscope.faults.values import Number, struck_values
 from faultscope.layout.bitmap import BitMap
 from faultscope.layout.container import Model
-from faultscope.trials.defences import Alarms, Defence, DefenceWatch
+from faultscope.trials.defences import DefenceWatch
 
 
 class Result(msgspec.Struct, frozen=True):
@@ -31,14 +33,19 @@ class Result(msgspec.Struct, frozen=True):
     metrics: dict[str, Readings] = {}
 
 
-def require_distinct(metrics: Sequence[Metric]) -> None:
-    for name, count in Counter(metric.name for metric in metrics).items():
+def scoring_metrics(metrics: Sequence[Metric], defences: Sequence[Defence]) -> list[Metric]:
+    """All that a trial records: these metrics, and one for each defence that corrects. Names must differ."""
+    every = [*metrics, *(Correction(defence) for defence in defences if defence.corrects)]
+    # Users' functions come last, in rows and tables.
+    every.sort(key=lambda metric: isinstance(metric, PassMetric))
+    for name, count in Counter(metric.name for metric in every).items():
         if count > 1:
             raise InputError(f"{count} metrics are named {name}. Give each function a name of its own.")
+    return every
 
 
 class TrialRunner:
-    """Only `abort` may be called while another method runs."""
+    """Runs faults with their metrics and defences. Only `abort` may be called while another method runs."""
 
     def __init__(
         self,
@@ -50,11 +57,11 @@ class TrialRunner:
         defences: Sequence[Defence] = (),
         env: Mapping[str, str] | None = None,
     ) -> None:
-        require_distinct(metrics)
-        self._metrics, self._bitmap = metrics, BitMap(model)
+        self._metrics, self._bitmap = scoring_metrics(metrics, defences), BitMap(model)
+        detecting = [defence for defence in defences if defence.detects]
         with contextlib.ExitStack() as processes:
             # The defences' process starts while the model loads.
-            self._watch = DefenceWatch(model, defences) if defences else None
+            self._watch = DefenceWatch(model, detecting) if detecting else None
             if self._watch:
                 processes.callback(self._watch.close)
             self.engine = processes.enter_context(Engine(model, probe, settings, env=env))
@@ -72,10 +79,10 @@ class TrialRunner:
     def alarms(self, faults: Sequence[Fault]) -> list[Alarms]:
         return self._watch.alarms(faults).result() if self._watch else [{} for _ in faults]
 
-    def run(self, faults: Sequence[AnyFault], sites: Sequence[int | None] | None = None) -> list[Result]:
-        """`sites` has for each fault a bit of the file whose number is recorded, before and after."""
-        # A defence looks at a file, which a fault in the running model leaves as it is.
-        in_file = {index: fault for index, fault in enumerate(faults) if isinstance(fault, Fault)}
+    def run(self, faults: Sequence[Intervention], sites: Sequence[int | None] | None = None) -> list[Result]:
+        """Run each fault alone. `sites` has for each a bit of the file whose number is recorded."""
+        # A guard looks at the file, which a fault in the running model leaves as it is.
+        in_file = {index: fault.in_file for index, fault in enumerate(faults) if not fault.upsets}
         watching = self._watch.alarms(list(in_file.values())) if self._watch else None
         # The numbers are read from the file while this thread waits for the lanes.
         with ThreadPoolExecutor(1) as thread:
@@ -88,13 +95,11 @@ class TrialRunner:
             for index, (measured, readings) in enumerate(trials)
         ]
 
-    def _struck_values(self, fault: AnyFault, site: int | None) -> tuple[Number, Number] | None:
-        if site is None or not isinstance(fault, Fault):
-            return None
-        return struck_values(self._bitmap, fault, site)
+    def _struck_values(self, fault: Intervention, site: int | None) -> tuple[Number, Number] | None:
+        return None if site is None or fault.upsets else struck_values(self._bitmap, fault.in_file, site)
 
     def _trial(
-        self, fault: AnyFault, values: tuple[Number, Number] | None, in_lane: Measurement | None
+        self, fault: Intervention, values: tuple[Number, Number] | None, in_lane: Measurement | None
     ) -> tuple[Measurement, dict[str, Readings]]:
         clean = self.clean_readings
         keep_logits = any(isinstance(metric, PassMetric) for metric in self._metrics)

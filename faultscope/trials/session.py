@@ -14,19 +14,19 @@ from faultscope.base.errors import InputError
 from faultscope.base.files import StrPath
 from faultscope.base.functions import DEFAULT_TIMEOUT_S, UserFunction
 from faultscope.base.progress import progress_bar
-from faultscope.engine import Baseline, Continuation, NoiseFloor, Probe, Settings, server
+from faultscope.engine import Baseline, Continuation, NoiseFloor, Settings, server
 from faultscope.engine.lanes.width import PASSES_PER_BATCH
 from faultscope.engine.metrics.base import Metric
 from faultscope.engine.metrics.built_in import MetricFunction, metrics_of
-from faultscope.engine.metrics.range_defence import parse_defence
 from faultscope.engine.metrics.tasks import Tasks
+from faultscope.engine.running.ranges import parse_defence
 from faultscope.engine.types import COLLAPSE_RATIO, MAX_TOKENS, make_probe
-from faultscope.faults import AnyFault, Fault, FaultModel, RunningFault, parse_fault_model
-from faultscope.layout.container import Model, open_model
+from faultscope.faults import NO_FAULT, Fault, FaultModel, Intervention, RunningFault, parse_fault_model
+from faultscope.layout.container import open_model
 from faultscope.layout.model_file import Address, ModelFile, fault_of
 from faultscope.llamacpp.settings import uses_flash_attention
 from faultscope.tasks import optional_tasks
-from faultscope.trials.defences import Defence, DefenceFunction, defences_of
+from faultscope.trials.defences import DefenceFunction, defences_of
 from faultscope.trials.runner import TrialRunner
 from faultscope.trials.striking import FaultFunction, striking
 from faultscope.trials.trial import Trial, judged
@@ -46,8 +46,6 @@ class Session:
     `tasks` and `defend` add the metrics `tasks` and `range`. `lanes` is how many faults share a pass: by
     default 1 on the CPU, and on a GPU as many as keep it busy. Use it from one thread at a time.
     """
-
-    _function_timeout_s = DEFAULT_TIMEOUT_S
 
     @checked
     def __init__(
@@ -74,8 +72,7 @@ class Session:
         probe = make_probe(text=text, passage=passage, tokens=tokens, windows=windows)
         probe = msgspec.structs.replace(probe, tasks=optional_tasks(tasks, chat=chat))
         built_in: list[Metric] = [Tasks()] if probe.tasks else []
-        if defend is not None:
-            built_in.append(parse_defence(defend))
+        correcting = [] if defend is None else [parse_defence(defend)]
         settings = Settings(
             threads=threads,
             gpu_layers=gpu_layers,
@@ -87,24 +84,14 @@ class Session:
         own_metrics: list[Any] = as_list(metrics)
         own_defences: list[DefenceFunction] = [] if isinstance(defences, int) else as_list(defences)
         self._function_timeout_s = function_timeout_s
-        self._start(
-            open_model(model),
+        self._model = open_model(model)
+        self._runner = TrialRunner(
+            self._model,
             probe,
             settings,
-            [*built_in, *metrics_of(own_metrics, function_timeout_s)],
-            defences_of(bool(defences), own_defences, function_timeout_s),
+            metrics=[*built_in, *metrics_of(own_metrics, function_timeout_s)],
+            defences=[*defences_of(bool(defences), own_defences, function_timeout_s), *correcting],
         )
-
-    def _start(
-        self,
-        model: Model,
-        probe: Probe,
-        settings: Settings,
-        metrics: Sequence[Metric] = (),
-        defences: Sequence[Defence] = (),
-    ) -> None:
-        self._model = model
-        self._runner = TrialRunner(model, probe, settings, metrics=metrics, defences=defences)
         # A notebook's cell that is run again drops its session without closing it.
         self._close = weakref.finalize(self, self._runner.close)
         self.model = ModelFile(self._model)
@@ -183,12 +170,14 @@ class Session:
         return self._runner
 
     @checked
-    def _fault(self, fault: FaultLike | None) -> AnyFault:
-        if isinstance(fault, AnyFault):
+    def _fault(self, fault: FaultLike | None) -> Intervention:
+        if isinstance(fault, Intervention):
             return fault
         return fault_of(self._model, () if fault is None else fault)
 
-    def _struck(self, given: Sequence[AnyFault], how: str | FaultFunction, seed: int) -> Sequence[AnyFault]:
+    def _struck(
+        self, given: Sequence[Intervention], how: str | FaultFunction, seed: int
+    ) -> Sequence[Intervention]:
         """The faults that a fault model makes of the given sites."""
         fault_model = (
             parse_fault_model(how)
@@ -197,17 +186,18 @@ class Session:
         )
         if fault_model == FaultModel():
             return given
-        struck: list[AnyFault] = []
+        struck: list[Intervention] = []
         with striking(self._model, fault_model) as strike:
             for number, sites in enumerate(given):
-                if not isinstance(sites, Fault):
+                if sites.upsets:
                     raise InputError("A fault object brings its own fault model, so leave `fault` out.")
                 parts = [
-                    strike(site, [seed, number, index]).bits for index, site in enumerate(sites.bits.tolist())
+                    strike(site, [seed, number, index]).bits
+                    for index, site in enumerate(sites.in_file.bits.tolist())
                 ]
-                struck.append(Fault.of(np.concatenate([sites.bits[:0], *parts])))
+                struck.append(Fault.of(np.concatenate([NO_FAULT.bits, *parts])))
         return struck
 
 
-def _first_bit(fault: AnyFault) -> int | None:
-    return int(fault.bits[0]) if isinstance(fault, Fault) and len(fault) else None
+def _first_bit(fault: Intervention) -> int | None:
+    return int(fault.in_file.bits[0]) if fault.in_file else None

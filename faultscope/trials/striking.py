@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,28 +18,26 @@ FaultFunction = Callable[[ModelFile, int, np.random.Generator], Any]
 FaultAtSite = Callable[[int, Sequence[int]], Fault]
 """From a site, and a seed for whatever else is random, to the fault."""
 
-_opened: ModelFile | None = None
+_opened = cache(ModelFile)
 
 
 @contextlib.contextmanager
 def striking(model: Model, fault_model: FaultModel | UserFunction) -> Iterator[FaultAtSite]:
     if isinstance(fault_model, UserFunction):
-        with contextlib.closing(SideProcess(model)) as process:
+        with SideProcess(model) as process:
             yield lambda site, seed: fault_model.sent(
-                lambda function: process.call(_strike, function, site, seed, runs=fault_model)
+                lambda function: process.run(_strike, function, site, seed, blaming=fault_model)
             )
     elif fault_model.kind == "flip":
         # Making a generator would take longer than all the rest of drawing a trial.
-        yield lambda site, _seed: Fault(np.array([site]))
+        yield lambda site, _seed: Fault.of_bit(site)
     else:
         yield lambda site, seed: fault_model.strike(model, site, rng=np.random.default_rng(seed))
 
 
 def _strike(model: Model, function: UserFunction, site: int, seed: Sequence[int]) -> Fault:
-    global _opened
-    _opened = _opened or ModelFile(model)
     return function.call(
-        _opened, site, np.random.default_rng(seed), convert=partial(_fault, 8 * model.n_bytes)
+        _opened(model), site, np.random.default_rng(seed), convert=partial(_fault, 8 * model.n_bytes)
     )
 
 

@@ -4,7 +4,7 @@ import msgspec
 
 from faultscope.engine import Baseline, NoiseFloor, Outcome, judge, saturating_exp
 from faultscope.engine.types import Readings, log_ppl_ratio
-from faultscope.faults import AnyFault, Fault, RunningFault
+from faultscope.faults import Intervention, RunningFault
 from faultscope.faults.running import Strike
 from faultscope.trials.runner import Result
 
@@ -40,7 +40,7 @@ class Trial(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def judged(
-    fault: AnyFault, result: Result, baseline: Baseline, floor: NoiseFloor, collapse_ratio: float
+    fault: Intervention, result: Result, baseline: Baseline, floor: NoiseFloor, collapse_ratio: float
 ) -> Trial:
     measured = result.measured
     rise, floor_kl = log_ppl_ratio(measured, baseline.nll), floor.kl_at(measured.depth)
@@ -52,8 +52,8 @@ def judged(
         nll=measured.nll,
         clean_nll=baseline.nll if measured.clean_nll is None else measured.clean_nll,
         floor_kl=floor_kl,
-        bits=fault.bits.tolist() if isinstance(fault, Fault) else [],
-        running_fault=None if isinstance(fault, Fault) else fault,
+        bits=fault.in_file.bits.tolist(),
+        running_fault=fault.running,
         strikes=list(measured.strikes),
         value_before=measured.value_before,
         value_after=measured.value_after,

@@ -58,7 +58,7 @@ def test_an_engine_on_a_gpu_keeps_to_the_portable_kernels(tiny, monkeypatch):
     def no_worker(env):
         raise EngineError(repr(env))
 
-    monkeypatch.setattr("faultscope.engine.client.Worker", no_worker)
+    monkeypatch.setattr("faultscope.llamacpp.hosted.Worker", no_worker)
     with pytest.raises(EngineError) as raised:
         Engine(open_model(tiny), make_probe(), Settings(gpu_layers=-1), env={"CUDA_VISIBLE_DEVICES": "1"})
     assert repr(portable_numpy() | {"CUDA_VISIBLE_DEVICES": "1"}) in str(raised.value)

@@ -41,9 +41,9 @@ def as_bits(data):
 @given(st.binary(min_size=12, max_size=12), st.sets(st.integers(0, 95)), st.integers(0, 12))
 def test_undoing_a_fault_restores_every_byte(data, bits, cut):
     fault = Fault.of([*bits, *bits])
-    faulty = fault.applied(data[:cut], 0).tobytes() + fault.applied(data[cut:], cut).tobytes()
+    faulty = fault.patched(data[:cut], 0).tobytes() + fault.patched(data[cut:], cut).tobytes()
     assert faulty == flipped(data, *bits)
-    assert fault.applied(faulty, 0).tobytes() == data
+    assert fault.patched(faulty, 0).tobytes() == data
 
 
 @pytest.mark.parametrize(

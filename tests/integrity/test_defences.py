@@ -95,7 +95,7 @@ def test_the_stored_maximum_alarms_on_a_scale_above_every_clean_exponent(tiny):
     defences, verdicts = Defences(model), []
     for fault in faults(model, "flip", ("scale_exponent",), 50):
         at = int(fault.bits[0]) // 8 - 1
-        verdicts.append(np.frexp(fault.applied(model.read(at, 2), at).view("<f2")[0])[1] > largest)
+        verdicts.append(np.frexp(fault.patched(model.read(at, 2), at).view("<f2")[0])[1] > largest)
         assert defences.alarms(fault)["max_exponent"] == verdicts[-1]
     assert 0 < sum(verdicts) < len(verdicts)
 

@@ -118,13 +118,12 @@ class PlainDecoder:
 def both_ways(resident, faults):
     """For each fault: the measurement, and the logits and baseline of the engine and a plain decode."""
     from faultscope.engine.running import probe
-    from faultscope.faults.running import single_faults
 
     plain, results = PlainDecoder(resident.loaded, resident.probe.tokens), []
     for fault in faults:
         tokens = resident.windows[fault.window].tokens
         ours = [probe.logits(resident, fault, struck)[fault.window] for struck in (True, False)]
-        theirs = [plain.logits(tokens, *single_faults(fault), struck=struck) for struck in (True, False)]
+        theirs = [plain.logits(tokens, *fault.upsets, struck=struck) for struck in (True, False)]
         results.append((probe.measure(resident, fault), *ours, *theirs))
     return results
 

@@ -10,7 +10,9 @@ import numpy as np
 from faultscope.campaign.design.strata import DesignCell
 from faultscope.campaign.store.table import TrialTable
 from faultscope.engine import Outcome
-from faultscope.engine.metrics import range_defence, tasks
+from faultscope.engine.metrics import tasks
+from faultscope.engine.metrics.correction import CorrectionCost
+from faultscope.engine.running.ranges import RANGE
 from faultscope.engine.types import COLLAPSE_RATIO
 from faultscope.quality.accuracy import exact_interval
 from faultscope.stats.estimate import NOT_MEASURED, Flags, Floats, Rate
@@ -61,7 +63,7 @@ class RangeReport(msgspec.Struct, frozen=True, kw_only=True):
     """Of the hard failures without it, the share that are none with it."""
     answer_changed_rate: Rate | None
     changes_removed: Rate | None
-    cost: range_defence.RangeCost
+    cost: CorrectionCost
 
 
 def running_report(table: TrialTable) -> RunningReport | None:
@@ -122,14 +124,14 @@ def tasks_report(table: TrialTable) -> TasksReport | None:
 
 
 def range_report(table: TrialTable) -> RangeReport | None:
-    cost = _calibration(table, range_defence.NAME, range_defence.RangeCost)
+    cost = _calibration(table, RANGE, CorrectionCost)
     if cost is None:
         return None
-    stored = _column(table, range_defence.NAME, "hard") == 1
-    rise = table.values.get(range_defence.NAME, {}).get("log_ppl_ratio", np.full(len(table), np.nan))
+    stored = _column(table, RANGE, "hard") == 1
+    rise = table.values.get(RANGE, {}).get("log_ppl_ratio", np.full(len(table), np.nan))
     # A trial stores its verdict at the usual threshold. What failed there without doubling fails at any.
     hard = (rise >= math.log(table.collapse_ratio)) | (stored & ~(rise >= math.log(COLLAPSE_RATIO)))
-    changed, still = (_column(table, name, "answer_changed") for name in (tasks.NAME, range_defence.NAME))
+    changed, still = (_column(table, name, "answer_changed") for name in (tasks.NAME, RANGE))
     has_tasks = cost.answer_changes is not None
     return RangeReport(
         hard_rate=table.sample.rate(hard),

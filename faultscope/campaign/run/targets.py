@@ -15,7 +15,7 @@ from faultscope.campaign.store.records import FileFacts, Target, WorkerJob
 from faultscope.engine import Probe
 from faultscope.engine.client import Engine
 from faultscope.engine.runnable import require_runnable
-from faultscope.faults import Fault
+from faultscope.faults import NO_FAULT
 from faultscope.layout.bitmap.summary import summarize
 from faultscope.layout.container import Model, open_model, shard_names
 from faultscope.layout.container.discover import find_models, is_collection, is_gguf
@@ -143,7 +143,7 @@ def require_one_model(
             if load:
                 with Engine(model, probe, spec.engine) as engine:
                     if spec.generation:
-                        engine.generate(Fault.of([]), spec.generation.prompts, spec.generation.tokens)
+                        engine.generate(NO_FAULT, spec.generation.prompts, spec.generation.tokens)
         except FaultscopeError as error:
             errors.append(str(error))
         else:

@@ -19,7 +19,7 @@ from faultscope.campaign.store.store import Store
 from faultscope.engine import Measurement, NoiseFloor, Outcome, Probe, Settings, saturating_exp
 from faultscope.engine.metrics import generation
 from faultscope.engine.types import COLLAPSE_RATIO, log_ppl_ratio
-from faultscope.faults import AnyFault, Fault, RunningFault
+from faultscope.faults import Fault, Intervention, RunningFault
 
 
 class RunModel(msgspec.Struct, frozen=True, kw_only=True):
@@ -46,7 +46,7 @@ class LoadedTrial(msgspec.Struct, frozen=True, kw_only=True):
     running_fault: RunningFault | None = None
 
     @property
-    def fault(self) -> AnyFault:
+    def fault(self) -> Intervention:
         return self.running_fault or Fault.of(self.bits)
 
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from faultscope.campaign.spec import Spec
 from faultscope.engine import Baseline, Measurement, NoiseFloor, Outcome, Probe, Settings, judge
+from faultscope.engine.defence import Defence
 from faultscope.engine.metrics.base import Metric
 from faultscope.engine.types import COLLAPSE_RATIO, Readings
 from faultscope.faults import Fault, RunningFault
-from faultscope.trials.defences import Defence
 from faultscope.trials.runner import Result
 
 

@@ -13,8 +13,8 @@ from faultscope.engine.running.probe import require_in_probe
 from faultscope.engine.running.sites import find_sites, is_product
 from faultscope.engine.running.striker import strike_cell, strike_product
 from faultscope.engine.weights import Hits, Weight
-from faultscope.faults import AnyFault, Fault
-from faultscope.faults.running import ActivationFault, CacheFault, Strike, first_step
+from faultscope.faults import Fault, Intervention
+from faultscope.faults.running import ActivationFault, CacheFault, Strike, ValueFault
 from faultscope.llamacpp.bindings import ggml
 from faultscope.llamacpp.graph import Node
 from faultscope.llamacpp.spans import Program, leaf_like
@@ -28,7 +28,6 @@ class Entry:
 
     stretch: int
     run_alone: Callable[[], None]
-    hits: Hits = ()
     window: int | None = None
     """None strikes them all."""
     first_row: int = 0
@@ -68,10 +67,10 @@ class Entries:
         read = () if node.op == "SET_ROWS" else node.sources
         return [source.base.name for source in read if source.base in self._plan.caches]
 
-    def of(self, fault: AnyFault) -> Entry | None:
-        if isinstance(fault, Fault):
-            return self._in_weights(fault)
-        if not isinstance(fault, ActivationFault | CacheFault) or fault.item is not None:
+    def of(self, fault: Intervention) -> Entry | None:
+        if not fault.upsets:
+            return self._in_weights(fault.in_file)
+        if not isinstance(fault, ValueFault) or fault.item is not None:
             return None
         require_in_probe(self._resident, fault)
         readers = self._readers.get(find_sites(self._resident).target(fault).tensor)
@@ -85,14 +84,14 @@ class Entries:
             run = functools.partial(self._strike_cache, fault, stretch, place, strikes)
         else:
             return None
-        return Entry(stretch, run, window=fault.window, first_row=first_step(fault), strikes=strikes)
+        return Entry(stretch, run, window=fault.window, first_row=fault.step, strikes=strikes)
 
     def _in_weights(self, fault: Fault) -> Entry | None:
         hits = self._resident.weights.hit_by(fault)
         stretches = {self._stretch_of[weight.tensor.name] for weight, _ in hits or ()}
         if not hits or len(stretches) > 1 or (stretch := stretches.pop()) is None:
             return None
-        return Entry(stretch, functools.partial(self._run_patched, hits, stretch), hits)
+        return Entry(stretch, functools.partial(self._run_patched, hits, stretch))
 
     def _run_patched(self, hits: Hits, stretch: int) -> None:
         with self._resident.weights.patched(hits, self._plan.backend.queue_write):

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,12 +17,12 @@ from faultscope.engine.lanes.plan import Plan
 from faultscope.engine.lanes.proof import prove
 from faultscope.engine.lanes.width import MAX_LANES, power_of_two_within
 from faultscope.engine.metrics.device import DeviceScorer
-from faultscope.engine.metrics.logits import Reference, TokenScores, pooled
+from faultscope.engine.metrics.logits import Reference, TokenScores
 from faultscope.engine.resident import Resident
-from faultscope.engine.running.trial import StruckTrial, measurement
+from faultscope.engine.running.probe import struck_windows
+from faultscope.engine.running.trial import StruckScores, measurement
 from faultscope.engine.types import Measurement, Method
-from faultscope.engine.weights import depth_of
-from faultscope.faults import AnyFault, Fault
+from faultscope.faults import Intervention
 from faultscope.llamacpp.spans import allocate_parts
 
 # CUDA's kernels count a tensor's bytes in 32 bits.
@@ -72,7 +71,6 @@ class Lanes:
         self._figures, self._lane_figures = allocate_parts(
             plan.backend, width * [self._scorer.figures.n_bytes]
         )
-        self._clean_nll = pooled([reference.clean for reference in self._references], "unread").nll
 
     def digest(self) -> str:
         """Of the width and a clean lane's logits."""
@@ -81,7 +79,7 @@ class Lanes:
             digest.update(reference.logits.data)
         return digest.hexdigest()
 
-    def measure(self, faults: Sequence[AnyFault]) -> list[Measurement | None]:
+    def measure(self, faults: Sequence[Intervention]) -> list[Measurement | None]:
         """None for a fault that needs a single trial."""
         entries = [self._entries.of(fault) for fault in faults]
         # Faults of one layer join a pass together, which then skips all the layers before it.
@@ -158,17 +156,17 @@ class Lanes:
                 yield entry, scores
 
     def _measurement(
-        self, fault: AnyFault, entry: Entry, scores: list[TokenScores | None]
+        self, fault: Intervention, entry: Entry, scores: list[TokenScores | None]
     ) -> Measurement | None:
-        if len(scores) < (len(self._references) if entry.window is None else 1):
+        if len(scores) < len(struck_windows(self._resident, fault)):
             return None
-        if isinstance(fault, Fault):
-            measured = pooled(scores, "replay")
-            return msgspec.structs.replace(measured, depth=depth_of(entry.hits), clean_nll=self._clean_nll)
-        others = [reference.clean for reference in self._references]
+        clean = dict(enumerate(reference.clean for reference in self._references))
+        struck = [
+            StruckScores(own, clean.pop(window).nll, entry.strikes)
+            for window, own in zip(struck_windows(self._resident, fault), scores, strict=True)
+        ]
         method: Method = "head" if entry.stretch == self._plan.tail else "replay"
-        trial = StruckTrial(scores[0], others.pop(fault.window).nll, entry.strikes, method)
-        return measurement(self._resident, fault, trial, others)
+        return measurement(self._resident, fault, struck, method, list(clean.values()))
 
 
 def _widest(plan: Plan, n_windows: int) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.engine.metrics.logits import Floats
-from faultscope.faults import Fault
+from faultscope.faults import NO_FAULT, Fault
 from faultscope.layout.container import Model, Tensor
 from faultscope.llamacpp.backend import F32, Backend, Workspace
 from faultscope.llamacpp.bindings import GgmlTensor, ggml
@@ -79,7 +79,7 @@ class HeadShortcut:
 
     def agrees(self, activations: NDArray[np.uint8], logits: NDArray[np.float32]) -> bool:
         rows = np.linspace(0, self._head.n_rows - 1, _SLAB_ROWS).astype(np.int64)
-        columns = self._columns(activations, rows, Fault.of([]))[1]
+        columns = self._columns(activations, rows, NO_FAULT)[1]
         return bool(np.abs(columns - logits[:, rows]).max() <= 1e-5 * max(np.abs(columns).max(), 1.0))
 
     def change(self, activations: NDArray[np.uint8], rows: NDArray[np.int64], fault: Fault) -> Floats:
@@ -96,7 +96,7 @@ class HeadShortcut:
         for index, row in enumerate(rows.tolist()):
             byte_offset = self._head.byte_offset + row * self._row_bytes
             clean = self._model.read(byte_offset, self._row_bytes)
-            slab[:, index] = fault.applied(clean, byte_offset), np.frombuffer(clean, np.uint8)
+            slab[:, index] = fault.patched(clean, byte_offset), np.frombuffer(clean, np.uint8)
         both = self._slab.outputs(slab, activations).reshape(-1, 2, _SLAB_ROWS)[:, :, : len(rows)]
         with np.errstate(invalid="ignore"):
             return both[:, 0].astype(np.float64), both[:, 1].astype(np.float64)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from faultscope.base.errors import EngineError
 from faultscope.base.system import system
-from faultscope.faults import Fault
+from faultscope.faults import NO_FAULT, Fault
 from faultscope.faults.copy import copy_shard
 from faultscope.layout.container import Model
 from faultscope.layout.container.model import CHUNK_BYTES
@@ -26,7 +26,7 @@ class ScratchCopy:
             made = [self._open.enter_context(system.worker_file()) for _ in model.shards]
             self._files, self._paths = [file for file, _ in made], [path for _, path in made]
             for shard, file in zip(model.shards, self._files, strict=True):
-                copy_shard(model, shard, Fault.of([]), file)
+                copy_shard(model, shard, NO_FAULT, file)
                 file.flush()
         except OSError as error:
             raise EngineError(
@@ -53,7 +53,7 @@ class ScratchCopy:
                 reason = reason.replace(path, shard.source.file_name)
             raise RefusedError(reason) from None
         finally:
-            self._rewrite(fault, Fault.of([]))
+            self._rewrite(fault, NO_FAULT)
 
     def _rewrite(self, where: Fault, fault: Fault) -> None:
         for shard, file in zip(self._model.shards, self._files, strict=True):
@@ -61,6 +61,6 @@ class ScratchCopy:
                 end = min(start + CHUNK_BYTES, shard.end)
                 if where.within(start, end):
                     file.seek(start - shard.start)
-                    file.write(fault.applied(self._model.read(start, end - start), start).data)
+                    file.write(fault.patched(self._model.read(start, end - start), start).data)
             file.flush()
             file.seek(0)

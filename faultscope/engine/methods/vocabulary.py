@@ -46,6 +46,6 @@ def changes_only_vocabulary(model: Model, fault: Fault) -> bool:
     for entry in vocabulary_arrays(model):
         if inside := fault.within(items_start(entry), entry.end):
             lengths = length_offsets(model, entry)
-            first, last = np.searchsorted(inside.bits // 8, (lengths, lengths + LENGTH_BYTES))
-            n_inside += len(inside) - int((last - first).sum())
-    return 0 < n_inside == len(fault)
+            first, last = np.searchsorted(inside.offsets, (lengths, lengths + LENGTH_BYTES))
+            n_inside += len(inside.offsets) - int((last - first).sum())
+    return 0 < n_inside == len(fault.offsets)

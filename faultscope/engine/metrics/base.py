@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from faultscope.engine.client import Engine
 from faultscope.engine.types import Measurement, Readings
-from faultscope.faults import AnyFault
+from faultscope.faults import Intervention
 
 
 class Metric(Protocol):
@@ -16,5 +16,5 @@ class Metric(Protocol):
     def calibrate(self, engine: Engine) -> Any:
         """Measure the clean model, once for each worker. The answer is stored as JSON."""
 
-    def measure(self, engine: Engine, fault: AnyFault, measured: Measurement, clean: Any) -> Readings:
+    def measure(self, engine: Engine, fault: Intervention, measured: Measurement, clean: Any) -> Readings:
         """Called for each fault with which the model ran. `clean` is what `calibrate` returned."""

@@ -12,7 +12,7 @@ from faultscope.engine import server
 from faultscope.engine.client import Engine
 from faultscope.engine.resident import Resident
 from faultscope.engine.types import Measurement, Reading, Readings, Status
-from faultscope.faults import AnyFault
+from faultscope.faults import Intervention
 
 MAX_READINGS = 1 << 10
 
@@ -33,7 +33,7 @@ class PassMetric:
     def calibrate(self, engine: Engine) -> None:
         return None
 
-    def measure(self, engine: Engine, fault: AnyFault, measured: Measurement, clean: None) -> Readings:
+    def measure(self, engine: Engine, fault: Intervention, measured: Measurement, clean: None) -> Readings:
         def died(_status: Status, detail: str) -> Readings:
             # llama.cpp has just run this fault and lived, so the function is to blame.
             raise self.function.failure(f"hung or ended its process: {detail}")
@@ -44,8 +44,8 @@ class PassMetric:
         )
 
 
-def _apply(_resident: Resident, fault: AnyFault, function: UserFunction) -> Readings:
-    return function.call(*server.passes(fault), convert=_readings)
+def _apply(resident: Resident, fault: Intervention, function: UserFunction) -> Readings:
+    return function.call(*server.passes(resident, fault), convert=_readings)
 
 
 def _readings(answer: Any) -> Readings:

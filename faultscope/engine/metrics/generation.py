@@ -13,7 +13,7 @@ import msgspec
 
 from faultscope.engine.client import Engine
 from faultscope.engine.types import Continuation, Measurement, Readings
-from faultscope.faults import AnyFault, Fault
+from faultscope.faults import NO_FAULT, Intervention
 
 NAME = "generation"
 
@@ -37,7 +37,7 @@ class Generation:
     name: str = NAME
 
     def calibrate(self, engine: Engine) -> CleanText:
-        clean = engine.generate(Fault.of([]), self.prompts, self.n_tokens)
+        clean = engine.generate(NO_FAULT, self.prompts, self.n_tokens)
         earliest = next(iter(engine.controls.values()), [])[:_N_CONTROLS]
         harmless = [engine.generate(fault, self.prompts, self.n_tokens) for fault in earliest]
         pairs = [pair for texts in harmless for pair in zip(clean, texts, strict=True)]
@@ -48,7 +48,9 @@ class Generation:
             controls_diverged=sum(bool(compare(CleanText(clean), texts)["diverged"]) for texts in harmless),
         )
 
-    def measure(self, engine: Engine, fault: AnyFault, measured: Measurement, clean: CleanText) -> Readings:
+    def measure(
+        self, engine: Engine, fault: Intervention, measured: Measurement, clean: CleanText
+    ) -> Readings:
         return compare(clean, engine.generate(fault, self.prompts, self.n_tokens))
 
 

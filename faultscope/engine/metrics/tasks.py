@@ -11,15 +11,14 @@ import msgspec
 
 from faultscope.base.errors import EngineError
 from faultscope.base.progress import progress_bar
-from faultscope.engine import server
 from faultscope.engine.client import Engine
+from faultscope.engine.defence import Defence
 from faultscope.engine.resident import Resident
 from faultscope.engine.runnable import start_timeout_s
 from faultscope.engine.running.answers import Answer, answer_with, clean_answer, strike_item
 from faultscope.engine.running.items import check_items
-from faultscope.engine.running.ranges import learned_limits
 from faultscope.engine.types import MAX_TOKENS, Measurement, Readings, Status
-from faultscope.faults import AnyFault, Fault, RunningFault
+from faultscope.faults import NO_FAULT, Fault, Intervention
 from faultscope.llamacpp.runtime import RefusedError
 
 NAME = "tasks"
@@ -31,7 +30,7 @@ _ONE_ITEM_CONTROLS = 48
 _NO_ANSWER = Answer(text="", correct=False, failed=True, n_positions=0)
 
 
-class Changes(msgspec.Struct, frozen=True):
+class AnswerChanges(msgspec.Struct, frozen=True):
     """Of the items that one fault met."""
 
     n_items: int
@@ -42,7 +41,7 @@ class Changes(msgspec.Struct, frozen=True):
 
 class CleanAnswers(msgspec.Struct, frozen=True):
     answers: list[Answer]
-    harmless: list[Changes]
+    harmless: list[AnswerChanges]
     """What the noise floor's control flips did, on as many items as a trial's fault meets."""
 
 
@@ -51,9 +50,9 @@ class AnswerPairs(NamedTuple):
     faulty: Sequence[Answer]
 
     @property
-    def changes(self) -> Changes:
+    def changes(self) -> AnswerChanges:
         pairs = list(zip(self.clean, self.faulty, strict=True))
-        return Changes(
+        return AnswerChanges(
             n_items=len(pairs),
             n_changed=sum(after.said != before.said for before, after in pairs),
             n_spoiled=sum(before.correct and not after.correct for before, after in pairs),
@@ -84,7 +83,7 @@ class Tasks:
         return CleanAnswers(clean, harmless)
 
     def measure(
-        self, engine: Engine, fault: AnyFault, measured: Measurement, clean: CleanAnswers
+        self, engine: Engine, fault: Intervention, measured: Measurement, clean: CleanAnswers
     ) -> Readings:
         pairs = answer_pairs(engine, fault, clean.answers)
         if pairs is None:
@@ -97,26 +96,26 @@ class Tasks:
             "accuracy": sum(answer.correct for answer in pairs.faulty) / changes.n_items,
             "answers": [answer.text for answer in pairs.faulty],
         }
-        if not isinstance(fault, Fault):
+        if fault.item is not None:
             readings["clean_answer"] = pairs.clean[0].text
         return readings
 
 
 def answer_pairs(
-    engine: Engine, fault: AnyFault, clean: Sequence[Answer], margin: float | None = None
+    engine: Engine, fault: Intervention, clean: Sequence[Answer], defence: Defence | None = None
 ) -> AnswerPairs | None:
-    """None for a fault that strikes the probe alone. `clean` is needed only for a fault in the file.
+    """The clean and the faulty answers to the items that a fault meets, or None if it meets only the probe.
 
-    A `margin` turns the range defence on.
+    `clean` is needed only for a fault in the file.
     """
-    if isinstance(fault, Fault):
-        return AnswerPairs(clean, list(_answers(engine, fault, range(len(clean)), margin)))
+    if not fault.upsets:
+        return AnswerPairs(clean, list(_answers(engine, fault.in_file, range(len(clean)), defence)))
     if fault.item is None:
         return None
-    return engine.survived(lambda *_: None, _struck_answers, fault, margin, extra_s=_extra_s(engine))
+    return engine.survived(lambda *_: None, _struck_answers, fault, defence, extra_s=_extra_s(engine))
 
 
-def clean_answers(engine: Engine, margin: float | None = None) -> list[Answer]:
+def clean_answers(engine: Engine, defence: Defence | None = None) -> list[Answer]:
     def stopped(_: Status, detail: str) -> NoReturn:
         raise EngineError(f"{engine.model.name} can't read the tasks, or its chat template hangs: {detail}.")
 
@@ -124,7 +123,7 @@ def clean_answers(engine: Engine, margin: float | None = None) -> list[Answer]:
     n_items, answers = len(engine.probe.tasks.items), []
     engine.survived(stopped, check_items, extra_s=n_items / 100)
     with progress_bar("answering", total=n_items, unit="task") as bar:
-        for answer in _answers(engine, Fault.of([]), range(n_items), margin):
+        for answer in _answers(engine, NO_FAULT, range(n_items), defence):
             answers.append(answer)
             bar.update()
     return answers
@@ -144,7 +143,7 @@ def sound_answers(engine: Engine) -> list[Answer]:
 
 
 def _answers(
-    engine: Engine, fault: Fault, items: Sequence[int], margin: float | None = None
+    engine: Engine, fault: Fault, items: Sequence[int], defence: Defence | None = None
 ) -> Iterator[Answer]:
     def stopped(_: Status, detail: str) -> None:
         """Only a fault can be blamed for that. Without one, the answers are unknown rather than wrong."""
@@ -153,7 +152,7 @@ def _answers(
 
     for start in range(0, len(items), _ITEMS_A_CALL):
         some = items[start : start + _ITEMS_A_CALL]
-        answers = engine.survived(stopped, _answer, fault, some, margin, extra_s=_extra_s(engine))
+        answers = engine.survived(stopped, _answer, fault, some, defence, extra_s=_extra_s(engine))
         yield from answers or [_NO_ANSWER] * len(some)
 
 
@@ -162,18 +161,17 @@ def _extra_s(engine: Engine) -> float:
 
 
 def _answer(
-    resident: Resident, fault: Fault, items: Sequence[int], margin: float | None
+    resident: Resident, fault: Fault, items: Sequence[int], defence: Defence | None
 ) -> list[Answer] | None:
-    limits = None if margin is None else learned_limits(resident, margin)
     if resident.weights.hit_by(fault) == []:
-        return [clean_answer(resident, index, limits) for index in items]
+        return [clean_answer(resident, index, defence) for index in items]
     try:
-        with server.faulty_model(fault) as loaded:
-            return [answer_with(resident, loaded, index, limits) for index in items]
+        with resident.with_fault(fault) as loaded:
+            return [answer_with(resident, loaded, index, defence) for index in items]
     except RefusedError:
         return None
 
 
-def _struck_answers(resident: Resident, fault: RunningFault, margin: float | None) -> AnswerPairs:
-    trial = strike_item(resident, fault, None if margin is None else learned_limits(resident, margin))
+def _struck_answers(resident: Resident, fault: Intervention, defence: Defence | None) -> AnswerPairs:
+    trial = strike_item(resident, fault, defence)
     return AnswerPairs([trial.clean], [trial.faulty])

@@ -1,101 +1,124 @@
-"""Running the probe with a fault that strikes on the way. Each function takes the worker's resident model."""
+"""Running the probe in a watched context, where faults strike and defences correct on the way.
 
+Any intervention can be run so. One that strikes a lone value is computed only from where it strikes.
+"""
+
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
 
 from faultscope.base.errors import InputError
+from faultscope.engine.defence import Defence
 from faultscope.engine.metrics.logits import Floats, Reference, TokenScores
 from faultscope.engine.resident import Resident
-from faultscope.engine.running.answers import strike_item
 from faultscope.engine.running.sequence import Logits, Openings, StruckSequence
 from faultscope.engine.running.sites import find_sites
 from faultscope.engine.running.splits import Splits
-from faultscope.engine.running.striker import Limits, Striker
-from faultscope.engine.running.trial import StruckTrial, measurement
-from faultscope.engine.types import Measurement
-from faultscope.faults.running import (
-    ActivationFault,
-    CacheFault,
-    RunningFault,
-    first_step,
-    single_faults,
-)
+from faultscope.engine.running.striker import Striker, probe_striker, striker_on
+from faultscope.engine.running.trial import StruckScores, measurement
+from faultscope.engine.types import Measurement, Method
+from faultscope.faults import Intervention
+from faultscope.faults.running import ValueFault
 
 
-@cache
-def probe_striker(resident: Resident) -> Striker:
-    return Striker(resident, resident.probe.tokens)
+def struck_windows(resident: Resident, fault: Intervention) -> Sequence[int]:
+    return range(len(resident.windows)) if fault.window is None else [fault.window]
 
 
-@cache
-def _splits(resident: Resident, limits: Limits | None) -> Splits:
-    windows = [window.tokens for window in resident.windows]
-    # Nodes are skipped by the reasoning that replay has proven on this model's graph.
-    return Splits(probe_striker(resident), windows, limits, skips=resident.replays)
+def measure(resident: Resident, fault: Intervention, defence: Defence | None = None) -> Measurement:
+    """Score a fault. A `defence` acts in the struck windows, for the fault and its baseline alike."""
+    require_in_probe(resident, fault)
+    windows = struck_windows(resident, fault)
+    others = [window.reference.clean for index, window in enumerate(resident.windows) if index not in windows]
+    if isinstance(fault, ValueFault):
+        scores, method = _from_the_fault(_splits(resident, defence), fault)
+        return measurement(resident, fault, [scores], method, others)
+    # These are made before the fault is written in.
+    unsplit = [] if fault.upsets else defended_references(resident, defence)
+    with (
+        resident.with_fault(fault.in_file) as loaded,
+        striker_on(resident, loaded, resident.probe.tokens) as striker,
+    ):
+        struck = [
+            _decoded(
+                striker, resident.windows[index].tokens, fault, defence, unsplit[index] if unsplit else None
+            )
+            for index in windows
+        ]
+    return measurement(resident, fault, struck, "full_pass", others)
 
 
-def measure(resident: Resident, fault: RunningFault, limits: Limits | None = None) -> Measurement:
-    """With `limits`, products are clamped in the struck window, for the fault and its baseline alike."""
-    if fault.item is not None:
-        return strike_item(resident, fault, limits).measured
-    trial = _trial(resident, fault, limits)
-    others = [
-        window.reference.clean for index, window in enumerate(resident.windows) if index != fault.window
-    ]
-    return measurement(resident, fault, trial, others)
-
-
-def scores(resident: Resident, fault: RunningFault) -> list[TokenScores | None]:
-    every: list[TokenScores | None] = [window.reference.clean for window in resident.windows]
-    every[fault.window] = _trial(resident, fault, None).scores
+def logits(resident: Resident, fault: Intervention, struck: bool = True) -> list[Logits]:
+    """Each window's logits with the upsets. Unless `struck` they are clean, but split where those are."""
+    require_in_probe(resident, fault)
+    every = [window.reference.logits for window in resident.windows]
+    if isinstance(fault, ValueFault):
+        splits = _splits(resident, None)
+        prefix, suffix = (
+            splits.prefix_logits(fault.window, fault.step),
+            splits.suffix(fault.window, fault.step),
+        )
+        every[fault.window] = own = np.concatenate([prefix, suffix.reference.logits])
+        if struck:
+            changed = splits.run(fault, suffix).logits
+            own[fault.step : fault.step + len(changed)] = changed
+    elif fault.window is not None:
+        sequence = StruckSequence(probe_striker(resident), fault.upsets, struck=struck)
+        every[fault.window] = sequence.feed(resident.windows[fault.window].tokens)
     return every
 
 
-def logits(resident: Resident, fault: RunningFault, struck: bool = True) -> list[Logits]:
-    """Each window's logits. Unless `struck`, they are the fault's baseline: clean, and split where it is."""
-    require_in_probe(resident, fault)
-    if isinstance(fault, ActivationFault | CacheFault):
-        splits, step = _splits(resident, None), first_step(fault)
-        prefix, suffix = splits.prefix_logits(fault.window, step), splits.suffix(fault.window, step)
-        own = np.concatenate([prefix, suffix.reference.logits])
-        if struck:
-            changed = splits.run(fault, suffix).logits
-            own[step : step + len(changed)] = changed
-    else:
-        sequence = StruckSequence(probe_striker(resident), single_faults(fault), struck=struck)
-        own = sequence.feed(resident.windows[fault.window].tokens)
-    return [own if index == fault.window else w.reference.logits for index, w in enumerate(resident.windows)]
-
-
-def require_in_probe(resident: Resident, fault: RunningFault) -> None:
+def require_in_probe(resident: Resident, fault: Intervention) -> None:
     if fault.item is not None:
         raise InputError("A fault in an item of a task set gives an answer, but no logits of the probe.")
+    if fault.window is None:
+        return
     if not 0 <= fault.window < len(resident.windows):
         raise InputError(f"The probe has windows 0 to {len(resident.windows) - 1:,}, not {fault.window:,}.")
-    for each in single_faults(fault):
-        find_sites(resident).check(each, resident.probe.tokens)
+    find_sites(resident).check(fault, resident.probe.tokens)
 
 
-def _trial(resident: Resident, fault: RunningFault, limits: Limits | None) -> StruckTrial:
-    require_in_probe(resident, fault)
-    if isinstance(fault, ActivationFault | CacheFault):
-        return _from_the_fault(_splits(resident, limits), fault)
-    striker, faults = probe_striker(resident), single_faults(fault)
-    tokens = resident.windows[fault.window].tokens
-    openings: Openings = {}
-    clean = StruckSequence(striker, faults, struck=False, limits=limits, openings=openings).feed(tokens)
-    sequence = StruckSequence(striker, faults, limits=limits, openings=openings)
-    faulty, step = sequence.feed(tokens), min(map(first_step, faults))
-    reference = Reference(clean, tokens[1:])
-    later = reference.tail(step).score(faulty[step:])
-    scored = _joined(reference.clean.nll[:step], later, np.zeros(0))
-    return StruckTrial(scored, reference.clean.nll, sequence.strikes, "full_pass")
+@cache
+def defended_references(resident: Resident, defence: Defence | None) -> list[Reference]:
+    """The clean model's windows with a defence on, which defended faults are judged against."""
+    references = []
+    for window in resident.windows:
+        own = StruckSequence(probe_striker(resident), defence=defence).feed(window.tokens)
+        unharmed = np.array_equal(own, window.reference.logits)
+        references.append(window.reference if unharmed else Reference(own, window.tokens[1:]))
+    return references
 
 
-def _from_the_fault(splits: Splits, fault: ActivationFault | CacheFault) -> StruckTrial:
-    step = first_step(fault)
-    before, suffix = splits.prefix(fault.window, step).nll, splits.suffix(fault.window, step)
+@cache
+def _splits(resident: Resident, defence: Defence | None) -> Splits:
+    # Nodes are skipped by the reasoning that replay has proven on this model's graph.
+    return Splits(probe_striker(resident), resident.tokens(), defence, skips=resident.replays)
+
+
+def _decoded(
+    striker: Striker,
+    tokens: Sequence[int],
+    fault: Intervention,
+    defence: Defence | None,
+    clean: Reference | None,
+) -> StruckScores:
+    """Decode a whole window with the fault, and first its baseline if that is not given."""
+    openings: Openings | None = None
+    if clean is None:
+        openings = {}
+        baseline = StruckSequence(striker, fault.upsets, struck=False, defence=defence, openings=openings)
+        clean = Reference(baseline.feed(tokens), tokens[1:])
+    sequence = StruckSequence(striker, fault.upsets, defence=defence, openings=openings)
+    step = min((upset.step for upset in fault.upsets), default=0)
+    later = clean.tail(step).score(sequence.feed(tokens)[step:])
+    return StruckScores(
+        _joined(clean.clean.nll[:step], later, np.zeros(0)), clean.clean.nll, sequence.strikes
+    )
+
+
+def _from_the_fault(splits: Splits, fault: ValueFault) -> tuple[StruckScores, Method]:
+    before, suffix = splits.prefix(fault.window, fault.step).nll, splits.suffix(fault.window, fault.step)
     run, reference = splits.run(fault, suffix), suffix.reference
     n_rows, after = len(run.logits), reference.clean.nll
     if not n_rows:
@@ -105,7 +128,7 @@ def _from_the_fault(splits: Splits, fault: ActivationFault | CacheFault) -> Stru
     else:
         changed = Reference(reference.logits[:n_rows], reference.targets[:n_rows].tolist()).score(run.logits)
     scored = _joined(before, changed, after[n_rows:] if n_rows else after[:0])
-    return StruckTrial(scored, np.concatenate([before, after]), [run.strike], run.method)
+    return StruckScores(scored, np.concatenate([before, after]), [run.strike]), run.method
 
 
 def _joined(before: Floats, changed: TokenScores | None, after: Floats) -> TokenScores | None:

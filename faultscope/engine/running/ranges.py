@@ -5,28 +5,60 @@ have at the first token. Here every product is clamped, and the ranges are learn
 """
 
 import math
-import time
-from functools import cache
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from faultscope.engine.metrics.logits import Reference, pooled
+from faultscope.base.errors import InputError, option
+from faultscope.engine.defence import Corrector, Defence
 from faultscope.engine.resident import Resident
-from faultscope.engine.running.sequence import StruckSequence
-from faultscope.engine.running.striker import Limits, Striker
-from faultscope.engine.types import MAX_WINDOWS, Measurement, Probe, long_passage
+from faultscope.engine.running.striker import Striker
+from faultscope.engine.types import MAX_WINDOWS, Probe, long_passage
 from faultscope.engine.windows import token_windows
 from faultscope.llamacpp.graph import read_bytes
 from faultscope.llamacpp.runtime import batch_of
 
+RANGE = "range"
+DEFAULT_MARGIN = 2.0
+
 _N_WINDOWS = 8
 _WINDOW_TOKENS = 128
-_TIMINGS = 3
 
 
-@cache
-def learned_limits(resident: Resident, margin: float) -> Limits:
-    """From windows spread over a text that is not the probe's, or no clean value could ever be clamped."""
+@dataclass(frozen=True)
+class RangeClamp(Defence):
+    margin: float = DEFAULT_MARGIN
+    """The limits are this many times the lowest and the highest value that was seen."""
+
+    corrects = True
+
+    @property
+    def name(self) -> str:
+        return RANGE
+
+    @property
+    def parameters(self) -> dict[str, float]:
+        return {"margin": self.margin}
+
+    def __str__(self) -> str:
+        return f"{RANGE}:{self.margin:g}"
+
+    def corrector(self, resident: Resident) -> Corrector:
+        limits = _learned_limits(resident, self.margin)
+
+        def clamp(name: str, values: NDArray[np.float32]) -> NDArray[np.float32] | None:
+            low, high = limits[name]
+            if not values.size or low <= values.min() <= values.max() <= high:
+                return None
+            values[np.isnan(values)] = 0
+            return values.clip(low, high)
+
+        return clamp
+
+
+def _learned_limits(resident: Resident, margin: float) -> dict[str, tuple[float, float]]:
+    """Each product's limits, from another text than the probe's, or no clean value would ever be clamped."""
     length = min(_WINDOW_TOKENS, resident.model.hyperparameter("context_length") or _WINDOW_TOKENS)
     whole = Probe(text=long_passage(), tokens=length, windows=MAX_WINDOWS)
     windows = token_windows(resident.loaded, whole, at_least=1)
@@ -42,33 +74,19 @@ def learned_limits(resident: Resident, margin: float) -> Limits:
         for tokens in windows[:: math.ceil(len(windows) / _N_WINDOWS)]:
             striker.context.clear()
             striker.context.decode_watched(batch_of(tokens), [striker.watch_products(learn)])
-    return tuple((name, margin * lowest[name], margin * highest[name]) for name in lowest)
+    return {name: (margin * lowest[name], margin * highest[name]) for name in lowest}
 
 
-@cache
-def clamped_references(resident: Resident, striker: Striker, limits: Limits) -> list[Reference]:
-    """The clean model's windows with the defence on, which defended faults are judged against."""
-    references = []
-    for window in resident.windows:
-        logits = StruckSequence(striker, limits=limits).feed(window.tokens)
-        unharmed = np.array_equal(logits, window.reference.logits)
-        references.append(window.reference if unharmed else Reference(logits, window.tokens[1:]))
-    return references
-
-
-def harm_to_clean(resident: Resident, references: list[Reference]) -> Measurement:
-    pairs = zip(resident.windows, references, strict=True)
-    return pooled([window.reference.score(clamped.logits) for window, clamped in pairs], "full_pass")
-
-
-def time_ratio(resident: Resident, striker: Striker, limits: Limits) -> float:
-    """A clean pass's time with the clamps over that without: the best of a few of each, taken in turn."""
-
-    def seconds(clamps: Limits | None) -> float:
-        sequence = StruckSequence(striker, limits=clamps)
-        started = time.perf_counter()
-        sequence.feed(resident.windows[0].tokens)
-        return time.perf_counter() - started
-
-    defended, plain = np.min([(seconds(limits), seconds(None)) for _ in range(_TIMINGS)], axis=0)
-    return float(defended / plain)
+def parse_defence(text: str) -> RangeClamp:
+    """Read `range` or `range:MARGIN`."""
+    name, _, given = text.strip().lower().partition(":")
+    try:
+        margin = float(given or DEFAULT_MARGIN)
+    except ValueError:
+        margin = math.nan
+    if name != RANGE or not 0 < margin <= 1e6:
+        raise InputError(
+            f"{option('defend')} takes range, or range:MARGIN with a margin from above 0 to a million, such "
+            f"as range:1.5, not {text!r}."
+        )
+    return RangeClamp(margin)

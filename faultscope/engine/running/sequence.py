@@ -8,18 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.base.errors import InputError
+from faultscope.engine.defence import Defence
 from faultscope.engine.running.memory import Snapshot
-from faultscope.engine.running.striker import Limits, Striker
+from faultscope.engine.running.striker import Striker
 from faultscope.engine.weights import Hits, Weights
 from faultscope.faults import Fault
 from faultscope.faults.running import (
     ActivationFault,
     CacheFault,
-    SingleFault,
     Strike,
     TimedFault,
-    first_step,
-    split_points,
+    Upset,
 )
 from faultscope.llamacpp.runtime import BatchToken, batch_of
 
@@ -30,7 +29,7 @@ Openings = dict[tuple[BatchToken, ...], tuple[Snapshot, Logits]]
 
 
 class StruckSequence:
-    """It begins in an emptied context, and splits its batches wherever a fault starts or ends.
+    """Decodes one sequence in an emptied context, with its batches split wherever a fault starts or ends.
 
     Batch size changes rounding, so the baseline is a sequence with the same faults that is not `struck`.
     Two such sequences decode their first batch only once if they share `openings`.
@@ -39,15 +38,17 @@ class StruckSequence:
     def __init__(
         self,
         striker: Striker,
-        faults: Sequence[SingleFault] = (),
+        faults: Sequence[Upset] = (),
         *,
         struck: bool = True,
-        limits: Limits | None = None,
+        defence: Defence | None = None,
         openings: Openings | None = None,
     ) -> None:
         self._striker, self._faults, self._struck, self._openings = striker, faults, struck, openings
-        self._clamps = [striker.clamping(limits)] if limits else []
-        self._splits = split_points(faults)
+        self._correcting = striker.correcting(defence)
+        self._splits = sorted(
+            {step for fault in faults for step in (fault.step, fault.end) if step is not None}
+        )
         self._position = 0
         self.strikes: list[Strike] = []
         striker.context.clear()
@@ -59,6 +60,11 @@ class StruckSequence:
         pieces = itertools.pairwise([0, *inside, len(batch)])
         return np.concatenate([self._decode(batch[start:end]) for start, end in pieces])
 
+    def next_logits(self, tokens: Sequence[int]) -> Logits:
+        """Decode the next tokens, and give the last one's logits."""
+        logits: Logits = self.feed(tokens, len(tokens) - 1)[0]
+        return logits
+
     def branch(self, endings: Sequence[Sequence[int]]) -> list[Logits]:
         """Decode several ways to go on, in one batch. Returns the logits of each. Nothing can follow."""
         context, batch = self._striker.context, []
@@ -69,7 +75,7 @@ class StruckSequence:
         logits = np.empty((0, context.model.vocabulary_size), np.float32)
         if batch:
             with self._with_timed_faults():
-                logits = context.decode_watched(batch, self._clamps).copy()
+                logits = context.decode_watched(batch, self._correcting).copy()
         return np.split(logits, np.cumsum([len(tokens) for tokens in endings])[:-1])
 
     def _decode(self, batch: list[BatchToken]) -> Logits:
@@ -86,7 +92,7 @@ class StruckSequence:
         return logits
 
     def _decode_struck(self, batch: list[BatchToken]) -> Logits:
-        due = [fault for fault in self._faults if first_step(fault) == self._position]
+        due = [fault for fault in self._faults if fault.step == self._position]
         watchers = []
         for fault in due:
             if self._struck and isinstance(fault, CacheFault):
@@ -98,7 +104,7 @@ class StruckSequence:
         if not n_wanted or any(isinstance(fault, ActivationFault) for fault in due):
             batch = [batch[0]._replace(wants_logits=True), *batch[1:]]
         with self._with_timed_faults():
-            logits = self._striker.context.decode_watched(batch, [*watchers, *self._clamps])
+            logits = self._striker.context.decode_watched(batch, [*watchers, *self._correcting])
         return logits[len(logits) - n_wanted :].copy()
 
     @contextlib.contextmanager
@@ -107,7 +113,7 @@ class StruckSequence:
             bit
             for fault in self._faults
             if self._struck and isinstance(fault, TimedFault) and fault.step <= self._position
-            if fault.duration is None or self._position < fault.step + fault.duration
+            if fault.end is None or self._position < fault.end
             for bit in fault.bits
         ]
         with self._striker.weights.patched(hits_in_weights(self._striker.weights, bits) if bits else ()):

@@ -20,15 +20,16 @@ import numpy as np
 from cachetools import LRUCache, cached
 from numpy.typing import NDArray
 
+from faultscope.engine.defence import Defence
 from faultscope.engine.methods.replay import live_at_cuts
 from faultscope.engine.methods.trimming import attention_trims
 from faultscope.engine.metrics.logits import Floats, Reference
 from faultscope.engine.running.memory import Bytes, Snapshot
 from faultscope.engine.running.sequence import Logits
 from faultscope.engine.running.sites import is_product
-from faultscope.engine.running.striker import Limits, Striker, strike_values
+from faultscope.engine.running.striker import Striker, strike_values
 from faultscope.engine.types import Method
-from faultscope.faults.running import ActivationFault, CacheFault, Strike, first_step
+from faultscope.faults.running import CacheFault, Strike, ValueFault
 from faultscope.llamacpp.bindings import GgmlTensor
 from faultscope.llamacpp.graph import Node, read_bytes, write_bytes
 from faultscope.llamacpp.runtime import BatchToken, batch_of
@@ -80,10 +81,10 @@ class SuffixRun(NamedTuple):
 
 class Splits:
     def __init__(
-        self, striker: Striker, windows: Sequence[Sequence[int]], limits: Limits | None, *, skips: bool
+        self, striker: Striker, windows: Sequence[Sequence[int]], defence: Defence | None, *, skips: bool
     ) -> None:
         self._striker, self._windows, self._skips = striker, windows, skips
-        self._clamps = [striker.clamping(limits)] if limits else []
+        self._correcting = striker.correcting(defence)
         self._trims = skips
         self._unsplit: dict[int, tuple[Suffix, Snapshot]] = {}
         self.prefix: Callable[[int, int], Prefix] = cached(
@@ -98,11 +99,11 @@ class Splits:
             return self._whole(window)[0].reference.logits[:step]
         return self._decode_prefix(window, step).copy()
 
-    def run(self, fault: ActivationFault | CacheFault, suffix: Suffix) -> SuffixRun:
-        striker, step, clean = self._striker, first_step(fault), suffix.reference.logits
+    def run(self, fault: ValueFault, suffix: Suffix) -> SuffixRun:
+        striker, step, clean = self._striker, fault.step, suffix.reference.logits
         target = striker.sites.target(fault)
         first, last = suffix.plan.readers[target.tensor]
-        if first == suffix.plan.n_nodes - 1 and not self._clamps:
+        if first == suffix.plan.n_nodes - 1 and not self._correcting:
             row, strike = strike_values(fault, target, clean[0].view(np.uint8))
             return SuffixRun(row.view(np.float32)[None], strike, "head")
         striker.memory.restore(self.prefix(fault.window, step).memory)
@@ -112,7 +113,7 @@ class Splits:
         else:
             striking.append(striker.striking(fault, strikes))
         resumed = _Resumed(striker.context, suffix, first, last)
-        watchers = [resumed.starting, *striking, *self._clamps, resumed.ending]
+        watchers = [resumed.starting, *striking, *self._correcting, resumed.ending]
         logits = striker.context.decode_watched(self._batch(fault.window, step), watchers)
         unchanged = resumed.swallowed or not strikes[0].n_bits_changed
         return SuffixRun(
@@ -132,7 +133,7 @@ class Splits:
 
     def _decode_prefix(self, window: int, step: int) -> Logits:
         self._striker.context.clear()
-        return self._striker.context.decode_watched(batch_of(self._windows[window][:step]), self._clamps)
+        return self._striker.context.decode_watched(batch_of(self._windows[window][:step]), self._correcting)
 
     def _record_prefix(self, window: int, step: int) -> Prefix:
         if not step:
@@ -186,7 +187,11 @@ class Splits:
                     recorded[writer] = read_bytes(_owner(addresses[writer]))
 
         self._striker.memory.restore(prefix)
-        return plan, recorded, context.decode_watched(batch, [*self._clamps, Watcher(ends_stretch, record)])
+        return (
+            plan,
+            recorded,
+            context.decode_watched(batch, [*self._correcting, Watcher(ends_stretch, record)]),
+        )
 
 
 class _Resumed:

@@ -1,17 +1,21 @@
 """A context in which activations and cached values can be struck, and products watched."""
 
+import contextlib
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.engine.defence import Corrector, Defence
 from faultscope.engine.resident import Resident
 from faultscope.engine.running.memory import Bytes, Memory, by_cell
 from faultscope.engine.running.sites import find_sites, is_product
-from faultscope.faults.running import ActivationFault, CacheFault, Strike, first_step
-from faultscope.faults.running_sites import Cache, Product, bit_in_row, struck_row
+from faultscope.faults.models import RowMedium
+from faultscope.faults.running import ActivationFault, CacheFault, Strike, ValueFault, bit_level_model
+from faultscope.faults.running_sites import Cache, Product, bit_in_row
 from faultscope.layout.quants import type_by_name
 from faultscope.llamacpp.bindings import GgmlTensor
 from faultscope.llamacpp.codec import decode
@@ -20,15 +24,13 @@ from faultscope.llamacpp.runtime import LoadedModel
 from faultscope.llamacpp.spans import leaf_like
 from faultscope.llamacpp.watched import WatchedContext, Watcher
 
-Limits = tuple[tuple[str, float, float], ...]
-"""For each product, the name of its weight, and the lowest and the highest value that it may have."""
-
 
 class Striker:
     def __init__(
         self, resident: Resident, n_tokens: int, *, n_sequences: int = 1, loaded: LoadedModel | None = None
     ) -> None:
         """`loaded` is a faulty copy to run in place of the resident model."""
+        self._resident = resident
         self.sites, self.weights = find_sites(resident), resident.weights
         self.context = WatchedContext(loaded or resident.loaded, n_tokens, n_sequences=n_sequences)
         self.memory = Memory(self.context)
@@ -50,18 +52,18 @@ class Striker:
             lambda _, address: see(self.product_at(address) or "", address),
         )
 
-    def clamping(self, limits: Limits) -> Watcher:
-        """Set NaN to 0 in every product, and bring its other values within its limits."""
-        ranges = {name: (low, high) for name, low, high in limits}
+    def correcting(self, defence: Defence | None) -> list[Watcher]:
+        """The watchers that put every product through a defence's corrector."""
+        if defence is None:
+            return []
+        corrector = _corrector_of(self._resident, defence)
 
-        def clamp(name: str, address: int) -> None:
-            values = read_bytes(address).view(np.float32)
-            low, high = ranges[name]
-            if values.size and not low <= values.min() <= values.max() <= high:
-                values[np.isnan(values)] = 0
-                write_bytes(address, values.clip(low, high))
+        def correct(name: str, address: int) -> None:
+            corrected = corrector(name, read_bytes(address).view(np.float32))
+            if corrected is not None:
+                write_bytes(address, corrected)
 
-        return self.watch_products(clamp)
+        return [self.watch_products(correct)]
 
     def striking(self, fault: ActivationFault, strikes: list[Strike]) -> Watcher:
         """For a batch that starts with the token to strike. The last layer needs it to want logits."""
@@ -84,6 +86,32 @@ class Striker:
 
     def __exit__(self, *_: object) -> None:
         self.context.close()
+
+
+@contextlib.contextmanager
+def striker_on(
+    resident: Resident, loaded: LoadedModel, n_tokens: int, n_sequences: int = 1
+) -> Iterator[Striker]:
+    """A striker of that size on the resident model, where it is kept, or else on a faulty copy."""
+    if loaded is resident.loaded:
+        yield kept_striker(resident, n_tokens, n_sequences)
+    else:
+        with Striker(resident, n_tokens, n_sequences=n_sequences, loaded=loaded) as striker:
+            yield striker
+
+
+@cache
+def kept_striker(resident: Resident, n_tokens: int, n_sequences: int) -> Striker:
+    return Striker(resident, n_tokens, n_sequences=n_sequences)
+
+
+def probe_striker(resident: Resident) -> Striker:
+    return kept_striker(resident, resident.probe.tokens, 1)
+
+
+@cache
+def _corrector_of(resident: Resident, defence: Defence) -> Corrector:
+    return defence.corrector(resident)
 
 
 def strike_cell(fault: CacheFault, cache: Cache, address: int) -> Strike:
@@ -119,11 +147,14 @@ def _expert(address: int, fault: ActivationFault, token: int) -> int | None:
 
 
 def strike_values(
-    fault: ActivationFault | CacheFault, target: Product | Cache, row: Bytes, expert: int | None = None
+    fault: ValueFault, target: Product | Cache, row: Bytes, expert: int | None = None
 ) -> tuple[Bytes, Strike]:
     """One token's bytes with the fault in them, and what it hit."""
     site, meaning = bit_in_row(target.type, fault)
-    faulty = struck_row(row, site, fault)
+    flips = bit_level_model(fault.model).strike_in(
+        RowMedium(row), site, rng=np.random.default_rng(fault.seed)
+    )
+    faulty = flips.patched(row.tobytes(), 0)
 
     def value_in(data: NDArray[np.uint8]) -> float:
         return float(decode(type_by_name(target.type), data).ravel()[fault.element])
@@ -134,7 +165,7 @@ def strike_values(
         role=target.role,
         layer=target.layer,
         position=fault.position,
-        step=first_step(fault),
+        step=fault.step,
         element=fault.element,
         head=fault.element // target.head_size if isinstance(target, Cache) else None,
         expert=expert,
@@ -143,7 +174,7 @@ def strike_values(
         bit=fault.bit,
         bit_class=meaning.bit_class,
         rank=meaning.rank,
-        n_bits_changed=int(np.bitwise_count(row ^ faulty).sum()),
+        n_bits_changed=flips.n_bits,
         value_before=value_in(row),
         value_after=value_in(faulty),
     )

@@ -44,12 +44,12 @@ def header_difference(file: ViewedFile, baseline: Shard, changes: Changes) -> He
     keys_alone = Model(file.name, (dataclasses.replace(ours, source=file, tensors=baseline.tensors),), ())
     found = HeaderDifference()
     if changes.n_bits <= _MOST_FLIPS and same_structure(a, keys_alone):
-        found = _keys_in_place(Pair(a, keys_alone, changes.bits()), changes)
+        found = _keys_in_place(Pair(a, keys_alone, changes.bits), changes)
         if _table(ours) == _table(baseline):
             return found
         changes = changes.within(baseline.tensors[0].entry_start, baseline.data_start)
     found.wrecked = any(problem.kind not in _LENGTH_PROBLEMS for problem in find_problems(ours))
-    flipped = changes.n_bits <= _BURST_BITS or (changes.n_bits <= _MOST_FLIPS and scattered(changes.bits()))
+    flipped = changes.n_bits <= _BURST_BITS or (changes.n_bits <= _MOST_FLIPS and scattered(changes.bits))
     if found.wrecked or (flipped and not renamed_architecture(a, b)):
         found.damaged = True
         return found
@@ -87,7 +87,7 @@ def _keys_in_place(pair: Pair, changes: Changes) -> HeaderDifference:
     found = HeaderDifference(damaged=len(flips) > 0)
     for entry in pair.b.shards[0].entries:
         changed = changes.within(entry.start, entry.end)
-        if np.isin(changed.bits(), flips).all():
+        if np.isin(changed.bits, flips).all():
             continue
         if _is_overwritten(pair.b, entry, changed):
             found.damaged = True

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +24,8 @@ class Readable(Protocol):
     def read(self, byte_offset: int, n_bytes: int) -> bytes: ...
 
 
-class Changes(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Changes:
     """Bytes that differ between two versions of a model: where, ascending, and the XOR of the two."""
 
     offsets: NDArray[np.int64]
@@ -59,19 +60,22 @@ class Changes(NamedTuple):
     def n_bits(self) -> int:
         return int(np.bitwise_count(self.masks).sum())
 
+    @property
     def bits(self) -> NDArray[np.int64]:
+        """The addresses of the bits that differ, ascending."""
         which, bit = np.nonzero(np.unpackbits(self.masks[:, None], axis=1, bitorder="little"))
         return 8 * self.offsets[which] + bit
 
-    def within(self, start: int, end: int) -> "Changes":
+    def within(self, start: int, end: int) -> Self:
+        """The part that lies in a span of bytes."""
         first, last = np.searchsorted(self.offsets, (start, end))
-        return Changes(self.offsets[first:last], self.masks[first:last])
+        return type(self)(self.offsets[first:last], self.masks[first:last])
 
     def patched(self, data: bytes, byte_offset: int) -> NDArray[np.uint8]:
         """A changed copy of the bytes at `byte_offset`. Patching that gives the first bytes again."""
-        offsets, masks = self.within(byte_offset, byte_offset + len(data))
+        inside = self.within(byte_offset, byte_offset + len(data))
         changed = np.frombuffer(data, np.uint8).copy()
-        changed[offsets - byte_offset] ^= masks
+        changed[inside.offsets - byte_offset] ^= inside.masks
         return changed
 
     def applied(self, data: bytes, byte_offset: int) -> bytes:

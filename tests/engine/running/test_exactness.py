@@ -1,17 +1,20 @@
 """Faults while running, held against a plain llama.cpp decode."""
 
+import contextlib
+
 import msgspec
 import numpy as np
 import pytest
 
-from faultscope.engine import Probe, probe_text, server
+from faultscope.engine import Probe, probe_text
+from faultscope.engine.resident import Resident
 from faultscope.engine.running import probe
 from faultscope.engine.running.sites import find_sites
-from faultscope.faults.running import ActivationFault, CacheFault, CombinedFault, first_step, single_faults
+from faultscope.faults.running import ActivationFault, CacheFault, CombinedFault
 from faultscope.faults.running_space import FaultSpace, Narrowing
 from faultscope.layout.bitmap import Selection
 from faultscope.layout.container import open_model
-from faultscope.llamacpp.process import Worker
+from faultscope.llamacpp.hosted import Hosted
 from faultscope.llamacpp.settings import KV_TYPES
 from tests.support.architectures import CAUSAL, build_architecture
 from tests.support.models import build_model
@@ -21,22 +24,17 @@ from tests.support.plain_decode import both_ways
 N_TOKENS = 30
 
 
-@pytest.fixture(scope="module")
-def worker():
-    with Worker() as worker:
-        yield worker
-
-
 @pytest.fixture
-def load(worker):
+def load():
     """Makes a model resident, and returns a function that calls others on it."""
+    with contextlib.ExitStack() as workers:
 
-    def load(path, *, tokens=N_TOKENS, windows=1, **settings):
-        text = Probe(text=probe_text(None), tokens=tokens, windows=windows)
-        worker.call(server.start, open_model(path), text, msgspec.structs.replace(SETTINGS, **settings))
-        return lambda function, *arguments: worker.call(server.with_resident, function, *arguments)
+        def load(path, *, tokens=N_TOKENS, windows=1, **settings):
+            text = Probe(text=probe_text(None), tokens=tokens, windows=windows)
+            hosted = Hosted(Resident, open_model(path), text, msgspec.structs.replace(SETTINGS, **settings))
+            return workers.enter_context(hosted).call
 
-    return load
+        yield load
 
 
 def drawn(call, where, n, seed=0, bits=()):
@@ -51,7 +49,7 @@ def assert_exact(call, faults):
     for fault, (measured, ours, our_clean, theirs, their_clean) in zip(faults, results, strict=True):
         assert np.array_equal(our_clean, their_clean), fault
         assert np.array_equal(ours, theirs, equal_nan=True), fault
-        step = min(map(first_step, single_faults(fault)))
+        step = min(upset.step for upset in fault.upsets)
         assert np.array_equal(ours[:step], their_clean[:step])
         assert measured.identical == np.array_equal(theirs, their_clean), fault
         assert (measured.nll is None) == (not np.isfinite(theirs).all()), fault
@@ -122,7 +120,7 @@ def test_nothing_of_a_nan_outlives_its_trial(load, tmp_path):
     for nan in nans:
         measured = call(probe.measure, nan)
         assert measured.nll is None and np.isnan(measured.value_after)
-        assert np.isfinite(call(probe.logits, nan)[0][: first_step(nan)]).all()
+        assert np.isfinite(call(probe.logits, nan)[0][: nan.step]).all()
         assert all(each.nll is not None for each in assert_exact(call, after))
 
 
@@ -139,7 +137,8 @@ def test_faults_combine_and_strike_their_own_window(load, tiny):
     single = CacheFault("value", 0, 3, 6, 9, 14, window=2)
     measured = assert_exact(call, [combined, single])
     assert [strike.at for strike in measured[0].strikes] == ["activation", "key", "activation"]
-    assert [scores.identical for scores in call(probe.scores, single)] == [True, True, False]
+    struck, clean = (call(probe.logits, single, on) for on in (True, False))
+    assert list(map(np.array_equal, struck, clean)) == [True, True, False]
 
 
 @pytest.mark.real

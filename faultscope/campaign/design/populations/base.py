@@ -11,13 +11,13 @@ from faultscope.campaign.run.workers.local import WorkerPool
 from faultscope.campaign.spec import Spec
 from faultscope.campaign.store.records import FileFacts, Place
 from faultscope.campaign.supplied import Supplied
-from faultscope.faults import AnyFault
+from faultscope.faults import Intervention
 from faultscope.layout.bitmap import select
 from faultscope.layout.container import Model
 
 
 class Drawn(NamedTuple):
-    fault: AnyFault
+    fault: Intervention
     place: Place
 
 

@@ -18,7 +18,6 @@ from faultscope.campaign.store.records import Place
 from faultscope.campaign.supplied import Supplied
 from faultscope.engine.metrics.tasks import sound_answers
 from faultscope.engine.running.sites import find_sites
-from faultscope.faults.running import first_step
 from faultscope.faults.running_sites import Sites
 from faultscope.faults.running_space import FaultSpace, Narrowing, SiteGroup, Where
 from faultscope.layout.container import Model
@@ -87,7 +86,7 @@ class RunningValues(Population):
                 field=group.bit.field,
                 field_bit=group.bit.bit,
                 position=fault.position,
-                step=first_step(fault),
+                step=fault.step,
                 element=fault.element,
             )
             return Drawn(fault, place)

@@ -7,7 +7,7 @@ import msgspec
 from faultscope.base.errors import EngineError
 from faultscope.engine import Outcome, judge
 from faultscope.engine.client import Engine
-from faultscope.faults import Fault
+from faultscope.faults import NO_FAULT, Fault
 from faultscope.layout.bitmap import BitGroup, bit_groups
 from faultscope.layout.container import Model
 from faultscope.layout.quants import BitClass
@@ -36,7 +36,7 @@ def ruinous_fault(model: Model, read: Collection[str]) -> Fault:
 def run_controls(engine: Engine) -> Outcome:
     """A harmless flip must measure the same before and after a ruinous fault, whose outcome is returned."""
     model = engine.model
-    harmless = next(reversed(engine.controls.values()), [Fault.of([])])[0]
+    harmless = next(reversed(engine.controls.values()), [NO_FAULT])[0]
     ruinous = ruinous_fault(model, engine.tensors_read)
     before, ruined, after = (engine.measure_all([fault])[0] for fault in (harmless, ruinous, harmless))
     if msgspec.structs.replace(before, seconds=after.seconds) != after:

@@ -10,7 +10,7 @@ from faultscope.campaign.run.workers.local import WorkerPool
 from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.store.records import Place, StoredTrial, TrialBatch, pack_bits
 from faultscope.engine.lanes.width import PASSES_PER_BATCH
-from faultscope.faults import AnyFault, Fault
+from faultscope.faults import Fault, Intervention
 from faultscope.trials.runner import Result
 
 _MAX_BATCH_TRIALS = 512
@@ -25,7 +25,7 @@ _WAKE_EVERY_S = 0.5
 class Planned(NamedTuple):
     trial_id: int
     draw: Draw
-    fault: AnyFault
+    fault: Intervention
     place: Place
 
     def stored(self, kind: str, result: Result) -> StoredTrial:
@@ -38,7 +38,7 @@ class Planned(NamedTuple):
             cut=self.draw.cut,
             place=self.place,
             packed_bits=packed_bits,
-            running_fault=None if isinstance(fault, Fault) else fault,
+            running_fault=fault.running,
             kind=kind,
             measured=result.measured,
             alarms=tuple(name for name, alarm in result.alarms.items() if alarm),
@@ -81,7 +81,7 @@ class Dispatch:
             if trial is None:
                 break
             batch.append(trial)
-            n_bits += len(trial.fault) if isinstance(trial.fault, Fault) else 1
+            n_bits += len(trial.fault.in_file) + len(trial.fault.upsets)
             if len(batch) >= self._size or n_bits >= _MAX_BATCH_BITS:
                 break
         return batch

@@ -13,11 +13,11 @@ from faultscope.campaign.run.workers.controls import run_controls
 from faultscope.campaign.store.records import TrialBatch, WorkerCalibration, WorkerJob
 from faultscope.engine import Baseline
 from faultscope.engine.client import Engine
+from faultscope.engine.defence import Alarms
 from faultscope.engine.resident import Resident
 from faultscope.engine.windows import probe_tokens
-from faultscope.faults import AnyFault, Fault
+from faultscope.faults import Fault, Intervention
 from faultscope.layout.container import Model
-from faultscope.trials.defences import Alarms
 from faultscope.trials.runner import TrialRunner
 
 
@@ -76,7 +76,10 @@ class CampaignWorker:
         return self._runner.alarms(faults)
 
     def measure(
-        self, faults: Sequence[AnyFault], sites: Sequence[int | None] | None = None, calibrated: bool = False
+        self,
+        faults: Sequence[Intervention],
+        sites: Sequence[int | None] | None = None,
+        calibrated: bool = False,
     ) -> TrialBatch:
         """`calibrated` sends the worker's calibration along."""
         calibration = self._calibration if calibrated else None
