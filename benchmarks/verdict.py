@@ -8,6 +8,7 @@ Python's built-in help, in which prose, code and tables alternate.
 import shutil
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -41,7 +42,7 @@ def _rounded_anew(source: Model, model: Model, path: Path, seed: int) -> Model:
 
 def main(n_windows: int = 40) -> None:
     source, model = (open_model(build_file("smollm2-135m", quant)) for quant in ("F16", "Q4_0"))
-    protocol = Protocol.of_long_probe("\n".join(dict.fromkeys(topics.values())), n_windows)
+    protocol = replace(Protocol.of_long_probe("\n".join(dict.fromkeys(topics.values()))), count=n_windows)
     with tempfile.TemporaryDirectory() as folder:
         twins = [_rounded_anew(source, model, Path(folder) / f"{seed}.gguf", seed) for seed in (1, 2)]
         scores = score_models(twins, source, protocol, Settings())

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from decimal import Decimal
+from typing import Unpack
 
 from faultscope.attribution.recipe import RecipeRequest
 from faultscope.attribution.records import Blame
@@ -10,10 +11,11 @@ from faultscope.attribution.run import attribute
 from faultscope.base.arguments import checked
 from faultscope.base.errors import InputError, option
 from faultscope.base.files import StrPath, atomic_outputs, expanded
-from faultscope.engine import Settings
-from faultscope.engine.types import DEFAULT_TOKENS, make_probe
+from faultscope.engine.options import RunOptions, probe_of
+from faultscope.engine.types import DEFAULT_TOKENS
 from faultscope.layout.container import open_model
 from faultscope.layout.sources import LocalFile
+from faultscope.llamacpp.settings import settings_of
 from faultscope.report.blame import blame_page
 
 DEFAULT_BUDGET = 300
@@ -32,14 +34,9 @@ def blame(
     size: int | str | None = None,
     imatrix: StrPath | None = None,
     budget: int = DEFAULT_BUDGET,
-    text: StrPath | None = None,
-    passage: str | None = None,
-    tokens: int | None = None,
-    windows: int = 1,
-    threads: int | None = None,
-    gpu_layers: int = 0,
     html: StrPath | None = None,
     force: bool = False,
+    **options: Unpack[RunOptions],
 ) -> Blame:
     """Measure the KL divergence that each tensor of a model causes alone, by swapping it into the `source`.
 
@@ -53,11 +50,10 @@ def blame(
         )
     if budget < 1:
         raise InputError(f"{option('budget')} counts runs, and must be at least 1, not {budget}.")
-    if tokens is None and windows != 1:
+    if options.get("tokens") is None and options.get("windows") not in (None, 1):
         # Otherwise a short text would be cut into ever shorter windows.
-        tokens = DEFAULT_TOKENS
-    probe = make_probe(text=text, passage=passage, tokens=tokens, windows=windows)
-    settings = Settings(threads=threads, gpu_layers=gpu_layers)
+        options["tokens"] = DEFAULT_TOKENS
+    probe, settings = probe_of(options), settings_of(options)
     quantized, original = open_model(model), open_model(source)
     request = None
     if suggest is not None:
@@ -69,7 +65,7 @@ def blame(
     outputs = [path for path in (suggest, html) if path is not None]
     if len({expanded(path).resolve() for path in outputs}) < len(outputs):
         raise InputError(f"{option('suggest')} and {option('html')} name one file. Give each its own.")
-    inputs = [*quantized.paths, *original.paths, *(path for path in (text, imatrix) if path is not None)]
+    inputs = [*quantized.paths, *original.paths, *filter(None, (options.get("text"), imatrix))]
 
     # The drafts are made first, so that an output which can't be written stops the work before it starts.
     with contextlib.ExitStack() as stack:

@@ -56,6 +56,9 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
     def call(*arguments: Any, **keywords: Any) -> T:
         arguments = tuple(map(_plain, arguments))
         keywords = {name: _plain(value) for name, value in keywords.items()}
+        if "chunks" in keywords and "windows" in hints and "windows" not in keywords:
+            # llama-perplexity's word for them.
+            keywords["windows"] = keywords.pop("chunks")
         for name, value in [*zip(signature.parameters, arguments, strict=False), *keywords.items()]:
             hint = hints.get(name, hints.get(_OTHER_SPELLING.get(name, name), Any))
             if not _fits(value, hint):
@@ -89,6 +92,12 @@ def either_spelling(keywords: Mapping[str, Any], name: str) -> Any:
     if keywords.get(name) is not None and keywords.get(other) is not None:
         raise InputError(f"`{name}` and `{other}` are one argument. Give it once.")
     return keywords.get(other) if keywords.get(name) is None else keywords[name]
+
+
+def given_among(options: Mapping[str, Any], *groups: type) -> dict[str, Any]:
+    """Those keywords that belong to one of the groups, which are TypedDicts, and were given a value."""
+    names = (name for group in groups for name in group.__annotations__)
+    return {name: options[name] for name in names if options.get(name) is not None}
 
 
 def as_list(given: T | Iterable[T] | None) -> list[T]:

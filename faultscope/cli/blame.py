@@ -37,7 +37,6 @@ from faultscope.report.blame import blame_lines
 )
 @click.option("--all", "everything", is_flag=True, help="List every tensor, layer and change of type.")
 @probe_options
-@click.option("--windows", type=int, metavar="N", help="Score N probes' worth of the text.  [default: 1]")
 @engine_options
 @html_option
 @force_option

@@ -4,6 +4,7 @@ import click
 
 from faultscope.cli.options import (
     FILE,
+    ctx_option,
     emit,
     engine_options,
     examples,
@@ -38,17 +39,12 @@ from faultscope.report.diff.summary import diff_lines
     help="Add the KL divergence of B from A and, with --source, say which is better.",
 )
 @click.option(
-    "--ctx", type=int, metavar="N", help="Evaluate as llama-perplexity does, in chunks of N tokens."
-)
-@click.option(
-    "--chunks", type=int, metavar="N", help="Score at most N chunks, or N windows against --source."
-)
-@click.option(
     "--fail-on", metavar="KIND,...", multiple=True, help="Exit with 1 only for these kinds of cause."
 )
 @click.option("--bench", is_flag=True, help="Add decode and prompt speed.")
 @click.option("--all", "everything", is_flag=True, help="List every differing tensor, key and bit.")
 @probe_options
+@ctx_option
 @engine_options
 @html_option
 @force_option

@@ -2,7 +2,16 @@ from typing import Any
 
 import click
 
-from faultscope.cli.options import FILE, emit, engine_options, examples, given, json_option
+from faultscope.cli.options import (
+    FILE,
+    ctx_option,
+    emit,
+    engine_options,
+    examples,
+    given,
+    json_option,
+    probe_options,
+)
 from faultscope.cli.running_options import task_options
 from faultscope.quality import evaluate as api
 from faultscope.report.evaluate import evaluation_lines, ranking_lines
@@ -16,26 +25,15 @@ from faultscope.report.tasks import task_evaluation_lines
         "eval ours.gguf theirs.gguf --against f16.gguf --long",
         "eval q4.gguf --against f16.gguf --long --max-kl 0.1",
         "eval q4.gguf --against f16.gguf --text book.txt",
-        "eval model.gguf --text book.txt --ctx 512 --chunks 20",
+        "eval model.gguf --text book.txt --ctx 512 --windows 20",
         "eval model.gguf --tasks questions.jsonl --chat",
     ),
 )
 @click.argument("models", metavar="MODEL...", type=FILE, nargs=-1, required=True)
 @click.option("--against", type=FILE, metavar="BASE", help="Also measure the divergence from this model.")
-@click.option(
-    "--text", type=FILE, metavar="FILE", help="Score all of this text.  [default: a built-in passage]"
-)
-@click.option(
-    "--tokens", type=int, metavar="N", help="Score only the first N tokens.  [default: 128 of the passage]"
-)
+@probe_options
 @click.option("--long", is_flag=True, help="Score 16 windows of 256 tokens, of a longer built-in text.")
-@click.option(
-    "--ctx",
-    type=int,
-    metavar="N",
-    help="Follow llama-perplexity, with windows of N tokens. Unlike it, read CRLF as LF.",
-)
-@click.option("--chunks", type=int, metavar="K", help="Score at most K windows.")
+@ctx_option
 @click.option("--max-kl", type=float, metavar="X", help="Fail if the mean KL divergence is above X.")
 @click.option("--max-ppl-ratio", type=float, metavar="X", help="Fail if the perplexity ratio is above X.")
 @task_options
@@ -44,6 +42,7 @@ from faultscope.report.tasks import task_evaluation_lines
 def evaluate(models: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Measure perplexity and KL divergence, and say which file is better.
 
+    All of a --text is scored, in windows of 256 tokens, unless --tokens or --windows says otherwise.
     Exits with 1 if a model is above --max-kl or --max-ppl-ratio.
     """
     if len(models) == 1 and options["tasks"] is not None:

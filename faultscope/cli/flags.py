@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import click
 import msgspec
@@ -19,12 +19,15 @@ _MESSAGE_FIELDS = {
 _flags: dict[str, str] = {}
 
 
-def use_flags_of(command: click.Command) -> None:
+def use_flags_of(command: click.Command, typed: Collection[str]) -> None:
     """Say which command runs. A group's commands give advice on each other, as `check` does on `repair`."""
-    commands = command.commands.values() if isinstance(command, click.Group) else [command]
-    options = (each for command in commands for each in command.params if isinstance(each, click.Option))
     _flags.clear()
-    _flags.update({"model": "MODEL", "output": "-o"} | {str(each.name): each.opts[0] for each in options})
+    _flags.update(model="MODEL", output="-o")
+    for each in command.commands.values() if isinstance(command, click.Group) else [command]:
+        for option in each.params:
+            if isinstance(option, click.Option):
+                as_typed = (flag for flag in option.opts if flag.startswith("--") and flag in typed)
+                _flags[str(option.name)] = next(as_typed, option.opts[0])
 
 
 def with_flags(message: str) -> str:

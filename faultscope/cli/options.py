@@ -58,13 +58,23 @@ html_option = click.option("--html", type=FILE, metavar="FILE", help="Also write
 
 # These give None when absent, so that a command can tell a choice from a default.
 probe_options = together(
+    click.option("--text", type=FILE, metavar="FILE", help="What to score.  [default: a built-in passage]"),
+    click.option("--tokens", type=int, metavar="N", help="Tokens in a window of it.  [default: 128]"),
     click.option(
-        "--text", type=FILE, metavar="FILE", help="The probe's text.  [default: a built-in passage]"
+        "--windows", "--chunks", type=int, metavar="K", help="Windows, each decoded alone.  [default: 1]"
     ),
-    click.option("--tokens", type=int, metavar="N", help="Tokens in the probe.  [default: 128]"),
+)
+ctx_option = click.option(
+    "--ctx",
+    type=int,
+    metavar="N",
+    help="Follow llama-perplexity, with windows of N tokens. Unlike it, read CRLF as LF.",
+)
+threads_option = click.option(
+    "--threads", type=int, metavar="N", help="Threads for llama.cpp.  [default: all cores]"
 )
 engine_options = together(
-    click.option("--threads", type=int, metavar="N", help="Threads for llama.cpp.  [default: all cores]"),
+    threads_option,
     click.option("--gpu-layers", type=int, metavar="N", help="Layers on the GPU, -1 for all.  [default: 0]"),
 )
 

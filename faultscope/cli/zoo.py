@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from faultscope.cli.options import FILE, emit, examples, force_option, given, json_option
+from faultscope.cli.options import FILE, emit, examples, force_option, given, json_option, threads_option
 from faultscope.report.zoo import build_lines, listing_lines
 from faultscope.zoo import VARIANTS, commands as api
 from faultscope.zoo.manifest import MANIFEST_VARIABLE
@@ -69,7 +69,7 @@ def list_models(manifest: str | None, as_json: bool) -> None:
 @click.option(
     "--imatrix-text", type=FILE, metavar="FILE", help="Compute an importance matrix from this text."
 )
-@click.option("--threads", type=int, metavar="N", help="Threads for llama.cpp.  [default: all cores]")
+@threads_option
 @_manifest_option
 @force_option
 @json_option

@@ -2,20 +2,23 @@
 
 import os
 from collections.abc import Sequence
+from typing import Unpack
 
 import msgspec
 
-from faultscope.base.arguments import as_names, checked
+from faultscope.base.arguments import as_names, checked, given_among
 from faultscope.base.errors import EngineError, FormatError, InputError, option
 from faultscope.base.files import StrPath, check_output, write_text
 from faultscope.compare.comparison import UnwordedComparison, compare
-from faultscope.compare.diff_evaluation import Scoring, evaluate_pair, source_notes
+from faultscope.compare.diff_evaluation import checked_scoring, evaluate_pair, source_notes
 from faultscope.compare.gate import failed_kinds, gated_kinds
 from faultscope.compare.pair import Pair, pair_up
 from faultscope.compare.records import Comparison, Consequence
 from faultscope.integrity.examine import header_findings
 from faultscope.layout.container import open_model
 from faultscope.layout.sources import LocalFile, open_local
+from faultscope.llamacpp.settings import EngineOptions
+from faultscope.quality.protocol import ScoringOptions
 from faultscope.report.check.findings import worded
 from faultscope.report.diff.causes import worded_comparison
 from faultscope.report.diff.page import diff_page
@@ -32,15 +35,9 @@ def diff(
     evaluate: bool = False,
     bench: bool = False,
     fail_on: str | Sequence[str] | None = None,
-    text: StrPath | None = None,
-    passage: str | None = None,
-    tokens: int | None = None,
-    ctx: int | None = None,
-    chunks: int | None = None,
-    threads: int | None = None,
-    gpu_layers: int = 0,
     html: StrPath | None = None,
     force: bool = False,
+    **options: Unpack[ScoringOptions],
 ) -> Comparison:
     """Compare two models and name the causes of their differences.
 
@@ -54,10 +51,9 @@ def diff(
             f"{option('layout_only')} reads only headers, so it can't go with {option('source')}, "
             f"{option('evaluate')} or {option('bench')}."
         )
-    scoring = Scoring(text, passage, tokens, ctx, chunks, threads, gpu_layers)
-    scoring = scoring.prepared(evaluating=evaluate, has_source=source is not None)
+    scoring = checked_scoring(options, evaluating=evaluate)
     gate = None if fail_on is None else gated_kinds(as_names(fail_on), layout_only=layout_only)
-    inputs = [name for name in (a, b, source, text) if name is not None]
+    inputs = [name for name in (a, b, source, options.get("text")) if name is not None]
     if html is not None:
         check_output(html, force=force, inputs=inputs)
 
@@ -82,7 +78,7 @@ def diff(
         notes += unmeasured
     if bench:
         try:
-            benchmark = run_bench([a, b], threads=threads, gpu_layers=gpu_layers)
+            benchmark = run_bench([a, b], **given_among(options, EngineOptions))
         except (EngineError, FormatError, InputError) as error:
             notes.append(f"Speed was not measured: {error}")
     if layout_only and gate and "different_weights" in gate:

@@ -6,13 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Unpack
 
 import msgspec
 
-from faultscope.base.arguments import as_list, as_names, checked
+from faultscope.base.arguments import as_list, as_names, checked, given_among
 from faultscope.base.errors import FaultscopeError, InputError, option
 from faultscope.base.files import StrPath, expanded
-from faultscope.engine.types import make_probe
+from faultscope.engine.options import ProbeOptions, RunOptions, probe_of
 from faultscope.integrity.companions import misfit
 from faultscope.integrity.digests import MissingBlob
 from faultscope.integrity.examine import Examined, Request, check_blob, check_model
@@ -25,7 +26,7 @@ from faultscope.layout.container import open_model
 from faultscope.layout.container.discover import Found, Search, find_models, is_collection
 from faultscope.layout.sources import open_source
 from faultscope.llamacpp.loader import Loader
-from faultscope.llamacpp.settings import Settings
+from faultscope.llamacpp.settings import settings_of
 from faultscope.report.check.findings import advice_for, worded
 
 
@@ -39,11 +40,7 @@ def check(
     strict: bool = False,
     ignore: str | Iterable[str] | None = None,
     run: bool = False,
-    text: StrPath | None = None,
-    passage: str | None = None,
-    tokens: int | None = None,
-    threads: int | None = None,
-    gpu_layers: int = 0,
+    **options: Unpack[RunOptions],
 ) -> CheckResult:
     """Look for damage and for mistakes of conversion in models, folders of them, or whole stores.
 
@@ -55,7 +52,7 @@ def check(
     """
     given: list[StrPath] = as_list(models)
     ignored, digests = frozenset(kinds_named(as_names(ignore))), as_names(sha256)
-    if not run and (text, passage, tokens) != (None, None, None):
+    if not run and given_among(options, ProbeOptions):
         raise InputError(f"A probe is scored only with {option('run')}. Add that, or leave the probe out.")
     search = find_models(given)
     lost = _lost_models(search, given, seal)
@@ -72,8 +69,8 @@ def check(
         sha256=digests,
         strict=strict,
         ignored=ignored,
-        probe=make_probe(text=text, passage=passage, tokens=tokens) if run else None,
-        settings=Settings(threads=threads, gpu_layers=gpu_layers),
+        probe=probe_of(options) if run else None,
+        settings=settings_of(options),
     )
     outcomes: dict[Found, Examined | FaultscopeError] = {}
     with Loader() as loader:

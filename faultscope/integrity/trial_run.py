@@ -5,7 +5,8 @@ far, and it predicts a passage much better the second time that it sees it.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -93,7 +94,7 @@ def run_probe(subject: Subject, probe: Probe, settings: Settings) -> Run:
         return Run([], why_not=f"llama.cpp does not load {model.name}, so it was not run.")
     chat = subject.chats.get(TEMPLATE_KEY)
     prompt = [piece.token_id for piece in subject.tokenize(chat.asked or "")] if chat else []
-    timeout_s = start_timeout_s(model, 3 * probe.tokens + len(prompt))
+    timeout_s = start_timeout_s(model, (3 * probe.tokens + len(prompt)) * probe.windows)
     try:
         scores = run_isolated(_scores, model, probe, settings, tokenizer.bos, prompt, timeout_s=timeout_s)
     except (WorkerDiedError, RefusedError) as error:
@@ -130,25 +131,30 @@ def _scores(
     """Score the probe, in the worker. A string says why the model has no score."""
     with LoadedModel(model.paths, settings, mapped=True) as loaded:
         probe = fitted_probe(loaded, probe)
-        (window,) = token_windows(loaded, probe, at_least=1)
+        windows = token_windows(loaded, probe, at_least=probe.windows)
         start = [] if loaded.bos is None else [loaded.bos]
-        text = window[len(start) :]
+        texts = [window[len(start) :] for window in windows]
         positions = model.by_name.get("position_embd.weight")
         if positions or len(prompt) > _MAX_PROMPT_TOKENS:
             prompt = []
-        n_tokens = len(prompt) + len(text) + _REPEATED_TOKENS + 1
+        n_tokens = len(prompt) + len(texts[0]) + _REPEATED_TOKENS + 1
         if positions and n_tokens > positions.n_rows:
-            text = text[: max(positions.n_rows - _REPEATED_TOKENS - 1, 2)]
+            texts = [text[: max(positions.n_rows - _REPEATED_TOKENS - 1, 2)] for text in texts]
         with Context(loaded, n_tokens) as context:
             try:
                 require_causal(model, context)
             except InputError as error:
                 return str(error)
-            plain = _score(context, start, text)
-            other_bos = None if bos is None else _score(context, [] if start else [bos], text)
+            plain = _mean_score(context, start, texts)
+            other_bos = None if bos is None else _mean_score(context, [] if start else [bos], texts)
             opening = prompt if prompt[:1] == start else [*start, *prompt]
-            in_chat = _score(context, opening, text) if prompt else None
+            in_chat = _mean_score(context, opening, texts) if prompt else None
             return _Scores(loaded.vocabulary_size, plain, other_bos, in_chat, probe_use(loaded, probe))
+
+
+def _mean_score(context: Context, before: Sequence[int], texts: Iterable[Sequence[int]]) -> _Score:
+    scores = [_score(context, before, text) for text in texts]
+    return _Score(fmean(score.nll for score in scores), any(score.learns_from_repeat for score in scores))
 
 
 def _score(context: Context, before: Sequence[int], text: Sequence[int]) -> _Score:

@@ -1,5 +1,7 @@
 """The choices that llama.cpp is run with."""
 
+from typing import Any, TypedDict
+
 import msgspec
 
 from faultscope.base.errors import InputError, option
@@ -41,6 +43,33 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     def value_type(self) -> str:
         """The type of the cache's values, which llama.cpp can quantize only with flash attention."""
         return self.kv_type if self.flash_attention or not _is_quantized(self.kv_type) else "f16"
+
+
+class EngineOptions(TypedDict, total=False):
+    """The settings that every function which runs a model takes as keywords."""
+
+    threads: int | None
+    gpu_layers: int | None
+
+
+class TuningOptions(TypedDict, total=False):
+    """The settings that only functions which run faults take."""
+
+    kv_type: str | None
+    flash_attention: bool | None
+    repack: bool | None
+    lanes: int | None
+
+
+def settings_of(options: EngineOptions, defaults: Settings | None = None) -> Settings:
+    """The settings among some keywords, each under its own name. None leaves the default."""
+    fields = msgspec.structs.asdict(defaults or Settings())
+    given: dict[str, Any] = {
+        name: each for name, each in options.items() if name in fields and each is not None
+    }
+    if _is_quantized(str(given.get("kv_type"))):
+        given.setdefault("flash_attention", True)
+    return Settings(**fields | given)
 
 
 def uses_flash_attention(kv_type: str, chosen: bool | None) -> bool:

@@ -5,19 +5,19 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import Any, Unpack, overload
 
-from faultscope.base.arguments import as_list, checked
+from faultscope.base.arguments import as_list, checked, given_among
 from faultscope.base.errors import EngineError, InputError, option
 from faultscope.base.files import StrPath
 from faultscope.base.system import system
-from faultscope.engine import Settings
-from faultscope.engine.types import long_passage, make_probe
+from faultscope.engine.options import ProbeOptions, TaskOptions
 from faultscope.layout.container import open_model
+from faultscope.llamacpp.settings import settings_of
 from faultscope.quality.accuracy import TaskEvaluation
 from faultscope.quality.evaluate_tasks import evaluate_tasks
 from faultscope.quality.perplexity import Evaluation, GatedKey, gated, summarize
-from faultscope.quality.protocol import Protocol
+from faultscope.quality.protocol import Protocol, ScoringOptions
 from faultscope.quality.ranking import Ranking, rank
 from faultscope.quality.scoring import score_models
 from faultscope.tasks import optional_tasks
@@ -25,6 +25,10 @@ from faultscope.tasks import optional_tasks
 MAX_MODELS = 256
 MIN_GATED_TOKENS = 100
 """llama-perplexity sums up no fewer either."""
+
+
+class EvaluateOptions(ScoringOptions, TaskOptions, total=False):
+    """What is scored, and how the models are run."""
 
 
 @overload
@@ -38,35 +42,26 @@ def evaluate(
     model: StrPath | Sequence[StrPath],
     *,
     against: StrPath | None = None,
-    text: StrPath | None = None,
-    passage: str | None = None,
-    tokens: int | None = None,
     long: bool = False,
-    ctx: int | None = None,
-    chunks: int | None = None,
     max_kl: float | None = None,
     max_ppl_ratio: float | None = None,
-    tasks: StrPath | None = None,
-    chat: bool = False,
-    threads: int | None = None,
-    gpu_layers: int = 0,
+    **options: Unpack[EvaluateOptions],
 ) -> Evaluation | Ranking | TaskEvaluation:
     """Score a model, or rank a list of models by their KL divergence from `against`, which is run once.
 
-    All of a `text` or `passage` is scored, in windows, unless `tokens` or `chunks` limits it. Without one,
+    All of a `text` or `passage` is scored, in windows, unless `tokens` or `windows` limits it. Without one,
     the built-in probe is, or with `long` 16 windows of a longer text. `ctx` follows llama-perplexity's
     protocol. A result's `passed` is False if it is above `max_kl` or `max_ppl_ratio`. With `tasks`, one model
     answers those instead.
     """
-    protocol = _protocol(text=text, passage=passage, tokens=tokens, long=long, ctx=ctx, chunks=chunks)
+    protocol, settings = Protocol.of(options, long=long), settings_of(options)
     limits = _limits(max_kl, max_ppl_ratio)
-    settings = Settings(threads=threads, gpu_layers=gpu_layers)
     several = not isinstance(model, str | os.PathLike)
     names: list[StrPath] = as_list(model)
     if not 1 <= len(names) <= MAX_MODELS:
         raise InputError(f"One to {MAX_MODELS} models can be evaluated together, not {len(names):,}.")
-    if task_set := optional_tasks(tasks, chat=chat):
-        if several or limits or long or (text, passage, tokens, ctx) != (None,) * 4:
+    if task_set := optional_tasks(options.get("tasks"), chat=bool(options.get("chat"))):
+        if several or limits or long or given_among(options, ProbeOptions) or options.get("ctx"):
             raise InputError(f"{option('tasks')} scores the answers of one model, with no text and no gate.")
         answering = None if against is None else open_model(against)
         return evaluate_tasks(open_model(names[0]), answering, task_set, settings)
@@ -96,36 +91,6 @@ def evaluate(
     if base and several:
         return rank(base.name, results, [scored.tokens.kl for scored in scores])
     return results[0]
-
-
-def _protocol(
-    *,
-    text: StrPath | None,
-    passage: str | None,
-    tokens: int | None,
-    long: bool,
-    ctx: int | None,
-    chunks: int | None,
-) -> Protocol:
-    is_own = text is not None or passage is not None
-    probe = make_probe(text=text, passage=long_passage() if long and not is_own else passage, tokens=tokens)
-    for name, given in (("ctx", ctx is not None), ("long", long), ("chunks", chunks is not None)):
-        if given and tokens is not None:
-            raise InputError(
-                f"{option(name)} replaces the probe, so give either {option(name)} or {option('tokens')}."
-            )
-    if ctx is not None:
-        return Protocol.of_chunks(probe.text, ctx, chunks)
-    if is_own and tokens is None:
-        return Protocol.of_whole_text(probe.text, chunks)
-    if long:
-        return Protocol.of_long_probe(probe.text, chunks)
-    if chunks is not None:
-        raise InputError(
-            f"{option('chunks')} counts the windows of a long text, "
-            f"so give {option('ctx')}, {option('long')} or {option('text')} too."
-        )
-    return Protocol.of_probe(probe)
 
 
 def _require_enough_for_a_gate(n_scored: int, text: str) -> None:

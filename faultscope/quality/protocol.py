@@ -3,13 +3,20 @@
 from dataclasses import dataclass, replace
 
 from faultscope.base.errors import InputError, option
-from faultscope.engine.types import Probe
+from faultscope.engine.options import RunOptions
+from faultscope.engine.types import Probe, long_passage, make_probe
 from faultscope.layout.container import Model
 
 MAX_CONTEXT = 1 << 18
 LONG_WINDOW_TOKENS = 256
 LONG_WINDOWS = 16
 _CHUNK_BATCH = 512
+
+
+class ScoringOptions(RunOptions, total=False):
+    """For a function that scores whole files. `ctx` is the length of a window in llama-perplexity's way."""
+
+    ctx: int | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,38 +44,51 @@ class Protocol:
         return self
 
     @staticmethod
-    def of_probe(probe: Probe) -> "Protocol":
-        return Protocol(text=probe.text, length=probe.tokens, count=1, allow_short=probe.allow_short)
+    def of(options: ScoringOptions, *, long: bool = False) -> "Protocol":
+        """A user's text is scored whole, and otherwise the probe, or with `long` the longer built-in text."""
+        text, passage = options.get("text"), options.get("passage")
+        tokens, windows, ctx = options.get("tokens"), options.get("windows"), options.get("ctx")
+        is_own = text is not None or passage is not None
+        if long and not is_own:
+            passage = long_passage()
+        probe = make_probe(text=text, passage=passage, tokens=tokens)
+        if windows is not None and windows < 1:
+            raise InputError(f"{option('windows')} must be at least 1, not {windows}.")
+        if tokens is not None and (long or ctx is not None):
+            name = option("long" if ctx is None else "ctx")
+            raise InputError(f"{name} replaces the probe, so give either {name} or {option('tokens')}.")
+        if ctx is not None:
+            return Protocol.of_chunks(probe.text, ctx, windows)
+        if is_own and tokens is None:
+            # Every token but the first is scored once.
+            return replace(Protocol.of_long_probe(probe.text), count=windows, gapless=True)
+        if long:
+            return replace(Protocol.of_long_probe(probe.text), count=windows or LONG_WINDOWS)
+        return replace(Protocol.of_probe(probe), count=windows or 1)
 
     @staticmethod
-    def of_long_probe(text: str, chunks: int | None = None) -> "Protocol":
-        """Every position is scored, which tells files apart at half the cost of llama-perplexity's way."""
-        count = _checked_count(chunks) or LONG_WINDOWS
+    def of_probe(probe: Probe) -> "Protocol":
         return Protocol(
-            text=text, length=LONG_WINDOW_TOKENS, count=count, allow_short=True, allow_narrow=True
+            text=probe.text, length=probe.tokens, count=probe.windows, allow_short=probe.allow_short
         )
 
     @staticmethod
-    def of_whole_text(text: str, chunks: int | None = None) -> "Protocol":
-        """Every token but the first is scored once."""
-        return replace(Protocol.of_long_probe(text), count=_checked_count(chunks), gapless=True)
+    def of_long_probe(text: str) -> "Protocol":
+        """Every position is scored, which tells files apart at half the cost of llama-perplexity's way."""
+        return Protocol(
+            text=text, length=LONG_WINDOW_TOKENS, count=LONG_WINDOWS, allow_short=True, allow_narrow=True
+        )
 
     @staticmethod
-    def of_chunks(text: str, ctx: int, chunks: int | None) -> "Protocol":
+    def of_chunks(text: str, ctx: int, count: int | None) -> "Protocol":
         """llama-perplexity's: the second half of each chunk is scored, and markers are spelled out."""
         if not 4 <= ctx <= MAX_CONTEXT:
             raise InputError(f"{option('ctx')} must be from 4 to {MAX_CONTEXT:,}, not {ctx:,}.")
         return Protocol(
             text=text,
             length=ctx,
-            count=_checked_count(chunks),
+            count=count,
             first_scored=ctx // 2,
             max_batch=_CHUNK_BATCH,
             reads_markers=False,
         )
-
-
-def _checked_count(chunks: int | None) -> int | None:
-    if chunks is not None and chunks < 1:
-        raise InputError(f"{option('chunks')} must be at least 1, not {chunks}.")
-    return chunks

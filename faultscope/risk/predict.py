@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Unpack
 
 import msgspec
 
@@ -10,12 +11,12 @@ from faultscope.base.arguments import as_list, checked
 from faultscope.base.errors import InputError
 from faultscope.base.files import StrPath, atomic_output, check_output, read_text, write_text
 from faultscope.campaign.store.export import run_models, run_rows
-from faultscope.engine import Settings
 from faultscope.engine.client import Engine
-from faultscope.engine.types import make_probe
+from faultscope.engine.options import RunOptions, probe_of
 from faultscope.layout.bitmap import BitMap, parse_address
 from faultscope.layout.bitmap.addresses import listed_address
 from faultscope.layout.container import Model, open_model
+from faultscope.llamacpp.settings import settings_of
 from faultscope.risk import Coefficients, fit, load_coefficients, score_bits
 from faultscope.risk.summary import Risk, summarize_risk
 
@@ -28,11 +29,7 @@ def predict_risk(
     html: StrPath | None = None,
     coefficients: StrPath | None = None,
     force: bool = False,
-    text: StrPath | None = None,
-    passage: str | None = None,
-    tokens: int | None = None,
-    threads: int | None = None,
-    gpu_layers: int = 0,
+    **options: Unpack[RunOptions],
 ) -> Risk:
     """Predict, from one clean pass, how likely a flip of each bit is to be a hard failure.
 
@@ -41,13 +38,12 @@ def predict_risk(
     opened, fitted = open_model(model), load_coefficients(coefficients)
     inputs = [
         *opened.paths,
-        *(path for path in (text, coefficients, bits) if isinstance(path, str | os.PathLike)),
+        *(path for path in (options.get("text"), coefficients, bits) if isinstance(path, str | os.PathLike)),
     ]
     if html is not None:
         check_output(html, force=force, inputs=inputs)
     addresses = None if bits is None else _addresses(opened, bits)
-    probe = make_probe(text=text, passage=passage, tokens=tokens)
-    with Engine(opened, probe, Settings(threads=threads, gpu_layers=gpu_layers)) as engine:
+    with Engine(opened, probe_of(options), settings_of(options)) as engine:
         risks = score_bits(engine, coefficients=fitted)
     result = summarize_risk(risks, engine.baseline)
     if addresses is not None:

@@ -1,11 +1,12 @@
 """How fast files run."""
 
 from collections.abc import Sequence
+from typing import Unpack
 
 from faultscope.base.arguments import as_list, checked
 from faultscope.base.files import StrPath
-from faultscope.engine import Settings
 from faultscope.layout.container import open_model
+from faultscope.llamacpp.settings import EngineOptions, settings_of
 from faultscope.speed.comparison import measure_speeds
 from faultscope.speed.records import Benchmark
 from faultscope.speed.timing import Workload
@@ -20,14 +21,13 @@ def bench(
     decode_tokens: int = 32,
     depth: int = 0,
     sweep: bool = False,
-    threads: int | None = None,
-    gpu_layers: int = 0,
+    **options: Unpack[EngineOptions],
 ) -> Benchmark:
     """Time files in interleaved rounds, and compare each with the first.
 
     `depth` tokens are in the KV cache before each timing. `sweep` also decodes on 1, 2, 4... threads.
     """
-    settings = Settings(threads=threads, gpu_layers=gpu_layers)
+    settings = settings_of(options)
     workload = Workload(prompt_tokens=prompt_tokens, decode_tokens=decode_tokens, depth=depth)
     names: list[StrPath] = as_list(models)
     return measure_speeds([open_model(n) for n in names], settings, workload, rounds=rounds, sweep=sweep)

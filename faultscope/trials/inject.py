@@ -1,50 +1,39 @@
 """Strike a model with one fault, in memory or into a copy, and measure what that does."""
 
 import contextlib
-from collections.abc import Iterable
-from typing import Any, Literal, TypeVar, Unpack
+from typing import Unpack
 
 import msgspec
 import numpy as np
 
-from faultscope.base.arguments import as_numbers, checked
+from faultscope.base.arguments import checked, given_among
 from faultscope.base.errors import InputError, option
 from faultscope.base.files import StrPath, check_outputs
-from faultscope.engine import Probe, Settings
 from faultscope.engine.injection import Injection, describe_bits
+from faultscope.engine.options import RunOptions, TrialOptions, trial_probe_of
 from faultscope.engine.running.ranges import parse_defence
 from faultscope.engine.running.sites import find_sites
-from faultscope.engine.types import MAX_TOKENS, make_probe
-from faultscope.faults import Fault, Intervention, copy_targets, parse_fault_model, write_copy
+from faultscope.engine.types import MAX_TOKENS
+from faultscope.faults import Fault, Intervention, copy_targets, write_copy
 from faultscope.faults.running import TimedFault
-from faultscope.faults.running_space import Narrowing
-from faultscope.layout.bitmap.selectors import Numbers, Selectors, selection_of
 from faultscope.layout.container import open_model
-from faultscope.llamacpp.settings import uses_flash_attention
-from faultscope.tasks import DEFAULT, optional_tasks
+from faultscope.llamacpp.settings import TuningOptions, settings_of
+from faultscope.tasks import DEFAULT
 from faultscope.trials import inject_sites
-from faultscope.trials.inject_sites import MAX_INJECTED_BITS, Request, RunningChoice
+from faultscope.trials.inject_sites import MAX_INJECTED_BITS, Request, RunningChoice, SiteOptions
 from faultscope.trials.injection import n_positions, run_injection
 from faultscope.trials.runner import TrialRunner
 
-R = TypeVar("R", Probe, Settings)
+
+class InjectOptions(SiteOptions, TrialOptions, total=False):
+    """Where to strike, and how to run the model."""
 
 
 @checked
 def inject(
     model: StrPath | None = None,
     *,
-    bits: int | str | Iterable[int | str] | None = (),
-    block: Numbers = None,
-    random: int | None = None,
     seed: int = 0,
-    fault: str | None = None,
-    at: Literal["weights", "activation", "key", "value", "kv"] | None = None,
-    position: Numbers = None,
-    element: Numbers = None,
-    value_bit: Numbers = None,
-    step: Numbers = None,
-    duration: int | None = None,
     run: StrPath | None = None,
     trial: int | None = None,
     output: StrPath | None = None,
@@ -53,19 +42,8 @@ def inject(
     max_sites: int = MAX_INJECTED_BITS,
     generate: str | None = None,
     generate_tokens: int = 32,
-    tasks: StrPath | None = None,
-    chat: bool = False,
-    item: int | None = None,
     defend: str | None = None,
-    text: StrPath | None = None,
-    passage: str | None = None,
-    tokens: int | None = None,
-    threads: int | None = None,
-    gpu_layers: int | None = None,
-    kv_type: str | None = None,
-    flash_attention: bool | None = None,
-    lanes: int | None = None,
-    **selectors: Unpack[Selectors],
+    **options: Unpack[InjectOptions],
 ) -> Injection:
     """Apply a fault, and measure its effect on the probe.
 
@@ -82,60 +60,34 @@ def inject(
     """
     if seed < 0 or max_sites < 0:
         raise InputError(f"{option('seed' if seed < 0 else 'max_sites')} can't be negative.")
-    if random is not None and random < 1:
-        raise InputError(f"{option('random')} needs at least 1 bit, not {random}.")
     if not 1 <= generate_tokens <= MAX_TOKENS:
         raise InputError(
             f"{option('generate_tokens')} must be at least 1 and at most {MAX_TOKENS:,}, "
             f"not {generate_tokens:,}."
         )
-    request = Request(
-        at=at or "weights",
-        kind=parse_fault_model("flip" if fault is None else fault),
-        bits=tuple(inject_sites.addresses_of(bits)),
-        blocks=tuple(as_numbers(block, "block")),
-        selection=selection_of(selectors),
-        narrowing=Narrowing(
-            positions=tuple(as_numbers(position, "position")),
-            steps=tuple(as_numbers(step, "step")),
-            elements=tuple(as_numbers(element, "element")),
-        ),
-        value_bits=tuple(as_numbers(value_bit, "value_bit")),
-        duration=duration,
-        random=random,
-        item=item,
-    )
+    request = Request.of(options)
     defence = None if defend is None else parse_defence(defend)
     rng = np.random.default_rng(seed)
 
     chosen: Intervention | RunningChoice
     floor = None
     if run is not None or trial is not None:
-        if fault is not None or at is not None:
-            raise InputError(
-                f"A trial brings its own fault, so {option('at' if fault is None else 'fault')} can't go "
-                f"with {option('run')}."
-            )
+        for name in ("fault", "at"):
+            if options.get(name) is not None:
+                raise InputError(
+                    f"A trial brings its own fault, so {option(name)} can't go with {option('run')}."
+                )
         request.require_nothing()
-        opened, chosen, probe, settings, floor = inject_sites.replayed_trial(model, run, trial)
+        opened, chosen, stored, stored_settings, floor = inject_sites.replayed_trial(model, run, trial)
+        probe, settings = trial_probe_of(options, stored), settings_of(options, stored_settings)
+        if given_among(options, RunOptions, TuningOptions).keys() - {"threads"}:
+            floor = None
     elif model is None:
         raise InputError("Name the model to inject into.")
     else:
-        opened, probe, settings = open_model(model), make_probe(), Settings()
+        opened, probe, settings = open_model(model), trial_probe_of(options), settings_of(options)
         chosen = request.fault(opened, rng)
-    engine = {
-        "gpu_layers": gpu_layers,
-        "kv_type": kv_type,
-        "flash_attention": flash_attention,
-        "lanes": lanes,
-    }
-    if any(given is not None for given in (text, passage, tokens, *engine.values())):
-        floor = None
-    probe = _probe(probe, text=text, passage=passage, tokens=tokens, tasks=tasks, chat=chat)
-    if kv_type is not None and not settings.flash_attention:
-        engine["flash_attention"] = uses_flash_attention(kv_type, flash_attention)
-    settings = _with(settings, threads=threads, **engine)
-    if at == "value" and settings.value_type != settings.kv_type:
+    if request.at == "value" and settings.value_type != settings.kv_type:
         raise InputError(
             f"llama.cpp keeps values in {settings.kv_type} only with flash attention, so leave that on."
         )
@@ -144,6 +96,7 @@ def inject(
             "This fault exists only while the model runs, so it can't go with "
             f"{option('output') if evaluate else option('evaluate')}."
         )
+    text, tasks = options.get("text"), options.get("tasks")
     for name, given in (("generate", generate), ("tasks", tasks), ("defend", defend)):
         if given is not None and not evaluate:
             raise InputError(f"{option(name)} runs the model, so it can't go with {option('evaluate')}.")
@@ -160,7 +113,7 @@ def inject(
         runner = TrialRunner(opened, probe, settings, defences=[defence] if defence else [])
         with contextlib.closing(runner):
             if isinstance(chosen, RunningChoice):
-                n_tokens = n_positions(runner.engine, item, generate, generate_tokens)
+                n_tokens = n_positions(runner.engine, request.item, generate, generate_tokens)
                 chosen = chosen.fault(runner.engine.call(find_sites), n_tokens, rng)
             result = run_injection(runner, chosen, generate, generate_tokens, defence, floor)
     if model is None:
@@ -174,28 +127,3 @@ def inject(
             files = write_copy(opened, flipped, output, force=force, protect=inputs)
             result = msgspec.structs.replace(result, files=[str(file) for file in files])
     return result
-
-
-def _probe(
-    probe: Probe,
-    *,
-    text: StrPath | None,
-    passage: str | None,
-    tokens: int | None,
-    tasks: StrPath | None,
-    chat: bool,
-) -> Probe:
-    """A probe with whatever was given in place of its own."""
-    given = make_probe(text=text, passage=passage, tokens=tokens)
-    return _with(
-        probe,
-        text=None if text is None and passage is None else given.text,
-        tokens=tokens,
-        allow_short=None if tokens is None else False,
-        tasks=optional_tasks(tasks, chat=chat),
-    )
-
-
-def _with(record: R, **changes: Any) -> R:
-    given = {name: value for name, value in changes.items() if value is not None}
-    return type(record)(**msgspec.structs.asdict(record) | given)

@@ -15,7 +15,7 @@ from faultscope.base.arguments import as_list, as_names
 from faultscope.base.errors import InputError, option
 from faultscope.base.files import StrPath
 from faultscope.engine import NoiseFloor, Probe, Settings
-from faultscope.faults import Fault, FaultModel, Intervention
+from faultscope.faults import Fault, FaultModel, Intervention, parse_fault_model
 from faultscope.faults.models import strike_at_rate
 from faultscope.faults.running import (
     MAX_COMBINED,
@@ -30,6 +30,7 @@ from faultscope.faults.running_sites import Sites
 from faultscope.faults.running_space import FaultSpace, Narrowing, Where
 from faultscope.layout.bitmap import BitMap, BitSet, Selection, parse_address, select
 from faultscope.layout.bitmap.addresses import require_unambiguous
+from faultscope.layout.bitmap.selectors import Numbers, Selectors, numbers_in, selection_of
 from faultscope.layout.container import Model, open_model
 from faultscope.layout.model_file import fault_of
 
@@ -39,6 +40,22 @@ MAX_INJECTED_BITS = 1 << 20
 _SEEDS = 1 << 32
 # For a fault model that strikes the whole file, and ignores its site.
 _ANY_SITE = 0
+
+
+class SiteOptions(Selectors, total=False):
+    """Where `inject` strikes, when, and what happens there."""
+
+    bits: int | str | Iterable[int | str] | None
+    block: Numbers
+    random: int | None
+    fault: str | None
+    at: Literal["weights", "activation", "key", "value", "kv"] | None
+    position: Numbers
+    element: Numbers
+    value_bit: Numbers
+    step: Numbers
+    duration: int | None
+    item: int | None
 
 
 class Replayed(NamedTuple):
@@ -175,6 +192,28 @@ class Request:
     duration: int | None = None
     random: int | None = None
     item: int | None = None
+
+    @staticmethod
+    def of(options: SiteOptions) -> "Request":
+        random, fault = options.get("random"), options.get("fault")
+        if random is not None and random < 1:
+            raise InputError(f"{option('random')} needs at least 1 bit, not {random}.")
+        return Request(
+            at=options.get("at") or "weights",
+            kind=parse_fault_model("flip" if fault is None else fault),
+            bits=tuple(addresses_of(options.get("bits"))),
+            blocks=numbers_in(options, "block"),
+            selection=selection_of(options),
+            narrowing=Narrowing(
+                positions=numbers_in(options, "position"),
+                steps=numbers_in(options, "step"),
+                elements=numbers_in(options, "element"),
+            ),
+            value_bits=numbers_in(options, "value_bit"),
+            duration=options.get("duration"),
+            random=random,
+            item=options.get("item"),
+        )
 
     def require_nothing(self) -> None:
         """For a replay."""

@@ -3,9 +3,8 @@
 import weakref
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -19,13 +18,13 @@ from faultscope.engine.lanes.width import PASSES_PER_BATCH
 from faultscope.engine.metrics.base import Metric
 from faultscope.engine.metrics.built_in import MetricFunction, metrics_of
 from faultscope.engine.metrics.tasks import Tasks
+from faultscope.engine.options import TrialOptions, trial_probe_of
 from faultscope.engine.running.ranges import parse_defence
-from faultscope.engine.types import COLLAPSE_RATIO, MAX_TOKENS, make_probe
+from faultscope.engine.types import COLLAPSE_RATIO, MAX_TOKENS
 from faultscope.faults import NO_FAULT, Fault, FaultModel, Intervention, RunningFault, parse_fault_model
 from faultscope.layout.container import open_model
 from faultscope.layout.model_file import Address, ModelFile, fault_of
-from faultscope.llamacpp.settings import uses_flash_attention
-from faultscope.tasks import optional_tasks
+from faultscope.llamacpp.settings import settings_of
 from faultscope.trials.defences import DefenceFunction, defences_of
 from faultscope.trials.runner import TrialRunner
 from faultscope.trials.striking import FaultFunction, striking
@@ -52,35 +51,15 @@ class Session:
         self,
         model: StrPath,
         *,
-        text: StrPath | None = None,
-        passage: str | None = None,
-        tokens: int | None = None,
-        windows: int = 1,
         metrics: str | MetricFunction | Iterable[str | MetricFunction] | None = None,
         defences: bool | DefenceFunction | Iterable[DefenceFunction] | None = None,
-        tasks: StrPath | None = None,
-        chat: bool = False,
         defend: str | None = None,
         function_timeout_s: float = DEFAULT_TIMEOUT_S,
-        threads: int | None = None,
-        gpu_layers: int = 0,
-        kv_type: str = "f16",
-        flash_attention: bool | None = None,
-        repack: bool = True,
-        lanes: int | None = None,
+        **options: Unpack[TrialOptions],
     ) -> None:
-        probe = make_probe(text=text, passage=passage, tokens=tokens, windows=windows)
-        probe = msgspec.structs.replace(probe, tasks=optional_tasks(tasks, chat=chat))
+        probe, settings = trial_probe_of(options), settings_of(options, Settings(lanes=None))
         built_in: list[Metric] = [Tasks()] if probe.tasks else []
         correcting = [] if defend is None else [parse_defence(defend)]
-        settings = Settings(
-            threads=threads,
-            gpu_layers=gpu_layers,
-            kv_type=kv_type,
-            flash_attention=uses_flash_attention(kv_type, flash_attention),
-            repack=repack,
-            lanes=lanes,
-        )
         own_metrics: list[Any] = as_list(metrics)
         own_defences: list[DefenceFunction] = [] if isinstance(defences, int) else as_list(defences)
         self._function_timeout_s = function_timeout_s

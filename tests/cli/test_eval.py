@@ -140,7 +140,6 @@ def test_a_gate_is_not_judged_against_a_broken_base(cli, family):
         (["--long", "--tokens", 128], "either --long or --tokens"),
         (["--ctx", 64, "--tokens", 128], "either --ctx or --tokens"),
         (["--long", "--chunks", 0], "at least 1"),
-        (["--chunks", 2], "give --ctx"),
     ],
 )
 def test_options_that_make_no_sense_are_refused(cli, tiny, arguments, reason):

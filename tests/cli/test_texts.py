@@ -125,3 +125,19 @@ def test_a_text_in_pieces_has_the_tokens_of_the_whole(tiny):
 def test_so_it_has_in_real_vocabularies(real, name):
     streamed, whole = run_isolated(streamed_and_whole, real(name, "F16"), AWKWARD)
     assert streamed == whole
+
+
+@pytest.mark.parametrize(
+    "command", [["eval"], ["inject", "--random", 1], ["check", "--run"], ["risk"]], ids=str
+)
+def test_every_command_is_told_in_one_way_how_much_to_score(cli, tiny, tmp_path, command):
+    text = tmp_path / "text.txt"
+    text.write_text("The river runs to the sea. " * 40)
+    ran = cli(*command, tiny, "--text", text, "--tokens", 12, "--windows", 3, "--threads", 1)
+    assert "Only the first 36 tokens" in ran.out
+
+
+def test_eval_scores_the_windows_that_inject_does(tiny):
+    amount = {"tokens": 12, "windows": 3, "threads": 1}
+    injected = faultscope.inject(tiny, at="key", random=20, **amount)
+    assert faultscope.evaluate(tiny, **amount).ppl == pytest.approx(injected.ppl_clean, rel=0.01)

@@ -288,7 +288,6 @@ def test_the_page_replaces_nothing_unasked_and_never_an_input(cli, tmp_path):
         (("--ctx", 64), "give --eval too"),
         (("--eval", "--tokens", -1), "tokens"),
         (("--eval", "--ctx", 1), "--ctx must be"),
-        (("--eval", "--chunks", 2), "--chunks needs"),
         (("--eval", "--ctx", 64, "--chunks", 0), "--chunks must be"),
         (("--eval", "--ctx", 64, "--tokens", 9), "leave out --tokens"),
         (("--fail-on", "tokeniser"), "not 'tokeniser'. They are: tokenizer, chat_template"),

@@ -1,7 +1,7 @@
 """Selectors as callers spell them: one value or a list, under the singular or the plural name."""
 
-from collections.abc import Iterable
-from typing import TypedDict
+from collections.abc import Iterable, Mapping
+from typing import Any, TypedDict
 
 from faultscope.base.arguments import as_names, as_numbers, either_spelling
 from faultscope.layout.bitmap.groups import Selection
@@ -30,18 +30,16 @@ class Selectors(TypedDict, total=False):
 
 
 def selection_of(given: Selectors) -> Selection:
-    def names(name: str) -> tuple[str, ...]:
-        return tuple(as_names(either_spelling(given, name)))
-
-    def numbers(name: str) -> tuple[int, ...]:
-        return tuple(as_numbers(either_spelling(given, name), name))
-
     return Selection(
-        tensors=names("tensor"),
-        roles=names("role"),
-        layers=numbers("layer"),
-        classes=tuple(name.lower() for name in names("only")),
-        types=names("type"),
-        fields=names("field"),
-        field_bits=numbers("field_bit"),
+        tensors=tuple(as_names(either_spelling(given, "tensor"))),
+        roles=tuple(as_names(either_spelling(given, "role"))),
+        layers=numbers_in(given, "layer"),
+        classes=tuple(name.lower() for name in as_names(given.get("only"))),
+        types=tuple(as_names(either_spelling(given, "type"))),
+        fields=tuple(as_names(either_spelling(given, "field"))),
+        field_bits=numbers_in(given, "field_bit"),
     )
+
+
+def numbers_in(given: Mapping[str, Any], name: str) -> tuple[int, ...]:
+    return tuple(as_numbers(either_spelling(given, name), name))
