@@ -7,9 +7,8 @@ from faultscope.base.errors import InputError, option
 from faultscope.base.system import system
 from faultscope.compare.sample import readable, same_origin, sample_values
 from faultscope.layout.container import Model, Tensor, read_array
-from faultscope.layout.container.model import Array
+from faultscope.layout.container.model import HEAD, Array
 
-HEAD = "output.weight"
 _N_NAMED = 3
 
 

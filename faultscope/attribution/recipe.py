@@ -13,6 +13,7 @@ from faultscope.base.files import expanded
 from faultscope.base.system import system
 from faultscope.layout.container import Model, Tensor
 from faultscope.layout.container.header import DEFAULT_ALIGNMENT
+from faultscope.layout.container.model import EMBEDDING
 from faultscope.layout.quants import GgmlType, type_by_name
 from faultscope.layout.quants.labels import NEED_IMATRIX, Label, label_by_name
 from faultscope.layout.sources import LocalFile
@@ -50,7 +51,7 @@ class RecipeRequest:
 
 def type_in(model: Model, name: str) -> GgmlType:
     """The model's type for a tensor of its source. The only one that it can lack is a head that it ties."""
-    return (model.by_name.get(name) or model.by_name["token_embd.weight"]).type
+    return (model.by_name.get(name) or model.by_name[EMBEDDING]).type
 
 
 def possible_types(original: Tensor, own_type: GgmlType, *, has_importance: bool) -> list[GgmlType]:

@@ -17,7 +17,6 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.attribution.origin import HEAD
 from faultscope.attribution.rounding import Importance, requantized_slabs
 from faultscope.base.errors import EngineError, InputError, option
 from faultscope.engine.controls import control_faults
@@ -27,6 +26,7 @@ from faultscope.engine.resident import Resident, Window
 from faultscope.engine.types import Probe, TextUse
 from faultscope.engine.windows import probe_use, token_windows
 from faultscope.layout.container import Model, Tensor
+from faultscope.layout.container.model import HEAD
 from faultscope.layout.quants import GgmlType
 from faultscope.llamacpp.bindings import GgmlTensor, InitParams, ggml
 from faultscope.llamacpp.graph import WEIGHTS_USAGE, Node, TracedContext, write_bytes

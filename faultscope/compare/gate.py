@@ -17,8 +17,14 @@ from faultscope.compare.records import CauseKind, Reason
 KINDS: tuple[CauseKind, ...] = get_args(CauseKind)
 # Each says more exactly how the weights differ, so a gate on `different_weights` has to stop them too.
 _KINDS_OF_DIFFERENT_WEIGHTS = (
-    *("row_order", "transposed", "shifted", "rescaled"),
-    *("overflow", "experts", "token_rows", "foreign_shard"),
+    "row_order",
+    "transposed",
+    "shifted",
+    "rescaled",
+    "overflow",
+    "experts",
+    "token_rows",
+    "foreign_shard",
 )
 _SHOWN_ONLY_BY_VALUES = (*_KINDS_OF_DIFFERENT_WEIGHTS, "bit_flips", "requantized")
 

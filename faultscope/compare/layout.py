@@ -8,12 +8,10 @@ from faultscope.compare.records import FileOutline, Head, RoleInLayer
 from faultscope.layout.bitmap import layer_of, regions, role_of
 from faultscope.layout.bitmap.roles import streamed_bytes_per_token
 from faultscope.layout.container import Model, Tensor
+from faultscope.layout.container.model import EMBEDDING
 from faultscope.layout.container.overlay import same_bytes
 
 K = TypeVar("K", bound=Hashable)
-
-HEAD = "output.weight"
-EMBEDDING = "token_embd.weight"
 
 
 def same_shape(ours: Tensor, theirs: Tensor) -> bool:

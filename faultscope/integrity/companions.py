@@ -6,6 +6,7 @@ from faultscope.integrity.findings import Caution, Finding
 from faultscope.integrity.rules.attachments import adapter_faults
 from faultscope.integrity.rules.subject import attachment_kind
 from faultscope.layout.container import Model
+from faultscope.layout.container.model import EMBEDDING
 from faultscope.llamacpp.loader import Loader
 from faultscope.llamacpp.log import reason_in
 
@@ -45,7 +46,7 @@ def misfit(companion: Model, others: Sequence[Model]) -> Finding | None:
     """How a companion fails to fit the first of the language models among others, if it fits none of them."""
     if not attachment_kind(companion) and companion.architecture != "controlvector":
         return None
-    bases = (other for other in others if "token_embd.weight" in other.by_name and not other.problems)
+    bases = (other for other in others if EMBEDDING in other.by_name and not other.problems)
     found = []
     with Loader() as loader:
         for base in bases:
@@ -56,7 +57,7 @@ def misfit(companion: Model, others: Sequence[Model]) -> Finding | None:
 
 
 def _misfits(companion: Model, base: Model, loader: Loader) -> Iterator[Finding]:
-    base_width = base.hyperparameter("embedding_length") or base.by_name["token_embd.weight"].shape[0]
+    base_width = base.hyperparameter("embedding_length") or base.by_name[EMBEDDING].shape[0]
     if attachment_kind(companion) == "projector":
         widths = _possible_widths(companion)
         if widths and base_width not in widths:
@@ -98,7 +99,7 @@ def _lora_misfits(adapter: Model, base: Model) -> Iterator[Finding]:
         if not b or min(len(a.shape), len(b.shape)) < 2:
             continue
         # For the embedding, the two change places.
-        shape = (b.shape[1], a.shape[1]) if name == "token_embd.weight" else (a.shape[0], b.shape[1])
+        shape = (b.shape[1], a.shape[1]) if name == EMBEDDING else (a.shape[0], b.shape[1])
         target = base.by_name.get(name)
         if not target or target.shape[:2] != shape:
             yield AdapterMisfit(

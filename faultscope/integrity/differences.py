@@ -1,6 +1,5 @@
 """Changed bytes, from a reference or a seal, told as one finding for each block that they lie in."""
 
-import bisect
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -11,6 +10,7 @@ from faultscope.integrity.findings import MAX_LISTED, Finding
 from faultscope.integrity.ruling.records import Ruling
 from faultscope.layout.bitmap import Region, regions
 from faultscope.layout.container import Model
+from faultscope.layout.container.model import overlapping
 from faultscope.layout.container.overlay import Changes, View
 
 MAX_LISTED_BITS = 1 << 21
@@ -72,9 +72,7 @@ class Differences:
         self._listed = self._listed_bits = 0
 
     def _parts(self, start: int, end: int) -> Iterator[tuple[Region | None, int, int]]:
-        first = bisect.bisect_right(self._regions, start, key=lambda region: region.end)
-        last = bisect.bisect_left(self._regions, end, key=lambda region: region.start)
-        for region in self._regions[first:last]:
+        for region in self._regions[overlapping(self._regions, start, end)]:
             yield region, max(start, region.start), min(end, region.end)
         if end > (covered := self._regions[-1].end if self._regions else 0):
             yield None, max(start, covered), end

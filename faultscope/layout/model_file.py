@@ -14,7 +14,7 @@ from faultscope.base.errors import FormatError, InputError
 from faultscope.base.files import StrPath
 from faultscope.faults import Fault
 from faultscope.layout import container
-from faultscope.layout.bitmap import BitMap, BitSet, Site, layer_of, parse_address, role_of, select
+from faultscope.layout.bitmap import BitMap, BitSet, Site, parse_address, select
 from faultscope.layout.bitmap.addresses import listed_address
 from faultscope.layout.bitmap.selectors import Numbers, Selectors, selection_of
 from faultscope.layout.bitmap.summary import TensorInfo
@@ -46,7 +46,7 @@ class ModelFile:
         return f"<ModelFile {self.name}: {len(self._model.tensors):,} tensors, {self.n_bytes:,} bytes>"
 
     def __fspath__(self) -> str:
-        """So it can be passed wherever a model's path can."""
+        """Its first file's path, so that it can be passed wherever one can."""
         if any(isinstance(source, ViewedFile) for source in self._model.sources):
             raise InputError(
                 f"This flipped view of {self.name} is no file. `inject` with `output` writes one."
@@ -55,7 +55,7 @@ class ModelFile:
 
     @cached_property
     def tensors(self) -> tuple[TensorInfo, ...]:
-        return tuple(map(_described, self._model.tensors))
+        return tuple(map(TensorInfo.of, self._model.tensors))
 
     @cached_property
     def _bitmap(self) -> BitMap:
@@ -63,7 +63,7 @@ class ModelFile:
 
     @checked
     def tensor(self, name: str) -> TensorInfo:
-        return _described(self._tensor(name))
+        return TensorInfo.of(self._tensor(name))
 
     @checked
     def values(self, tensor: str, block: int | None = None) -> NDArray[np.float32]:
@@ -175,19 +175,6 @@ def _as_text(item: Any) -> Any:
     if isinstance(item, list):
         return [_as_text(inner) for inner in item]
     return item.decode(errors="backslashreplace") if isinstance(item, bytes) else item
-
-
-def _described(tensor: Tensor) -> TensorInfo:
-    name = tensor.name
-    return TensorInfo(
-        name,
-        tensor.type.name,
-        tensor.shape,
-        role_of(name),
-        layer_of(name),
-        tensor.byte_offset,
-        tensor.n_bytes,
-    )
 
 
 def _require_blocks(tensor: Tensor, blocks: Sequence[int]) -> None:

@@ -11,10 +11,19 @@ from faultscope.attribution.records import Blame, Drift, GroupBlame, Part, Sugge
 from faultscope.attribution.summary import same_kl
 from faultscope.base.system import system
 from faultscope.layout.bitmap.roles import layer_of
-from faultscope.report.evaluate import kl_with_interval, note_lines, with_error
+from faultscope.report.evaluate import kl_with_interval, with_error
 from faultscope.report.html import render
 from faultscope.report.paths import by_file_name, file_name
-from faultscope.report.text import Lines, counted, headline, number, percent, size, table
+from faultscope.report.text import (
+    Lines,
+    counted,
+    headline,
+    note_lines,
+    number,
+    percent,
+    size,
+    table,
+)
 
 _N_SHOWN = 10
 _N_LAYERS_SHOWN = 5

@@ -2,11 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Iterable
 
 from faultscope.quality.perplexity import Evaluation, Gate
 from faultscope.quality.ranking import TIE_SHARE, Ranking, Verdict, is_tie
-from faultscope.report.text import Line, Lines, counted, headline, number, percent, table
+from faultscope.report.text import (
+    Lines,
+    counted,
+    headline,
+    note_lines,
+    number,
+    percent,
+    table,
+)
 
 _FIGURES = {"kl_mean": "KL", "ppl_ratio": "the perplexity ratio"}
 # Fewer tokens than this decide only pairs that lie far apart.
@@ -137,7 +144,3 @@ def kl_with_interval(result: Evaluation) -> str:
 
 def with_error(value: float, error: float | None, digits: int = 3) -> str:
     return f"{number(value, digits)} +- {number(error, 2)}" if error else number(value, digits)
-
-
-def note_lines(notes: Iterable[str]) -> Lines:
-    return (Line(f"note: {note}", "yellow") for note in notes)

@@ -9,7 +9,17 @@ from faultscope.engine.types import Readings
 from faultscope.faults.running import Strike, TimedFault
 from faultscope.report.layout import bit_name, describe_site, stored_value
 from faultscope.report.tasks import shown_answer
-from faultscope.report.text import Line, Lines, counted, headline, number, percent, printable, table
+from faultscope.report.text import (
+    Line,
+    Lines,
+    counted,
+    headline,
+    note_lines,
+    number,
+    percent,
+    printable,
+    table,
+)
 
 SHOWN_SITES = 20
 _COLUMN_WIDTH = 46
@@ -45,7 +55,7 @@ def injection_lines(result: Injection) -> Lines:
         yield f"  with the range defence: {_defended(result.defended)}"
     if result.retokenized:
         yield "  the faulty file splits the probe into other tokens; it was scored on the clean ones"
-    yield from (Line(f"note: {note}", "yellow") for note in result.notes)
+    yield from note_lines(result.notes)
     if result.answers:
         yield from _answer_lines(result.answers)
     if result.generated:

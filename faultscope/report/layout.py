@@ -2,7 +2,7 @@
 
 from faultscope.layout.bitmap import Site
 from faultscope.layout.bitmap.summary import Summary
-from faultscope.report.text import Line, Lines, counted, headline, percent, size, table
+from faultscope.report.text import Lines, counted, dimensions, headline, note_lines, percent, size, table
 
 _TOKEN_CHARACTERS = 60
 
@@ -46,14 +46,14 @@ def summary_lines(summary: Summary, *, tensors: bool = False) -> Lines:
         yield from table(
             ("tensor", "type", "shape", "byte offset", "bytes"),
             (
-                (t.name, t.type, " x ".join(map(str, t.shape)), f"{t.byte_offset:,}", f"{t.n_bytes:,}")
+                (t.name, t.type, dimensions(t.shape), f"{t.byte_offset:,}", f"{t.n_bytes:,}")
                 for t in summary.tensors
             ),
             align="lllrr",
         )
     if notes := summary.notes[len(summary.problems) :]:
         yield ""
-        yield from (Line(f"note: {note}", "yellow") for note in notes)
+        yield from note_lines(notes)
 
 
 def describe_site(site: Site) -> str:

@@ -9,7 +9,15 @@ from msgspec.structs import replace
 
 from faultscope.report.html import render, svg
 from faultscope.report.paths import by_file_name, file_name
-from faultscope.report.text import Line, Lines, headline, number, percent, size, table
+from faultscope.report.text import (
+    Lines,
+    headline,
+    note_lines,
+    number,
+    percent,
+    size,
+    table,
+)
 from faultscope.risk import Coefficients
 from faultscope.risk.summary import PredictedRate, Risk, RiskCell
 
@@ -44,7 +52,7 @@ def risk_lines(risk: Risk) -> Lines:
         rows = zip(map(str, risk.bits), map(number, risk.probabilities), strict=True)
         yield from table(("bit", "predicted probability"), rows)
     yield ""
-    yield from (Line(f"note: {note}", "yellow") for note in risk.notes)
+    yield from note_lines(risk.notes)
 
 
 def _predicted_classes(risk: Risk) -> dict[str, PredictedRate]:

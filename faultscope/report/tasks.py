@@ -1,7 +1,7 @@
 """`eval --tasks` in the terminal."""
 
 from faultscope.quality.accuracy import TaskEvaluation
-from faultscope.report.text import Lines, counted, headline, percent, table
+from faultscope.report.text import Lines, counted, headline, percent, shortened, table
 from faultscope.stats.serial import Interval
 
 _SHOWN_ANSWERS = 5
@@ -38,7 +38,7 @@ def task_evaluation_lines(result: TaskEvaluation) -> Lines:
 def shown_answer(text: str | None) -> str:
     if text is None:
         return "[logits not finite]"
-    return (text if len(text) <= _SHOWN_CHARACTERS else f"{text[: _SHOWN_CHARACTERS - 3]}...") or "[nothing]"
+    return shortened(text, _SHOWN_CHARACTERS) or "[nothing]"
 
 
 def _end(text: str) -> str:

@@ -64,6 +64,10 @@ def headline(text: str, *, good: bool | None = None) -> Line:
     return Line(text, {True: "bold green", False: "bold red", None: "bold"}[good])
 
 
+def note_lines(notes: Iterable[str]) -> Lines:
+    return (Line(f"note: {note}", "yellow") for note in notes)
+
+
 def table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, align: str = "") -> Lines:
     """Aligned columns. `align` has an `l` or `r` for each; by default only the first is on the left."""
     cells = [[printable(cell) for cell in row] for row in (headers, *rows)]
@@ -105,6 +109,14 @@ def duration(seconds: float) -> str:
         if seconds >= 1.5 * scale:
             return f"{number(seconds / scale, 2)} {unit}"
     return f"{number(seconds, 2)} s"
+
+
+def dimensions(shape: Sequence[int]) -> str:
+    return " x ".join(map(str, shape))
+
+
+def shortened(text: str, n_characters: int) -> str:
+    return text if len(text) <= n_characters else f"{text[: n_characters - 3]}..."
 
 
 def counted(count: int, noun: str) -> str:

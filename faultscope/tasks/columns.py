@@ -15,9 +15,9 @@ _PASSAGE = re.compile(
     r"|para|background|situation|abstract|dialogue"
 )
 _QUESTIONS = (
-    *("instruction", "prompt", "question", "questionstem", "questiontext", "stem", "query", "problem"),
-    *("goal", "startphrase", "input", "inputs"),
-)
+    "instruction", "prompt", "question", "questionstem", "questiontext", "stem", "query", "problem",
+    "goal", "startphrase", "input", "inputs",
+)  # fmt: skip
 _CHOICES = ("choices", "options", "endings", "mc1targets", "targetscores", "multiplechoicetargets")
 _ONE_CHOICE = re.compile(r"(?:choice|option|ending|answer|mcanswer|op|sol)([0-9]{1,2}|[a-z])|([a-z])")
 _WRONG_CHOICE = re.compile(r"(distractor|incorrectanswer|wronganswer)(s|\d{1,2})?")
@@ -25,10 +25,10 @@ _WRONG_CHOICE = re.compile(r"(distractor|incorrectanswer|wronganswer)(s|\d{1,2})
 _ANSWERS = ("answer", "answers", "expected", "expectedanswer", "label", "gold", "target")
 # Data sets add these beside one another, the most exact first.
 _OTHER_ANSWERS = (
-    *("answerkey", "bestanswer", "correctanswer", "correctanswers", "correctoption", "correctanswernum"),
-    *("correct", "cop", "answerindex", "answeridx", "answernumber", "answersspans", "possibleanswers"),
-    *("finaldecision", "targets"),
-)
+    "answerkey", "bestanswer", "correctanswer", "correctanswers", "correctoption", "correctanswernum",
+    "correct", "cop", "answerindex", "answeridx", "answernumber", "answersspans", "possibleanswers",
+    "finaldecision", "targets",
+)  # fmt: skip
 # Prose that explains an answer or files an item, and is no part of the question.
 _ASIDE = re.compile(
     r"expla|^exp$|rational|reason|solution|answer|^cot|comment|note|remark|feedback|title|subject"

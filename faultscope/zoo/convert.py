@@ -11,6 +11,7 @@ import numpy as np
 from faultscope.base.errors import InputError
 from faultscope.base.progress import log, progress_bar
 from faultscope.base.system import system
+from faultscope.layout.container.model import EMBEDDING, HEAD
 from faultscope.layout.quants.labels import Label
 from faultscope.zoo.architectures import Architecture, Weights, read_architecture
 from faultscope.zoo.checkpoint import UnsupportedError, fetch, fetch_file, require_no_adapter
@@ -20,7 +21,6 @@ from faultscope.zoo.vocabulary import add_vocabulary, read_tokenizer
 from faultscope.zoo.weights import StoredTensor, stored_tensors
 
 _Type = gguf.GGMLQuantizationType
-_EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 # llama.cpp adds the positions element-wise, which it does only in F32, and keeps routers exact.
 _ALWAYS_F32 = ("position_embd.weight", ".ffn_gate_inp.weight")
 
@@ -107,20 +107,20 @@ def _named(model: Architecture, folder: Path, untie: bool) -> dict[str, StoredTe
                     f"{stored.path} holds {stored.name}, for which its architecture has no place."
                 )
             tensors[key] = stored
-    if model.tie_word_embeddings and _HEAD in tensors:
+    if model.tie_word_embeddings and HEAD in tensors:
         # Saving keeps either name of a shared tensor, or both.
-        if _EMBEDDING not in tensors or tensors[_HEAD].equals(tensors[_EMBEDDING]):
-            tensors.setdefault(_EMBEDDING, tensors.pop(_HEAD))
+        if EMBEDDING not in tensors or tensors[HEAD].equals(tensors[EMBEDDING]):
+            tensors.setdefault(EMBEDDING, tensors.pop(HEAD))
         else:
             log.info("config.json calls the head tied, but it has weights of its own, which are kept")
-    for key in (_EMBEDDING,) if model.tie_word_embeddings else (_EMBEDDING, _HEAD):
+    for key in (EMBEDDING,) if model.tie_word_embeddings else (EMBEDDING, HEAD):
         if key not in tensors:
             raise InputError(f"{folder} has no tensor for {key}. Download it again.")
     if model.needs_head:
-        tensors.setdefault(_HEAD, tensors[_EMBEDDING])
-    if untie and _HEAD in tensors:
+        tensors.setdefault(HEAD, tensors[EMBEDDING])
+    if untie and HEAD in tensors:
         raise InputError(f"The head of {folder} is untied already. Leave out that variant.")
-    return tensors | {_HEAD: tensors[_EMBEDDING]} if untie else tensors
+    return tensors | {HEAD: tensors[EMBEDDING]} if untie else tensors
 
 
 def _weights(model: Architecture, key: str, stored: StoredTensor, kind: _Type) -> Weights:

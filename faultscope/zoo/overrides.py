@@ -89,5 +89,8 @@ def confirm_types(made: Model, chosen: Mapping[str, str], recipe: Recipe) -> Non
         first = missed[0]
         log.warning(
             "llama.cpp gave %d tensors another type than the file asks for, first %s: %s for %s",
-            *(len(missed), first.name, first.type.name, chosen[first.name]),
+            len(missed),
+            first.name,
+            first.type.name,
+            chosen[first.name],
         )

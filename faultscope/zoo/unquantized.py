@@ -7,6 +7,7 @@ from pathlib import Path
 from faultscope.base.errors import InputError
 from faultscope.layout.container import Model, open_model
 from faultscope.layout.container.header import DEFAULT_ALIGNMENT
+from faultscope.layout.container.model import HEAD
 from faultscope.layout.sources.hub import is_hub_name
 
 # Integers are tables, such as fixed routes to experts, that the quantizer copies.
@@ -50,7 +51,7 @@ def write_untied(model: Model, output: Path) -> None:
     """A copy in one file, with an `output.weight` that equals the embedding."""
     if not model.head or not model.head_tied:
         raise InputError(f"{model.name} has no tied head to untie. Leave out that variant.")
-    tensors = model.by_name | {"output.weight": model.head}
+    tensors = model.by_name | {HEAD: model.head}
     kept = [
         entry for key, entry in model.metadata.items() if not key.startswith(("split.", "general.alignment"))
     ]

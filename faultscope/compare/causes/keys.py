@@ -14,14 +14,16 @@ from faultscope.layout.container import Model
 
 # With those under the architecture's name, these are the keys from which llama.cpp builds its graph.
 _COMPUTING_KEYS = (
-    *(
-        "general.architecture",
-        "general.tensor_extra.",
-        "adapter.type",
-        "adapter.lora.alpha",
-        "adapter.alora.",
-    ),
-    *("clip.", "diffusion.", "lilicorr.", "prism.", "xielu."),
+    "general.architecture",
+    "general.tensor_extra.",
+    "adapter.type",
+    "adapter.lora.alpha",
+    "adapter.alora.",
+    "clip.",
+    "diffusion.",
+    "lilicorr.",
+    "prism.",
+    "xielu.",
 )
 
 

@@ -12,7 +12,6 @@ from faultscope.compare.causes.records import (
     QuantizedUp,
     RoundedDifferently,
 )
-from faultscope.compare.layout import EMBEDDING
 from faultscope.compare.metadata import IMATRIX_KEYS
 from faultscope.compare.provenance.history import History
 from faultscope.compare.provenance.routes import reproduced_share
@@ -21,6 +20,7 @@ from faultscope.compare.sample import sample_values
 from faultscope.compare.tensors import TensorDifferences
 from faultscope.layout.bitmap import layer_of
 from faultscope.layout.container import Model
+from faultscope.layout.container.model import EMBEDDING
 
 _MAX_DERIVED_TESTS = 24
 _SIDES: tuple[Which, Which] = ("a", "b")

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 from faultscope.compare.causes.records import HeadRelation, HeadTying, ShapeFallback, TypeMix
-from faultscope.compare.layout import EMBEDDING, HEAD, head_kind, is_copy, same_shape
+from faultscope.compare.layout import head_kind, is_copy, same_shape
 from faultscope.compare.pair import Pair
 from faultscope.compare.provenance.history import History
 from faultscope.compare.records import Reason
 from faultscope.compare.sample import TensorPair, readable
 from faultscope.compare.values import gap_between_roundings
 from faultscope.layout.container import Model, Tensor
+from faultscope.layout.container.model import EMBEDDING, HEAD
 
 Retyped = list[tuple[Tensor, Tensor]]
 

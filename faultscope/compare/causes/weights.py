@@ -13,11 +13,12 @@ from faultscope.compare.causes.records import (
 )
 from faultscope.compare.causes.types import tying_differs
 from faultscope.compare.conversions.records import ChangedTokenRows, ConversionStep
-from faultscope.compare.layout import HEAD, same_family
+from faultscope.compare.layout import same_family
 from faultscope.compare.records import CauseKind, Reason, Which
 from faultscope.compare.tensors import TensorDifferences
 from faultscope.layout.bitmap import layer_of
 from faultscope.layout.container import Model
+from faultscope.layout.container.model import HEAD
 from faultscope.layout.container.vocabulary import Vocabulary
 
 # Another upload changes nearly every matrix of a shard, but perhaps not its norms or a frozen router.

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from faultscope.compare.conversions.ends import Ends, ends_of, squared_distances
 from faultscope.compare.conversions.records import ChangedExperts, ChangedSlices, ChangedTokenRows, SliceState
-from faultscope.compare.layout import EMBEDDING, HEAD
 from faultscope.compare.records import Which
 from faultscope.compare.sample import GROUP, Floats, TensorPair, rounding_limit, rounding_noise, same_origin
 from faultscope.compare.values import Gap
 from faultscope.layout.bitmap.roles import holds_experts
+from faultscope.layout.container.model import EMBEDDING, HEAD
 
 MAX_SLICES = 1024
 _SLICES_SAMPLED = 32

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from faultscope.base.errors import EngineError, InputError
-from faultscope.compare.layout import EMBEDDING, HEAD, same_shape
+from faultscope.compare.layout import same_shape
 from faultscope.compare.provenance.marks import Sample
 from faultscope.compare.provenance.records import (
     Mark,
@@ -18,6 +18,7 @@ from faultscope.compare.records import RouteKind
 from faultscope.compare.sample import RUN, Floats, in_groups, on_grid, readable, same_origin, sample_values
 from faultscope.layout.bitmap import layer_of
 from faultscope.layout.container import Model, Tensor
+from faultscope.layout.container.model import EMBEDDING, HEAD
 from faultscope.layout.quants import GgmlType, type_by_name
 from faultscope.llamacpp.codec import decode, encode
 

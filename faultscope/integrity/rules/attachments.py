@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from faultscope.integrity.findings import Caution, Finding
 from faultscope.integrity.rules.subject import Subject
 from faultscope.layout.container import Model, Tensor, ValueType
+from faultscope.layout.container.model import EMBEDDING
 from faultscope.llamacpp.log import reason_in
 
 _HALVES = (".lora_a", ".lora_b")
@@ -72,7 +73,7 @@ def adapter_faults(model: Model) -> Iterator[Finding]:
         yield AdapterHalfPair(tensor=absent)
     for target, (a, b) in _pairs(model).items():
         # For the embedding, A is stored transposed.
-        ranks = (a.shape[0] if target.endswith("token_embd.weight") else a.n_rows, b.shape[0])
+        ranks = (a.shape[0] if target.endswith(EMBEDDING) else a.n_rows, b.shape[0])
         if len(a.shape) < 3 and ranks[0] != ranks[1]:
             yield AdapterRanksDiffer(tensor=target, ranks=ranks)
             return

@@ -16,6 +16,7 @@ from faultscope.integrity.rules.subject import Subject
 from faultscope.integrity.rules.tiles import read_rows
 from faultscope.layout.container import Model, Tensor
 from faultscope.layout.container.chat_template import FOLLOW_UP, QUESTION, REPLY, TEMPLATE_KEY
+from faultscope.layout.container.model import EMBEDDING, HEAD
 from faultscope.layout.container.vocabulary import Token, TokenType
 
 _MAX_GLUE_CHARACTERS = 2048
@@ -38,8 +39,7 @@ _SPECIAL_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED)
 # Rows that got no gradient decay towards zero. Those that only fine-tuning trained are far above this share.
 _UNTRAINED_SHARE = 1e-4
 _N_TYPICAL_ROWS, _N_NEIGHBOURS = 16, 8
-_EMBEDDING = "token_embd.weight"
-_TOKEN_TABLES = (_EMBEDDING, "output.weight")
+_TOKEN_TABLES = (EMBEDDING, HEAD)
 
 
 class BrokenTemplate(Caution, frozen=True, kw_only=True):
@@ -215,7 +215,7 @@ def _is_like_spare_tokens(model: Model, table: Tensor, token: Token) -> bool:
 
     In the head, a marker that is only ever read stays like the spare tokens in a sound model too.
     """
-    if table.name != _EMBEDDING:
+    if table.name != EMBEDDING:
         return False
     around = range(max(token.id - _N_NEIGHBOURS, 0), min(token.id + _N_NEIGHBOURS + 1, table.n_rows))
     rows = read_rows(model, table, around)

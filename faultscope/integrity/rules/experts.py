@@ -1,6 +1,5 @@
 """Experts that a conversion left empty, or wrote more than once."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -8,6 +7,7 @@ from faultscope.integrity.findings import Caution, Finding
 from faultscope.integrity.rules.subject import Subject
 from faultscope.integrity.rules.tiles import read_rows
 from faultscope.layout.container import Model, Tensor
+from faultscope.layout.container.model import sha256_of_chunks
 
 _MAX_EXPERTS = 1 << 12
 _ROWS_AT_ONCE = 64
@@ -55,15 +55,13 @@ def _is_empty(model: Model, tensor: Tensor, expert: int) -> bool:
     return all(band is not None and not band.any() for band in bands)
 
 
-def _digest(model: Model, tensor: Tensor, expert: int) -> bytes:
-    n_bytes, digest = tensor.n_bytes // tensor.shape[2], hashlib.sha256()
+def _digest(model: Model, tensor: Tensor, expert: int) -> str:
+    n_bytes = tensor.n_bytes // tensor.shape[2]
     start = tensor.byte_offset + expert * n_bytes
-    for chunk in model.chunks(start, start + n_bytes):
-        digest.update(chunk)
-    return digest.digest()
+    return sha256_of_chunks(model.chunks(start, start + n_bytes))
 
 
-def _repeated(experts: Sequence[int], contents: Sequence[bytes]) -> list[list[int]]:
+def _repeated(experts: Sequence[int], contents: Sequence[bytes | str]) -> list[list[int]]:
     """The groups of experts that share a content."""
     groups = defaultdict(list)
     for expert, content in zip(experts, contents, strict=True):

@@ -7,6 +7,7 @@ from faultscope.integrity.findings import Finding, Severity
 from faultscope.integrity.rules.subject import Subject
 from faultscope.layout.bitmap import layer_of
 from faultscope.layout.container import Model, Problem
+from faultscope.layout.container.model import EMBEDDING
 from faultscope.layout.container.oddities import DAMAGE_KINDS
 from faultscope.layout.container.vocabulary import TOKENS_KEY
 
@@ -77,7 +78,7 @@ def missing_layers(subject: Subject) -> Iterator[Finding]:
     declared = model.hyperparameter("block_count")
     present = {layer_of(tensor.name) for tensor in model.tensors if tensor.name.startswith("blk.")}
     # Adapters touch only some layers, and a vocabulary or an encoder-decoder model has no `blk` at all.
-    whole = "token_embd.weight" in model.by_name and model.get("general.type") in (None, "model")
+    whole = EMBEDDING in model.by_name and model.get("general.type") in (None, "model")
     if not declared or not whole or (not present and any("blk." in name for name in model.by_name)):
         return
     # In a deci, a layer whose attention and feed-forward were both pruned has no tensors.

@@ -12,6 +12,7 @@ from faultscope.integrity.findings import Finding
 from faultscope.layout.bitmap import layer_of
 from faultscope.layout.container import Model, Problem
 from faultscope.layout.container.chat_template import TEMPLATE_KEY, Rendered, render
+from faultscope.layout.container.model import EMBEDDING
 from faultscope.layout.container.oddities import find_oddities
 from faultscope.layout.container.vocabulary import TOKENS_KEY, Vocabulary
 from faultscope.llamacpp.loader import Answer, Loader, Piece, Tokenizer
@@ -26,11 +27,11 @@ _TEMPLATE_NAME = re.compile(r"[\w.-]*")
 
 
 def attachment_kind(model: Model) -> Attachment | None:
-    if model.architecture == "clip" or model.get("general.type") in ("mmproj", "clip-vision"):
+    if model.is_projector:
         return "projector"
     has_pairs = any(name.endswith((".lora_a", ".lora_b")) for name in model.by_name)
     declared = model.get("general.type") == "adapter" and model.architecture != "controlvector"
-    return "adapter" if declared or (has_pairs and "token_embd.weight" not in model.by_name) else None
+    return "adapter" if declared or (has_pairs and EMBEDDING not in model.by_name) else None
 
 
 @dataclass(frozen=True)

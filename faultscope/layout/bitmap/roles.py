@@ -3,10 +3,11 @@
 from functools import lru_cache
 
 from faultscope.layout.container import Array, Model, Tensor, read_array
+from faultscope.layout.container.model import EMBEDDING
 
 # Tables of which a token reads one row.
 LOOKUP_TABLES = frozenset(
-    {"token_embd.weight", "position_embd.weight", "token_types.weight", "per_layer_token_embd.weight"}
+    {EMBEDDING, "position_embd.weight", "token_types.weight", "per_layer_token_embd.weight"}
 )
 _CACHE_WRITERS = frozenset({"attn_k", "attn_v", "attn_k_norm"})
 # llama.cpp fixes both: how many layers of Gemma 3n have a cache of their own, and how many any model has.

@@ -23,6 +23,13 @@ class TensorInfo(msgspec.Struct, frozen=True):
     byte_offset: int
     n_bytes: int
 
+    @staticmethod
+    def of(tensor: Tensor) -> "TensorInfo":
+        role, layer = role_of(tensor.name), layer_of(tensor.name)
+        return TensorInfo(
+            tensor.name, tensor.type.name, tensor.shape, role, layer, tensor.byte_offset, tensor.n_bytes
+        )
+
 
 class Summary(msgspec.Struct, frozen=True, kw_only=True):
     name: str
@@ -82,12 +89,7 @@ def summarize(model: Model) -> Summary:
         ],
         special_tokens=vocabulary.special_tokens(),
         problems=list(model.problems),
-        tensors=[
-            TensorInfo(
-                t.name, t.type.name, t.shape, role_of(t.name), layer_of(t.name), t.byte_offset, t.n_bytes
-            )
-            for t in model.tensors
-        ],
+        tensors=[TensorInfo.of(tensor) for tensor in model.tensors],
     )
 
 
@@ -114,7 +116,7 @@ def non_language_kind(model: Model) -> str | None:
     kind = model.get("general.type")
     if not model.tensors:
         return "a vocabulary or other metadata with no tensors"
-    if model.architecture == "clip" or kind in ("mmproj", "clip-vision"):
+    if model.is_projector:
         return "a multimodal projector"
     if kind == "adapter" or model.architecture == "controlvector":
         return "an adapter for another model"

@@ -4,20 +4,10 @@ import struct
 from collections.abc import Mapping
 
 from faultscope.base.errors import InputError
-from faultscope.layout.container.header import FIXED_HEADER_BYTES
+from faultscope.layout.container.header import FIXED_HEADER_BYTES, STRUCT_CODES
 from faultscope.layout.container.model import Shard, ValueType
 
-_FORMATS = {
-    ValueType.BOOL: "?",
-    ValueType.UINT8: "B",
-    ValueType.INT8: "b",
-    ValueType.UINT16: "H",
-    ValueType.INT16: "h",
-    ValueType.UINT32: "I",
-    ValueType.INT32: "i",
-    ValueType.UINT64: "Q",
-    ValueType.INT64: "q",
-}
+_NOT_WHOLE = (ValueType.FLOAT32, ValueType.FLOAT64, ValueType.STRING, ValueType.ARRAY)
 # The tensors' offsets follow from it.
 _ALIGNMENT_KEY = "general.alignment"
 
@@ -45,11 +35,11 @@ def header_with_keys(shard: Shard, values: Mapping[str, int]) -> bytes:
 
 
 def _packed(key: str, value: int, value_type: ValueType, order: str) -> bytes:
-    if value_type not in _FORMATS:
+    if value_type in _NOT_WHOLE:
         raise InputError(f"{key} is a {value_type.name}, and only whole numbers and flags can be set.")
     try:
-        packed = struct.pack(order + _FORMATS[value_type], value)
-        if struct.unpack(order + _FORMATS[value_type], packed) == (value,):
+        packed = struct.pack(order + STRUCT_CODES[value_type], value)
+        if struct.unpack(order + STRUCT_CODES[value_type], packed) == (value,):
             return packed
     except struct.error:
         pass

@@ -31,7 +31,7 @@ MAX_NESTING = 16
 MAX_DIMENSIONS = 16
 MAX_WEIGHTS = 1 << 60
 
-_CODES = dict(zip(ValueType, "BbHhIif?  Qqd", strict=True))
+STRUCT_CODES = dict(zip(ValueType, "BbHhIif?  Qqd", strict=True))
 
 
 class _Declared(NamedTuple):
@@ -66,7 +66,7 @@ class _ValueReader:
             return self.array()
         if value_type is ValueType.STRING:
             return _text(self._cursor.string(MAX_STRING_BYTES))
-        scalar: Value = self._cursor.scalar(_CODES[value_type])
+        scalar: Value = self._cursor.scalar(STRUCT_CODES[value_type])
         return scalar
 
     def array(self, into: list[Any] | None = None, depth: int = 1) -> Array:
@@ -88,7 +88,7 @@ class _ValueReader:
                 if into is not None:
                     into.append(inner)
         else:
-            items = struct.Struct(f"{cursor.order}{count}{_CODES[item_type]}")
+            items = struct.Struct(f"{cursor.order}{count}{STRUCT_CODES[item_type]}")
             if into is None:
                 cursor.skip(items.size)
             else:

@@ -4,7 +4,7 @@ import bisect
 import enum
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +21,8 @@ from faultscope.layout.sources import LocalFile, Source
 from faultscope.layout.sources.origin import with_refetch_advice
 
 CHUNK_BYTES = 4 << 20
+EMBEDDING = "token_embd.weight"
+HEAD = "output.weight"
 
 
 class _Span(Protocol):
@@ -210,6 +212,11 @@ class Model:
         return LABELS.get(value) or Label(value, f"FTYPE_{value}", "")
 
     @property
+    def is_projector(self) -> bool:
+        """Whether it is the encoder that a multimodal model is given beside its own file."""
+        return self.architecture == "clip" or self.get("general.type") in ("mmproj", "clip-vision")
+
+    @property
     def causal(self) -> bool:
         """Whether each position attends only to earlier ones, as it does unless a key says otherwise."""
         return self.get(f"{self.architecture}.attention.causal") is not False
@@ -223,8 +230,8 @@ class Model:
     @property
     def head(self) -> Tensor | None:
         """The tensor that turns the last activations into logits: the embedding, when it is tied."""
-        tied = None if self._is_encoder else self.by_name.get("token_embd.weight")
-        return self.by_name.get("output.weight") or tied
+        tied = None if self._is_encoder else self.by_name.get(EMBEDDING)
+        return self.by_name.get(HEAD) or tied
 
     @cached_property
     def _is_encoder(self) -> bool:
@@ -236,7 +243,7 @@ class Model:
 
     @property
     def head_tied(self) -> bool | None:
-        return self.head.name == "token_embd.weight" if self.head else None
+        return self.head.name == EMBEDDING if self.head else None
 
     def require_sound(self) -> None:
         """Refuse a model whose structure is damaged."""
@@ -267,7 +274,11 @@ class Model:
 
     def sha256(self) -> str:
         """The digest of all the shards in order. For a single file it is the file's own."""
-        digest = hashlib.sha256()
-        for chunk in self.chunks():
-            digest.update(chunk)
-        return digest.hexdigest()
+        return sha256_of_chunks(self.chunks())
+
+
+def sha256_of_chunks(chunks: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()

@@ -1,6 +1,5 @@
 """The bytes in which two files differ, and a file as it would read with such changes, without a copy."""
 
-import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.layout.container.model import CHUNK_BYTES, overlapping
+from faultscope.layout.container.model import CHUNK_BYTES, overlapping, sha256_of_chunks
 from faultscope.layout.sources import Source
 
 # Both sides of a comparison stay in the processor's cache.
@@ -138,10 +137,7 @@ class ViewedFile:
         return (self.read(at, CHUNK_BYTES) for at in range(0, self.n_bytes, CHUNK_BYTES))
 
     def sha256(self) -> str:
-        digest = hashlib.sha256()
-        for chunk in self.chunks():
-            digest.update(chunk)
-        return digest.hexdigest()
+        return sha256_of_chunks(self.chunks())
 
 
 class View:

@@ -10,10 +10,10 @@ from faultscope.layout.container.identify import JOIN_PIECES, describe_text_tran
 from faultscope.layout.container.model import Problem, Shard, Tensor
 
 PROBLEM_KINDS = (
-    *("truncated", "surplus_bytes", "piece", "text_transfer"),
-    *("missing_shard", "unreadable_shard", "wrong_shard", "concatenated_shards", "stale_split_keys"),
-    *("past_the_end", "overlap", "misaligned", "bad_shape", "duplicate_tensor", "duplicate_key"),
-)
+    "truncated", "surplus_bytes", "piece", "text_transfer",
+    "missing_shard", "unreadable_shard", "wrong_shard", "concatenated_shards", "stale_split_keys",
+    "past_the_end", "overlap", "misaligned", "bad_shape", "duplicate_tensor", "duplicate_key",
+)  # fmt: skip
 _AGAIN = "Download or convert it again."
 
 

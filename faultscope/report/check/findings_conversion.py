@@ -9,7 +9,7 @@ from faultscope.integrity.rules.values import Overflow
 from faultscope.report.check.findings_bytes import block_place
 from faultscope.report.check.fixes import quoted_token, with_keys
 from faultscope.report.lists import first_of
-from faultscope.report.text import counted, number
+from faultscope.report.text import counted, dimensions, number
 
 _ADD_BOS, _ADD_EOS = "tokenizer.ggml.add_bos_token", "tokenizer.ggml.add_eos_token"
 _EXPERTS_SHOWN = 8
@@ -200,7 +200,7 @@ def _of_projector(finding: Finding) -> str | None:
         case projector.ProjectorTensorType():
             fault = f"{finding.tensor} is {finding.type}, and it aborts on norms and biases that are not F32"
         case projector.ProjectorTensorShape():
-            shape = " x ".join(map(str, finding.shape))
+            shape = dimensions(finding.shape)
             fault = f"{finding.tensor} is {shape}, which doesn't fit {finding.key} = {finding.width}"
         case _:
             return None
@@ -250,11 +250,9 @@ def _of_companion(finding: Finding) -> str | None:
         case companions.AdapterRefused():
             return f"llama.cpp refuses the adapter for {finding.base}: {finding.reason}."
         case companions.AdapterMisfit():
-            theirs = (
-                "no such tensor" if finding.base_shape is None else " x ".join(map(str, finding.base_shape))
-            )
+            theirs = "no such tensor" if finding.base_shape is None else dimensions(finding.base_shape)
             return (
-                f"The adapter needs {finding.tensor} to be {' x '.join(map(str, finding.shape))}, but "
+                f"The adapter needs {finding.tensor} to be {dimensions(finding.shape)}, but "
                 f"{finding.base} has {theirs}. Use the model that it was trained on."
             )
     return None

@@ -1,14 +1,12 @@
 """Sentences for files that llama.cpp refuses, and for seals and references of other files."""
 
-from collections.abc import Sequence
-
 from faultscope.integrity.findings import Finding, Remedies
 from faultscope.integrity.reference import ForeignReference
 from faultscope.integrity.rules import loading
 from faultscope.integrity.rules.structure import HeaderProblem, HollowAdapter, MissingLayer, NoTensors
 from faultscope.report.check.fixes import by_setting, quoted_command, quoted_token, with_keys
 from faultscope.report.lists import first_of
-from faultscope.report.text import counted
+from faultscope.report.text import counted, dimensions
 
 _AGAIN = "Download or convert it again."
 _REFUSES = "llama.cpp refuses the file:"
@@ -103,15 +101,11 @@ def _vocabulary_mismatch(finding: loading.VocabularyMismatch) -> str:
     )
 
 
-def _shape(shape: Sequence[int]) -> str:
-    return " x ".join(map(str, shape))
-
-
 def _shape_mismatch(finding: loading.ShapeMismatch, remedies: Remedies) -> str:
     stored = [f"no {key}" if value is None else f"{key} = {value}" for key, value in finding.stored.items()]
     found = (
-        f"{_REFUSES} {finding.tensor} is {_shape(finding.shape)}, but it should be "
-        f"{_shape(finding.expected)} with {' and '.join(stored) or 'these keys'}."
+        f"{_REFUSES} {finding.tensor} is {dimensions(finding.shape)}, but it should be "
+        f"{dimensions(finding.expected)} with {' and '.join(stored) or 'these keys'}."
     )
     if not finding.fix:
         return f"{found} {_AGAIN}"

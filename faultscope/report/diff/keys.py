@@ -4,7 +4,7 @@ from faultscope.compare.causes.records import KeysDiffer, MetadataDiffers
 from faultscope.compare.metadata import IMATRIX_KEYS, TOKEN_TYPES_KEY
 from faultscope.compare.records import ArrayChange, Comparison, ItemChange, KeyChange, Scalar
 from faultscope.report.lists import some
-from faultscope.report.text import counted
+from faultscope.report.text import counted, shortened
 
 _KEYS_NAMED = 6
 _ITEMS_NAMED = 6
@@ -81,8 +81,7 @@ def _value(value: Scalar | None, token: str | None) -> str:
 
 
 def _quoted(value: Scalar | None) -> str:
-    text = f"{value:.8g}" if isinstance(value, float) else repr(value)
-    return text if len(text) <= 80 else f"{text[:77]}..."
+    return shortened(f"{value:.8g}" if isinstance(value, float) else repr(value), 80)
 
 
 def item_text(change: KeyChange, value: Scalar | None) -> str:

@@ -9,9 +9,21 @@ from faultscope.compare.records import Comparison, FileOutline, Flip, KeyChange,
 from faultscope.report.bench import bench_lines
 from faultscope.report.diff.keys import item_text
 from faultscope.report.diff.provenance import HEADS, provenance_lines
-from faultscope.report.evaluate import evaluation_lines, kl_with_interval, note_lines, ranking_lines
+from faultscope.report.evaluate import evaluation_lines, kl_with_interval, ranking_lines
 from faultscope.report.layout import describe_site, stored_value
-from faultscope.report.text import Line, Lines, counted, headline, number, percent, size, table
+from faultscope.report.text import (
+    Line,
+    Lines,
+    counted,
+    dimensions,
+    headline,
+    note_lines,
+    number,
+    percent,
+    shortened,
+    size,
+    table,
+)
 
 _ROWS = 10
 _TEXT_LINES = 30
@@ -215,8 +227,9 @@ def _flip_row(flip: Flip) -> tuple[str, ...]:
 
 def _key_row(change: KeyChange) -> tuple[str, ...]:
     def short(value: object) -> str:
-        text = "-" if value is None else f"{value:.8g}" if isinstance(value, float) else str(value)
-        return text if len(text) <= 40 else f"{text[:37]}..."
+        if value is None:
+            return "-"
+        return shortened(f"{value:.8g}" if isinstance(value, float) else str(value), 40)
 
     return change.key, short(change.a), short(change.b), change.detail or ""
 
@@ -232,8 +245,8 @@ def _item_rows(changes: list[KeyChange]) -> list[tuple[str, ...]]:
 
 def _tensor_row(tensor: TensorChange) -> tuple[str, ...]:
     def declared(type_name: str | None, shape: tuple[int, ...] | None) -> str:
-        dimensions = f" {' x '.join(map(str, shape or ()))}" if tensor.change == "reshaped" else ""
-        return (type_name or "-") + dimensions
+        extent = f" {dimensions(shape or ())}" if tensor.change == "reshaped" else ""
+        return (type_name or "-") + extent
 
     return (
         tensor.name,
