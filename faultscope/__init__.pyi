@@ -1,6 +1,7 @@
 from .attribution.blame import blame as blame
 from .attribution.records import Blame as Blame
 from .base.errors import (
+    BuildError as BuildError,
     EngineError as EngineError,
     FaultscopeError as FaultscopeError,
     FormatError as FormatError,

@@ -13,7 +13,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -30,7 +29,7 @@ from faultscope.layout.container.model import HEAD
 from faultscope.layout.quants import GgmlType
 from faultscope.llamacpp.bindings import GgmlTensor, InitParams, ggml
 from faultscope.llamacpp.graph import WEIGHTS_USAGE, Node, TracedContext, write_bytes
-from faultscope.llamacpp.machine import CPU_DEVICE, accelerators, usable_cores
+from faultscope.llamacpp.machine import CPU_DEVICE, usable_cores
 from faultscope.llamacpp.runtime import LoadedModel
 from faultscope.llamacpp.settings import Settings
 
@@ -75,9 +74,6 @@ class Swapper:
     def __init__(
         self, model: Model, source: Model, probe: Probe, settings: Settings, *, on_device: bool = False
     ) -> None:
-        if accelerators():
-            # The source's graph gives its products to BLAS, which can't read a repacked weight.
-            settings = msgspec.structs.replace(settings, repack=False)
         self._model, self._source = model, source
         self._threads = settings.threads or usable_cores()
         with _named(source):

@@ -25,6 +25,10 @@ class EngineError(FaultscopeError):
     """llama.cpp can't do what was asked with a model that has no injected fault."""
 
 
+class BuildError(FaultscopeError):
+    """A build of llama.cpp can't be found or driven. It is no EngineError, since no model is to blame."""
+
+
 class FunctionError(FaultscopeError):
     """A user's fault model, metric or defence raised, hung or returned the wrong kind of thing."""
 

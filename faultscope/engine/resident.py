@@ -23,9 +23,9 @@ from faultscope.engine.windows import fitted_probe, probe_use, token_windows
 from faultscope.faults import Fault
 from faultscope.layout.container import Model
 from faultscope.llamacpp.backend import Backend
-from faultscope.llamacpp.bindings import GgmlTensor, llama, versions
-from faultscope.llamacpp.graph import AcceleratorWatch, Node, TracedContext, as_array, read_array, read_bytes
-from faultscope.llamacpp.machine import describe_device, install_command, usable_cores
+from faultscope.llamacpp.bindings import GgmlTensor, llama, loaded_build, versions
+from faultscope.llamacpp.graph import Node, TracedContext, as_array, read_array, read_bytes
+from faultscope.llamacpp.machine import describe_device, drop_accelerators, usable_cores
 from faultscope.llamacpp.runtime import LoadedModel
 from faultscope.llamacpp.settings import Settings
 
@@ -45,6 +45,8 @@ class Resident:
         self.model = model
         self.kept_logits: dict[bytes, list[NDArray[np.float32]]] = {}
         """The last fault's, which all its metrics share."""
+        # Replay and the shortcuts compute with ggml's own kernels, so every other pass must too.
+        self._set_aside = drop_accelerators()
         self.loaded = LoadedModel(model.paths, settings)
         self.probe = probe = fitted_probe(self.loaded, probe)
         texts = token_windows(self.loaded, probe, at_least=probe.windows)
@@ -66,12 +68,7 @@ class Resident:
                 self.head_index = find_head(self.nodes, model.head)
                 self.backend = Backend(self.nodes[-1].device, settings.threads or usable_cores())
                 self.replay = Replay(self.nodes, self.backend, self.context.clear, self.head_index)
-                self._accelerators = AcceleratorWatch()
-                for node in self.nodes:
-                    self._accelerators.on_node(node.address)
-                # Replay would compute an accelerator's products on the CPU, and could pass its proof by luck.
-                self._accelerated = self.backend.on_host and bool(self._accelerators.names)
-            recording = None if self._accelerated else self.replay.record(trace, logits)
+            recording = self.replay.record(trace, logits)
             self.windows.append(Window(tokens, Reference(logits, tokens[1:]), trace.inputs, recording))
         self.weights = Weights(model, self.nodes)
         self.replays = all(window.recording for window in self.windows)
@@ -214,12 +211,12 @@ class Resident:
         experts, experts_used = self._count_experts()
         text_used = probe_use(self.loaded, self.probe)
         notes = text_used.notes
-        if self._accelerated:
+        if self._set_aside:
             notes.append(
-                f"This build of llama.cpp gives products to {' and '.join(self._accelerators.names)}, which "
-                f"replay can't follow, so each trial takes a full pass. Build without it: {install_command()}"
+                f"This build's {' and '.join(self._set_aside)} was set aside: faults run on ggml's own "
+                "kernels, as generation does."
             )
-        elif not self.replays:
+        if not self.replays:
             notes.append("Replay does not reproduce this model's logits, so every trial takes a full pass.")
         if self.probe.tokens > (self.model.hyperparameter("context_length") or self.probe.tokens):
             notes.append("The probe is longer than the context that the model was trained on.")
@@ -227,10 +224,11 @@ class Resident:
             nll=nll,
             tokens_scored=len(self.windows) * (self.probe.tokens - 1),
             logits_sha256=digest.hexdigest(),
-            backend=self._accelerators.backend(self.backend.device),
+            backend=describe_device(self.backend.device)[0],
             device=describe_device(self.backend.device)[1],
             cpu_features=llama().llama_print_system_info().decode().strip(" |"),
             versions=versions(),
+            llama_cpp=loaded_build(),
             replay=self.replays,
             head_shortcut=self._head is not None,
             pass_s=self._pass_s,

@@ -9,7 +9,6 @@ from faultscope.base.errors import InputError
 from faultscope.base.system import system
 from faultscope.layout.bitmap.summary import non_causal_kind, non_language_kind
 from faultscope.layout.container import Model
-from faultscope.llamacpp.bindings import llama
 from faultscope.llamacpp.runtime import Context
 
 _NO_PERPLEXITY = (
@@ -43,7 +42,7 @@ def require_loadable(model: Model, n_tokens: int) -> None:
 
 def require_causal(model: Model, context: Context) -> None:
     """In the worker. Some architectures are non-causal although no key says so."""
-    if not llama().llama_get_causal_attn(context.handle):
+    if not context.causal:
         raise InputError(
             f"{model.name} is a non-causal model, where each position sees its own answer. {_NO_PERPLEXITY}"
         )

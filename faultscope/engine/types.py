@@ -10,6 +10,7 @@ import msgspec
 from faultscope.base.errors import InputError, option
 from faultscope.base.files import StrPath, read_text
 from faultscope.faults.running import Strike
+from faultscope.llamacpp.builds import Build
 from faultscope.tasks import TaskSet
 
 DEFAULT_TOKENS = 128
@@ -136,6 +137,8 @@ class Baseline(msgspec.Struct, frozen=True, kw_only=True):
     lane_pass_s: float | None = None
     """With lanes, each one's share of a full pass over every window."""
     text_used: TextUse | None = None
+    llama_cpp: Build | None = None
+    """None in a run that an earlier release stored."""
 
     @property
     def ppl(self) -> float:

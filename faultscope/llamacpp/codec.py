@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from faultscope.base.errors import EngineError
 from faultscope.layout.quants import OLLAMA_MXFP4, GgmlType, type_by_name
-from faultscope.llamacpp.bindings import ggml
+from faultscope.llamacpp.bindings import codecs, knows_type
 
 _PLAIN = {"F32": "<f4", "F64": "<f8", "I8": "<i1", "I16": "<i2", "I32": "<i4", "I64": "<i8"}
 
@@ -15,7 +15,7 @@ def can_decode(ggml_type: GgmlType) -> bool:
         return False
     if ggml_type.name in _PLAIN or ggml_type == OLLAMA_MXFP4:
         return True
-    return bool(ggml().get_type_traits(ggml_type.id).contents.to_float)
+    return knows_type(ggml_type) and bool(codecs().get_type_traits(ggml_type.id).contents.to_float)
 
 
 def decode(ggml_type: GgmlType, blocks: NDArray[np.uint8]) -> NDArray[np.float32]:
@@ -27,7 +27,7 @@ def decode(ggml_type: GgmlType, blocks: NDArray[np.uint8]) -> NDArray[np.float32
         with np.errstate(over="ignore", invalid="ignore"):
             return blocks.view(_PLAIN[ggml_type.name]).astype(np.float32)
     weights = np.empty((len(blocks), ggml_type.layout.n_weights), np.float32)
-    ggml().get_type_traits(ggml_type.id).contents.to_float(
+    codecs().get_type_traits(ggml_type.id).contents.to_float(
         blocks.ctypes.data, weights.ctypes.data, weights.size
     )
     return weights
@@ -48,7 +48,7 @@ def encode(
         raise EngineError(f"ggml has no quantizer for {ggml_type.name}.")
     if rows.shape[1] % layout.n_weights:
         raise EngineError(f"{ggml_type.name} blocks don't divide rows of {rows.shape[1]:,} weights.")
-    if importance is None and ggml().quantize_requires_imatrix(ggml_type.id):
+    if importance is None and codecs().quantize_requires_imatrix(ggml_type.id):
         raise EngineError(f"{ggml_type.name} needs an importance matrix.")
     if importance is not None and importance.size > rows.shape[1]:
         by_expert = importance.reshape(-1, rows.shape[1])
@@ -58,14 +58,14 @@ def encode(
         importance = np.ascontiguousarray(importance, np.float32).reshape(rows.shape[1])
     blocks = np.empty((rows.size // layout.n_weights, layout.n_bytes), np.uint8)
     weighting = None if importance is None else importance.ctypes.data
-    ggml().quantize_chunk(ggml_type.id, rows.ctypes.data, blocks.ctypes.data, 0, *rows.shape, weighting)
+    codecs().quantize_chunk(ggml_type.id, rows.ctypes.data, blocks.ctypes.data, 0, *rows.shape, weighting)
     return blocks
 
 
 def passes_check_tensors(ggml_type: GgmlType, blocks: NDArray[np.uint8]) -> bool:
     """The verdict of llama.cpp's `--check-tensors`. ggml prints its objections straight to standard error."""
     ggml_type, blocks = _as_ggml_has_them(ggml_type, blocks)
-    return bool(ggml().validate_row_data(ggml_type.id, blocks.ctypes.data, blocks.size))
+    return bool(codecs().validate_row_data(ggml_type.id, blocks.ctypes.data, blocks.size))
 
 
 def _as_ggml_has_them(ggml_type: GgmlType, blocks: NDArray[np.uint8]) -> tuple[GgmlType, NDArray[np.uint8]]:

@@ -18,8 +18,11 @@ from faultscope.layout.container import Model, Shard
 from faultscope.layout.container.edit import header_with_keys
 from faultscope.layout.sources import LocalFile
 from faultscope.llamacpp.bindings import llama, take_errors, transcript
+from faultscope.llamacpp.builds import Build, chosen, proved
 from faultscope.llamacpp.log import LoadLog, read_load_log
 from faultscope.llamacpp.process import Worker, WorkerDiedError
+from faultscope.llamacpp.runtime import model_params
+from faultscope.llamacpp.structs import KeyOverride
 
 T = TypeVar("T")
 Overrides = Mapping[str, int | str]
@@ -30,7 +33,8 @@ _START_TIMEOUT_S = 300.0
 _MAX_EXTRA_MEMORY_BYTES = 2 << 30
 _GRAPH_TOKENS = 16
 _SLOWEST_BYTES_PER_S = 10e6
-_LOAD_MAPPED = 1
+_DRAFT_CONTEXT = 1
+_NO_VOCABULARY = 0
 _MAX_KEY_BYTES = 127
 
 
@@ -63,15 +67,20 @@ class Answer(msgspec.Struct, frozen=True, kw_only=True):
 class Loader:
     """One worker for any number of models. It starts on first use, and again after it has died."""
 
-    def __init__(self) -> None:
+    def __init__(self, llama_cpp: str | None = None) -> None:
+        self._llama_cpp = llama_cpp or chosen()
         self._worker: Worker | None = None
         self._kept: Model | None = None
         """The model whose vocabulary the worker holds."""
 
+    @property
+    def build(self) -> Build:
+        return proved(self._llama_cpp)
+
     def call(self, function: Callable[..., T], *arguments: Any, timeout_s: float | None = None) -> T:
         """Run a module-level function in the worker. Raises WorkerDiedError."""
         if self._worker is None:
-            self._worker = Worker()
+            self._worker = Worker(llama_cpp=self._llama_cpp)
             # A llama.cpp that can't even start is our trouble, and says nothing of any model.
             try:
                 self._worker.call(_start, timeout_s=_START_TIMEOUT_S)
@@ -124,6 +133,8 @@ class Loader:
 
     def ask_for_drafting(self, model: Model, *, with_graph: bool) -> str | None:
         """Why the layers that predict further tokens can't be loaded, or set up, if they can't."""
+        if "draft_layers" in self.build.lacks:
+            return None
         try:
             return self.call(_draft_refusal, _files_of(model), with_graph)
         except WorkerDiedError as error:
@@ -210,17 +221,18 @@ def _load(
     weights: bool = False,
     drafting: bool = False,
 ) -> int | None:
-    params = llama().llama_model_default_params()
+    params = model_params(mapped=weights)
     params.no_alloc = not weights
-    params.load_mode = _LOAD_MAPPED if weights else 0
-    params.lazy_mode = params.n_gpu_layers = 0
-    params.load_mtp = drafting
+    params.n_gpu_layers = 0
+    if drafting and hasattr(params, "load_mtp"):
+        params.load_mtp = True
     params.use_extra_bufts = False
     params.vocab_only = vocabulary_only
     no_devices = (ctypes.c_void_p * 1)()
     params.devices = ctypes.addressof(no_devices)
     if overrides:
-        params.kv_overrides = override_array(overrides)
+        entries = override_array(overrides)
+        params.kv_overrides = ctypes.addressof(entries)
     take_errors()
     mapped_bytes = sum(file.n_bytes for file in files if isinstance(file, LocalFile)) if weights else 0
     with (
@@ -248,13 +260,13 @@ def _path_of(file: LocalFile | _Header) -> Iterator[bytes]:
 
 def override_array(overrides: Overrides) -> Any:
     # An entry with an empty key ends the array.
-    entries = (llama().llama_model_kv_override * (len(overrides) + 1))()
+    entries = (KeyOverride * (len(overrides) + 1))()
     for entry, (key, value) in zip(entries, overrides.items(), strict=False):
         entry.key = key.encode()
         if isinstance(value, str):
-            entry.tag, entry.value.val_str = llama().LLAMA_KV_OVERRIDE_TYPE_STR, value.encode()
+            entry.tag, entry.value.val_str = KeyOverride.STRING, value.encode()
         else:
-            entry.tag, entry.value.val_i64 = llama().LLAMA_KV_OVERRIDE_TYPE_INT, value
+            entry.tag, entry.value.val_i64 = KeyOverride.INTEGER, value
     return entries
 
 
@@ -276,7 +288,7 @@ def _load_and_keep(files: _Files, vocabulary_only: bool) -> Answer:
         return Answer(refusal=refusal, log=read_load_log(log))
     _kept.append(handle)
     vocabulary = llama().llama_model_get_vocab(handle)
-    if llama().llama_vocab_type(vocabulary) == llama().LLAMA_VOCAB_TYPE_NONE:
+    if llama().llama_vocab_type(vocabulary) == _NO_VOCABULARY:
         return Answer(refusal=refusal, log=read_load_log(log))
     bos, eos = llama().llama_vocab_bos(vocabulary), llama().llama_vocab_eos(vocabulary)
     tokenizer = Tokenizer(
@@ -306,7 +318,7 @@ def _graph_failure(model: int, *, drafting: bool = False, decoding: bool = False
     params.n_ctx = params.n_batch = params.n_ubatch = _GRAPH_TOKENS
     params.n_threads = params.n_threads_batch = 1
     if drafting:
-        params.ctx_type = llama().LLAMA_CONTEXT_TYPE_MTP
+        params.ctx_type = _DRAFT_CONTEXT
     context = llama().llama_init_from_model(model, params)
     if not context:
         reason = take_errors()

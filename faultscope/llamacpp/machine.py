@@ -4,9 +4,10 @@ import ctypes
 
 import psutil
 
-from faultscope.base.errors import EngineError
+from faultscope.base.errors import EngineError, option
 from faultscope.base.system import system
-from faultscope.llamacpp.bindings import ggml
+from faultscope.llamacpp.bindings import ggml, loaded_build
+from faultscope.llamacpp.builds import install_command
 
 CPU_DEVICE = 0
 _GPU, _INTEGRATED_GPU, _ACCELERATOR = 1, 2, 3
@@ -49,20 +50,20 @@ def accelerators() -> list[int]:
     return _devices(_ACCELERATOR)
 
 
-def install_command(*cmake_options: str) -> str:
-    """The command that builds llama.cpp as replay needs it."""
-    options = " ".join(["-DGGML_BLAS=OFF", *cmake_options])
-    install = (
-        "pip install --force-reinstall --no-cache-dir --no-deps "
-        "--no-binary llama-cpp-python llama-cpp-python==0.3.38"
-    )
-    return system.with_variable("CMAKE_ARGS", options, install)
+def drop_accelerators() -> list[str]:
+    """Leave all products on the host to ggml's own kernels, for good. Returns the names of what went."""
+    names = []
+    while devices := accelerators():
+        names.append(describe_device(devices[0])[0])
+        ggml().backend_unload(ggml().backend_dev_backend_reg(devices[0]))
+    return names
 
 
 def require_gpu() -> None:
     if not gpu_devices():
         raise EngineError(
-            "GPU layers were asked for, but this build of llama.cpp finds no GPU. For CUDA, build it with: "
+            f"GPU layers were asked for, but this build of llama.cpp ({loaded_build().build}) finds no GPU. "
+            f"Name one that does with {option('llama_cpp')}, or for CUDA compile one: "
             + install_command("-DGGML_CUDA=ON")
         )
 

@@ -22,6 +22,9 @@ from typing import Any, Self, TypeVar
 from faultscope.base.errors import EngineError, FaultscopeError
 from faultscope.base.system import system
 from faultscope.layout.sources import LocalFile
+from faultscope.llamacpp.bindings import adopt
+from faultscope.llamacpp.builds import chosen, library_folder, proved
+from faultscope.llamacpp.settings import Settings
 
 T = TypeVar("T")
 
@@ -42,17 +45,20 @@ class WorkerDiedError(EngineError):
 
 
 class _Request(pickle.Pickler):
-    """A call as bytes, and the files that its arguments hold at any depth."""
+    """A call as bytes, and the files and the build that its arguments hold at any depth."""
 
     def __init__(self, call: object) -> None:
         self.data = io.BytesIO()
         self.files: list[LocalFile] = []
+        self.llama_cpp: str | None = None
         super().__init__(self.data, protocol=5)
         self.dump(call)
 
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, LocalFile):
             self.files.append(value)
+        elif isinstance(value, Settings):
+            self.llama_cpp = value.llama_cpp or self.llama_cpp
         elif is_dataclass(type(value)):
             # Another thread may fill a cached property of the original, and pickle would stop at that.
             return copy.copy(value).__reduce_ex__(5)
@@ -64,9 +70,12 @@ class Worker:
 
     llama.cpp reads files by their paths. So an answer, an error or a death counts only if the files that the
     worker was last sent are still the versions that were opened; otherwise the call raises ChangedError.
+
+    It runs the build that the `Settings` in a call name, or else `llama_cpp`, and proves that build first.
     """
 
-    def __init__(self, *, env: Mapping[str, str] | None = None) -> None:
+    def __init__(self, *, env: Mapping[str, str] | None = None, llama_cpp: str | None = None) -> None:
+        self._llama_cpp, self._has_build = llama_cpp or chosen(), False
         self._files: list[LocalFile] = []
         self._connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed in close())
@@ -89,6 +98,18 @@ class Worker:
     def call(self, function: Callable[..., T], *arguments: Any, timeout_s: float | None = None) -> T:
         """Raises what the function raised, or WorkerDiedError, after which the worker is of no more use."""
         request = _Request((function, arguments))
+        if not self._has_build or request.llama_cpp not in (None, self._llama_cpp):
+            self._take_build(request.llama_cpp or self._llama_cpp)
+        result: T = self._send(request, timeout_s)
+        return result
+
+    def _take_build(self, llama_cpp: str | None) -> None:
+        folder = library_folder(llama_cpp)
+        proved(folder)
+        self._send(_Request((adopt, (folder,))), None)
+        self._llama_cpp, self._has_build = llama_cpp, True
+
+    def _send(self, request: _Request, timeout_s: float | None) -> Any:
         self._files = request.files or self._files
         try:
             self._log.seek(0)
@@ -111,8 +132,7 @@ class Worker:
                 file.require_unchanged()
         if not succeeded:
             raise answer
-        result: T = answer
-        return result
+        return answer
 
     def _last_words(self) -> str:
         how = system.describe_exit(self._process.wait())

@@ -15,10 +15,11 @@ from faultscope.layout.container import Model, open_model
 from faultscope.layout.container.header import DEFAULT_ALIGNMENT
 from faultscope.layout.quants import type_by_name
 from faultscope.layout.quants.labels import NEED_IMATRIX, Label
-from faultscope.llamacpp.bindings import ggml, llama, take_errors
+from faultscope.llamacpp.bindings import ggml, llama, loaded_build, take_errors
 from faultscope.llamacpp.imatrix import Imatrix, n_importances, read_imatrix
 from faultscope.llamacpp.loader import override_array
 from faultscope.llamacpp.machine import usable_cores
+from faultscope.llamacpp.structs import ImatrixEntry, TypeOverride
 
 _MAX_STRING_BYTES = 127
 
@@ -43,20 +44,27 @@ def quantize(job: QuantizeJob) -> None:
     params.pure = job.pure
     params.allow_requantize = True
     overrides = [(pattern.encode(), type_by_name(name).id) for pattern, name in job.tensor_types.items()]
+    arrays = {}
     if overrides:
-        params.tt_overrides = _terminated(llama().llama_model_tensor_override, overrides)
+        require_quantizer_options("types for single tensors")
+        arrays["tt_overrides"] = _terminated(TypeOverride, overrides)
     keys: dict[str, str | int] = {}
     if "general.alignment" in source.metadata:
+        require_quantizer_options("a file that sets general.alignment")
         # The quantizer copies this key but pads to its default, which gives a file that doesn't load.
         keys["general.alignment"] = DEFAULT_ALIGNMENT
     if job.imatrix:
+        require_quantizer_options("an importance matrix")
         imatrix = read_imatrix(job.imatrix, source)
         weights = _even_weights(job, source) | imatrix.importance
         floats = ctypes.POINTER(ctypes.c_float)
         rows = [(name.encode(), w.ctypes.data_as(floats), w.size) for name, w in weights.items()]
-        params.imatrix = _terminated(llama().llama_model_imatrix_data, rows)
+        arrays["imatrix"] = _terminated(ImatrixEntry, rows)
         keys |= _imatrix_keys(job.imatrix, imatrix)
-    params.kv_overrides = override_array(keys)
+    if keys:
+        arrays["kv_overrides"] = override_array(keys)
+    for member, array in arrays.items():
+        setattr(params, member, ctypes.addressof(array))
     take_errors()
     if llama().llama_model_quantize(
         os.fsencode(source.paths[0]), os.fsencode(job.output), ctypes.byref(params)
@@ -68,6 +76,15 @@ def quantize(job: QuantizeJob) -> None:
                 f"Can't write {job.output}. Its disk or your quota may be full: free some space."
             )
         raise EngineError(f"llama.cpp could not quantize it: {reason}")
+
+
+def require_quantizer_options(wanted: str) -> None:
+    build = loaded_build()
+    if "quantizer_options" in build.lacks:
+        raise EngineError(
+            f"the quantizer of llama.cpp {build.build} takes {wanted} only from C++, "
+            "so use b8646 or later for this"
+        )
 
 
 def _terminated(struct: Any, rows: list[Any]) -> Any:

@@ -15,6 +15,8 @@ from faultscope.layout.container.header import DEFAULT_ALIGNMENT
 from faultscope.layout.quants.labels import label_by_name
 from faultscope.llamacpp.bindings import llama
 from faultscope.llamacpp.process import run_isolated
+from faultscope.llamacpp.quantize import require_quantizer_options
+from faultscope.llamacpp.structs import ImatrixEntry, LogCallback
 
 _TIMEOUT_S = 120
 _WIDEST_BLOCK = 256
@@ -102,13 +104,14 @@ def _dry_run(path: Path, label_id: int, plan: str) -> dict[str, str]:
     """Takes over llama.cpp's log, so it belongs in a worker of its own."""
     library = llama()
     pieces: list[bytes] = []
-    listener = library.llama_log_callback(lambda _level, text, _data: pieces.append(text))
+    listener = LogCallback(lambda _level, text, _data: pieces.append(text))
     library.llama_log_set(listener, None)
     parameters = library.llama_model_quantize_default_params()
     parameters.ftype, parameters.dry_run, parameters.pure = label_id, True, plan == "pure"
-    no_entries = (library.llama_model_imatrix_data * 1)()
+    no_entries = (ImatrixEntry * 1)()
     if plan == "imatrix":
-        parameters.imatrix = ctypes.cast(no_entries, type(parameters.imatrix))
+        require_quantizer_options("an importance matrix")
+        parameters.imatrix = ctypes.addressof(no_entries)
     failed = library.llama_model_quantize(bytes(path), b"", ctypes.byref(parameters))
     log = b"".join(pieces).decode(errors="replace")
     if failed:

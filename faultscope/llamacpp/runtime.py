@@ -2,20 +2,20 @@
 
 import ctypes
 import os
+import re
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.base.errors import EngineError
+from faultscope.base.errors import BuildError, EngineError
 from faultscope.base.files import StrPath
 from faultscope.layout.quants import type_by_name
-from faultscope.llamacpp.bindings import llama, take_errors
+from faultscope.llamacpp.bindings import knows_type, llama, loaded_build, take_errors, transcript
 from faultscope.llamacpp.machine import require_gpu, usable_cores
 from faultscope.llamacpp.settings import Settings
-
-_LOAD_PRIVATE, _LOAD_MAPPED = 0, 1
+from faultscope.llamacpp.structs import EvalCallback
 
 NodeCallback = Callable[[int, bool], bool]
 """Gets a node's address, and whether it is being asked about (True) or has been computed (False)."""
@@ -36,6 +36,15 @@ class RefusedError(EngineError):
     """llama.cpp would not load or run a model. For a faulty copy, that is an outcome."""
 
 
+def model_params(*, mapped: bool) -> Any:
+    """The build's defaults, but with the whole file either mapped or read into private memory."""
+    params = llama().llama_model_default_params()
+    for member, value in {"use_mmap": mapped, "load_mode": int(mapped), "lazy_mode": 0}.items():
+        if hasattr(params, member):
+            setattr(params, member, value)
+    return params
+
+
 class LoadedModel:
     """Weights in private, writable memory, unless `mapped`."""
 
@@ -49,10 +58,8 @@ class LoadedModel:
         vocabulary_only: bool = False,
     ) -> None:
         self.settings = settings
-        params = llama().llama_model_default_params()
+        params = model_params(mapped=mapped)
         params.n_gpu_layers = settings.gpu_layers
-        params.load_mode = _LOAD_MAPPED if mapped else _LOAD_PRIVATE
-        params.lazy_mode = 0
         params.use_extra_bufts = settings.repack
         params.check_tensors = check_tensors
         params.vocab_only = vocabulary_only
@@ -124,6 +131,8 @@ class Context:
     ) -> None:
         self.model = model
         settings = model.settings
+        if not knows_type(type_by_name(settings.kv_type)):
+            raise BuildError(f"llama.cpp {loaded_build().build} has no cache of the type {settings.kv_type}.")
         params = llama().llama_context_default_params()
         params.n_ctx = n_tokens
         params.n_batch = params.n_ubatch = n_batch or n_tokens
@@ -137,9 +146,12 @@ class Context:
         params.op_offload = False
         params.no_perf = True
         if on_node:
-            self._callback = llama().ggml_backend_sched_eval_callback(lambda node, ask, _: on_node(node, ask))
+            self._callback = EvalCallback(lambda node, ask, _: on_node(node, ask))
             params.cb_eval = self._callback
-        self.handle = llama().llama_init_from_model(model.handle, params)
+        with transcript() as log:
+            self.handle = llama().llama_init_from_model(model.handle, params)
+        # Only the newest builds have a function that tells.
+        self.causal = not any(re.search(r"causal_attn += 0", line) for line in log)
         if not self.handle:
             raise RefusedError(f"llama.cpp could not make a context: {take_errors()}")
         self._batch = llama().llama_batch_init(params.n_batch, 0, 1)

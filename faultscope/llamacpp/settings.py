@@ -5,7 +5,9 @@ from typing import Any, TypedDict
 import msgspec
 
 from faultscope.base.errors import InputError, option
+from faultscope.base.files import StrPath
 from faultscope.layout.quants import type_by_name
+from faultscope.llamacpp.builds import chosen, library_folder
 
 MAX_THREADS = 1 << 10
 KV_TYPES = ("f16", "bf16", "f32", "f8_e4m3", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
@@ -23,6 +25,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     repack: bool = True
     lanes: int | None = 1
     """How many faults share a pass. None is 1 on the CPU, and on a GPU follows from the model and probe."""
+    llama_cpp: str | None = msgspec.field(default_factory=chosen)
+    """The build's folder. A worker that is sent these settings runs that build. None is the default one."""
 
     def __post_init__(self) -> None:
         if self.threads is not None and not 1 <= self.threads <= MAX_THREADS:
@@ -50,6 +54,7 @@ class EngineOptions(TypedDict, total=False):
 
     threads: int | None
     gpu_layers: int | None
+    llama_cpp: StrPath | None
 
 
 class TuningOptions(TypedDict, total=False):
@@ -69,12 +74,14 @@ def settings_of(options: EngineOptions, defaults: Settings | None = None) -> Set
     }
     if _is_quantized(str(given.get("kv_type"))):
         given.setdefault("flash_attention", True)
+    if "llama_cpp" in given:
+        given["llama_cpp"] = str(library_folder(given["llama_cpp"]))
     return Settings(**fields | given)
 
 
-def uses_flash_attention(kv_type: str, chosen: bool | None) -> bool:
+def uses_flash_attention(kv_type: str, choice: bool | None) -> bool:
     """Unless the user has chosen, it is on where the cache's type needs it."""
-    return _is_quantized(kv_type) if chosen is None else chosen
+    return _is_quantized(kv_type) if choice is None else choice
 
 
 def _is_quantized(kv_type: str) -> bool:

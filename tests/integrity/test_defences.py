@@ -1,3 +1,5 @@
+import ctypes
+
 import numpy as np
 import pytest
 
@@ -81,7 +83,7 @@ def test_check_tensors_agrees_with_a_real_load(tiny, tmp_path):
         model, "flip", ("float_exponent",), 20
     ):
         (copy,) = write_copy(model, fault, tmp_path / "copy.gguf", force=True)
-        if loaded := llama().llama_model_load_from_file(bytes(copy), parameters):
+        if loaded := llama().llama_model_load_from_splits((ctypes.c_char_p * 1)(bytes(copy)), 1, parameters):
             llama().llama_model_free(loaded)
         verdicts.append(not loaded)
         assert defences.alarms(fault)["check_tensors"] == verdicts[-1]

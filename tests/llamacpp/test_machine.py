@@ -9,7 +9,6 @@ from faultscope.engine.client import Engine
 from faultscope.engine.memory import worker_bytes
 from faultscope.layout.container import open_model
 from faultscope.llamacpp import machine
-from tests.support import graphs
 from tests.support.models import build_model
 
 
@@ -28,14 +27,6 @@ def test_efficiency_cores_are_left_out(efficient, allowed, expected, monkeypatch
     monkeypatch.setattr(system, "allowed_cpus", lambda: set(allowed))
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 16)
     assert machine.usable_cores() == expected
-
-
-def test_an_accelerator_that_takes_part_is_named(tiny):
-    with Engine(open_model(tiny), Probe(text=probe_text(None), tokens=8), Settings(threads=1)) as engine:
-        assert (engine.baseline.backend, engine.baseline.replay) == ("CPU", True)
-        baseline = engine.call(graphs.baseline_with_the_cpu_as_an_accelerator)
-    assert (baseline.backend, baseline.replay) == ("CPU+CPU", False)
-    assert any("-DGGML_BLAS=OFF" in note for note in baseline.notes)
 
 
 def test_the_memory_budget_grows_as_a_workers_memory_does(tmp_path):

@@ -1,7 +1,6 @@
 """What llama.cpp's graph really reads and does, beside what we expect. These run in a worker."""
 
 from collections import defaultdict
-from unittest import mock
 
 import numpy as np
 
@@ -10,7 +9,6 @@ from faultscope.engine.resident import Resident
 from faultscope.faults import Fault
 from faultscope.layout.bitmap import BitSet, bit_groups
 from faultscope.layout.container import open_model
-from faultscope.llamacpp import graph
 from faultscope.llamacpp.graph import read_array
 from faultscope.risk import RiskMap, load_coefficients
 from faultscope.risk.body import FEATURES
@@ -76,9 +74,3 @@ def expected_over_measured_moves(path, settings, rank, windows=1):
             if not features[FEATURES.index("overflows")] and measured > 0:
                 ratios[role].append(min(expected, 100) / min(measured, 100))
     return {role: float(np.median(each)) for role, each in ratios.items()}
-
-
-def baseline_with_the_cpu_as_an_accelerator(resident):
-    """The build under test has no BLAS, so a device that takes every operation stands in for it."""
-    with mock.patch.object(graph, "accelerators", lambda: [resident.backend.device]):
-        return Resident(resident.model, resident.probe, resident.loaded.settings).baseline()

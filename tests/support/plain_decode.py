@@ -5,6 +5,7 @@ import ctypes
 import numpy as np
 
 from faultscope.llamacpp.bindings import GgmlTensor, ggml, llama
+from faultscope.llamacpp.structs import EvalCallback
 
 GGML_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "iq4_nl": 20}
 GGML_TYPES |= {"bf16": 30, "f8_e4m3": 43}
@@ -38,7 +39,7 @@ class PlainDecoder:
         if self.settings.flash_attention or self.settings.kv_type not in BLOCKS:
             params.type_v = params.type_k
         self.on_node, self.caches = None, {}
-        self.callback = params.cb_eval = llama().ggml_backend_sched_eval_callback(
+        self.callback = params.cb_eval = EvalCallback(
             lambda node, ask, _: self.on_node(node, ask) if self.on_node else False
         )
         self.context = llama().llama_init_from_model(loaded.handle, params)

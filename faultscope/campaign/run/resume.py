@@ -26,6 +26,7 @@ _FREE_KEYS |= {
     "coefficients",
     "engine.threads",
     "engine.lanes",
+    "engine.llama_cpp",
     "probe.text",
     "probe.passage",
     "probe.tasks",

@@ -10,7 +10,7 @@ from faultscope.base.errors import InputError
 from faultscope.layout.quants import LIVE_TYPES, OLLAMA_MXFP4, BitClass, type_by_id, type_by_name
 from faultscope.layout.quants.labels import LABELS, label_by_name
 from faultscope.llamacpp import codec
-from faultscope.llamacpp.bindings import ggml, llama
+from faultscope.llamacpp.bindings import find_function, ggml
 
 every_type = pytest.mark.parametrize("kind", LIVE_TYPES, ids=lambda kind: kind.name)
 N_BLOCKS = 48
@@ -24,8 +24,7 @@ def ggml_weights(kind, blocks):
         return codec.decode(type_by_name("Q8_0"), np.delete(blocks, [2, 3], axis=1))
     if kind.name == "Q8_K":
         weights = np.empty((len(blocks), 256), np.float32)
-        signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
-        signature(("dequantize_row_q8_K", llama()._lib))(
+        find_function("dequantize_row_q8_K", None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(
             blocks.ctypes.data, weights.ctypes.data, weights.size
         )
         return weights
