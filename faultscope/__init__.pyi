@@ -59,8 +59,7 @@ from .risk.predict import fit_risk as fit_risk, predict_risk as predict_risk
 from .risk.summary import Risk as Risk
 from .speed.bench import bench as bench
 from .speed.records import Benchmark as Benchmark
-from .stats.estimate import Mean as Mean, Rate as Rate
-from .stats.ratio import Ratio as Ratio
+from .stats.interval import Interval as Interval, Mean as Mean, Rate as Rate, Ratio as Ratio
 from .tour import Demo as Demo, demo as demo
 from .trials.inject import inject as inject
 from .trials.session import Session as Session

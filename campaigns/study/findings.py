@@ -10,8 +10,8 @@ from faultscope.campaign.analysis.pooling import estimate_rate
 from faultscope.campaign.store.evidence_rows import EvidenceRow
 from faultscope.campaign.store.rows import TrialRow
 from faultscope.quality.perplexity import Evaluation
-from faultscope.stats.estimate import TAIL, Mean, Rate
-from faultscope.stats.ratio import Ratio, ratio_of
+from faultscope.stats.interval import TAIL, Mean, Rate, Ratio
+from faultscope.stats.ratio import ratio_of
 
 Test = Callable[[TrialRow], bool]
 

@@ -18,7 +18,7 @@ from campaigns.study.findings import (
 from campaigns.study.wording import interval, millions, rate, share, table, times
 from faultscope.campaign.store.evidence_rows import EvidenceRow
 from faultscope.report.text import number, percent, size
-from faultscope.stats.estimate import Rate
+from faultscope.stats.interval import Rate
 
 # Hard failures by exponent bit, 4 down to 0, in gguf-faultscope (doi 10.5281/zenodo.22163327).
 PUBLISHED = {"Qwen2.5 0.5B": (99.0, 62.8, 2.1, 0, 0), "Qwen2.5 1.5B": (99.4, 43.1, 22.8, 4.6, 0)}

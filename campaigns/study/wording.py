@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from faultscope.report.text import number
-from faultscope.stats.estimate import Rate
-from faultscope.stats.ratio import Ratio
+from faultscope.stats.interval import Rate, Ratio
 
 
 def interval(found: Rate | Ratio, *, scale: float = 1, unit: str = "", digits: int = 3) -> str:

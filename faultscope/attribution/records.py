@@ -6,7 +6,7 @@ import msgspec
 
 from faultscope.engine.types import TextUse
 from faultscope.quality.perplexity import Evaluation
-from faultscope.stats.serial import Interval
+from faultscope.stats.interval import Interval
 
 
 class Drift(msgspec.Struct, frozen=True, kw_only=True):

@@ -7,7 +7,7 @@ import msgspec
 
 from faultscope.engine.metrics.tasks import AnswerPairs
 from faultscope.engine.running.answers import Answer
-from faultscope.stats.serial import Interval, clopper_pearson
+from faultscope.stats.interval import Interval, clopper_pearson
 from faultscope.tasks import ChoiceTask, TaskSet
 
 

@@ -10,7 +10,8 @@ import numpy as np
 from faultscope.engine.metrics.logits import Floats
 from faultscope.engine.types import TextUse, saturating_exp
 from faultscope.quality.scoring import Scored
-from faultscope.stats.serial import Interval, positive_interval, share_interval, standard_error
+from faultscope.stats.interval import Interval
+from faultscope.stats.serial import positive_interval, share_interval, standard_error
 
 GatedKey = Literal["kl_mean", "ppl_ratio"]
 

@@ -13,7 +13,8 @@ import numpy as np
 
 from faultscope.engine.metrics.logits import Floats
 from faultscope.quality.perplexity import Evaluation
-from faultscope.stats.serial import Interval, mean_interval
+from faultscope.stats.interval import Interval
+from faultscope.stats.serial import mean_interval
 
 TIE_SHARE = 0.02
 """KLs this close are a tie, however long the text: another text would move them as much."""

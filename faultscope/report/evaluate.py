@@ -86,7 +86,7 @@ def _answer(ranking: Ranking, first: Evaluation, second: Evaluation, verdict: Ve
 def _margin_sentence(first: Evaluation, second: Evaluation, verdict: Verdict) -> str:
     """Say by how much `first`, which has the lower KL, leads."""
     difference = verdict.kl_difference
-    if difference is None or first.kl_mean is None or second.kl_mean is None:
+    if difference is None or difference.estimate is None or first.kl_mean is None or second.kl_mean is None:
         return f"The logits of {second.model} are not finite."
     if is_tie(first.kl_mean, second.kl_mean):
         return f"The KLs of {first.model} and {second.model} are within {TIE_SHARE:.0%}, which is a tie."

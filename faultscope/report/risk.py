@@ -19,7 +19,8 @@ from faultscope.report.text import (
     table,
 )
 from faultscope.risk import Coefficients
-from faultscope.risk.summary import PredictedRate, Risk, RiskCell
+from faultscope.risk.summary import Risk, RiskCell
+from faultscope.stats.interval import Interval
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -55,7 +56,7 @@ def risk_lines(risk: Risk) -> Lines:
     yield from note_lines(risk.notes)
 
 
-def _predicted_classes(risk: Risk) -> dict[str, PredictedRate]:
+def _predicted_classes(risk: Risk) -> dict[str, Interval]:
     """The header's classes count as 0 without being predicted, so a table would mislead with them."""
     of_weights = {cell.bit_class for cell in risk.by_bit}
     return {name: rate for name, rate in risk.by_class.items() if name in of_weights}

@@ -2,7 +2,7 @@
 
 from faultscope.quality.accuracy import TaskEvaluation
 from faultscope.report.text import Lines, counted, headline, percent, shortened, table
-from faultscope.stats.serial import Interval
+from faultscope.stats.interval import Interval
 
 _SHOWN_ANSWERS = 5
 _SHOWN_CHARACTERS = 44

@@ -12,19 +12,11 @@ from faultscope.base.progress import progress_bar
 from faultscope.engine.types import Baseline, TextUse
 from faultscope.layout.bitmap import BitGroup, bit_groups, role_of
 from faultscope.risk.scores import RiskMap
+from faultscope.stats.interval import Interval
 
 K = TypeVar("K", bound=Hashable)
 
 _PROTECTED_SHARES = (0.5, 0.9, 0.99, 0.999)
-
-
-class PredictedRate(msgspec.Struct, frozen=True):
-    """Hard failures per random flip. This is no confidence interval: `low` and `high` bound the prediction
-    if every flip outside the head moved the activations half, and twice, as far."""
-
-    estimate: float
-    low: float
-    high: float
 
 
 class RiskCell(msgspec.Struct, frozen=True, kw_only=True):
@@ -50,8 +42,10 @@ class Risk(msgspec.Struct, frozen=True, kw_only=True):
 
     model: str
     predicted: bool = True
-    hard_rate: PredictedRate
-    by_class: dict[str, PredictedRate]
+    hard_rate: Interval
+    """Hard failures per random flip. This is no confidence interval: `low` and `high` bound the prediction
+    if every flip outside the head moved the activations half, and twice, as far."""
+    by_class: dict[str, Interval]
     by_role: list[RiskCell]
     by_layer: list[RiskCell]
     """For each role and layer."""
@@ -81,15 +75,15 @@ def summarize_risk(risks: RiskMap, baseline: Baseline) -> Risk:
     scored = list(_score_groups(risks))
     total = sum(each.expected[0] for each in scored)
 
-    def rate(members: Sequence[_Scored]) -> PredictedRate:
+    def rate(members: Sequence[_Scored]) -> Interval:
         expected = np.sum([each.expected for each in members], axis=0)
-        return PredictedRate(*(expected / sum(each.group.run.size for each in members)).tolist())
+        return Interval(*(expected / sum(each.group.run.size for each in members)).tolist())
 
     def cells(*by: str) -> list[RiskCell]:
         found = []
         weights = [each for each in scored if each.group.tensor]
         for key, members in _split(weights, lambda group: tuple(getattr(group, name) for name in by)).items():
-            bits, hard_rate = sum(each.group.run.size for each in members), rate(members).estimate
+            bits, hard_rate = sum(each.group.run.size for each in members), rate(members).estimate or 0.0
             share = float(bits * hard_rate / total) if total else 0.0
             found.append(
                 RiskCell(bits=bits, hard_rate=hard_rate, risk_share=share, **dict(zip(by, key, strict=True)))

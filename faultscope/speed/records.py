@@ -5,13 +5,13 @@ from typing import Literal
 import msgspec
 
 from faultscope.speed.timing import Workload
+from faultscope.stats.interval import Ratio
 
 
-class SpeedRatio(msgspec.Struct, frozen=True):
+class SpeedRatio(Ratio, frozen=True):
     """A file's speed over the first file's, from pairs of runs in the same round."""
 
     estimate: float
-    low: float
     high: float
     verdict: Literal["faster", "slower", "no difference"]
 

@@ -8,43 +8,11 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.stats.interval import NOT_MEASURED, TAIL, Mean, Rate
+
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 Ints = NDArray[np.int64]
-
-TAIL = 0.025
-
-
-class Rate(msgspec.Struct, frozen=True):
-    """A share of a population of faults, with its 95% interval."""
-
-    estimate: float | None
-    """None when it was not measured. The interval is then 0 to 1."""
-    low: float
-    high: float
-    trials: int = 0
-    events: int = 0
-    """With `trials`, the sample's raw counts. Their quotient is not the estimate."""
-
-    def has_precision(self, precision: float) -> bool:
-        """Whether the interval's half-width is at most `precision` times the estimate."""
-        return self.estimate is not None and (self.high - self.low) / 2 <= precision * self.estimate
-
-
-class Mean(msgspec.Struct, frozen=True):
-    """A metric's mean over a population of faults, with its 95% interval."""
-
-    estimate: float | None
-    """None when no trial has a finite value."""
-    low: float | None = None
-    high: float | None = None
-    """None when all the values are equal, so that they show no spread."""
-    trials: int = 0
-    share: float = 0.0
-    """Of the faults, those that have a value. Ruinous ones may have none."""
-
-
-NOT_MEASURED = Rate(None, 0.0, 1.0)
 
 
 def stratified_rate(
@@ -146,7 +114,7 @@ class StratifiedSample:
         among = np.ones(len(values), np.bool_) if among is None else among
         known = among & ~np.isnan(values)
         if not known.any():
-            return Mean(None)
+            return Mean(None, None, None)
         counted = self._tally(known)
         trials, share = int(known.sum()), float(self.weights @ counted / (self.weights @ self._tally(among)))
         least, most = float(values[known].min()), float(values[known].max())

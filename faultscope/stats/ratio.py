@@ -1,4 +1,4 @@
-"""The ratio of two rates, with an interval recovered from the intervals of the two.
+"""The ratio of two rates or means, with an interval recovered from the intervals of the two.
 
 This is the method of variance estimates recovery (Donner and Zou's MOVER). It keeps each rate's lopsided
 interval, so a rate with no failures still bounds the ratio on one side.
@@ -8,27 +8,13 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
-from faultscope.stats.estimate import TAIL, Floats, Ints, Rate
+from faultscope.stats.estimate import Floats, Ints
+from faultscope.stats.interval import TAIL, Interval, Ratio
 
 # Two files that failed alike on every shared draw may still differ on a few that were not drawn.
 _MAX_CORRELATION = 0.9
-
-
-class Ratio(msgspec.Struct, frozen=True):
-    """With its 95% interval."""
-
-    estimate: float | None
-    """None if either rate was not measured, or the divisor is 0."""
-    low: float
-    high: float | None
-    """None for no upper bound."""
-
-    def times(self, factor: float) -> "Ratio":
-        estimate, high = (None if value is None else factor * value for value in (self.estimate, self.high))
-        return Ratio(estimate, factor * self.low, high)
 
 
 class Influences(NamedTuple):
@@ -47,8 +33,8 @@ class Influences(NamedTuple):
         return float(self.errors[ours] @ other.errors[theirs])
 
 
-def ratio_of(above: Rate, below: Rate, *, covariance: float = 0.0, tail: float = TAIL) -> Ratio:
-    """A smaller `tail` than 2.5% widens the interval, for one pair among many."""
+def ratio_of(above: Interval, below: Interval, *, covariance: float = 0.0, tail: float = TAIL) -> Ratio:
+    """Divide two estimates that can't be negative. A smaller `tail` widens it, for one pair among many."""
     if above.estimate is None or below.estimate is None:
         return Ratio(None, 0.0, None)
     low = _lower_limit(above, below, covariance, tail)
@@ -57,11 +43,13 @@ def ratio_of(above: Rate, below: Rate, *, covariance: float = 0.0, tail: float =
     return Ratio(estimate, low, 1 / inverse_low if inverse_low else None)
 
 
-def _lower_limit(above: Rate, below: Rate, covariance: float, tail: float) -> float:
+def _lower_limit(above: Interval, below: Interval, covariance: float, tail: float) -> float:
     """The ratio R at which the lower limit of `above - R * below` is 0."""
     from scipy.special import ndtri
 
     assert above.estimate is not None and below.estimate is not None
+    if above.low is None or below.high is None:
+        return 0.0
     z, stretch = -float(ndtri(tail)), float(ndtri(tail) / ndtri(TAIL))
     fall = above.estimate - _stretched(above.estimate, above.low, stretch)
     rise = _stretched(below.estimate, below.high, stretch) - below.estimate

@@ -7,29 +7,19 @@ independent, and the error comes from how those scatter.
 
 import math
 
-import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from faultscope.stats.estimate import Floats
+from faultscope.stats.interval import TAIL, Interval, clopper_pearson
 
 # With more segments the error is hardly better known, and shorter segments would resemble each other again.
 _MAX_SEGMENTS = 16
 # Whole passages can favour one file, which only segments this long show.
 _FEW_SEGMENTS = 4
-_TAIL = 0.025
-
-
-class Interval(msgspec.Struct, frozen=True):
-    """An estimate with its 95% interval, which is None when too few tokens were scored."""
-
-    estimate: float
-    low: float | None
-    high: float | None
 
 
 def standard_error(values: Floats) -> float | None:
-    """Of the mean of values in the text's order. None for fewer than four."""
+    """The error of the mean of values in the text's order. None for fewer than four."""
     return _segment_error(values, _n_segments(values)) if _n_segments(values) > 1 else None
 
 
@@ -39,7 +29,7 @@ def mean_interval(values: Floats) -> Interval:
 
 
 def positive_interval(values: Floats) -> Interval:
-    """For values such as KL, which are never negative and have a long tail: symmetric in the logarithm."""
+    """The mean of values such as KL, which have a long tail, with limits symmetric in the logarithm."""
     mean, margin = float(values.mean()), _margin(values)
     if margin is None:
         return Interval(mean, None, None)
@@ -48,19 +38,10 @@ def positive_interval(values: Floats) -> Interval:
 
 
 def share_interval(hits: Floats) -> Interval:
-    """For zeros and ones: Clopper and Pearson's, for as many independent tokens as give the same error."""
+    """The share of ones, with the exact limits for as many independent tokens as give the same error."""
     share, error = float(hits.mean()), standard_error(hits)
     n_effective = min(share * (1 - share) / error**2, len(hits)) if error else len(hits)
     return Interval(share, *clopper_pearson(share * n_effective, (1 - share) * n_effective))
-
-
-def clopper_pearson(n_events: float, n_others: float) -> tuple[float, float]:
-    """The 95% limits of the events' share."""
-    from scipy.special import betaincinv
-
-    low = float(betaincinv(n_events, n_others + 1, _TAIL)) if n_events else 0.0
-    high = float(betaincinv(n_events + 1, n_others, 1 - _TAIL)) if n_others else 1.0
-    return low, high
 
 
 def _n_segments(values: Floats) -> int:
@@ -80,4 +61,4 @@ def _margin(values: Floats) -> float | None:
     if n_segments < 2:
         return None
     counts = (n_segments, min(n_segments, _FEW_SEGMENTS))
-    return max(_segment_error(values, count) * float(stdtrit(count - 1, 1 - _TAIL)) for count in counts)
+    return max(_segment_error(values, count) * float(stdtrit(count - 1, 1 - TAIL)) for count in counts)

@@ -12,7 +12,8 @@ from faultscope.campaign.design.stopping import StoppingRule
 from faultscope.campaign.design.strata import DesignCell, with_shares
 from faultscope.campaign.design.sweep import half_failure_rate
 from faultscope.layout.quants import BitClass
-from faultscope.stats.estimate import NOT_MEASURED, Mean, StratifiedSample
+from faultscope.stats.estimate import StratifiedSample
+from faultscope.stats.interval import NOT_MEASURED, Mean
 
 ROLES = {"attn_k": 1, "attn_q": 3, "ffn_down": 8, "ffn_up": 8, "token_embd": 10}
 REPEATS = 1200

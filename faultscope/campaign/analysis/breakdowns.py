@@ -12,7 +12,8 @@ from faultscope.campaign.store.table import TrialTable
 from faultscope.engine import Outcome, saturating_exp
 from faultscope.engine.metrics import generation
 from faultscope.layout.quants import BitClass
-from faultscope.stats.estimate import Flags, Floats, Rate
+from faultscope.stats.estimate import Flags, Floats
+from faultscope.stats.interval import Rate
 
 # Drift below 10 ** -10 nats is all one bin, as is drift above 10 ** 3.
 DRIFT_BINS = range(-20, 7)

@@ -13,8 +13,8 @@ from faultscope.campaign.analysis import results
 from faultscope.campaign.spec import MAX_TRIALS
 from faultscope.campaign.store.records import RunInfo
 from faultscope.campaign.store.table import TrialTable
-from faultscope.stats.estimate import TAIL
-from faultscope.stats.ratio import Influences, Ratio, ratio_of
+from faultscope.stats.interval import TAIL, Ratio
+from faultscope.stats.ratio import Influences, ratio_of
 from faultscope.tasks import TaskSet
 
 

@@ -13,7 +13,7 @@ from faultscope.campaign.store.store import Store
 from faultscope.campaign.store.table import TrialTable, read_table
 from faultscope.engine.types import COLLAPSE_RATIO
 from faultscope.layout.quants import BitClass
-from faultscope.stats.estimate import Rate
+from faultscope.stats.interval import Rate
 
 
 class Evidence:

@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from faultscope.campaign.store.evidence import Obstacle
-from faultscope.stats.estimate import Rate
+from faultscope.stats.interval import Rate
 
 
 class EvidenceShare(msgspec.Struct, frozen=True, kw_only=True):

@@ -16,7 +16,8 @@ from faultscope.campaign.store import evidence as records
 from faultscope.campaign.store.evidence import CENSUS, CONSTRUCTION, SCREENS, LoneFlip, ModelSurvey, Record
 from faultscope.engine.types import COLLAPSE_RATIO
 from faultscope.layout.quants import BitClass
-from faultscope.stats.estimate import Flags, Floats, Ints, Rate
+from faultscope.stats.estimate import Flags, Floats, Ints
+from faultscope.stats.interval import Rate
 
 SINGLE_TRIALS = "single_trials"
 

@@ -11,7 +11,8 @@ import numpy as np
 from faultscope.base.errors import InputError
 from faultscope.campaign.store.frames import frame_rows, is_frame
 from faultscope.campaign.store.rows import TrialRow
-from faultscope.stats.estimate import NOT_MEASURED, Flags, Rate, StratifiedSample
+from faultscope.stats.estimate import Flags, StratifiedSample
+from faultscope.stats.interval import NOT_MEASURED, Rate
 
 Condition = Callable[[TrialRow], bool] | str | Iterable[bool]
 """A function of a row, the name of a column, or True or False for each row."""

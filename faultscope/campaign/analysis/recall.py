@@ -7,7 +7,8 @@ import numpy as np
 from faultscope.campaign.analysis.findings import Findings
 from faultscope.campaign.store.evidence import LoneFlip
 from faultscope.layout.quants import BitClass
-from faultscope.stats.estimate import Flags, Rate, stratified_rate
+from faultscope.stats.estimate import Flags, stratified_rate
+from faultscope.stats.interval import Rate
 
 
 def recall(findings: Findings, defence: str, alarms: Flags, bit_class: BitClass | None = None) -> Rate:

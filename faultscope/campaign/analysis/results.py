@@ -6,8 +6,7 @@ from faultscope.campaign.analysis.evidence_results import EvidenceReport
 from faultscope.campaign.analysis.running_summary import RangeReport, RunningReport, TasksReport
 from faultscope.campaign.spec import Spec
 from faultscope.engine import Baseline, NoiseFloor, Outcome
-from faultscope.stats.estimate import NOT_MEASURED, Mean, Rate
-from faultscope.stats.ratio import Ratio
+from faultscope.stats.interval import NOT_MEASURED, Interval, Mean, Rate, Ratio
 
 
 class DefenceScore(msgspec.Struct, frozen=True, kw_only=True):
@@ -121,12 +120,6 @@ class Sweep(msgspec.Struct, frozen=True, kw_only=True):
     """The bit-error rate at which half the runs fail. No estimate if the sweep doesn't pass that point."""
 
 
-class Expectation(msgspec.Struct, frozen=True):
-    estimate: float
-    low: float
-    high: float
-
-
 class ModelReport(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     source: str
@@ -148,7 +141,7 @@ class ModelReport(msgspec.Struct, frozen=True, kw_only=True):
     outcomes: dict[str, Rate]
     by_class: dict[str, Rate]
     classes: dict[str, ClassReport]
-    hard_failures_per_device_year: Expectation | None
+    hard_failures_per_device_year: Interval | None
     defences: dict[str, DefenceScore]
     generation: GenerationReport | None
     sweep: Sweep | None

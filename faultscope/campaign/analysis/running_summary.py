@@ -15,7 +15,8 @@ from faultscope.engine.metrics.correction import CorrectionCost
 from faultscope.engine.running.ranges import RANGE
 from faultscope.engine.types import COLLAPSE_RATIO
 from faultscope.quality.accuracy import exact_interval
-from faultscope.stats.estimate import NOT_MEASURED, Flags, Floats, Rate
+from faultscope.stats.estimate import Flags, Floats
+from faultscope.stats.interval import NOT_MEASURED, Rate
 
 T = TypeVar("T")
 

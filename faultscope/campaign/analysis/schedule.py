@@ -14,9 +14,10 @@ import numpy as np
 
 from faultscope.campaign.analysis.findings import SINGLE_TRIALS, Findings
 from faultscope.campaign.analysis.interval import Count, sampled_count, screened_count, total
-from faultscope.campaign.analysis.screens import MAX_POOL, BitPool, Screen, miss_rate, planting_sizes
+from faultscope.campaign.analysis.screens import MAX_POOL, BitPool, Screen, planting_sizes
 from faultscope.campaign.spec import PRECISION_TRIALS
 from faultscope.campaign.store.evidence import SCREENS, Abandonment, Goal
+from faultscope.stats.interval import exact_rate
 
 FIRST_TRIALS = 64
 FIRST_POOLS = 3
@@ -200,6 +201,6 @@ def _screen_options(findings: Findings, screen: Screen, growth: float) -> Iterat
     n_wanted = min(math.ceil((growth - 1) * n_planted), room // len(planting_sizes(MAX_POOL)))
     if n_wanted and (sites := plantable(findings, screen)[:n_wanted]):
         step, grown = Plant(screen, sites), 1 + len(sites) / n_planted
-        highest = miss_rate(grown * n_planted, grown * screen.n_missed).high
+        highest = exact_rate(grown * screen.n_missed, grown * n_planted).high
         count = screened_count(screen.population, n_screened, n_found, highest)
         yield _Candidate(step, screen.name, count, _n_passes(step))

@@ -9,8 +9,7 @@ import math
 from typing import NamedTuple
 
 from faultscope.campaign.store.evidence import LoneFlip, Planting, PoolPass
-from faultscope.stats.estimate import NOT_MEASURED, Rate
-from faultscope.stats.serial import clopper_pearson
+from faultscope.stats.interval import Rate, exact_rate
 
 PARTS = 8
 """How many a pool is split into. Against halving, a fault meets a third as many pools that could hide it."""
@@ -75,7 +74,7 @@ class Screen:
 
     @property
     def miss_rate(self) -> Rate:
-        return Rate(0.0, 0.0, 0.0) if self.unpooled else miss_rate(len(self.plantings), self.n_missed)
+        return Rate(0.0, 0.0, 0.0) if self.unpooled else exact_rate(self.n_missed, len(self.plantings))
 
     @property
     def bits_a_pass(self) -> float:
@@ -98,11 +97,3 @@ class Screen:
         while size * PARTS <= largest:
             size *= PARTS
         return size
-
-
-def miss_rate(n_planted: float, n_missed: float) -> Rate:
-    """With Clopper and Pearson's interval."""
-    if not n_planted:
-        return NOT_MEASURED
-    low, high = clopper_pearson(n_missed, n_planted - n_missed)
-    return Rate(n_missed / n_planted, low, high, round(n_planted), round(n_missed))

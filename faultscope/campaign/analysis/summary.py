@@ -19,7 +19,8 @@ from faultscope.campaign.store.table import OUTCOMES, TrialTable, read_table
 from faultscope.engine import Outcome, saturating_exp
 from faultscope.engine.types import COLLAPSE_RATIO
 from faultscope.layout.quants import BitClass
-from faultscope.stats.estimate import NOT_MEASURED, Flags, Ints, Rate
+from faultscope.stats.estimate import Flags, Ints
+from faultscope.stats.interval import NOT_MEASURED, Interval, Rate
 from faultscope.stats.ratio import Influences
 
 N_WORST = 10
@@ -171,11 +172,11 @@ def _stopped(store: Store, target: Target, table: TrialTable, limit: int) -> boo
     return rule.done
 
 
-def _per_year(rate: Rate, n_bits: int, upset_rate: float | None) -> results.Expectation | None:
+def _per_year(rate: Rate, n_bits: int, upset_rate: float | None) -> Interval | None:
     if upset_rate is None or rate.estimate is None:
         return None
     upsets = upset_rate * n_bits / 1e6 * HOURS_PER_YEAR / 1e9
-    return results.Expectation(upsets * rate.estimate, upsets * rate.low, upsets * rate.high)
+    return Interval(upsets * rate.estimate, upsets * rate.low, upsets * rate.high)
 
 
 def _worst(store: Store, target: Target, table: TrialTable) -> Iterator[results.WorstFault]:

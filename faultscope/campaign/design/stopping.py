@@ -15,7 +15,7 @@ import numpy as np
 
 from faultscope.campaign.design.sampler import Draw, checkpoints, sample_of, stratified_draws, stratum_starts
 from faultscope.campaign.design.strata import DesignCell, group_spans
-from faultscope.stats.estimate import Rate
+from faultscope.stats.interval import Rate
 
 _CHECKPOINTS = list(itertools.takewhile(lambda count: count < 1 << 31, checkpoints()))
 # Over the precision, the trials after which a group without a failure stops.

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from faultscope.stats.estimate import Floats, Rate
+from faultscope.stats.estimate import Floats
+from faultscope.stats.interval import Rate
 
 
 def half_failure_rate(error_rates: Floats, trials: Floats, failures: Floats) -> Rate:

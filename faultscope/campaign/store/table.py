@@ -16,7 +16,8 @@ from faultscope.campaign.store.store import PAGE_ROWS, Store
 from faultscope.engine import Outcome, judge
 from faultscope.engine.types import COLLAPSE_RATIO, log_ppl_ratio
 from faultscope.layout.bitmap import layer_of
-from faultscope.stats.estimate import Flags, Floats, Ints, Rate, StratifiedSample
+from faultscope.stats.estimate import Flags, Floats, Ints, StratifiedSample
+from faultscope.stats.interval import Rate
 
 OUTCOMES = tuple(Outcome)
 

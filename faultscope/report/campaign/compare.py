@@ -3,7 +3,7 @@
 from faultscope.campaign.analysis.results import CampaignComparison, ComparisonWarning, ModelPair
 from faultscope.report.campaign.rates import interval, point
 from faultscope.report.text import Line, Lines, counted, headline, number, table
-from faultscope.stats.ratio import Ratio
+from faultscope.stats.interval import Ratio
 
 NO_DIFFERENCE = "no measurable difference"
 MAX_SHOWN_PAIRS = 15

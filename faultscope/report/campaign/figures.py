@@ -11,7 +11,7 @@ from faultscope.campaign.analysis.results import ModelReport, Sweep
 from faultscope.campaign.run.plan import THIN_TRIALS
 from faultscope.report.html import COLOURS, svg
 from faultscope.report.text import printable
-from faultscope.stats.estimate import Rate
+from faultscope.stats.interval import Rate
 
 if TYPE_CHECKING:
     from markupsafe import Markup

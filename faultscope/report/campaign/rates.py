@@ -1,7 +1,7 @@
 """A rate and its interval in words."""
 
 from faultscope.report.text import percent
-from faultscope.stats.estimate import Rate
+from faultscope.stats.interval import Rate
 
 # A lower end this far under the upper one is shown as 0.
 _NEGLIGIBLE = 1e-4

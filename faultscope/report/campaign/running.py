@@ -7,7 +7,7 @@ from faultscope.campaign.analysis.results import ModelReport
 from faultscope.campaign.analysis.running_summary import PartRates, RangeReport, RunningReport, TasksReport
 from faultscope.report.campaign.rates import with_interval
 from faultscope.report.text import Lines, counted, number, table
-from faultscope.stats.estimate import NOT_MEASURED, Rate
+from faultscope.stats.interval import NOT_MEASURED, Rate
 
 
 class Section(NamedTuple):

@@ -16,7 +16,7 @@ from faultscope.report.campaign.evidence import evidence_lines, evidence_notes
 from faultscope.report.campaign.rates import interval, point, with_interval
 from faultscope.report.campaign.running import running_lines
 from faultscope.report.text import Line, Lines, counted, headline, number, percent, size, table
-from faultscope.stats.estimate import Rate
+from faultscope.stats.interval import Rate
 
 DEFENCES = {
     "check_tensors": "llama.cpp --check-tensors",

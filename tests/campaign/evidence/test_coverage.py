@@ -7,8 +7,8 @@ import msgspec
 import pytest
 
 from faultscope.campaign.analysis.schedule import next_step
-from faultscope.campaign.analysis.screens import miss_rate
 from faultscope.campaign.store.evidence import Abandonment
+from faultscope.stats.interval import exact_rate
 from tests.support.simulated_file import CASES, SimulatedFile, coverage, typical
 
 
@@ -86,5 +86,5 @@ def test_the_classes_add_up_to_the_whole():
 
 def test_a_miss_rate_has_the_published_exact_limits():
     # Clopper and Pearson's limits for 0 and for 3 of 10.
-    assert miss_rate(10, 0).high == pytest.approx(0.3085, abs=1e-4)
-    assert (miss_rate(10, 3).low, miss_rate(10, 3).high) == pytest.approx((0.0667, 0.6525), abs=1e-4)
+    assert exact_rate(0, 10).high == pytest.approx(0.3085, abs=1e-4)
+    assert (exact_rate(3, 10).low, exact_rate(3, 10).high) == pytest.approx((0.0667, 0.6525), abs=1e-4)
