@@ -13,7 +13,7 @@ _N_NAMED = 3
 
 
 @dataclass(frozen=True)
-class Changed:
+class ChangedTensor:
     """A tensor of the model, and the source's tensor that it stands for."""
 
     tensor: Tensor
@@ -26,7 +26,7 @@ class Changed:
         return self.original.n_bytes - self.tensor.n_bytes
 
 
-def changed_tensors(model: Model, source: Model) -> dict[str, Changed]:
+def changed_tensors(model: Model, source: Model) -> dict[str, ChangedTensor]:
     """By name. Refuses a source that the model was not made from."""
     if reason := _header_mismatch(model, source):
         raise _refusal(model, source, reason)
@@ -34,7 +34,9 @@ def changed_tensors(model: Model, source: Model) -> dict[str, Changed]:
     for tensor in model.tensors:
         original = _original(source, tensor)
         if not _same_bytes(model, tensor, source, original):
-            changed[tensor.name] = Changed(tensor, original, _is_rounding(model, tensor, source, original))
+            changed[tensor.name] = ChangedTensor(
+                tensor, original, _is_rounding(model, tensor, source, original)
+            )
     matrices = [tensor.name for tensor in model.tensors if tensor.n_rows > 1]
     n_foreign = sum(name in changed and not changed[name].is_rounding for name in matrices)
     if 2 * n_foreign > len(matrices):

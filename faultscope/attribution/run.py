@@ -3,7 +3,7 @@
 from faultscope.attribution.client import SwapClient
 from faultscope.attribution.judge import judge_recipe
 from faultscope.attribution.origin import (
-    Changed,
+    ChangedTensor,
     changed_tensors,
     differing_settings,
     first_few,
@@ -87,7 +87,7 @@ def attribute(
 
 
 def _notes_on_files(
-    model: Model, source: Model, changed: dict[str, Changed], request: RecipeRequest | None
+    model: Model, source: Model, changed: dict[str, ChangedTensor], request: RecipeRequest | None
 ) -> list[str]:
     notes = []
     if is_quantized(source):

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from faultscope.attribution.origin import Changed
+from faultscope.attribution.origin import ChangedTensor
 from faultscope.attribution.records import Drift, GroupBlame, LayerSum, RoleSum, TensorBlame
 from faultscope.attribution.search import Group, badness
 from faultscope.engine.metrics.logits import Floats
@@ -32,7 +32,7 @@ class Attribution:
     """Sums are taken token by token, so that their errors allow for parts rising and falling together."""
 
     def __init__(
-        self, whole: Floats, measured: Mapping[Group, Floats], changed: Mapping[str, Changed]
+        self, whole: Floats, measured: Mapping[Group, Floats], changed: Mapping[str, ChangedTensor]
     ) -> None:
         self._whole, self._measured, self._changed = whole, measured, changed
         worst_first = sorted(measured, key=lambda group: -badness(measured[group]))

@@ -8,19 +8,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.engine.head import HeadTail, Values
 from faultscope.engine.resident import Resident
 from faultscope.llamacpp.bindings import GgmlTensor, ggml
 from faultscope.llamacpp.codec import can_decode, decode
 from faultscope.llamacpp.graph import DTYPES, Node, read_array, read_bytes
-
-Values = NDArray[np.float32]
 
 ATTENTION = "ATTENTION"
 _VIEWS = frozenset({"VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"})
 
 
 @dataclass(frozen=True)
-class Step:
+class FlowStep:
     """One operation. A whole attention is one, whose sources are its queries, its keys and its values."""
 
     node: Node
@@ -34,18 +33,14 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Head:
-    """Logits are `cap * tanh(slope * product / cap)`, or `slope * product` without a cap.
-
-    The first axis of each array is the scored tokens, through all the windows.
-    """
+class WatchedHead:
+    """The clean pass at the head. The first axis of each array is the scored tokens, through all windows."""
 
     inputs: Values
     logits: Values
     log_total: NDArray[np.float64]
     targets: NDArray[np.int64]
-    slope: float
-    cap: float | None
+    tail: HeadTail
 
 
 def parameter(node: Node, index: int) -> float:
@@ -112,8 +107,8 @@ class Dataflow:
     def _original(self, node: Node) -> Node:
         return self._originals.get(node, node)
 
-    def _step(self, node: Node) -> Step:
-        step = Step(node, node.op, tuple(map(self._original, node.sources)))
+    def _step(self, node: Node) -> FlowStep:
+        step = FlowStep(node, node.op, tuple(map(self._original, node.sources)))
         if node.op == "FLASH_ATTN_EXT":
             queries, keys, values = step.sources[:3]
             return self._attention(replace(step, scale=parameter(node, 0)), queries, keys, values) or step
@@ -129,7 +124,7 @@ class Dataflow:
         keys, queries = scores.sources
         return self._attention(replace(step, scale=scale, shares=shares), queries, keys, values) or step
 
-    def _attention(self, step: Step, queries: Node, keys: Node, values: Node) -> Step | None:
+    def _attention(self, step: FlowStep, queries: Node, keys: Node, values: Node) -> FlowStep | None:
         """Keys and values are read from the cache, so they are traded for what was written there."""
         written = [self._cached.get(_cache_behind(part)) for part in (keys, values)]
         if written[0] is None or written[1] is None or queries.shape[1] != self.n_tokens:
@@ -196,24 +191,17 @@ class Dataflow:
     def forget(self, node: Node) -> None:
         self._memory.pop(node, None)
 
-    def head(self) -> Head | None:
+    def head(self) -> WatchedHead | None:
         """`head_input` must have been watched."""
         if self.head_input is None:
             return None
-        slope, cap = 1.0, None
-        for node in self._resident.nodes[self._resident.head_index :]:
-            if node.op == "TANH":
-                cap = 1.0
-            elif node.op == "SCALE":
-                slope, cap = slope * parameter(node, 0), cap and cap * parameter(node, 0)
         references = [window.reference for window in self._resident.windows]
-        return Head(
+        return WatchedHead(
             np.concatenate(list(self.values(self.head_input)[:, 0, 0, :-1])),
             np.concatenate([reference.logits[:-1] for reference in references]),
             np.concatenate([reference.log_total[:-1] for reference in references]),
             np.concatenate([reference.targets for reference in references]),
-            slope,
-            cap,
+            HeadTail(self.model, self._resident.nodes[self._resident.head_index :]),
         )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from faultscope.engine.metrics.tasks import AnswerPairs
-from faultscope.engine.running.answers import Answer
+from faultscope.engine.running.answers import ItemAnswer
 from faultscope.stats.interval import Interval, clopper_pearson
 from faultscope.tasks import ChoiceTask, TaskSet
 
@@ -47,8 +47,8 @@ class TaskEvaluation(msgspec.Struct, frozen=True, kw_only=True):
 def summarize_answers(
     model: str,
     tasks: TaskSet,
-    answers: Sequence[Answer],
-    against: tuple[str, Sequence[Answer]] | None,
+    answers: Sequence[ItemAnswer],
+    against: tuple[str, Sequence[ItemAnswer]] | None,
     backend: str,
 ) -> TaskEvaluation:
     n_tasks, n_correct = len(answers), sum(answer.correct for answer in answers)

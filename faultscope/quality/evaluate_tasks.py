@@ -3,7 +3,7 @@
 from faultscope.engine import Probe, Settings, probe_text
 from faultscope.engine.client import Engine
 from faultscope.engine.metrics.tasks import clean_answers
-from faultscope.engine.running.answers import Answer
+from faultscope.engine.running.answers import ItemAnswer
 from faultscope.layout.container import Model
 from faultscope.quality.accuracy import TaskEvaluation, summarize_answers
 from faultscope.tasks import TaskSet
@@ -18,7 +18,7 @@ def evaluate_tasks(model: Model, base: Model | None, tasks: TaskSet, settings: S
     return summarize_answers(model.name, tasks, answers, against, backend)
 
 
-def _answers_of(model: Model, tasks: TaskSet, settings: Settings) -> tuple[list[Answer], str]:
+def _answers_of(model: Model, tasks: TaskSet, settings: Settings) -> tuple[list[ItemAnswer], str]:
     probe = Probe(text=probe_text(None), tokens=_PROBE_TOKENS, tasks=tasks, reads_markers=True)
     with Engine(model, probe, settings) as engine:
         return clean_answers(engine), engine.baseline.backend

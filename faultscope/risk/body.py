@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from faultscope.engine.activations import Values
+from faultscope.engine.head import Values
 from faultscope.layout.container import Tensor
 from faultscope.layout.quants import Number
 from faultscope.risk.changes import (

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.engine.activations import Values
-from faultscope.layout.quants import GgmlType, Number
+from faultscope.engine.head import Values
+from faultscope.layout.quants import FloatFormat, GgmlType, Number
 from faultscope.llamacpp.codec import decode
 
 Blocks = NDArray[np.uint8]
@@ -45,20 +45,28 @@ def output_changes(changes: Values, columns: Indices, inputs: Values) -> Values:
     return outputs
 
 
+def code_of_one(form: FloatFormat) -> int:
+    return ((1 << form.exponent_bits - 1) - 1) << form.mantissa_bits
+
+
+def with_code(blocks: Blocks, positions: Indices, code: int) -> Blocks:
+    """A copy of blocks in which the numbers at some positions (numbers x ranks) all hold one code."""
+    kept, given = np.ones(8 * blocks.shape[1], np.bool_), np.zeros(8 * blocks.shape[1], np.bool_)
+    kept[positions] = False
+    given[positions] = code >> np.arange(positions.shape[1]) & 1
+    return blocks & np.packbits(kept, bitorder="little") | np.packbits(given, bitorder="little")
+
+
 def unit_outputs(ggml_type: GgmlType, blocks: Blocks, scale: Number, inputs: Values) -> Values:
     """Rows x columns x tokens: what each block adds to its row's output for each unit of one of its scales.
 
     Weights are linear in every scale, so this one product serves all the bits of that scale.
     """
-    unit = blocks.copy()
+    unit = blocks
     for number in ggml_type.layout.floats:
-        form = number.float_format
-        assert form is not None
-        one = (2 ** (form.exponent_bits - 1) - 1) << form.mantissa_bits if number is scale else 0
-        for byte in {position // 8 for position in number.positions}:
-            inside = [(rank, p % 8) for rank, p in enumerate(number.positions) if p // 8 == byte]
-            kept = 0xFF - sum(1 << bit for _, bit in inside)
-            unit[:, byte] = unit[:, byte] & kept | sum((one >> rank & 1) << bit for rank, bit in inside)
+        assert number.float_format is not None
+        code = code_of_one(number.float_format) if number is scale else 0
+        unit = with_code(unit, np.array([number.positions]), code)
     weights = decode(ggml_type, unit).reshape(-1, *inputs.shape[:2])
     outputs = np.empty((*weights.shape[:2], inputs.shape[2]), np.float32)
     np.matmul(weights.swapaxes(0, 1), inputs, out=outputs.swapaxes(0, 1))

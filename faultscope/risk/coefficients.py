@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from faultscope.base.errors import FormatError, InputError
 from faultscope.base.files import StrPath, read_text
-from faultscope.engine.activations import Values
+from faultscope.engine.head import Values
 from faultscope.layout.quants import BitClass
 from faultscope.risk.body import FEATURES
 

@@ -5,7 +5,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.engine.activations import Head, Values
+from faultscope.engine.activations import WatchedHead
+from faultscope.engine.head import Values, loss_rises
 from faultscope.engine.types import COLLAPSE_RATIO
 from faultscope.layout.container import Tensor
 from faultscope.layout.quants import Number
@@ -26,10 +27,10 @@ _RARE_LOG_SHARE = math.log(0.01)
 
 
 class HeadRisk:
-    def __init__(self, tensor: Tensor, head: Head) -> None:
+    def __init__(self, tensor: Tensor, head: WatchedHead) -> None:
         self._type, self._head = tensor.type, head
         self._per_row = tensor.shape[0] // tensor.type.layout.n_weights
-        self._inputs = by_columns(head.slope * _as_ggml_rounds(head.inputs, tensor), tensor.type)
+        self._inputs = by_columns(head.tail.gain * _as_ggml_rounds(head.inputs, tensor), tensor.type)
         self._log_total = head.log_total.astype(np.float32)
         self._mean = np.full(len(head.targets), 1 / len(head.targets), np.float32)
         self._is_target = np.zeros(head.logits.shape[1], bool)
@@ -67,28 +68,21 @@ class HeadRisk:
             safe = rare & (mean_rise < _COLLAPSE_NATS)
             safe |= rare & (likeliest + np.abs(steps) * sizes.max(axis=2) < 0)
             sure = rare & (mean_rise + log_shares.mean(axis=1, keepdims=True) > _COLLAPSE_NATS + 0.02)
-            hard[:, rows] = sure = sure & (self._head.cap is None)
+            hard[:, rows] = sure = sure & (self._head.tail.cap is None)
             which, row, column = np.nonzero(~(safe | sure))
             moves = steps[which, row, column, None] * unit[row, column]
             hard[which, rows.start + row, column] = self._collapses(rows.start + row, logits[row], moves)
         return hard.reshape(len(positions), -1)
 
     def _collapses(self, rows: Indices, logits: Values, moves: Values) -> NDArray[np.bool_]:
-        cap = self._head.cap
+        cap = self._head.tail.cap
         if cap is not None:
             moves = (
                 cap * np.tanh(np.arctanh(np.clip(logits / cap, -0.999999, 0.999999)) + moves / cap) - logits
             )
         log_shares = logits - self._log_total
-        risen = log_shares + moves
-        # The loss rises by log(others + exp(risen)). Beyond these bounds, one of the two is all that counts.
-        bounded = np.clip(risen, -60, 30)
-        excess = np.maximum(np.subtract(risen, bounded, out=risen), 0, out=risen)
-        others = np.maximum(1 - np.exp(log_shares, out=log_shares), 1e-7, out=log_shares)
-        others += np.exp(bounded, out=bounded)
-        rise = np.log(others, out=others) @ self._mean + excess @ self._mean
-        targeted = np.flatnonzero(self._is_target[rows])
-        rise[targeted] -= (moves[targeted] * (rows[targeted, None] == self._head.targets)) @ self._mean
+        rests = np.maximum(1 - np.exp(log_shares), 1e-7)
+        rise = loss_rises(rows, log_shares, rests, moves, self._head.targets, self._mean)
         harmless: NDArray[np.bool_] = (rise < _COLLAPSE_NATS) & np.isfinite(moves @ self._mean)
         return ~harmless
 

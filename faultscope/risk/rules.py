@@ -9,13 +9,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from faultscope.engine.activations import ATTENTION, Dataflow, Step, parameter
+from faultscope.engine.activations import ATTENTION, Dataflow, FlowStep, parameter
 from faultscope.llamacpp.bindings import GgmlTensor
 from faultscope.llamacpp.graph import Node
 from faultscope.risk.route import FLOAT_LIMIT, TINY, WHOLE_STREAM_MOVE2, Array, Kind, Route, uniform
 
 Routes = Iterator[tuple[Node, Route]]
-Rule = Callable[[Dataflow, Step, Route], Routes]
+Rule = Callable[[Dataflow, FlowStep, Route], Routes]
 
 _HALF_MAX = 65504.0
 # A change of this much in its scores is enough for a head to attend elsewhere.
@@ -24,7 +24,7 @@ _DECISIVE_SCORE = 3.0
 _DIP = 0.3
 
 
-def _unbroadcast(flow: Dataflow, step: Step, source: Node, route: Route) -> Routes:
+def _unbroadcast(flow: Dataflow, step: FlowStep, source: Node, route: Route) -> Routes:
     """ggml repeats a smaller operand along each axis, perhaps in several tiles."""
     shape, own = flow.shape(step.node), flow.shape(source)
     if any(1 < n < whole for n, whole in zip(own, shape, strict=True)):
@@ -33,7 +33,7 @@ def _unbroadcast(flow: Dataflow, step: Step, source: Node, route: Route) -> Rout
     yield source, route.reduced(shape, axes) if axes else route
 
 
-def _same(flow: Dataflow, step: Step, route: Route) -> Routes:
+def _same(flow: Dataflow, step: FlowStep, route: Route) -> Routes:
     """A copy, a fetch of every row, or a rotation of pairs of channels."""
     source = step.sources[0]
     if source.shape == step.node.shape:
@@ -42,12 +42,12 @@ def _same(flow: Dataflow, step: Step, route: Route) -> Routes:
         yield source, route.reshaped(flow.shape(step.node), flow.shape(source))
 
 
-def _add(flow: Dataflow, step: Step, route: Route) -> Routes:
+def _add(flow: Dataflow, step: FlowStep, route: Route) -> Routes:
     for source in step.sources:
         yield from _unbroadcast(flow, step, source, route)
 
 
-def _add_by_expert(flow: Dataflow, step: Step, route: Route) -> Routes:
+def _add_by_expert(flow: Dataflow, step: FlowStep, route: Route) -> Routes:
     source, biases, ids = step.sources
     yield source, route
     shape = flow.shape(step.node)
@@ -55,7 +55,7 @@ def _add_by_expert(flow: Dataflow, step: Step, route: Route) -> Routes:
     yield biases, route.reduced(shape, (2, 3)).scaled(uses[:, None] / uses.sum())
 
 
-def _multiply(flow: Dataflow, step: Step, route: Route) -> Routes:
+def _multiply(flow: Dataflow, step: FlowStep, route: Route) -> Routes:
     shape = flow.shape(step.node)
     for source, other in (step.sources, step.sources[::-1]):
         factor = flow.values(other)
@@ -63,11 +63,11 @@ def _multiply(flow: Dataflow, step: Step, route: Route) -> Routes:
             yield from _unbroadcast(flow, step, source, route.capped(route.cap2).scaled(np.square(factor)))
 
 
-def _scale(flow: Dataflow, step: Step, route: Route) -> Routes:
+def _scale(flow: Dataflow, step: FlowStep, route: Route) -> Routes:
     yield step.sources[0], route.scaled(parameter(step.node, 0) ** 2)
 
 
-def _parts(flow: Dataflow, step: Step, route: Route) -> Routes:
+def _parts(flow: Dataflow, step: FlowStep, route: Route) -> Routes:
     """A concatenation, or padding at the end."""
     shape, start = flow.shape(step.node), np.zeros(5, int)
     for source in step.sources:
@@ -81,7 +81,7 @@ def _sliced(route: Route, shape: tuple[int, ...], part: tuple[slice, ...]) -> Ro
     return route.mapped(lambda array, _: array if array.size == 1 else np.broadcast_to(array, shape)[part])
 
 
-def _norm(flow: Dataflow, step: Step, route: Route) -> Routes:
+def _norm(flow: Dataflow, step: FlowStep, route: Route) -> Routes:
     """A norm bounds the move: what it was given is lost, and one direction takes its place."""
     inputs = flow.values(step.sources[0])
     squares = np.square(inputs - inputs.mean(axis=-1, keepdims=True) if step.op == "NORM" else inputs)
@@ -92,32 +92,32 @@ def _norm(flow: Dataflow, step: Step, route: Route) -> Routes:
     yield step.sources[0], route.scaled(width / size2).capped(cap2).limited(FLOAT_LIMIT)
 
 
-def _rectify(flow: Dataflow, step: Step, route: Route) -> Routes:
+def _rectify(flow: Dataflow, step: FlowStep, route: Route) -> Routes:
     """An activation function passes a rise, and can fall only to zero."""
     yield step.sources[0], route.bounded(None, np.maximum(flow.values(step.sources[0]), _DIP))
 
 
-def _square(flow: Dataflow, step: Step, route: Route) -> Routes:
+def _square(flow: Dataflow, step: FlowStep, route: Route) -> Routes:
     """The slope is taken no closer to zero than a typical input, since the changes that matter are large."""
     squares = np.square(flow.values(step.sources[0]))
     slope2 = 4 * np.maximum(squares, squares.mean(axis=-1, keepdims=True))
     yield step.sources[0], replace(route.capped(route.cap2).scaled(slope2), limit=np.sqrt(route.limit))
 
 
-def _squash(flow: Dataflow, step: Step, route: Route) -> Routes:
+def _squash(flow: Dataflow, step: FlowStep, route: Route) -> Routes:
     """Tanh, a sigmoid or a softmax."""
     slope2 = 1.0 if step.op == "TANH" else 1 / 16
     yield step.sources[0], route.bounded(1.0, 1.0).scaled(slope2).limited(FLOAT_LIMIT)
 
 
-def _clamp(flow: Dataflow, step: Step, route: Route) -> Routes:
+def _clamp(flow: Dataflow, step: FlowStep, route: Route) -> Routes:
     inputs = flow.values(step.sources[0])
     low, high = np.clip([parameter(step.node, 0), parameter(step.node, 1)], -1e9, 1e9).tolist()
     inside = np.clip(inputs, low, high)
     yield step.sources[0], route.bounded(high - inside, inside - low).limited(np.inf)
 
 
-def _gated(flow: Dataflow, step: Step, route: Route) -> Routes:
+def _gated(flow: Dataflow, step: FlowStep, route: Route) -> Routes:
     """An activation function of the gate, times the other half. One source may hold both halves."""
     halves = [flow.values(source) for source in step.sources]
     order = -1 if GgmlTensor.from_address(step.node.address).op_params[1] else 1
@@ -154,7 +154,7 @@ def _placed(route: Route, shape: tuple[int, ...], start: int, width: int) -> Rou
     return route if width == shape[-1] else route.mapped(place)
 
 
-def _attend(flow: Dataflow, step: Step, route: Route) -> Routes:
+def _attend(flow: Dataflow, step: FlowStep, route: Route) -> Routes:
     """Here arrays are windows x tokens x heads of keys x the query heads that share one x channels."""
     queries, keys, values = step.sources
     n_windows, n_tokens, n_kv = flow.n_windows, flow.n_tokens, step.n_kv_heads
@@ -199,7 +199,7 @@ def _attend(flow: Dataflow, step: Step, route: Route) -> Routes:
     yield to_cache(keys, to_keys.capped(to_keys.cap2 * (n_heads // n_kv)), q.shape[-1])
 
 
-def fallback(flow: Dataflow, step: Step, route: Route, source: Node) -> Route:
+def fallback(flow: Dataflow, step: FlowStep, route: Route, source: Node) -> Route:
     """A change by some fraction of the source's size changes the result by the same fraction."""
     shape, whole = flow.shape(step.node), (1, 2, 3, 4)
     inputs = flow.weights(source.base)[None] if source.base.is_weight else flow.values(source)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from faultscope.engine.activations import Values
 from faultscope.engine.client import Engine
+from faultscope.engine.head import Values
 from faultscope.layout.bitmap import BitGroup, BitMap
 from faultscope.layout.container import Model, Tensor
 from faultscope.layout.quants import BitClass, GgmlType, Number

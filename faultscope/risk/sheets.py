@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.engine.activations import Dataflow, Step, Values
+from faultscope.engine.activations import Dataflow, FlowStep
+from faultscope.engine.head import Values
 from faultscope.layout.container import Tensor
 from faultscope.llamacpp.codec import decode
 from faultscope.risk.changes import Indices, pieces
@@ -106,7 +107,7 @@ def vector_sheet(flow: Dataflow, tensor: Tensor, route: Route) -> Sheet:
     )
 
 
-def table_sheets(flow: Dataflow, step: Step, tensor: Tensor, route: Route) -> list[Sheet]:
+def table_sheets(flow: Dataflow, step: FlowStep, tensor: Tensor, route: Route) -> list[Sheet]:
     """One for each row that a lookup fetches."""
     ids = flow.values(step.sources[1]).ravel()
     per_row = tensor.n_blocks // tensor.n_rows
@@ -124,7 +125,7 @@ def table_sheets(flow: Dataflow, step: Step, tensor: Tensor, route: Route) -> li
     return sheets
 
 
-def product_sheets(flow: Dataflow, step: Step, tensor: Tensor, route: Route) -> tuple[list[Sheet], Route]:
+def product_sheets(flow: Dataflow, step: FlowStep, tensor: Tensor, route: Route) -> tuple[list[Sheet], Route]:
     """One for each matrix of a stack that is used, be it an expert's or a head's, and the inputs' route."""
     weight, source = step.sources[:2]
     shape, inputs = flow.shape(step.node), flow.values(source)

@@ -12,8 +12,8 @@ import numpy as np
 
 from faultscope.engine.activations import (
     Dataflow,
-    Head,
-    Step,
+    FlowStep,
+    WatchedHead,
     can_lay_out,
     is_index,
     laid_out,
@@ -36,7 +36,7 @@ _PRODUCTS = ("MUL_MAT", "MUL_MAT_ID")
 class Survey:
     sheets: dict[str, list[Sheet]]
     """For every tensor that is read other than by the head. Rows that the probe never uses are in none."""
-    head: Head | None
+    head: WatchedHead | None
 
 
 def survey(resident: Resident) -> Survey:
@@ -62,7 +62,7 @@ def _unrouted(flow: Dataflow, tensor: Tensor, leaf: Node) -> Sheet:
 class _Sweep:
     def __init__(self, flow: Dataflow) -> None:
         self._flow = flow
-        self._users: dict[Node, list[Step]] = defaultdict(list)
+        self._users: dict[Node, list[FlowStep]] = defaultdict(list)
         for step in flow.steps:
             for source in step.sources:
                 self._users[source].append(step)
@@ -91,7 +91,7 @@ class _Sweep:
                     wanted.append(step.node)
         return wanted
 
-    def _matrix(self, step: Step) -> Tensor | None:
+    def _matrix(self, step: FlowStep) -> Tensor | None:
         """The weight that a product multiplies by, or that a lookup fetches from."""
         if step.op not in (*_PRODUCTS, "GET_ROWS") or not step.sources[0].base.is_weight:
             return None
@@ -137,7 +137,7 @@ class _Sweep:
         gain2: Array = 1 / plain + gains2 / weighed
         return gain2
 
-    def _back(self, step: Step, route: Route) -> Routes:
+    def _back(self, step: FlowStep, route: Route) -> Routes:
         if tensor := self._matrix(step):
             if step.op == "GET_ROWS":
                 self._sheets[tensor.name] = table_sheets(self._flow, step, tensor, route)

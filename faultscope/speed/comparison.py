@@ -19,7 +19,7 @@ from faultscope.llamacpp.bindings import versions
 from faultscope.llamacpp.machine import usable_cores
 from faultscope.llamacpp.process import Worker
 from faultscope.speed.meters import memory_bytes_per_s
-from faultscope.speed.records import Benchmark, ModelSpeed, RoleGap, SpeedRatio, SweepPoint, TypeTime
+from faultscope.speed.records import Benchmark, ModelSpeed, RoleGap, SpeedRatio, ThreadsSpeed, TypeTime
 from faultscope.speed.timing import (
     Job,
     Load,
@@ -91,7 +91,7 @@ def measure_speeds(
     speeds = [_summarize(file, files[0], bandwidth) for file in files]
     if sweep:
         speeds = [
-            msgspec.structs.replace(s, sweep=[*s.sweep, SweepPoint(threads, s.decode_tokens_per_s)])
+            msgspec.structs.replace(s, sweep=[*s.sweep, ThreadsSpeed(threads, s.decode_tokens_per_s)])
             for s in speeds
         ]
     return Benchmark(
@@ -170,7 +170,9 @@ def _summarize(file: _Timings, first: _Timings, bandwidth: float) -> ModelSpeed:
         other_seconds_per_token=statistics.median(run.profile.other_s for run in file.rounds),
         gaps=_gaps(file, first),
         sweep=[
-            SweepPoint(threads, statistics.geometric_mean(n_tokens / r.sweep_s[threads] for r in file.rounds))
+            ThreadsSpeed(
+                threads, statistics.geometric_mean(n_tokens / r.sweep_s[threads] for r in file.rounds)
+            )
             for threads in file.job.sweep
         ],
         cold_load_s=cold.seconds if cold and cold.disk_bytes >= 0.9 * model.n_bytes else None,

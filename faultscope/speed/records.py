@@ -37,7 +37,7 @@ class RoleGap(msgspec.Struct, frozen=True):
     """Negative where this file is quicker."""
 
 
-class SweepPoint(msgspec.Struct, frozen=True):
+class ThreadsSpeed(msgspec.Struct, frozen=True):
     threads: int
     decode_tokens_per_s: float
 
@@ -62,7 +62,7 @@ class ModelSpeed(msgspec.Struct, frozen=True, kw_only=True):
     other_seconds_per_token: float
     """Attention, norms and whatever else is no product with weights."""
     gaps: list[RoleGap]
-    sweep: list[SweepPoint]
+    sweep: list[ThreadsSpeed]
     cold_load_s: float | None
     warm_load_s: float | None
     joules_per_token: float | None

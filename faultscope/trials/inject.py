@@ -20,7 +20,7 @@ from faultscope.layout.container import open_model
 from faultscope.llamacpp.settings import TuningOptions, settings_of
 from faultscope.tasks import DEFAULT
 from faultscope.trials import inject_sites
-from faultscope.trials.inject_sites import MAX_INJECTED_BITS, Request, RunningChoice, SiteOptions
+from faultscope.trials.inject_sites import MAX_INJECTED_BITS, RunningChoice, SiteOptions, SiteRequest
 from faultscope.trials.injection import n_positions, run_injection
 from faultscope.trials.runner import TrialRunner
 
@@ -65,7 +65,7 @@ def inject(
             f"{option('generate_tokens')} must be at least 1 and at most {MAX_TOKENS:,}, "
             f"not {generate_tokens:,}."
         )
-    request = Request.of(options)
+    request = SiteRequest.of(options)
     defence = None if defend is None else parse_defence(defend)
     rng = np.random.default_rng(seed)
 

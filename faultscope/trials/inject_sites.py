@@ -179,7 +179,7 @@ class RunningChoice:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Request:
+class SiteRequest:
     """Where `inject` was told to strike."""
 
     at: Where | Literal["weights"] = "weights"
@@ -194,11 +194,11 @@ class Request:
     item: int | None = None
 
     @staticmethod
-    def of(options: SiteOptions) -> "Request":
+    def of(options: SiteOptions) -> "SiteRequest":
         random, fault = options.get("random"), options.get("fault")
         if random is not None and random < 1:
             raise InputError(f"{option('random')} needs at least 1 bit, not {random}.")
-        return Request(
+        return SiteRequest(
             at=options.get("at") or "weights",
             kind=parse_fault_model("flip" if fault is None else fault),
             bits=tuple(addresses_of(options.get("bits"))),
@@ -217,7 +217,7 @@ class Request:
 
     def require_nothing(self) -> None:
         """For a replay."""
-        if self != Request():
+        if self != SiteRequest():
             raise _not_one_way()
 
     def fault(self, model: Model, rng: np.random.Generator) -> Intervention | RunningChoice:

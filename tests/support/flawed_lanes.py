@@ -4,7 +4,7 @@ from unittest import mock
 
 import numpy as np
 
-from faultscope.engine.lanes.entries import Entry
+from faultscope.engine.lanes.entries import LaneEntry
 from faultscope.engine.lanes.graph import LaneGraph
 from faultscope.engine.lanes.measure import Lanes
 
@@ -77,5 +77,5 @@ def measured_with_shifted_logits(resident, faults, shift):
 
 def measured_despite_overflows(resident, faults):
     """As if the struck value itself were modest, and the NaN arose later."""
-    with mock.patch.object(Entry, "overflows_halves", False):
+    with mock.patch.object(LaneEntry, "overflows_halves", False):
         return Lanes(resident, 3).measure(faults)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from faultscope.engine.lanes.passes import Passes
+from faultscope.engine.lanes.passes import LanePasses
 from faultscope.engine.resident import Resident
 from faultscope.engine.running.probe import require_in_probe
 from faultscope.engine.running.sites import find_sites, is_product
@@ -23,7 +23,7 @@ _LARGEST_HALF = float(np.finfo(np.float16).max)
 
 
 @dataclass(eq=False)
-class Entry:
+class LaneEntry:
     """A fault that changes one stretch directly, and no other."""
 
     stretch: int
@@ -42,8 +42,8 @@ class Entry:
         return not all(value is not None and abs(value) <= _LARGEST_HALF for value in values)
 
 
-class Entries:
-    def __init__(self, resident: Resident, passes: Passes) -> None:
+class LaneEntries:
+    def __init__(self, resident: Resident, passes: LanePasses) -> None:
         self._resident, self._passes, self._plan = resident, passes, passes.plan
         self._stretch_of = {weight.tensor.name: self._only_stretch(weight) for weight in resident.weights.all}
         # For each product's weight and each cache, by name, the stretches and places where it is read.
@@ -67,7 +67,7 @@ class Entries:
         read = () if node.op == "SET_ROWS" else node.sources
         return [source.base.name for source in read if source.base in self._plan.caches]
 
-    def of(self, fault: Intervention) -> Entry | None:
+    def of(self, fault: Intervention) -> LaneEntry | None:
         if not fault.upsets:
             return self._in_weights(fault.in_file)
         if not isinstance(fault, ValueFault) or fault.item is not None:
@@ -84,14 +84,14 @@ class Entries:
             run = functools.partial(self._strike_cache, fault, stretch, place, strikes)
         else:
             return None
-        return Entry(stretch, run, window=fault.window, first_row=fault.step, strikes=strikes)
+        return LaneEntry(stretch, run, window=fault.window, first_row=fault.step, strikes=strikes)
 
-    def _in_weights(self, fault: Fault) -> Entry | None:
+    def _in_weights(self, fault: Fault) -> LaneEntry | None:
         hits = self._resident.weights.hit_by(fault)
         stretches = {self._stretch_of[weight.tensor.name] for weight, _ in hits or ()}
         if not hits or len(stretches) > 1 or (stretch := stretches.pop()) is None:
             return None
-        return Entry(stretch, functools.partial(self._run_patched, hits, stretch))
+        return LaneEntry(stretch, functools.partial(self._run_patched, hits, stretch))
 
     def _run_patched(self, hits: Hits, stretch: int) -> None:
         with self._resident.weights.patched(hits, self._plan.backend.queue_write):

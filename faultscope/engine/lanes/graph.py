@@ -16,7 +16,7 @@ from faultscope.engine.lanes.columns import (
     kind_of,
     side_by_side,
 )
-from faultscope.engine.lanes.plan import Plan
+from faultscope.engine.lanes.plan import LanePlan
 from faultscope.engine.methods.trimming import trimmed
 from faultscope.llamacpp.backend import Backend
 from faultscope.llamacpp.bindings import GgmlTensor, ggml
@@ -38,7 +38,7 @@ class LaneGraph:
     """Some consecutive stretches, and the queue that they run in."""
 
     def __init__(
-        self, plan: Plan, stretches: range, inputs: Mapping[Node, Span], width: int, backend: Backend
+        self, plan: LanePlan, stretches: range, inputs: Mapping[Node, Span], width: int, backend: Backend
     ) -> None:
         self._plan, self._inputs, self.width, self.backend = plan, inputs, width, backend
         nodes = plan.nodes_in(stretches)

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from faultscope.base.errors import InputError, option
 from faultscope.engine.lanes.columns import MOST_PADDED, is_dense_product
-from faultscope.engine.lanes.entries import Entries, Entry
-from faultscope.engine.lanes.passes import Passes
-from faultscope.engine.lanes.plan import Plan
+from faultscope.engine.lanes.entries import LaneEntries, LaneEntry
+from faultscope.engine.lanes.passes import LanePasses
+from faultscope.engine.lanes.plan import LanePlan
 from faultscope.engine.lanes.proof import prove
 from faultscope.engine.lanes.width import MAX_LANES, power_of_two_within
 from faultscope.engine.metrics.device import DeviceScorer
@@ -44,7 +44,7 @@ class Lanes:
 
     def __init__(self, resident: Resident, width: int) -> None:
         self._resident, self._width = resident, width
-        self._plan = plan = Plan(resident)
+        self._plan = plan = LanePlan(resident)
         if width > (widest := _widest(plan, len(resident.windows))):
             # A power of two leaves room for the memory that is free to change before the next try.
             advised = power_of_two_within(widest)
@@ -53,7 +53,7 @@ class Lanes:
                 f"{width:,} lanes of {resident.model.name} on a probe of {resident.probe.tokens:,} tokens "
                 f"don't fit {room}. Set {option('lanes')} to {advised:,}, which does."
             )
-        self._passes = passes = Passes(plan, width)
+        self._passes = passes = LanePasses(plan, width)
         self._references, self._recordings = [], []
         self.pass_s = 0.0
         for window in resident.windows:
@@ -65,7 +65,7 @@ class Lanes:
                 self._recordings.append(passes.recording.read())
         self._window = len(resident.windows) - 1
         prove(passes, resident.windows[self._window])
-        self._entries = Entries(resident, passes)
+        self._entries = LaneEntries(resident, passes)
         (logits,) = passes.tail.operations[plan.logits]
         self._scorer = DeviceScorer(logits.address, self._references, passes.tail.backend)
         self._figures, self._lane_figures = allocate_parts(
@@ -84,7 +84,7 @@ class Lanes:
         entries = [self._entries.of(fault) for fault in faults]
         # Faults of one layer join a pass together, which then skips all the layers before it.
         waiting = sorted(filter(None, entries), key=lambda entry: entry.stretch)
-        scores: dict[Entry, list[TokenScores | None]] = defaultdict(list)
+        scores: dict[LaneEntry, list[TokenScores | None]] = defaultdict(list)
         for window in range(len(self._references)):
             for entry, scored in self._scored(window, [e for e in waiting if e.window in (None, window)]):
                 scores[entry].append(scored)
@@ -93,7 +93,9 @@ class Lanes:
             for fault, entry in zip(faults, entries, strict=True)
         ]
 
-    def _scored(self, window: int, entries: Sequence[Entry]) -> Iterator[tuple[Entry, TokenScores | None]]:
+    def _scored(
+        self, window: int, entries: Sequence[LaneEntry]
+    ) -> Iterator[tuple[LaneEntry, TokenScores | None]]:
         """While one pass is in the layers, the last is in the tail, and the host works on the one before."""
         if not entries:
             return
@@ -113,7 +115,7 @@ class Lanes:
             self._passes.wait()
             self._passes.set_aside()
 
-    def _queue_layers(self, group: Sequence[Entry]) -> None:
+    def _queue_layers(self, group: Sequence[LaneEntry]) -> None:
         if not group:
             return
         passes, first_cut, lane = self._passes, group[0].stretch + 1, 0
@@ -130,7 +132,7 @@ class Lanes:
             if cut < self._plan.tail:
                 passes.wide.queue(cut)
 
-    def _queue_tail(self, window: int, group: Sequence[Entry]) -> None:
+    def _queue_tail(self, window: int, group: Sequence[LaneEntry]) -> None:
         passes = self._passes
         for lane, entry in enumerate(group):
             if entry.stretch < self._plan.tail:
@@ -142,8 +144,8 @@ class Lanes:
             self._scorer.figures.copy_to(self._lane_figures[lane], passes.tail.backend)
 
     def _sound_scores(
-        self, window: int, group: Sequence[Entry], figures: NDArray[np.uint8]
-    ) -> Iterator[tuple[Entry, TokenScores | None]]:
+        self, window: int, group: Sequence[LaneEntry], figures: NDArray[np.uint8]
+    ) -> Iterator[tuple[LaneEntry, TokenScores | None]]:
         """It leaves out the faults that turn out to need a single trial."""
         for entry, own in zip(group, figures, strict=False):
             try:
@@ -156,7 +158,7 @@ class Lanes:
                 yield entry, scores
 
     def _measurement(
-        self, fault: Intervention, entry: Entry, scores: list[TokenScores | None]
+        self, fault: Intervention, entry: LaneEntry, scores: list[TokenScores | None]
     ) -> Measurement | None:
         if len(scores) < len(struck_windows(self._resident, fault)):
             return None
@@ -169,7 +171,7 @@ class Lanes:
         return measurement(self._resident, fault, struck, method, list(clean.values()))
 
 
-def _widest(plan: Plan, n_windows: int) -> int:
+def _widest(plan: LanePlan, n_windows: int) -> int:
     """With room for idle columns, and as much again as the temporaries for the kernels' own work."""
     shared = (
         plan.temporary_bytes(plan.before_tail) + plan.temporary_bytes(plan.only_tail) + plan.cache_bytes()

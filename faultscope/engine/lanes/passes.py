@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.engine.lanes.graph import LaneGraph
-from faultscope.engine.lanes.plan import NoLanesError, Plan
+from faultscope.engine.lanes.plan import LanePlan, NoLanesError
 from faultscope.llamacpp.backend import F32, Workspace
 from faultscope.llamacpp.bindings import GgmlGraph, GgmlTensor, ggml
 from faultscope.llamacpp.graph import Node
@@ -23,8 +23,8 @@ def holds_floats(tensor: Node) -> bool:
     return bool(GgmlTensor.from_address(tensor.address).type == F32)
 
 
-class Passes:
-    def __init__(self, plan: Plan, width: int) -> None:
+class LanePasses:
+    def __init__(self, plan: LanePlan, width: int) -> None:
         self.plan = plan
         carried = [tensor for tensors in plan.carried for tensor in tensors]
         sizes = [plan.sizes[tensor] for tensor in (*plan.inputs, *carried, *carried)]

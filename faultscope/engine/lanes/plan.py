@@ -18,7 +18,7 @@ class NoLanesError(EngineError):
         return cls(f"This model can't take lanes, since {reason}.")
 
 
-class Plan:
+class LanePlan:
     """Stretch K runs from cut K to the next. The last one is the *tail*, which ends in the logits."""
 
     def __init__(self, resident: Resident) -> None:

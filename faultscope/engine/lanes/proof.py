@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.engine.lanes.graph import LaneGraph
-from faultscope.engine.lanes.passes import Passes, holds_floats
-from faultscope.engine.lanes.plan import NoLanesError, Plan
+from faultscope.engine.lanes.passes import LanePasses, holds_floats
+from faultscope.engine.lanes.plan import LanePlan, NoLanesError
 from faultscope.engine.resident import Window
 from faultscope.llamacpp.spans import Span, allocate, free
 
@@ -14,7 +14,7 @@ from faultscope.llamacpp.spans import Span, allocate, free
 _HOST_TOLERANCE, _DEVICE_TOLERANCE = 0.01, 0.1
 
 
-def prove(passes: Passes, window: Window) -> None:
+def prove(passes: LanePasses, window: Window) -> None:
     """Each stretch runs from llama.cpp's own values, with NaN in every second lane. `window` is recorded."""
     plan, recording = passes.plan, window.recording
     assert recording is not None
@@ -32,7 +32,7 @@ def prove(passes: Passes, window: Window) -> None:
 
 
 def _run(
-    plan: Plan, graph: LaneGraph, stretch: int, values: dict[int, NDArray[np.uint8]], spoiled: Span
+    plan: LanePlan, graph: LaneGraph, stretch: int, values: dict[int, NDArray[np.uint8]], spoiled: Span
 ) -> None:
     for tensor in plan.carried[stretch]:
         first = graph.span(tensor, 0)
@@ -44,7 +44,7 @@ def _run(
     graph.backend.wait()
 
 
-def _require_right(plan: Plan, graph: LaneGraph, cut: int, values: dict[int, NDArray[np.uint8]]) -> None:
+def _require_right(plan: LanePlan, graph: LaneGraph, cut: int, values: dict[int, NDArray[np.uint8]]) -> None:
     last_even = (graph.width - 1) // 2 * 2
     odd_differs = graph.width == 1 or not any(map(holds_floats, plan.carried[cut - 1]))
     for tensor in filter(holds_floats, plan.carried[cut]):
@@ -56,7 +56,7 @@ def _require_right(plan: Plan, graph: LaneGraph, cut: int, values: dict[int, NDA
         raise NoLanesError.since("this back end doesn't keep them apart")
 
 
-def _require_close(plan: Plan, span: Span, expected: NDArray[np.uint8]) -> None:
+def _require_close(plan: LanePlan, span: Span, expected: NDArray[np.uint8]) -> None:
     own, theirs = span.part(0, expected.nbytes).read().view(np.float32), expected.view(np.float32).ravel()
     tolerance = _HOST_TOLERANCE if plan.backend.on_host else _DEVICE_TOLERANCE
     with np.errstate(all="ignore"):

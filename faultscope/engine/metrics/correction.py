@@ -11,7 +11,7 @@ from faultscope.engine.defence import Defence
 from faultscope.engine.metrics.logits import pooled
 from faultscope.engine.metrics.tasks import AnswerChanges, AnswerPairs, answer_pairs, clean_answers
 from faultscope.engine.resident import Resident
-from faultscope.engine.running.answers import Answer
+from faultscope.engine.running.answers import ItemAnswer
 from faultscope.engine.running.probe import defended_references
 from faultscope.engine.running.sequence import StruckSequence
 from faultscope.engine.running.sites import find_sites
@@ -34,7 +34,7 @@ class CorrectionCost(msgspec.Struct, frozen=True, kw_only=True):
     top1_changed: int | None
     time_ratio: float
     """Of a clean pass with the defence, which runs in llama.cpp's evaluation callback, to one without."""
-    answers: list[Answer] = []
+    answers: list[ItemAnswer] = []
     answer_changes: AnswerChanges | None = None
 
 

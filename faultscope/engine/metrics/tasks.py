@@ -15,7 +15,7 @@ from faultscope.engine.client import Engine
 from faultscope.engine.defence import Defence
 from faultscope.engine.resident import Resident
 from faultscope.engine.runnable import start_timeout_s
-from faultscope.engine.running.answers import Answer, answer_with, clean_answer, strike_item
+from faultscope.engine.running.answers import ItemAnswer, answer_with, clean_answer, strike_item
 from faultscope.engine.running.items import check_items
 from faultscope.engine.types import MAX_TOKENS, Measurement, Readings, Status
 from faultscope.faults import NO_FAULT, Fault, Intervention
@@ -27,7 +27,7 @@ _ITEMS_A_CALL = 16
 # Enough control flips to show whether rounding alone changes answers, for the price of a few trials.
 _WHOLE_SET_CONTROLS = 8
 _ONE_ITEM_CONTROLS = 48
-_NO_ANSWER = Answer(text="", correct=False, failed=True, n_positions=0)
+_NO_ANSWER = ItemAnswer(text="", correct=False, failed=True, n_positions=0)
 
 
 class AnswerChanges(msgspec.Struct, frozen=True):
@@ -40,14 +40,14 @@ class AnswerChanges(msgspec.Struct, frozen=True):
 
 
 class CleanAnswers(msgspec.Struct, frozen=True):
-    answers: list[Answer]
+    answers: list[ItemAnswer]
     harmless: list[AnswerChanges]
     """What the noise floor's control flips did, on as many items as a trial's fault meets."""
 
 
 class AnswerPairs(NamedTuple):
-    clean: Sequence[Answer]
-    faulty: Sequence[Answer]
+    clean: Sequence[ItemAnswer]
+    faulty: Sequence[ItemAnswer]
 
     @property
     def changes(self) -> AnswerChanges:
@@ -102,7 +102,7 @@ class Tasks:
 
 
 def answer_pairs(
-    engine: Engine, fault: Intervention, clean: Sequence[Answer], defence: Defence | None = None
+    engine: Engine, fault: Intervention, clean: Sequence[ItemAnswer], defence: Defence | None = None
 ) -> AnswerPairs | None:
     """The clean and the faulty answers to the items that a fault meets, or None if it meets only the probe.
 
@@ -115,7 +115,7 @@ def answer_pairs(
     return engine.survived(lambda *_: None, _struck_answers, fault, defence, extra_s=_extra_s(engine))
 
 
-def clean_answers(engine: Engine, defence: Defence | None = None) -> list[Answer]:
+def clean_answers(engine: Engine, defence: Defence | None = None) -> list[ItemAnswer]:
     def stopped(_: Status, detail: str) -> NoReturn:
         raise EngineError(f"{engine.model.name} can't read the tasks, or its chat template hangs: {detail}.")
 
@@ -129,7 +129,7 @@ def clean_answers(engine: Engine, defence: Defence | None = None) -> list[Answer
     return answers
 
 
-def sound_answers(engine: Engine) -> list[Answer]:
+def sound_answers(engine: Engine) -> list[ItemAnswer]:
     """The clean answers, where faults are to be judged by them."""
     assert engine.probe.tasks is not None
     answers = clean_answers(engine)
@@ -144,7 +144,7 @@ def sound_answers(engine: Engine) -> list[Answer]:
 
 def _answers(
     engine: Engine, fault: Fault, items: Sequence[int], defence: Defence | None = None
-) -> Iterator[Answer]:
+) -> Iterator[ItemAnswer]:
     def stopped(_: Status, detail: str) -> None:
         """Only a fault can be blamed for that. Without one, the answers are unknown rather than wrong."""
         if not len(fault):
@@ -162,7 +162,7 @@ def _extra_s(engine: Engine) -> float:
 
 def _answer(
     resident: Resident, fault: Fault, items: Sequence[int], defence: Defence | None
-) -> list[Answer] | None:
+) -> list[ItemAnswer] | None:
     if resident.weights.hit_by(fault) == []:
         return [clean_answer(resident, index, defence) for index in items]
     try:

@@ -25,7 +25,7 @@ from faultscope.llamacpp.runtime import LoadedModel
 _SMALLEST_CONTEXT = 256
 
 
-class Answer(msgspec.Struct, frozen=True, kw_only=True):
+class ItemAnswer(msgspec.Struct, frozen=True, kw_only=True):
     text: str
     """The choice that was picked, or the text that was generated."""
     correct: bool
@@ -42,8 +42,8 @@ class Answer(msgspec.Struct, frozen=True, kw_only=True):
 class ItemTrial(NamedTuple):
     measured: Measurement
     """Scored on the tokens of the clean answer."""
-    clean: Answer
-    faulty: Answer
+    clean: ItemAnswer
+    faulty: ItemAnswer
 
 
 class _Ending(NamedTuple):
@@ -54,17 +54,17 @@ class _Ending(NamedTuple):
 
 
 class _Reply(NamedTuple):
-    answer: Answer
+    answer: ItemAnswer
     options: list[_Ending]
     picked: int
 
 
 @cache
-def clean_answer(resident: Resident, index: int, defence: Defence | None) -> Answer:
+def clean_answer(resident: Resident, index: int, defence: Defence | None) -> ItemAnswer:
     return answer_with(resident, resident.loaded, index, defence)
 
 
-def answer_with(resident: Resident, loaded: LoadedModel, index: int, defence: Defence | None) -> Answer:
+def answer_with(resident: Resident, loaded: LoadedModel, index: int, defence: Defence | None) -> ItemAnswer:
     """An item's answer from the resident model as it is now, or from a faulty copy."""
     item = item_of(resident, index)
     with _striker_for(resident, item, loaded) as striker:
@@ -120,7 +120,7 @@ def _choose(sequence: StruckSequence, item: ChoiceItem) -> _Reply:
         for ending, rows in zip(item.endings, later, strict=True)
     ]
     if not all(np.isfinite(option.logits).all() for option in options):
-        answer = Answer(text="", correct=False, failed=True, n_positions=len(item.shared))
+        answer = ItemAnswer(text="", correct=False, failed=True, n_positions=len(item.shared))
         return _Reply(answer, options, 0)
     losses = [
         Reference(logits[scored], tokens[scored]).clean.nll.mean()
@@ -128,7 +128,7 @@ def _choose(sequence: StruckSequence, item: ChoiceItem) -> _Reply:
     ]
     picked = int(np.argmin(losses))
     text = item.task.choices[picked].strip()
-    answer = Answer(text=text, correct=text == item.task.expected, n_positions=len(item.shared))
+    answer = ItemAnswer(text=text, correct=text == item.task.expected, n_positions=len(item.shared))
     return _Reply(answer, options, picked)
 
 
@@ -144,7 +144,7 @@ def _generate(sequence: StruckSequence, item: PromptItem, vocabulary: LoadedMode
         if item.one_line and "\n" in text:
             text = text.partition("\n")[0]
             break
-    answer = Answer(
+    answer = ItemAnswer(
         text=text.strip(),
         correct=finite and item.task.accepts(text),
         failed=not finite,

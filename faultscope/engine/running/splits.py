@@ -52,7 +52,7 @@ class Prefix(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _SplitPlan:
     """A graph by its nodes' indices, which are the same whenever a batch of its shape is decoded."""
 
     first_skippable: int
@@ -68,7 +68,7 @@ class _Plan:
 @dataclass(frozen=True)
 class Suffix:
     reference: Reference
-    plan: _Plan
+    plan: _SplitPlan
     recorded: dict[int, Bytes]
 
 
@@ -165,7 +165,7 @@ class Splits:
 
     def _record(
         self, window: int, prefix: Snapshot, *, trims: bool
-    ) -> tuple[_Plan, dict[int, Bytes], Logits]:
+    ) -> tuple[_SplitPlan, dict[int, Bytes], Logits]:
         context, batch = self._striker.context, self._batch(window, len(prefix.tokens))
         self._striker.memory.restore(prefix)
         nodes = context.graph_of(batch)
@@ -236,7 +236,7 @@ def _trims_of(nodes: Sequence[Node], n_tokens: int) -> dict[int, Extents]:
     return {indices[ctypes.addressof(tensor)]: Extents(shape, strides) for tensor, shape, strides in edits}
 
 
-def _plan_of(nodes: Sequence[Node], trims: dict[int, Extents], *, skips: bool) -> _Plan:
+def _plan_of(nodes: Sequence[Node], trims: dict[int, Extents], *, skips: bool) -> _SplitPlan:
     head = max(index for index, node in enumerate(nodes) if is_product(node))
     # The first cut is where the last device's stretch begins. What lies before it is always computed.
     (first_skippable, _), *cuts = live_at_cuts(nodes, head).items()
@@ -255,7 +255,7 @@ def _plan_of(nodes: Sequence[Node], trims: dict[int, Extents], *, skips: bool) -
         for source in node.sources:
             if not source.base.is_temporary and not source.base.is_weight:
                 readers[source.base.name] = readers.get(source.base.name, (index,))[0], index
-    return _Plan(first_skippable, live, readers, len(nodes), trims)
+    return _SplitPlan(first_skippable, live, readers, len(nodes), trims)
 
 
 def _owner(address: int) -> int:

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from faultscope.base.errors import EngineError
-from faultscope.campaign.run.census.logits import Columns, Head
+from faultscope.campaign.run.census.logits import Columns, ProvenHead
 from faultscope.campaign.run.census.moves import Extent, Losses, Moves, inputs_reached
 from faultscope.campaign.run.census.numbers import Family, families
-from faultscope.engine.activations import Values
+from faultscope.engine.head import Values
 from faultscope.llamacpp.backend import F32, I32, Backend, Workspace
 from faultscope.llamacpp.bindings import GgmlGraph, ggml
 from faultscope.llamacpp.graph import read_bytes, write_bytes
@@ -27,7 +27,7 @@ _POOL_MAX = 0
 class DeviceArithmetic:
     """For up to `n_rows` rows at once. Raises EngineError if the device lacks an operation or the memory."""
 
-    def __init__(self, head: Head, backend: Backend, n_rows: int) -> None:
+    def __init__(self, head: ProvenHead, backend: Backend, n_rows: int) -> None:
         self._stored: dict[Family, tuple[_Graphs, int]] = {}
         by_shape: dict[tuple[int, ...], _Graphs] = {}
         with contextlib.ExitStack() as held:
@@ -61,7 +61,12 @@ class _Graphs:
     _columns: Columns
 
     def __init__(
-        self, head: Head, backend: Backend, held: contextlib.ExitStack, shape: Sequence[int], n_rows: int
+        self,
+        head: ProvenHead,
+        backend: Backend,
+        held: contextlib.ExitStack,
+        shape: Sequence[int],
+        n_rows: int,
     ) -> None:
         self._head, self._backend = head, backend
         self._n_slots, n_positions, n_reached = shape
@@ -162,7 +167,7 @@ class _Graphs:
         return found
 
 
-def _tables(head: Head, columns: Columns) -> dict[str, Values]:
+def _tables(head: ProvenHead, columns: Columns) -> dict[str, Values]:
     """What a flip's loss takes from the clean pass, with a row for each of the head's."""
     tables = {
         "log_odds": columns.log_share - columns.log_rest,
@@ -177,7 +182,7 @@ def _tables(head: Head, columns: Columns) -> dict[str, Values]:
     return tables
 
 
-def _table_widths(head: Head) -> dict[str, int]:
+def _table_widths(head: ProvenHead) -> dict[str, int]:
     empty = np.empty((0, len(head.inputs)), np.float32)
     no_rows = Columns(np.empty(0, np.int64), empty, empty, empty, empty, error=0.0, largest=0.0)
     return {name: table.shape[1] for name, table in _tables(head, no_rows).items()}

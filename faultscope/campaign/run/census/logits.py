@@ -1,22 +1,18 @@
 """The output head in numpy, and the proof that it gives the engine's own logits. It runs in the worker."""
 
-import itertools
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.campaign.store.evidence import Obstacle
-from faultscope.engine.activations import Values
+from faultscope.engine.head import HeadTail, Values, loss_rises
 from faultscope.engine.methods.head import Slab
 from faultscope.engine.metrics.logits import Reference
 from faultscope.engine.resident import Resident
-from faultscope.layout.container import Model, Tensor
-from faultscope.llamacpp.bindings import GgmlTensor
+from faultscope.layout.container import Tensor
 from faultscope.llamacpp.codec import can_decode, decode, encode
-from faultscope.llamacpp.graph import Node
 from faultscope.stats.estimate import Ints
 
 # How far the logits may be from the engine's, as a share of the largest, and how far they always count as.
@@ -29,8 +25,6 @@ _MAX_ERROR_NATS = 0.1
 _BEYOND_HALF, _LARGEST_WEIGHT = 2e5, 3e4
 # A result this many errors from a threshold, or nearer, is in doubt.
 _DOUBT_ERRORS = 2
-# exp() of anything lower adds nothing to 1 in float32, and would only slow the processor with denormals.
-_NEGLIGIBLE_LOG = 30.0
 
 
 class UnprovenError(Exception):
@@ -38,39 +32,6 @@ class UnprovenError(Exception):
 
     def __init__(self, obstacle: Obstacle) -> None:
         self.obstacle = obstacle
-
-
-class Tail:
-    """What the graph does to the head's product: any order of scaling, a bias, a soft cap and a clamp."""
-
-    def __init__(self, model: Model, nodes: Sequence[Node]) -> None:
-        self.steps: list[tuple[str, Values]] = []
-        for before, node in itertools.pairwise(nodes):
-            bias = model.by_name.get(node.sources[-1].name) if node.op == "ADD" else None
-            if bias and node.sources[0] is before and bias.shape == before.shape[:1]:
-                self.steps.append((node.op, decode(bias.type, model.read_blocks(bias)).reshape(-1, 1)))
-            elif node.op in ("SCALE", "TANH", "CLAMP") and node.sources == (before,):
-                parameters = np.array(GgmlTensor.from_address(node.address).op_params[:2], np.int32)
-                self.steps.append((node.op, parameters.view(np.float32)))
-            else:
-                raise UnprovenError("head_graph")
-        self.gain = math.prod(float(values[0]) for op, values in self.steps if op == "SCALE")
-        """The most that a logit moves when the product moves by 1."""
-        self.saturates = any(op in ("TANH", "CLAMP") for op, _ in self.steps)
-        if self.gain <= 0:
-            raise UnprovenError("head_graph")
-
-    def logits(self, products: Values, rows: Ints) -> Values:
-        for op, values in self.steps:
-            if op == "ADD":
-                products = products + values[rows]
-            elif op == "SCALE":
-                products = products * values[0] + values[1]
-            elif op == "CLAMP":
-                products = np.clip(products, values[0], values[1])
-            else:
-                products = np.tanh(products)
-        return products
 
 
 @dataclass(frozen=True)
@@ -88,13 +49,18 @@ class Columns:
     """The furthest that numpy's logits are from the engine's."""
     largest: float
 
+    @cached_property
+    def rest(self) -> Values:
+        rest: Values = np.exp(self.log_rest)
+        return rest
+
     def doubt(self, move: Values | float) -> Values:
         """How far the engine may be from numpy, in a logit that a flip has moved by this much."""
         return np.asarray(_DOUBT_ERRORS * self.error * (1 + move / self.largest), np.float32)
 
 
-class Head:
-    """Positions run through all the probe's windows."""
+class ProvenHead:
+    """The head of a resident model, with the inputs that its kernel sees at every window's positions."""
 
     def __init__(self, resident: Resident) -> None:
         tensor, index = resident.model.head, resident.head_index
@@ -104,7 +70,9 @@ class Head:
         weight = nodes[0].sources[0]
         if weight.view_of or weight.shape[:2] != tensor.shape:
             raise UnprovenError("head_graph")
-        self.tensor, self.tail = tensor, Tail(resident.model, nodes)
+        self.tensor, self.tail = tensor, HeadTail(resident.model, nodes)
+        if not self.tail.is_whole or self.tail.gain <= 0:
+            raise UnprovenError("head_graph")
         recorded = [resident.head_input(window) for window in resident.windows]
         activations = [each for each in recorded if each is not None]
         if len(activations) < len(recorded):
@@ -147,16 +115,9 @@ class Head:
         return moved - columns.logits[which]
 
     def loss_rises(self, columns: Columns, which: Ints, logit_moves: Values) -> Values:
-        """The mean of log(rest + share * exp(move)), less the move where the token is the next one."""
-        log_rest = columns.log_rest[which]
-        log_odds = columns.log_share[which] - log_rest + logit_moves
-        softplus = np.exp(np.clip(log_odds, -_NEGLIGIBLE_LOG, _NEGLIGIBLE_LOG))
-        softplus += 1
-        rises = np.maximum(np.log(softplus, out=softplus), log_odds, out=softplus)
-        rises += log_rest
-        np.subtract(rises, logit_moves, out=rises, where=columns.rows[which, None] == self.next_tokens)
-        means: Values = rises @ self.mean
-        return means
+        """The rise in the mean log-loss, for flips in the rows `columns.rows[which]`."""
+        shares = columns.log_share[which], columns.rest[which]
+        return loss_rises(columns.rows[which], *shares, logit_moves, self.next_tokens, self.mean)
 
 
 def _log_rest_of_top(reference: Reference) -> Values:

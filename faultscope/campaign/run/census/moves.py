@@ -8,9 +8,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from faultscope.campaign.run.census.logits import Columns, Head
+from faultscope.campaign.run.census.logits import Columns, ProvenHead
 from faultscope.campaign.run.census.numbers import Family
-from faultscope.engine.activations import Values
+from faultscope.engine.head import Values
 from faultscope.stats.estimate import Ints
 
 _PIECE_VALUES = 1 << 16
@@ -58,7 +58,7 @@ class Arithmetic(Protocol):
     def close(self) -> None: ...
 
 
-def inputs_reached(head: Head, family: Family) -> Values:
+def inputs_reached(head: ProvenHead, family: Family) -> Values:
     """Slots x positions x reach: the inputs of the weights that each number can change."""
     n_positions, n_reached = len(head.inputs), family.reach.shape[1]
     by_block = head.inputs.reshape(n_positions, -1, head.tensor.type.layout.n_weights)
@@ -66,7 +66,7 @@ def inputs_reached(head: Head, family: Family) -> Values:
 
 
 class HostArithmetic:
-    def __init__(self, head: Head) -> None:
+    def __init__(self, head: ProvenHead) -> None:
         self._head = head
 
     def moves(self, columns: Columns, family: Family, directions: Values | None) -> Moves:
@@ -79,7 +79,7 @@ class HostArithmetic:
 
 
 class _HostMoves:
-    def __init__(self, head: Head, columns: Columns, by_position: Values) -> None:
+    def __init__(self, head: ProvenHead, columns: Columns, by_position: Values) -> None:
         self._head, self._columns = head, columns
         self.extent = Extent(
             highest=np.abs(by_position.max(axis=1, initial=0)),

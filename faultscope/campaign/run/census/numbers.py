@@ -12,9 +12,10 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.engine.activations import Values
-from faultscope.layout.quants import BitClass, FloatFormat, GgmlType, Number
+from faultscope.engine.head import Values
+from faultscope.layout.quants import BitClass, GgmlType, Number
 from faultscope.llamacpp.codec import decode
+from faultscope.risk.changes import code_of_one, with_code
 from faultscope.stats.estimate import Ints
 
 Blocks = NDArray[np.uint8]
@@ -35,7 +36,7 @@ class Family:
         """Numbers x the weights that each can change."""
         self.n_bits = self.positions.shape[1]
         form = numbers[0].float_format
-        self._unit_code = _code_of_one(form) if form else 1
+        self._unit_code = code_of_one(form) if form else 1
         self._levels: Values | None = None
         self.largest_step = np.inf
         if form is None:
@@ -66,7 +67,7 @@ class Family:
         return codes.view(np.float32) if self._levels is None else self._levels.take(codes)
 
     def _decoded_with(self, blocks: Blocks, code: int) -> Values:
-        return decode(self._type, _overwritten(blocks, self.positions, code))
+        return decode(self._type, with_code(blocks, self.positions, code))
 
     def _measure_levels(self) -> Values:
         """From ggml's decoder, on random blocks whose scales are 1."""
@@ -74,24 +75,12 @@ class Family:
         blocks = np.random.default_rng(0).integers(256, size=(_SAMPLE_BLOCKS, layout.n_bytes), dtype=np.uint8)
         for scale in layout.floats:
             assert scale.float_format
-            blocks = _overwritten(blocks, np.array([scale.positions]), _code_of_one(scale.float_format))
+            blocks = with_code(blocks, np.array([scale.positions]), code_of_one(scale.float_format))
         weights = np.array([self._decoded_with(blocks, code).ravel() for code in range(1 << self.n_bits)])
         moves = weights - weights[0]
         clearest = np.abs(moves[1]).argmax()
         levels: Values = moves[:, clearest] / moves[1, clearest]
         return levels
-
-
-def _code_of_one(form: FloatFormat) -> int:
-    return ((1 << form.exponent_bits - 1) - 1) << form.mantissa_bits
-
-
-def _overwritten(blocks: Blocks, positions: Ints, code: int) -> Blocks:
-    """A copy of blocks in which the numbers at some positions all hold one code."""
-    kept, given = np.ones(8 * blocks.shape[1], np.bool_), np.zeros(8 * blocks.shape[1], np.bool_)
-    kept[positions] = False
-    given[positions] = code >> np.arange(positions.shape[1]) & 1
-    return blocks & np.packbits(kept, bitorder="little") | np.packbits(given, bitorder="little")
 
 
 def _linear_numbers(ggml_type: GgmlType) -> Iterator[Number]:

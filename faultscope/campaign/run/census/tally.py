@@ -11,7 +11,7 @@ import numpy as np
 from faultscope.base.errors import EngineError
 from faultscope.campaign.design.shuffle import hashed, lottery
 from faultscope.campaign.run.census.device import DeviceArithmetic
-from faultscope.campaign.run.census.logits import Head, UnprovenError
+from faultscope.campaign.run.census.logits import ProvenHead, UnprovenError
 from faultscope.campaign.run.census.moves import Arithmetic, HostArithmetic
 from faultscope.campaign.run.census.verdicts import Verdicts, judge_rows
 from faultscope.campaign.store.evidence import Obstacle
@@ -84,8 +84,8 @@ def _class_masks(tensor: Tensor) -> dict[BitClass, Flags]:
 
 
 @cache
-def _head(resident: Resident) -> Head:
-    return Head(resident)
+def _head(resident: Resident) -> ProvenHead:
+    return ProvenHead(resident)
 
 
 def _arithmetic(resident: Resident, n_rows: int, on_device: bool | None) -> Arithmetic:

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from faultscope.campaign.run.census.logits import Columns, Head
+from faultscope.campaign.run.census.logits import Columns, ProvenHead
 from faultscope.campaign.run.census.moves import Arithmetic, Extent
 from faultscope.campaign.run.census.numbers import Blocks, Family, families
-from faultscope.engine.activations import Values
+from faultscope.engine.head import Values
 from faultscope.engine.types import COLLAPSE_RATIO
 from faultscope.llamacpp.codec import decode
 from faultscope.stats.estimate import Flags, Ints
@@ -42,7 +42,7 @@ class Verdicts(NamedTuple):
 class _Bounds:
     """For each row, in units of the product. No bound holds for a token that the probe has as a next one."""
 
-    def __init__(self, head: Head, columns: Columns) -> None:
+    def __init__(self, head: ProvenHead, columns: Columns) -> None:
         is_target = np.isin(columns.rows, head.targets)
         mean_share = np.exp(np.maximum(columns.log_share, _LEAST_LOG_SHARE)) @ head.mean
         headroom = -np.log(mean_share)
@@ -75,7 +75,9 @@ class _Open(NamedTuple):
     """A bound shows it to be a hard failure."""
 
 
-def judge_rows(head: Head, arithmetic: Arithmetic, rows: Ints, blocks: Blocks, selected: Flags) -> Verdicts:
+def judge_rows(
+    head: ProvenHead, arithmetic: Arithmetic, rows: Ints, blocks: Blocks, selected: Flags
+) -> Verdicts:
     """`blocks` are those of the rows, and `selected` marks the positions in a block that count."""
     ggml_type = head.tensor.type
     with np.errstate(all="ignore"):
@@ -90,7 +92,7 @@ def judge_rows(head: Head, arithmetic: Arithmetic, rows: Ints, blocks: Blocks, s
 
 
 def _judge_family(
-    head: Head,
+    head: ProvenHead,
     arithmetic: Arithmetic,
     columns: Columns,
     bounds: _Bounds,
@@ -118,7 +120,7 @@ def _judge_family(
 
 
 def _open_flips(
-    head: Head,
+    head: ProvenHead,
     columns: Columns,
     bounds: _Bounds,
     family: Family,
