@@ -27,7 +27,7 @@ class ChangedTensor:
 
 
 def changed_tensors(model: Model, source: Model) -> dict[str, ChangedTensor]:
-    """By name. Refuses a source that the model was not made from."""
+    """The tensors that differ from the source's, by name. Refuses a source that the model is not from."""
     if reason := _header_mismatch(model, source):
         raise _refusal(model, source, reason)
     changed = {}

@@ -64,7 +64,7 @@ def possible_types(original: Tensor, own_type: GgmlType, *, has_importance: bool
 
 
 def stored_bytes(tensor: Tensor, ggml_type: GgmlType) -> int:
-    """With its padding."""
+    """A tensor's size in the file, with its padding."""
     return _padded(tensor.n_weights // ggml_type.layout.n_weights * ggml_type.layout.n_bytes)
 
 
@@ -82,7 +82,7 @@ def file_bytes(source: Model, recipe: Recipe, *, has_imatrix: bool) -> int:
 
 
 def label_of(source: Model, recipe: Recipe) -> Label:
-    """That of the commonest quantized type. Under one such as F16, llama-quantize ignores a recipe."""
+    """The label of the commonest quantized type. Under one such as F16, llama-quantize ignores a recipe."""
     weights: Counter[str] = Counter()
     for name, kind in recipe.items():
         if kind.name in _TYPES + _SPECIAL_TYPES and kind.quantized:
@@ -124,14 +124,17 @@ def as_typed(name: str, path: Path) -> Path:
 
 
 def _unused_name(recipe_path: Path) -> Path:
-    """llama-quantize overwrites its output without asking."""
+    """A name that no file has, since llama-quantize overwrites its output without asking."""
     endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
     paths = (recipe_path.with_name(f"{recipe_path.stem}{ending}.gguf") for ending in endings)
     return next(path for path in paths if path != recipe_path and not os.path.lexists(path))
 
 
 def _escaped(name: str) -> str:
-    """llama-quantize splits its file at blanks and `=`, and lowers its case, so these go by their codes."""
+    """Escape a name for a recipe's file.
+
+    llama-quantize splits its file at blanks and `=`, and lowers its case, so these go by their codes.
+    """
     coded = re.sub(rb"[^a-z0-9_.]", lambda match: rb"\x%02x" % match[0][0], name.encode())
     return coded.decode().replace(".", r"\.")
 

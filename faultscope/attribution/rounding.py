@@ -47,7 +47,7 @@ def requantized_slabs(
 def rounding_errors(
     source: Model, model: Model, types: Mapping[str, Sequence[GgmlType]], importance: Importance
 ) -> dict[str, RoundingErrors]:
-    """For each named tensor and its types. ggml can abort, so use it only inside a worker."""
+    """Measure the rounding of each named tensor in its types. ggml can abort, so use it in a worker."""
     return {
         name: _errors(source, model, source.by_name[name], own_types, importance)
         for name, own_types in types.items()

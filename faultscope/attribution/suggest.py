@@ -31,7 +31,7 @@ _LEAST_HARM = 0.25
 
 
 class RecipeSearch:
-    """It is made before any tensor is measured, so that a recipe out of reach is refused at once."""
+    """Searches for a recipe. It is made before any measurement, to refuse one out of reach at once."""
 
     def __init__(self, model: Model, source: Model, request: RecipeRequest, retypable: set[str]) -> None:
         self._model, self._source, self._request = model, source, request

@@ -29,7 +29,10 @@ def same_kl(one: float | None, other: float | None) -> bool:
 
 
 class Attribution:
-    """Sums are taken token by token, so that their errors allow for parts rising and falling together."""
+    """Sums the drift of tensors into parts.
+
+    Sums are taken token by token, so that their errors allow for parts rising and falling together.
+    """
 
     def __init__(
         self, whole: Floats, measured: Mapping[Group, Floats], changed: Mapping[str, ChangedTensor]

@@ -69,7 +69,7 @@ class Overview:
 
 
 class Swapper:
-    """`on_device` scores with ggml's operations even on the CPU, as a GPU always does."""
+    """Runs the source with swapped weights. `on_device` scores as a GPU does, even on the CPU."""
 
     def __init__(
         self, model: Model, source: Model, probe: Probe, settings: Settings, *, on_device: bool = False
@@ -171,7 +171,10 @@ class Swapper:
         return window.reference.score(resident.logits_in_place(window))
 
     def _full_pass(self, window: Window, swaps: Sequence[_Swap]) -> NDArray[np.float32]:
-        """llama.cpp may build its graph anew for a decode, so each node is repointed just before its turn."""
+        """Decode a window with swaps, without replay.
+
+        llama.cpp may build its graph anew for a decode, so each node is repointed just before its turn.
+        """
         pending: dict[int, list[_Swap]] = defaultdict(list)
         for swap in swaps:
             pending[swap.read.node.address].append(swap)
@@ -197,7 +200,7 @@ def _named(model: Model) -> Iterator[None]:
 
 
 def _reads(nodes: Sequence[Node], model: Model) -> dict[str, list[_Read]]:
-    """By use: a tensor's name, except that the head has its own name even when it is the embedding."""
+    """The reads of each weight by its name. The head has its own name even when it is the embedding."""
     head_index = find_head(nodes, model.head)
     reads: dict[str, list[_Read]] = defaultdict(list)
     for index, node in enumerate(nodes):
@@ -213,7 +216,7 @@ def _signature(read: _Read) -> tuple[object, ...]:
 
 
 def _device(read: _Read) -> int:
-    """The CPU counts as one device, whether it holds a weight plain or repacked."""
+    """The device of a weight. The CPU is one, whether it holds a weight plain or repacked."""
     device: int = read.operand.device or ggml().backend_dev_by_type(CPU_DEVICE)
     return device
 

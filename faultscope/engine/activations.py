@@ -125,7 +125,10 @@ class Dataflow:
         return self._attention(replace(step, scale=scale, shares=shares), queries, keys, values) or step
 
     def _attention(self, step: FlowStep, queries: Node, keys: Node, values: Node) -> FlowStep | None:
-        """Keys and values are read from the cache, so they are traded for what was written there."""
+        """Make one step of a whole attention.
+
+        Keys and values are read from the cache, so they are traded for what was written there.
+        """
         written = [self._cached.get(_cache_behind(part)) for part in (keys, values)]
         if written[0] is None or written[1] is None or queries.shape[1] != self.n_tokens:
             return None
@@ -167,7 +170,7 @@ class Dataflow:
         return (self.n_windows, *node.shape[::-1])
 
     def values(self, node: Node) -> NDArray[Any]:
-        """As `laid_out` gives them. What can't be seen, such as a recurrent state, counts as ones."""
+        """A node's values, laid out. What can't be seen, such as a recurrent state, counts as ones."""
         memory = self._memory.get(owner(node))
         if node.base.is_weight:
             memory = self.weights(node.base).reshape(1, -1)
@@ -192,7 +195,7 @@ class Dataflow:
         self._memory.pop(node, None)
 
     def head(self) -> WatchedHead | None:
-        """`head_input` must have been watched."""
+        """The clean pass at the head, once `head_input` has been watched."""
         if self.head_input is None:
             return None
         references = [window.reference for window in self._resident.windows]
@@ -206,7 +209,10 @@ class Dataflow:
 
 
 def _originals(nodes: Iterable[Node]) -> dict[Node, Node]:
-    """Between two devices, ggml's scheduler puts a copy of a tensor that is named `BACKEND#NAME#0`."""
+    """Map each copy of a tensor to its original.
+
+    Between two devices, ggml's scheduler puts a copy of a tensor that is named `BACKEND#NAME#0`.
+    """
     latest: dict[str, Node] = {}
     originals: dict[Node, Node] = {}
     for node in nodes:

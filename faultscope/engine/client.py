@@ -75,7 +75,7 @@ class Engine(Hosted[Resident]):
         return [measured or self.measure(fault) for fault, measured in zip(faults, in_lanes, strict=True)]
 
     def measure_in_lanes(self, faults: Sequence[Intervention]) -> list[Measurement | None]:
-        """None for each fault that needs a single trial."""
+        """Measure the faults that can take a lane. Each that needs a single trial gives None."""
         if self.baseline.lanes == 1 or not faults:
             return [None] * len(faults)
         started = time.perf_counter()
@@ -133,7 +133,7 @@ class Engine(Hosted[Resident]):
         return control_faults(self.model, self.tensors_read)
 
     def noise_floor(self) -> NoiseFloor:
-        """Measured with the control flips, once for each model, probe and engine."""
+        """Measure how far harmless flips move the output, once for each model, probe and engine."""
         bits = [fault.bits.tolist() for faults in self.controls.values() for fault in faults]
         # The clean logits stand for all three: they change whenever one of them does.
         key = f"{FLOOR_METHOD_VERSION} {self.baseline.logits_sha256} {bits}"

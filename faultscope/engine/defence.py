@@ -24,7 +24,9 @@ class Guard(Protocol):
 
 
 class Defence:
-    """A subclass is a frozen dataclass, which is sent to workers and so holds nothing of a model.
+    """Something that is set against faults.
+
+    A subclass is a frozen dataclass, which is sent to workers and so holds nothing of a model.
 
     One that `detects` gives a `guard`, and is scored by its alarms. One that `corrects` gives a `corrector`,
     and is scored by running each fault again under it. It may do both.
@@ -43,9 +45,9 @@ class Defence:
         return {}
 
     def guard(self, model: Model) -> Guard:
-        """Called once, in a process beside the engine's."""
+        """Set up its alarms on the clean model, once, in a process beside the engine's."""
         raise NotImplementedError
 
     def corrector(self, resident: Resident) -> Corrector:
-        """Called once in each of the engine's workers, on the clean model."""
+        """Set up its correction on the clean model, once in each of the engine's workers."""
         raise NotImplementedError

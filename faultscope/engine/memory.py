@@ -23,7 +23,7 @@ _LANE_STREAMS, _LANE_HIDDEN_LAYERS, _LANE_SCORES = 24, 12, 8
 
 
 def worker_bytes(model: Model, probe: Probe, settings: Settings) -> int:
-    """The weights, what grows with the probe's length, and attention, which grows with its square."""
+    """Estimate a worker's memory: the weights, what grows with the probe, and attention's square."""
     n_logits = model.head.n_rows if model.head else 0
     stream = (model.hyperparameter("embedding_length") or 0) * (model.hyperparameter("block_count") or 0)
     per_token = _COPIES_OF_LOGITS * n_logits + _STREAMS_PER_LAYER * stream
@@ -33,7 +33,7 @@ def worker_bytes(model: Model, probe: Probe, settings: Settings) -> int:
 
 
 def worker_gpu_bytes(model: Model, probe: Probe, settings: Settings) -> int:
-    """The offloaded weights count twice, since a fault in the header loads a second copy."""
+    """Estimate a worker's GPU memory. Weights count twice, since a header fault loads a second copy."""
     n_layers = 1 + (model.hyperparameter("block_count") or 0)
     offloaded = n_layers if settings.gpu_layers == -1 else min(settings.gpu_layers, n_layers)
     n_logits = probe.tokens * (model.head.n_rows if model.head else 0)
@@ -43,7 +43,7 @@ def worker_gpu_bytes(model: Model, probe: Probe, settings: Settings) -> int:
 
 
 def _lanes_bytes(model: Model, probe: Probe, settings: Settings) -> int:
-    """A single trial's graph counts as one lane on a GPU."""
+    """The memory of all lanes. A single trial's graph counts as one lane on a GPU."""
     width = lane_width(model, probe.tokens, settings)
     if width == 1 and not settings.gpu_layers:
         return 0

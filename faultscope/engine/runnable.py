@@ -41,7 +41,7 @@ def require_loadable(model: Model, n_tokens: int) -> None:
 
 
 def require_causal(model: Model, context: Context) -> None:
-    """In the worker. Some architectures are non-causal although no key says so."""
+    """Refuse, in the worker, a model that is non-causal although no key says so."""
     if not context.causal:
         raise InputError(
             f"{model.name} is a non-causal model, where each position sees its own answer. {_NO_PERPLEXITY}"
@@ -49,7 +49,7 @@ def require_causal(model: Model, context: Context) -> None:
 
 
 def require_predictions(model: Model, clean_logits: NDArray[np.float32]) -> None:
-    """Flat logits would give the vocabulary's size as a perplexity, and hide every fault."""
+    """Refuse flat logits, which would give the vocabulary's size as a perplexity and hide every fault."""
     if all(row.min() == row.max() for row in clean_logits):
         raise InputError(
             f"{model.name} gives flat logits even without a fault: every token is equally likely, so it has "
@@ -58,5 +58,5 @@ def require_predictions(model: Model, clean_logits: NDArray[np.float32]) -> None
 
 
 def start_timeout_s(model: Model, n_tokens: int) -> float:
-    """Generous enough for a slow disk and one slow core."""
+    """How long a load and a pass may take, on a slow disk and one slow core."""
     return 300 + model.n_bytes / 10e6 + model.n_bytes * n_tokens / 1e9

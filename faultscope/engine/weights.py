@@ -95,6 +95,6 @@ def _byte_spans(tensors: Sequence[Tensor]) -> NDArray[np.int64]:
 
 
 def _keeps_file_layout(buffer: int) -> bool:
-    """Other buffers may rearrange a tensor, and then take only a write of the whole of it."""
+    """Whether a buffer holds tensors as the file does. Others take only a write of a whole tensor."""
     name: bytes = ggml().backend_buffer_name(buffer)
     return bool(ggml().backend_buffer_is_host(buffer)) or name.removeprefix(b"CUDA").isdigit()

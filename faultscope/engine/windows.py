@@ -84,7 +84,7 @@ def token_windows(model: LoadedModel, probe: Probe, *, at_least: int) -> list[li
 
 
 def with_bos(bos: int | None, window: list[int]) -> list[int]:
-    """As in llama-perplexity, BOS replaces a window's first token."""
+    """A window with BOS in place of its first token, as in llama-perplexity."""
     return window if bos is None else [bos, *window[1:]]
 
 
@@ -107,7 +107,7 @@ def probe_use(model: LoadedModel, probe: Probe) -> TextUse:
 def text_use(
     model: LoadedModel, text: str, tokens: Sequence[int], n_used: int, *, reads_markers: bool
 ) -> TextUse:
-    """`tokens` are the text's first, and go on past the `n_used` if the text does."""
+    """How much of a text was used. `tokens` are its first, and go on past `n_used` if it does."""
     n_characters = len(text)
     if len(tokens) > n_used:
         starts = range(0 if model.bos is None else 1, n_used, _PIECE)

@@ -52,7 +52,7 @@ class _Upset(_Running, frozen=True, kw_only=True, omit_defaults=True):
         msgspec.structs.force_setattr(self, name, value)
 
     def _require_integers(self, *names: str) -> None:
-        """numpy's integers become Python's, so that the fault can be stored as JSON."""
+        """Check whole numbers, and turn numpy's into Python's so that they can be stored as JSON."""
         for name in ("window", *names, *(() if self.item is None else ("item",))):
             self._set(name, _integer(name, getattr(self, name)))
 

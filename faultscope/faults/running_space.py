@@ -87,7 +87,10 @@ def _allowed(name: str, wanted: Sequence[int], possible: range) -> np.ndarray:
 
 
 class FaultSpace:
-    """`lengths` are those of the sequences: the probe's windows or, with `in_items`, a task set's items."""
+    """Numbers every fault that a selection leaves.
+
+    `lengths` are those of the sequences: the probe's windows or, with `in_items`, a task set's items.
+    """
 
     def __init__(
         self,
@@ -112,12 +115,12 @@ class FaultSpace:
         return len(group.elements) * self._moments.size
 
     def fault_at(self, place: int, *, model: str = "flip", seed: int = 0) -> ValueFault:
-        """`place` counts through the groups in order."""
+        """The fault at a place, which counts through the groups in order."""
         which = bisect.bisect_right(self._firsts, place) - 1
         return self.fault_in(self.groups[which], place - self._firsts[which], model=model, seed=seed)
 
     def fault_in(self, group: SiteGroup, place: int, *, model: str, seed: int) -> ValueFault:
-        """`seed` is for a fault model that draws more bits."""
+        """The fault at a place in a group. `seed` is for a fault model that draws more bits."""
         target, bit, elements = group
         moment, index = divmod(place, len(elements))
         sequence, position, step = self._moments.at(moment)

@@ -9,7 +9,7 @@ Number = float | int | None
 
 
 def struck_values(bitmap: BitMap, fault: Fault, site: int) -> tuple[Number, Number]:
-    """Of the number that holds the site: a float's value, or an unsigned code. None outside blocks."""
+    """The number that holds a site, before and after: a float's value or a code. None outside blocks."""
     region = bitmap.region_at(site)
     tensor = region.tensor
     if tensor is None or region.bit_class is not None:

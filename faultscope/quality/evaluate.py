@@ -94,7 +94,7 @@ def evaluate(
 
 
 def _require_enough_for_a_gate(n_scored: int, text: str) -> None:
-    """Blanks can be many tokens, and any model predicts them."""
+    """Refuse a gate on too little text. Blanks can be many tokens, and any model predicts them."""
     n_visible = sum(1 for _ in itertools.islice(re.finditer(r"\S", text), MIN_GATED_TOKENS))
     if min(n_scored, n_visible) < MIN_GATED_TOKENS:
         found = f"{n_scored:,} were scored" if n_scored < MIN_GATED_TOKENS else "this one is nearly blank"

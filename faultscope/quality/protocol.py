@@ -74,7 +74,7 @@ class Protocol:
 
     @staticmethod
     def of_long_probe(text: str) -> "Protocol":
-        """Every position is scored, which tells files apart at half the cost of llama-perplexity's way."""
+        """The protocol that scores every position, at half the cost of llama-perplexity's."""
         return Protocol(
             text=text, length=LONG_WINDOW_TOKENS, count=LONG_WINDOWS, allow_short=True, allow_narrow=True
         )

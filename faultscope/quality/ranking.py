@@ -41,7 +41,7 @@ class Ranking(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def paired_verdict(a: str, b: str, kl_a: Floats, kl_b: Floats) -> Verdict:
-    """From two files' KL at the same tokens."""
+    """Say which file is closer to the base, from their KL at the same tokens."""
     finite_a, finite_b = np.isfinite(kl_a).all(), np.isfinite(kl_b).all()
     better: Literal["a", "b"] | None = None
     if not (finite_a and finite_b):

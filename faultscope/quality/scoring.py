@@ -187,7 +187,7 @@ class _Runner:
         return with_bos(self.reading.bos, list(self.reading.tokens[start : start + self.reading.length]))
 
     def batches(self, window: int) -> Iterator[_Batch]:
-        """Each batch's logits are valid until the next is asked for."""
+        """Decode a window in batches. Each one's logits are valid until the next is asked for."""
         tokens = self.window(window)
         self._context.clear()
         for start in range(0, len(tokens), self._n_batch):

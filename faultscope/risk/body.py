@@ -37,7 +37,7 @@ _RUINOUS_MOVE = 3.0
 
 
 class BodyRisk:
-    """Features come as one row for each of FEATURES. Those of a weight that is never read are all zero."""
+    """Computes flips' features, one row for each of FEATURES. Those of an unread weight are all zero."""
 
     def __init__(self, tensor: Tensor, sheets: Sequence[Sheet]) -> None:
         self._type, self._sheets = tensor.type, sheets
@@ -88,12 +88,12 @@ class BodyRisk:
 
 
 def _lengths(changes: Values) -> Values:
-    """A lone weight's change keeps its sign."""
+    """The length of each change. That of a lone weight keeps its sign."""
     return changes if changes.shape[1] == 1 else np.linalg.norm(changes, axis=1, keepdims=True)
 
 
 def _features(sheet: Sheet, rows: Indices, outputs: Values, sizes: Values) -> Values:
-    """For changes of `sizes` (n x rows x columns) times `outputs` (rows x columns x reads), used up here."""
+    """The features of `sizes` (n x rows x columns) times `outputs` (rows x columns x reads; used up)."""
     overflows = _overflows(sheet, rows, outputs, sizes)
     unit_moves = np.multiply(outputs, np.sqrt(sheet.gain2[rows, None]), out=outputs)
     total2 = _total_move2(sheet, rows, unit_moves, sizes)

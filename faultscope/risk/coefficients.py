@@ -40,7 +40,7 @@ class Coefficients(msgspec.Struct, frozen=True, kw_only=True):
     fitted_on: list[str]
 
     def vector(self) -> Values:
-        """In the order of FEATURES. Those that are newer than the fit count for nothing."""
+        """The weights in the order of FEATURES. Features that are newer than the fit count for nothing."""
         return np.array([self.weights.get(name, 0.0) for name in FEATURES], np.float32)
 
     @property
@@ -77,7 +77,7 @@ def floor_share(bit_class: BitClass | None) -> float:
 
 
 def probability(log_odds: NDArray[np.floating[Any]], floor: Values | float) -> Values:
-    """Log-odds are +inf where a failure is computed, and -inf for a bit that is never read."""
+    """Turn log-odds into probabilities. +inf is a computed failure, and -inf a bit that is never read."""
     with np.errstate(over="ignore"):
         fitted = 1 / (1 + np.exp(-log_odds))
     probabilities: Values = (fitted + floor * (1 - fitted)) * (log_odds > -np.inf)
@@ -98,7 +98,10 @@ class Examples(NamedTuple):
 
 
 def fit(examples: Sequence[Examples]) -> Coefficients:
-    """Maximum likelihood. Trials need no population weights, since strata depend only on the features."""
+    """Fit coefficients to measured flips.
+
+    Maximum likelihood. Trials need no population weights, since strata depend only on the features.
+    """
     from scipy.optimize import minimize
     from scipy.special import expit
 
@@ -113,7 +116,7 @@ def fit(examples: Sequence[Examples]) -> Coefficients:
     prior = np.array([_PRIOR.get(name, 0.0) for name in FEATURES])
 
     def loss(guess: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
-        """Of the weights, followed by the floor's logarithm."""
+        """The loss for the weights, followed by the floor's logarithm."""
         away, floor = guess[:-1] - prior, np.exp(guess[-1])
         log_odds, floors = guess[:-1] @ features, floor * floor_shares
         fitted = expit(log_odds)

@@ -51,7 +51,10 @@ class HeadRisk:
         return hard
 
     def of_scale(self, blocks: Blocks, scale: Number, positions: list[int]) -> NDArray[np.bool_]:
-        """Positions x blocks. Two bounds settle most flips, and the loss is computed for the rest."""
+        """Whether each flip of a scale is a hard failure.
+
+        Positions x blocks. Two bounds settle most flips, and the loss is computed for the rest.
+        """
         n_tokens, n_rows = self._head.logits.shape
         hard = np.empty((len(positions), n_rows, self._per_row), bool)
         for rows in pieces(n_rows, self._per_row * n_tokens):
@@ -88,7 +91,7 @@ class HeadRisk:
 
 
 def _as_ggml_rounds(inputs: Values, tensor: Tensor) -> Values:
-    """A quantized product first rounds its inputs to 8 bits, in blocks of 256 for K and IQ types, else 32."""
+    """Round inputs as a quantized product does: to 8 bits, in blocks of 256 for K and IQ types, else 32."""
     if not tensor.type.quantized:
         return inputs
     blocks = inputs.reshape(len(inputs), -1, 256 if tensor.type.layout.n_weights == 256 else 32)

@@ -24,7 +24,7 @@ TINY = 1e-20
 
 
 class Kind(enum.IntEnum):
-    """Where an element has several paths, the lowest kind names them all."""
+    """The kind of a route. Where an element has several paths, the lowest kind names them all."""
 
     TRACED = 0
     """The way into the stream is known, element by element."""
@@ -37,7 +37,10 @@ class Kind(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Route:
-    """Each array broadcasts to the tensor's shape: the windows, then ggml's four dimensions reversed."""
+    """How a change in a tensor reaches the residual stream.
+
+    Each array broadcasts to the tensor's shape: the windows, then ggml's four dimensions reversed.
+    """
 
     gain2: Array
     """The squared move at the next norm for a unit change."""
@@ -58,7 +61,7 @@ class Route:
 
     @property
     def cap2(self) -> Array:
-        """For a change of unknown direction."""
+        """The squared bound on a move, for a change of unknown direction."""
         if self.rise_cap2 is self.fall_cap2:
             return self.rise_cap2
         either: Array = np.maximum(self.rise_cap2, self.fall_cap2)
@@ -74,7 +77,7 @@ class Route:
         return replace(self, limit=uniform(limit))
 
     def bounded(self, rise: Array | float | None, fall: Array | float) -> "Route":
-        """Before an operation whose output can rise and fall only so far."""
+        """The route before an operation whose output can rise and fall only so far."""
         rise_cap2 = self.cap2 if rise is None else np.minimum(self.cap2, self.gain2 * np.square(rise))
         return replace(
             self, rise_cap2=rise_cap2, fall_cap2=np.minimum(self.cap2, self.gain2 * np.square(fall))
@@ -102,7 +105,7 @@ class Route:
         return self.mapped(reshape)
 
     def reduced(self, shape: tuple[int, ...], axes: tuple[int, ...]) -> "Route":
-        """For an element that is used all along some axes of a tensor of this shape."""
+        """The route of an element that is used all along some axes of a tensor of this shape."""
 
         def total(array: Array) -> Array:
             repeats = np.prod([shape[axis] // array.shape[axis] for axis in axes], dtype=np.float32)

@@ -25,7 +25,7 @@ _DIP = 0.3
 
 
 def _unbroadcast(flow: Dataflow, step: FlowStep, source: Node, route: Route) -> Routes:
-    """ggml repeats a smaller operand along each axis, perhaps in several tiles."""
+    """Reduce a route to a smaller operand, which ggml repeats along each axis, perhaps in tiles."""
     shape, own = flow.shape(step.node), flow.shape(source)
     if any(1 < n < whole for n, whole in zip(own, shape, strict=True)):
         return
@@ -98,7 +98,10 @@ def _rectify(flow: Dataflow, step: FlowStep, route: Route) -> Routes:
 
 
 def _square(flow: Dataflow, step: FlowStep, route: Route) -> Routes:
-    """The slope is taken no closer to zero than a typical input, since the changes that matter are large."""
+    """The route through a square.
+
+    The slope is taken no closer to zero than a typical input, since the changes that matter are large.
+    """
     squares = np.square(flow.values(step.sources[0]))
     slope2 = 4 * np.maximum(squares, squares.mean(axis=-1, keepdims=True))
     yield step.sources[0], replace(route.capped(route.cap2).scaled(slope2), limit=np.sqrt(route.limit))
@@ -155,7 +158,10 @@ def _placed(route: Route, shape: tuple[int, ...], start: int, width: int) -> Rou
 
 
 def _attend(flow: Dataflow, step: FlowStep, route: Route) -> Routes:
-    """Here arrays are windows x tokens x heads of keys x the query heads that share one x channels."""
+    """The routes through an attention.
+
+    Here arrays are windows x tokens x heads of keys x the query heads that share one x channels.
+    """
     queries, keys, values = step.sources
     n_windows, n_tokens, n_kv = flow.n_windows, flow.n_tokens, step.n_kv_heads
     n_heads, shape = queries.shape[2], flow.shape(step.node)
@@ -200,7 +206,7 @@ def _attend(flow: Dataflow, step: FlowStep, route: Route) -> Routes:
 
 
 def fallback(flow: Dataflow, step: FlowStep, route: Route, source: Node) -> Route:
-    """A change by some fraction of the source's size changes the result by the same fraction."""
+    """The route through an unknown operation: a change by some fraction moves the result by the same."""
     shape, whole = flow.shape(step.node), (1, 2, 3, 4)
     inputs = flow.weights(source.base)[None] if source.base.is_weight else flow.values(source)
     size2 = np.square(inputs).reshape(len(inputs), 1, 1, 1, -1).sum(axis=4, keepdims=True) + TINY

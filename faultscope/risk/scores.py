@@ -62,7 +62,7 @@ class _TensorRisk:
         return np.divmod(bits - 8 * self.tensor.byte_offset, 8 * self.tensor.type.layout.n_bytes)
 
     def floor_shares(self, positions: Indices) -> Values:
-        """The head's outcomes are computed, so its exponents hold no more surprises than other bits."""
+        """Each position's share of the floor. The head is computed, so its exponents get no extra."""
         bits = self.tensor.type.layout.bits
         return np.array(
             [floor_share(None if self.head else bits[p].bit_class) for p in positions], np.float32
@@ -155,12 +155,12 @@ class RiskMap:
         return [tensor.name for tensor in self.model.tensors if not self._is_read(tensor)]
 
     def probabilities(self, group: BitGroup) -> Values | float:
-        """For each bit of a group in order, or one number for all of them."""
+        """The probability for each bit of a group in order, or one number for all of them."""
         scores = self.group_scores(group)
         return scores.mean() if scores.sampled else probability(scores.log_odds, scores.floor)
 
     def group_scores(self, group: BitGroup) -> Scores:
-        """Of every bit where most of the risk lies, and elsewhere of a fixed sample."""
+        """Score a group: every bit where most of the risk lies, and elsewhere a fixed sample."""
         risk = self._of(group.tensor)
         return risk.of_group(group) if risk else _UNREAD
 

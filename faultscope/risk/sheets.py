@@ -60,7 +60,7 @@ class Sheet:
 def _sheet(
     route: Route, blocks: range, n_rows: int, reads: Indices, *, read_share: float, starts_window: bool
 ) -> Sheet:
-    """From a route of reads x rows."""
+    """Make a sheet from a route of reads x rows."""
     shape = (len(reads), n_rows)
 
     def by_row(array: Array) -> Array:
@@ -89,14 +89,14 @@ def _of_reads(route: Route, reads: Indices) -> Route:
 
 
 def _by_block(route: Route, n_reads: int, n_blocks: int, block_size: int) -> Route:
-    """From reads x weights. A block's weights get their mean gain."""
+    """Turn reads x weights into reads x blocks. A block's weights get their mean gain."""
     shape = (n_reads, n_blocks, block_size)
     blocks = route.reshaped((n_reads, n_blocks * block_size), shape).reduced(shape, (2,))
     return blocks.scaled(1 / block_size).mapped(lambda array, _: array[..., 0])
 
 
 def vector_sheet(flow: Dataflow, tensor: Tensor, route: Route) -> Sheet:
-    """For a weight that every token is taken to read alike, such as a gain or a bias."""
+    """The sheet of a weight that every token is taken to read alike, such as a gain or a bias."""
     shape = (flow.n_windows, *(*tensor.shape, 1, 1, 1)[3::-1])
     mean = route.reduced(shape, (0,)).scaled(1 / (flow.n_windows * flow.n_tokens))
     flat = mean.reshaped((1, *shape[1:]), (1, -1))
@@ -108,7 +108,7 @@ def vector_sheet(flow: Dataflow, tensor: Tensor, route: Route) -> Sheet:
 
 
 def table_sheets(flow: Dataflow, step: FlowStep, tensor: Tensor, route: Route) -> list[Sheet]:
-    """One for each row that a lookup fetches."""
+    """A sheet for each row that a lookup fetches."""
     ids = flow.values(step.sources[1]).ravel()
     per_row = tensor.n_blocks // tensor.n_rows
     flat = route.reshaped(flow.shape(step.node), (-1, tensor.shape[0]))
@@ -126,7 +126,7 @@ def table_sheets(flow: Dataflow, step: FlowStep, tensor: Tensor, route: Route) -
 
 
 def product_sheets(flow: Dataflow, step: FlowStep, tensor: Tensor, route: Route) -> tuple[list[Sheet], Route]:
-    """One for each matrix of a stack that is used, be it an expert's or a head's, and the inputs' route."""
+    """A sheet for each used matrix of a stack, be it an expert's or a head's, and the inputs' route."""
     weight, source = step.sources[:2]
     shape, inputs = flow.shape(step.node), flow.values(source)
     n_columns, n_rows = weight.shape[:2]

@@ -54,7 +54,7 @@ def survey(resident: Resident) -> Survey:
 
 
 def _unrouted(flow: Dataflow, tensor: Tensor, leaf: Node) -> Sheet:
-    """With no path to the stream, as when it only picks experts, it moves that by the same fraction."""
+    """The sheet of a weight with no path to the stream, which it is taken to move by the same fraction."""
     gain2 = uniform(WHOLE_STREAM_MOVE2 * flow.n_tokens / (float(np.square(flow.weights(leaf)).sum()) + TINY))
     return vector_sheet(flow, tensor, Route.direct(gain2, gain2, Kind.FALLBACK))
 
@@ -74,7 +74,7 @@ class _Sweep:
         self._sheets: dict[str, list[Sheet]] = {}
 
     def _is_stream(self, node: Node) -> bool:
-        """The residual stream is what a branch reads, and what is also passed on around that branch."""
+        """Whether a node is the residual stream: read by a branch, and also passed on around it."""
         ops = {step.op for step in self._users[node]}
         passed_on, read = ops & {"ADD", "GET_ROWS", "SCALE"}, ops & {*_NORMS, *_PRODUCTS}
         return bool(passed_on and read and self._last and node.shape == self._last.shape)
@@ -124,7 +124,7 @@ class _Sweep:
         return self._sheets
 
     def _gain2_at(self, site: Node) -> Array:
-        """A move counts against the stream as it is, and again as its norm's gains weigh it."""
+        """The squared gain of a move, against the stream as it is and again as its norm's gains weigh it."""
         values, gains2 = self._flow.values(site), uniform(1)
         if norm := next((step for step in self._users[site] if step.op in _NORMS), None):
             if norm.op == "NORM":
@@ -157,7 +157,7 @@ class _Sweep:
                 yield source, fallback(self._flow, step, route, source)
 
     def _add(self, node: Node, route: Route) -> None:
-        """Routes are kept for the owners of views. A view of a weight stands for all of it."""
+        """Keep a route under the owner of a view. A view of a weight stands for all of it."""
         target, shape = owner(node), self._flow.shape(node)
         if not target.computed and not target.is_weight:
             return

@@ -64,7 +64,7 @@ class _Timings:
         return statistics.median(run.profile.products_s.get(name, 0.0) for run in self.rounds)
 
     def matrices(self) -> dict[str, Tensor]:
-        """Those that a token is multiplied by. A tied embedding goes by the name of the head that it is."""
+        """The matrices that a token is multiplied by. A tied embedding goes by the name of the head."""
         used = (tensor for tensor in self.model.tensors if tensor.name in self.rounds[0].profile.products_s)
         return {"output.weight" if tensor is self.model.head else tensor.name: tensor for tensor in used}
 

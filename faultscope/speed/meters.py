@@ -46,7 +46,7 @@ class EnergyMeter:
             ]
 
     def joules(self) -> float | None:
-        """None where no counter can be read, or none moves, as in most virtual machines."""
+        """The energy used. None where no counter can be read, or none moves, as in most virtual machines."""
         used = sum((_counter(zone / "energy_uj") - start) % (top + 1) for zone, start, top in self._zones)
         return used / 1e6 or None
 

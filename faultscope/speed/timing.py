@@ -104,7 +104,7 @@ def time_cold_load(job: Job) -> Load:
 
 
 def time_round(job: Job) -> Round:
-    """Load afresh, so that luck in where the weights land counts as noise and not as a file's merit."""
+    """Time one round on a fresh load, so that luck in where the weights land counts as noise."""
     work = job.workload
     model, context, load = _load(job)
     with model:

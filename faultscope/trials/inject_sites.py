@@ -67,7 +67,7 @@ class Replayed(NamedTuple):
 
 
 def addresses_of(bits: int | str | Iterable[int | str] | None) -> list[int]:
-    """Text is one address, or a list with commas and ranges."""
+    """Read addresses, where text is one address or a list with commas and ranges."""
     addresses: list[int] = []
     given: list[int | str] = as_list(bits)
     for item in given:
@@ -216,12 +216,12 @@ class SiteRequest:
         )
 
     def require_nothing(self) -> None:
-        """For a replay."""
+        """Refuse any site, since a replay brings its own."""
         if self != SiteRequest():
             raise _not_one_way()
 
     def fault(self, model: Model, rng: np.random.Generator) -> Intervention | RunningChoice:
-        """Sites in the running model can be settled only once it is loaded."""
+        """The fault, or a choice of sites in the running model, to be settled once it is loaded."""
         if self.at != "weights":
             return self._while_running(self.at)
         if self.narrowing.positions or self.narrowing.elements or self.value_bits:

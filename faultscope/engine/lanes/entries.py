@@ -55,7 +55,7 @@ class LaneEntries:
         self._halves = functools.cache(self._split)
 
     def _only_stretch(self, weight: Weight) -> int | None:
-        """A lookup reads few of its rows, so a single trial seldom has anything to compute."""
+        """The one stretch that reads a weight. None for a lookup, which a single trial mostly skips."""
         stretches = {self._resident.replay.cut_before(index) for index in weight.readers}
         looked_up = any(self._resident.nodes[index].op == "GET_ROWS" for index in weight.readers)
         stretch = stretches.pop()
@@ -112,7 +112,7 @@ class LaneEntries:
         alone.backend.queue(after.graph)
 
     def _can_strike_cache(self, stretch: int, place: int) -> bool:
-        """The caches must be complete by then, and what comes out must have a row for each token."""
+        """Whether the caches are complete by that place, and what comes out has a row for each token."""
         shape = (self._resident.probe.tokens, 1, 1)
         by_token = all(
             tensor.shape[1:] == shape and ggml().is_contiguous(tensor.address)

@@ -106,7 +106,10 @@ class LaneGraph:
         return fits and all(self._stacks(each) for each in (node, *node.sources))
 
     def _stacks(self, node: Node) -> bool:
-        """A kernel that is given a contiguous tensor may count on that, so it must stay so."""
+        """Whether one operation can take all the lanes.
+
+        A kernel that is given a contiguous tensor may count on that, so it must stay so.
+        """
         if node.shape[3] != 1:
             return False
         if node.base not in self._memory:

@@ -40,7 +40,10 @@ def _row_is_gone(_: int) -> NoReturn:
 
 
 class Lanes:
-    """Raises NoLanesError if the graph can't take lanes, and InputError if it can't take so many."""
+    """Runs many faults in one pass.
+
+    Raises NoLanesError if the graph can't take lanes, and InputError if it can't take so many.
+    """
 
     def __init__(self, resident: Resident, width: int) -> None:
         self._resident, self._width = resident, width
@@ -73,14 +76,14 @@ class Lanes:
         )
 
     def digest(self) -> str:
-        """Of the width and a clean lane's logits."""
+        """A SHA-256 of the width and a clean lane's logits."""
         digest = hashlib.sha256(str(self._width).encode())
         for reference in self._references:
             digest.update(reference.logits.data)
         return digest.hexdigest()
 
     def measure(self, faults: Sequence[Intervention]) -> list[Measurement | None]:
-        """None for a fault that needs a single trial."""
+        """Measure faults in lanes. One that needs a single trial gives None."""
         entries = [self._entries.of(fault) for fault in faults]
         # Faults of one layer join a pass together, which then skips all the layers before it.
         waiting = sorted(filter(None, entries), key=lambda entry: entry.stretch)
@@ -96,7 +99,10 @@ class Lanes:
     def _scored(
         self, window: int, entries: Sequence[LaneEntry]
     ) -> Iterator[tuple[LaneEntry, TokenScores | None]]:
-        """While one pass is in the layers, the last is in the tail, and the host works on the one before."""
+        """Score faults on one window, in a pipeline.
+
+        While one pass is in the layers, the last is in the tail, and the host works on the one before.
+        """
         if not entries:
             return
         if window != self._window:
@@ -146,7 +152,7 @@ class Lanes:
     def _sound_scores(
         self, window: int, group: Sequence[LaneEntry], figures: NDArray[np.uint8]
     ) -> Iterator[tuple[LaneEntry, TokenScores | None]]:
-        """It leaves out the faults that turn out to need a single trial."""
+        """Score a group's lanes, but for the faults that turn out to need a single trial."""
         for entry, own in zip(group, figures, strict=False):
             try:
                 scores, changed = self._scorer.scores(window, own, _row_is_gone, entry.first_row)
@@ -172,7 +178,10 @@ class Lanes:
 
 
 def _widest(plan: LanePlan, n_windows: int) -> int:
-    """With room for idle columns, and as much again as the temporaries for the kernels' own work."""
+    """The most lanes that fit.
+
+    With room for idle columns, and as much again as the temporaries for the kernels' own work.
+    """
     shared = (
         plan.temporary_bytes(plan.before_tail) + plan.temporary_bytes(plan.only_tail) + plan.cache_bytes()
     )

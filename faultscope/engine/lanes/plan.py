@@ -19,7 +19,7 @@ class NoLanesError(EngineError):
 
 
 class LanePlan:
-    """Stretch K runs from cut K to the next. The last one is the *tail*, which ends in the logits."""
+    """The graph in stretches, each from a cut to the next. The last, the *tail*, ends in the logits."""
 
     def __init__(self, resident: Resident) -> None:
         if not resident.replays:
@@ -85,9 +85,9 @@ class LanePlan:
         return [tensor for tensor in used if tensor.is_temporary and tensor not in self.inputs]
 
     def temporary_bytes(self, stretches: range) -> int:
-        """Of one lane."""
+        """The memory of one lane's temporaries."""
         return sum(self.sizes[slot[0]] for slot in self.slots(stretches))
 
     def cache_bytes(self) -> int:
-        """Of one lane."""
+        """The memory of one lane's caches."""
         return sum(self.sizes[cache] for cache in self.caches)

@@ -15,7 +15,10 @@ _HOST_TOLERANCE, _DEVICE_TOLERANCE = 0.01, 0.1
 
 
 def prove(passes: LanePasses, window: Window) -> None:
-    """Each stretch runs from llama.cpp's own values, with NaN in every second lane. `window` is recorded."""
+    """Raise NoLanesError unless lanes reproduce llama.cpp and keep apart.
+
+    Each stretch runs from llama.cpp's own values, with NaN in every second lane. `window` is recorded.
+    """
     plan, recording = passes.plan, window.recording
     assert recording is not None
     spoiled = allocate(plan.backend, max(plan.sizes[tensor] for each in plan.carried for tensor in each))

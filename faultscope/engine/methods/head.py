@@ -91,7 +91,7 @@ class HeadShortcut:
     def _columns(
         self, activations: NDArray[np.uint8], rows: NDArray[np.int64], fault: Fault
     ) -> tuple[Floats, Floats]:
-        """Each changed row is computed twice, faulty and clean, and only the difference is used."""
+        """The logits of some rows, with the fault and without. Only their difference is used."""
         slab = np.zeros((2, _SLAB_ROWS, self._row_bytes), np.uint8)
         for index, row in enumerate(rows.tolist()):
             byte_offset = self._head.byte_offset + row * self._row_bytes

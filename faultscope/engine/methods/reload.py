@@ -17,7 +17,7 @@ _SPARE_BYTES = 2 << 30
 
 
 class ScratchCopy:
-    """It lasts as long as its worker, and nothing is left behind however that ends."""
+    """A copy of a model to write faults into. Nothing is left of it, however its worker ends."""
 
     def __init__(self, model: Model, settings: Settings) -> None:
         self._model, self._settings = model, settings

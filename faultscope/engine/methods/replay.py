@@ -72,7 +72,10 @@ class Replay:
         return recording if same else None
 
     def run(self, recording: Recording, cut: int, *, rewired: bool = False) -> None:
-        """If nodes were `rewired` to other sources, a GPU must not just launch what it captured before."""
+        """Recompute the graph from a cut on.
+
+        If nodes were `rewired` to other sources, a GPU must not just launch what it captured before.
+        """
         self._restore(recording[cut])
         self._compute(self._workspace.stretch(self.cuts[cut]) if rewired else self._rests[cut])
 

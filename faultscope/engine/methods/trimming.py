@@ -19,7 +19,7 @@ Edits = list[tuple[GgmlTensor, list[int], list[int]]]
 
 
 def attention_trims(nodes: Sequence[Node], n_tokens: int) -> Edits:
-    """For each attention that is a product, a softmax and a product, and nothing else."""
+    """The edits that trim each attention that is only a product, a softmax and a product."""
     n_cells = (n_tokens // _CELL_MULTIPLE + 1) * _CELL_MULTIPLE
     uses = Counter(source for node in nodes for source in node.sources)
     edits: Edits = []
@@ -45,7 +45,7 @@ def attention_trims(nodes: Sequence[Node], n_tokens: int) -> Edits:
 
 @contextlib.contextmanager
 def trimmed(edits: Edits) -> Iterator[None]:
-    """The graph is llama.cpp's own, so it gets it back as it was."""
+    """Apply the edits for a while. The graph is llama.cpp's own, so it gets it back as it was."""
     originals = [(tensor, tensor.ne[:], tensor.nb[:]) for tensor, _, _ in edits]
     _apply(edits)
     try:

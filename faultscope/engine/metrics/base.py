@@ -8,7 +8,10 @@ from faultscope.faults import Intervention
 
 
 class Metric(Protocol):
-    """Its readings are stored under its name. Reports give each event a rate, and each number a mean."""
+    """Something more that each trial records.
+
+    Its readings are stored under its name. Reports give each event a rate, and each number a mean.
+    """
 
     @property
     def name(self) -> str: ...
@@ -17,4 +20,4 @@ class Metric(Protocol):
         """Measure the clean model, once for each worker. The answer is stored as JSON."""
 
     def measure(self, engine: Engine, fault: Intervention, measured: Measurement, clean: Any) -> Readings:
-        """Called for each fault with which the model ran. `clean` is what `calibrate` returned."""
+        """Take the readings of a fault with which the model ran. `clean` is what `calibrate` returned."""

@@ -55,7 +55,10 @@ class Generation:
 
 
 def compare(clean: CleanText, faulty: Sequence[Continuation]) -> Readings:
-    """`empty` and `loops` count only for a prompt whose clean continuation is free of them."""
+    """The readings of faulty continuations against the clean ones.
+
+    `empty` and `loops` count only for a prompt whose clean continuation is free of them.
+    """
     pairs = list(zip(clean.continuations, faulty, strict=True))
     diverged = [(a, b, _shared_tokens(a, b)) for a, b in pairs if a.tokens != b.tokens]
     floor = clean.floor_swing
@@ -85,7 +88,7 @@ def _shared_tokens(clean: Continuation, faulty: Continuation) -> int:
 
 
 def _swing(clean: Continuation, faulty: Continuation, step: int) -> float:
-    """Infinite unless each side's choice at that step is among the other's leading tokens."""
+    """How far a fault moved the new choice against the old. Infinite unless each is among the leaders."""
     if step >= min(len(clean.leaders), len(faulty.leaders)):
         return math.inf
     before, after = dict(clean.leaders[step]), dict(faulty.leaders[step])
@@ -93,7 +96,7 @@ def _swing(clean: Continuation, faulty: Continuation, step: int) -> float:
 
 
 def _largest_swing(clean: Continuation, faulty: Continuation) -> float:
-    """Among the leading tokens, over the steps that both take from the same text."""
+    """The largest swing among the leading tokens, over the steps that both take from the same text."""
     steps = list(zip(clean.leaders, faulty.leaders, strict=False))[: _shared_tokens(clean, faulty) + 1]
     largest = 0.0
     for before, after in ((dict(a), dict(b)) for a, b in steps):

@@ -64,7 +64,7 @@ class Reference:
         flat: bool,
         whole_row: Callable[[int], Floats],
     ) -> TokenScores:
-        """From each row's log-sum-exp, its logits' expected fall, and its target's logit."""
+        """Make scores from each row's log-sum-exp, its logits' expected fall, and its target's logit."""
         rise = log_total - self.log_total
         kl = lowered + rise
         for row in np.flatnonzero(np.abs(rise) > _CANCELLATION * np.maximum(kl, 1.0)).tolist():
@@ -73,7 +73,7 @@ class Reference:
         return TokenScores(log_total[self.scored] - target, kl, top_changed[self.scored], flat=flat)
 
     def score(self, logits: NDArray[np.float32]) -> TokenScores | None:
-        """None if any logit is not finite."""
+        """Score logits against the clean ones. None if any is not finite."""
         if all(map(np.array_equal, logits, self.logits)):
             return self.clean
         n_rows, width = logits.shape

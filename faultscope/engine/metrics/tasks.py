@@ -31,7 +31,7 @@ _NO_ANSWER = ItemAnswer(text="", correct=False, failed=True, n_positions=0)
 
 
 class AnswerChanges(msgspec.Struct, frozen=True):
-    """Of the items that one fault met."""
+    """How many answers one fault changed, of the items that it met."""
 
     n_items: int
     n_changed: int
@@ -61,7 +61,7 @@ class AnswerPairs(NamedTuple):
 
 @dataclass(frozen=True)
 class Tasks:
-    """For an engine whose probe has tasks."""
+    """The metric of answers, for an engine whose probe has tasks."""
 
     harmless_on: Literal["one item", "all items"] | None = None
     """What each control flip is run on, to be like the faults. None runs none."""
@@ -146,7 +146,7 @@ def _answers(
     engine: Engine, fault: Fault, items: Sequence[int], defence: Defence | None = None
 ) -> Iterator[ItemAnswer]:
     def stopped(_: Status, detail: str) -> None:
-        """Only a fault can be blamed for that. Without one, the answers are unknown rather than wrong."""
+        """Raise if no fault is to blame, since the answers are then unknown rather than wrong."""
         if not len(fault):
             raise EngineError(f"llama.cpp stopped while {engine.model.name} answered the tasks: {detail}.")
 

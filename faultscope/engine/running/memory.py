@@ -22,7 +22,9 @@ class Snapshot(NamedTuple):
 
 
 class Memory:
-    """A sequence that starts in an empty cache keeps the token at position P in cell P.
+    """Saves and restores what a context remembers.
+
+    A sequence that starts in an empty cache keeps the token at position P in cell P.
 
     llama.cpp's own saved states won't do: they drop the cells that have left a sliding window and move the
     rest, which changes the order of attention's sums.
@@ -39,7 +41,7 @@ class Memory:
         self.addresses = {tensor.name: tensor.address for tensor in kept}
 
     def save(self, tokens: Sequence[int]) -> Snapshot:
-        """`tokens` are those that the context has decoded."""
+        """Copy what the context remembers of `tokens`, which it has decoded."""
         contents = []
         for address, cache in self._tensors:
             data = read_bytes(address)

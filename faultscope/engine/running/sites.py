@@ -36,7 +36,7 @@ def find_sites(resident: Resident) -> Sites:
 
 
 def find_caches(nodes: Sequence[Node]) -> list[Cache]:
-    """Attention reads a cache through a view that splits it into heads, which gives its layout away."""
+    """Find the KV caches, whose layout shows in the views that split them into heads."""
     caches: dict[str, Cache] = {}
     for node in nodes:
         name = _CACHE_NAME.fullmatch(node.base.name)

@@ -272,5 +272,5 @@ def _arrays_of(suffix: Suffix) -> list[NDArray[Any]]:
 
 
 def _own_bytes(arrays: Iterable[NDArray[Any]]) -> int:
-    """With an allowance for the objects themselves."""
+    """The memory that arrays own, with an allowance for the objects themselves."""
     return sum(1024 + array.nbytes * array.flags.owndata for array in arrays)

@@ -66,7 +66,7 @@ class Striker:
         return [self.watch_products(correct)]
 
     def striking(self, fault: ActivationFault, strikes: list[Strike]) -> Watcher:
-        """For a batch that starts with the token to strike. The last layer needs it to want logits."""
+        """The watcher that strikes a batch's first token. The last layer needs that token to want logits."""
         product = self.sites.product(fault.tensor)
         done = False
 

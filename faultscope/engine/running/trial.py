@@ -17,7 +17,7 @@ from faultscope.faults.running import Strike, TimedFault, Upset
 
 
 class StruckScores(NamedTuple):
-    """Of one sequence that a fault struck, beside a baseline that was decoded in the same batches."""
+    """The scores of one struck sequence, beside a baseline that was decoded in the same batches."""
 
     scores: TokenScores | None
     clean_nll: Floats
