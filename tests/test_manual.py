@@ -136,8 +136,12 @@ def test_the_readme_shows_what_check_really_prints(real, cli, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     Path("smollm2-135m-Q4_0.gguf").symlink_to(real("smollm2-135m", "Q4_0"))
     assert cli(*inject.split()[1:], "--no-eval").status == 0
-    shown = example.partition(check)[2].split()
-    assert len(shown) > 20 and cli(*check.split()[1:]).out.split()[: len(shown)] == shown
+    # A file that an earlier release built has a shorter header, which moves the addresses.
+    shown, printed = (
+        re.sub(r"(byte|bit) [\d,]{9,}", r"\1", text).split()
+        for text in (example.partition(check)[2], cli(*check.split()[1:]).out)
+    )
+    assert len(shown) > 20 and printed[: len(shown)] == shown
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "docs" / "study.md"], ids=lambda page: page.name)

@@ -71,7 +71,7 @@ def test_measuring_stores_campaigns_that_read_back_and_rank_as_compare_ranks_the
     names = []
     for variant, selection in selections.items():
         file = File("tiny", "Q4_0", variant)
-        build_model(measure.path_of(file))
+        build_model(measure.path_of(file), seed=len(names))
         options = {"only": "scale_exponent", "trials": 60, "tokens": 16, **selection}
         measure.run(design.Campaign(file, options=options), tmp_path)
         names.append(file.name)

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 from faultscope import InputError, check, seal
+from faultscope.integrity import copies
 from faultscope.layout.bitmap import BitMap
 from faultscope.layout.container import open_model
 from faultscope.layout.sources import LocalFile
 from tests.support.ggufs import flipped
 from tests.support.models import build_model
-from tests.support.seals import drop_from_cache, no_loader  # noqa: F401 (a fixture)
+from tests.support.seals import no_loader  # noqa: F401 (a fixture)
 from tests.support.stores import hub_file, ollama_model, sha256
 
 pytestmark = pytest.mark.usefixtures("no_loader")
@@ -163,9 +164,8 @@ def test_stores_are_read_once_and_what_they_skip_is_named(cli, tmp_path, monkeyp
     layers = [("model", data) for data in shards.values()]
     blobs = ollama_model(tmp_path / "stores" / "ollama", "big:latest", layers)
     blobs[0].with_name(f"sha256-{'0' * 64}-partial").write_bytes(b"GGUF")
-    for path in (tmp_path / "stores").rglob("*"):
-        if path.is_file():
-            drop_from_cache(path)
+    # Only what was cached is compared with the disk, and these files have just been written.
+    monkeypatch.setattr(copies, "cached_pieces", lambda file: [])
     n_read, read = Counter(), LocalFile.read
 
     def counted(file, *span):

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.integrity.rules.tiles import Tile, tiles
+from faultscope.integrity.seal.geometry import PAGE_BYTES
 from faultscope.layout.container import Model, Tensor
 from faultscope.layout.container.overlay import byte_diff
 from faultscope.llamacpp.codec import can_decode, decode
@@ -61,7 +62,7 @@ class TensorDifference:
             return False
         if not self.n_sampled:
             # Any integers are plausible, so only the extent can tell.
-            return self.n_touched_cells > max(self.n_cells * _MOST_PARTS / _N_PARTS, _MANY_CELLS)
+            return n_bytes > 2 * PAGE_BYTES and self.n_touched_cells > self.n_cells * _MOST_PARTS / _N_PARTS
         many = self.n_touched_cells >= min(_MANY_CELLS, _MANY_CELLS_SHARE * self.n_cells)
         throughout = many and len(self.touched_parts) >= _MOST_PARTS
         in_whole_rows = self.n_whole_rows > 0 and not self.n_partial_rows and not self.starts_at_sector

@@ -276,7 +276,7 @@ def test_a_folder_gives_each_model_once_and_names_the_rest(tmp_path, shards):
     assert [(Path(each.name).name, each.reason) for each in search.skipped] == [
         (".git", "hidden"),
         ("b.gguf.part", "a partial download"),
-        ("loop", "a link to a folder"),
+        ("loop", "a link to a folder that was searched"),
         ("notes.txt", "not a GGUF"),
         ("spoiled.seal", "not a GGUF"),
     ]
