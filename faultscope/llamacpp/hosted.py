@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Concatenate, Generic, Self, TypeVar
 
 from faultscope.base.errors import EngineError
+from faultscope.llamacpp.builds import chosen
 from faultscope.llamacpp.process import Worker, WorkerDiedError
 
 S = TypeVar("S")
@@ -16,8 +17,8 @@ _hosted: Any = None
 class Hosted(Generic[S]):
     """Holds `build(*arguments)` in a worker. It is built at the first call, and again after a death.
 
-    Use it from one thread at a time; only `abort` may come from another. `env` is added to the worker's
-    environment.
+    Use it from one thread at a time; only `abort` and `interrupt` may come from another. `env` is added to
+    the worker's environment.
     """
 
     def __init__(
@@ -26,9 +27,12 @@ class Hosted(Generic[S]):
         *arguments: Any,
         env: Mapping[str, str] | None = None,
         start_timeout_s: float | None = None,
+        llama_cpp: str | None = None,
     ) -> None:
         self._build, self._arguments, self._env = build, arguments, env
         self._start_timeout_s = start_timeout_s
+        self.llama_cpp = llama_cpp or chosen()
+        """The build that it starts with, every time."""
         self._worker: Worker | None = None
         self._aborted = False
 
@@ -39,7 +43,7 @@ class Hosted(Generic[S]):
     def start(self) -> None:
         """Build the object in a fresh worker."""
         self.close()
-        self._worker = worker = Worker(env=self._env)
+        self._worker = worker = Worker(env=self._env, llama_cpp=self.llama_cpp)
         try:
             self._stop_if_aborted()
             worker.call(_host, self._build, *self._arguments, timeout_s=self._start_timeout_s)
@@ -85,6 +89,10 @@ class Hosted(Generic[S]):
     def abort(self) -> None:
         """Make the call in progress, and every later one, raise EngineError."""
         self._aborted = True
+        self.interrupt()
+
+    def interrupt(self) -> None:
+        """End the call that another thread is waiting for, as a death would."""
         if worker := self._worker:
             worker.kill()
 

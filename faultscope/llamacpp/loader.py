@@ -8,7 +8,7 @@ import contextlib
 import ctypes
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -18,9 +18,10 @@ from faultscope.layout.container import Model, Shard
 from faultscope.layout.container.edit import header_with_keys
 from faultscope.layout.sources import LocalFile
 from faultscope.llamacpp.bindings import llama, take_errors, transcript
-from faultscope.llamacpp.builds import Build, chosen, proved
+from faultscope.llamacpp.builds import Build, proved
+from faultscope.llamacpp.hosted import Hosted
 from faultscope.llamacpp.log import LoadLog, read_load_log
-from faultscope.llamacpp.process import Worker, WorkerDiedError
+from faultscope.llamacpp.process import WorkerDiedError
 from faultscope.llamacpp.runtime import model_params
 from faultscope.llamacpp.structs import KeyOverride
 
@@ -64,34 +65,28 @@ class Answer(msgspec.Struct, frozen=True, kw_only=True):
     log: LoadLog = msgspec.field(default_factory=LoadLog)
 
 
-class Loader:
+class Loader(Hosted["_Kept"]):
     """One worker for any number of models. It starts on first use, and again after it has died."""
 
     def __init__(self, llama_cpp: str | None = None) -> None:
-        self._llama_cpp = llama_cpp or chosen()
-        self._worker: Worker | None = None
+        super().__init__(_start, start_timeout_s=_START_TIMEOUT_S, llama_cpp=llama_cpp)
         self._kept: Model | None = None
         """The model whose vocabulary the worker holds."""
 
     @property
     def build(self) -> Build:
-        return proved(self._llama_cpp)
+        return proved(self.llama_cpp)
 
-    def call(self, function: Callable[..., T], *arguments: Any, timeout_s: float | None = None) -> T:
-        """Run a module-level function in the worker. Raises WorkerDiedError."""
-        if self._worker is None:
-            self._worker = Worker(llama_cpp=self._llama_cpp)
-            # A llama.cpp that can't even start is our trouble, and says nothing of any model.
-            try:
-                self._worker.call(_start, timeout_s=_START_TIMEOUT_S)
-            except WorkerDiedError as error:
-                self.close()
-                raise EngineError(f"llama.cpp can't be started: {error}") from None
+    def start(self) -> None:
+        # A llama.cpp that can't even start is our trouble, and says nothing of any model.
         try:
-            return self._worker.call(function, *arguments, timeout_s=timeout_s or TIMEOUT_S)
-        except WorkerDiedError:
-            self.close()
-            raise
+            super().start()
+        except WorkerDiedError as error:
+            raise EngineError(f"llama.cpp can't be started: {error}") from None
+
+    def run(self, function: Callable[..., T], *arguments: Any, timeout_s: float | None = None) -> T:
+        """Run a module-level function that needs no kept model. Raises WorkerDiedError."""
+        return self.call(_apart, function, *arguments, timeout_s=timeout_s or TIMEOUT_S)
 
     def ask(self, model: Model) -> Answer:
         """A file with no tensors is loaded as a vocabulary."""
@@ -102,13 +97,13 @@ class Loader:
         if answer.refusal or not model.tensors:
             return answer
         try:
-            graph_failure = self.call(_build_kept_graph)
+            graph_failure = self.call(_build_kept_graph, timeout_s=TIMEOUT_S)
         except WorkerDiedError as error:
             graph_failure = str(error)
         return msgspec.structs.replace(answer, graph_failure=graph_failure)
 
     def _keep(self, model: Model, *, vocabulary_only: bool) -> Answer:
-        answer = self.call(_load_and_keep, _files_of(model), vocabulary_only)
+        answer = self.call(_load_and_keep, _files_of(model), vocabulary_only, timeout_s=TIMEOUT_S)
         self._kept = model
         return answer
 
@@ -117,7 +112,7 @@ class Loader:
         try:
             if self._kept is not model:
                 self._keep(model, vocabulary_only=True)
-            return self.call(_tokenize, text)
+            return self.call(_tokenize, text, timeout_s=TIMEOUT_S)
         except WorkerDiedError:
             return []
 
@@ -125,18 +120,18 @@ class Loader:
         """Each text after it was made into a prompt's tokens and back. Raises WorkerDiedError."""
         if self._kept is not model:
             self._keep(model, vocabulary_only=True)
-        return self.call(_retold, texts)
+        return self.call(_retold, texts, timeout_s=TIMEOUT_S)
 
     def decode(self, model: Model) -> str | None:
         """Why a local model's first token can't be computed, if it can't. Raises WorkerDiedError."""
-        return self.call(_decode, model.files, timeout_s=_reading_timeout_s(model))
+        return self.run(_decode, model.files, timeout_s=_reading_timeout_s(model))
 
     def ask_for_drafting(self, model: Model, *, with_graph: bool) -> str | None:
         """Why the layers that predict further tokens can't be loaded, or set up, if they can't."""
         if "draft_layers" in self.build.lacks:
             return None
         try:
-            return self.call(_draft_refusal, _files_of(model), with_graph)
+            return self.run(_draft_refusal, _files_of(model), with_graph)
         except WorkerDiedError as error:
             return str(error)
 
@@ -144,7 +139,7 @@ class Loader:
         """Why an adapter is refused for a base, if it is and the base is not."""
         files = _files_of(adapter)[0], _files_of(base)
         try:
-            return self.call(_adapter_refusal, *files, timeout_s=_reading_timeout_s(adapter))
+            return self.run(_adapter_refusal, *files, timeout_s=_reading_timeout_s(adapter))
         except WorkerDiedError as error:
             return None if self.ask(base).died else str(error)
 
@@ -160,25 +155,13 @@ class Loader:
             header = header_with_keys(model.shards[0], dict.fromkeys(absent, 0))
             files[0] = _Header(header, len(header) + model.shards[0].source.n_bytes)
         try:
-            return self.call(_loads, files, {**blank, **overrides})
+            return self.run(_loads, files, {**blank, **overrides})
         except WorkerDiedError:
             return False
 
-    def interrupt(self) -> None:
-        """End a call that another thread is waiting for."""
-        if worker := self._worker:
-            worker.kill()
-
     def close(self) -> None:
-        if self._worker:
-            self._worker.close()
-        self._worker = self._kept = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        super().close()
+        self._kept = None
 
 
 class _Header(NamedTuple):
@@ -206,11 +189,17 @@ def _reading_timeout_s(model: Model) -> float:
 
 
 # The rest runs in the worker.
-_kept: list[int] = []
+_Kept = list[int]
+"""The handle of the model that was last loaded, if it did load."""
 
 
-def _start() -> None:
+def _start() -> _Kept:
     llama()
+    return []
+
+
+def _apart(_: _Kept, function: Callable[..., T], *arguments: Any) -> T:
+    return function(*arguments)
 
 
 def _load(
@@ -275,9 +264,9 @@ def _loads(files: _Files, overrides: Overrides) -> bool:
         return bool(model)
 
 
-def _load_and_keep(files: _Files, vocabulary_only: bool) -> Answer:
-    while _kept:
-        llama().llama_model_free(_kept.pop())
+def _load_and_keep(kept: _Kept, files: _Files, vocabulary_only: bool) -> Answer:
+    while kept:
+        llama().llama_model_free(kept.pop())
     with transcript() as log:
         handle = _load(files, vocabulary_only=vocabulary_only)
     refusal = None
@@ -286,7 +275,7 @@ def _load_and_keep(files: _Files, vocabulary_only: bool) -> Answer:
         handle = _load(files, vocabulary_only=True)
     if not handle:
         return Answer(refusal=refusal, log=read_load_log(log))
-    _kept.append(handle)
+    kept.append(handle)
     vocabulary = llama().llama_model_get_vocab(handle)
     if llama().llama_vocab_type(vocabulary) == _NO_VOCABULARY:
         return Answer(refusal=refusal, log=read_load_log(log))
@@ -309,8 +298,8 @@ def _freeing(handle: int | None) -> Iterator[int | None]:
             llama().llama_model_free(handle)
 
 
-def _build_kept_graph() -> str | None:
-    return _graph_failure(_kept[0])
+def _build_kept_graph(kept: _Kept) -> str | None:
+    return _graph_failure(kept[0])
 
 
 def _graph_failure(model: int, *, drafting: bool = False, decoding: bool = False) -> str | None:
@@ -351,26 +340,26 @@ def _adapter_refusal(file: LocalFile | _Header, base: _Files) -> str | None:
         return take_errors() if model and not llama().llama_adapter_lora_init(model, path) else None
 
 
-def _token_ids(text: str, *, as_prompt: bool = False) -> list[int]:
-    vocabulary, data = llama().llama_model_get_vocab(_kept[0]), text.encode(errors="replace")
+def _token_ids(kept: _Kept, text: str, *, as_prompt: bool = False) -> list[int]:
+    vocabulary, data = llama().llama_model_get_vocab(kept[0]), text.encode(errors="replace")
     # SentencePiece may spell a space as three bytes, and add one more before each run of text.
     room = (ctypes.c_int32 * (6 * len(data) + 8))()
     count = llama().llama_tokenize(vocabulary, data, len(data), room, len(room), as_prompt, True)
     return list(room[: max(count, 0)])
 
 
-def _tokenize(text: str) -> list[Piece]:
-    vocabulary = llama().llama_model_get_vocab(_kept[0])
-    return [Piece(token, llama().llama_vocab_is_eog(vocabulary, token)) for token in _token_ids(text)]
+def _tokenize(kept: _Kept, text: str) -> list[Piece]:
+    vocabulary = llama().llama_model_get_vocab(kept[0])
+    return [Piece(token, llama().llama_vocab_is_eog(vocabulary, token)) for token in _token_ids(kept, text)]
 
 
-def _retold(texts: Sequence[str]) -> list[str]:
-    vocabulary, room = llama().llama_model_get_vocab(_kept[0]), ctypes.create_string_buffer(1024)
+def _retold(kept: _Kept, texts: Sequence[str]) -> list[str]:
+    vocabulary, room = llama().llama_model_get_vocab(kept[0]), ctypes.create_string_buffer(1024)
 
     def piece(token: int) -> bytes:
         length = llama().llama_token_to_piece(vocabulary, token, room, len(room), 0, True)
         return room.raw[: max(length, 0)]
 
     # Adding the tokens that begin and end a prompt aborts if one of them is undefined.
-    _token_ids("", as_prompt=True)
-    return [b"".join(map(piece, _token_ids(text))).decode(errors="replace") for text in texts]
+    _token_ids(kept, "", as_prompt=True)
+    return [b"".join(map(piece, _token_ids(kept, text))).decode(errors="replace") for text in texts]

@@ -55,7 +55,7 @@ def test_risk_scores_do_not_depend_on_the_kernels_that_the_host_would_choose(tin
 
 
 def test_an_engine_on_a_gpu_keeps_to_the_portable_kernels(tiny, monkeypatch):
-    def no_worker(env):
+    def no_worker(env, **_):
         raise EngineError(repr(env))
 
     monkeypatch.setattr("faultscope.llamacpp.hosted.Worker", no_worker)

@@ -137,7 +137,7 @@ def test_the_advised_copy_loads(chat, follow):
 def test_a_loader_that_aborts_or_hangs_is_a_result_and_the_next_file_is_checked(chat, loader, monkeypatch):
     result = check([chat({"llama.expert_count": 1, "llama.expert_used_count": 2}), chat()])
     assert [model.verdict for model in result.models] == ["damaged", "sound"]
-    os.kill(loader.call(os.getpid), signal.SIGSTOP)
+    os.kill(loader.run(os.getpid), signal.SIGSTOP)
     monkeypatch.setattr(loader_module, "TIMEOUT_S", 0.2)
     (finding,) = check(chat()).findings
     assert (finding.died, "no answer" in finding.message) == (True, True)
@@ -170,7 +170,7 @@ def test_no_header_flip_that_llama_cpp_refuses_passes_strictly(chat, saved, load
         path = saved(flipped(data, 8 * at + int(rng.integers(8))))
         if passes(path, strict=True):
             n_passed += 1
-            assert loader.call(_really_loads, open_model(path).files[0])
+            assert loader.run(_really_loads, open_model(path).files[0])
     assert n_passed > 25
 
 
@@ -199,12 +199,12 @@ def test_a_new_rule_needs_only_its_record_and_a_line_in_a_table(cli, tiny, monke
 
 def test_an_interrupted_scan_does_not_wait_for_the_loader(chat, monkeypatch):
     with loader_module.Loader() as loader:
-        loader.call(os.getpid)
+        loader.run(os.getpid)
         ended = []
 
         def hang(_):
             try:
-                loader.call(time.sleep, 20)
+                loader.run(time.sleep, 20)
             except WorkerDiedError:
                 ended.append("killed")
 

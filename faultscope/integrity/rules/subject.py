@@ -127,7 +127,7 @@ class Subject:
                 if token_id is not None:
                     texts[name] = self.vocabulary.token(token_id).text or ""
         try:
-            return self.loader.call(render, template, texts, timeout_s=RENDER_TIMEOUT_S)
+            return self.loader.run(render, template, texts, timeout_s=RENDER_TIMEOUT_S)
         except WorkerDiedError as error:
             late = f"it did not finish in {RENDER_TIMEOUT_S:g} s"
             return Rendered(error=late if error.timed_out else "it crashed the process that rendered it")
