@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.process import Timed, timed
 from benchmarks.reload_loop import TOKENS, mean_seconds, reload_loop
-from faultscope.campaign.store.export import run_rows
+from faultscope.campaign.results import open_run
 from faultscope.campaign.store.rows import TrialRow
 from faultscope.engine.types import COLLAPSE_RATIO
 from faultscope.zoo import build_file
@@ -21,7 +21,7 @@ def run_campaign(model: Path, *options: object) -> tuple[Timed, list[TrialRow]]:
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder) / "run.db"
         ran = timed("campaign", "run", model, "--out", results, "--tokens", TOKENS, *options)
-        return ran, list(run_rows(results))
+        return ran, list(open_run(results).rows())
 
 
 def reload_rows(

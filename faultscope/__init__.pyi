@@ -10,6 +10,8 @@ from .base.errors import (
     OutputError as OutputError,
     SourceError as SourceError,
 )
+from .campaign.analysis.fault_set import FaultSet as FaultSet
+from .campaign.analysis.frames import data_frame as data_frame
 from .campaign.analysis.pooling import estimate_rate as estimate_rate
 from .campaign.analysis.results import (
     CampaignComparison as CampaignComparison,
@@ -23,8 +25,8 @@ from .campaign.commands import (
     campaign_report as campaign_report,
     campaign_run as campaign_run,
 )
+from .campaign.results import CampaignResults as CampaignResults, open_run as open_run
 from .campaign.run.plan import CampaignPlan as CampaignPlan
-from .campaign.store.frames import data_frame as data_frame
 from .campaign.store.reading import read_rows as read_rows
 from .campaign.store.rows import TrialRow as TrialRow
 from .compare.diff import diff as diff

@@ -10,22 +10,20 @@ from typing import Unpack
 
 from faultscope.base.arguments import as_list, checked
 from faultscope.base.errors import InputError, OutputError, option
-from faultscope.base.files import StrPath, check_output, expanded, write_text
+from faultscope.base.files import StrPath, check_output, expanded
 from faultscope.base.progress import log
-from faultscope.campaign.analysis.comparison import compare_models, require_comparable
 from faultscope.campaign.analysis.results import CampaignComparison, CampaignReport
-from faultscope.campaign.analysis.summary import estimate_models, summarize_run
 from faultscope.campaign.design.populations import population_of
 from faultscope.campaign.options import CampaignOptions, option_names, split_options
+from faultscope.campaign.results import open_run
 from faultscope.campaign.run.campaign import Campaign, run_campaign
 from faultscope.campaign.run.plan import CampaignPlan, plan_campaign
 from faultscope.campaign.run.recheck import require_same_functions
 from faultscope.campaign.run.resume import begin
 from faultscope.campaign.run.targets import list_targets, nothing_ran, require_one_model
 from faultscope.campaign.run.workers.local import LocalPool, MakePool
-from faultscope.campaign.spec import make_spec, read_table, require_positive
+from faultscope.campaign.spec import make_spec, read_table
 from faultscope.campaign.store.evidence_rows import EvidenceRow, evidence_rows
-from faultscope.campaign.store.export import run_rows
 from faultscope.campaign.store.opening import holds_results, read_store, scratch_copy, write_store
 from faultscope.campaign.store.rows import TrialRow
 from faultscope.campaign.supplied import supplied_for
@@ -104,23 +102,12 @@ def campaign_report(
 
     `figures` is a folder, which gets each chart as SVG and PDF, with its numbers as CSV.
     """
-    require_positive(option("collapse_ratio"), collapse_ratio, above=1)
-    require_positive(option("upset_rate"), upset_rate)
-    with read_store(run) as store:
-        inputs = [run, *(target.path or target.source for target in store.targets())]
-        if html is not None:
-            check_output(html, force=force, inputs=inputs)
-        report = summarize_run(store, collapse_ratio=collapse_ratio, upset_rate=upset_rate)
+    results = open_run(run, collapse_ratio=collapse_ratio)
     if html is not None:
-        from faultscope.report.campaign.page import campaign_page
-
-        write_text(html, campaign_page(report), force=force, inputs=inputs)
+        results.write_page(html, upset_rate=upset_rate, force=force)
     if figures is not None:
-        from faultscope.report.campaign.charts import write_figures
-
-        written = write_figures(report, figures, force=force, inputs=inputs)
-        log.info("Wrote %d files to %s.", len(written), figures)
-    return report
+        log.info("Wrote %d files to %s.", len(results.write_figures(figures, force=force)), figures)
+    return results.report(upset_rate=upset_rate)
 
 
 @checked
@@ -128,27 +115,20 @@ def campaign_compare(
     runs: StrPath | Sequence[StrPath], *, collapse_ratio: float = COLLAPSE_RATIO
 ) -> CampaignComparison:
     """Say which of the models in one or several results files is safer, per flip and per device."""
-    require_positive(option("collapse_ratio"), collapse_ratio, above=1)
     given: list[StrPath] = as_list(runs)
     if not given:
         raise InputError("Name at least one results file to compare.")
     distinct = {os.path.realpath(expanded(run)): run for run in given}
     if len(distinct) == 1 < len(given):
         raise InputError(f"{given[0]} and {given[1]} are one file. Name it once, or name another run.")
-    by_run = []
-    for run in distinct.values():
-        with read_store(run) as store:
-            by_run.append(estimate_models(store, collapse_ratio))
-    require_comparable(by_run)
-    return compare_models([model for models in by_run for model in models])
+    first, *others = (open_run(run, collapse_ratio=collapse_ratio) for run in distinct.values())
+    return first.compare(*others)
 
 
 @checked
 def campaign_export(run: StrPath, *, collapse_ratio: float = COLLAPSE_RATIO) -> Iterator[TrialRow]:
     """Every trial of a run, with its population weight. Rows are read as they are asked for."""
-    require_positive(option("collapse_ratio"), collapse_ratio, above=1)
-    with read_store(run):
-        return run_rows(run, collapse_ratio=collapse_ratio)
+    return open_run(run, collapse_ratio=collapse_ratio).rows()
 
 
 @checked

@@ -8,8 +8,9 @@ from faultscope.base.errors import InputError
 from faultscope.base.functions import DEFAULT_TIMEOUT_S, UserFunction, digest_of_functions, name_of
 from faultscope.campaign.spec import Spec
 from faultscope.engine.defence import Defence
-from faultscope.engine.metrics.base import Metric
+from faultscope.engine.metrics.base import Metric, SummarizingMetric
 from faultscope.engine.metrics.built_in import MetricFunction, metrics_of
+from faultscope.engine.metrics.correction import Correction
 from faultscope.engine.metrics.generation import Generation
 from faultscope.engine.metrics.tasks import Tasks
 from faultscope.engine.running.ranges import parse_defence
@@ -52,14 +53,27 @@ class Supplied:
     coefficients: Coefficients | None
 
 
-def supplied_for(spec: Spec, functions: Functions, *, in_file: bool) -> Supplied:
-    if functions.defences and not in_file:
-        raise InputError("A defence looks at the file, which these faults leave as it is.")
-    metrics: list[Metric] = []
+def summarizing_metrics(spec: Spec) -> list[SummarizingMetric]:
+    """The metrics that a spec's own keys ask for, and those that score its defences that correct."""
+    metrics = _metrics_in(spec)
+    if spec.defend:
+        metrics.append(Correction(parse_defence(spec.defend)))
+    return metrics
+
+
+def _metrics_in(spec: Spec) -> list[SummarizingMetric]:
+    metrics: list[SummarizingMetric] = []
     if spec.generation:
         metrics.append(Generation(spec.generation.prompts, spec.generation.tokens))
     if spec.probe.tasks:
-        metrics.append(Tasks(harmless_on="all items" if in_file else "one item"))
+        metrics.append(Tasks(harmless_on="one item" if spec.strikes_tasks else "all items"))
+    return metrics
+
+
+def supplied_for(spec: Spec, functions: Functions, *, in_file: bool) -> Supplied:
+    if functions.defences and not in_file:
+        raise InputError("A defence looks at the file, which these faults leave as it is.")
+    metrics: list[Metric] = [*_metrics_in(spec)]
     metrics += metrics_of([*spec.metrics, *functions.metrics], functions.timeout_s)
     defences = defences_of(spec.defences and in_file, functions.defences, functions.timeout_s)
     if spec.defend:

@@ -244,6 +244,11 @@ def log_ppl_ratio(measured: Measurement, clean_nll: float) -> float | None:
     return measured.nll - (clean_nll if measured.clean_nll is None else measured.clean_nll)
 
 
+def collapse_nats(collapse_ratio: float = COLLAPSE_RATIO) -> float:
+    """The rise in log-loss from which a model that still runs is a hard failure."""
+    return math.log(collapse_ratio)
+
+
 def judge(
     measured: Measurement, *, clean_nll: float, floor_kl: float, collapse_ratio: float = COLLAPSE_RATIO
 ) -> Outcome:
@@ -254,7 +259,7 @@ def judge(
         return Outcome.NON_FINITE
     if measured.identical:
         return Outcome.DEGRADED if measured.retokenized else Outcome.MASKED
-    if measured.flat or rise >= math.log(collapse_ratio):
+    if measured.flat or rise >= collapse_nats(collapse_ratio):
         return Outcome.COLLAPSED
     within_floor = measured.kl_mean is not None and measured.kl_mean <= floor_kl
     return Outcome.BENIGN if within_floor and not measured.retokenized else Outcome.DEGRADED

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from faultscope.engine.activations import WatchedHead
 from faultscope.engine.head import Values, loss_rises
-from faultscope.engine.types import COLLAPSE_RATIO
+from faultscope.engine.types import collapse_nats
 from faultscope.layout.container import Tensor
 from faultscope.layout.quants import Number
 from faultscope.risk.changes import (
@@ -21,7 +21,7 @@ from faultscope.risk.changes import (
     weight_changes,
 )
 
-_COLLAPSE_NATS = math.log(COLLAPSE_RATIO)
+_COLLAPSE_NATS = collapse_nats()
 # The bounds below neglect the probability that a token had before the fault, so it must be small.
 _RARE_LOG_SHARE = math.log(0.01)
 

@@ -10,7 +10,8 @@ import msgspec
 from faultscope.base.arguments import as_list, checked
 from faultscope.base.errors import InputError
 from faultscope.base.files import StrPath, atomic_output, check_output, read_text, write_text
-from faultscope.campaign.store.export import run_models, run_rows
+from faultscope.campaign.results import open_run
+from faultscope.campaign.store.export import run_models
 from faultscope.engine.client import Engine
 from faultscope.engine.options import RunOptions, probe_of
 from faultscope.layout.bitmap import BitMap, parse_address
@@ -88,7 +89,7 @@ def fit_risk(runs: StrPath | Sequence[StrPath], *, output: StrPath, force: bool 
     examples = []
     for run in models:
         flips: dict[str, dict[int, bool]] = defaultdict(dict)
-        for row in run_rows(run):
+        for row in open_run(run).rows():
             if len(row.bits) == 1 and not row.outcome.loud:
                 flips[row.model][row.bits[0]] = row.outcome.hard
         for model in (model for model in models[run] if flips[model.name]):

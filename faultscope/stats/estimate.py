@@ -1,6 +1,5 @@
 """Population-weighted rates and their 95% intervals. docs/statistics.md derives the formulas."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -89,24 +88,31 @@ class StratifiedSample:
         return np.bincount(self.stratum[trials], minlength=len(self.populations)).astype(np.float64)
 
     def rate(self, event: Flags, among: Flags | None = None, *, within: Flags | None = None) -> Rate:
-        """`within` marks trials whose strata may hold some of the domain even where no trial shows it."""
-        counted = self.drawn if among is None else self._tally(among)
-        events = self._tally(event if among is None else event & among)
-        possible = None if within is None else self._tally(within) > 0
-        return self._rate(counted, events, possible)
+        """The rate of an event among some trials. `within` marks those whose strata may hold more such."""
+        among = np.ones(len(event), np.bool_) if among is None else among
+        possible = np.zeros(len(self.drawn), np.bool_) if within is None else self._tally(within) > 0
+        return self.rate_in(among, event & among, possible)
 
-    def _rate(self, counted: Floats, events: Floats, possible: Flags | None) -> Rate:
+    def rate_in(self, domain: Flags | Ints, with_event: Flags | Ints, possible: Flags) -> Rate:
+        """The rate from a domain's trials. `possible` marks the strata that may reach into it unseen."""
+        counted, events = self._tally(domain), self._tally(with_event)
         rate = stratified_rate(self.weights, self.drawn, counted, events, possible=possible)
-        reached = counted > 0 if possible is None else possible | (counted > 0)
-        if rate.estimate is not None and self._is_census(reached):
+        if rate.estimate is not None and self._is_census(possible | (counted > 0)):
             return msgspec.structs.replace(rate, low=rate.estimate, high=rate.estimate)
         return rate
 
-    def influences(self, event: Flags) -> Floats:
-        """Each trial's part in the error of `rate(event)`. A lone trial of a stratum shows none."""
-        rates = self._tally(event) / np.maximum(self.drawn, 1)
-        scale = self.weights * np.sqrt(self.drawn / np.maximum(self.drawn - 1, 1)) / self.populations.sum()
-        errors: Floats = scale[self.stratum] * (event - rates[self.stratum])
+    def influences(self, values: Floats | Flags, among: Flags) -> Floats:
+        """Each trial's part in the error of a rate or a mean among some. A lone trial shows none."""
+
+        def deviations(column: Floats) -> Floats:
+            means = np.bincount(self.stratum, column, len(self.drawn)) / np.maximum(self.drawn, 1)
+            return np.asarray(column - means[self.stratum], np.float64)
+
+        values, weights = np.where(among, values, 0.0), self.weights[self.stratum]
+        population = weights[among].sum() or 1
+        residuals = deviations(values) - weights @ values / population * deviations(among.astype(np.float64))
+        scale = self.weights * np.sqrt(self.drawn / np.maximum(self.drawn - 1, 1)) / population
+        errors: Floats = scale[self.stratum] * residuals
         return errors
 
     def mean(self, values: Floats, among: Flags | None = None) -> Mean:
@@ -134,15 +140,3 @@ class StratifiedSample:
 
     def _is_census(self, strata: Flags) -> bool:
         return self.deterministic and bool((self.drawn >= self.populations)[strata].all())
-
-    def rates_by(
-        self, key: Ints | Floats, event: Flags, among: Flags, possible: Callable[[int], Flags]
-    ) -> dict[int, Rate]:
-        """The rate for each value of a key. `possible` marks the strata that may hold a value unseen."""
-        trials = np.flatnonzero(among)
-        trials = trials[np.argsort(key[trials], kind="stable")]
-        values, starts = np.unique(key[trials], return_index=True)
-        return {
-            int(value): self._rate(self._tally(own), self._tally(own[event[own]]), possible(int(value)))
-            for value, own in zip(values, np.split(trials, starts[1:]), strict=False)
-        }

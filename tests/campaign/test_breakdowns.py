@@ -8,6 +8,7 @@ import pytest
 
 from faultscope import (
     BitClass,
+    FaultSet,
     InputError,
     Outcome,
     Session,
@@ -17,7 +18,8 @@ from faultscope import (
     campaign_run,
     open_model,
 )
-from faultscope.campaign.analysis.breakdowns import class_report
+from faultscope.campaign.analysis.breakdowns import class_reports
+from faultscope.campaign.analysis.estimator import Estimator
 from faultscope.campaign.design.strata import DesignCell
 from faultscope.campaign.spec import make_spec
 from faultscope.campaign.store.table import OUTCOMES, TrialTable
@@ -199,7 +201,7 @@ def test_a_roles_interval_allows_for_a_stratum_whose_trials_all_missed_it():
         collapse_ratio=2,
         spec=make_spec({"models": ["m.gguf"]}, {}),
     )
-    found = class_report(table, BitClass.SCALE_EXPONENT, 10_000)
+    found = class_reports(FaultSet.of(Estimator(table)), table)["scale_exponent"]
     assert found.by_role["ffn_up"].events == 10 and found.by_role["ffn_up"].low < 0.2
     # No other stratum holds its bit 4, so that keeps Clopper and Pearson's limit.
     assert found.by_role_and_bit["ffn_up"][4].low == pytest.approx(0.025**0.1)

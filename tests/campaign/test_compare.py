@@ -40,7 +40,9 @@ def simulated(factors, *, trials, shared, repeats):
             frailty = np.where(shared & (rng.random(trials) < 0.95), common, rng.random(trials))
             hard = frailty < factor * TRUTH[cell]
             places = np.arange(trials) + (0 if shared else index * trials)
-            files.append((sample.rate(hard), Influences(places, sample.influences(hard))))
+            files.append(
+                (sample.rate(hard), Influences(places, sample.influences(hard, np.ones(trials, bool))))
+            )
         yield files
 
 

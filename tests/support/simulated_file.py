@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from faultscope.campaign.analysis.findings import Findings, Trials
+from faultscope.campaign.analysis.estimator import Estimator
 from faultscope.campaign.analysis.schedule import RunTrials, next_step
 from faultscope.campaign.design.allocation import assemble, screen_for
 from faultscope.campaign.design.sampler import stratified_draws, stratum_starts
 from faultscope.campaign.design.strata import CellPart, CellPiece, DesignCell
 from faultscope.campaign.run.steps import Steps
+from faultscope.campaign.spec import Spec
 from faultscope.campaign.store.evidence import (
     Abandonment,
     Census,
@@ -23,9 +24,11 @@ from faultscope.campaign.store.evidence import (
     LoneFlip,
     ModelSurvey,
 )
+from faultscope.campaign.store.table import OUTCOMES, TrialTable
 from faultscope.layout.bitmap import BitRun
 from faultscope.layout.quants import BitClass
 
+SPEC = Spec(models=("simulated.gguf",))
 N_BITS = 700_000_000
 HARD, QUIET = Effect(1.0, 1.0), Effect(0.01, 0.01)
 
@@ -133,23 +136,37 @@ class SimulatedFile:
     def _trials(self, draws):
         cells, sites = (np.array([draw[column] for draw in draws], np.int64) for column in (0, 1))
         hard = self.is_hard(sites)
-        return Trials(
-            stratum_starts(draw.cut for draw in draws), cells, sites, hard, hard * HARD.log_ppl_ratio
+        absent = np.full(len(draws), np.nan)
+        return TrialTable(
+            cells=self.cells,
+            starts=stratum_starts(draw.cut for draw in draws),
+            calibrations={},
+            collapse_ratio=2.0,
+            spec=SPEC,
+            cell=cells,
+            kind=np.zeros_like(cells),
+            outcome=np.where(hard, OUTCOMES.index("collapsed"), OUTCOMES.index("benign")),
+            site=sites.astype(np.float64),
+            log_ppl_ratio=hard * HARD.log_ppl_ratio,
+            **dict.fromkeys(("layer", "position", "kl_mean", "seconds"), absent),
+            alarms={},
+            values={},
+            events={},
         )
 
     def run(self, seed):
-        """The findings of one campaign."""
+        """The evidence of one campaign."""
         self._chance = np.random.default_rng(seed)
         order, draws, steps = stratified_draws(self.cells, seed), [], Steps(self.cells, seed, self)
-        findings = Findings(self.cells, self.survey, self._trials(draws))
-        while step := next_step(findings, self.case.precision, self.case.max_passes):
+        estimator = Estimator(self._trials(draws), self.survey)
+        while step := next_step(estimator, self.case.precision, self.case.max_passes):
             if isinstance(step, RunTrials):
                 draws += itertools.islice(order, step.limit - len(draws))
-                findings.set_trials(self._trials(draws))
+                estimator.set_trials(self._trials(draws))
             else:
                 for record in [step] if isinstance(step, Goal | Abandonment) else steps.carry_out(step):
-                    findings.add(record)
-        return findings
+                    estimator.add(record)
+        return estimator
 
 
 class Coverage(NamedTuple):
@@ -163,10 +180,10 @@ class Coverage(NamedTuple):
 def coverage(case, n_campaigns):
     file = SimulatedFile(case)
     runs = [file.run(seed) for seed in range(n_campaigns)]
-    rates = [findings.hard_rate() for findings in runs]
+    rates = [estimator.hard_rate() for estimator in runs]
     return Coverage(
         covered=np.mean([rate.low <= file.truth <= rate.high for rate in rates]),
         bias=np.mean([rate.estimate for rate in rates]) / file.truth - 1,
         reached=np.mean([rate.has_precision(case.precision) for rate in rates]),
-        passes=np.median([findings.n_passes for findings in runs]),
+        passes=np.median([estimator.n_passes for estimator in runs]),
     )

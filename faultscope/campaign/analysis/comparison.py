@@ -3,45 +3,19 @@
 import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import msgspec
 import numpy as np
 
 from faultscope.base.errors import InputError
 from faultscope.campaign.analysis import results
-from faultscope.campaign.spec import MAX_TRIALS
-from faultscope.campaign.store.records import RunInfo
-from faultscope.campaign.store.table import TrialTable
+from faultscope.campaign.analysis.measured import MeasuredModel
 from faultscope.stats.interval import TAIL, Ratio
-from faultscope.stats.ratio import Influences, ratio_of
+from faultscope.stats.ratio import ratio_of
 from faultscope.tasks import TaskSet
 
 
-@dataclass(frozen=True)
-class Estimated:
-    """A model's report, and what else a comparison needs of its run."""
-
-    report: results.ModelReport
-    run: str
-    info: RunInfo
-    drawn_from: str
-    in_file: bool
-    influences: Influences
-
-
-def influences_of(table: TrialTable) -> Influences:
-    """Faults that have no site share a place when they share a seed and a number."""
-    sample = table.sample
-    errors = sample.influences(table.hard)
-    series = hash((table.spec.seed, *sample.populations.tolist())) % (1 << 30)
-    # Negative, so that none of them is also the address of a bit.
-    unsited = -1 - (series * MAX_TRIALS + np.arange(len(table)))
-    places = np.where(np.isnan(table.site), unsited, np.nan_to_num(table.site).astype(np.int64))
-    return Influences(places[errors != 0], errors[errors != 0])
-
-
-def require_comparable(runs: Sequence[Sequence[Estimated]]) -> None:
+def require_comparable(runs: Sequence[Sequence[MeasuredModel]]) -> None:
     """Refuse runs whose hard failures mean different things, and a file that would meet itself."""
     for first, second in itertools.combinations(runs, 2):
         for a, b in itertools.product(first, second):
@@ -52,24 +26,28 @@ def require_comparable(runs: Sequence[Sequence[Estimated]]) -> None:
                     "their rates can't be compared. Run both with the same tasks, or both without."
                 )
             run_alike = _settings(a) == _settings(b) and _widths(a) == _widths(b)
-            if a.report.sha256 == b.report.sha256 and run_alike:
+            if a.facts.sha256 == b.facts.sha256 and run_alike:
                 raise InputError(
-                    f"{a.report.name} in {a.run} and {b.report.name} in {b.run} are one file under the same "
+                    f"{a.target.name} in {a.run} and {b.target.name} in {b.run} are one file under the same "
                     "engine settings, so neither is safer. `campaign report` gives each run's rates."
                 )
 
 
-def _settings(model: Estimated) -> dict[str, object]:
+def _settings(model: MeasuredModel) -> dict[str, object]:
     """The engine's settings, less those that only share out the work."""
     settings = msgspec.structs.asdict(model.info.spec.engine)
     return {key: value for key, value in settings.items() if key not in ("threads", "lanes")}
 
 
-def _widths(model: Estimated) -> list[int]:
-    return sorted({worker.baseline.lanes for worker in model.report.workers})
+def _widths(model: MeasuredModel) -> list[int]:
+    return sorted({clean.baseline.lanes for clean in model.table.calibrations.values()})
 
 
-def compare_models(models: Sequence[Estimated]) -> results.CampaignComparison:
+def _devices(model: MeasuredModel) -> list[str]:
+    return sorted({clean.baseline.device for clean in model.table.calibrations.values()})
+
+
+def compare_models(models: Sequence[MeasuredModel]) -> results.CampaignComparison:
     names = _names(models)
     indices = list(itertools.combinations(range(len(models)), 2))
     # With many pairs, one in twenty would differ by chance. Bonferroni's rule allows for that.
@@ -80,21 +58,21 @@ def compare_models(models: Sequence[Estimated]) -> results.CampaignComparison:
     )
 
 
-def _names(models: Sequence[Estimated]) -> list[str]:
-    """With the run's name where two models have one name."""
-    own = [model.report.name for model in models]
+def _names(models: Sequence[MeasuredModel]) -> list[str]:
+    """The models' names, with the run's where two models have one name."""
+    own = [model.target.name for model in models]
     return [
         name if own.count(name) == 1 else f"{model.run}: {name}"
         for name, model in zip(own, models, strict=True)
     ]
 
 
-def _pair(name_a: str, name_b: str, a: Estimated, b: Estimated, tail: float) -> results.ModelPair:
-    rates, covariance = (b.report.hard_rate, a.report.hard_rate), a.influences.covariance(b.influences)
+def _pair(name_a: str, name_b: str, a: MeasuredModel, b: MeasuredModel, tail: float) -> results.ModelPair:
+    rates, covariance = (b.faults.rate(), a.faults.rate()), a.faults.covariance(b.faults)
     per_flip = ratio_of(*rates, covariance=covariance)
     strict = ratio_of(*rates, covariance=covariance, tail=tail)
-    more_bits = b.report.population / a.report.population
-    on_device = a.in_file and b.in_file and not (a.report.sweep or b.report.sweep)
+    more_bits = b.n_bits / a.n_bits
+    on_device = all(each.population.in_file and not each.info.spec.faults.error_rates for each in (a, b))
 
     def safer(ratio: Ratio) -> str | None:
         if ratio.low > 1:
@@ -113,7 +91,7 @@ def _pair(name_a: str, name_b: str, a: Estimated, b: Estimated, tail: float) -> 
 
 
 def _ranking(
-    names: list[str], models: Sequence[Estimated], pairs: list[results.ModelPair]
+    names: list[str], models: Sequence[MeasuredModel], pairs: list[results.ModelPair]
 ) -> list[results.RankedModel]:
     per_device = all(pair.per_device for pair in pairs)
     verdicts = [(pair, pair.safer_per_device if per_device else pair.safer_per_flip) for pair in pairs]
@@ -123,8 +101,8 @@ def _ranking(
         ranked.append(
             results.RankedModel(
                 name=name,
-                hard_rate=model.report.hard_rate,
-                population=model.report.population,
+                hard_rate=model.faults.rate(),
+                population=model.n_bits,
                 best_rank=1 + len(winners) - winners.count(name),
                 worst_rank=len(models) - winners.count(name),
             )
@@ -137,7 +115,7 @@ def _ranking(
     return sorted(ranked, key=risk)
 
 
-def _warnings(names: list[str], models: Sequence[Estimated]) -> Iterator[results.ComparisonWarning]:
+def _warnings(names: list[str], models: Sequence[MeasuredModel]) -> Iterator[results.ComparisonWarning]:
     def differing(kind: str, values: list[object]) -> Iterator[results.ComparisonWarning]:
         if any(value != values[0] for value in values):
             yield results.ComparisonWarning(kind, dict(zip(names, map(str, values), strict=True)))
@@ -147,19 +125,19 @@ def _warnings(names: list[str], models: Sequence[Estimated]) -> Iterator[results
     if all(model.info.spec.strikes_tasks for model in models):
         yield from differing("tasks", [_tasks_words(probe.tasks) for probe in probes if probe.tasks])
     yield from differing("probe_length", [f"{probe.windows} x {probe.tokens} tokens" for probe in probes])
-    yield from differing("faults", [model.drawn_from for model in models])
+    yield from differing("faults", [model.population.description for model in models])
     settings = list(map(_settings, models))
     for key in sorted({key for each in settings for key in each}):
         yield from differing(key, [each[key] for each in settings])
     widths = list(map(_widths, models))
     if all(widths):
         yield from differing("lanes", [" and ".join(map(str, each)) for each in widths])
-    devices = [sorted({worker.baseline.device for worker in model.report.workers}) for model in models]
+    devices = list(map(_devices, models))
     if all(devices):
         yield from differing("device", [" and ".join(each) for each in devices])
     for kind, flags in (
-        ("unfinished", [not model.report.complete for model in models]),
-        ("no_rate", [model.report.hard_rate.estimate is None for model in models]),
+        ("unfinished", [not model.complete for model in models]),
+        ("no_rate", [model.faults.rate().estimate is None for model in models]),
     ):
         if any(flags):
             yield results.ComparisonWarning(kind, dict.fromkeys(itertools.compress(names, flags), ""))

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from faultscope.base.errors import InputError
-from faultscope.campaign.store.frames import frame_rows, is_frame
+from faultscope.campaign.analysis.frames import frame_rows, is_frame
 from faultscope.campaign.store.rows import TrialRow
 from faultscope.stats.estimate import Flags, StratifiedSample
 from faultscope.stats.interval import NOT_MEASURED, Rate

@@ -3,10 +3,12 @@
 import msgspec
 
 from faultscope.campaign.analysis.evidence_results import EvidenceReport
-from faultscope.campaign.analysis.running_summary import RangeReport, RunningReport, TasksReport
 from faultscope.campaign.spec import Spec
 from faultscope.engine import Baseline, NoiseFloor, Outcome
-from faultscope.stats.interval import NOT_MEASURED, Interval, Mean, Rate, Ratio
+from faultscope.engine.metrics.correction import CorrectionReport
+from faultscope.engine.metrics.generation import GenerationReport
+from faultscope.engine.metrics.tasks import TasksReport
+from faultscope.stats.interval import Interval, Mean, Rate, Ratio
 
 
 class DefenceScore(msgspec.Struct, frozen=True, kw_only=True):
@@ -85,19 +87,22 @@ class BlindSpots(msgspec.Struct, frozen=True, kw_only=True):
     experts_unused: int
 
 
-class GenerationReport(msgspec.Struct, frozen=True, kw_only=True):
-    """Rates among the faults with which the model ran."""
+class PartRates(msgspec.Struct, frozen=True):
+    hard_rate: Rate
+    degraded_rate: Rate
+    answer_changed_rate: Rate | None
 
-    diverged: Rate
-    empty: Rate
-    loops: Rate
-    missed_by_probe: Rate
-    """Output that is empty or loops, from a fault that is no hard failure."""
-    first_divergence: dict[int, float]
-    """The share that first diverges at each token."""
-    median_divergence: int | None
-    beyond_floor: Rate = NOT_MEASURED
-    """Divergence where the fault moved the choice of token more than harmless flips do."""
+
+class RunningReport(msgspec.Struct, frozen=True, kw_only=True):
+    """Rates over all classes of bits. Each breakdown holds only what was sampled."""
+
+    by_bit: dict[str, PartRates]
+    by_role: dict[str, PartRates]
+    by_layer: dict[int, PartRates]
+    by_position: dict[int, PartRates]
+    by_layer_band: dict[str, PartRates]
+    by_position_band: dict[str, PartRates]
+    """Neighbouring positions together, such as `16-31`, since each alone gets few trials."""
 
 
 class SweepPoint(msgspec.Struct, frozen=True, kw_only=True):
@@ -143,7 +148,7 @@ class ModelReport(msgspec.Struct, frozen=True, kw_only=True):
     classes: dict[str, ClassReport]
     hard_failures_per_device_year: Interval | None
     defences: dict[str, DefenceScore]
-    generation: GenerationReport | None
+    generation: GenerationReport | None = None
     sweep: Sweep | None
     worst: list[WorstFault]
     workers: list[WorkerKind]
@@ -156,7 +161,7 @@ class ModelReport(msgspec.Struct, frozen=True, kw_only=True):
     """For faults in the activations or the cache."""
     tasks: TasksReport | None = None
     answer_changed_rate: Rate | None = None
-    range_defence: RangeReport | None = None
+    range_defence: CorrectionReport | None = None
     evidence: EvidenceReport | None = None
     """For a run with screens: what its hard-failure rates and recalls rest on besides the single trials."""
 

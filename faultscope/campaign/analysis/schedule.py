@@ -1,8 +1,8 @@
 """What a run does next, and when it stops.
 
 Each step follows from the stored evidence alone, so no restart and no number of workers can change a run.
-Once every screen has pools and planted faults, the next step is the one that should narrow the interval most
-for its cost.
+Without screens the only step is to run single trials. Once every screen has pools and planted faults, the
+next step is the one that should narrow the interval most for its cost.
 """
 
 import itertools
@@ -12,9 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from faultscope.campaign.analysis.findings import SINGLE_TRIALS, Findings
+from faultscope.campaign.analysis.estimator import SINGLE_TRIALS, Estimator
 from faultscope.campaign.analysis.interval import Count, sampled_count, screened_count, total
 from faultscope.campaign.analysis.screens import MAX_POOL, BitPool, Screen, planting_sizes
+from faultscope.campaign.design.populations import population_of
+from faultscope.campaign.design.stopping import StoppingRule
 from faultscope.campaign.spec import PRECISION_TRIALS
 from faultscope.campaign.store.evidence import SCREENS, Abandonment, Goal
 from faultscope.stats.interval import exact_rate
@@ -38,6 +40,8 @@ _TRIAL_COST = 0.6
 
 class RunTrials(NamedTuple):
     limit: int
+    precision: float | None = None
+    """They stop early once they alone give the rates to this."""
 
 
 class RunPools(NamedTuple):
@@ -65,20 +69,39 @@ class _Candidate(NamedTuple):
     cost: float
 
 
-def next_step(findings: Findings, precision: float, max_passes: int) -> NextStep | None:
-    """None when the precision is reached, the passes are spent, or every bit is accounted for.
+def pass_limit(estimator: Estimator) -> int:
+    """The most passes that a model gets. Single trials alone also end when every place has had one."""
+    spec = estimator.table.spec
+    return spec.budget if estimator.survey else population_of(spec).trial_limit(estimator.cells)
+
+
+def next_step(estimator: Estimator, precision: float | None, max_passes: int) -> NextStep | None:
+    """Choose a step, unless the precision is reached, the passes are spent, or every bit is accounted for.
 
     The cap only cuts a run short, so with a higher one it goes on as if it had never stopped.
     """
-    room = max_passes - findings.n_passes
+    room = max_passes - estimator.n_passes
     if room <= 0:
         return None
-    if findings.n_trials < findings.goal:
-        return RunTrials(min(findings.goal, findings.n_trials + room))
-    if waiting := [(screen, pool) for screen in findings.screens.values() for pool in sorted(screen.waiting)]:
+    if not (estimator.survey and precision):
+        return None if _trials_suffice(estimator, precision, max_passes) else RunTrials(max_passes, precision)
+    if estimator.n_trials < estimator.goal:
+        return RunTrials(min(estimator.goal, estimator.n_trials + room))
+    if waiting := [
+        (screen, pool) for screen in estimator.screens.values() for pool in sorted(screen.waiting)
+    ]:
         return RunPools(waiting[: min(room, _MAX_STEP_PASSES)])
-    step = _new_step(findings, precision)
+    step = _new_step(estimator, precision)
     return step if step and _n_passes(step) <= room else None
+
+
+def _trials_suffice(estimator: Estimator, precision: float | None, limit: int) -> bool:
+    if not precision:
+        return False
+    table, rule = estimator.table, StoppingRule(estimator.cells)
+    rule.recall(table.starts, table.cell.tolist(), table.hard.tolist())
+    rule.aim(limit=limit, precision=precision)
+    return rule.done
 
 
 def _n_passes(step: NextStep) -> int:
@@ -92,85 +115,85 @@ def _n_passes(step: NextStep) -> int:
     return 0
 
 
-def _new_step(findings: Findings, precision: float) -> NextStep | None:
-    if not findings.goal or not findings.separable:
-        return Goal(min(findings.n_trials + FIRST_TRIALS, findings.population))
-    rate = findings.hard_rate()
+def _new_step(estimator: Estimator, precision: float) -> NextStep | None:
+    if not estimator.goal or not estimator.combines:
+        return Goal(min(estimator.n_trials + FIRST_TRIALS, estimator.population))
+    rate = estimator.hard_rate()
     if rate.has_precision(precision):
         return None
-    allowed_width = 2 * precision * (rate.estimate or 0) * findings.population
-    for screen in findings.screens.values():
-        if _is_hopeless(findings, screen, allowed_width):
+    allowed_width = 2 * precision * (rate.estimate or 0) * estimator.population
+    for screen in estimator.screens.values():
+        if _is_hopeless(estimator, screen, allowed_width):
             return Abandonment(screen.name)
-    return _setting_up(findings) or _most_narrowing(findings, allowed_width)
+    return _setting_up(estimator) or _most_narrowing(estimator, allowed_width)
 
 
-def _is_hopeless(findings: Findings, screen: Screen, allowed_width: float) -> bool:
+def _is_hopeless(estimator: Estimator, screen: Screen, allowed_width: float) -> bool:
     if screen.unpooled:
         return False
     if not screen.plantings:
-        searched = findings.n_trials >= _TRIALS_TO_FIND_A_FAILURE and not _suspects(findings)
-        return searched and not plantable(findings, screen)
+        searched = estimator.n_trials >= _TRIALS_TO_FIND_A_FAILURE and not _suspects(estimator)
+        return searched and not plantable(estimator, screen)
     if screen.n_missed > len(screen.plantings) / 2:
         return True
     # Two misses among the first few can be bad luck, and single bits may cost far more than more plantings.
-    count, missed = findings.screen_count(screen), screen.miss_rate.low
+    count, missed = estimator.screen_count(screen), screen.miss_rate.low
     hides_too_much = count.estimate * missed / (1 - missed) > allowed_width / 3
     # Only single bits can make a small population exact.
     spent = screen.n_screened == screen.population <= PRECISION_TRIALS and count.width > allowed_width / 2
     return hides_too_much or spent
 
 
-def _setting_up(findings: Findings) -> NextStep | None:
+def _setting_up(estimator: Estimator) -> NextStep | None:
     """The first pools, which grow to the size that suits the model, and then the first plantings."""
-    screens = list(findings.screens.values())
+    screens = list(estimator.screens.values())
     young = (screen for screen in screens if screen.n_pools < FIRST_POOLS)
     if pools := [(screen, pool) for screen in young for pool in screen.new_pools(1, at_most=1)]:
         return RunPools(pools)
     for screen in screens:
         if screen.unpooled or (n_lacking := FIRST_PLANTINGS - len(screen.plantings)) <= 0:
             continue
-        n_borderline = sum(rise < BORDERLINE_NATS for rise in _known_failures(findings).values())
+        n_borderline = sum(rise < BORDERLINE_NATS for rise in _known_failures(estimator).values())
         lacks_borderline = (
-            n_borderline < _BORDERLINE_WANTED and len(findings.scouted) < _SCOUTS_FOR_BORDERLINE
+            n_borderline < _BORDERLINE_WANTED and len(estimator.scouted) < _SCOUTS_FOR_BORDERLINE
         )
-        if _suspects(findings) and (lacks_borderline or len(plantable(findings, screen)) < n_lacking):
-            return Scout(_suspects(findings)[:_SCOUTS_A_STEP])
-        if sites := plantable(findings, screen)[:n_lacking]:
+        if _suspects(estimator) and (lacks_borderline or len(plantable(estimator, screen)) < n_lacking):
+            return Scout(_suspects(estimator)[:_SCOUTS_A_STEP])
+        if sites := plantable(estimator, screen)[:n_lacking]:
             return Plant(screen, sites)
     return None
 
 
-def _suspects(findings: Findings) -> list[int]:
-    return findings.survey.suspects[len(findings.scouted) :]
+def _suspects(estimator: Estimator) -> list[int]:
+    return estimator.survey.suspects[len(estimator.scouted) :] if estimator.survey else []
 
 
-def _known_failures(findings: Findings) -> dict[int, float]:
+def _known_failures(estimator: Estimator) -> dict[int, float]:
     """Hard failures in the layers that were found alone, with the rise in log-loss of each."""
-    trials = findings.trials
-    in_layers = np.array([cell.type is not None and not cell.in_head for cell in findings.cells])
+    trials = estimator.table
+    in_layers = np.array([cell.type is not None and not cell.in_head for cell in estimator.cells])
     picked = trials.hard & in_layers[trials.cell]
     rises = np.nan_to_num(trials.log_ppl_ratio[picked], nan=np.inf)
-    scouted = (flip for flip in findings.scouted if flip.effect.is_hard())
-    known = dict(zip(trials.site[picked].tolist(), rises.tolist(), strict=True))
+    scouted = (flip for flip in estimator.scouted if flip.effect.is_hard())
+    known = dict(zip(trials.site[picked].astype(np.int64).tolist(), rises.tolist(), strict=True))
     return known | {flip.site: flip.effect.log_ppl_ratio or math.inf for flip in scouted}
 
 
-def plantable(findings: Findings, screen: Screen) -> list[int]:
+def plantable(estimator: Estimator, screen: Screen) -> list[int]:
     """Hard failures that a screen has not had yet: in turn one among screened bits, and the mildest other."""
-    trials, known = findings.trials, _known_failures(findings)
-    screened = np.isin(findings.stratum_evidence, SCREENS)[findings.sample.stratum]
-    natives = trials.site[trials.hard & screened].tolist()
-    for each in (screen, *findings.pooled.values()):
+    trials, known = estimator.table, _known_failures(estimator)
+    screened = np.isin(estimator.stratum_evidence, SCREENS)[estimator.sample.stratum]
+    natives = trials.site[trials.hard & screened].astype(np.int64).tolist()
+    for each in (screen, *estimator.pooled.values()):
         natives += [flip.site for flip in each.failures]
     in_turn = itertools.chain(*itertools.zip_longest(natives, sorted(known, key=known.__getitem__)))
     planted = {planting.site for planting in screen.plantings}
     return [site for site in dict.fromkeys(in_turn) if site is not None and site not in planted]
 
 
-def _most_narrowing(findings: Findings, allowed_width: float) -> NextStep | None:
-    usable = {name: s for name, s in findings.screens.items() if s.n_screened and s.miss_rate.high < 1}
-    counts = findings.counts(usable)
+def _most_narrowing(estimator: Estimator, allowed_width: float) -> NextStep | None:
+    usable = {name: s for name, s in estimator.screens.items() if s.n_screened and s.miss_rate.high < 1}
+    counts = estimator.counts(usable)
     width = total(list(counts.values())).width
     # No part narrows faster than in proportion to its evidence, so growing one by this much never overshoots.
     growth = min(max(width / allowed_width, _LEAST_GROWTH), _MOST_GROWTH) if allowed_width else _MOST_GROWTH
@@ -178,18 +201,18 @@ def _most_narrowing(findings: Findings, allowed_width: float) -> NextStep | None
     def narrowing(option: _Candidate) -> float:
         return (width - total(list((counts | {option.kind: option.after}).values())).width) / option.cost
 
-    options = [option for screen in usable.values() for option in _screen_options(findings, screen, growth)]
-    goal = min(math.ceil(findings.n_trials * growth), findings.population)
-    strata = findings.strata.only(findings.left_to_trials(usable))
-    if goal > findings.n_trials and (strata.drawn < strata.population).any():
-        cost = _TRIAL_COST * (goal - findings.n_trials)
+    options = [option for screen in usable.values() for option in _screen_options(estimator, screen, growth)]
+    goal = min(math.ceil(estimator.n_trials * growth), estimator.population)
+    strata = estimator.strata.only(estimator.left_to_trials(usable))
+    if goal > estimator.n_trials and (strata.drawn < strata.population).any():
+        cost = _TRIAL_COST * (goal - estimator.n_trials)
         options.append(_Candidate(Goal(goal), SINGLE_TRIALS, sampled_count(strata.grown(growth)), cost))
     return max(options, key=narrowing).step if options else None
 
 
-def _screen_options(findings: Findings, screen: Screen, growth: float) -> Iterator[_Candidate]:
+def _screen_options(estimator: Estimator, screen: Screen, growth: float) -> Iterator[_Candidate]:
     # A step that doesn't fit under the cap is not taken, so it is kept small beside the passes so far.
-    room = min(findings.n_passes // 8, _MAX_STEP_PASSES)
+    room = min(estimator.n_passes // 8, _MAX_STEP_PASSES)
     n_screened, n_found = screen.n_screened, len(screen.failures)
     if pools := screen.new_pools((growth - 1) * n_screened, at_most=room):
         n_bits = sum(pool.size for pool in pools)
@@ -199,7 +222,7 @@ def _screen_options(findings: Findings, screen: Screen, growth: float) -> Iterat
         yield _Candidate(RunPools([(screen, pool) for pool in pools]), screen.name, count, cost)
     n_planted = len(screen.plantings)
     n_wanted = min(math.ceil((growth - 1) * n_planted), room // len(planting_sizes(MAX_POOL)))
-    if n_wanted and (sites := plantable(findings, screen)[:n_wanted]):
+    if n_wanted and (sites := plantable(estimator, screen)[:n_wanted]):
         step, grown = Plant(screen, sites), 1 + len(sites) / n_planted
         highest = exact_rate(grown * screen.n_missed, grown * n_planted).high
         count = screened_count(screen.population, n_screened, n_found, highest)

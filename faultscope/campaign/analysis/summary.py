@@ -1,53 +1,24 @@
-"""From a results file to its report."""
+"""One model's part of a campaign's report."""
 
 from collections.abc import Iterator
 
+import msgspec
 import numpy as np
-from msgspec.structs import replace
 
-from faultscope.base.system import system
-from faultscope.campaign.analysis import breakdowns, results, running_summary
-from faultscope.campaign.analysis.comparison import Estimated, compare_models, influences_of
-from faultscope.campaign.analysis.evidence import Evidence, read_evidence
-from faultscope.campaign.design.populations import Population, population_of
-from faultscope.campaign.design.stopping import StoppingRule
-from faultscope.campaign.design.strata import class_populations
-from faultscope.campaign.spec import Spec
+from faultscope.campaign.analysis import breakdowns, results
+from faultscope.campaign.analysis.evidence import evidence_report
+from faultscope.campaign.analysis.measured import MeasuredModel
+from faultscope.campaign.analysis.schedule import pass_limit
 from faultscope.campaign.store.records import Target
-from faultscope.campaign.store.store import Store, first_trial_id
-from faultscope.campaign.store.table import OUTCOMES, TrialTable, read_table
-from faultscope.engine import Outcome, saturating_exp
-from faultscope.engine.types import COLLAPSE_RATIO
-from faultscope.layout.quants import BitClass
-from faultscope.stats.estimate import Flags, Ints
-from faultscope.stats.interval import NOT_MEASURED, Interval, Rate
-from faultscope.stats.ratio import Influences
+from faultscope.campaign.store.table import TrialTable
+from faultscope.engine import Outcome
+from faultscope.stats.interval import Interval, Rate
 
-N_WORST = 10
 HOURS_PER_YEAR = 8766
 
 
-def summarize_run(store: Store, *, collapse_ratio: float, upset_rate: float | None) -> results.CampaignReport:
-    info, targets = store.info(), store.targets()
-    upset_rate = upset_rate or info.spec.upset_rate
-    population, models = population_of(info.spec), estimate_models(store, collapse_ratio, upset_rate)
-    return results.CampaignReport(
-        run=store.path,
-        schema_version=store.database.version,
-        models=[model.report for model in models],
-        failed=failed_models(targets),
-        pending=[target.name for target in targets if not target.facts and not target.error],
-        collapse_ratio=collapse_ratio,
-        upset_rate=upset_rate,
-        spec=info.spec.without_passage(),
-        environment=info.environment,
-        drawn_from=population.description,
-        comparison=compare_models(models) if len(models) > 1 and population.has_one_rate else None,
-    )
-
-
 def failed_models(targets: list[Target]) -> list[results.FailedModel]:
-    """Their errors call each file by its name in the run, since reports are shared."""
+    """The models that could not be run. Errors name no folder, since reports are shared."""
     return [
         results.FailedModel(target.name, target.error.replace(target.source, target.name))
         for target in targets
@@ -55,161 +26,48 @@ def failed_models(targets: list[Target]) -> list[results.FailedModel]:
     ]
 
 
-def estimate_models(store: Store, collapse_ratio: float, upset_rate: float | None = None) -> list[Estimated]:
-    info, estimated = store.info(), []
-    population = population_of(info.spec)
-    for target in store.targets():
-        if target.facts:
-            table = read_table(store, target, collapse_ratio)
-            evidence = read_evidence(store, target, info.spec, table)
-            report = _model(store, population, target, table, evidence, upset_rate)
-            influences = Influences.of(evidence.influences()) if evidence else influences_of(table)
-            estimated.append(
-                Estimated(report, store.path, info, population.description, population.in_file, influences)
-            )
-    return estimated
-
-
-def _model(
-    store: Store,
-    population: Population,
-    target: Target,
-    table: TrialTable,
-    evidence: Evidence | None,
-    upset_rate: float | None,
-) -> results.ModelReport:
-    spec, facts = population.spec, target.facts
-    assert facts
-    n_bits, limit = population.size(table.cells, facts), population.trial_limit(table.cells)
-
-    def overall(event: Flags) -> Rate:
-        # A run that was cut short may not have come to every group.
-        whole = population.has_one_rate and table.sample.drawn.all()
-        return table.sample.rate(event) if whole else NOT_MEASURED
-
-    hard_rate = evidence.hard_rate() if evidence else overall(table.hard)
-    groups = breakdowns.group_reports(table)
-    aimed_at = {name: group.hard_rate for name, group in groups.items()} or {target.name: hard_rate}
+def model_report(model: MeasuredModel, upset_rate: float | None) -> results.ModelReport:
+    spec, facts, population = model.info.spec, model.facts, model.population
+    faults, pooled, table = model.faults, model.faults.pooled(), model.table
+    hard_rate, limit = faults.rate("hard"), population.trial_limit(table.cells)
+    classes, groups = breakdowns.class_reports(faults, table), breakdowns.group_reports(faults, table)
+    aimed_at = {name: group.hard_rate for name, group in groups.items()} or {model.target.name: hard_rate}
     imprecise = {name: rate for name, rate in aimed_at.items() if not rate.has_precision(spec.precision or 0)}
-    reached = not imprecise if spec.precision else None
-    if evidence:
-        complete, spent = evidence.complete, f"{evidence.n_passes:,} of at most {spec.budget:,} passes"
-    else:
-        complete = len(table) >= limit or bool(spec.precision and _stopped(store, target, table, limit))
-        spent = f"{len(table):,} of at most {limit:,} trials"
-    classes = {
-        name.value: _with_evidence(breakdowns.class_report(table, name, size), evidence, name)
-        for name, size in class_populations(table.cells).items()
-    }
-    per_year = _per_year(hard_rate, n_bits, upset_rate) if classes and population.in_file else None
-    tasks = running_summary.tasks_report(table) if population.has_one_rate else None
-    return results.ModelReport(
-        name=target.name,
-        source=target.source,
-        sha256=facts.sha256,
-        n_bytes=facts.n_bytes,
-        architecture=facts.architecture,
-        label=facts.label,
-        head_tied=facts.head_tied,
-        type_bytes=facts.type_bytes,
+    per_year = None
+    if upset_rate and classes and population.in_file and hard_rate.estimate is not None:
+        upsets = upset_rate * model.n_bits / 1e6 * HOURS_PER_YEAR / 1e9
+        per_year = Interval(hard_rate.estimate, hard_rate.low, hard_rate.high).times(upsets)
+    report = results.ModelReport(
+        name=model.target.name,
+        source=model.target.source,
+        **msgspec.structs.asdict(facts),
         trials=len(table),
         trial_limit=limit,
-        complete=complete,
-        precision_reached=reached,
-        population=n_bits,
+        complete=model.complete,
+        precision_reached=not imprecise if spec.precision else None,
+        population=model.n_bits,
         strata=len(table.starts),
         hard_rate=hard_rate,
-        loud_rate=overall(table.loud),
-        outcomes={outcome.value: overall(table.having(outcome)) for outcome in Outcome},
+        loud_rate=faults.rate("loud"),
+        outcomes={outcome.value: faults.rate(outcome.value) for outcome in Outcome},
         by_class={name: found.hard_rate for name, found in classes.items()},
         classes=classes,
         hard_failures_per_device_year=per_year,
-        defences=_with_recalls(breakdowns.defence_scores(table, table.everything), evidence, None),
-        generation=breakdowns.generation_report(table, table.everything) if spec.generation else None,
-        sweep=breakdowns.sweep_report(table, n_bits) if spec.faults.error_rates else None,
-        worst=list(_worst(store, target, table)),
+        defences=breakdowns.defence_scores(pooled, table),
+        sweep=breakdowns.sweep_report(faults, table, model.n_bits) if spec.faults.error_rates else None,
+        worst=model.worst,
         workers=_workers(table),
         blind_spots=_blind_spots(table) if population.in_file else None,
         engine_seconds=float(table.seconds.sum()),
-        notes=[
-            *_notes(spec, table, limit, spent, complete=complete, imprecise=imprecise),
-            *store.notes(target),
-        ],
-        metrics=breakdowns.metric_reports(table, table.everything),
+        notes=[*_notes(model, limit, imprecise), *model.notes],
+        metrics=breakdowns.metric_reports(pooled, table),
         groups=groups,
-        running=running_summary.running_report(table),
-        tasks=tasks,
-        answer_changed_rate=tasks.answer_changed_rate if tasks else None,
-        range_defence=running_summary.range_report(table) if population.has_one_rate else None,
-        evidence=evidence.section() if evidence else None,
+        running=breakdowns.running_report(faults, table),
+        evidence=evidence_report(model.estimator),
+        **breakdowns.metric_summaries(pooled, table, results.ModelReport),
     )
-
-
-def _with_recalls(
-    scores: dict[str, results.DefenceScore], evidence: Evidence | None, bit_class: BitClass | None
-) -> dict[str, results.DefenceScore]:
-    if evidence is None:
-        return scores
-    return {name: replace(score, recall=evidence.recall(name, bit_class)) for name, score in scores.items()}
-
-
-def _with_evidence(
-    found: results.ClassReport, evidence: Evidence | None, bit_class: BitClass
-) -> results.ClassReport:
-    if evidence is None:
-        return found
-    defences = _with_recalls(found.defences, evidence, bit_class)
-    return replace(found, hard_rate=evidence.hard_rate(bit_class), defences=defences)
-
-
-def _stopped(store: Store, target: Target, table: TrialTable, limit: int) -> bool:
-    """The stopping rule goes by the usual threshold, whichever one this report applies."""
-    if table.collapse_ratio != COLLAPSE_RATIO:
-        table = read_table(store, target)
-    rule = StoppingRule(table.cells)
-    rule.recall(table.starts, table.cell.tolist(), table.hard.tolist())
-    rule.aim(limit=limit, precision=table.spec.precision)
-    return rule.done
-
-
-def _per_year(rate: Rate, n_bits: int, upset_rate: float | None) -> Interval | None:
-    if upset_rate is None or rate.estimate is None:
-        return None
-    upsets = upset_rate * n_bits / 1e6 * HOURS_PER_YEAR / 1e9
-    return Interval(upsets * rate.estimate, upsets * rate.low, upsets * rate.high)
-
-
-def _worst(store: Store, target: Target, table: TrialTable) -> Iterator[results.WorstFault]:
-    """The largest rises in perplexity, after a few faults that left no number to rank them by."""
-
-    def varied(trials: Ints) -> Ints:
-        """Each cell's first, so that one kind of fault doesn't fill the list."""
-        return trials[np.sort(np.unique(table.cell[trials], return_index=True)[1])]
-
-    unranked = varied(np.flatnonzero(table.having(Outcome.NON_FINITE)))
-    harmful = np.flatnonzero(table.having(Outcome.COLLAPSED, Outcome.DEGRADED))
-    ranked = varied(harmful[np.argsort(-table.log_ppl_ratio[harmful], kind="stable")])
-    picked = [*unranked[: max(N_WORST // 3, N_WORST - len(ranked))], *ranked[:N_WORST]][:N_WORST]
-    for index in map(int, picked):
-        trial = store.trial(first_trial_id(target) + index)
-        assert trial
-        cell = table.cells[trial.cell]
-        yield results.WorstFault(
-            trial_id=trial.trial_id,
-            site=trial.place.site,
-            n_bits=len(trial.bits),
-            tensor=trial.place.tensor,
-            bit_class=cell.bit_class,
-            rank=cell.rank,
-            outcome=OUTCOMES[table.outcome[index]],
-            ppl_ratio=None if trial.measured.nll is None else saturating_exp(table.log_ppl_ratio[index]),
-            kl_mean=trial.measured.kl_mean,
-            command=replay_command(store.path, trial.trial_id),
-        )
-
-
-def replay_command(run: str, trial_id: int) -> str:
-    return system.command_line(["faultscope", "inject", "--from", run, "--trial", str(trial_id)])
+    changed = report.tasks.answer_changed_rate if report.tasks else None
+    return msgspec.structs.replace(report, answer_changed_rate=changed)
 
 
 def _workers(table: TrialTable) -> list[results.WorkerKind]:
@@ -238,9 +96,10 @@ def _blind_spots(table: TrialTable) -> results.BlindSpots | None:
     )
 
 
-def _notes(
-    spec: Spec, table: TrialTable, limit: int, spent: str, *, complete: bool, imprecise: dict[str, Rate]
-) -> Iterator[str]:
+def _notes(model: MeasuredModel, limit: int, imprecise: dict[str, Rate]) -> Iterator[str]:
+    spec, table, estimator, complete = model.info.spec, model.table, model.estimator, model.complete
+    unit = "passes" if estimator.survey else "trials"
+    spent = f"{estimator.n_passes:,} of at most {pass_limit(estimator):,} {unit}"
     if not complete:
         yield f"Unfinished, after {spent}. The same command resumes it."
     elif limit < spec.budget:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import msgspec
 
 from faultscope.base.errors import FaultscopeError, FunctionError, OutputError, SourceError
-from faultscope.base.progress import Progress, log
+from faultscope.base.progress import log
+from faultscope.campaign.run.loop import run_model
 from faultscope.campaign.run.model_run import ModelRun
 from faultscope.campaign.run.resume import settings_for
 from faultscope.campaign.run.targets import facts_of, open_target
-from faultscope.campaign.run.to_precision import gather_evidence
 from faultscope.campaign.run.workers.local import ClusterError, MakePool
 from faultscope.campaign.store.database import DamagedError
 from faultscope.campaign.store.records import RunInfo, Target, WorkerJob
@@ -71,13 +71,4 @@ class Campaign:
 
 
 def run_campaign(campaign: Campaign) -> None:
-    campaign.each_model(gather_evidence if campaign.info.spec.uses_screens else _run_model)
-
-
-def _run_model(run: ModelRun) -> None:
-    if not run.designed:
-        run.start_calibrating()
-        run.design()
-    with Progress(run.target.name, "trial") as progress:
-        limit = run.population.trial_limit(run.store.cells(run.target))
-        run.run_trials(limit=limit, precision=run.spec.precision, progress=progress)
+    campaign.each_model(run_model)

@@ -13,6 +13,7 @@ from faultscope.campaign.analysis.screens import FIRST_POOL, MAX_POOL, PARTS, pl
 from faultscope.campaign.design.allocation import bits_a_trial
 from faultscope.campaign.design.sampler import stratified_draws, stratum_starts
 from faultscope.campaign.design.strata import DesignCell
+from faultscope.campaign.spec import Spec
 from faultscope.campaign.store.evidence import SCREENS
 
 # The single trials' part of the interval's width. The screens have the rest.
@@ -28,7 +29,9 @@ class Forecast(NamedTuple):
     other_passes: int
 
 
-def forecast_passes(cells: Sequence[DesignCell], *, precision: float, max_passes: int, seed: int) -> Forecast:
+def forecast_passes(cells: Sequence[DesignCell], spec: Spec) -> Forecast:
+    precision, max_passes = spec.precision, spec.budget
+    assert precision
     population = np.array([cell.population for cell in cells], np.float64)
     failures = population * [cell.expected for cell in cells]
     weight = bits_a_trial(float(failures.sum()), precision)
@@ -41,7 +44,7 @@ def forecast_passes(cells: Sequence[DesignCell], *, precision: float, max_passes
     other_passes = min(other_passes, max(max_passes - FIRST_TRIALS, 0))
 
     limit = min(max_passes - other_passes, int(population.sum()))
-    order, drawn, cuts = stratified_draws(cells, seed), np.zeros(len(cells)), set()
+    order, drawn, cuts = stratified_draws(cells, spec.seed), np.zeros(len(cells)), set()
     n_trials = 0
     while n_trials < limit:
         n_more = min(max(n_trials // 10, 1) if n_trials else FIRST_TRIALS, limit - n_trials)

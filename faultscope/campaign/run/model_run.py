@@ -21,7 +21,6 @@ from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.spec import Spec
 from faultscope.campaign.store.records import FileFacts, Target, WorkerCalibration
 from faultscope.campaign.store.store import Store, first_trial_id
-from faultscope.campaign.store.table import TrialTable, read_table
 from faultscope.campaign.store.writer import Writer
 from faultscope.campaign.supplied import Supplied
 from faultscope.engine.lanes.width import lane_width
@@ -86,9 +85,6 @@ class ModelRun:
     def admit(self, calibration: WorkerCalibration) -> WorkerCalibration:
         self._writer.admit(calibration)
         return self._writer.calibrations[calibration.kind]
-
-    def table(self) -> TrialTable:
-        return read_table(self.store, self.target)
 
     @cached_property
     def _writer(self) -> Writer:

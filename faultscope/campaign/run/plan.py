@@ -13,8 +13,9 @@ from faultscope.campaign.design.sampler import checkpoints, sample_of, stratum_s
 from faultscope.campaign.design.stopping import StoppingRule
 from faultscope.campaign.design.strata import DesignCell, class_populations, describe
 from faultscope.campaign.run.campaign import Campaign
+from faultscope.campaign.run.forecast import forecast_passes
+from faultscope.campaign.run.loop import design_model
 from faultscope.campaign.run.model_run import ModelRun
-from faultscope.campaign.run.to_precision import forecast
 from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.spec import Spec
 from faultscope.engine import Baseline
@@ -76,10 +77,10 @@ def plan_campaign(campaign: Campaign) -> CampaignPlan:
 
 
 def _plan(run: ModelRun) -> ModelPlan:
-    ahead = forecast(run) if run.spec.uses_screens else None
-    run.design()
+    design_model(run)
     spec, target, model, pool = run.spec, run.target, run.model, run.pool
     cells, done = run.store.cells(target), run.store.count(target)
+    ahead = forecast_passes(cells, spec) if spec.uses_screens else None
     limit = ahead.trials if ahead else run.population.trial_limit(cells)
     starts, counts = _rehearse(run.population, cells, limit)
     trials, other_passes = sum(counts), ahead.other_passes if ahead else 0

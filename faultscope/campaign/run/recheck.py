@@ -10,7 +10,6 @@ from typing import NoReturn, TypeVar
 
 from faultscope.base.errors import OutputError, option
 from faultscope.base.progress import Progress
-from faultscope.campaign.analysis.stored import read_records, read_survey
 from faultscope.campaign.run.campaign import Campaign
 from faultscope.campaign.run.model_run import ModelRun
 from faultscope.campaign.run.workers.worker import CampaignWorker
@@ -67,10 +66,10 @@ def _batches(run: ModelRun, items: Sequence[T]) -> Iterator[list[Sequence[T]]]:
 
 def _flips_with_alarms(run: ModelRun) -> Iterator[LoneFlip]:
     """The hard failures that a census or a screen found, on which the defences were scored too."""
-    survey = read_survey(run.store, run.target)
+    survey = run.store.survey(run.target)
     if survey and survey.census:
         yield from survey.census.failures
-    for record in read_records(run.store, run.target):
+    for record in run.store.steps(run.target):
         if isinstance(record, PoolPass | Scouting) and record.flip and record.flip.alarms:
             yield record.flip
 

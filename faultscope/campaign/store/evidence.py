@@ -1,11 +1,10 @@
 """What is stored beside the single trials. Raw measurements are judged when they are read."""
 
-import math
 from typing import Literal
 
 import msgspec
 
-from faultscope.engine.types import COLLAPSE_RATIO, Measurement, Status
+from faultscope.engine.types import COLLAPSE_RATIO, Measurement, Status, judge
 from faultscope.layout.quants import BitClass
 
 CONSTRUCTION, CENSUS = "construction", "census"
@@ -34,8 +33,8 @@ class Effect(msgspec.Struct, frozen=True, omit_defaults=True):
         return Effect(log_ppl_ratio, measured.kl_mean, measured.status, measured.flat)
 
     def is_hard(self, collapse_ratio: float = COLLAPSE_RATIO) -> bool:
-        ruined = self.flat or self.log_ppl_ratio is None or self.log_ppl_ratio >= math.log(collapse_ratio)
-        return self.status == "ran" and ruined
+        measured = Measurement(status=self.status, nll=self.log_ppl_ratio, flat=self.flat)
+        return judge(measured, clean_nll=0.0, floor_kl=0.0, collapse_ratio=collapse_ratio).hard
 
     @property
     def is_quiet(self) -> bool:

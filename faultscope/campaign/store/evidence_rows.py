@@ -6,7 +6,6 @@ import msgspec
 
 from faultscope.base.files import StrPath
 from faultscope.campaign.analysis.screens import planting_sizes
-from faultscope.campaign.analysis.stored import read_records, read_survey
 from faultscope.campaign.store.evidence import (
     CENSUS,
     CONSTRUCTION,
@@ -50,7 +49,7 @@ def evidence_rows(run: StrPath) -> Iterator[EvidenceRow]:
 
 
 def _model_rows(store: Store, target: Target) -> Iterator[EvidenceRow]:
-    survey = read_survey(store, target) if target.facts else None
+    survey = store.survey(target) if target.facts else None
     if survey is None:
         return
     name = target.name
@@ -68,7 +67,7 @@ def _model_rows(store: Store, target: Target) -> Iterator[EvidenceRow]:
             )
     if survey.census:
         yield from _census_rows(name, survey.census)
-    records = read_records(store, target)
+    records = store.steps(target)
     # Each pool comes before its parts, whatever the order in which they were run.
     pools = [record for record in records if isinstance(record, PoolPass)]
     pools.sort(key=lambda pool: (pool.screen, pool.unpooled, pool.first, -pool.size))

@@ -6,19 +6,19 @@ from typing import Any
 
 import msgspec
 
-from faultscope.base.errors import InputError
+from faultscope.base.errors import InputError, SourceError
 from faultscope.base.files import StrPath
 from faultscope.campaign.design.populations import population_of
-from faultscope.campaign.design.sampler import sample_of, stratum_starts
 from faultscope.campaign.design.strata import describe
 from faultscope.campaign.spec import MAX_TRIALS
 from faultscope.campaign.store.opening import read_store
 from faultscope.campaign.store.records import Target
 from faultscope.campaign.store.rows import ROWS_VERSION, TrialRow
 from faultscope.campaign.store.store import Store
+from faultscope.campaign.store.table import OUTCOMES, TrialTable
 from faultscope.engine import Measurement, NoiseFloor, Outcome, Probe, Settings, saturating_exp
 from faultscope.engine.metrics import generation
-from faultscope.engine.types import COLLAPSE_RATIO, log_ppl_ratio
+from faultscope.engine.types import log_ppl_ratio
 from faultscope.faults import Fault, Intervention, RunningFault
 
 
@@ -94,26 +94,21 @@ def load_trial(run: StrPath, trial_id: int) -> LoadedTrial:
     )
 
 
-def run_rows(run: StrPath, *, collapse_ratio: float = COLLAPSE_RATIO) -> Iterator[TrialRow]:
-    """Every trial of a results file, by model and in the order of draws."""
-    with read_store(run) as store:
-        for target, _ in _run_models(store).values():
-            yield from _model_rows(store, target, collapse_ratio)
-
-
-def _model_rows(store: Store, target: Target, collapse_ratio: float) -> Iterator[TrialRow]:
+def model_rows(store: Store, target: Target, table: TrialTable) -> Iterator[TrialRow]:
+    """The trials of a table that was read from this store, with all that is stored of each."""
     assert target.facts
-    spec, cells, calibrations = store.info().spec, store.cells(target), store.calibrations(target)
+    spec, cells, calibrations, sample = table.spec, table.cells, table.calibrations, table.sample
     population = population_of(spec)
     drawn_from = population.description
     # A run's rows keep the words of the version that began it.
     older_names: dict[str | None, str] = {"vocabulary": "reload"} if store.info().first_version == 1 else {}
-    # The weights need every trial, so this also finds any damage before the model's first row.
-    places = [(trial.cell, trial.cut) for trial in store.trials(target)]
-    starts = stratum_starts((cut for _, cut in places), cells)
-    sample = sample_of(cells, starts, [cell for cell, _ in places])
-    names = [describe(cells[first:last]) for first, last in itertools.pairwise([*starts, len(cells)])]
-    for trial, stratum in zip(store.trials(target), sample.stratum.tolist(), strict=True):
+    names = [describe(cells[first:last]) for first, last in itertools.pairwise([*table.starts, len(cells)])]
+    trials = store.trials(target)
+    for index, stratum in enumerate(sample.stratum.tolist()):
+        trial = next(trials, None)
+        # No two runs of a trial take the very same time.
+        if trial is None or trial.measured.seconds != table.seconds[index]:
+            raise SourceError(f"{store.path} holds another run than when it was opened. Open it again.")
         cell, clean = cells[trial.cell], calibrations[trial.kind]
         place, measured = trial.place, trial.measured
         rise = log_ppl_ratio(measured, clean.baseline.nll)
@@ -137,7 +132,7 @@ def _model_rows(store: Store, target: Target, collapse_ratio: float) -> Iterator
             stratum=names[stratum],
             population=int(sample.populations[stratum]),
             weight=float(sample.weights[stratum]),
-            outcome=clean.judge(measured, collapse_ratio),
+            outcome=OUTCOMES[table.outcome[index]],
             ppl_ratio=None if rise is None else saturating_exp(rise),
             kl_mean=measured.kl_mean,
             top1_changed=measured.top1_changed,

@@ -11,6 +11,7 @@ from zlib_ng.zlib_ng import crc32
 from faultscope.campaign.design.strata import CellPart, Design, DesignCell
 from faultscope.campaign.spec import MAX_TRIALS
 from faultscope.campaign.store.database import SCHEMA, SCHEMA_VERSION, Database
+from faultscope.campaign.store.evidence import KINDS, SURVEY, ModelSurvey, Record
 from faultscope.campaign.store.records import RunInfo, StoredTrial, Target, WorkerCalibration
 
 T = TypeVar("T")
@@ -98,8 +99,18 @@ class Store:
             found.kind: found for found in self._records("calibration", target.position, WorkerCalibration)
         }
 
-    def evidence(self, target: Target, kind: str, shape: type[T]) -> list[T]:
-        return self._records(f"evidence.{kind}", target.position, shape)
+    def survey(self, target: Target) -> ModelSurvey | None:
+        """The model's survey. A run that was killed before its design was stored makes a later one."""
+        surveys = self._records(f"evidence.{SURVEY}", target.position, ModelSurvey)
+        return surveys[-1] if surveys else None
+
+    def steps(self, target: Target) -> list[Record]:
+        """What followed the survey besides single trials. Those of one kind are in the order of making."""
+        return [
+            record
+            for shape, kind in KINDS.items()
+            for record in self._records(f"evidence.{kind}", target.position, shape)
+        ]
 
     def notes(self, target: Target) -> list[str]:
         return self._records("note", target.position, str)

@@ -2,12 +2,13 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache, cached_property
 
 import numpy as np
 
+from faultscope.base.errors import InputError
 from faultscope.campaign.design.sampler import sample_of, stratum_starts
 from faultscope.campaign.design.strata import DesignCell
 from faultscope.campaign.spec import Spec
@@ -15,9 +16,7 @@ from faultscope.campaign.store.records import StoredTrial, Target, WorkerCalibra
 from faultscope.campaign.store.store import PAGE_ROWS, Store
 from faultscope.engine import Outcome, judge
 from faultscope.engine.types import COLLAPSE_RATIO, log_ppl_ratio
-from faultscope.layout.bitmap import layer_of
 from faultscope.stats.estimate import Flags, Floats, Ints, StratifiedSample
-from faultscope.stats.interval import Rate
 
 OUTCOMES = tuple(Outcome)
 
@@ -29,7 +28,7 @@ ByMetric = dict[str, dict[str, Floats]]
 
 @dataclass(frozen=True, eq=False)
 class TrialTable:
-    """Each array has an item for each trial. What a trial lacks is NaN, so some whole numbers are floats."""
+    """A model's judged trials, as arrays. What a trial lacks is NaN, so some whole numbers are floats."""
 
     cells: list[DesignCell]
     starts: list[int]
@@ -72,30 +71,39 @@ class TrialTable:
         return self.having(*(outcome for outcome in Outcome if outcome.loud))
 
     @cached_property
-    def everything(self) -> Flags:
-        return np.ones(len(self), np.bool_)
+    def _event_columns(self) -> dict[str, Flags | Floats]:
+        return {
+            "hard": self.hard,
+            "loud": self.loud,
+            "failed": self.hard | self.loud,
+            "harmless": self.having(Outcome.MASKED, Outcome.BENIGN),
+            **{outcome.value: self.having(outcome) for outcome in Outcome},
+            **{f"alarms.{name}": alarms for name, alarms in self.alarms.items()},
+            **_named(self.events),
+        }
 
-    def rates_by(
-        self, key: Floats, event: Flags, among: Flags, cells_with: Callable[[int], Flags]
-    ) -> dict[int, Rate]:
-        """The rate for each value of a whole number, leaving out the trials that lack it.
+    @property
+    def event_names(self) -> Collection[str]:
+        return self._event_columns.keys()
 
-        `cells_with` marks the cells that may hold a value. A stratum with one of them widens that value's
-        interval, even if none of its trials met it.
-        """
+    @cached_property
+    def columns(self) -> dict[str, Flags | Floats]:
+        """The events and the values, by the names that they have in a data frame."""
+        values = {"kl_mean": self.kl_mean, "log_ppl_ratio": self.log_ppl_ratio, **_named(self.values)}
+        return self._event_columns | values
 
-        def strata_with(value: int) -> Flags:
-            return np.logical_or.reduceat(cells_with(value), self.starts)
+    def column(self, name: str) -> Flags | Floats:
+        if name not in self.columns:
+            raise InputError(f"These trials have no {name!r}. They have {', '.join(self.columns)}.")
+        return self.columns[name]
 
-        return self.sample.rates_by(key, event, among & ~np.isnan(key), strata_with)
 
-    def cells_in_layer(self, layer: int) -> Flags:
-        """Those that may hold some of it: all, unless the design keeps the layers apart."""
-        if self.spec.by == "layer":
-            return np.array([cell.group == str(layer) for cell in self.cells])
-        if self.spec.by == "tensor":
-            return np.array([layer_of(cell.group or "") == layer for cell in self.cells])
-        return np.ones(len(self.cells), np.bool_)
+def _named(by_metric: ByMetric) -> dict[str, Floats]:
+    return {
+        f"metrics.{metric}.{name}": column
+        for metric, columns in by_metric.items()
+        for name, column in columns.items()
+    }
 
 
 def read_table(store: Store, target: Target, collapse_ratio: float = COLLAPSE_RATIO) -> TrialTable:
@@ -137,6 +145,8 @@ def read_table(store: Store, target: Target, collapse_ratio: float = COLLAPSE_RA
         cuts.update(trial.cut for trial in page)
         if any(trial.metrics for trial in page):
             readings.add(first, page)
+    if count and not 0 <= columns["cell"].min() <= columns["cell"].max() < len(cells):
+        raise store.database.damaged("it has trials of a cell that it doesn't list")
     alarm_set = columns["alarms"].astype(np.int64)
     alarms = {
         name: np.array([name in fired for fired in alarm_sets], np.bool_)[alarm_set] for name in defences

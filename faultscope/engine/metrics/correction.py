@@ -2,12 +2,15 @@
 
 import time
 from dataclasses import dataclass
+from typing import ClassVar
 
 import msgspec
 import numpy as np
 
 from faultscope.engine.client import Engine
 from faultscope.engine.defence import Defence
+from faultscope.engine.metrics import tasks
+from faultscope.engine.metrics.base import MeasuredFaults
 from faultscope.engine.metrics.logits import pooled
 from faultscope.engine.metrics.tasks import AnswerChanges, AnswerPairs, answer_pairs, clean_answers
 from faultscope.engine.resident import Resident
@@ -16,8 +19,9 @@ from faultscope.engine.running.probe import defended_references
 from faultscope.engine.running.sequence import StruckSequence
 from faultscope.engine.running.sites import find_sites
 from faultscope.engine.running.striker import probe_striker
-from faultscope.engine.types import Measurement, Readings, judge, log_ppl_ratio, saturating_exp
+from faultscope.engine.types import Measurement, Readings, collapse_nats, judge, log_ppl_ratio, saturating_exp
 from faultscope.faults import Intervention
+from faultscope.stats.interval import Rate
 
 _TIMINGS = 3
 
@@ -38,11 +42,24 @@ class CorrectionCost(msgspec.Struct, frozen=True, kw_only=True):
     answer_changes: AnswerChanges | None = None
 
 
+class CorrectionReport(msgspec.Struct, frozen=True, kw_only=True):
+    """What the defence leaves of the faults' harm, and its cost."""
+
+    hard_rate: Rate
+    """With the defence on."""
+    hard_removed: Rate
+    """Of the hard failures without it, the share that are none with it."""
+    answer_changed_rate: Rate | None
+    changes_removed: Rate | None
+    cost: CorrectionCost
+
+
 @dataclass(frozen=True)
 class Correction:
     """The metric by which a defence that corrects is scored: the failures that remain, and its cost."""
 
     defence: Defence
+    field: ClassVar[str] = "range_defence"
 
     @property
     def name(self) -> str:
@@ -75,6 +92,23 @@ class Correction:
             readings["answer_spoiled"] = pairs.changes.n_spoiled > 0
             readings["answers"] = [answer.text for answer in pairs.faulty]
         return readings
+
+    def summarize(self, faults: MeasuredFaults) -> CorrectionReport | None:
+        cost = faults.clean(self.name, CorrectionCost)
+        if cost is None or not faults.has_one_rate:
+            return None
+        rise, failed = faults.reading(self.name, "log_ppl_ratio"), faults.reading(self.name, "hard") == 1
+        # A trial stores its verdict at the usual threshold. What failed without a collapse fails at any.
+        hard = (rise >= collapse_nats(faults.collapse_ratio)) | (failed & ~(rise >= collapse_nats()))
+        changed, still = (faults.reading(name, "answer_changed") for name in (tasks.NAME, self.name))
+        has_tasks = cost.answer_changes is not None
+        return CorrectionReport(
+            hard_rate=faults.rate(hard),
+            hard_removed=faults.rate(~hard, among="hard"),
+            answer_changed_rate=faults.rate(still) if has_tasks else None,
+            changes_removed=faults.rate(still == 0, among=changed) if has_tasks else None,
+            cost=msgspec.structs.replace(cost, answers=[]),
+        )
 
 
 def _cost(resident: Resident, defence: Defence, clean_nll: float) -> CorrectionCost:

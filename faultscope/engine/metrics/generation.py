@@ -8,12 +8,16 @@ token's logit against the old one's. The control flips set the swing that counts
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import msgspec
+import numpy as np
 
 from faultscope.engine.client import Engine
+from faultscope.engine.metrics.base import MeasuredFaults
 from faultscope.engine.types import Continuation, Measurement, Readings
 from faultscope.faults import NO_FAULT, Intervention
+from faultscope.stats.interval import NOT_MEASURED, Rate
 
 NAME = "generation"
 
@@ -30,11 +34,27 @@ class CleanText(msgspec.Struct, frozen=True):
     controls_diverged: int = 0
 
 
+class GenerationReport(msgspec.Struct, frozen=True, kw_only=True):
+    """Rates among the faults with which the model ran."""
+
+    diverged: Rate
+    empty: Rate
+    loops: Rate
+    missed_by_probe: Rate
+    """Output that is empty or loops, from a fault that is no hard failure."""
+    first_divergence: dict[int, float]
+    """The share that first diverges at each token."""
+    median_divergence: int | None
+    beyond_floor: Rate = NOT_MEASURED
+    """Divergence where the fault moved the choice of token more than harmless flips do."""
+
+
 @dataclass(frozen=True)
 class Generation:
     prompts: tuple[str, ...]
     n_tokens: int
     name: str = NAME
+    field: ClassVar[str] = "generation"
 
     def calibrate(self, engine: Engine) -> CleanText:
         clean = engine.generate(NO_FAULT, self.prompts, self.n_tokens)
@@ -52,6 +72,21 @@ class Generation:
         self, engine: Engine, fault: Intervention, measured: Measurement, clean: CleanText
     ) -> Readings:
         return compare(clean, engine.generate(fault, self.prompts, self.n_tokens))
+
+    def summarize(self, faults: MeasuredFaults) -> GenerationReport:
+        diverged, empty, loops = (faults.reading(NAME, name) for name in ("diverged", "empty", "loops"))
+        ran, broken = ~np.isnan(diverged), (empty == 1) | (loops == 1)
+        shares = faults.histogram(faults.reading(NAME, "diverged_at"), among=ran)
+        halfway = np.searchsorted(np.cumsum(list(shares.values())), sum(shares.values()) / 2)
+        return GenerationReport(
+            diverged=faults.rate(diverged),
+            empty=faults.rate(empty),
+            loops=faults.rate(loops),
+            missed_by_probe=faults.rate(np.where(ran, broken & (faults.column("hard") == 0), np.nan)),
+            first_divergence=shares,
+            median_divergence=list(shares)[halfway] if shares else None,
+            beyond_floor=faults.rate(faults.reading(NAME, "beyond_floor")),
+        )
 
 
 def compare(clean: CleanText, faulty: Sequence[Continuation]) -> Readings:

@@ -5,7 +5,7 @@ A fault in the file meets every item. A fault while running strikes one item, an
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, NoReturn
+from typing import ClassVar, Literal, NamedTuple, NoReturn
 
 import msgspec
 
@@ -13,6 +13,7 @@ from faultscope.base.errors import EngineError
 from faultscope.base.progress import progress_bar
 from faultscope.engine.client import Engine
 from faultscope.engine.defence import Defence
+from faultscope.engine.metrics.base import MeasuredFaults
 from faultscope.engine.resident import Resident
 from faultscope.engine.runnable import start_timeout_s
 from faultscope.engine.running.answers import ItemAnswer, answer_with, clean_answer, strike_item
@@ -20,6 +21,7 @@ from faultscope.engine.running.items import check_items
 from faultscope.engine.types import MAX_TOKENS, Measurement, Readings, Status
 from faultscope.faults import NO_FAULT, Fault, Intervention
 from faultscope.llamacpp.runtime import RefusedError
+from faultscope.stats.interval import Rate, exact_rate
 
 NAME = "tasks"
 
@@ -59,6 +61,22 @@ class AnswerPairs(NamedTuple):
         )
 
 
+class TasksReport(msgspec.Struct, frozen=True, kw_only=True):
+    """What the faults did to the answers, among those with which the model ran."""
+
+    n_tasks: int
+    accuracy: Rate
+    """Of the clean model."""
+    per_item: bool
+    """Each fault struck one item. Otherwise it met them all, and counts if any one's answer changed."""
+    answer_changed_rate: Rate
+    answer_spoiled_rate: Rate
+    """A right answer turned wrong."""
+    harmless_changed_rate: Rate
+    harmless_spoiled_rate: Rate
+    """The same for the noise floor's control flips."""
+
+
 @dataclass(frozen=True)
 class Tasks:
     """The metric of answers, for an engine whose probe has tasks."""
@@ -66,6 +84,7 @@ class Tasks:
     harmless_on: Literal["one item", "all items"] | None = None
     """What each control flip is run on, to be like the faults. None runs none."""
     name: str = NAME
+    field: ClassVar[str] = "tasks"
 
     def calibrate(self, engine: Engine) -> CleanAnswers:
         clean = sound_answers(engine)
@@ -81,6 +100,21 @@ class Tasks:
             for fault, items in runs
         ]
         return CleanAnswers(clean, harmless)
+
+    def summarize(self, faults: MeasuredFaults) -> TasksReport | None:
+        clean = faults.clean(NAME, CleanAnswers)
+        if clean is None or not faults.has_one_rate:
+            return None
+        answers, harmless = clean.answers, clean.harmless
+        return TasksReport(
+            n_tasks=len(answers),
+            accuracy=exact_rate(sum(answer.correct for answer in answers), len(answers)),
+            per_item=self.harmless_on == "one item",
+            answer_changed_rate=faults.rate(faults.reading(NAME, "answer_changed")),
+            answer_spoiled_rate=faults.rate(faults.reading(NAME, "answer_spoiled")),
+            harmless_changed_rate=exact_rate(sum(flip.n_changed > 0 for flip in harmless), len(harmless)),
+            harmless_spoiled_rate=exact_rate(sum(flip.n_spoiled > 0 for flip in harmless), len(harmless)),
+        )
 
     def measure(
         self, engine: Engine, fault: Intervention, measured: Measurement, clean: CleanAnswers

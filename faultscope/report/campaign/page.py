@@ -6,8 +6,8 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from faultscope.campaign.analysis.measured import replay_command
 from faultscope.campaign.analysis.results import CampaignReport
-from faultscope.campaign.analysis.summary import replay_command
 from faultscope.campaign.run.plan import THIN_TRIALS
 from faultscope.report.campaign import (
     charts as campaign_charts,

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from faultscope.campaign.analysis.results import ModelReport
-from faultscope.campaign.analysis.running_summary import PartRates, RangeReport, RunningReport, TasksReport
+from faultscope.campaign.analysis.results import ModelReport, PartRates, RunningReport
+from faultscope.engine.metrics.correction import CorrectionReport
+from faultscope.engine.metrics.tasks import TasksReport
 from faultscope.report.campaign.rates import with_interval
 from faultscope.report.text import Lines, counted, number, table
 from faultscope.stats.interval import NOT_MEASURED, Rate
@@ -51,7 +52,7 @@ def _answers(tasks: TasksReport) -> Section:
     )
 
 
-def _range_defence(model: ModelReport, defence: RangeReport) -> Section:
+def _range_defence(model: ModelReport, defence: CorrectionReport) -> Section:
     rows: list[tuple[str, ...]] = [
         ("hard failures", *map(_share, (model.hard_rate, defence.hard_rate, defence.hard_removed)))
     ]

@@ -12,7 +12,7 @@ import pytest
 
 import faultscope
 from faultscope.base.errors import FormatError
-from faultscope.campaign.run import to_precision as evidence_run
+from faultscope.campaign.run import loop
 from faultscope.layout.sources.base import ChangedError
 from tests.support.every_flip import build_smallest_model
 
@@ -73,14 +73,14 @@ def test_a_model_that_is_replaced_meanwhile_poisons_no_evidence(smallest, finish
     model, path = shutil.copy(smallest, tmp_path / "m.gguf"), tmp_path / "run.db"
     other = tmp_path / "other.gguf"
     other.write_bytes(smallest.read_bytes()[:-512] + bytes(512))
-    together = evidence_run._WorkerPasses.together
+    together = loop._WorkerPasses.together
 
     def after_replacing(self, sites):
         if other.exists():
             other.replace(model)
         return together(self, sites)
 
-    monkeypatch.setattr(evidence_run._WorkerPasses, "together", after_replacing)
+    monkeypatch.setattr(loop._WorkerPasses, "together", after_replacing)
     with pytest.raises(ChangedError):
         faultscope.campaign_run(model, out=path, **OPTIONS)
     shutil.copy(smallest, model)

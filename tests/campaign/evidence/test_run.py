@@ -8,12 +8,9 @@ import msgspec
 import pytest
 
 import faultscope
-from faultscope.campaign.analysis.comparison import compare_models
-from faultscope.campaign.analysis.summary import estimate_models
-from faultscope.campaign.run import to_precision as evidence_run
+from faultscope.campaign.run import loop
 from faultscope.campaign.run.census import audit
 from faultscope.campaign.store.evidence import Effect
-from faultscope.campaign.store.opening import read_store
 from faultscope.llamacpp.process import run_isolated
 from tests.support.every_flip import build_smallest_model, rate_of_every_flip
 from tests.support.oracle import SETTINGS
@@ -102,7 +99,7 @@ def test_a_run_that_is_stopped_and_resumed_on_other_workers_ends_the_same(
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(evidence_run._WorkerPasses, "together", interrupted)
+        patch.setattr(loop._WorkerPasses, "together", interrupted)
         faultscope.campaign_run(smallest, out=path, **OPTIONS)
     assert not faultscope.campaign_report(path).models[0].complete
     resumed = faultscope.campaign_run(smallest, out=path, **OPTIONS | {"workers": 2}).models[0]
@@ -115,10 +112,10 @@ def test_a_cluster_gives_the_same_evidence(smallest, finished, tmp_path):
 
 
 def test_runs_that_share_every_draw_compare_as_equal(finished):
-    with read_store(finished[0]) as store:
-        (pair,) = compare_models(2 * estimate_models(store, 2.0)).pairs
+    faults = faultscope.open_run(finished[0]).faults()
+    ratio = faults.ratio_to(faults)
     rate = finished[1].hard_rate
-    assert pair.per_flip.estimate == 1 and rate.low / rate.high < pair.per_flip.low <= 1 <= pair.per_flip.high
+    assert ratio.estimate == 1 and rate.low / rate.high < ratio.low <= 1 <= ratio.high
 
 
 def test_another_collapse_ratio_uses_what_can_be_judged_again_and_says_so(finished, cli, tmp_path):

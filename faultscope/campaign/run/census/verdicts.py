@@ -8,7 +8,6 @@ in the probe, the loss there rises by log(1 - p + p exp(d)). Over the positions,
 - at least the mean of max(d, 0) + log(p) + log(1 - p), unless a cap holds the logit back.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +16,11 @@ from faultscope.campaign.run.census.logits import Columns, ProvenHead
 from faultscope.campaign.run.census.moves import Arithmetic, Extent
 from faultscope.campaign.run.census.numbers import Blocks, Family, families
 from faultscope.engine.head import Values
-from faultscope.engine.types import COLLAPSE_RATIO
+from faultscope.engine.types import collapse_nats
 from faultscope.llamacpp.codec import decode
 from faultscope.stats.estimate import Flags, Ints
 
-_COLLAPSE_NATS = math.log(COLLAPSE_RATIO)
+_COLLAPSE_NATS = collapse_nats()
 # A bound settles a flip only if it holds with this much to spare, beyond the kernel's measured rounding.
 _SPARE_NATS = 0.02
 _NEAR_OVERFLOW = 1e37

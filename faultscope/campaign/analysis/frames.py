@@ -10,7 +10,7 @@ from typing import Any, Literal
 from faultscope.base.arguments import checked
 from faultscope.base.errors import InputError
 from faultscope.base.files import StrPath, expanded
-from faultscope.campaign.store.export import run_rows
+from faultscope.campaign.results import open_run
 from faultscope.campaign.store.opening import has_our_mark
 from faultscope.campaign.store.reading import read_rows
 from faultscope.campaign.store.rows import TrialRow, flattened, nested
@@ -26,7 +26,7 @@ def data_frame(rows: StrPath | Iterable[TrialRow], library: Literal["pandas", "p
         raise InputError(f"A {library} data frame needs {library}: pip install {library}") from None
     if isinstance(rows, str | os.PathLike):
         is_run = expanded(rows).is_file() and has_our_mark(expanded(rows))
-        rows = run_rows(rows) if is_run else read_rows(rows)
+        rows = open_run(rows).rows() if is_run else read_rows(rows)
     records = [flattened(row) | {"hard": row.outcome.hard, "loud": row.outcome.loud} for row in rows]
     names = dict.fromkeys(name for record in records for name in record)
     columns = {name: [record.get(name) for record in records] for name in names}

@@ -1,50 +1,39 @@
-"""All the evidence on one model, and the rates that follow from it."""
+"""All the evidence on one model, and the hard-failure rates and recalls that follow from it.
 
-import dataclasses
+Single trials are always at hand. A run to a precision has more: some bits can't be a hard failure by
+construction, the output head is counted bit by bit, and bits that are predicted harmless are screened in
+pools, after Dorfman's group testing. Each part of the file rests on the best evidence that it has.
+Predictions only choose among these, and never enter an estimate. docs/precision.md has the method.
+"""
+
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from faultscope.campaign.analysis.interval import Count, Strata, sampled_count, screened_count, total
 from faultscope.campaign.analysis.screens import Screen
-from faultscope.campaign.design.sampler import sample_of
-from faultscope.campaign.design.strata import DesignCell
 from faultscope.campaign.store import evidence as records
 from faultscope.campaign.store.evidence import CENSUS, CONSTRUCTION, SCREENS, LoneFlip, ModelSurvey, Record
+from faultscope.campaign.store.records import Target
+from faultscope.campaign.store.store import Store
+from faultscope.campaign.store.table import TrialTable, read_table
 from faultscope.engine.types import COLLAPSE_RATIO
 from faultscope.layout.quants import BitClass
-from faultscope.stats.estimate import Flags, Floats, Ints
+from faultscope.stats.estimate import Flags, stratified_rate
 from faultscope.stats.interval import Rate
+from faultscope.stats.ratio import Influences
 
 SINGLE_TRIALS = "single_trials"
 
 
-class Trials(NamedTuple):
-    """The single trials. Each array has an item for each."""
+class Estimator:
+    """A model's single trials, and whatever a survey and its screens add to them."""
 
-    starts: Sequence[int]
-    """The first cell of each stratum."""
-    cell: Ints
-    site: Ints
-    hard: Flags
-    log_ppl_ratio: Floats
-    """NaN where there is no number."""
-
-
-class Findings:
-    """`trials` must have been judged at `collapse_ratio`."""
-
-    def __init__(
-        self,
-        cells: Sequence[DesignCell],
-        survey: ModelSurvey,
-        trials: Trials,
-        collapse_ratio: float = COLLAPSE_RATIO,
-    ) -> None:
-        self.cells, self.survey, self.collapse_ratio = cells, survey, collapse_ratio
+    def __init__(self, table: TrialTable, survey: ModelSurvey | None = None) -> None:
+        cells = table.cells
+        self.cells, self.survey, self.collapse_ratio = cells, survey, table.collapse_ratio
         self.population = sum(cell.population for cell in cells)
         self.bits_of = dict.fromkeys((CONSTRUCTION, CENSUS, *SCREENS, SINGLE_TRIALS), 0)
         """By the evidence that the design meant for them."""
@@ -56,23 +45,21 @@ class Findings:
         self.abandoned: set[str] = set()
         self.scouted: list[LoneFlip] = []
         self.goal = 0
-        self.set_trials(trials)
+        self.set_trials(table)
 
-    def set_trials(self, trials: Trials) -> None:
-        self.trials, self.n_trials = trials, len(trials.cell)
-        self.sample = dataclasses.replace(
-            sample_of(self.cells, trials.starts, trials.cell), deterministic=True
-        )
-        n_hard = np.bincount(self.sample.stratum, trials.hard, minlength=len(trials.starts))
+    def set_trials(self, table: TrialTable) -> None:
+        self.table, self.sample, self.n_trials = table, table.sample, len(table)
+        n_hard = np.bincount(self.sample.stratum, table.hard, minlength=len(table.starts))
         self.strata = Strata(self.sample.populations, self.sample.drawn, n_hard.astype(np.float64))
-        ends = [*trials.starts, len(self.cells)]
+        ends = [*table.starts, len(self.cells)]
         bounds = [(self.cells[first], self.cells[end - 1]) for first, end in itertools.pairwise(ends)]
         self._stratum_class = [first.bit_class for first, _ in bounds]
         self.stratum_evidence = np.array([first.evidence or SINGLE_TRIALS for first, _ in bounds])
-        self.separable = self.n_trials > 0 and all(
+        separable = self.n_trials > 0 and all(
             (first.bit_class, first.evidence) == (last.bit_class, last.evidence) for first, last in bounds
         )
-        """False for the first few trials, while a stratum spans several classes or kinds of evidence."""
+        self.combines = separable and self.survey is not None
+        """Whether other evidence counts. It can't while a stratum spans several classes or kinds of it."""
 
     def add(self, record: Record) -> None:
         match record:
@@ -89,7 +76,7 @@ class Findings:
 
     @property
     def screens(self) -> dict[str, Screen]:
-        """Those that a run goes on with."""
+        """The screens that a run goes on with."""
         return {
             name: (self.unpooled if name in self.abandoned else self.pooled)[name] for name in self.pooled
         }
@@ -102,18 +89,19 @@ class Findings:
 
     @property
     def construction_holds(self) -> bool:
-        """The single trials in its bits audit it."""
+        """Whether no single trial has failed among the bits that are harmless by construction."""
         proven = np.array([cell.evidence == CONSTRUCTION for cell in self.cells])
-        return not (self.trials.hard & proven[self.trials.cell]).any()
+        return not (self.table.hard & proven[self.table.cell]).any()
 
     @property
     def census(self) -> records.Census | None:
-        """Like a screen, it kept no flip under the usual threshold, so it can't serve a lower one."""
-        return self.survey.census if self.separable and self.collapse_ratio >= COLLAPSE_RATIO else None
+        """The head's census, if it counts. Like a screen, it can't serve a threshold under the usual one."""
+        counts = self.combines and self.collapse_ratio >= COLLAPSE_RATIO
+        return self.survey.census if self.survey and counts else None
 
     def screens_relied_on(self) -> dict[str, Screen]:
-        """Those that say more than the single trials in their bits do."""
-        if not self.separable or self.collapse_ratio < COLLAPSE_RATIO:
+        """The screens that say more than the single trials in their bits do."""
+        if not self.combines or self.collapse_ratio < COLLAPSE_RATIO:
             return {}
         relied_on = {}
         for name in self.pooled:
@@ -157,7 +145,7 @@ class Findings:
         covered = list(screens)
         if self.census:
             covered.append(CENSUS)
-        if self.separable and self.construction_holds:
+        if self.combines and self.construction_holds:
             covered.append(CONSTRUCTION)
         return ~np.isin(self.stratum_evidence, covered) & self.strata_of(bit_class)
 
@@ -170,13 +158,13 @@ class Findings:
             name: self.screen_count(screens[name], bit_class) for name in screens if name in present
         }
 
-    def trials_of(self, bit_class: BitClass | None) -> Flags:
-        return np.array([bit_class in (None, cell.bit_class) for cell in self.cells])[self.trials.cell]
+    def _trials_of(self, bit_class: BitClass | None) -> Flags:
+        return np.array([bit_class in (None, cell.bit_class) for cell in self.cells])[self.table.cell]
 
     def hard_rate(self, bit_class: BitClass | None = None) -> Rate:
-        """Its `trials` and `events` count the single trials alone, as an export has them."""
-        from_trials = self.sample.rate(self.trials.hard, self.trials_of(bit_class))
-        if not self.separable:
+        """The rate of hard failures. Its `trials` and `events` count the single trials alone."""
+        from_trials = self.sample.rate(self.table.hard, self._trials_of(bit_class))
+        if not self.combines:
             return from_trials
         count = total(list(self.counts(self.screens_relied_on(), bit_class).values()))
         population = float(self.strata.population[self.strata_of(bit_class)].sum())
@@ -184,3 +172,71 @@ class Findings:
             min(max(n / population, 0.0), 1.0) for n in (count.estimate, count.low, count.high)
         )
         return msgspec.structs.replace(from_trials, estimate=estimate, low=low, high=high)
+
+    def recall(self, defence: str, bit_class: BitClass | None = None) -> Rate:
+        """The share of the hard failures that raise a defence's alarm, where other evidence counts.
+
+        A screen's failures may each stand for more than their share, by as much as it may have missed. The
+        interval spans both cases.
+        """
+        sample, hard, alarms = self.sample, self.table.hard, self.table.alarms[defence]
+
+        def stratum(weight: float, n_drawn: float, flips: Sequence[LoneFlip]) -> list[float]:
+            failures = [flip for flip in flips if flip.effect.is_hard(self.collapse_ratio)]
+            return [weight, n_drawn, len(failures), sum(flip.alarms.get(defence, False) for flip in failures)]
+
+        screens = self.screens_relied_on()
+        n_alarms = np.bincount(sample.stratum, alarms & hard, minlength=len(sample.drawn))
+        trials = np.column_stack([sample.weights, sample.drawn, self.strata.hard, n_alarms])
+        strata = trials[self.left_to_trials(screens, bit_class)].tolist()
+        strata += [
+            stratum(n_hard / len(flips), len(flips), flips)
+            for n_hard, flips in self.census_samples(bit_class)
+        ]
+        present = self.stratum_evidence[self.strata_of(bit_class)]
+
+        def rate(*, missing: bool) -> Rate:
+            screened = [
+                stratum(
+                    screen.population / screen.n_screened / (1 - screen.miss_rate.high if missing else 1),
+                    screen.n_screened,
+                    self.failures_found(screen, bit_class),
+                )
+                for screen in screens.values()
+                if screen.name in present
+            ]
+            weight, drawn, counted, events = np.array(strata + screened, np.float64).reshape(-1, 4).T
+            return stratified_rate(weight, drawn, counted, events, possible=weight > 1)
+
+        found, widest = rate(missing=False), rate(missing=True)
+        return Rate(
+            found.estimate,
+            min(found.low, widest.low),
+            max(found.high, widest.high),
+            found.trials,
+            found.events,
+        )
+
+    def influences(self, bit_class: BitClass | None = None) -> Influences:
+        """How far each sampled bit pulls the hard-failure rate.
+
+        The squares add up to its variance, and the products at the bits that two models share to their
+        covariance. The interval is wider than that variance suggests, since it allows for unseen failures.
+        """
+        strata, screens = self.strata, self.screens_relied_on()
+        sampled = (strata.drawn < strata.population) & self.left_to_trials(screens)
+        errors = self.sample.influences(self.table.hard, self._trials_of(bit_class))
+        sites = self.table.site.astype(np.int64).tolist()
+        pulls = dict(zip(sites, (sampled[self.sample.stratum] * errors).tolist(), strict=True))
+        population = strata.population[self.strata_of(bit_class)].sum()
+        for screen in screens.values():
+            weight = screen.population / screen.n_screened / population
+            pulls |= {flip.site: weight for flip in self.failures_found(screen, bit_class)}
+        return Influences.of({site: pull for site, pull in pulls.items() if pull})
+
+
+def read_estimator(store: Store, target: Target, collapse_ratio: float = COLLAPSE_RATIO) -> Estimator:
+    estimator = Estimator(read_table(store, target, collapse_ratio), store.survey(target))
+    for record in store.steps(target):
+        estimator.add(record)
+    return estimator

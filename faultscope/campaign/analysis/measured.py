@@ -1,0 +1,102 @@
+"""One model of a results file, read into memory: what reports, comparisons and rows are made from."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from faultscope.base.system import system
+from faultscope.campaign.analysis.estimator import Estimator, read_estimator
+from faultscope.campaign.analysis.fault_set import FaultSet
+from faultscope.campaign.analysis.results import WorstFault
+from faultscope.campaign.analysis.schedule import next_step, pass_limit
+from faultscope.campaign.design.populations import Population, population_of
+from faultscope.campaign.store.records import FileFacts, RunInfo, Target
+from faultscope.campaign.store.store import Store, first_trial_id
+from faultscope.campaign.store.table import OUTCOMES, TrialTable
+from faultscope.engine import Outcome, saturating_exp
+from faultscope.engine.types import COLLAPSE_RATIO
+from faultscope.stats.estimate import Ints
+
+N_WORST = 10
+
+
+@dataclass(frozen=True, eq=False)
+class MeasuredModel:
+    run: str
+    info: RunInfo
+    target: Target
+    facts: FileFacts
+    estimator: Estimator
+    complete: bool
+    worst: list[WorstFault]
+    notes: list[str]
+    """Those that the file holds."""
+
+    @property
+    def table(self) -> TrialTable:
+        return self.estimator.table
+
+    @property
+    def population(self) -> Population:
+        return population_of(self.info.spec)
+
+    @property
+    def n_bits(self) -> int:
+        return self.population.size(self.table.cells, self.facts)
+
+    @cached_property
+    def faults(self) -> FaultSet:
+        return FaultSet.of(self.estimator)
+
+
+def read_model(store: Store, target: Target, collapse_ratio: float) -> MeasuredModel:
+    """Read and judge the trials of a model whose design is stored."""
+    assert target.facts
+    info, estimator = store.info(), read_estimator(store, target, collapse_ratio)
+    # A run stops by the usual threshold, whichever one is applied here.
+    as_run = estimator if collapse_ratio == COLLAPSE_RATIO else read_estimator(store, target)
+    return MeasuredModel(
+        run=store.path,
+        info=info,
+        target=target,
+        facts=target.facts,
+        estimator=estimator,
+        complete=next_step(as_run, info.spec.precision, pass_limit(as_run)) is None,
+        worst=list(_worst(store, target, estimator.table)),
+        notes=store.notes(target),
+    )
+
+
+def _worst(store: Store, target: Target, table: TrialTable) -> Iterator[WorstFault]:
+    """The largest rises in perplexity, after a few faults that left no number to rank them by."""
+
+    def varied(trials: Ints) -> Ints:
+        """Each cell's first, so that one kind of fault doesn't fill the list."""
+        return trials[np.sort(np.unique(table.cell[trials], return_index=True)[1])]
+
+    unranked = varied(np.flatnonzero(table.having(Outcome.NON_FINITE)))
+    harmful = np.flatnonzero(table.having(Outcome.COLLAPSED, Outcome.DEGRADED))
+    ranked = varied(harmful[np.argsort(-table.log_ppl_ratio[harmful], kind="stable")])
+    picked = [*unranked[: max(N_WORST // 3, N_WORST - len(ranked))], *ranked[:N_WORST]][:N_WORST]
+    for index in map(int, picked):
+        trial = store.trial(first_trial_id(target) + index)
+        assert trial
+        cell = table.cells[trial.cell]
+        yield WorstFault(
+            trial_id=trial.trial_id,
+            site=trial.place.site,
+            n_bits=len(trial.bits),
+            tensor=trial.place.tensor,
+            bit_class=cell.bit_class,
+            rank=cell.rank,
+            outcome=OUTCOMES[table.outcome[index]],
+            ppl_ratio=None if trial.measured.nll is None else saturating_exp(table.log_ppl_ratio[index]),
+            kl_mean=trial.measured.kl_mean,
+            command=replay_command(store.path, trial.trial_id),
+        )
+
+
+def replay_command(run: str, trial_id: int) -> str:
+    return system.command_line(["faultscope", "inject", "--from", run, "--trial", str(trial_id)])

@@ -1,0 +1,123 @@
+"""A campaign's results as an object: its rows, rates, means, comparisons, report and figures."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from faultscope.base.arguments import checked
+from faultscope.base.errors import InputError, option
+from faultscope.base.files import StrPath, expanded, write_text
+from faultscope.campaign.analysis.comparison import compare_models, require_comparable
+from faultscope.campaign.analysis.fault_set import FaultSet
+from faultscope.campaign.analysis.measured import read_model
+from faultscope.campaign.analysis.results import CampaignComparison, CampaignReport
+from faultscope.campaign.analysis.summary import failed_models, model_report
+from faultscope.campaign.design.populations import population_of
+from faultscope.campaign.spec import require_positive
+from faultscope.campaign.store.export import model_rows
+from faultscope.campaign.store.opening import read_store
+from faultscope.campaign.store.rows import TrialRow
+from faultscope.engine.types import COLLAPSE_RATIO
+from faultscope.stats.interval import Mean, Rate
+
+
+@checked
+def open_run(path: StrPath, *, collapse_ratio: float = COLLAPSE_RATIO) -> "CampaignResults":
+    """Open a results file, finished or not. `collapse_ratio` is the threshold of a hard failure."""
+    require_positive(option("collapse_ratio"), collapse_ratio, above=1)
+    return CampaignResults(path, collapse_ratio)
+
+
+class CampaignResults:
+    """A campaign as it stood when `open_run` read it. The file is not held open."""
+
+    def __init__(self, path: StrPath, collapse_ratio: float) -> None:
+        self.path, self.collapse_ratio = os.fspath(path), collapse_ratio
+        self._file = expanded(path).absolute()
+        with read_store(path) as store:
+            self._info, self._targets, self._version = store.info(), store.targets(), store.database.version
+            self._models = [read_model(store, each, collapse_ratio) for each in self._targets if each.facts]
+        self._reports: dict[float | None, CampaignReport] = {}
+
+    def __repr__(self) -> str:
+        n_trials = sum(len(model.table) for model in self._models)
+        return f"<CampaignResults {self.path}: {n_trials:,} trials of {', '.join(self.models) or 'no model'}>"
+
+    @property
+    def models(self) -> list[str]:
+        """The names of the models that the campaign has come to."""
+        return [model.target.name for model in self._models]
+
+    @property
+    def inputs(self) -> list[StrPath]:
+        """The results file and its models, which no output may replace."""
+        return [self._file, *(target.path or target.source for target in self._targets)]
+
+    def faults(self, model: str | None = None, **where: Any) -> FaultSet:
+        """A model's faults, narrowed as by `FaultSet.where`. The only model of a run need not be named."""
+        found = [each for each in self._models if model in (None, each.target.name)]
+        if not self._models:
+            raise InputError(f"{self.path} holds no trials yet. Its own command resumes the campaign.")
+        if len(found) != 1:
+            raise InputError(f"Name one of the models of {self.path} as `model`: {', '.join(self.models)}.")
+        return found[0].faults.where(**where)
+
+    def rate(
+        self, event: str = "hard", *, among: str | None = None, model: str | None = None, **where: Any
+    ) -> Rate:
+        """The weighted rate of an event among a model's faults."""
+        return self.faults(model, **where).rate(event, among)
+
+    def mean(self, value: str, *, among: str | None = None, model: str | None = None, **where: Any) -> Mean:
+        """The weighted mean of a value among a model's faults."""
+        return self.faults(model, **where).mean(value, among)
+
+    def rows(self) -> Iterator[TrialRow]:
+        """Every trial with its weight, by model and in the order of draws. They are read as they are used."""
+        with read_store(self._file) as store:
+            for model in self._models:
+                yield from model_rows(store, model.target, model.table)
+
+    def compare(self, *others: "CampaignResults") -> CampaignComparison:
+        """Say which of the models of this run, and of others, is safer, per flip and per device."""
+        runs = [self, *others]
+        if len({run.collapse_ratio for run in runs}) > 1:
+            raise InputError(
+                "These runs judge hard failures differently. Open all with one `collapse_ratio`."
+            )
+        require_comparable([run._models for run in runs])
+        return compare_models([model for run in runs for model in run._models])
+
+    def report(self, *, upset_rate: float | None = None) -> CampaignReport:
+        """All the run's figures at once. `upset_rate` is in FIT per Mbit."""
+        require_positive(option("upset_rate"), upset_rate)
+        spec, population = self._info.spec, population_of(self._info.spec)
+        upset_rate = upset_rate or spec.upset_rate
+        if upset_rate not in self._reports:
+            self._reports[upset_rate] = CampaignReport(
+                run=self.path,
+                schema_version=self._version,
+                models=[model_report(model, upset_rate) for model in self._models],
+                failed=failed_models(self._targets),
+                pending=[target.name for target in self._targets if not target.facts and not target.error],
+                collapse_ratio=self.collapse_ratio,
+                upset_rate=upset_rate,
+                spec=spec.without_passage(),
+                environment=self._info.environment,
+                drawn_from=population.description,
+                comparison=self.compare() if len(self._models) > 1 and population.has_one_rate else None,
+            )
+        return self._reports[upset_rate]
+
+    def write_page(self, path: StrPath, *, upset_rate: float | None = None, force: bool = False) -> None:
+        """Write the report as one HTML page."""
+        from faultscope.report.campaign.page import campaign_page
+
+        write_text(path, campaign_page(self.report(upset_rate=upset_rate)), force=force, inputs=self.inputs)
+
+    def write_figures(self, folder: StrPath, *, force: bool = False) -> list[Path]:
+        """Write each chart as SVG and PDF, with its numbers as CSV, and return their paths."""
+        from faultscope.report.campaign.charts import write_figures
+
+        return write_figures(self.report(), folder, force=force, inputs=self.inputs)
