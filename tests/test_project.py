@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import click
@@ -28,6 +29,16 @@ def test_type_checkers_and_programs_see_the_same_api():
     assert declared == set(faultscope.__all__)
     assert all(getattr(faultscope, name).__name__ == name for name in declared)
     assert all(f"`{name}" in (ROOT / "docs" / "api.md").read_text() for name in declared)
+
+
+@pytest.mark.fast
+def test_no_two_classes_share_a_name():
+    homes = defaultdict(list)
+    for path in (ROOT / "faultscope").rglob("*.py"):
+        for name in re.findall(r"^class (\w+)", path.read_text("utf-8"), re.MULTILINE):
+            homes[name].append(path.relative_to(ROOT).as_posix())
+    assert homes["ModelFile"] == ["faultscope/layout/model_file.py"]
+    assert {name: paths for name, paths in homes.items() if len(paths) > 1} == {}
 
 
 def test_the_generated_references_are_current():

@@ -30,7 +30,7 @@ class SplitCopiesError(SourceError):
 
 
 @dataclass(frozen=True)
-class Split:
+class DifferingCopies:
     """A file whose two copies differ."""
 
     file: LocalFile
@@ -57,13 +57,13 @@ def set_files(source: Source) -> list[Source]:
     return [file for file in files if file] if isinstance(source, LocalFile) else []
 
 
-def split_files(sources: Sequence[Source]) -> list[Split]:
+def split_files(sources: Sequence[Source]) -> list[DifferingCopies]:
     """Compare the cached parts of some files with the disk. Call it before reading them caches the rest."""
     files = [source for source in sources if isinstance(source, LocalFile) and can_read_disk(source)]
     return [split for file in files if (split := _compared(file))]
 
 
-def _compared(file: LocalFile) -> Split | None:
+def _compared(file: LocalFile) -> DifferingCopies | None:
     disk, pieces = DiskCopy.of(file), cached_pieces(file)
     first_byte, n_bits = None, 0
     with progress_bar("reading the disk", total=sum(n for _, n in pieces), unit="B") as bar:
@@ -73,4 +73,4 @@ def _compared(file: LocalFile) -> Split | None:
                 first_byte = int(changes.offsets[0])
             n_bits += changes.n_bits
             bar.update(n_bytes)
-    return None if first_byte is None else Split(file, first_byte, n_bits)
+    return None if first_byte is None else DifferingCopies(file, first_byte, n_bits)

@@ -12,7 +12,7 @@ import msgspec
 from faultscope.base.errors import FaultscopeError, FormatError, InputError, SourceError
 from faultscope.base.files import StrPath
 from faultscope.engine.types import Probe
-from faultscope.integrity.copies import Split, set_files, split_files
+from faultscope.integrity.copies import DifferingCopies, set_files, split_files
 from faultscope.integrity.differences import Compared, WrongLength
 from faultscope.integrity.digests import DigestMismatch, HashedSource
 from faultscope.integrity.findings import Finding, Remedies, Severity
@@ -324,7 +324,7 @@ def _right_digests(
     return digests
 
 
-def _note_splits(examined: Examined, splits: Sequence[Split], right_sha256: Sequence[str]) -> None:
+def _note_splits(examined: Examined, splits: Sequence[DifferingCopies], right_sha256: Sequence[str]) -> None:
     """All else was read from the cache, so if only that is wrong, it says nothing against the file."""
     findings = [split.finding(right_sha256) for split in splits]
     if all(finding.kind == "bad_memory" for finding in findings):

@@ -19,7 +19,7 @@ EvalCallback = ctypes.CFUNCTYPE(c_bool, pointer, c_bool, pointer)
 LogCallback = ctypes.CFUNCTYPE(None, ctypes.c_int, c_char_p, pointer)
 
 
-class Batch(ctypes.Structure):
+class LlamaBatch(ctypes.Structure):
     _fields_ = (
         ("n_tokens", c_int32),
         ("token", ctypes.POINTER(c_int32)),

@@ -11,7 +11,7 @@ from faultscope.integrity.rules.scan import Scanner
 from faultscope.integrity.rules.tiles import tiles
 from faultscope.integrity.ruling.contest import Contest, contest, only_baseline_loads
 from faultscope.integrity.ruling.header import HeaderDifference, header_difference
-from faultscope.integrity.ruling.records import Baseline, Cause, Ruling
+from faultscope.integrity.ruling.records import Cause, RestoredBytes, Ruling
 from faultscope.integrity.ruling.tensor import tensor_difference
 from faultscope.layout.container import Array, Model, Shard, Tensor, load_model
 from faultscope.layout.container.overlay import Changes, View, ViewedFile, byte_diff
@@ -29,7 +29,7 @@ class Judge:
     loader: Loader
     settings: Settings = field(default_factory=Settings)
 
-    def rule(self, view: View, baseline: Baseline) -> Ruling:
+    def rule(self, view: View, baseline: RestoredBytes) -> Ruling:
         """Decide why the stored files, which `view` has at the baseline's sizes, differ from it."""
         ours, theirs = _under_header_of(baseline.model, view), baseline.model
         headers = _header_differences(view, ours, theirs)
@@ -59,7 +59,7 @@ class Judge:
         return self._whose_damage(stored, baseline, broken=wrecked or bool(own), others=others)
 
     def _whose_damage(
-        self, stored: Model | None, baseline: Baseline, *, broken: bool, others: list[Finding]
+        self, stored: Model | None, baseline: RestoredBytes, *, broken: bool, others: list[Finding]
     ) -> Ruling:
         """`broken` says that the model shows damage, and `others` is what only the baseline shows."""
         if baseline.standing == "own_digest":

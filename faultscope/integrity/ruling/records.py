@@ -16,7 +16,7 @@ Cause = Literal["damaged", "baseline_damaged", "edited", "other_model", "undecid
 
 
 @dataclass(frozen=True, kw_only=True)
-class Baseline:
+class RestoredBytes:
     """The bytes that a repair would leave."""
 
     model: Model

@@ -6,7 +6,7 @@ from functools import cache
 
 from faultscope.base.errors import FaultscopeError
 from faultscope.integrity.proof import Proof
-from faultscope.integrity.ruling.records import Baseline, Standing
+from faultscope.integrity.ruling.records import RestoredBytes, Standing
 from faultscope.integrity.seal.file import Seal, open_seal
 from faultscope.integrity.seal.mending import diagnose
 from faultscope.integrity.seal.origin import latest_times
@@ -20,7 +20,9 @@ Digests = Callable[[], Sequence[str]]
 """A baseline's SHA-256 for each shard, which takes a pass and is often not needed."""
 
 
-def seal_baseline(view: View, sealed: Model, seal: Seal, given: Sequence[str], *, meant: bool) -> Baseline:
+def seal_baseline(
+    view: View, sealed: Model, seal: Seal, given: Sequence[str], *, meant: bool
+) -> RestoredBytes:
     """`sealed` is the model as the seal restores it."""
     by_seal: Standing = "proved" if meant else "unproved"
     standing, proof = _by_digests(view, given, lambda: seal.sha256) or (by_seal, None)
@@ -28,12 +30,14 @@ def seal_baseline(view: View, sealed: Model, seal: Seal, given: Sequence[str], *
     modified_ns, changed_ns = latest_times(stored)
     unwritten = meant and seal.origin is not None and seal.origin.modified_ns == modified_ns
     untouched = unwritten and seal.origin is not None and seal.origin.changed_ns == changed_ns
-    return Baseline(model=sealed, standing=standing, proof=proof, unwritten=unwritten, untouched=untouched)
+    return RestoredBytes(
+        model=sealed, standing=standing, proof=proof, unwritten=unwritten, untouched=untouched
+    )
 
 
 def reference_baseline(
     view: View, copy: Model, reference: Model, digests: Digests, given: Sequence[str], seal: Seal | None
-) -> Baseline:
+) -> RestoredBytes:
     """`copy` has the reference's bytes, and `seal` is the model's."""
     digests = cache(digests)
     standing, proof = (
@@ -43,7 +47,7 @@ def reference_baseline(
         or _by_references_seal(reference, digests)
         or ("unproved", None)
     )
-    return Baseline(model=copy, standing=standing, proof=proof)
+    return RestoredBytes(model=copy, standing=standing, proof=proof)
 
 
 def seal_at_hand(source: Source) -> Seal | None:

@@ -26,17 +26,17 @@ class Step(NamedTuple):
     """The sectors that are alone in their rows, counted within the strand."""
 
 
-class Plan(NamedTuple):
+class PeelingPlan(NamedTuple):
     pairs: dict[int, list[int]]
     """Sectors that are first taken to hold just these two flips."""
     steps: list[Step]
 
 
-def plan_for(places: Collection[int], parity: int, pair_at: Callable[[int], list[int]]) -> Plan | None:
+def plan_for(places: Collection[int], parity: int, pair_at: Callable[[int], list[int]]) -> PeelingPlan | None:
     """None if parity is not enough. `pair_at` gives the two flips that would explain a sector, or none."""
     if len(places) > _MAX_DAMAGED:
         return None
-    left, plan = set(places), Plan({}, [])
+    left, plan = set(places), PeelingPlan({}, [])
     pairs = ((place, bits) for place in sorted(places) if place in left and (bits := pair_at(place)))
     while left:
         if step := _next_step(left, parity):

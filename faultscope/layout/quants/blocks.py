@@ -12,8 +12,8 @@ from faultscope.layout.quants.layout import (
     UE4M3,
     BitClass,
     BlockLayout,
+    BlockMember,
     FloatFormat,
-    Member,
     UnplacedBit,
     block,
     codes,
@@ -26,7 +26,7 @@ from faultscope.layout.quants.layout import (
 )
 
 
-def _planes(field: str, count: int, n_bits: int, *, stride: int, first_rank: int = 0) -> Member:
+def _planes(field: str, count: int, n_bits: int, *, stride: int, first_rank: int = 0) -> BlockMember:
     """Codes dealt out over runs of `stride` bytes: first every byte's lowest slot, then the next slot."""
     per_byte = 8 // n_bits
 
@@ -37,20 +37,20 @@ def _planes(field: str, count: int, n_bits: int, *, stride: int, first_rank: int
     return codes(field, count, n_bits, weight, first_rank=first_rank)
 
 
-def _nibbles(count: int = 32) -> Member:
+def _nibbles(count: int = 32) -> BlockMember:
     """Byte j holds weight j in its low nibble and weight j + 16 in its high one, per 32 weights."""
     return _planes("qs", count, 4, stride=16)
 
 
 def _float(form: FloatFormat) -> BlockLayout:
-    return block(1, Member(floating("value", 0, form, (0,), kind="float"), form.n_bits // 8))
+    return block(1, BlockMember(floating("value", 0, form, (0,), kind="float"), form.n_bits // 8))
 
 
 def _int(n_bytes: int) -> BlockLayout:
-    return block(1, Member(integer("value", 0, 8 * n_bytes, (0,)), n_bytes))
+    return block(1, BlockMember(integer("value", 0, 8 * n_bytes, (0,)), n_bytes))
 
 
-def _cached_sums(field: str, count: int) -> Member:
+def _cached_sums(field: str, count: int) -> BlockMember:
     """Sums of codes that only speed up dot products: no weight depends on them."""
     return repeat(count, lambda i: integer(field, i, 16, ()), word_bytes=2)
 
@@ -59,15 +59,15 @@ def _sub(item: int, n_bits: int, weights: range, first_rank: int = 0) -> list[Un
     return integer("scales", item, n_bits, weights, subscale=True, first_rank=first_rank)
 
 
-def _q3k_scales() -> Member:
+def _q3k_scales() -> BlockMember:
     """Sixteen 6-bit scales: the low nibbles in bytes 0-7, the top pairs in bytes 8-11."""
     low = [byte + 8 * slot for byte in range(8) for slot in range(2)]
     top = [byte + 4 * slot for byte in range(4) for slot in range(4)]
     parts = [_sub(s, 4, span(s, 16)) for s in low] + [_sub(s, 2, span(s, 16), 4) for s in top]
-    return Member([cell for part in parts for cell in part])
+    return BlockMember([cell for part in parts for cell in part])
 
 
-def _q4k_scales() -> Member:
+def _q4k_scales() -> BlockMember:
     """Eight 6-bit scales (items 0-7) and eight minimums (8-15). The last four of each are split 4 + 2."""
 
     def byte(j: int) -> list[UnplacedBit]:
@@ -113,7 +113,7 @@ def _iq1m_word(i: int) -> Iterator[UnplacedBit]:
     yield from floating("d", 0, FP16, range(256))[4 * i : 4 * i + 4]
 
 
-def _trits(field: str, first_item: int, first_weight: int, n_bytes: int, per_byte: int) -> Member:
+def _trits(field: str, first_item: int, first_weight: int, n_bytes: int, per_byte: int) -> BlockMember:
     """Bytes that are base-3 fractions, so any bit can change all the weights of its byte."""
     end = first_weight + n_bytes * per_byte
     return repeat(n_bytes, lambda j: integer(field, first_item + j, 8, range(first_weight + j, end, n_bytes)))

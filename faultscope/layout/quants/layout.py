@@ -82,7 +82,7 @@ class UnplacedBit(NamedTuple):
     float_format: FloatFormat | None = None
 
 
-class Member(NamedTuple):
+class BlockMember(NamedTuple):
     """Consecutive bits of a block, in words that a big-endian file stores reversed."""
 
     cells: Sequence[UnplacedBit]
@@ -136,7 +136,7 @@ class BlockLayout:
     """Every bit of one block. `bits[8 * byte + bit]` describes the little-endian form."""
 
     n_weights: int
-    members: tuple[Member, ...]
+    members: tuple[BlockMember, ...]
 
     @cached_property
     def n_bytes(self) -> int:
@@ -189,7 +189,7 @@ class BlockLayout:
         return 8 * self.byte_swap[byte] + bit if big_endian else stored_position
 
 
-def block(n_weights: int, *members: Member) -> BlockLayout:
+def block(n_weights: int, *members: BlockMember) -> BlockLayout:
     return BlockLayout(n_weights, members)
 
 
@@ -220,26 +220,26 @@ def floating(
     ]
 
 
-def scale(field: str, n_weights: int, form: FloatFormat = FP16) -> Member:
+def scale(field: str, n_weights: int, form: FloatFormat = FP16) -> BlockMember:
     """A float that applies to the whole block."""
-    return Member(floating(field, 0, form, range(n_weights)), form.n_bits // 8)
+    return BlockMember(floating(field, 0, form, range(n_weights)), form.n_bits // 8)
 
 
 def codes(
     field: str, count: int, n_bits: int, weight: Callable[[int], int] = int, *, first_rank: int = 0
-) -> Member:
+) -> BlockMember:
     """`count` codes packed lowest bits first, of which code `i` belongs to `weight(i)`."""
     return repeat(count, lambda i: integer(field, i, n_bits, (weight(i),), first_rank=first_rank))
 
 
 def groups(
     field: str, count: int, n_bits: int, size: int, *, subscale: bool = False, first_rank: int = 0
-) -> Member:
+) -> BlockMember:
     """`count` packed numbers, each shared by the next `size` weights."""
     return repeat(
         count, lambda i: integer(field, i, n_bits, span(i, size), subscale=subscale, first_rank=first_rank)
     )
 
 
-def repeat(count: int, cells: Callable[[int], Iterable[UnplacedBit]], *, word_bytes: int = 1) -> Member:
-    return Member([cell for i in range(count) for cell in cells(i)], word_bytes)
+def repeat(count: int, cells: Callable[[int], Iterable[UnplacedBit]], *, word_bytes: int = 1) -> BlockMember:
+    return BlockMember([cell for i in range(count) for cell in cells(i)], word_bytes)
