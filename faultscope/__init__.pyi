@@ -52,6 +52,7 @@ from .layout.inspect import inspect as inspect, locate as locate
 from .layout.model_file import ModelFile as ModelFile, open_model as open_model
 from .layout.quants.layout import BitClass as BitClass
 from .layout.set_keys import KeysSet as KeysSet, set_keys as set_keys
+from .llamacpp.builds import Build as Build
 from .quality.accuracy import TaskEvaluation as TaskEvaluation
 from .quality.evaluate import evaluate as evaluate
 from .quality.perplexity import Evaluation as Evaluation

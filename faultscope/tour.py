@@ -14,6 +14,7 @@ from faultscope.compare.records import Comparison
 from faultscope.engine.injection import Injection
 from faultscope.integrity.check import check
 from faultscope.integrity.findings import CheckResult
+from faultscope.llamacpp.builds import Build, on_build
 from faultscope.quality.evaluate import evaluate
 from faultscope.quality.ranking import Ranking
 from faultscope.trials.inject import inject
@@ -41,10 +42,12 @@ class Demo(msgspec.Struct, frozen=True, kw_only=True):
     """Of a copy that has the ruinous flip."""
     ranking: Ranking
     """The model and another format, against their source."""
+    llama_cpp: Build | None = None
 
 
 @checked
-def demo(*, out: StrPath = "faultscope-demo", force: bool = False) -> Demo:
+@on_build
+def demo(*, out: StrPath = "faultscope-demo", force: bool = False, llama_cpp: StrPath | None = None) -> Demo:
     """Build SmolLM2-135M, and ask whether it is sound, whether it is good, and how fragile it is."""
     folder = expanded(out)
     run, page, damaged = folder / "demo.db", folder / "demo.html", folder / "damaged.gguf"

@@ -15,6 +15,7 @@ from faultscope.engine.options import RunOptions, probe_of
 from faultscope.engine.types import DEFAULT_TOKENS
 from faultscope.layout.container import open_model
 from faultscope.layout.sources import LocalFile
+from faultscope.llamacpp.builds import on_build
 from faultscope.llamacpp.settings import settings_of
 from faultscope.report.blame import blame_page
 
@@ -26,6 +27,7 @@ _SIZE = re.compile(
 
 
 @checked
+@on_build
 def blame(
     model: StrPath,
     *,

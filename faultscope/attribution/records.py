@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from faultscope.engine.types import TextUse
+from faultscope.llamacpp.builds import Build
 from faultscope.quality.perplexity import Evaluation
 from faultscope.stats.interval import Interval
 
@@ -101,3 +102,4 @@ class Blame(msgspec.Struct, frozen=True, kw_only=True):
     backend: str
     suggestion: Suggestion | None = None
     notes: list[str] = []
+    llama_cpp: Build | None = None

@@ -29,9 +29,11 @@ from faultscope.campaign.store.rows import TrialRow
 from faultscope.campaign.supplied import supplied_for
 from faultscope.engine.types import COLLAPSE_RATIO
 from faultscope.layout.container.discover import is_gguf
+from faultscope.llamacpp.builds import on_build
 
 
 @checked
+@on_build
 def campaign_plan(
     source: StrPath | Sequence[StrPath],
     *,
@@ -53,6 +55,7 @@ def campaign_plan(
 
 
 @checked
+@on_build
 def campaign_run(
     source: StrPath | Sequence[StrPath],
     *,

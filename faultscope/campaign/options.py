@@ -159,6 +159,7 @@ class CampaignOptions(TypedDict, total=False):
         int | None, Option("workers", "--workers N", "[default: as cores, memory and GPUs allow]")
     ]
     function_timeout_s: float | None
+    llama_cpp: StrPath | None
 
     # Other spellings of the options above.
     tensor: Names

@@ -105,6 +105,7 @@ class CampaignResults:
                 upset_rate=upset_rate,
                 spec=spec.without_passage(),
                 environment=self._info.environment,
+                llama_cpp=self._info.llama_cpp,
                 drawn_from=population.description,
                 comparison=self.compare() if len(self._models) > 1 and population.has_one_rate else None,
             )

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from faultscope.base.arguments import as_list, as_names, as_numbers
-from faultscope.base.errors import InputError
+from faultscope.base.errors import InputError, option
 from faultscope.base.files import StrPath, expanded, read_text
 from faultscope.engine.metrics.built_in import require_built_in
 from faultscope.engine.running.ranges import parse_defence
@@ -238,8 +238,10 @@ class Spec(_Table, frozen=True):
             raise InputError("metrics read the probe's logits, but these faults strike the tasks instead.")
 
     def without_passage(self) -> "Spec":
+        """The spec as it is stored and shown: without the user's text, or the folder of their build."""
         probe = msgspec.structs.replace(self.probe, passage=self.probe.passage and "")
-        return msgspec.structs.replace(self, probe=probe)
+        engine = msgspec.structs.replace(self.engine, llama_cpp=None)
+        return msgspec.structs.replace(self, probe=probe, engine=engine)
 
     @property
     def has_own_probe(self) -> bool:
@@ -371,6 +373,9 @@ def _merged(table: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
                 probe.pop(other, None)
         probe.setdefault("allow_short", "tokens" not in probe)
     if isinstance(engine := merged["engine"], dict):
+        if engine.get("llama_cpp"):
+            # Specs are passed around, and one must not be able to load a library.
+            raise InputError(f"A spec can't name a build of llama.cpp. Pass {option('llama_cpp')}.")
         # A stored spec that lacks the key was run without lanes. One that is given leaves the choice to us.
         engine.setdefault("lanes", None)
         engine.setdefault("flash_attention", uses_flash_attention(str(engine.get("kv_type")), None))

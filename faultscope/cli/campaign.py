@@ -25,6 +25,7 @@ from faultscope.cli.options import (
     given,
     html_option,
     json_option,
+    llama_cpp_option,
     together,
 )
 from faultscope.report.campaign.compare import comparison_lines
@@ -79,6 +80,7 @@ def campaign() -> None:
 )
 @click.option("--out", "-o", type=FILE, metavar="RUN", help="Keep the plan in a results file.")
 @click.option("--strata", is_flag=True, help="List every stratum and thin cell.")
+@llama_cpp_option
 @_spec_options
 def plan(source: tuple[str, ...], strata: bool, as_json: bool, **options: Any) -> None:
     """Show strata, populations, thin cells and the expected time. Nothing is flipped."""
@@ -98,6 +100,7 @@ def plan(source: tuple[str, ...], strata: bool, as_json: bool, **options: Any) -
 @click.option("--out", "-o", type=FILE, metavar="RUN", required=True, help="The results file.")
 @html_option
 @click.option("--salvage", is_flag=True, help="If RUN is damaged, keep what is sound and redo the rest.")
+@llama_cpp_option
 @_spec_options
 def run(source: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Run a campaign. The same command again resumes it, and a larger --trials extends it.

@@ -4,7 +4,7 @@ import click
 import msgspec
 
 from faultscope import tour as api
-from faultscope.cli.options import FILE, emit, examples, force_option, given, json_option
+from faultscope.cli.options import FILE, emit, examples, force_option, given, json_option, llama_cpp_option
 from faultscope.report.demo import demo_lines
 
 
@@ -12,6 +12,7 @@ from faultscope.report.demo import demo_lines
 @click.option(
     "--out", type=FILE, metavar="DIR", help="For the files that it writes.  [default: faultscope-demo]"
 )
+@llama_cpp_option
 @force_option
 @json_option
 def demo(as_json: bool, **options: Any) -> None:

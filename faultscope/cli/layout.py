@@ -2,7 +2,7 @@ from itertools import chain
 
 import click
 
-from faultscope.cli.options import FILE, emit, examples, json_option
+from faultscope.cli.options import FILE, emit, examples, json_option, llama_cpp_option
 from faultscope.layout import inspect as api
 from faultscope.report.diff.provenance import provenance_section
 from faultscope.report.layout import site_lines, summary_lines
@@ -19,6 +19,7 @@ from faultscope.report.layout import site_lines, summary_lines
 @click.option("--tensors", is_flag=True, help="List every tensor.")
 @click.option("--provenance", is_flag=True, help="Also show how the file was made.")
 @click.option("--source", type=FILE, metavar="F16", help="With --provenance, try the routes from this model.")
+@llama_cpp_option
 @json_option
 def inspect(model: str, tensors: bool, provenance: bool, source: str | None, as_json: bool) -> None:
     """Show a model's label, real type mix and classes of bits.

@@ -1,6 +1,7 @@
 """The `faultscope` command: finds the subcommand, and turns errors into messages and exit statuses."""
 
 import contextlib
+import importlib.metadata
 import logging
 import pkgutil
 import signal
@@ -10,13 +11,16 @@ from typing import Any
 
 import click
 
-from faultscope.base.errors import FaultscopeError, FunctionError
+from faultscope.base.errors import BuildError, FaultscopeError, FunctionError, option
 from faultscope.base.progress import log
 from faultscope.base.system import system
 from faultscope.cli.flags import use_flags_of, with_flags
+from faultscope.cli.options import llama_cpp_option
 from faultscope.cli.signals import interrupting
 from faultscope.layout.sources.base import without_secrets
+from faultscope.llamacpp.builds import library_folder, proved
 from faultscope.report.text import Line, discard, printable, show
+from faultscope.report.version import version_lines
 
 # Each command's module is imported only when it runs, which keeps header commands quick.
 _COMMANDS = {
@@ -118,8 +122,27 @@ class _Messages(logging.Handler):
 _MESSAGES = _Messages()
 
 
+def _show_version(context: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if not wanted:
+        return
+    show([f"faultscope, version {importlib.metadata.version('faultscope-gguf')}"])
+    try:
+        show(version_lines(proved(), library_folder()))
+    except BuildError as error:
+        _tell(f"error: {error}".replace(option("llama_cpp"), "--llama-cpp"))
+        context.exit(_FAILED)
+    context.exit()
+
+
 @click.group("faultscope", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="faultscope-gguf")
+@click.option(
+    "--version",
+    is_flag=True,
+    callback=_show_version,
+    expose_value=False,
+    help="Show the version and the build of llama.cpp, and exit.",
+)
+@llama_cpp_option
 def main() -> None:
     """Map, flip, measure, compare and mend the bits of GGUF model files.
 

@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 
 import click
 
+from faultscope.base.errors import BuildError
 from faultscope.cli.flags import reworded_messages
+from faultscope.llamacpp.builds import VARIABLE, using
 from faultscope.report.jsonout import to_json
 from faultscope.report.text import Line, show, write
 
@@ -73,9 +75,28 @@ ctx_option = click.option(
 threads_option = click.option(
     "--threads", type=int, metavar="N", help="Threads for llama.cpp.  [default: all cores]"
 )
+
+
+def _use_build(context: click.Context, _: click.Parameter, folder: str | None) -> None:
+    try:
+        context.with_resource(using(folder))
+    except BuildError as error:
+        raise click.UsageError(str(error).replace("`llama_cpp`", "--llama-cpp")) from None
+
+
+llama_cpp_option = click.option(
+    "--llama-cpp",
+    type=FILE,
+    metavar="DIR",
+    callback=_use_build,
+    expose_value=False,
+    is_eager=True,
+    help=f"The build of llama.cpp to run.  [default: ${VARIABLE}, or llama-cpp-python's]",
+)
 engine_options = together(
     threads_option,
     click.option("--gpu-layers", type=int, metavar="N", help="Layers on the GPU, -1 for all.  [default: 0]"),
+    llama_cpp_option,
 )
 
 

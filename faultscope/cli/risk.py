@@ -11,6 +11,7 @@ from faultscope.cli.options import (
     given,
     html_option,
     json_option,
+    llama_cpp_option,
     probe_options,
 )
 from faultscope.report.risk import coefficient_lines, risk_lines
@@ -41,6 +42,7 @@ def risk(model: str, as_json: bool, **options: Any) -> None:
 @click.command("fit-risk", epilog=examples("fit-risk run.db other.db -o mine.json"))
 @click.argument("runs", metavar="RUN...", type=FILE, nargs=-1, required=True)
 @click.option("-o", "--output", type=FILE, metavar="FILE", required=True, help="Where the coefficients go.")
+@llama_cpp_option
 @force_option
 @json_option
 def fit_risk(runs: tuple[str, ...], output: str, force: bool, as_json: bool) -> None:

@@ -11,6 +11,7 @@ from faultscope.cli.options import (
     examples,
     force_option,
     json_option,
+    llama_cpp_option,
     quiet_option,
     sha256_option,
 )
@@ -55,6 +56,7 @@ def _fail_for_refused(result: object, verb: str) -> None:
 )
 @sha256_option
 @click.option("--insist", is_flag=True, help="Seal a model even if it shows damage.")
+@llama_cpp_option
 @all_option
 @quiet_option
 @force_option
@@ -94,6 +96,7 @@ def seal(models: tuple[str, ...], everything: bool, quiet: bool, as_json: bool, 
 @click.option("--replace", is_flag=True, help="Swap the proven copy in, and keep what it replaces.")
 @click.option("--undo", is_flag=True, help="Put back what the last --replace took away.")
 @click.option("--insist", is_flag=True, help="Take the seal's or the reference's bytes without evidence.")
+@llama_cpp_option
 @all_option
 @quiet_option
 @force_option

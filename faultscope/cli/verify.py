@@ -2,7 +2,16 @@ from typing import Any
 
 import click
 
-from faultscope.cli.options import FILE, emit, examples, force_option, given, html_option, json_option
+from faultscope.cli.options import (
+    FILE,
+    emit,
+    examples,
+    force_option,
+    given,
+    html_option,
+    json_option,
+    llama_cpp_option,
+)
 from faultscope.report.verify import verify_lines
 from faultscope.verification import verify as api
 
@@ -22,6 +31,7 @@ from faultscope.verification import verify as api
     help="Tokens that both sides compute.  [default: 128, or enough to pass a sliding window]",
 )
 @click.option("--threads", type=int, metavar="N", help="Threads for each side.  [default: all cores]")
+@llama_cpp_option
 @html_option
 @force_option
 @json_option

@@ -2,7 +2,16 @@ from typing import Any
 
 import click
 
-from faultscope.cli.options import FILE, emit, examples, force_option, given, json_option, threads_option
+from faultscope.cli.options import (
+    FILE,
+    emit,
+    examples,
+    force_option,
+    given,
+    json_option,
+    llama_cpp_option,
+    threads_option,
+)
 from faultscope.report.zoo import build_lines, listing_lines
 from faultscope.zoo import VARIANTS, commands as api
 from faultscope.zoo.manifest import MANIFEST_VARIABLE
@@ -69,6 +78,7 @@ def list_models(manifest: str | None, as_json: bool) -> None:
 @click.option(
     "--imatrix-text", type=FILE, metavar="FILE", help="Compute an importance matrix from this text."
 )
+@llama_cpp_option
 @threads_option
 @_manifest_option
 @force_option

@@ -17,6 +17,7 @@ from faultscope.compare.records import Comparison, Consequence
 from faultscope.integrity.examine import header_findings
 from faultscope.layout.container import open_model
 from faultscope.layout.sources import LocalFile, open_local
+from faultscope.llamacpp.builds import on_build
 from faultscope.llamacpp.settings import EngineOptions
 from faultscope.quality.protocol import ScoringOptions
 from faultscope.report.check.findings import worded
@@ -26,6 +27,7 @@ from faultscope.speed.bench import bench as run_bench
 
 
 @checked
+@on_build
 def diff(
     a: StrPath,
     b: StrPath,

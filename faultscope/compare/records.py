@@ -7,6 +7,7 @@ import msgspec
 from faultscope.layout.bitmap import Site
 from faultscope.layout.bitmap.summary import Summary
 from faultscope.layout.container import Problem
+from faultscope.llamacpp.builds import Build
 from faultscope.quality.perplexity import Evaluation
 from faultscope.quality.ranking import Ranking
 from faultscope.speed.records import Benchmark
@@ -265,3 +266,4 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     notes: list[str] = []
     failed: list[CauseKind] | None = None
     """The kinds of cause that fail the gate. None if there was no gate."""
+    llama_cpp: Build | None = None

@@ -136,7 +136,7 @@ class Engine(Hosted[Resident]):
         """Measure how far harmless flips move the output, once for each model, probe and engine."""
         bits = [fault.bits.tolist() for faults in self.controls.values() for fault in faults]
         # The clean logits stand for all three: they change whenever one of them does.
-        key = f"{FLOOR_METHOD_VERSION} {self.baseline.logits_sha256} {bits}"
+        key = f"{FLOOR_METHOD_VERSION} {self.baseline.llama_cpp} {self.baseline.logits_sha256} {bits}"
         path = cache_dir() / "noise-floors" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
         with contextlib.suppress(OSError, msgspec.DecodeError):
             return msgspec.json.decode(path.read_bytes(), type=NoiseFloor)

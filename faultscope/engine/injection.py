@@ -12,6 +12,7 @@ from faultscope.faults import Fault, RunningFault
 from faultscope.faults.running import Strike
 from faultscope.layout.bitmap import BitMap, Site
 from faultscope.layout.container import Model, Tensor
+from faultscope.llamacpp.builds import Build
 
 # The values of flipped bits are read this many blocks at a time.
 _STRETCH_BLOCKS = 1 << 15
@@ -78,6 +79,7 @@ class Injection(msgspec.Struct, frozen=True, kw_only=True):
     """What came of the same fault with the range defence on."""
     lanes: int = 1
     """The width that it was run at."""
+    llama_cpp: Build | None = None
 
 
 def describe_bits(model: Model, fault: Fault, max_sites: int) -> list[Hit]:

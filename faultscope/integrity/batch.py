@@ -7,6 +7,7 @@ import msgspec
 
 from faultscope.base.errors import FaultscopeError
 from faultscope.layout.container.discover import Found, Search, Skipped
+from faultscope.llamacpp.builds import Build
 
 T = TypeVar("T")
 
@@ -22,6 +23,7 @@ class Batch(msgspec.Struct, Generic[T], frozen=True, kw_only=True):
     models: tuple[T, ...]
     refused: tuple[Refusal, ...]
     skipped: tuple[Skipped, ...]
+    llama_cpp: Build | None = None
 
 
 def run_batch(search: Search, job: Callable[[Found], T | Skipped]) -> Batch[T]:

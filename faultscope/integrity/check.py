@@ -25,12 +25,14 @@ from faultscope.integrity.verdict import verdict_of
 from faultscope.layout.container import open_model
 from faultscope.layout.container.discover import Found, Search, find_models, is_collection
 from faultscope.layout.sources import open_source
+from faultscope.llamacpp.builds import on_build
 from faultscope.llamacpp.loader import Loader
 from faultscope.llamacpp.settings import settings_of
 from faultscope.report.check.findings import advice_for, worded
 
 
 @checked
+@on_build
 def check(
     models: StrPath | Iterable[StrPath],
     *,

@@ -6,6 +6,7 @@ import msgspec
 
 from faultscope.integrity.ruling.records import Ruling
 from faultscope.layout.container.discover import Skipped
+from faultscope.llamacpp.builds import Build
 
 # Past this many blocks in one model, further ones are told by the span instead of one by one.
 MAX_LISTED = 50_000
@@ -94,3 +95,4 @@ class CheckResult(msgspec.Struct, frozen=True, kw_only=True):
     warnings: tuple[Finding, ...] = ()
     skipped: tuple[Skipped, ...] = ()
     """Files in the given folders that are no models."""
+    llama_cpp: Build | None = None

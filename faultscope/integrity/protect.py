@@ -28,6 +28,7 @@ from faultscope.integrity.seal.sealing import DamagedModelError, Sealed, Sealer,
 from faultscope.layout.container.discover import Found, Search, Skipped, find_models, is_collection
 from faultscope.layout.container.shards import parsed
 from faultscope.layout.sources import LocalFile, Source, as_argument
+from faultscope.llamacpp.builds import on_build
 from faultscope.llamacpp.loader import Loader
 from faultscope.report.check.findings import worded
 from faultscope.report.check.findings_bytes import describe_damage
@@ -38,6 +39,7 @@ T = TypeVar("T")
 
 
 @checked
+@on_build
 def seal(
     model: StrPath | Iterable[StrPath],
     *,
@@ -46,6 +48,7 @@ def seal(
     sha256: str | Iterable[str] | None = None,
     insist: bool = False,
     force: bool = False,
+    llama_cpp: StrPath | None = None,
 ) -> Sealed | Batch[Sealed]:
     """Write a sidecar from which later damage can be found and mended. A list or a folder gives a `Batch`.
 
@@ -85,6 +88,7 @@ def seal(
 
 
 @checked
+@on_build
 def repair(
     model: StrPath | Iterable[StrPath],
     *,
@@ -97,6 +101,7 @@ def repair(
     sha256: str | Iterable[str] | None = None,
     insist: bool = False,
     force: bool = False,
+    llama_cpp: StrPath | None = None,
 ) -> Repaired | Batch[Repaired]:
     """Write a mended copy to `output`, or `replace` the model by it. A list or a folder gives a `Batch`.
 

@@ -8,6 +8,7 @@ from faultscope.base.files import StrPath
 from faultscope.layout.bitmap import BitMap, Site, parse_address
 from faultscope.layout.bitmap.summary import Summary, summarize
 from faultscope.layout.container import open_model
+from faultscope.llamacpp.builds import on_build
 
 if TYPE_CHECKING:
     from faultscope.compare.records import TracedSummary
@@ -15,12 +16,29 @@ if TYPE_CHECKING:
 
 @overload
 def inspect(
-    model: StrPath, *, provenance: Literal[True], source: StrPath | None = None
+    model: StrPath,
+    *,
+    provenance: Literal[True],
+    source: StrPath | None = None,
+    llama_cpp: StrPath | None = None,
 ) -> "TracedSummary": ...
 @overload
-def inspect(model: StrPath, *, provenance: bool = False, source: StrPath | None = None) -> Summary: ...
+def inspect(
+    model: StrPath,
+    *,
+    provenance: bool = False,
+    source: StrPath | None = None,
+    llama_cpp: StrPath | None = None,
+) -> Summary: ...
 @checked
-def inspect(model: StrPath, *, provenance: bool = False, source: StrPath | None = None) -> Summary:
+@on_build
+def inspect(
+    model: StrPath,
+    *,
+    provenance: bool = False,
+    source: StrPath | None = None,
+    llama_cpp: StrPath | None = None,
+) -> Summary:
     """Describe a model from its header. A URL or an `hf:` name is not downloaded unless `source` is given.
 
     `provenance` adds how the file was made, also from samples of its values if it is on this machine.

@@ -11,16 +11,20 @@ import shutil
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path
+from typing import ParamSpec, TypeVar, cast
 
 import msgspec
 
 from faultscope.base.errors import BuildError, OutputError, option
 from faultscope.base.files import StrPath, atomic_output, cache_dir, expanded
 from faultscope.base.system import system
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 VARIABLE = "FAULTSCOPE_LLAMA_CPP"
 PACKAGE = "llama-cpp-python"
@@ -56,10 +60,14 @@ class Build(msgspec.Struct, frozen=True, kw_only=True):
     lacks: tuple[str, ...] = ()
     """What it can't do: `quantizer_options` or `draft_layers`."""
 
-    @property
-    def identity(self) -> str:
+    def as_versions(self) -> dict[str, str]:
         """What a stored run or a cached file is tied to. llama-cpp-python is compiled on each machine."""
-        return self.build if self.build.startswith(PACKAGE) else f"{self.build} ({self.sha256[:12]})"
+        if self.build.startswith(PACKAGE):
+            return {PACKAGE: self.build.split()[-1]}
+        return {"llama.cpp": f"{self.build} ({self.sha256[:12]})"}
+
+    def __str__(self) -> str:
+        return " ".join(*self.as_versions().items())
 
 
 @contextlib.contextmanager
@@ -70,6 +78,25 @@ def using(llama_cpp: StrPath | None) -> Iterator[None]:
         yield
     finally:
         _choice.reset(token)
+
+
+def on_build(function: Callable[P, T]) -> Callable[P, T]:
+    """Run a public function on the build that its keyword `llama_cpp` names, and name that in its result."""
+
+    @wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        with using(cast("StrPath | None", keywords.get("llama_cpp"))):
+            if chosen() or os.environ.get(VARIABLE):
+                # A build that can't be driven stops the work before it starts.
+                proved()
+            result = function(*arguments, **keywords)
+            if isinstance(result, msgspec.Struct) and getattr(result, "llama_cpp", ...) is None:
+                # Work that needed no llama.cpp stands without one.
+                with contextlib.suppress(BuildError):
+                    return msgspec.structs.replace(result, llama_cpp=proved())
+            return result
+
+    return call
 
 
 def chosen() -> str | None:

@@ -7,6 +7,7 @@ import msgspec
 
 from faultscope.engine.metrics.tasks import AnswerPairs
 from faultscope.engine.running.answers import ItemAnswer
+from faultscope.llamacpp.builds import Build
 from faultscope.stats.interval import Interval, clopper_pearson
 from faultscope.tasks import ChoiceTask, TaskSet
 
@@ -42,6 +43,7 @@ class TaskEvaluation(msgspec.Struct, frozen=True, kw_only=True):
     """The share that the base gets right and the model wrong."""
     backend: str
     answers: list[TaskAnswer]
+    llama_cpp: Build | None = None
 
 
 def summarize_answers(

@@ -13,6 +13,7 @@ from faultscope.base.files import StrPath
 from faultscope.base.system import system
 from faultscope.engine.options import ProbeOptions, TaskOptions
 from faultscope.layout.container import open_model
+from faultscope.llamacpp.builds import on_build
 from faultscope.llamacpp.settings import settings_of
 from faultscope.quality.accuracy import TaskEvaluation
 from faultscope.quality.evaluate_tasks import evaluate_tasks
@@ -38,6 +39,7 @@ def evaluate(model: StrPath, **options: Any) -> Evaluation: ...
 @overload
 def evaluate(model: Sequence[StrPath], **options: Any) -> Ranking: ...
 @checked  # type: ignore[misc]
+@on_build
 def evaluate(
     model: StrPath | Sequence[StrPath],
     *,

@@ -9,6 +9,7 @@ import numpy as np
 
 from faultscope.engine.metrics.logits import Floats
 from faultscope.engine.types import TextUse, saturating_exp
+from faultscope.llamacpp.builds import Build
 from faultscope.quality.scoring import Scored
 from faultscope.stats.interval import Interval
 from faultscope.stats.serial import positive_interval, share_interval, standard_error
@@ -60,6 +61,7 @@ class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
     passed: bool = True
     """False if any gate failed."""
     notes: list[str] = []
+    llama_cpp: Build | None = None
 
 
 def summarize(model: str, base: str | None, scored: Scored) -> Evaluation:
@@ -75,6 +77,7 @@ def summarize(model: str, base: str | None, scored: Scored) -> Evaluation:
         chunks=scored.n_windows,
         text_used=scored.text_used,
         backend=scored.backend,
+        llama_cpp=scored.llama_cpp,
         base=base,
         ppl_base=_exp_of_mean(base_nll)[0],
         ppl_ratio=ratio,

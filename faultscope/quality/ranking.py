@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from faultscope.engine.metrics.logits import Floats
+from faultscope.llamacpp.builds import Build
 from faultscope.quality.perplexity import Evaluation
 from faultscope.stats.interval import Interval
 from faultscope.stats.serial import mean_interval
@@ -38,6 +39,7 @@ class Ranking(msgspec.Struct, frozen=True, kw_only=True):
     pairs: list[Verdict]
     passed: bool
     """False if any model failed a gate."""
+    llama_cpp: Build | None = None
 
 
 def paired_verdict(a: str, b: str, kl_a: Floats, kl_b: Floats) -> Verdict:

@@ -19,6 +19,7 @@ from faultscope.engine.types import TextUse
 from faultscope.engine.windows import require_tokens, text_use, token_stream, with_bos
 from faultscope.layout.container import Model
 from faultscope.llamacpp.bindings import ggml, take_warnings
+from faultscope.llamacpp.builds import Build, proved
 from faultscope.llamacpp.graph import AcceleratorWatch
 from faultscope.llamacpp.hosted import Hosted
 from faultscope.llamacpp.machine import CPU_DEVICE, gpu_devices
@@ -61,6 +62,7 @@ class Scored(NamedTuple):
     n_text_bytes: int
     text_used: TextUse
     backend: str
+    llama_cpp: Build
     notes: list[str]
 
 
@@ -113,6 +115,7 @@ def score_models(
             n_text_bytes=reading.n_text_bytes,
             text_used=reading.text_used,
             backend=backend,
+            llama_cpp=proved(settings.llama_cpp),
             notes=own_notes,
         )
         for own_parts, own_notes in zip(parts, notes, strict=True)

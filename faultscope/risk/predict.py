@@ -17,12 +17,14 @@ from faultscope.engine.options import RunOptions, probe_of
 from faultscope.layout.bitmap import BitMap, parse_address
 from faultscope.layout.bitmap.addresses import listed_address
 from faultscope.layout.container import Model, open_model
+from faultscope.llamacpp.builds import on_build
 from faultscope.llamacpp.settings import settings_of
 from faultscope.risk import Coefficients, fit, load_coefficients, score_bits
 from faultscope.risk.summary import Risk, summarize_risk
 
 
 @checked
+@on_build
 def predict_risk(
     model: StrPath,
     *,
@@ -80,7 +82,14 @@ def _addresses(model: Model, bits: StrPath | int | Sequence[int | str]) -> list[
 
 
 @checked
-def fit_risk(runs: StrPath | Sequence[StrPath], *, output: StrPath, force: bool = False) -> Coefficients:
+@on_build
+def fit_risk(
+    runs: StrPath | Sequence[StrPath],
+    *,
+    output: StrPath,
+    force: bool = False,
+    llama_cpp: StrPath | None = None,
+) -> Coefficients:
     """Refit the prediction to the single flips of campaigns, for use as `predict_risk`'s `coefficients`."""
     paths: list[StrPath] = as_list(runs)
     models = {run: run_models(run) for run in paths}

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from faultscope.base.progress import progress_bar
 from faultscope.engine.types import Baseline, TextUse
 from faultscope.layout.bitmap import BitGroup, bit_groups, role_of
+from faultscope.llamacpp.builds import Build
 from faultscope.risk.scores import RiskMap
 from faultscope.stats.interval import Interval
 
@@ -63,6 +64,7 @@ class Risk(msgspec.Struct, frozen=True, kw_only=True):
     """Those whose way into the residual stream is not traced, so that their risk is a rougher guess."""
     unread_tensors: list[str] = []
     text_used: TextUse | None = None
+    llama_cpp: Build | None = None
 
 
 class _Scored(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Unpack
 from faultscope.base.arguments import as_list, checked
 from faultscope.base.files import StrPath
 from faultscope.layout.container import open_model
+from faultscope.llamacpp.builds import on_build
 from faultscope.llamacpp.settings import EngineOptions, settings_of
 from faultscope.speed.comparison import measure_speeds
 from faultscope.speed.records import Benchmark
@@ -13,6 +14,7 @@ from faultscope.speed.timing import Workload
 
 
 @checked
+@on_build
 def bench(
     models: StrPath | Sequence[StrPath],
     *,

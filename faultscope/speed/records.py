@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from faultscope.llamacpp.builds import Build
 from faultscope.speed.timing import Workload
 from faultscope.stats.interval import Ratio
 
@@ -83,3 +84,4 @@ class Benchmark(msgspec.Struct, frozen=True, kw_only=True):
     device: str
     versions: dict[str, str]
     notes: list[str]
+    llama_cpp: Build | None = None

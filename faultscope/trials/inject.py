@@ -17,6 +17,7 @@ from faultscope.engine.types import MAX_TOKENS
 from faultscope.faults import Fault, Intervention, copy_targets, write_copy
 from faultscope.faults.running import TimedFault
 from faultscope.layout.container import open_model
+from faultscope.llamacpp.builds import on_build
 from faultscope.llamacpp.settings import TuningOptions, settings_of
 from faultscope.tasks import DEFAULT
 from faultscope.trials import inject_sites
@@ -30,6 +31,7 @@ class InjectOptions(SiteOptions, TrialOptions, total=False):
 
 
 @checked
+@on_build
 def inject(
     model: StrPath | None = None,
     *,
@@ -80,7 +82,7 @@ def inject(
         request.require_nothing()
         opened, chosen, stored, stored_settings, floor = inject_sites.replayed_trial(model, run, trial)
         probe, settings = trial_probe_of(options, stored), settings_of(options, stored_settings)
-        if given_among(options, RunOptions, TuningOptions).keys() - {"threads"}:
+        if given_among(options, RunOptions, TuningOptions).keys() - {"threads", "llama_cpp"}:
             floor = None
     elif model is None:
         raise InputError("Name the model to inject into.")

@@ -14,6 +14,7 @@ import numpy as np
 from faultscope.base.arguments import as_list, as_names
 from faultscope.base.errors import InputError, option
 from faultscope.base.files import StrPath
+from faultscope.base.progress import log
 from faultscope.engine import NoiseFloor, Probe, Settings
 from faultscope.faults import Fault, FaultModel, Intervention, parse_fault_model
 from faultscope.faults.models import strike_at_rate
@@ -33,6 +34,7 @@ from faultscope.layout.bitmap.addresses import require_unambiguous
 from faultscope.layout.bitmap.selectors import Numbers, Selectors, numbers_in, selection_of
 from faultscope.layout.container import Model, open_model
 from faultscope.layout.model_file import fault_of
+from faultscope.llamacpp.builds import proved
 
 MAX_INJECTED_BITS = 1 << 20
 """The most that are described, and so the most that can be asked for. A campaign's trial may have more."""
@@ -63,7 +65,7 @@ class Replayed(NamedTuple):
     fault: Intervention
     probe: Probe
     settings: Settings
-    noise_floor: NoiseFloor
+    noise_floor: NoiseFloor | None
 
 
 def addresses_of(bits: int | str | Iterable[int | str] | None) -> list[int]:
@@ -305,7 +307,11 @@ def replayed_trial(name: StrPath | None, run: StrPath | None, trial: int | None)
             f"Trial {trial} was run on {stored.model.name}, whose SHA-256 is {stored.model.sha256}. "
             f"{model.name} has other bytes. {remedy}"
         )
-    return Replayed(model, stored.fault, stored.model.probe, stored.model.settings, stored.noise_floor)
+    floor: NoiseFloor | None = stored.noise_floor
+    if stored.model.engine != str(proved()):
+        log.warning("Trial %s ran on %s, and may differ on %s.", trial, stored.model.engine, proved())
+        floor = None
+    return Replayed(model, stored.fault, stored.model.probe, stored.model.settings, floor)
 
 
 def _require_describable(n_bits: int) -> None:

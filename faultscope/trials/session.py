@@ -24,6 +24,7 @@ from faultscope.engine.types import COLLAPSE_RATIO, MAX_TOKENS
 from faultscope.faults import NO_FAULT, Fault, FaultModel, Intervention, RunningFault, parse_fault_model
 from faultscope.layout.container import open_model
 from faultscope.layout.model_file import Address, ModelFile, fault_of
+from faultscope.llamacpp.builds import on_build
 from faultscope.llamacpp.settings import settings_of
 from faultscope.trials.defences import DefenceFunction, defences_of
 from faultscope.trials.runner import TrialRunner
@@ -47,6 +48,7 @@ class Session:
     """
 
     @checked
+    @on_build
     def __init__(
         self,
         model: StrPath,

@@ -6,12 +6,14 @@ from faultscope.base.arguments import checked
 from faultscope.base.errors import InputError, option
 from faultscope.base.files import StrPath, atomic_outputs
 from faultscope.layout.container import Model, open_model
+from faultscope.llamacpp.builds import on_build
 from faultscope.llamacpp.settings import Settings
 from faultscope.report.verify import verify_page
 from faultscope.verification.records import Verification
 
 
 @checked
+@on_build
 def verify(
     model: StrPath,
     *,
@@ -20,6 +22,7 @@ def verify(
     threads: int | None = None,
     html: StrPath | None = None,
     force: bool = False,
+    llama_cpp: StrPath | None = None,
 ) -> Verification:
     """Compare a model with one other side, stage by stage, and name the first place where they part.
 

@@ -16,13 +16,14 @@ from faultscope.base.files import atomic_output, cache_dir
 from faultscope.base.progress import log
 from faultscope.base.system import system
 from faultscope.layout.sources import LocalFile
+from faultscope.llamacpp.builds import proved
 from faultscope.zoo.checkpoint import identity, local_files
 from faultscope.zoo.digests import file_sha256, fingerprint
 from faultscope.zoo.manifest import ManifestEntry
 from faultscope.zoo.recipe import Recipe
 
 _LAYOUT = "v1"
-_TOOLS = ("faultscope-gguf", "gguf", "llama-cpp-python")
+_TOOLS = ("faultscope-gguf", "gguf")
 
 
 class BuildRecord(msgspec.Struct, frozen=True, kw_only=True):
@@ -72,7 +73,7 @@ class Shelf:
     def __init__(self, name: str, entry: ManifestEntry) -> None:
         self.name, self.entry = name, entry
         self._identity = identity(entry)
-        key = fingerprint((self._identity, metadata.version("llama-cpp-python")))
+        key = fingerprint((self._identity, *proved().as_versions().values()))
         self.folder = cache_dir() / "zoo" / _LAYOUT / f"{name}-{key}"
         self._sources: list[LocalFile] = []
 
@@ -132,7 +133,7 @@ class Shelf:
             made_from={file.path.name: file.sha256 for file in inputs},
             n_bytes=draft.stat().st_size,
             sha256=file_sha256(draft),
-            tools={tool: metadata.version(tool) for tool in _TOOLS},
+            tools={tool: metadata.version(tool) for tool in _TOOLS} | proved().as_versions(),
             built_at=datetime.now(UTC).isoformat(timespec="seconds"),
         )
 

@@ -10,6 +10,7 @@ from faultscope.base.arguments import as_list, checked
 from faultscope.base.errors import InputError, option
 from faultscope.base.files import StrPath, atomic_output, check_output, expanded
 from faultscope.engine import Settings
+from faultscope.llamacpp.builds import on_build
 from faultscope.zoo import read_manifests
 from faultscope.zoo.build import Builder, open_shelf
 from faultscope.zoo.cache import Built
@@ -27,6 +28,7 @@ def zoo_list(*, manifest: StrPath | None = None) -> ZooListing:
 
 
 @checked
+@on_build
 def zoo_build(
     name: StrPath,
     *,
@@ -40,6 +42,7 @@ def zoo_build(
     manifest: StrPath | None = None,
     threads: int | None = None,
     force: bool = False,
+    llama_cpp: StrPath | None = None,
 ) -> ZooBuild:
     """Build a model in each format and variant, and copy the files to the folder `out` if one is given.
 

@@ -93,7 +93,7 @@ def test_a_worker_finds_its_copy_by_digest_and_not_by_name(tiny, tmp_path, monke
 
 
 def test_workers_that_see_the_same_gpus_take_one_each(tmp_path, monkeypatch):
-    monkeypatch.setattr("faultscope.campaign.run.workers.dask_plugin.visible_gpus", lambda: ["2", "5"])
+    monkeypatch.setattr("faultscope.campaign.run.workers.dask_plugin.visible_gpus", lambda _: ["2", "5"])
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    claims = [claim_gpu() for _ in range(3)]
+    claims = [claim_gpu(None) for _ in range(3)]
     assert [env["CUDA_VISIBLE_DEVICES"] for env, _ in claims] == ["2", "5", "2"]

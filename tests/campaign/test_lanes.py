@@ -117,7 +117,7 @@ def test_the_number_of_gpu_workers_follows_from_free_gpu_memory(tiny, monkeypatc
     """`room` is each GPU's free memory, in workers."""
     model, probe, settings = open_model(tiny), Probe(text="text"), Settings(gpu_layers=-1, lanes=None)
     each = worker_gpu_bytes(model, probe, settings)
-    monkeypatch.setattr(local, "free_gpu_bytes", lambda: [int(share * each) for share in room])
+    monkeypatch.setattr(local, "free_gpu_bytes", lambda _: [int(share * each) for share in room])
     monkeypatch.setattr(local, "usable_cores", lambda: 64)
     monkeypatch.setattr(local, "worker_bytes", lambda *_: 1)
     job = WorkerJob(source="", path="", sha256="", n_bytes=0, probe=probe, settings=settings)

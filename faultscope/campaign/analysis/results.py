@@ -8,6 +8,7 @@ from faultscope.engine import Baseline, NoiseFloor, Outcome
 from faultscope.engine.metrics.correction import CorrectionReport
 from faultscope.engine.metrics.generation import GenerationReport
 from faultscope.engine.metrics.tasks import TasksReport
+from faultscope.llamacpp.builds import Build
 from faultscope.stats.interval import Interval, Mean, Rate, Ratio
 
 
@@ -222,3 +223,4 @@ class CampaignReport(msgspec.Struct, frozen=True, kw_only=True):
     """What the rates are rates of, in words."""
     comparison: CampaignComparison | None = None
     """With two models or more."""
+    llama_cpp: Build | None = None

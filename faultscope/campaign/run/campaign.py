@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from faultscope.base.errors import FaultscopeError, FunctionError, OutputError, SourceError
+from faultscope.base.errors import BuildError, FaultscopeError, FunctionError, OutputError, SourceError
 from faultscope.base.progress import log
 from faultscope.campaign.run.loop import run_model
 from faultscope.campaign.run.model_run import ModelRun
@@ -21,7 +21,7 @@ from faultscope.engine.runnable import require_runnable
 from faultscope.layout.sources import ChangedError
 
 # None of these is a failure of the model at hand, so they end the whole campaign.
-_FATAL = (OutputError, ClusterError, FunctionError, DamagedError, ChangedError)
+_FATAL = (BuildError, OutputError, ClusterError, FunctionError, DamagedError, ChangedError)
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,7 @@ class ModelRun:
         return self.admit(self._calibrating.result())
 
     def admit(self, calibration: WorkerCalibration) -> WorkerCalibration:
-        self._writer.admit(calibration)
+        self._writer.admit(calibration, alike=self.pool.alike)
         return self._writer.calibrations[calibration.kind]
 
     @cached_property
@@ -134,7 +134,7 @@ class ModelRun:
                 # Workers that are alike share one calibration. Others send their own with each batch.
                 for batch in dispatch.finished():
                     if batch.calibration:
-                        writer.admit(batch.calibration)
+                        self.admit(batch.calibration)
                 if self.pool.alike:
                     if dispatch.running and not self._calibrating.done():
                         continue

@@ -21,6 +21,7 @@ from faultscope.campaign.spec import Spec
 from faultscope.engine import Baseline
 from faultscope.engine.controls import USUAL_CONTROLS
 from faultscope.layout.quants import BitClass
+from faultscope.llamacpp.builds import Build
 from faultscope.stats.estimate import stratified_rate
 
 THIN_TRIALS = 5
@@ -63,6 +64,7 @@ class CampaignPlan(msgspec.Struct, frozen=True, kw_only=True):
     failed: list[FailedModel]
     expected_seconds: float
     spec: Spec
+    llama_cpp: Build | None = None
 
 
 def plan_campaign(campaign: Campaign) -> CampaignPlan:

@@ -16,9 +16,10 @@ from faultscope.campaign.store.migrations import writable
 from faultscope.campaign.store.records import RunInfo, Target
 from faultscope.campaign.store.store import Store
 from faultscope.engine import Probe, Settings
+from faultscope.llamacpp.builds import chosen, proved
 from faultscope.llamacpp.machine import usable_cores
 
-_LIBRARIES = ("faultscope-gguf", "llama-cpp-python", "numpy", "scipy")
+_LIBRARIES = ("faultscope-gguf", "numpy", "scipy")
 # None of these can change a trial that has been run, or which one comes next.
 _FREE_KEYS = {"models", "zoo", "trials", "precision", "upset_rate", "workers", "risk"}
 _FREE_KEYS |= {
@@ -26,7 +27,6 @@ _FREE_KEYS |= {
     "coefficients",
     "engine.threads",
     "engine.lanes",
-    "engine.llama_cpp",
     "probe.text",
     "probe.passage",
     "probe.tasks",
@@ -43,6 +43,7 @@ _PURPOSES = {
 def environment() -> dict[str, str]:
     return {
         **{name: importlib.metadata.version(name) for name in _LIBRARIES},
+        **proved().as_versions(),
         "python": platform.python_version(),
         "platform": platform.platform(),
         "cores": str(usable_cores()),
@@ -59,6 +60,7 @@ def begin(
         spec=spec,
         probe=probe,
         environment=environment(),
+        llama_cpp=proved(),
         first_version=SCHEMA_VERSION,
         functions_sha256=functions_sha256,
     )
@@ -111,7 +113,8 @@ def _recorded(store: Store, info: RunInfo, targets: Sequence[Target], *, afresh:
 
 def settings_for(store: Store, spec: Spec, target: Target) -> Settings:
     """A model that has been run keeps the width that it was run at."""
-    return msgspec.structs.replace(spec.engine, lanes=_stored_width(store, target) or spec.engine.lanes)
+    lanes = _stored_width(store, target) or spec.engine.lanes
+    return msgspec.structs.replace(spec.engine, lanes=lanes, llama_cpp=chosen())
 
 
 def _stored_width(store: Store, target: Target) -> int | None:
@@ -162,9 +165,8 @@ def _changes(old: RunInfo, new: RunInfo) -> Iterator[str]:
         yield "the probe's text has changed"
     if (old.probe.tasks and old.probe.tasks.questions) != (new.probe.tasks and new.probe.tasks.questions):
         yield "the tasks have changed"
-    was, now = (info.environment["llama-cpp-python"] for info in (old, new))
-    if was != now:
-        yield f"the engine was llama-cpp-python {was} and is now {now}"
+    if old.engine != new.engine:
+        yield f"the engine was {old.engine} and is now {new.engine}, which {option('llama_cpp')} chooses"
 
 
 def _digest(source: str) -> str | None:

@@ -20,6 +20,7 @@ from faultscope.engine import Measurement, NoiseFloor, Outcome, Probe, Settings,
 from faultscope.engine.metrics import generation
 from faultscope.engine.types import log_ppl_ratio
 from faultscope.faults import Fault, Intervention, RunningFault
+from faultscope.llamacpp.builds import chosen
 
 
 class RunModel(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,6 +34,8 @@ class RunModel(msgspec.Struct, frozen=True, kw_only=True):
     sha256: str
     probe: Probe
     settings: Settings
+    engine: str
+    """The build of llama.cpp that ran it."""
 
 
 class LoadedTrial(msgspec.Struct, frozen=True, kw_only=True):
@@ -61,7 +64,8 @@ def _run_models(store: Store) -> dict[int, tuple[Target, RunModel]]:
                 path=target.path,
                 sha256=target.facts.sha256,
                 probe=msgspec.structs.replace(info.probe, text=target.text_read or info.probe.text),
-                settings=info.spec.engine,
+                settings=msgspec.structs.replace(info.spec.engine, llama_cpp=chosen()),
+                engine=info.engine,
             ),
         )
         for target in store.targets()

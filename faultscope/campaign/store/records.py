@@ -14,6 +14,7 @@ from faultscope.engine.defence import Defence
 from faultscope.engine.metrics.base import Metric
 from faultscope.engine.types import COLLAPSE_RATIO, Readings
 from faultscope.faults import Fault, RunningFault
+from faultscope.llamacpp.builds import PACKAGE, Build
 from faultscope.trials.runner import Result
 
 
@@ -30,6 +31,13 @@ class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
     """Of the whole text, if that is left out."""
     functions_sha256: str | None = None
     """Of the user's functions with which the stored results are known to agree."""
+    llama_cpp: Build | None = None
+    """None in a run that an earlier release began."""
+
+    @property
+    def engine(self) -> str:
+        """The build that all its trials run on."""
+        return str(self.llama_cpp or f"{PACKAGE} {self.environment[PACKAGE]}")
 
     @property
     def text_digest(self) -> str:

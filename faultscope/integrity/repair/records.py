@@ -6,6 +6,7 @@ import msgspec
 
 from faultscope.base.holders import Holder
 from faultscope.integrity.findings import Finding
+from faultscope.llamacpp.builds import Build
 
 
 class Repaired(msgspec.Struct, frozen=True, kw_only=True):
@@ -37,6 +38,7 @@ class Repaired(msgspec.Struct, frozen=True, kw_only=True):
     """They go on with the old bytes until they are restarted."""
     undone: bool = False
     """Whether this took a repair back."""
+    llama_cpp: Build | None = None
 
     @property
     def still_damaged(self) -> bool:

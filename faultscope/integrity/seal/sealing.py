@@ -27,6 +27,7 @@ from faultscope.integrity.sealed import against_seal
 from faultscope.layout.container import Model
 from faultscope.layout.container.overlay import View, sha256_of
 from faultscope.layout.sources.origin import with_refetch_advice
+from faultscope.llamacpp.builds import Build
 from faultscope.llamacpp.loader import Loader
 
 
@@ -48,6 +49,7 @@ class Sealed(msgspec.Struct, frozen=True, kw_only=True):
     """The damage that `check` finds in the model, which the seal preserves."""
     old_seal: Path | None = None
     """Where the seal that this one replaced is kept, if it was of other bytes."""
+    llama_cpp: Build | None = None
 
 
 class DamagedModelError(FormatError):

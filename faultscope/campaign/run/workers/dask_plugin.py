@@ -18,6 +18,7 @@ from faultscope.campaign.run.targets import find_by_digest
 from faultscope.campaign.run.workers.local import visible_gpus
 from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.store.records import WorkerJob
+from faultscope.llamacpp.settings import Settings
 
 T = TypeVar("T")
 
@@ -68,7 +69,7 @@ class ResidentModel(WorkerPlugin):
         settings = msgspec.structs.replace(self._job.settings, threads=threads)
         env: dict[str, str] = {}
         if settings.gpu_layers:
-            env, self._gpu = claim_gpu()
+            env, self._gpu = claim_gpu(settings)
         return CampaignWorker(
             msgspec.structs.replace(self._job, settings=settings), find_by_digest(self._job), env
         )
@@ -86,9 +87,9 @@ class ResidentModel(WorkerPlugin):
             self._lock.release()
 
 
-def claim_gpu() -> tuple[dict[str, str], BaseFileLock | None]:
+def claim_gpu(settings: Settings) -> tuple[dict[str, str], BaseFileLock | None]:
     """Workers that see the same GPUs number themselves with locks, which end with their processes."""
-    gpus = visible_gpus()
+    gpus = visible_gpus(settings)
     if len(gpus) < 2:
         return {}, None
     for turn, gpu in ((turn, gpu) for turn in itertools.count() for gpu in gpus):

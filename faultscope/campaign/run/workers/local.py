@@ -10,13 +10,15 @@ import msgspec
 import psutil
 from cachetools.func import ttl_cache
 
+from faultscope.base.arguments import as_names
 from faultscope.base.errors import FaultscopeError
 from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.store.records import WorkerJob
 from faultscope.engine.memory import worker_bytes, worker_gpu_bytes
 from faultscope.layout.container import Model
 from faultscope.llamacpp.machine import free_device_bytes, gpu_devices, usable_cores
-from faultscope.llamacpp.process import run_isolated
+from faultscope.llamacpp.process import Worker
+from faultscope.llamacpp.settings import Settings
 
 T = TypeVar("T")
 
@@ -48,25 +50,26 @@ MakePool = Callable[[Model, WorkerJob], WorkerPool]
 
 
 @ttl_cache(ttl=_FREE_MEMORY_KNOWN_S)
-def _free_on_gpus_apart(named: str | None) -> list[int]:
+def _free_on_gpus_apart(llama_cpp: str | None, named: str | None) -> list[int]:
     """Asking starts CUDA, so it is done in a passing process. `named` keys the cache."""
-    return run_isolated(_free_on_gpus)
+    with Worker(llama_cpp=llama_cpp) as worker:
+        return worker.call(_free_on_gpus)
 
 
 def _free_on_gpus() -> list[int]:
     return [free_device_bytes(device) for device in gpu_devices()]
 
 
-def free_gpu_bytes() -> list[int]:
-    """For each GPU."""
-    return _free_on_gpus_apart(os.environ.get("CUDA_VISIBLE_DEVICES"))
+def free_gpu_bytes(settings: Settings) -> list[int]:
+    """For each GPU that the build sees."""
+    return _free_on_gpus_apart(settings.llama_cpp, os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
-def visible_gpus() -> list[str]:
-    """Values for CUDA_VISIBLE_DEVICES."""
+def visible_gpus(settings: Settings) -> list[str]:
+    """Values for CUDA_VISIBLE_DEVICES, none of which the user's own value leaves out."""
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
-    count = len(free_gpu_bytes())
-    return named.split(",")[:count] if named else [str(index) for index in range(count)]
+    count = len(free_gpu_bytes(settings))
+    return [str(index) for index in range(count)] if named is None else as_names(named or None)[:count]
 
 
 def _gpu_environment(gpus: list[str], index: int, n_workers: int) -> dict[str, str]:
@@ -81,7 +84,7 @@ def workers_that_fit(model: Model, job: WorkerJob) -> int:
     fitting = min(by_cores, psutil.virtual_memory().available // each)
     if not job.settings.gpu_layers:
         return max(fitting, 1)
-    free = free_gpu_bytes()
+    free = free_gpu_bytes(job.settings)
     on_each = min(free, default=0) // worker_gpu_bytes(model, job.probe, job.settings)
     if not on_each:
         # A lone worker may spread the model over all the GPUs.
@@ -102,7 +105,7 @@ class LocalPool:
 
     def __init__(self, model: Model, job: WorkerJob, workers: int | None) -> None:
         count = workers or workers_that_fit(model, job)
-        gpus = visible_gpus() if job.settings.gpu_layers and count > 1 else []
+        gpus = visible_gpus(job.settings) if job.settings.gpu_layers and count > 1 else []
         job = sharing_cores(job, count)
         self.alike = len(gpus) < 2
         self._workers = [CampaignWorker(job, model, _gpu_environment(gpus, i, count)) for i in range(count)]

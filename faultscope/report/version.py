@@ -1,0 +1,17 @@
+"""What `--version` says of a build of llama.cpp."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from faultscope.llamacpp.builds import Build
+
+_LACKS = {
+    "quantizer_options": "quantize with an importance matrix or with types for single tensors",
+    "draft_layers": "load the layers that draft further tokens, so `check` does not try them",
+}
+
+
+def version_lines(build: Build, folder: Path) -> Iterator[str]:
+    yield f"{build}, with ggml {build.ggml}, in {folder}"
+    for lack in build.lacks:
+        yield f"  Through faultscope, this build can't {_LACKS[lack]}."
