@@ -4,7 +4,7 @@ READY := .venv/.ready
 # llama.cpp's idle threads would otherwise spin while another test needs their core.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-fast lint
+.PHONY: demo test test-fast test-builds lint
 
 demo: $(READY)
 	$(BIN)/faultscope demo
@@ -15,6 +15,14 @@ test: $(READY)
 test-fast: $(READY)
 	$(PYTEST) -m fast
 
+# Needs micromamba. It fetches conda-forge's builds of llama.cpp into .builds.
+BUILDS := 8224 8646 9222
+test-builds: $(READY) $(BUILDS:%=.builds/b%)
+	FAULTSCOPE_TEST_BUILDS="$(CURDIR)/.builds" $(BIN)/pytest tests/llamacpp/test_other_builds.py
+
+.builds/b%:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --channel conda-forge "llama.cpp=$*=cpu*"
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -22,7 +30,8 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 $(READY): pyproject.toml
-	@echo "Setting up .venv. The first time, llama.cpp is compiled: 5 to 10 minutes on two cores."
+	@echo "Setting up .venv. The first time, llama.cpp is compiled: a few minutes on two cores."
 	$(PYTHON) -m venv .venv
-	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_BLAS=OFF $(CMAKE_ARGS)" $(BIN)/pip install --quiet --editable ".[dev]"
+	SKBUILD_CMAKE_DEFINE="LLAVA_BUILD=OFF;CMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/cmake/only-libllama.cmake" \
+		$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@

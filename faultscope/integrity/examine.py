@@ -189,6 +189,11 @@ def _apply_every_rule(
     examined.unchecked += blind_spots(subject.model)
     if subject.is_main_model and subject.vocabulary and not subject.tokenizer:
         examined.unchecked.append(_NO_TOKENIZER)
+    if (
+        any(".nextn." in name for name in subject.model.by_name)
+        and "draft_layers" in subject.loader.build.lacks
+    ):
+        examined.unchecked.append("Whether its draft layers load, which this llama.cpp is too old to try.")
     return [*in_header, *in_weights, *in_rows]
 
 

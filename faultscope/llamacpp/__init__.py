@@ -1,1 +1,1 @@
-"""The only importer of llama.cpp: bindings, runtime, back end, graph, process, codecs and quantizer."""
+"""The only user of llama.cpp: builds, bindings, runtime, back end, graph, process, codecs and quantizer."""

@@ -341,4 +341,4 @@ def loaded_build() -> Build:
 def versions() -> dict[str, str]:
     build = loaded_build()
     packaged = {"llama_cpp_python": build.build.split()[-1]} if build.build.startswith(PACKAGE) else {}
-    return packaged | {"ggml": build.ggml}
+    return packaged | {"build": build.build, "ggml": build.ggml}

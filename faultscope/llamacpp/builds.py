@@ -40,7 +40,7 @@ _LIBRARY_FOLDERS += (
     "lib/*-linux-gnu/llama",
 )
 _PROGRAMS = ("llama-server", "llama-cli", "llama-perplexity")
-_PROOF_VERSION = 1
+_PROOF_VERSION = 2
 _PROOF_TIMEOUT_S = 600
 _PROVE = "import sys; sys.path[:] = sys.argv[2:]; from faultscope.llamacpp.proof import main; main()"
 
@@ -58,7 +58,7 @@ class Build(msgspec.Struct, frozen=True, kw_only=True):
     sha256: str
     """Of its libraries, which tells two compilations of one source apart."""
     lacks: tuple[str, ...] = ()
-    """What it can't do: `quantizer_options` or `draft_layers`."""
+    """What it can't do: `quantizer_options`, `draft_layers`, and the tensor types that came after it."""
 
     def as_versions(self) -> dict[str, str]:
         """What a stored run or a cached file is tied to. llama-cpp-python is compiled on each machine."""

@@ -17,13 +17,14 @@ import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import is_dataclass
 from multiprocessing import Pipe
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from faultscope.base.errors import EngineError, FaultscopeError
 from faultscope.base.system import system
 from faultscope.layout.sources import LocalFile
 from faultscope.llamacpp.bindings import adopt
-from faultscope.llamacpp.builds import chosen, library_folder, proved
+from faultscope.llamacpp.builds import VARIABLE, chosen, library_folder, proved
 from faultscope.llamacpp.settings import Settings
 
 T = TypeVar("T")
@@ -106,7 +107,7 @@ class Worker:
     def _take_build(self, llama_cpp: str | None) -> None:
         folder = library_folder(llama_cpp)
         proved(folder)
-        self._send(_Request((adopt, (folder,))), None)
+        self._send(_Request((_run_on, (folder,))), None)
         self._llama_cpp, self._has_build = llama_cpp, True
 
     def _send(self, request: _Request, timeout_s: float | None) -> Any:
@@ -162,6 +163,12 @@ def run_isolated(function: Callable[..., T], *arguments: Any, timeout_s: float |
     """Call a module-level function in a worker of its own."""
     with Worker() as worker:
         return worker.call(function, *arguments, timeout_s=timeout_s)
+
+
+def _run_on(folder: Path) -> None:
+    """In a worker. Any workers of its own take the same build."""
+    adopt(folder)
+    os.environ[VARIABLE] = str(folder)
 
 
 def serve() -> None:

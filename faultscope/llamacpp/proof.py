@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 
 from faultscope.base.errors import BuildError, EngineError
 from faultscope.layout.container import open_model
-from faultscope.layout.quants import type_by_name
+from faultscope.layout.quants import LIVE_TYPES, type_by_name
 from faultscope.layout.quants.labels import label_by_name
 from faultscope.llamacpp.backend import Backend, Workspace
-from faultscope.llamacpp.bindings import GgmlTensor, adopt, ggml, llama
+from faultscope.llamacpp.bindings import GgmlTensor, adopt, ggml, knows_type, llama
 from faultscope.llamacpp.builds import undrivable
 from faultscope.llamacpp.graph import Node, TracedContext, read_array, write_bytes
 from faultscope.llamacpp.runtime import Context, LoadedModel, batch_of
@@ -55,7 +55,7 @@ def prove(scratch: Path) -> tuple[str, list[str]]:
     _write_model(path, weights)
     _prove_decoding(path, weights)
     _prove_graph(path, weights)
-    lacks = []
+    lacks = [kind.name for kind in LIVE_TYPES if not knows_type(kind)]
     if not _quantizer_takes_arrays(path, scratch / "pruned.gguf"):
         lacks.append("quantizer_options")
     if not hasattr(llama().llama_context_default_params(), "ctx_type"):

@@ -13,5 +13,7 @@ _LACKS = {
 
 def version_lines(build: Build, folder: Path) -> Iterator[str]:
     yield f"{build}, with ggml {build.ggml}, in {folder}"
-    for lack in build.lacks:
+    if types := [lack for lack in build.lacks if lack not in _LACKS]:
+        yield f"  This build can't read tensors of the types {', '.join(types)}."
+    for lack in filter(_LACKS.__contains__, build.lacks):
         yield f"  Through faultscope, this build can't {_LACKS[lack]}."

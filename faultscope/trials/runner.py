@@ -22,6 +22,7 @@ from faultscope.faults import Fault, Intervention
 from faultscope.faults.values import Number, struck_values
 from faultscope.layout.bitmap import BitMap
 from faultscope.layout.container import Model
+from faultscope.llamacpp.builds import using
 from faultscope.trials.defences import DefenceWatch
 
 
@@ -61,7 +62,8 @@ class TrialRunner:
         detecting = [defence for defence in defences if defence.detects]
         with contextlib.ExitStack() as processes:
             # The defences' process starts while the model loads.
-            self._watch = DefenceWatch(model, detecting) if detecting else None
+            with using(settings.llama_cpp):
+                self._watch = DefenceWatch(model, detecting) if detecting else None
             if self._watch:
                 processes.callback(self._watch.close)
             self.engine = processes.enter_context(Engine(model, probe, settings, env=env))

@@ -10,6 +10,7 @@ import pytest
 from faultscope.base.errors import SourceError
 from faultscope.campaign.commands import campaign_export, campaign_run
 from faultscope.campaign.run.targets import MODEL_FOLDERS, find_by_digest
+from faultscope.campaign.run.workers import local
 from faultscope.campaign.run.workers.dask import LOOPBACK, local_cluster
 from faultscope.campaign.run.workers.dask_plugin import claim_gpu
 from faultscope.campaign.store.records import WorkerJob
@@ -40,6 +41,18 @@ def test_a_local_cluster_gives_the_local_rows_and_touches_no_other_address(tiny,
     ran = subprocess.run([sys.executable, "-c", GUARDED, *command], capture_output=True, text=True)
     assert (ran.returncode, ran.stderr) == (0, "")
     assert list(campaign_export(tmp_path / "run.db")) == list(campaign_export(unbroken))
+
+
+@pytest.mark.parametrize(
+    ("named", "n_seen", "used"),
+    [(None, 2, ["0", "1"]), ("3, 1", 2, ["3", "1"]), ("GPU-ab,-1,2", 1, ["GPU-ab"]), ("", 2, [])],
+)
+def test_workers_get_only_the_gpus_that_the_user_left_visible(named, n_seen, used, monkeypatch):
+    monkeypatch.setattr(local, "free_gpu_bytes", lambda _: [1] * n_seen)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if named is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", named)
+    assert local.visible_gpus(Settings()) == used
 
 
 def test_a_killed_workers_trials_are_redone_and_not_blamed_on_their_faults(tiny, quick, background, tmp_path):

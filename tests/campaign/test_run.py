@@ -1,5 +1,6 @@
 """Campaigns from end to end, with the real llama.cpp."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -189,6 +190,16 @@ def as_if_calibrated_elsewhere(run, baseline_changes):
         baseline = msgspec.structs.replace(clean.baseline, **baseline_changes)
         store.put_calibration(target, msgspec.structs.replace(clean, kind="other", baseline=baseline))
         store.append(target, [msgspec.structs.replace(trial, kind="other") for trial in trials])
+
+
+@pytest.mark.parametrize("same_logits", [True, False])
+def test_a_cluster_mixes_only_workers_that_give_the_same_logits(same_logits, tiny, unbroken, quick, tmp_path):
+    run = shutil.copy(unbroken, tmp_path)
+    as_if_calibrated_elsewhere(run, {"device": "Other"} | ({} if same_logits else {"logits_sha256": "0"}))
+    refusal = pytest.raises(OutputError, match=r"than one on Other .* results would differ")
+    with contextlib.nullcontext() if same_logits else refusal:
+        campaign_run(tiny, out=run, trials=410, cluster="local", **quick)
+    assert len(rows_of(run)) == (410 if same_logits else 400)
 
 
 def test_an_engine_that_gives_other_logits_on_the_same_machine_is_refused(tiny, unbroken, quick, tmp_path):

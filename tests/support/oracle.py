@@ -9,13 +9,14 @@ from faultscope.engine.metrics.device import DeviceScorer
 from faultscope.faults import write_copy
 from faultscope.llamacpp.backend import F32, Backend, Workspace
 from faultscope.llamacpp.graph import read_array, write_bytes
-from faultscope.llamacpp.machine import gpu_devices
+from faultscope.llamacpp.machine import drop_accelerators, gpu_devices
 from faultscope.llamacpp.runtime import Context, LoadedModel
 
 SETTINGS = Settings(threads=1, gpu_layers=int(os.environ.get("FAULTSCOPE_TEST_GPU_LAYERS", "0")))
 
 
 def _decode(paths, windows, settings):
+    drop_accelerators()
     with LoadedModel(paths, settings) as model:
         logits = []
         for tokens in windows:

@@ -124,6 +124,8 @@ def refusal(subject: Subject) -> Iterator[Finding]:
     # No runtime can use these, whatever it makes of the rest.
     if empty := [name for name, tensor in subject.model.by_name.items() if not tensor.n_weights]:
         yield EmptyTensors(tensor=empty[0], n_empty=len(empty), names=tuple(empty[:_MAX_LISTED]))
+    elif newer := [each for each in subject.model.tensors if each.type.name in subject.loader.build.lacks]:
+        yield UnknownName(kind="unknown_type", key=f"the type of {newer[0].name}", value=newer[0].type.name)
     else:
         yield _explained(subject, answer, read_complaint(answer.refusal))
 
