@@ -20,10 +20,20 @@ from faultscope.verification import verify as api
     epilog=examples(
         "verify model.gguf --checkpoint hf:HuggingFaceTB/SmolLM2-135M-Instruct",
         "verify model.gguf --checkpoint ./my-model --html verify.html",
+        "verify model.gguf --server http://localhost:8080 --record healthy.json",
+        "verify model.gguf --server http://localhost:8080 --baseline healthy.json",
     )
 )
 @click.argument("model", type=FILE)
 @click.option("--checkpoint", type=FILE, metavar="DIR|hf:OWNER/REPO", help="What MODEL was converted from.")
+@click.option(
+    "--server", metavar="URL", help="A llama-server or an Ollama. Its key goes in FAULTSCOPE_API_KEY."
+)
+@click.option(
+    "--server-model", metavar="NAME", help="Which of the server's models.  [default: the one with MODEL]"
+)
+@click.option("--record", type=FILE, metavar="FILE", help="Write the server's baseline, if it is healthy.")
+@click.option("--baseline", type=FILE, metavar="FILE", help="Hold the server against this, and load nothing.")
 @click.option(
     "--tokens",
     type=int,

@@ -64,6 +64,9 @@ def _figures(result: Verification, stage: Stage) -> str:
     if stage == "layer" and result.layers:
         worst = max(result.layers, key=lambda layer: math.inf if math.isnan(layer.error) else layer.error)
         return f"; the largest error is {number(worst.error, 2)}, in layer {worst.layer}"
+    if stage in ("memory", "logits") and (drift := result.drift):
+        alike = f", and {drift.n_identical} are identical" if drift.n_identical else ""
+        return f"; the drift is {number(drift.error, 2)} of {number(drift.tolerance, 2)} allowed{alike}"
     if stage == "logits" and result.logits:
         return f"; the error is {number(result.logits.error, 2)}, and KL {number(result.logits.kl, 2)}"
     return ""

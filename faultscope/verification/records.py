@@ -54,6 +54,21 @@ class LogitError(msgspec.Struct, frozen=True, kw_only=True):
         return not self.error <= self.tolerance
 
 
+class Drift(msgspec.Struct, frozen=True, kw_only=True):
+    """How far a server's probabilities lie from the file's, or from its baseline's."""
+
+    error: float
+    """The mean, over prompts, of the summed squares of the differences of their roots: 0 to 2."""
+    tolerance: float
+    n_prompts: int
+    n_identical: int
+    """The prompts whose probabilities are the same to the last digit."""
+
+    @property
+    def parts(self) -> bool:
+        return not self.error <= self.tolerance
+
+
 class Verification(msgspec.Struct, frozen=True, kw_only=True):
     """Whether a GGUF and another side compute the same model, and where they part if they don't."""
 
@@ -70,6 +85,7 @@ class Verification(msgspec.Struct, frozen=True, kw_only=True):
     """Why a stage was left out."""
     layers: list[LayerError]
     logits: LogitError | None
+    drift: Drift | None
     llama_cpp: dict[str, str] | None
     """The build that ran the file, if one did."""
 
@@ -84,6 +100,7 @@ class Ledger:
     not_compared: dict[Stage, str] = field(default_factory=dict)
     layers: list[LayerError] = field(default_factory=list)
     logits: LogitError | None = None
+    drift: Drift | None = None
     llama_cpp: dict[str, str] | None = None
 
     def result(self, model: str, against: str) -> Verification:
@@ -97,5 +114,6 @@ class Ledger:
             not_compared=self.not_compared,
             layers=self.layers,
             logits=self.logits,
+            drift=self.drift,
             llama_cpp=self.llama_cpp,
         )

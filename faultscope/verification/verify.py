@@ -4,12 +4,14 @@ import contextlib
 
 from faultscope.base.arguments import checked
 from faultscope.base.errors import InputError, option
-from faultscope.base.files import StrPath, atomic_outputs
+from faultscope.base.files import StrPath, atomic_outputs, check_outputs, write_text
+from faultscope.base.progress import log
 from faultscope.layout.container import Model, open_model
 from faultscope.llamacpp.builds import on_build
 from faultscope.llamacpp.settings import Settings
 from faultscope.report.verify import verify_page
 from faultscope.verification.records import Verification
+from faultscope.verification.server.compare import against_baseline, against_server
 
 
 @checked
@@ -18,6 +20,10 @@ def verify(
     model: StrPath,
     *,
     checkpoint: StrPath | None = None,
+    server: str | None = None,
+    server_model: str | None = None,
+    record: StrPath | None = None,
+    baseline: StrPath | None = None,
     tokens: int | None = None,
     threads: int | None = None,
     html: StrPath | None = None,
@@ -28,12 +34,24 @@ def verify(
 
     `checkpoint` is the folder or the `hf:owner/repo` that the model was converted from. `tokens` is the
     length of the text that both sides compute.
+
+    `server` is the address of a llama-server or an Ollama, and `server_model` one of its models. Its key is
+    read from FAULTSCOPE_API_KEY. If it agrees with the model, its answers are written to `record`. Given as
+    `baseline`, that file takes the model's place, so that nothing is loaded.
     """
     opened = open_model(model)
     opened.require_sound()
     settings = Settings(threads=threads)
-    sides = {"checkpoint": checkpoint}
+    sides = {"checkpoint": checkpoint, "server": server}
     named = [option(name) for name, value in sides.items() if value is not None]
+    if server is None and (server_model, record, baseline) != (None, None, None):
+        raise InputError(
+            f"{option('record')}, {option('baseline')} and {option('server_model')} need {option('server')}."
+        )
+    if server is not None and tokens is not None:
+        raise InputError(f"A server is asked fixed prompts, so leave {option('tokens')} out.")
+    if record is not None and baseline is not None:
+        raise InputError(f"{option('record')} writes what {option('baseline')} reads. Give one of them.")
     if not named:
         raise _no_side(opened)
     if len(named) > 1:
@@ -41,11 +59,22 @@ def verify(
 
     with contextlib.ExitStack() as stack:
         # The draft is made first, so that a page which can't be written stops the work before it starts.
-        drafts = stack.enter_context(atomic_outputs([html], force=force, inputs=opened.paths)) if html else []
+        inputs = [*filter(None, [*(source.path for source in opened.sources), baseline])]
+        drafts = stack.enter_context(atomic_outputs([html], force=force, inputs=inputs)) if html else []
         if checkpoint is not None:
             from faultscope.verification.checkpoint.compare import against_checkpoint
 
             result = against_checkpoint(opened, checkpoint, settings, tokens)
+        elif server is not None and baseline is not None:
+            result = against_baseline(opened, server, server_model, baseline)
+        elif server is not None:
+            check_outputs([record] if record else [], force=force, inputs=inputs)
+            result, healthy = against_server(opened, server, server_model, settings)
+            if record and healthy:
+                write_text(record, healthy.as_text(), force=force, inputs=inputs)
+                log.info("Wrote the baseline %s", record)
+            elif record:
+                log.warning("No baseline was written, since the server doesn't agree with the model.")
         for draft in drafts:
             draft.write_text(verify_page(result), "utf-8", errors="backslashreplace")
     return result

@@ -1,0 +1,1 @@
+"""A running llama-server or Ollama as a side."""

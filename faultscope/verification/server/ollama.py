@@ -1,0 +1,168 @@
+"""A running Ollama as a side. It is asked in a way that unloads no model, and loads none a second time."""
+
+import shlex
+from collections.abc import Sequence
+from functools import cache
+
+import msgspec
+
+from faultscope.base.errors import InputError, SourceError, option
+from faultscope.layout.container import Model
+from faultscope.layout.sources.ollama import BLOB_NAME, Blob
+from faultscope.verification.server.connection import Connection, ServerError
+from faultscope.verification.server.predictions import (
+    N_CANDIDATES,
+    Candidate,
+    Prediction,
+    prediction_of,
+    probability_of,
+)
+from faultscope.verification.sides import Conversation, Prompt
+
+_PART_OF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+_NAMES_SHOWN = 10
+
+
+class _Version(msgspec.Struct):
+    version: str
+
+
+class _Listed(msgspec.Struct):
+    name: str
+    context_length: int | None = None
+    remote_host: str = ""
+
+
+class _Models(msgspec.Struct):
+    models: list[_Listed] | None
+
+
+class _Shown(msgspec.Struct):
+    modelfile: str = ""
+    template: str = ""
+    system: str = ""
+
+    @property
+    def identity(self) -> str | None:
+        sources = (line for line in self.modelfile.splitlines() if line.startswith("FROM "))
+        blob = BLOB_NAME.search(next(sources, ""))
+        return _digest(blob["sha256"]) if blob else None
+
+
+class _Likely(msgspec.Struct):
+    token: str
+    logprob: float | None
+
+
+class _Position(msgspec.Struct):
+    top_logprobs: list[_Likely] = []
+
+
+class _Generated(msgspec.Struct):
+    response: str
+    logprobs: list[_Position] | None = None
+
+
+class _Debugged(msgspec.Struct):
+    rendered_template: str
+
+
+class _Rendered(msgspec.Struct):
+    debugged: _Debugged = msgspec.field(name="_debug_info")
+
+
+class Ollama:
+    """Without `served`, it takes the model that holds the file, or else the only one that could be meant."""
+
+    name = "the server"
+    other_file_advice = "Ollama keeps a copy of its own. Replace it with `ollama create`, and restart Ollama."
+    other_template_advice = "Give the model a TEMPLATE in its Modelfile that spells turns as the file's does."
+
+    def __init__(self, connection: Connection, model: Model, served: str | None) -> None:
+        self._connection = connection
+        self.software = f"Ollama {connection.ask('/api/version', _Version).version}"
+        self.identity_of = cache(_identity_of)
+        self._show = cache(lambda name: connection.ask("/api/show", _Shown, {"model": name}))
+        loaded = {each.name: each for each in connection.ask("/api/ps", _Models).models or ()}
+        self.served = self._choose(model, served, list(loaded))
+        stop = shlex.join(["ollama", "stop", self.served])
+        self.restart_advice = f"Restart Ollama, or have it load the model anew with `{stop}`."
+        if loaded and self.served not in loaded:
+            raise SourceError(
+                f"{connection.url} is busy with {', '.join(loaded)}, which loading {self.served} might "
+                f"push out. Load it yourself with `{shlex.join(['ollama', 'run', self.served, ''])}`."
+            )
+        self._options: dict[str, object] = {"num_predict": 1, "temperature": 0, "stop": []}
+        # With any other context, Ollama would load the model anew, and so hide what its memory held.
+        if loaded and (n_tokens := loaded[self.served].context_length):
+            self._options["num_ctx"] = n_tokens
+        self.template = self._show(self.served).template + self._show(self.served).system
+
+    def _choose(self, model: Model, served: str | None, loaded: Sequence[str]) -> str:
+        listed = self._connection.ask("/api/tags", _Models).models or ()
+        names = [each.name for each in listed if not each.remote_host]
+        by_name = {name.lower(): name for name in names}
+        source = model.sources[0]
+        if served is None and isinstance(source, Blob) and source.part.model.lower() in by_name:
+            served = source.part.model
+        if served is not None:
+            fitting = [by_name[key] for key in (served.lower(), f"{served.lower()}:latest") if key in by_name]
+        else:
+            holding = [name for name in names if self._show(name).identity == self.identity_of(model)]
+            fitting = [name for name in holding if name in loaded] or holding
+            fitting = fitting or next((list(some) for some in (loaded, names) if len(some) == 1), [])
+        if not fitting:
+            lacks = f"named {served}" if served else f"that holds {model.name}"
+            raise InputError(
+                f"{self._connection.url} has no model {lacks}. Name one with {option('server_model')}. "
+                f"It has {', '.join(names[:_NAMES_SHOWN]) or 'none'}."
+            )
+        return fitting[0]
+
+    def identity(self) -> str | None:
+        """What it tells of the file that it loaded."""
+        return self._show(self.served).identity
+
+    def prompts(self, conversations: Sequence[Conversation]) -> list[Prompt]:
+        return [self._prompt(conversation) for conversation in conversations]
+
+    def _prompt(self, conversation: Conversation) -> Prompt:
+        request = self._request(messages=conversation.messages, _debug_render_only=True)
+        try:
+            return Prompt(self._connection.ask("/api/chat", _Rendered, request).debugged.rendered_template)
+        except ServerError as error:
+            return Prompt(None, f"it answers '{error.reason}'")
+
+    def _request(self, **fields: object) -> dict[str, object]:
+        return {"model": self.served, "stream": False, "options": self._options, **fields}
+
+    def predict(self, prompt: str) -> Prediction:
+        request = self._request(prompt=prompt, raw=True, logprobs=True, top_logprobs=N_CANDIDATES)
+        answer = self._connection.ask("/api/generate", _Generated, request)
+        if answer.logprobs and (likeliest := answer.logprobs[0].top_logprobs):
+            return prediction_of((_name(each.token), probability_of(each.logprob)) for each in likeliest)
+        if answer.response:
+            raise SourceError(
+                f"{self._connection.url} gives no probabilities, so what it computes can't be seen. "
+                f"It is {self.software}: upgrade it."
+            )
+        return {}
+
+    def shown(self, candidates: Sequence[Candidate]) -> Prediction:
+        """What it would answer if these were its candidates. It shows none for a token that isn't text."""
+        if candidates[0].ends_generation or not _name(candidates[0].text):
+            return {}
+        return prediction_of((_name(each.text), each.probability) for each in candidates)
+
+
+def _name(text: str) -> str:
+    return "" if _PART_OF_A_CHARACTER in text else text
+
+
+def _identity_of(model: Model) -> str:
+    blob = BLOB_NAME.fullmatch(model.paths[0].name)
+    return _digest(blob["sha256"] if blob else model.sha256())
+
+
+def _digest(sha256: str) -> str:
+    return f"the SHA-256 {sha256.lower()}"

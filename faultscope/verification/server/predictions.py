@@ -1,0 +1,111 @@
+"""What a model expects after a few prompts, which is all that a server shows of its arithmetic.
+
+Each prompt is asked for one token. So no answer depends on an earlier one, and a near tie can't send two
+sound sides down different texts.
+"""
+
+import math
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from scipy.special import softmax
+
+from faultscope.layout.sources import LocalFile
+from faultscope.llamacpp.runtime import Context, LoadedModel
+from faultscope.llamacpp.settings import Settings
+
+N_CANDIDATES = 20
+"""The most that Ollama gives."""
+MAX_DRIFT = 2.0
+
+# No two begin alike, so that a server has nothing of one in its cache for the next.
+PROMPTS = (
+    "When the ferry reached the island, most of the passengers went",
+    "Photosynthesis is the process by which green plants turn sunlight into",
+    "def mean(values):\n    total = sum(values)\n    return",
+    "In 1969, two astronauts landed on the Moon and spent",
+    "Dear neighbours,\n\nThank you all for your kind",
+    "She opened the door, looked down the empty street and",
+    "To make bread, mix flour, water and salt, and then",
+    "The three largest cities of Spain are Madrid, Barcelona and",
+    "Q: Why is the sky blue?\nA: Because the",
+    "SELECT name, price FROM products WHERE price > 100 AND",
+    "Le matin, nous prenons le train pour aller",
+    "After months of talks, the two companies agreed on Friday to",
+    "My grandmother always said that the secret of a good life is",
+    "Patients who took the drug for six weeks reported fewer",
+    "Rain is expected tomorrow in the north, while the south will",
+    "Under this agreement, the tenant shall not be liable for",
+)
+
+Prediction = dict[str, float]
+"""The probabilities of the likeliest next tokens, by the server's names for them. Empty if it hides them."""
+
+
+class Candidate(NamedTuple):
+    token: int
+    text: str
+    ends_generation: bool
+    probability: float
+
+
+def prediction_of(named: Iterable[tuple[str, float]]) -> Prediction:
+    """From names and probabilities, the likeliest first. Of tokens that share a name, the first counts."""
+    prediction: Prediction = {}
+    for name, probability in named:
+        prediction.setdefault(name, probability)
+    return prediction
+
+
+def probability_of(logprob: float | None) -> float:
+    """JSON has no NaN, so servers write null."""
+    return math.nan if logprob is None else math.exp(min(logprob, 0.0))
+
+
+def distance(first: Prediction, second: Prediction) -> float:
+    """The sum of the squared differences of the probabilities' roots: about half of a small KL, at most 2.
+
+    A token that only one side lists is taken to be as close on the other as that side's list allows.
+    """
+    if not all(map(math.isfinite, [*first.values(), *second.values()])):
+        return MAX_DRIFT
+    least_first, least_second = min(first.values()), min(second.values())
+    total = 0.0
+    for name in first.keys() | second.keys():
+        ours = first[name] if name in first else min(least_first, second[name])
+        theirs = second[name] if name in second else min(least_second, first[name])
+        total += (math.sqrt(ours) - math.sqrt(theirs)) ** 2
+    return total
+
+
+def drift(first: Sequence[Prediction], second: Sequence[Prediction]) -> float:
+    """The mean distance. A near tie can hide a prompt's answer on one side, but not a quarter of them."""
+    pairs = list(zip(first, second, strict=True))
+    if sum(bool(ours) != bool(theirs) for ours, theirs in pairs) > len(pairs) / 4:
+        return MAX_DRIFT
+    return statistics.fmean([distance(ours, theirs) for ours, theirs in pairs if ours and theirs] or [0.0])
+
+
+def candidates(
+    files: Sequence[LocalFile], settings: Settings, changed_settings: Mapping[str, object]
+) -> list[list[Candidate]]:
+    """What the file expects after each prompt. It runs in a worker."""
+    found = []
+    with LoadedModel(files, msgspec.structs.replace(settings, **changed_settings), mapped=True) as model:
+        tokenized = [model.tokenize(prompt, special=True) for prompt in PROMPTS]
+        with Context(model, max(map(len, tokenized))) as context:
+            for tokens in tokenized:
+                context.clear()
+                with np.errstate(all="ignore"):
+                    shares = softmax(context.decode(tokens, logits_from=len(tokens) - 1)[0].astype(float))
+                likeliest = np.argsort(-shares)[:N_CANDIDATES].tolist()
+                found.append(
+                    [
+                        Candidate(token, model.detokenize([token]), model.ends_generation(token), share)
+                        for token, share in zip(likeliest, shares[likeliest].tolist(), strict=True)
+                    ]
+                )
+    return found
