@@ -54,7 +54,7 @@ class LogitError(msgspec.Struct, frozen=True, kw_only=True):
         return not self.error <= self.tolerance
 
 
-class Drift(msgspec.Struct, frozen=True, kw_only=True):
+class ServerDrift(msgspec.Struct, frozen=True, kw_only=True):
     """How far a server's probabilities lie from the file's, or from its baseline's."""
 
     error: float
@@ -85,7 +85,7 @@ class Verification(msgspec.Struct, frozen=True, kw_only=True):
     """Why a stage was left out."""
     layers: list[LayerError]
     logits: LogitError | None
-    drift: Drift | None
+    drift: ServerDrift | None
     llama_cpp: dict[str, str] | None
     """The build that ran the file, if one did."""
 
@@ -100,7 +100,7 @@ class Ledger:
     not_compared: dict[Stage, str] = field(default_factory=dict)
     layers: list[LayerError] = field(default_factory=list)
     logits: LogitError | None = None
-    drift: Drift | None = None
+    drift: ServerDrift | None = None
     llama_cpp: dict[str, str] | None = None
 
     def result(self, model: str, against: str) -> Verification:

@@ -1,8 +1,8 @@
 """Is a server serving this file, with its template, and does it compute what the file computes?"""
 
 import contextlib
+import math
 import re
-import shlex
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -11,14 +11,16 @@ import msgspec
 from faultscope.base.errors import SourceError, option
 from faultscope.base.files import StrPath
 from faultscope.base.progress import progress_bar
+from faultscope.base.system import system
 from faultscope.integrity.examine import Request, check_model
 from faultscope.layout.container import Model
 from faultscope.layout.container.vocabulary import TokenType
+from faultscope.layout.sources import as_argument
 from faultscope.llamacpp.loader import Loader
 from faultscope.llamacpp.runtime import RefusedError
 from faultscope.llamacpp.settings import Settings
 from faultscope.verification.gguf_side import GgufSide
-from faultscope.verification.records import Discrepancy, Drift, Ledger, Stage, Verification
+from faultscope.verification.records import Discrepancy, Ledger, ServerDrift, Stage, Verification
 from faultscope.verification.samples import CONVERSATIONS, TEXTS
 from faultscope.verification.server.baseline import (
     VERSION,
@@ -30,7 +32,7 @@ from faultscope.verification.server.baseline import (
 from faultscope.verification.server.connection import Connection, ServerError
 from faultscope.verification.server.llama_server import LlamaServer
 from faultscope.verification.server.ollama import Ollama
-from faultscope.verification.server.predictions import PROMPTS, Prediction, candidates, drift
+from faultscope.verification.server.predictions import PROMPTS, Prediction, candidates, distance, drift
 from faultscope.verification.sides import Conversation, Prompt, TemplateSide
 from faultscope.verification.texts import compare_prompts, shortest_split, split_finding, splits
 
@@ -153,14 +155,14 @@ def _look_for_damage(ledger: Ledger, model: Model) -> None:
     with Loader() as loader:
         findings = check_model(model.sources[0], Request(), loader).findings
     if damage := [finding for finding in findings if finding.severity == "damage"]:
+        check = system.command_line(["faultscope", "check", as_argument(model.sources[0])])
         ledger.findings.append(
             Discrepancy(
                 stage="file",
                 kind="damaged",
                 tensor=damage[0].tensor,
                 message="The file itself is damaged, so a server that loads it will be too.",
-                advice=f"Mend it before any restart: `{shlex.join(['faultscope', 'check', model.name])}` "
-                "says where and how.",
+                advice=f"Mend it before any restart: `{check}` says where and how.",
             )
         )
 
@@ -252,11 +254,13 @@ def _compare_predictions(
         raise SourceError(
             "The server gives no probabilities for this model, which answers no prompt with text."
         )
-    ledger.drift = Drift(
+    ledger.drift = ServerDrift(
         error=drift(list(expected.values()), answers),
         tolerance=tolerance,
         n_prompts=len(answers),
-        n_identical=sum(ours == theirs for ours, theirs in zip(expected.values(), answers, strict=True)),
+        n_identical=sum(
+            bool(ours) and ours == theirs for ours, theirs in zip(expected.values(), answers, strict=True)
+        ),
     )
     explained = any(finding.stage in ("file", "tokens") for finding in ledger.findings)
     stage: Stage = "logits" if explained else "memory"
@@ -264,7 +268,7 @@ def _compare_predictions(
     if not ledger.drift.parts:
         return
     pairs = zip(expected.items(), answers, strict=True)
-    (prompt, ours), theirs = max(pairs, key=lambda pair: drift([pair[0][1]], [pair[1]]))
+    (prompt, ours), theirs = max(pairs, key=lambda pair: distance(pair[0][1], pair[1]))
     message = f"The server doesn't compute what {source} does"
     if source == "the baseline":
         message = "The server no longer computes what it did when it was sound"
@@ -274,7 +278,8 @@ def _compare_predictions(
         Discrepancy(
             stage=stage,
             kind="drift",
-            message=f"{message}: the drift is {ledger.drift.error:.2g}, and rounding explains {tolerance:.2g}.",
+            message=f"{message}: the drift is {ledger.drift.error:.2g}, "
+            f"and rounding explains {tolerance:.2g}.",
             details=(
                 f"after {prompt!r}",
                 f"{source}: {_likeliest(ours)}",
@@ -289,5 +294,7 @@ def _compare_predictions(
 
 
 def _likeliest(prediction: Prediction) -> str:
+    if not all(map(math.isfinite, prediction.values())):
+        return "numbers that are not finite"
     shown = list(prediction.items())[:_N_SHOWN]
     return ", ".join(f"{name!r} {probability:.3f}" for name, probability in shown) or "no text"

@@ -87,7 +87,7 @@ class Connection:
                 return response.status_code, response.raw.read(_MAX_ANSWER_BYTES, decode_content=True)
         except (requests.ReadTimeout, urllib3.exceptions.ReadTimeoutError):
             raise SourceError(
-                f"{self.url} is busy or hangs: it gave no answer to {path} in {TIMEOUT_S:g} s. Try again later."
+                f"{self.url} is busy or hangs: {path} got no answer in {TIMEOUT_S:g} s. Try again later."
             ) from None
         except (OSError, urllib3.exceptions.HTTPError) as error:
             raise SourceError(

@@ -1,12 +1,14 @@
 """A running Ollama as a side. It is asked in a way that unloads no model, and loads none a second time."""
 
-import shlex
+import math
+import re
 from collections.abc import Sequence
 from functools import cache
 
 import msgspec
 
 from faultscope.base.errors import InputError, SourceError, option
+from faultscope.base.system import system
 from faultscope.layout.container import Model
 from faultscope.layout.sources.ollama import BLOB_NAME, Blob
 from faultscope.verification.server.connection import Connection, ServerError
@@ -85,12 +87,13 @@ class Ollama:
         self._show = cache(lambda name: connection.ask("/api/show", _Shown, {"model": name}))
         loaded = {each.name: each for each in connection.ask("/api/ps", _Models).models or ()}
         self.served = self._choose(model, served, list(loaded))
-        stop = shlex.join(["ollama", "stop", self.served])
+        stop = system.command_line(["ollama", "stop", self.served])
         self.restart_advice = f"Restart Ollama, or have it load the model anew with `{stop}`."
         if loaded and self.served not in loaded:
+            load = system.command_line(["ollama", "run", self.served, ""])
             raise SourceError(
                 f"{connection.url} is busy with {', '.join(loaded)}, which loading {self.served} might "
-                f"push out. Load it yourself with `{shlex.join(['ollama', 'run', self.served, ''])}`."
+                f"push out. Load it yourself with `{load}`."
             )
         self._options: dict[str, object] = {"num_predict": 1, "temperature": 0, "stop": []}
         # With any other context, Ollama would load the model anew, and so hide what its memory held.
@@ -138,7 +141,13 @@ class Ollama:
 
     def predict(self, prompt: str) -> Prediction:
         request = self._request(prompt=prompt, raw=True, logprobs=True, top_logprobs=N_CANDIDATES)
-        answer = self._connection.ask("/api/generate", _Generated, request)
+        try:
+            answer = self._connection.ask("/api/generate", _Generated, request)
+        except ServerError as error:
+            # Ollama fails where its sampler or its JSON meets such a number.
+            if re.search(r"\b(NaN|Inf)\b", error.reason):
+                return {"": math.nan}
+            raise
         if answer.logprobs and (likeliest := answer.logprobs[0].top_logprobs):
             return prediction_of((_name(each.token), probability_of(each.logprob)) for each in likeliest)
         if answer.response:

@@ -68,17 +68,21 @@ def probability_of(logprob: float | None) -> float:
 def distance(first: Prediction, second: Prediction) -> float:
     """The sum of the squared differences of the probabilities' roots: about half of a small KL, at most 2.
 
+    It is relative to the probability that the lists hold, so that it serves a model that is seldom sure.
     A token that only one side lists is taken to be as close on the other as that side's list allows.
+    A hidden answer shows no difference.
     """
     if not all(map(math.isfinite, [*first.values(), *second.values()])):
         return MAX_DRIFT
+    if not first or not second:
+        return 0.0
     least_first, least_second = min(first.values()), min(second.values())
     total = 0.0
     for name in first.keys() | second.keys():
         ours = first[name] if name in first else min(least_first, second[name])
         theirs = second[name] if name in second else min(least_second, first[name])
         total += (math.sqrt(ours) - math.sqrt(theirs)) ** 2
-    return total
+    return total / (max(sum(first.values()), sum(second.values())) or 1.0)
 
 
 def drift(first: Sequence[Prediction], second: Sequence[Prediction]) -> float:
