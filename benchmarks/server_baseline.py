@@ -165,8 +165,9 @@ def measure_false_alarms(model: Path, server: RunningServer, baseline: Path, n_c
                 verdicts, shares = Counter(verdict for verdict, _ in checks), [share for _, share in checks]
                 print(
                     f"false alarms under other requests: {verdicts['alarm']} in {count} checks, "
-                    f"{verdicts['not done']} not done; target 0. The drift was {statistics.median(shares):.2f} "
-                    f"of the tolerance in the median, and {max(shares):.2f} at most",
+                    f"{verdicts['not done']} not done; target 0. The drift was "
+                    f"{statistics.median(shares):.2f} of the tolerance in the median, "
+                    f"and {max(shares):.2f} at most",
                     flush=True,
                 )
 

@@ -78,7 +78,7 @@ def distance(first: Prediction, second: Prediction) -> float:
         return 0.0
     least_first, least_second = min(first.values()), min(second.values())
     total = 0.0
-    for name in first.keys() | second.keys():
+    for name in first | second:
         ours = first[name] if name in first else min(least_first, second[name])
         theirs = second[name] if name in second else min(least_second, first[name])
         total += (math.sqrt(ours) - math.sqrt(theirs)) ** 2
