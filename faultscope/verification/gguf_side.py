@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 from faultscope.layout.container import Model
 from faultscope.layout.container.chat_template import TEMPLATE_KEY, spell
 from faultscope.layout.container.vocabulary import Vocabulary
-from faultscope.llamacpp.bindings import versions
+from faultscope.llamacpp.builds import Build, proved
 from faultscope.llamacpp.process import Worker
 from faultscope.llamacpp.settings import Settings
 from faultscope.verification.gguf_pass import SpecialTokens, compute, special_tokens, tokenize
@@ -31,14 +31,14 @@ class GgufSide:
     ) -> None:
         self.model, self.settings, self.name = model, settings, name
         self.vocabulary = Vocabulary(model)
-        self._worker = Worker(env=env)
+        self._worker = Worker(env=env, llama_cpp=settings.llama_cpp)
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Run a module-level function in the worker, with the model's files and the settings first."""
         return self._worker.call(function, self.model.files, self.settings, *arguments)
 
-    def build(self) -> dict[str, str]:
-        return self._worker.call(versions)
+    def build(self) -> Build:
+        return proved(self.settings.llama_cpp)
 
     @cached_property
     def special(self) -> SpecialTokens:

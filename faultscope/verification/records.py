@@ -6,6 +6,8 @@ from typing import Literal
 
 import msgspec
 
+from faultscope.llamacpp.builds import Build
+
 Stage = Literal["file", "template", "tokens", "weights", "memory", "layer", "logits"]
 STAGES: tuple[Stage, ...] = typing.get_args(Stage)
 
@@ -86,7 +88,7 @@ class Verification(msgspec.Struct, frozen=True, kw_only=True):
     layers: list[LayerError]
     logits: LogitError | None
     drift: ServerDrift | None
-    llama_cpp: dict[str, str] | None
+    llama_cpp: Build | None
     """The build that ran the file, if one did."""
 
 
@@ -101,7 +103,7 @@ class Ledger:
     layers: list[LayerError] = field(default_factory=list)
     logits: LogitError | None = None
     drift: ServerDrift | None = None
-    llama_cpp: dict[str, str] | None = None
+    llama_cpp: Build | None = None
 
     def result(self, model: str, against: str) -> Verification:
         return Verification(
