@@ -32,7 +32,7 @@ def tiny(n_campaigns: int, precision: float) -> None:
         print(
             f"A tiny model: {n_hard:,} of the {n_bits:,} bits of its tensors are hard, {n_hard / n_bits:.3%}"
         )
-        options = {"tensors": "*", "precision": precision, "tokens": TOKENS, "workers": 1, "defences": False}
+        options = {"tensor": "*", "precision": precision, "tokens": TOKENS, "workers": 1, "defences": False}
         reports = [
             faultscope.campaign_run(path, out=Path(folder) / f"{seed}.db", seed=seed, **options).models[0]
             for seed in range(n_campaigns)

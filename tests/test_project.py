@@ -14,8 +14,9 @@ import pytest
 
 import faultscope
 from docs import reference
-from faultscope.campaign.options import OPTIONS
+from faultscope.campaign.options import SPEC_KEYS
 from faultscope.campaign.spec import make_spec
+from faultscope.cli import campaign
 from faultscope.cli.main import main
 
 ROOT = Path(__file__).parent.parent
@@ -53,10 +54,17 @@ def test_every_key_of_a_spec_has_an_option_and_every_option_a_line_in_the_manual
             yield from keys(value, f"{name}.") if isinstance(value, dict) else [prefix + name]
 
     spec = msgspec.to_builtins(make_spec({"models": ["m.gguf"], "generation": {}}, {}))
-    implied = {"models", "zoo", "probe.allow_short", *keys(spec["functions"], "functions.")}
-    assert set(keys(spec)) - implied == {option.key for option in OPTIONS.values()}
+    implied = {
+        "models",
+        "zoo",
+        "probe.allow_short",
+        "engine.llama_cpp",
+        *keys(spec["functions"], "functions."),
+    }
+    assert set(keys(spec)) - implied == set(SPEC_KEYS.values())
     manual = (ROOT / "docs" / "campaigns.md").read_text()
-    flags = [re.split("[ /]", option.flag) for option in OPTIONS.values() if option.flag]
+    flags = [each.opts + each.secondary_opts for each in campaign.run.params if each.name in SPEC_KEYS]
+    assert len(flags) == len(SPEC_KEYS.keys() - {"passage"})
     assert [names for names in flags if not any(f"`{name}`" in manual for name in names)] == []
 
 

@@ -67,7 +67,7 @@ def test_single_trials_alone_find_the_exponent_rate_that_the_census_and_screens_
 def test_measuring_stores_campaigns_that_read_back_and_rank_as_compare_ranks_them(tmp_path, monkeypatch):
     monkeypatch.setattr(stored, "DATA", tmp_path / "data")
     monkeypatch.setattr(measure, "path_of", lambda file: tmp_path / f"{file.name}.gguf")
-    selections = {"top": {"field_bits": 14}, "low": {"field_bits": 10}, "all": {}}
+    selections = {"top": {"field_bit": 14}, "low": {"field_bit": 10}, "all": {}}
     names = []
     for variant, selection in selections.items():
         file = File("tiny", "Q4_0", variant)

@@ -84,8 +84,8 @@ EXPONENT_TRIALS = {File(model, "Q4_0"): 800 for model in IN_EVERY_FORMAT}
 
 STRUCK = File("smollm2-135m", "Q4_0")
 # Its head is Q8_0, so these are the matrices of its 30 layers.
-_MATRICES = {"types": "Q4_0"}
-_LAYERS = {"layers": range(30), "defend": "range"}
+_MATRICES = {"type": "Q4_0"}
+_LAYERS = {"layer": range(30), "defend": "range"}
 RUNNING: dict[str, dict[str, Any]] = {
     "matrices": {**_MATRICES, "precision": PRECISION},
     "weights": {**_MATRICES, "defend": "range", "trials": 700},

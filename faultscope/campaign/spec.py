@@ -19,6 +19,7 @@ from faultscope.engine.types import DEFAULT_TOKENS, Probe, make_probe
 from faultscope.faults import parse_fault_model
 from faultscope.faults.running import bit_level_model
 from faultscope.layout.bitmap import Selection
+from faultscope.layout.bitmap.selectors import selected_values
 from faultscope.layout.quants import BitClass
 from faultscope.layout.quants.labels import label_by_name
 from faultscope.llamacpp.settings import Settings, uses_flash_attention
@@ -400,16 +401,18 @@ def _tidied(table: Any, shape: type[msgspec.Struct], prefix: str) -> Any:
             )
         if key in tidy:
             raise InputError(f"{prefix}{key[:-1]} and {prefix}{key} are one key. Give it once.")
-        value = _listed(key, value) if key in lists else value
+        value = _listed(prefix, key, value) if key in lists else value
         tidy[key] = _tidied(value, _SECTIONS[key], f"{key}.") if shape is Spec and key in _SECTIONS else value
     return tidy
 
 
-def _listed(key: str, value: Any) -> list[Any]:
+def _listed(prefix: str, key: str, value: Any) -> list[Any]:
     """A single value stands for a list of one, and text may hold commas and ranges."""
     items: list[Any] = [value] if isinstance(value, Mapping) else as_list(value)
+    if prefix == "faults." and key != "sweep":
+        selected_values(items, prefix + key)
     if key in _NUMBER_LISTS:
-        return as_numbers(items, key)
+        return as_numbers(items, prefix + key)
     if not all(isinstance(item, str) for item in items):
         return items
     if key == "sweep":

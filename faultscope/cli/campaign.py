@@ -1,10 +1,9 @@
 import io
 import sys
-from collections.abc import Callable
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import click
 
@@ -14,52 +13,75 @@ from faultscope.base.progress import log
 from faultscope.base.system import system
 from faultscope.campaign import commands as api
 from faultscope.campaign.analysis.results import CampaignReport
-from faultscope.campaign.options import OPTIONS, TYPES, Option
-from faultscope.campaign.spec import PRECISION_TRIALS
+from faultscope.campaign.options import SPEC_KEYS
+from faultscope.campaign.spec import DEFAULT_TRIALS, GROUPINGS, PRECISION_TRIALS, SAMPLINGS
 from faultscope.cli.options import (
     FILE,
-    Choices,
     emit,
     examples,
     force_option,
     given,
     html_option,
     json_option,
-    llama_cpp_option,
     together,
 )
+from faultscope.cli.running_options import selector_options, trial_options
+from faultscope.engine.metrics.built_in import BUILT_IN
 from faultscope.report.campaign.compare import comparison_lines
 from faultscope.report.campaign.export import FORMATS, write_rows
 from faultscope.report.campaign.plan import plan_lines
 from faultscope.report.campaign.summary import precision_advice, report_lines
 from faultscope.report.text import Lines
 
-
-def _flag(name: str, option: Option) -> Callable[[Any], Any]:
-    """The command line's form of a campaign's option."""
-    assert option.flag
-    flag, _, metavar = option.flag.partition(" ")
-    accepted = get_args(TYPES[name])
-    if "/" in flag:
-        return click.option(flag, name, default=None, help=option.help)
-    kind: Any = str if str in accepted else accepted[0]
-    if option.choices:
-        kind = (
-            Choices(option.choices) if option.repeats else click.Choice(option.choices, case_sensitive=False)
-        )
-    elif metavar == "FILE":
-        kind = FILE
-    return click.option(
-        flag, name, type=kind, metavar=metavar or None, multiple=option.repeats, help=option.help
-    )
-
-
 _collapse_option = click.option(
     "--collapse-ratio", type=float, metavar="X", help="The perplexity ratio that is a collapse.  [default: 2]"
 )
+_upset_option = click.option(
+    "--upset-rate", type=float, metavar="FIT", help="Upsets per Mbit in 10^9 hours, for failures per year."
+)
 _spec_options = together(
     click.argument("source", nargs=-1, required=True, type=FILE, metavar="SPEC.toml|MODEL..."),
-    *(_flag(name, option) for name, option in OPTIONS.items() if option.flag),
+    click.option(
+        "--trials",
+        type=int,
+        metavar="N",
+        help=f"Each model's total.  [default: {DEFAULT_TRIALS}, or {PRECISION_TRIALS} with --precision]",
+    ),
+    click.option(
+        "--precision", type=float, metavar="P", help="Stop when the interval is within P times the estimate."
+    ),
+    click.option(
+        "--by",
+        type=click.Choice(GROUPINGS, case_sensitive=False),
+        help="Share the trials equally among these.",
+    ),
+    click.option("--seed", type=int, metavar="S", help="[default: 0]"),
+    click.option(
+        "--sampling", type=click.Choice(SAMPLINGS, case_sensitive=False), help="[default: stratified]"
+    ),
+    click.option(
+        "--screens/--no-screens", default=None, help="Use a census and screens.  [default: with --precision]"
+    ),
+    click.option(
+        "--risk/--no-risk", default=None, help="Stratify by risk score.  [default: with --precision]"
+    ),
+    click.option("--coefficients", type=FILE, metavar="FILE", help="Score risk with a fit made by fit-risk."),
+    selector_options,
+    click.option("--fault", metavar="MODEL", help="A fault model as in `inject`: burst:8.  [default: flip]"),
+    click.option("--sweep", metavar="RATE,...", help="Sweep over these bit-error rates."),
+    click.option("--defences/--no-defences", default=None, help="Score the defences too.  [default: on]"),
+    click.option(
+        "--metric",
+        "metrics",
+        multiple=True,
+        metavar="NAME",
+        help=f"Also record one of: {', '.join(BUILT_IN)}.",
+    ),
+    click.option("--generate", type=int, metavar="N", help="Also generate N tokens from a few prompts."),
+    click.option("--prompt", "prompts", multiple=True, metavar="TEXT", help="A prompt to generate from."),
+    _upset_option,
+    trial_options,
+    click.option("--workers", type=int, metavar="N", help="They share the cores.  [default: as many as fit]"),
     click.option("--cluster", metavar="local|ADDRESS", help="Run the workers on a Dask cluster."),
     click.option(
         "--force", is_flag=True, help="Start again. `run` keeps the results so far as RUN.replaced."
@@ -80,7 +102,6 @@ def campaign() -> None:
 )
 @click.option("--out", "-o", type=FILE, metavar="RUN", help="Keep the plan in a results file.")
 @click.option("--strata", is_flag=True, help="List every stratum and thin cell.")
-@llama_cpp_option
 @_spec_options
 def plan(source: tuple[str, ...], strata: bool, as_json: bool, **options: Any) -> None:
     """Show strata, populations, thin cells and the expected time. Nothing is flipped."""
@@ -100,7 +121,6 @@ def plan(source: tuple[str, ...], strata: bool, as_json: bool, **options: Any) -
 @click.option("--out", "-o", type=FILE, metavar="RUN", required=True, help="The results file.")
 @html_option
 @click.option("--salvage", is_flag=True, help="If RUN is damaged, keep what is sound and redo the rest.")
-@llama_cpp_option
 @_spec_options
 def run(source: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Run a campaign. The same command again resumes it, and a larger --trials extends it.
@@ -119,14 +139,13 @@ def run(source: tuple[str, ...], as_json: bool, **options: Any) -> None:
 def _advice(result: CampaignReport, source: tuple[str, ...], options: dict[str, Any]) -> Lines:
     """After a budget of trials alone: the same campaign as a command that runs to a precision."""
     words = ["faultscope", "campaign", "run", *source]
-    for name, value in options.items():
-        option = OPTIONS.get(name)
-        if option and option.flag and name not in ("trials", "sampling", "risk", "screens"):
-            flag = option.flag.partition(" ")[0]
+    for flag in run.params:
+        if flag.name in SPEC_KEYS.keys() - {"trials", "sampling", "risk", "screens"}:
+            value = options.get(str(flag.name))
             if isinstance(value, bool):
-                words.append(flag.split("/")[0 if value else 1])
+                words += flag.opts if value else flag.secondary_opts
             else:
-                words += [word for item in as_list(value) for word in (flag, str(item))]
+                words += [word for item in as_list(value) for word in (flag.opts[0], str(item))]
     out = Path(options["out"])
     words += ["--precision", "0.1", "--out", str(out.with_name(f"{out.stem}-precise{out.suffix}"))]
     # A spec's own budget would cap it.
@@ -146,7 +165,7 @@ def _fail_for_skipped(count: int) -> None:
 @html_option
 @click.option("--figures", type=FILE, metavar="DIR", help="Also write each chart as SVG, PDF and CSV.")
 @_collapse_option
-@_flag("upset_rate", OPTIONS["upset_rate"])
+@_upset_option
 @force_option
 @json_option
 def report(results: str, as_json: bool, **options: Any) -> None:

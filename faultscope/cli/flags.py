@@ -16,13 +16,15 @@ _MESSAGE_FIELDS = {
     *("notes", "warnings", "message", "error", "reason", "detail", "unchecked"),
     *("origin", "proof", "proofs", "disproof"),
 }
-_flags: dict[str, str] = {}
+# Commands give advice on each other, as `check` does on `repair`.
+_EVERYWHERE = {"model": "MODEL", "output": "-o", "llama_cpp": "--llama-cpp"}
+_flags = dict(_EVERYWHERE)
 
 
 def use_flags_of(command: click.Command, typed: Collection[str]) -> None:
-    """Say which command runs. A group's commands give advice on each other, as `check` does on `repair`."""
+    """Say which command runs. Of an option's long flags, the one that was `typed` is shown."""
     _flags.clear()
-    _flags.update(model="MODEL", output="-o")
+    _flags.update(_EVERYWHERE)
     for each in command.commands.values() if isinstance(command, click.Group) else [command]:
         for option in each.params:
             if isinstance(option, click.Option):

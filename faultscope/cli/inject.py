@@ -2,20 +2,9 @@ from typing import Any
 
 import click
 
-from faultscope.cli.options import (
-    FILE,
-    Choices,
-    emit,
-    engine_options,
-    examples,
-    force_option,
-    given,
-    json_option,
-    probe_options,
-)
-from faultscope.cli.running_options import cache_options, defend_option, task_options
+from faultscope.cli.options import FILE, emit, examples, force_option, given, json_option
+from faultscope.cli.running_options import selector_options, trial_options
 from faultscope.faults.models import KINDS, usage
-from faultscope.layout.quants import BitClass
 from faultscope.report.inject import SHOWN_SITES, injection_lines
 from faultscope.trials import inject as api
 
@@ -36,27 +25,10 @@ _EXAMPLES = examples(
 @click.command(epilog=f"{_FAULTS}\n\n{_EXAMPLES}")
 @click.argument("model", type=FILE, required=False)
 @click.option("--bit", "bits", multiple=True, metavar="ADDR", help="8 * byte + bit, or BYTE:BIT.")
-@click.option("--tensor", multiple=True, metavar="NAME", help="The site's tensor; with --random, a glob.")
+@selector_options
 @click.option("--block", multiple=True, metavar="N", help="The site's block, from 0 within the tensor.")
-@click.option("--field", multiple=True, metavar="NAME", help="The site's field, such as d or qs.")
-@click.option("--field-bit", multiple=True, metavar="N", help="The site's bit in that field, lowest first.")
 @click.option("--random", type=int, metavar="N", help="Draw N sites.")
 @click.option("--seed", type=int, metavar="S", help="For all that is random.  [default: 0]")
-@click.option("--role", multiple=True, metavar="ROLE", help="Draw only from this role, such as ffn_down.")
-@click.option("--layer", multiple=True, metavar="N", help="The cache's layer; or draw only from this one.")
-@click.option("--type", multiple=True, metavar="TYPE", help="Draw only from this type, such as Q6_K.")
-@click.option(
-    "--only",
-    type=Choices(BitClass),
-    multiple=True,
-    metavar="CLASS",
-    help="Draw only from this class of bits.",
-)
-@click.option(
-    "--at",
-    type=click.Choice(["weights", "activation", "key", "value", "kv"], case_sensitive=False),
-    help="What to strike. With --random, kv is keys and values.  [default: weights]",
-)
 @click.option("--position", multiple=True, metavar="P", help="With --at, the token that is struck.")
 @click.option("--element", multiple=True, metavar="E", help="With --at, the element of that token's vector.")
 @click.option("--value-bit", multiple=True, metavar="B", help="With --at, that element's bit, lowest first.")
@@ -72,20 +44,14 @@ _EXAMPLES = examples(
 @click.option("--no-eval", "evaluate", flag_value=False, default=True, help="Don't run the model.")
 @click.option("--generate", metavar="PROMPT", help="Show the clean and the faulty greedy continuation.")
 @click.option("--generate-tokens", type=int, metavar="N", help="Their length.  [default: 32]")
-@task_options
 @click.option("--item", type=int, metavar="N", help="With --at or --step, the task that is struck, from 0.")
-@defend_option
-@probe_options
-@engine_options
-@cache_options
-@click.option(
-    "--lanes", type=int, metavar="N", help="Run in a pass of N lanes, as campaigns do.  [default: 1]"
-)
+@trial_options
 @json_option
 def inject(model: str | None, as_json: bool, **options: Any) -> None:
     """Flip bits and measure the drift. MODEL itself is never changed.
 
-    Options that choose sites can be repeated, and take commas and ranges, such as --layer 0-5,9.
+    Name a site with --bit, or with --tensor, --block, --field and --field-bit; or narrow the draws of
+    --random. These options can be repeated, and take commas and ranges, such as --layer 0-5,9.
     With --from, MODEL may be left out: the campaign knows where it was.
     """
     if not as_json:

@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from faultscope.base.errors import BuildError, FaultscopeError, FunctionError, option
+from faultscope.base.errors import BuildError, FaultscopeError, FunctionError
 from faultscope.base.progress import log
 from faultscope.base.system import system
 from faultscope.cli.flags import use_flags_of, with_flags
@@ -129,7 +129,7 @@ def _show_version(context: click.Context, _: click.Parameter, wanted: bool) -> N
     try:
         show(version_lines(proved(), library_folder()))
     except BuildError as error:
-        _tell(f"error: {error}".replace(option("llama_cpp"), "--llama-cpp"))
+        _tell(with_flags(f"error: {error}"))
         context.exit(_FAILED)
     context.exit()
 

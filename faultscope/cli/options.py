@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from faultscope.base.errors import BuildError
-from faultscope.cli.flags import reworded_messages
+from faultscope.cli.flags import reworded_messages, with_flags
 from faultscope.llamacpp.builds import VARIABLE, using
 from faultscope.report.jsonout import to_json
 from faultscope.report.text import Line, show, write
@@ -81,7 +81,7 @@ def _use_build(context: click.Context, _: click.Parameter, folder: str | None) -
     try:
         context.with_resource(using(folder))
     except BuildError as error:
-        raise click.UsageError(str(error).replace("`llama_cpp`", "--llama-cpp")) from None
+        raise click.UsageError(with_flags(str(error))) from None
 
 
 llama_cpp_option = click.option(
@@ -111,8 +111,8 @@ def emit(result: object, lines: Iterable[str | Line], *, as_json: bool, found: b
 
     def shown(text: str, spelled: Callable[[str], str] = str) -> str:
         if "`" in text:
-            for message, with_flags in reworded().items():
-                text = text.replace(spelled(message), spelled(with_flags))
+            for message, with_flag in reworded().items():
+                text = text.replace(spelled(message), spelled(with_flag))
         return text
 
     if as_json:

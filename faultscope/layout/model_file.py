@@ -9,14 +9,14 @@ from typing import Any, Unpack, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.base.arguments import as_list, as_numbers, checked
+from faultscope.base.arguments import as_list, checked
 from faultscope.base.errors import FormatError, InputError
 from faultscope.base.files import StrPath
 from faultscope.faults import Fault
 from faultscope.layout import container
 from faultscope.layout.bitmap import BitMap, BitSet, Site, parse_address, select
 from faultscope.layout.bitmap.addresses import listed_address
-from faultscope.layout.bitmap.selectors import Numbers, Selectors, selection_of
+from faultscope.layout.bitmap.selectors import Numbers, Selectors, numbers_in, selection_of
 from faultscope.layout.bitmap.summary import TensorInfo
 from faultscope.layout.container import Array, Model, Tensor, read_array
 from faultscope.layout.container.overlay import View, ViewedFile
@@ -101,7 +101,7 @@ class ModelFile:
     def bits(self, *, block: Numbers = None, **selectors: Unpack[Selectors]) -> "Bits":
         """The addresses of the selected bits. `block` counts within each tensor."""
         groups = select(self._model, selection_of(selectors))
-        blocks = sorted(set(as_numbers(block, "block")))
+        blocks = sorted(set(numbers_in({"block": block}, "block")))
         if not blocks:
             return Bits(BitSet(group.run for group in groups))
         runs = []

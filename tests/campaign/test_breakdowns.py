@@ -122,7 +122,7 @@ def test_blind_spots_are_the_embedding_rows_of_tokens_that_the_probe_lacks(tiny,
     ("by", "column"), [("layer", "layer"), ("role", "role"), ("tensor", "tensor"), ("bit", "rank")]
 )
 def test_groups_share_the_trials_equally_and_keep_their_weights(tiny, quick, tmp_path, by, column):
-    options = {"by": by, "only": "scale_exponent", "layers": "0-1", "trials": 70, "defences": False, **quick}
+    options = {"by": by, "only": "scale_exponent", "layer": "0-1", "trials": 70, "defences": False, **quick}
     [model] = campaign_run(tiny, out=tmp_path / "run.db", **options).models
     groups = grouped(campaign_export(tmp_path / "run.db"), column)
     assert [len(own) for own in groups.values()] == [70 // len(groups)] * len(model.groups)
@@ -134,7 +134,7 @@ def test_groups_share_the_trials_equally_and_keep_their_weights(tiny, quick, tmp
 
 
 def test_each_group_runs_to_the_precision_whatever_the_stops_and_workers(tiny, quick, tmp_path):
-    options = {"by": "role", "roles": "ffn_down,token_embd", "field": "d", "field_bit": 14, "precision": 0.1}
+    options = {"by": "role", "role": "ffn_down,token_embd", "field": "d", "field_bit": 14, "precision": 0.1}
     options |= {"defences": False, **quick}
     [model] = campaign_run(tiny, out=tmp_path / "a.db", **options).models
     rates = [group.hard_rate for group in model.groups.values()]
@@ -156,7 +156,7 @@ def test_a_sweep_strikes_only_the_selection_and_scores_each_rate(tiny, quick, tm
         sweep="1e-5,1e-3,0.02",
         trials=36,
         generate=3,
-        prompt="ab",
+        prompts="ab",
         **selectors,
         **quick,
     ).models

@@ -18,7 +18,7 @@ from faultscope.engine.memory import worker_gpu_bytes
 from faultscope.layout.container import open_model
 from tests.support.architectures import build_architecture
 
-QUICK = {"tokens": 16, "threads": 1, "defences": False, "layers": (0, 1)}
+QUICK = {"tokens": 16, "threads": 1, "defences": False, "layer": (0, 1)}
 
 
 def rows_of(run):

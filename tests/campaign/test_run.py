@@ -80,7 +80,7 @@ def test_raising_the_trials_only_appends_whatever_the_workers(tiny, unbroken, qu
 
 
 def test_stratified_and_uniform_intervals_hold_the_rate_of_a_census(tiny, quick, tmp_path):
-    options = {"only": "float_exponent", "roles": "output_norm", "defences": False, **quick}
+    options = {"only": "float_exponent", "role": "output_norm", "defences": False, **quick}
     [census] = campaign_run(tiny, out=tmp_path / "census.db", trials=9999, **options).models
     rows = rows_of(tmp_path / "census.db")
     assert len({row.site for row in rows}) == census.trials == 64 * 8
@@ -296,7 +296,7 @@ def test_a_sweep_rises_from_no_failures_to_all(tiny, quick, tmp_path):
 
 def test_a_fault_model_strikes_at_each_drawn_site(tiny, quick, tmp_path):
     report = campaign_run(
-        tiny, out=tmp_path / "run.db", fault="burst:5", layers=0, trials=40, generate=6, **quick
+        tiny, out=tmp_path / "run.db", fault="burst:5", layer=0, trials=40, generate=6, **quick
     )
     rows = rows_of(tmp_path / "run.db")
     assert all(row.bits == list(range(row.site, row.site + 5)) and row.layer == 0 for row in rows)
@@ -348,7 +348,7 @@ def test_the_controls_catch_an_engine_that_drifts_or_ignores_faults(tiny, monkey
 
 @pytest.mark.real
 def test_stratified_and_uniform_estimates_agree_on_a_real_model(real, tmp_path):
-    options = {"only": "scale_exponent", "roles": "token_embd", "tokens": 16, "defences": False, "workers": 1}
+    options = {"only": "scale_exponent", "role": "token_embd", "tokens": 16, "defences": False, "workers": 1}
     banded, uniform = (
         campaign_run(real("smollm2-135m", "Q4_0"), out=tmp_path / name, **options, **extra)
         .models[0]

@@ -34,7 +34,7 @@ EXAMPLES = Path(__file__).parents[2] / "campaigns"
         ('[probe]\ntext = "absent.txt"', ["absent.txt"]),
         ('[faults]\nonly = "exponent"', ["faults.only", "scale_exponent, "]),
         ('[faults]\nmodel = "cosmic"', ["faults.model", "burst:BITS"]),
-        ('[faults]\nlayer = "5-2"', ["--layer", "0-5,9", "5-2"]),
+        ('[faults]\nlayer = "5-2"', ["faults.layers", "0-5,9", "5-2"]),
         ("[faults]\nlayer = 1\nlayers = 2", ["faults.layer and faults.layers are one key"]),
         ('by = "row"', ["layer, role, tensor, bit"]),
         ('metrics = "entropy"', ["entropy", "worst_token"]),

@@ -54,7 +54,7 @@ def test_python_refuses_it_wherever_it_takes_several_bits(tiny):
     assert model.locate("100,200").bit == 100200
 
 
-@pytest.mark.parametrize("selector", ["layer", "roles", "tensor", "only", "field_bit"])
+@pytest.mark.parametrize("selector", ["layer", "role", "tensor", "only", "field_bit"])
 def test_an_empty_selector_does_not_select_everything(tiny, tmp_path, selector):
     for select in (
         faultscope.open_model(tiny).bits,
@@ -66,9 +66,18 @@ def test_an_empty_selector_does_not_select_everything(tiny, tmp_path, selector):
                 select(**{selector: empty})
 
 
+@pytest.mark.parametrize("key", ["layers", "layer", "roles", "tensors", "only", "field_bits"])
+def test_nor_does_one_in_a_spec(cli, tiny, tmp_path, key):
+    spec = tmp_path / "spec.toml"
+    spec.write_text(f"models = ['{tiny}']\n[faults]\n{key} = []")
+    ran = cli("campaign", "plan", spec)
+    assert ran.status == 2 and f"faults.{key}" in ran.err and "is empty, so it selects nothing" in ran.err
+
+
 def test_a_misspelt_keyword_is_refused(tiny):
-    with pytest.raises(TypeError, match="Did you mean 'layer'"):
-        faultscope.open_model(tiny).bits(lyer=0)
+    for keyword in ("lyer", "layers"):
+        with pytest.raises(TypeError, match="Did you mean 'layer'"):
+            faultscope.open_model(tiny).bits(**{keyword: 0})
 
 
 @pytest.mark.parametrize(

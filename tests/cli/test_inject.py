@@ -191,8 +191,8 @@ def test_an_error_rate_keeps_to_its_selection(tiny):
     assert {(site.layer, site.field) for site in sites} == {(0, "d")} and 130 < len(sites) < 280
 
 
-def test_selectors_take_lists_commas_and_ranges_under_either_name(cli, tiny):
-    drawn = inject(tiny, random=40, roles=["ffn_up", "attn_q"], layers=range(2), evaluate=False)
+def test_selectors_take_lists_commas_and_ranges(cli, tiny):
+    drawn = inject(tiny, random=40, role=["ffn_up", "attn_q"], layer=range(2), evaluate=False)
     assert {(site.role, site.layer) for site in drawn.sites} == {
         (r, n) for r in ("ffn_up", "attn_q") for n in (0, 1)
     }
@@ -200,9 +200,9 @@ def test_selectors_take_lists_commas_and_ranges_under_either_name(cli, tiny):
         "inject", tiny, "--random", 40, "--role", "ffn_up,attn_q", "--layer", "0-1", "--no-eval", "--json"
     )
     assert typed.json["bits"] == drawn.bits
-    named = inject(tiny, tensors=SCALE[1], blocks=[5, 6], field="d", field_bit="13-14", evaluate=False)
+    named = inject(tiny, tensor=SCALE[1], block=[5, 6], field="d", field_bit="13-14", evaluate=False)
     assert [(site.block, site.field_bit) for site in named.sites] == [(5, 13), (5, 14), (6, 13), (6, 14)]
-    assert inject(tiny, bit=9, evaluate=False).bits == [9]
+    assert inject(tiny, bits=9, evaluate=False).bits == [9]
     assert inject(tiny, bits=["9,0x2:0-0x2:2", "1,034"], evaluate=False).bits == [9, 16, 17, 18, 1034]
     with pytest.raises(InputError, match="`random` takes a whole number"):
         inject(tiny, random="3")

@@ -289,7 +289,7 @@ def test_the_page_replaces_nothing_unasked_and_never_an_input(cli, tmp_path):
         (("--eval", "--tokens", -1), "tokens"),
         (("--eval", "--ctx", 1), "--ctx must be"),
         (("--eval", "--ctx", 64, "--chunks", 0), "--chunks must be"),
-        (("--eval", "--ctx", 64, "--tokens", 9), "leave out --tokens"),
+        (("--eval", "--ctx", 64, "--tokens", 9), "either --ctx or --tokens"),
         (("--fail-on", "tokeniser"), "not 'tokeniser'. They are: tokenizer, chat_template"),
         (("--fail-on", ""), "takes kinds of cause"),
         (("--fail-on", "bit_flips", "--layout-only"), "Headers can't show bit_flips"),

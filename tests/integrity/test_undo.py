@@ -89,7 +89,7 @@ def test_a_store_is_undone_in_one_command(cli, tiny, tmp_path):
 def test_whatever_holds_a_private_models_bytes_is_private_too(tiny, saved, tmp_path):
     (path := saved(tiny.read_bytes())).chmod(0o600)
     seal(path)
-    inject(path, bit=400_000, output=tmp_path / "faulty", evaluate=False)
+    inject(path, bits=400_000, output=tmp_path / "faulty", evaluate=False)
     path.write_bytes(with_visible_flip(tiny.read_bytes(), tiny))
     repair(path, output=tmp_path / "copy")
     repair(path, replace=True)

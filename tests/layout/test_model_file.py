@@ -45,7 +45,7 @@ def test_bits_are_found_by_tensor_block_and_field(model):
     assert sorted(model.bits(tensor=DOWN, block="5-6", field="d")) == [
         model.address(DOWN, block, "d", bit) for block in (5, 6) for bit in range(16)
     ]
-    top = model.bits(layers=[1], roles="ffn_down,ffn_up", type="q4_0", field="d", field_bit=14)
+    top = model.bits(layer=[1], role="ffn_down,ffn_up", type="q4_0", field="d", field_bit=14)
     sites = [model.locate(bit) for bit in top]
     assert len(sites) == 2 * 64 * 128 // 32
     assert {(s.layer, s.role, s.rank) for s in sites} == {(1, "ffn_down", 4), (1, "ffn_up", 4)}
@@ -54,7 +54,7 @@ def test_bits_are_found_by_tensor_block_and_field(model):
 
 
 def test_every_spelling_of_a_selector_selects_the_same(model):
-    spellings = [{"layer": 1}, {"layers": 1}, {"layer": [1]}, {"layers": "1-1"}, {"layer": np.arange(1, 2)}]
+    spellings = [{"layer": 1}, {"layer": "1"}, {"layer": [1]}, {"layer": "1-1"}, {"layer": np.arange(1, 2)}]
     found = [model.bits(only="scale_sign", **spelling)[:] for spelling in spellings]
     assert found[0] and found == [found[0]] * 5
 
@@ -64,7 +64,6 @@ def test_every_spelling_of_a_selector_selects_the_same(model):
     [
         ({"layer": 1.5}, "`layer` takes a whole number"),
         ({"layer": "3-1"}, "`layer` takes numbers and rising ranges"),
-        ({"layer": 1, "layers": 0}, "one argument"),
         ({"role": 7}, "`role` takes a string"),
         ({"layer": 9}, "choices are: 0, 1"),
         ({"type": "Q6_K"}, "Q8_0, F32, Q4_0"),

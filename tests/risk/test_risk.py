@@ -116,7 +116,7 @@ def test_a_bad_address_is_named_by_its_line(cli, tiny, tmp_path):
 
 
 def test_a_refit_predicts_its_own_campaigns_count(cli, tiny, tmp_path):
-    options = {"only": "scale_exponent", "tensors": "blk.*", "tokens": 32, "threads": 1, "workers": 1}
+    options = {"only": "scale_exponent", "tensor": "blk.*", "tokens": 32, "threads": 1, "workers": 1}
     report = campaign_run(
         tiny, out=tmp_path / "run", trials=1200, sampling="uniform", defences=False, **options
     )

@@ -1,9 +1,10 @@
-"""Selectors as callers spell them: one value or a list, under the singular or the plural name."""
+"""Selectors as callers give them: one value, a list, or text with commas."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
-from faultscope.base.arguments import as_names, as_numbers, either_spelling
+from faultscope.base.arguments import as_list, as_names, as_numbers
+from faultscope.base.errors import InputError, option
 from faultscope.layout.bitmap.groups import Selection
 
 Names = str | Iterable[str] | None
@@ -15,31 +16,37 @@ class Selectors(TypedDict, total=False):
     """A bit must meet every selector that is given, by any of its values."""
 
     tensor: Names
-    tensors: Names
     role: Names
-    roles: Names
     layer: Numbers
-    layers: Numbers
     type: Names
-    types: Names
     field: Names
-    fields: Names
     field_bit: Numbers
-    field_bits: Numbers
     only: Names
 
 
 def selection_of(given: Selectors) -> Selection:
     return Selection(
-        tensors=tuple(as_names(either_spelling(given, "tensor"))),
-        roles=tuple(as_names(either_spelling(given, "role"))),
+        tensors=_names_in(given, "tensor"),
+        roles=_names_in(given, "role"),
         layers=numbers_in(given, "layer"),
-        classes=tuple(name.lower() for name in as_names(given.get("only"))),
-        types=tuple(as_names(either_spelling(given, "type"))),
-        fields=tuple(as_names(either_spelling(given, "field"))),
+        classes=tuple(name.lower() for name in _names_in(given, "only")),
+        types=_names_in(given, "type"),
+        fields=_names_in(given, "field"),
         field_bits=numbers_in(given, "field_bit"),
     )
 
 
+def selected_values(selector: Any, called: str) -> list[Any]:
+    """Left out, a selector selects everything. So an empty one must not pass for that."""
+    values = as_list(selector)
+    if selector is not None and not values:
+        raise InputError(f"{called} is empty, so it selects nothing. To select all, leave it out.")
+    return values
+
+
 def numbers_in(given: Mapping[str, Any], name: str) -> tuple[int, ...]:
-    return tuple(as_numbers(either_spelling(given, name), name))
+    return tuple(as_numbers(selected_values(given.get(name), option(name)), option(name)))
+
+
+def _names_in(given: Mapping[str, Any], name: str) -> tuple[str, ...]:
+    return tuple(as_names(selected_values(given.get(name), option(name))))

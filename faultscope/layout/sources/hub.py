@@ -1,6 +1,7 @@
 """Files on Hugging Face, downloaded by its own client into its own cache."""
 
 import contextlib
+import errno
 import os
 import re
 import sys
@@ -15,6 +16,7 @@ from faultscope.base.progress import log
 from faultscope.layout.sources.base import NotFoundError, UnreachableError, root_cause
 from faultscope.layout.sources.local import LocalFile
 
+_SET_CACHE = "Set HF_HOME to a folder that you can write to."
 SIGN_IN = "Check its name; if it is private or gated, ask for access and set HF_TOKEN."
 
 _HOST = r"(hf\.co|huggingface\.co)/"
@@ -231,8 +233,13 @@ def _explained(name: str) -> Iterator[None]:
 
 
 def _our_error(name: str, error: Exception) -> SourceError:
-    from huggingface_hub import errors
+    from huggingface_hub import constants, errors
 
+    # A user in a container has no home folder, which leaves `~` as it is, or one that can't be written to.
+    if constants.HF_HUB_CACHE.startswith("~") and isinstance(error, RuntimeError):
+        return SourceError(f"There is no home folder to download {name} into. {_SET_CACHE}")
+    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS) and error.filename:
+        return SourceError(f"Can't keep {name} in {error.filename}: {error.strerror}. {_SET_CACHE}")
     # With nothing cached to fall back on, the client wraps the server's answer.
     not_cached = isinstance(error, errors.LocalEntryNotFoundError)
     answer = error.__cause__ if not_cached else error

@@ -148,7 +148,7 @@ def test_a_whole_file_under_a_cap_says_what_each_kind_of_evidence_covers(tiny, t
 
 def test_a_small_population_is_exact(smallest, tmp_path):
     options = OPTIONS | {
-        "tensors": ["output_norm.weight", "token_embd.weight"],
+        "tensor": ["output_norm.weight", "token_embd.weight"],
         "only": ["float_sign", "scale_exponent"],
     }
     model = faultscope.campaign_run(
@@ -167,7 +167,7 @@ def test_a_census_that_real_trials_contradict_gives_way_to_single_trials(
         return [msgspec.structs.replace(flip, effect=Effect(0.0, 0.0)) for flip in honest(worker, sites)]
 
     monkeypatch.setattr(audit, "try_alone", harmless)
-    options = OPTIONS | {"tensors": "token_embd.weight", "only": "scale_exponent"}
+    options = OPTIONS | {"tensor": "token_embd.weight", "only": "scale_exponent"}
     model = faultscope.campaign_run(smallest, out=tmp_path / "run.db", **options).models[0]
     assert model.precision_reached and model.evidence.census is None
     assert [share.kind for share in model.evidence.shares] == ["single_trials"]

@@ -49,7 +49,7 @@ def test_a_quantized_cache_names_the_field(cli, tiny):
 
 
 def test_random_sites_keep_to_what_narrows_them(tiny):
-    options = {"at": "kv", "random": 12, "layers": [1], "position": "2-4", "step": "3,9", "tokens": 24}
+    options = {"at": "kv", "random": 12, "layer": [1], "position": "2-4", "step": "3,9", "tokens": 24}
     strikes = inject(tiny, **options, only="float_exponent", threads=1).strikes
     assert len({(s.at, s.position, s.step, s.element, s.bit) for s in strikes}) == 12
     assert {(s.position, s.step) for s in strikes} == {(2, 3), (2, 9), (3, 9), (4, 9)}

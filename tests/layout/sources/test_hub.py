@@ -18,6 +18,13 @@ from tests.support.stores import COMMIT, hub_file
 NAME, ROUTE, TOKEN = "hf:owner/repo/m.gguf", "/owner/repo/resolve/main/m.gguf", "Bearer hf_made_up"
 
 
+def test_with_no_home_folder_a_download_says_what_to_set(hub, tiny, monkeypatch):
+    hub.files[ROUTE] = tiny.read_bytes()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "~nobody-at-all/.cache/huggingface/hub")
+    with pytest.raises(SourceError, match=r"no home folder.*Set HF_HOME"):
+        open_model(NAME)
+
+
 def test_a_header_is_read_without_a_download(hub, tiny, tmp_path):
     hub.files[ROUTE] = hub.files[ROUTE.replace("main", "v2")] = tiny.read_bytes()
     for name in (NAME, "hf:owner/repo@v2/m.gguf", hub.url + ROUTE.replace("resolve", "blob")):
