@@ -66,14 +66,20 @@ def assert_like_single_trials(engine, faults, *, at_least=0.6):
     assert len(pairs) >= at_least * len(faults)
     for lane, single, fault in pairs:
         rises = [log_ppl_ratio(each, clean_nll) for each in (lane, single)]
-        if not any(rise is not None and abs(rise - math.log(2)) < 0.05 for rise in rises):
+        # A GPU picks its kernels by the batch's size. So may a CPU, where a single trial splits the probe.
+        other_kernels = SETTINGS.gpu_layers or single.clean_nll not in (
+            None,
+            pytest.approx(clean_nll, abs=1e-7),
+        )
+        bound = 0.05 if other_kernels else 1e-6
+        if not any(rise is not None and abs(rise - math.log(2)) < bound for rise in rises):
             verdicts = [judge(each, clean_nll=clean_nll, floor_kl=0).hard for each in (lane, single)]
             assert verdicts[0] == verdicts[1], fault
         if None not in rises:
-            assert rises[0] == pytest.approx(rises[1], rel=0.05, abs=0.05), fault
-            assert lane.kl_mean == pytest.approx(single.kl_mean, rel=0.05, abs=0.05), fault
+            assert rises[0] == pytest.approx(rises[1], rel=bound, abs=bound), fault
+            assert lane.kl_mean == pytest.approx(single.kl_mean, rel=bound, abs=bound), fault
         assert lane.depth == single.depth
-        assert lane.clean_nll == pytest.approx(single.clean_nll or clean_nll, rel=0.01)
+        assert lane.clean_nll == pytest.approx(single.clean_nll or clean_nll, rel=bound / 5)
         places = [[(s.tensor, s.position, s.element, s.bit) for s in each.strikes] for each in (lane, single)]
         assert places[0] == places[1]
     return [lane for lane, _, _ in pairs]

@@ -61,15 +61,18 @@ def test_scoring_a_whole_group_equals_scoring_its_bits_one_by_one(recipe, tmp_pa
     with running(build_model(tmp_path / "m.gguf", **recipe), windows=2) as engine:
         risks = score_bits(engine)
     exponents = [group for group in bit_groups(engine.model) if group.bit_class.endswith("exponent")]
-    in_bulk = one_by_one = 0
+    in_bulk, one_by_one, differences = 0, 0, [np.zeros(0)]
     for group in (group for group in exponents if group.rank in (0, 3, 4, 7)):
         run, bulk = group.run, risks.probabilities(group)
         starts = np.arange(run.origin, run.end, run.period)
         single = risks.of_bits(np.add.outer(starts, run.positions).ravel())
         if isinstance(bulk, np.ndarray):
-            # The two ways sum in different orders, and float32's rounding differs between processors.
-            assert np.mean(np.abs(bulk - single) > 0.02) < 0.003, (group.tensor, group.field, group.rank)
+            differences.append(np.abs(bulk - single))
         in_bulk, one_by_one = in_bulk + np.mean(bulk) * run.size, one_by_one + single.sum()
+    # Rounding gives up to 1e-4. A gate whose outputs nearly all fall is the exception: its rises are found by
+    # subtracting two sums, and float32 keeps few digits of that. About one bit of a model is such a case.
+    apart = np.concatenate(differences)
+    assert np.sum(apart > 1e-3) <= 2 and np.sum(apart > 0.02) == 0
     assert in_bulk == pytest.approx(one_by_one, rel=0.1) and one_by_one > 100
 
 
