@@ -171,6 +171,8 @@ class SimulatedFile:
 
 class Coverage(NamedTuple):
     covered: float
+    covered_by_a_third: float
+    """The same for intervals shrunk about their estimates to a third of their width."""
     bias: float
     """The mean estimate over the truth, less 1."""
     reached: float
@@ -183,6 +185,9 @@ def coverage(case, n_campaigns):
     rates = [estimator.hard_rate() for estimator in runs]
     return Coverage(
         covered=np.mean([rate.low <= file.truth <= rate.high for rate in rates]),
+        covered_by_a_third=np.mean(
+            [rate.low <= rate.estimate + 3 * (file.truth - rate.estimate) <= rate.high for rate in rates]
+        ),
         bias=np.mean([rate.estimate for rate in rates]) / file.truth - 1,
         reached=np.mean([rate.has_precision(case.precision) for rate in rates]),
         passes=np.median([estimator.n_passes for estimator in runs]),

@@ -63,6 +63,8 @@ class FaultSet:
             split = self._split_by(key)
             values = wanted if isinstance(wanted, Collection) and not isinstance(wanted, str) else [wanted]
             codes = [split.code_of(value) for value in values]
+            if not codes:
+                raise InputError(f"`{key}` names no value. Give one, or leave it out.")
             trials = narrowed._trials[np.isin(split.codes[narrowed._trials], codes)]
             narrowed = narrowed._part(split, codes, trials)
         return narrowed
@@ -121,7 +123,13 @@ class FaultSet:
         return None
 
     def _with(self, event: Column | None) -> Ints:
-        return self._trials if event is None else self._trials[self.column(event)[self._trials] == 1]
+        return self._trials if event is None else self._trials[self._event(event)[self._trials] == 1]
+
+    def _event(self, name: Column) -> Flags | Floats:
+        column = self.column(name)
+        if isinstance(name, str) and name not in self._table.event_names:
+            raise InputError(f"{name} is a value and no event, so it has a `mean` and no rate.")
+        return column
 
     def _only_class(self) -> tuple[bool, BitClass | None]:
         """Whether these are a whole model's faults or a whole class's, of which other evidence tells too."""
@@ -132,9 +140,7 @@ class FaultSet:
     def rate(self, event: Column = "hard", among: Column | None = None) -> Rate:
         """The share of these faults that have an event, or of those that have the event `among`."""
         table, estimator = self._table, self._estimator
-        happened, trials = self.column(event), self._with(among)
-        if isinstance(event, str) and event not in table.event_names:
-            raise InputError(f"{event} is a value and no event, so it has a `mean` and no rate.")
+        happened, trials = self._event(event), self._with(among)
         if not self._is_measured:
             return NOT_MEASURED
         is_whole, bit_class = self._only_class()

@@ -2,7 +2,8 @@
 
 from faultscope.campaign.analysis.results import CampaignComparison, ComparisonWarning, ModelPair
 from faultscope.report.campaign.rates import interval, point
-from faultscope.report.text import Line, Lines, counted, headline, number, table
+from faultscope.report.campaign.section import Section, section_lines
+from faultscope.report.text import Line, Lines, counted, headline, number
 from faultscope.stats.interval import Ratio
 
 NO_DIFFERENCE = "no measurable difference"
@@ -69,8 +70,8 @@ def _pair_verdict(pair: ModelPair, per: str) -> str:
     return f"{safer} is safer {per}: {ratio}." if safer else f"There is {NO_DIFFERENCE} {per}: {ratio}."
 
 
-def ranking_rows(comparison: CampaignComparison) -> list[tuple[str, ...]]:
-    return [
+def ranking_section(comparison: CampaignComparison) -> Section:
+    rows = [
         (
             model.name,
             " to ".join(map(str, sorted({model.best_rank, model.worst_rank}))),
@@ -81,10 +82,11 @@ def ranking_rows(comparison: CampaignComparison) -> list[tuple[str, ...]]:
         )
         for model in comparison.ranking
     ]
+    return Section("", ("model", "rank", "hard per fault", "95% interval", "bits", "bits that fail"), rows)
 
 
-def pair_rows(comparison: CampaignComparison) -> list[tuple[str, ...]]:
-    return [
+def pair_section(comparison: CampaignComparison) -> Section:
+    rows = [
         (
             f"{pair.b} / {pair.a}",
             ratio_words(pair.per_flip),
@@ -94,10 +96,9 @@ def pair_rows(comparison: CampaignComparison) -> list[tuple[str, ...]]:
         )
         for pair in comparison.pairs
     ]
-
-
-RANKING_HEADS = ("model", "rank", "hard per fault", "95% interval", "bits", "bits that fail")
-PAIR_HEADS = ("ratio of hard failures", "per fault", "safer", "per device", "safer")
+    return Section(
+        "", ("ratio of hard failures", "per fault", "safer", "per device", "safer"), rows, align="lrlrl"
+    )
 
 
 def method_words(comparison: CampaignComparison) -> str:
@@ -119,12 +120,11 @@ def comparison_lines(comparison: CampaignComparison, *, everything: bool = False
         yield Line(f"  {warning_words(warning)}", "yellow")
     if not comparison.pairs:
         return
-    yield ""
-    yield from table(RANKING_HEADS, ranking_rows(comparison))
-    yield ""
+    yield from section_lines([ranking_section(comparison)])
     if everything or len(comparison.pairs) <= MAX_SHOWN_PAIRS:
-        yield from table(PAIR_HEADS, pair_rows(comparison), align="lrlrl")
+        yield from section_lines([pair_section(comparison)])
     else:
+        yield ""
         yield Line(f"  `campaign compare --all` lists the {counted(len(comparison.pairs), 'pair')}.", "dim")
     if words := method_words(comparison):
         yield Line(f"  {words}", "dim")

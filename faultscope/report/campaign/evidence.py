@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 from faultscope.campaign.analysis.evidence_results import CensusReport, EvidenceReport, Fallback, ScreenReport
 from faultscope.engine.types import COLLAPSE_RATIO
-from faultscope.report.text import Lines, counted, percent, table
-
-HEADERS = ("evidence", "of the bits", "of the hard failures")
+from faultscope.report.campaign.section import Section
+from faultscope.report.text import counted, percent
 
 _KINDS = {
     "construction": "harmless by construction",
@@ -25,20 +24,12 @@ _REASONS = {
 }
 
 
-def share_rows(evidence: EvidenceReport) -> list[tuple[str, str, str]]:
-    return [(_KINDS[s.kind], percent(s.share_of_bits), percent(s.share_of_failures)) for s in evidence.shares]
-
-
-def evidence_words(evidence: EvidenceReport) -> Iterator[str]:
-    """A sentence for the census and for each screen."""
-    if evidence.census:
-        yield _census_words(evidence.census)
-    yield from (_screen_words(screen) for screen in evidence.screens if screen.used)
-
-
-def evidence_lines(evidence: EvidenceReport) -> Lines:
-    yield from table(HEADERS, share_rows(evidence))
-    yield from (f"  {words}" for words in evidence_words(evidence))
+def evidence_section(evidence: EvidenceReport) -> Section:
+    """What each kind of evidence covers, with a sentence for the census and for each screen."""
+    rows = [(_KINDS[s.kind], percent(s.share_of_bits), percent(s.share_of_failures)) for s in evidence.shares]
+    notes = [_census_words(evidence.census)] if evidence.census else []
+    notes += [_screen_words(screen) for screen in evidence.screens if screen.used]
+    return Section("Evidence", ("evidence", "of the bits", "of the hard failures"), rows, notes)
 
 
 def evidence_notes(evidence: EvidenceReport) -> Iterator[str]:

@@ -12,11 +12,11 @@ from faultscope.campaign.run.plan import THIN_TRIALS
 from faultscope.report.campaign import (
     charts as campaign_charts,
     compare as campaign_compare,
-    evidence,
     figures,
+    rates,
     summary as words,
 )
-from faultscope.report.campaign.running import running_sections
+from faultscope.report.campaign.tables import model_sections
 from faultscope.report.html import render
 
 # Beyond this many models, each one's section starts folded.
@@ -67,8 +67,8 @@ def campaign_page(report: CampaignReport) -> str:
         charts=campaign_charts,
         figures=figures,
         classes=list(dict.fromkeys(name for model in report.models for name in model.by_class)),
-        running_sections=running_sections,
-        evidence=evidence,
+        rates=rates,
+        model_sections=model_sections,
         thin=THIN_TRIALS,
         folded=len(report.models) > _OPEN_MODELS,
         spec_json=msgspec.json.format(msgspec.json.encode(report.spec)).decode(),

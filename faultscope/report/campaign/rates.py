@@ -26,3 +26,8 @@ def point(rate: Rate) -> str:
 
 def with_interval(rate: Rate) -> str:
     return point(rate) if rate.estimate is None else f"{point(rate)} ({interval(rate)})"
+
+
+def rate_cells(rate: Rate) -> tuple[str, str, str]:
+    """A table's cells for its trials, its estimate and its interval."""
+    return f"{rate.trials:,}", point(rate), interval(rate)

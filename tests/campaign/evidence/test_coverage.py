@@ -13,11 +13,16 @@ from tests.support.simulated_file import CASES, SimulatedFile, coverage, typical
 
 
 @pytest.mark.parametrize(
-    "name", ["failures that tend to go unseen", "a reversed predictor", "pools that hide many faults"]
+    "name",
+    ["failures that tend to go unseen", "a predictor that misses a third", "pools that hide many faults"],
 )
 def test_intervals_cover_the_truth_and_reach_the_precision(name):
-    found = coverage(CASES[name], 30)
+    """An interval that covers 88% of the time would pass with a chance of 1 in 70."""
+    found = coverage(CASES[name], 200)
     assert found.covered >= 0.93 and found.reached == 1
+    assert abs(found.bias) < (0.05 if CASES[name].hides else 0.015)
+    # So the case is hard enough for intervals that are too narrow to show.
+    assert found.covered_by_a_third < 0.93
 
 
 def test_a_screen_whose_pools_hide_every_fault_gives_way_to_single_bits():
