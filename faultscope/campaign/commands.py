@@ -144,7 +144,7 @@ def campaign_evidence(run: StrPath) -> Iterator[EvidenceRow]:
 
 
 def _is_spec(name: str) -> bool:
-    """By its name, unless its content is a model's."""
+    """Whether a file is a spec: by its name, unless its content is a model's."""
     path = expanded(name)
     return (
         ".toml" in map(str.lower, path.suffixes)

@@ -92,7 +92,8 @@ class CampaignResults:
     def report(self, *, upset_rate: float | None = None) -> CampaignReport:
         """All the run's figures at once. `upset_rate` is in FIT per Mbit."""
         require_positive(option("upset_rate"), upset_rate)
-        spec, population = self._info.spec, population_of(self._info.spec)
+        spec = self._info.spec
+        comparable = len(self._models) > 1 and self._models[0].faults.has_one_rate
         upset_rate = upset_rate or spec.upset_rate
         if upset_rate not in self._reports:
             self._reports[upset_rate] = CampaignReport(
@@ -106,8 +107,8 @@ class CampaignResults:
                 spec=spec.without_passage(),
                 environment=self._info.environment,
                 llama_cpp=self._info.llama_cpp,
-                drawn_from=population.description,
-                comparison=self.compare() if len(self._models) > 1 and population.has_one_rate else None,
+                drawn_from=population_of(spec).description,
+                comparison=self.compare() if comparable else None,
             )
         return self._reports[upset_rate]
 

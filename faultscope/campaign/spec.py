@@ -132,7 +132,7 @@ class FaultSpec(_Table, frozen=True):
 
     @property
     def error_rates(self) -> tuple[float, ...]:
-        """Empty when faults strike at a site."""
+        """The bit-error rates to run at. There are none when faults strike at a site."""
         model = parse_fault_model(self.model)
         return self.sweep if model.has_site else model.arguments
 
@@ -270,7 +270,7 @@ class Spec(_Table, frozen=True):
 
     @property
     def single_flips(self) -> bool:
-        """In the file."""
+        """Whether each fault is one flipped bit of the file."""
         flips = self.faults.model == "flip" and not (self.faults.sweep or self.functions.fault_model)
         return flips and self.faults.at == "weights"
 

@@ -22,7 +22,7 @@ from faultscope.trials.striking import FaultFunction
 
 @dataclass(frozen=True)
 class Functions:
-    """A user's own, as given."""
+    """A user's own functions, as given."""
 
     fault_model: FaultFunction | None = None
     metrics: Sequence[MetricFunction] = ()
@@ -31,13 +31,13 @@ class Functions:
 
     @property
     def sha256(self) -> str | None:
-        """None if there are none."""
+        """Their digest, or None if there are none."""
         given: list[Callable[..., Any]] = [*filter(None, [self.fault_model]), *self.metrics, *self.defences]
         return digest_of_functions(given) if given else None
 
     @property
     def names(self) -> dict[str, object]:
-        """As the spec's `functions` table."""
+        """Their names, as the spec's `functions` table."""
         return {
             "fault_model": name_of(self.fault_model) if self.fault_model else None,
             "metrics": [name_of(function) for function in self.metrics],

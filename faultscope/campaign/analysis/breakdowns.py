@@ -7,7 +7,7 @@ import numpy as np
 
 from faultscope.campaign.analysis import results
 from faultscope.campaign.analysis.fault_set import FaultSet
-from faultscope.campaign.analysis.splits import Split, split_by_cell, split_into_bands
+from faultscope.campaign.analysis.splits import TrialSplit, split_by_cell, split_into_bands
 from faultscope.campaign.design.strata import class_populations, group_spans
 from faultscope.campaign.design.sweep import half_failure_rate
 from faultscope.campaign.store.table import TrialTable
@@ -130,7 +130,7 @@ def running_report(faults: FaultSet, table: TrialTable) -> results.RunningReport
             part.rate("hard"), part.rate("degraded"), answers if answers.trials else None
         )
 
-    def by(key: str | Split) -> dict[Any, results.PartRates]:
+    def by(key: str | TrialSplit) -> dict[Any, results.PartRates]:
         return {value: rates_of(part) for value, part in faults.by(key).items()}
 
     return results.RunningReport(

@@ -7,7 +7,7 @@ from faultscope.campaign.store.evidence import CENSUS, CONSTRUCTION, Census, Obs
 
 
 def evidence_report(estimator: Estimator) -> results.EvidenceReport | None:
-    """None for a run that has single trials only."""
+    """Describe a model's evidence, unless it has single trials only."""
     survey, relied_on = estimator.survey, estimator.screens_relied_on()
     if survey is None:
         return None

@@ -14,7 +14,7 @@ import numpy as np
 
 from faultscope.base.errors import InputError
 from faultscope.campaign.analysis.estimator import Estimator
-from faultscope.campaign.analysis.splits import STRATIFIED_KEYS, Split, split_by
+from faultscope.campaign.analysis.splits import STRATIFIED_KEYS, TrialSplit, split_by
 from faultscope.campaign.spec import MAX_TRIALS
 from faultscope.campaign.store.table import TrialTable
 from faultscope.engine.metrics.base import Column
@@ -31,7 +31,7 @@ class FaultSet:
     """One model's faults, or a part of them, as far as a campaign's trials tell of them."""
 
     _estimator: Estimator
-    _split_by: Callable[[str], Split]
+    _split_by: Callable[[str], TrialSplit]
     _trials: Ints
     _cells: Flags
     """Those that may hold some of these faults."""
@@ -69,7 +69,7 @@ class FaultSet:
             narrowed = narrowed._part(split, codes, trials)
         return narrowed
 
-    def by(self, key: str | Split) -> dict[Any, "FaultSet"]:
+    def by(self, key: str | TrialSplit) -> dict[Any, "FaultSet"]:
         """Split the faults by a key, such as `layer`, into a part for each value that some trial has."""
         split = self._split_by(key) if isinstance(key, str) else key
         trials = self._trials[~np.isnan(split.codes[self._trials])]
@@ -80,7 +80,7 @@ class FaultSet:
             for code, own in zip(codes.tolist(), np.split(trials, starts[1:]), strict=False)
         }
 
-    def _part(self, split: Split, codes: list[int], trials: Ints) -> "FaultSet":
+    def _part(self, split: TrialSplit, codes: list[int], trials: Ints) -> "FaultSet":
         labels = [split.labels[code] for code in codes]
         kept = [label for label in labels if label in self._conditions.get(split.key, labels)]
         cells = self._cells & np.any([split.cells_with(code) for code in codes], axis=0)
@@ -92,7 +92,7 @@ class FaultSet:
 
     @property
     def has_one_rate(self) -> bool:
-        """False over several error rates, where a rate would only tell which ones were chosen."""
+        """Whether they share one error rate. Over several, a rate would only tell which were chosen."""
         return len(self._table.spec.faults.error_rates) <= 1 or bool(self._cells.sum() == 1)
 
     @property

@@ -36,7 +36,7 @@ class Count(NamedTuple):
 
 
 def total(counts: Sequence[Count]) -> Count:
-    """Of independent parts."""
+    """Add up the counts of independent parts."""
     return Count(
         sum(count.estimate for count in counts),
         math.hypot(*(count.below for count in counts)),
@@ -62,7 +62,10 @@ class Strata(NamedTuple):
 
 
 def sampled_count(strata: Strata) -> Count:
-    """Where nearly all bits fail, the rare event is survival, and its error is skewed the other way."""
+    """Estimate a count from samples of strata.
+
+    Where nearly all bits fail, the rare event is survival, and its error is skewed the other way.
+    """
     whole = strata.drawn >= strata.population
     mostly_hard = (2 * strata.hard > strata.drawn) & (strata.drawn > 1)
     parts = [strata.only(~whole & mostly_hard), strata.only(~whole & ~mostly_hard)]
@@ -72,7 +75,10 @@ def sampled_count(strata: Strata) -> Count:
 
 
 def screened_count(population: int, n_screened: float, n_found: float, highest_miss_rate: float) -> Count:
-    """A screen finds each failure in its sample with a chance of at least 1 - `highest_miss_rate`."""
+    """Estimate a count from a screen's sample.
+
+    A screen finds each failure in its sample with a chance of at least 1 - `highest_miss_rate`.
+    """
     if not highest_miss_rate:
         return sampled_count(Strata(*np.array([[population], [n_screened], [n_found]], np.float64)))
     # Even a screen of every bit finds only a sample of the failures, so it is never exact.

@@ -73,7 +73,7 @@ def _worst(store: Store, target: Target, table: TrialTable) -> Iterator[WorstFau
     """The largest rises in perplexity, after a few faults that left no number to rank them by."""
 
     def varied(trials: Ints) -> Ints:
-        """Each cell's first, so that one kind of fault doesn't fill the list."""
+        """Keep each cell's first trial, so that one kind of fault doesn't fill the list."""
         return trials[np.sort(np.unique(table.cell[trials], return_index=True)[1])]
 
     unranked = varied(np.flatnonzero(table.having(Outcome.NON_FINITE)))

@@ -67,7 +67,7 @@ def estimate_rate(
 
 
 def _models_share_draws(rows: list[Any], runs: list[_Run]) -> bool:
-    """As files of one layout do when they are run with one seed."""
+    """Whether two models were struck at the same places, as files of one layout are with one seed."""
     models = defaultdict(set)
     for run, row in zip(runs, rows, strict=True):
         models[run.seed, row.stratum, row.population].add(run.model)
@@ -86,7 +86,10 @@ def _listed(rows: Any) -> list[Any]:
 
 
 def _flags(rows: list[Any], condition: Condition, argument: str, asked: Flags | None = None) -> Flags:
-    """A function is called only for the rows that are `asked` about."""
+    """Turn a condition into True or False for each row.
+
+    A function is called only for the rows that are `asked` about.
+    """
     if isinstance(condition, str):
         condition = [_column(row, condition, argument) for row in rows]
     if callable(condition):
@@ -155,7 +158,10 @@ def _runs(rows: list[Any]) -> list[_Run]:
 
 
 def _require_disjoint(rows: list[Any], runs: list[_Run], sizes: Counter[_Run]) -> None:
-    """A selection holds all of a tensor's bits of one kind or none, so two that share such a kind overlap."""
+    """Refuse runs of one model whose selections overlap.
+
+    A selection holds all of a tensor's bits of one kind or none, so two that share such a kind overlap.
+    """
     populations: dict[object, object] = {}
     for run, row in zip(runs, rows, strict=True):
         kind = tuple(getattr(row, name, None) for name in ("tensor", "bit_class", "field", "field_bit"))
@@ -189,7 +195,10 @@ def _doubts(rows: list[Any], runs: list[_Run], sizes: Counter[_Run]) -> Iterator
 
 
 def _shares(rows: list[Any], runs: list[_Run], sizes: Counter[_Run]) -> dict[_Run, float]:
-    """Runs over one population share it by their trials. Any other run stands for its own bits."""
+    """Find each run's share of its population.
+
+    Runs over one population share it by their trials. Any other run stands for its own bits.
+    """
     draws: defaultdict[_Run, set[object]] = defaultdict(set)
     for run, row in zip(runs, rows, strict=True):
         place = tuple(getattr(row, name, None) for name in ("site", "position", "element"))

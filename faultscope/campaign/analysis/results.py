@@ -21,7 +21,7 @@ class DefenceScore(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class MetricReport(msgspec.Struct, frozen=True, kw_only=True):
-    """Among the faults for which the metric recorded each reading."""
+    """A metric's rates and means, among the faults for which it recorded each reading."""
 
     events: dict[str, Rate]
     values: dict[str, Mean]

@@ -81,7 +81,7 @@ class Screen:
         return self.n_screened / self.n_passes
 
     def new_pools(self, n_bits: float, *, at_most: int) -> list[BitPool]:
-        """The next ones, enough for that many bits."""
+        """The next pools, enough for that many bits."""
         size = self._pool_size()
         end = min(self._n_drawn + size * min(math.ceil(n_bits / size), at_most), self.population)
         return [BitPool(first, min(size, end - first)) for first in range(self._n_drawn, end, size)]

@@ -20,7 +20,7 @@ _CELL_KEYS = ("bit_class", "role", "rank", "type", "field", "in_head", "group", 
 _KEYS = (*_CELL_KEYS, "fault", "layer", "position")
 
 
-class Split(NamedTuple):
+class TrialSplit(NamedTuple):
     """A value for each trial, by which faults are grouped."""
 
     key: str
@@ -37,20 +37,22 @@ class Split(NamedTuple):
         return self.labels.index(label)
 
 
-def split_by(table: TrialTable, key: str) -> Split:
+def split_by(table: TrialTable, key: str) -> TrialSplit:
     """The split by one of the rows' columns."""
     if key in _CELL_KEYS:
         return split_by_cell(table, key, lambda cell: getattr(cell, key))
     if key == "fault":
         return split_by_cell(table, key, population_of(table.spec).fault_name)
     if key == "layer":
-        return Split(key, _numbers(table.layer), table.layer, lambda layer: _cells_in_layer(table, layer))
+        return TrialSplit(
+            key, _numbers(table.layer), table.layer, lambda layer: _cells_in_layer(table, layer)
+        )
     if key == "position":
-        return Split(key, _numbers(table.position), table.position, lambda _: _every_cell(table))
+        return TrialSplit(key, _numbers(table.position), table.position, lambda _: _every_cell(table))
     raise InputError(f"Faults can't be told apart by {key!r}. The keys are {', '.join(_KEYS)}.")
 
 
-def split_by_cell(table: TrialTable, key: str, label_of: Callable[[DesignCell], Any]) -> Split:
+def split_by_cell(table: TrialTable, key: str, label_of: Callable[[DesignCell], Any]) -> TrialSplit:
     """The split by something that a trial's cell tells. Numbers ascend, and names keep the cells' order."""
     of_cells = [label_of(cell) for cell in table.cells]
     labels = [label for label in dict.fromkeys(of_cells) if label is not None]
@@ -58,17 +60,17 @@ def split_by_cell(table: TrialTable, key: str, label_of: Callable[[DesignCell], 
         labels.sort()
     code_of = {label: code for code, label in enumerate(labels)}
     codes = np.array([code_of.get(label) for label in of_cells], np.float64)
-    return Split(key, labels, codes[table.cell], lambda code: codes == code)
+    return TrialSplit(key, labels, codes[table.cell], lambda code: codes == code)
 
 
-def split_into_bands(table: TrialTable, key: str, n_bands: int) -> Split:
+def split_into_bands(table: TrialTable, key: str, n_bands: int) -> TrialSplit:
     """The split into runs of neighbouring layers or positions, with labels such as `16-31`."""
     numbers = split_by(table, key)
     count = len(numbers.labels)
     width = math.ceil(count / n_bands)
     spans = [(first, min(first + width, count) - 1) for first in range(0, count, width)]
     labels = [f"{first}-{last}" if first < last else str(first) for first, last in spans]
-    return Split(f"{key} band", labels, numbers.codes // width, lambda _: _every_cell(table))
+    return TrialSplit(f"{key} band", labels, numbers.codes // width, lambda _: _every_cell(table))
 
 
 def _numbers(column: Floats) -> range:
@@ -80,7 +82,7 @@ def _every_cell(table: TrialTable) -> Flags:
 
 
 def _cells_in_layer(table: TrialTable, layer: int) -> Flags:
-    """Those that may hold some of it: all, unless the design keeps the layers apart."""
+    """The cells that may hold some of a layer: all, unless the design keeps the layers apart."""
     if table.spec.by == "layer":
         return np.array([cell.group == str(layer) for cell in table.cells])
     if table.spec.by == "tensor":

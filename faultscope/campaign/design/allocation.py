@@ -62,7 +62,10 @@ def _screened_where_it_pays(pieces: Sequence[CellPiece], precision: float) -> li
 
 
 def _with_shares(cells: Sequence[DesignCell]) -> list[DesignCell]:
-    """Neyman's allocation where only trials can tell. Elsewhere half by population, half evenly by class."""
+    """Give each cell its share of the single trials.
+
+    Neyman's allocation where only trials can tell. Elsewhere half by population, half evenly by class.
+    """
     population = np.array([cell.population for cell in cells], np.float64)
     expected = np.array([cell.expected for cell in cells])
     covered = np.array([cell.evidence is not None for cell in cells])

@@ -82,7 +82,7 @@ def _vocabulary(model: Model) -> list[tuple[int, int]]:
 
 
 def _rows_looked_up(resident: Resident, weight: Weight) -> Ints | None:
-    """None if, apart from the head's product, anything but a lookup of known rows reads the weight."""
+    """The rows of a weight that the probe looks up. None if anything else but the head's product reads it."""
     rows = [np.empty(0, np.int64)]
     for index in set(weight.readers) - {resident.head_index}:
         node = resident.nodes[index]

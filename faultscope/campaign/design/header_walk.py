@@ -35,7 +35,10 @@ def unsettled_lengths(model: Model, entry: Entry) -> Ints:
 
 
 def _may_load(words: NDArray[np.uint64], starts: Ints, offsets: Ints, n_left: Ints) -> Flags:
-    """For readers at `offsets` with `n_left` strings to go. `starts` ends with the end of the array."""
+    """Whether readers at `offsets`, with `n_left` strings to go, may load.
+
+    `starts` ends with the array's end.
+    """
     may_load = np.zeros(len(offsets), np.bool_)
     walks, n_strings = np.arange(len(offsets)), len(starts) - 1
     for _ in range(_MAX_STRAY_STRINGS):

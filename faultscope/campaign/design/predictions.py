@@ -79,7 +79,7 @@ def _sample(runs: Sequence[BitRun], count: int, *key: object) -> list[int]:
 
 
 def _suspects(model: Model, risk: RiskMap, seed: int) -> list[int]:
-    """From the exponents of the layers' matrices, whatever is selected."""
+    """Pick likely borderline failures from the exponents of the layers' matrices, whatever is selected."""
     by_tensor: dict[str, list[BitRun]] = {}
     for group in bit_groups(model):
         tensor = group.tensor

@@ -32,7 +32,10 @@ class Draw(NamedTuple):
 
 
 def _chance(limit: int, *key: object) -> int:
-    """A hash rather than a library's generator, so that no upgrade can change a campaign's draws."""
+    """A number under `limit` that follows from the key.
+
+    A hash rather than a library's generator, so that no upgrade can change a campaign's draws.
+    """
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=16).digest()) % limit
 
 
@@ -80,7 +83,10 @@ class _CellSpan:
 
     @property
     def turn(self) -> tuple[bool, float, int]:
-        """Every class gets a trial first. Then the stratum that is furthest behind its share is next."""
+        """Its place in the queue for the next trial.
+
+        Every class gets a trial first. Then the stratum that is furthest behind its share is next.
+        """
         return not self.mixes_classes, self.n / self.share, self.first
 
 

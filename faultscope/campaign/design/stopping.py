@@ -27,7 +27,7 @@ def is_checkpoint(count: int) -> bool:
 
 
 class StoppingRule:
-    """It is told each trial in order. Until `aim` is called it only counts them."""
+    """Decides when single trials suffice. It is told each in order, and until `aim` is called only counts."""
 
     def __init__(self, cells: Sequence[DesignCell]) -> None:
         self._cells = cells

@@ -63,7 +63,10 @@ class DesignCell(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def key(self) -> tuple[Any, ...]:
-        """A group's cells lie in this order, and strata are split by its items from first to last."""
+        """What cells are sorted by.
+
+        A group's cells lie in this order, and strata are split by its items from first to last.
+        """
         place = _CLASS_ORDER[self.bit_class] if self.bit_class else 0
         names = (self.role or "", self.type or "", self.field or "")
         where = (self.layer or 0, self.tensor or "")
@@ -93,7 +96,7 @@ class Design(NamedTuple):
     """Whatever else its population needs to find the fault at a place."""
 
     def addresses(self) -> Callable[[int], int]:
-        """From a bit's place among all the cells' bits to its address."""
+        """A function from a bit's place among all the cells' bits to its address."""
         firsts = [0, *itertools.accumulate(part.size for part in self.parts)]
 
         def address(place: int) -> int:
@@ -114,7 +117,10 @@ class CellPiece(NamedTuple):
 def draw_up(
     model: Model, groups: Sequence[BitGroup], scores: Scores | None, *, focused: bool, cheap_head: bool
 ) -> Design:
-    """`focused` spends nearly everything on the overall rate; otherwise half goes to the tables."""
+    """Sort groups of bits into cells, with their shares of the trials.
+
+    `focused` spends nearly everything on the overall rate; otherwise half goes to the tables.
+    """
     design = gathered(
         CellPiece(cell_of(model, group, band), part, expected)
         for group in groups
@@ -210,7 +216,7 @@ def _guess(group: BitGroup) -> float:
 
 
 def with_shares(cells: Sequence[DesignCell], *, focused: bool, cheap_head: bool = False) -> list[DesignCell]:
-    """Neyman's allocation by expected spread, blended with even shares for classes and cells."""
+    """Share out the trials by Neyman's allocation, blended with even shares for classes and cells."""
     population = np.array([cell.population for cell in cells], np.float64)
     expected = np.array([cell.expected for cell in cells])
     # Bits that are thought safe, or sure to fail, need trials too: their bound shrinks in no other way.

@@ -9,7 +9,8 @@ from faultscope.layout.bitmap import BitMap
 
 
 def effect_of(worker: CampaignWorker, fault: Fault) -> Effect:
-    """Against the worker's own clean pass, since a cluster's workers may round differently."""
+    """Measure a fault against the worker's own clean pass, since a cluster's workers may round
+    differently."""
     return Effect.of(worker.engine.measure(fault), worker.engine.baseline.nll)
 
 

@@ -156,7 +156,7 @@ def _file_seconds(spec: Spec, cell: DesignCell, baseline: Baseline, n_bytes: int
 
 
 def _pass_s(baseline: Baseline) -> float:
-    """For a fault in the layers, which takes a lane if there are any."""
+    """The time of a pass for a fault in the layers, which takes a lane if there are any."""
     return baseline.lane_pass_s or baseline.pass_s
 
 

@@ -112,7 +112,7 @@ def _recorded(store: Store, info: RunInfo, targets: Sequence[Target], *, afresh:
 
 
 def settings_for(store: Store, spec: Spec, target: Target) -> Settings:
-    """A model that has been run keeps the width that it was run at."""
+    """The engine's settings for a model. One that has been run keeps the width that it was run at."""
     lanes = _stored_width(store, target) or spec.engine.lanes
     return msgspec.structs.replace(spec.engine, lanes=lanes, llama_cpp=chosen())
 
@@ -122,7 +122,10 @@ def _stored_width(store: Store, target: Target) -> int | None:
 
 
 def _other_width(store: Store, old: Spec, spec: Spec, n_named: int) -> Iterator[str]:
-    """A new width is for the models that have yet to run, such as one that the first width didn't fit."""
+    """Object to a new width of lanes if every model has begun.
+
+    A new width is for the models that have yet to run, such as one that the first width didn't fit.
+    """
     widths = [_stored_width(store, target) for target in store.targets()]
     all_begun = None not in widths and n_named <= len(widths)
     if all_begun and spec.engine.lanes not in (None, old.engine.lanes, *widths):

@@ -14,7 +14,7 @@ from faultscope.stats.estimate import Ints
 
 
 class ScreenPasses(Protocol):
-    """Each method starts a pass, and returns a function that waits for it."""
+    """The passes that screens need. Each method starts a pass, and returns a function that waits for it."""
 
     def sites(self, places: Ints) -> Ints:
         """The addresses at some places among the bits of all the cells."""
@@ -71,7 +71,7 @@ class Steps:
         return lambda: record(flip().effect, flip())
 
     def _planting(self, screen: Screen, site: int) -> Callable[[], Planting]:
-        """In a fresh pool, as large as any that the screen has used."""
+        """Plant a failure in a fresh pool, as large as any that the screen has used."""
         size = screen.largest_pool
         sites = np.append(site, self._draw(screen, 0, size - 1, site))
         effects = [self._passes.together(sites[:part]) for part in planting_sizes(size)]

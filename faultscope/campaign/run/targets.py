@@ -112,7 +112,7 @@ def _without_secrets(source: str) -> str:
 
 
 def _zoo_file(source: str) -> str:
-    """`zoo:OWNER/REPO@COMMIT/Q4_0` is `COMMIT/OWNER/REPO-Q4_0`."""
+    """Find where the zoo keeps a model. `zoo:OWNER/REPO@COMMIT/Q4_0` is `COMMIT/OWNER/REPO-Q4_0`."""
     name, _, quant = source.removeprefix(_ZOO).rpartition("/")
     name, _, commit = name.partition("@")
     return f"{commit}/{name}-{quant}".removeprefix("/")

@@ -82,7 +82,7 @@ class Database:
     """One connection. Text comes back as bytes, since damaged text need not be UTF-8."""
 
     def __init__(self, path: StrPath, mode: str, *, name: StrPath | None = None, locks: bool = True) -> None:
-        """Without `locks`, nothing else may have the file open."""
+        """Connect to a file. Without `locks`, nothing else may have it open."""
         self.name = os.fspath(path if name is None else name)
         self._file = expanded(path).resolve()
         self.version = SCHEMA_VERSION
@@ -144,7 +144,7 @@ class Database:
         return not self.query("SELECT 1 FROM sqlite_master")
 
     def require_sound_structure(self) -> None:
-        """Use it within a transaction, so that no writer is changing the file."""
+        """Have SQLite check the file. Call it within a transaction, so that no writer is at work."""
         [(n_pages,)], [(page_bytes,)] = self.query("PRAGMA page_count"), self.query("PRAGMA page_size")
         # In WAL mode the newest pages lie in a second file.
         n_bytes = sum(file.stat().st_size for file in files_of(self._file))

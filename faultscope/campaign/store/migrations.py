@@ -63,7 +63,7 @@ class _Generated(msgspec.Struct):
 
 
 class Version1Store(Store):
-    """Its tables have a column for each field, and no checksums."""
+    """A results file of version 1, whose tables have a column for each field, and no checksums."""
 
     def __init__(self, database: Database) -> None:
         super().__init__(database)

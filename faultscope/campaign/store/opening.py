@@ -28,7 +28,7 @@ _COPY_ATTEMPTS, _COPY_PAUSE_S = 100, 0.1
 
 
 def has_our_mark(path: Path) -> bool:
-    """By either of two marks, so that a flip in one makes a damaged results file and not a stranger's."""
+    """Whether it is a results file. Either of two marks will do, so that one flip leaves it ours."""
     try:
         with path.open("rb") as file:
             start = file.read(4096)
@@ -119,7 +119,10 @@ def holds_results(path: StrPath) -> bool:
 
 
 def _make_way(file: Path, name: StrPath) -> None:
-    """Only a mere plan is deleted. A file that isn't ours may be one whose first page is lost."""
+    """Set a file aside for a new run.
+
+    Only a mere plan is deleted. A file that isn't ours may be one whose first page is lost.
+    """
     if has_our_mark(file) and not holds_results(file):
         for each in files_of(file):
             each.unlink()
@@ -163,7 +166,7 @@ def _can_share(file: Path) -> bool:
 
 
 def _read_every_trial(store: Store) -> None:
-    """So that damage is found before anything is written."""
+    """Read every trial, so that damage is found before anything is written."""
     if not store.is_blank():
         for target in store.targets():
             collections.deque(store.trials(target), maxlen=0)

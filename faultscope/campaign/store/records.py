@@ -70,7 +70,7 @@ class Target(msgspec.Struct, frozen=True, kw_only=True):
     """The start of the user's text, as far as its probe reaches."""
 
     def numbered(self) -> "Target":
-        """With a name that its position makes unique, and that shows no folder."""
+        """The same model, with a name that its position makes unique, and that shows no folder."""
         return msgspec.structs.replace(self, name=f"{PurePath(self.name).name} ({self.position + 1})")
 
     def without_folders(self) -> "Target":

@@ -72,7 +72,7 @@ class TrialRow(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def flattened(row: TrialRow) -> dict[str, Any]:
-    """With a column `alarms.NAME` for each defence, and `metrics.NAME.READING` for each reading."""
+    """A row's columns, with `alarms.NAME` for each defence and `metrics.NAME.READING` for each reading."""
     columns: dict[str, Any] = msgspec.to_builtins(row)
     columns |= {f"alarms.{name}": alarm for name, alarm in row.alarms.items()}
     columns["alarms"] = " ".join(name for name, alarm in row.alarms.items() if alarm)

@@ -40,7 +40,9 @@ def first_trial_id(target: Target) -> int:
 
 
 class Store:
-    """A model's trials are always a prefix of its order of draws, so pending just means absent.
+    """The contents of an open results file.
+
+    A model's trials are always a prefix of its order of draws, so pending just means absent.
 
     A reader sees the run as it was when the file was opened, however far a campaign has gone on since.
     """
@@ -140,7 +142,7 @@ class Store:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        """All that is written within this is stored together, or none of it."""
+        """Store all that is written within it together, or none of it."""
         before = {kind: dict(counts) for kind, counts in self._contents.items()}
         try:
             with self.database.transaction(writing=True):

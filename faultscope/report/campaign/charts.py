@@ -47,7 +47,7 @@ def groups(report: CampaignReport, model: ModelReport) -> Chart | None:
 
 
 def heat_map(model: ModelReport, found: ClassReport, key: str) -> HeatMap | None:
-    """By role and `bit` or `layer`. A class without a hard failure has none, nor has one with too few trials.
+    """A class's rates by role and `bit` or `layer`, if it has a hard failure and enough trials.
 
     A run with screens never has enough: it aims its single trials at the bits that are likeliest to fail.
     """
@@ -88,7 +88,7 @@ def _named_charts(report: CampaignReport) -> Iterator[tuple[str, Chart | None]]:
 def write_figures(
     report: CampaignReport, folder: StrPath, *, force: bool, inputs: Sequence[StrPath]
 ) -> list[Path]:
-    """Each chart as SVG and PDF, with its numbers as CSV."""
+    """Write each chart as SVG and PDF, with its numbers as CSV."""
     if expanded(folder).exists() and not expanded(folder).is_dir():
         raise OutputError(f"{folder} is a file. Name a folder for the figures.")
     charts = {name: chart for name, chart in _named_charts(report) if chart}

@@ -15,7 +15,10 @@ FORMATS = ("jsonl", "csv", "json")
 
 
 def write_rows(rows: Callable[[], Iterable[msgspec.Struct]], out: TextIO, *, format: str) -> None:
-    """`rows` starts them afresh, since CSV needs a first pass to learn its columns."""
+    """Write rows in a format.
+
+    `rows` starts them afresh, since CSV needs a first pass to learn its columns.
+    """
     if format == "csv":
         names = dict.fromkeys(name for row in rows() for name in _columns(row))
         names = names or dict.fromkeys(name for name in TrialRow.__struct_fields__ if name != "metrics")
@@ -42,7 +45,10 @@ def _json(value: object) -> str:
 
 
 def _cell(column: str, value: Any) -> Any:
-    """A metric's text is written as JSON, so that it reads back whole, and a spreadsheet sees no formula."""
+    """A value as a CSV file holds it.
+
+    A metric's text is written as JSON, so that it reads back whole, and a spreadsheet sees no formula.
+    """
     if value is None:
         return None
     if isinstance(value, dict) or column.startswith("metrics."):
@@ -55,6 +61,6 @@ def _cell(column: str, value: Any) -> Any:
 
 
 def spreadsheet_text(text: str) -> str:
-    """Text that a spreadsheet would run gets an apostrophe, after a separator too."""
+    """Put an apostrophe before text that a spreadsheet would run, after a separator too."""
     parts = printable(text).split(";")
     return ";".join(f"'{p}" if p.lstrip(' "').startswith(tuple(FORMULA_STARTS)) else p for p in parts)

@@ -53,7 +53,10 @@ class HeatMap(NamedTuple):
 
 
 def is_measured(rate: Rate | None) -> bool:
-    """A cell of a few trials would paint noise, unless they were all of its bits or other evidence helps."""
+    """Whether a rate is known well enough to show.
+
+    A cell of a few trials would paint noise, unless they were all of its bits or other evidence helps.
+    """
     if rate is None or rate.estimate is None:
         return False
     width = rate.high - rate.low

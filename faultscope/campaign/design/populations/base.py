@@ -39,7 +39,7 @@ class Population(abc.ABC):
 
     @abc.abstractmethod
     def design(self, model: Model, pool: WorkerPool, supplied: Supplied) -> Design:
-        """Its cells, which are stored before the first trial."""
+        """Draw up its cells, which are stored before the first trial."""
 
     @abc.abstractmethod
     def striker(
@@ -63,11 +63,6 @@ class Population(abc.ABC):
 
     def fault_name(self, cell: DesignCell) -> str:
         return self.spec.functions.fault_model or self.spec.faults.model
-
-    @property
-    def has_one_rate(self) -> bool:
-        """False if a rate over all its cells would mean nothing."""
-        return True
 
     def _selected(self, everything: str) -> str:
         """The selection in words."""

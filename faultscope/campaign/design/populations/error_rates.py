@@ -23,11 +23,6 @@ class ErrorRates(Population):
         at = f" at a bit-error rate of {rates[0]:g}" if len(rates) == 1 else ""
         return f"run{at} in {selected}" if selected else f"run{at}"
 
-    @property
-    def has_one_rate(self) -> bool:
-        # Pooling several error rates would only tell which ones were chosen.
-        return len(self.spec.faults.error_rates) == 1
-
     def design(self, model: Model, pool: WorkerPool, supplied: Supplied) -> Design:
         n_bits = self._exposed(model).size
         return Design(

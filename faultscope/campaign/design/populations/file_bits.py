@@ -66,7 +66,10 @@ def _design_by_risk(worker: CampaignWorker, spec: Spec, coefficients: Coefficien
 
 
 def _scored_design(resident: Resident, spec: Spec, coefficients: Coefficients | None) -> Design:
-    """It runs in the engine's process, where numpy has one thread, so no score differs with the cores."""
+    """Draw up cells by risk scores.
+
+    It runs in the engine's process, where numpy has one thread, so no score differs with the cores.
+    """
     risk = RiskMap(resident.model, survey(resident), coefficients or load_coefficients())
     return _design(resident.model, spec, risk.probabilities)
 

@@ -48,7 +48,7 @@ class RunningValues(Population):
         return f"random {kind} in the {_NAMES[faults.at]}" + (f" ({narrowed})" if narrowed else "")
 
     def require_selection(self, model: Model) -> None:
-        """Only the loaded model can tell what it computes and caches."""
+        """Accept any selectors, since only the loaded model can tell what it computes and caches."""
 
     def design(self, model: Model, pool: WorkerPool, supplied: Supplied) -> Design:
         return self.design_of(pool.submit(_extent_of).result())

@@ -74,7 +74,10 @@ def _count_of(group: BitGroup, tensor: Tensor, tally: Tally, n_rows_left_out: in
 
 
 def _sampled_failures(tally: Tally, counts: Sequence[CensusCount]) -> list[int]:
-    """Each class has its share of the sample, and a small one has enough for a rate of its own."""
+    """Sample the head's hard failures.
+
+    Each class has its share of the sample, and a small one has enough for a rate of its own.
+    """
     sites: list[int] = []
     for bit_class, sample in tally.failures.items():
         share = sum(count.hard for count in counts if count.bit_class is bit_class) / max(tally.hard.sum(), 1)

@@ -25,7 +25,10 @@ _POOL_MAX = 0
 
 
 class DeviceArithmetic:
-    """For up to `n_rows` rows at once. Raises EngineError if the device lacks an operation or the memory."""
+    """The census's arithmetic on a device.
+
+    For up to `n_rows` rows at once. Raises EngineError if the device lacks an operation or the memory.
+    """
 
     def __init__(self, head: ProvenHead, backend: Backend, n_rows: int) -> None:
         self._stored: dict[Family, tuple[_Graphs, int]] = {}
@@ -52,7 +55,7 @@ class DeviceArithmetic:
 
 
 class _Graphs:
-    """For the families whose inputs have one shape: a graph for the extent, and one for a piece of flips.
+    """The graphs for families whose inputs have one shape: one for the extent, and one for a piece of flips.
 
     ggml lists a shape's innermost dimension first.
     """
@@ -87,7 +90,7 @@ class _Graphs:
         write_bytes(self._mean, head.mean)
 
     def _build_extents(self, n_positions: int, n_reached: int, n_rows: int) -> int:
-        """Returns the move of each position's product, for a step of one in each row and slot."""
+        """Build the move of each position's product, for a step of one in each row and slot."""
         op, at = ggml(), self._at
         self._inputs = op.new_tensor_4d(at, F32, n_reached, n_positions, self._n_slots, 1)
         self._directions = op.new_tensor_4d(at, F32, n_reached, 1, self._n_slots, n_rows)
@@ -139,7 +142,10 @@ class _Graphs:
         return int(op.sub(at, logits, self._of_flips("logits")))
 
     def load(self, columns: Columns, inputs: int, directions: Values | None) -> None:
-        """With fewer rows than there is room for, the rest compute on what was left, and are not read."""
+        """Put some rows on the device.
+
+        With fewer rows than there is room for, the rest compute on what was left, and are not read.
+        """
         if directions is None:
             directions = np.ones((1, self._n_slots, 1), np.float32)
         ggml().backend_tensor_copy(inputs, self._inputs)

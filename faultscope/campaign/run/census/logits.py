@@ -92,7 +92,8 @@ class ProvenHead:
         self._log_rest_of_top = np.concatenate([_log_rest_of_top(each) for each in self._references])
 
     def columns(self, rows: Ints, weights: Values) -> Columns:
-        """For rows with these decoded weights, whose logits must come out as the engine's did."""
+        """The logits' columns for rows with these decoded weights, which must come out as the engine's
+        did."""
         products = weights @ self.inputs.T
         logits = self.tail.logits(products, rows)
         engines = np.concatenate([reference.logits[:, rows] for reference in self._references]).T

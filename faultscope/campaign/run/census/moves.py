@@ -29,7 +29,7 @@ class Extent(NamedTuple):
 
 
 class Losses(NamedTuple):
-    """For each flip."""
+    """What each of some flips does to the loss."""
 
     rise: Values
     """In the mean log-loss. It is NaN or infinite if a logit is."""
@@ -38,18 +38,20 @@ class Losses(NamedTuple):
 
 
 class Moves(Protocol):
-    """Those of one family in some rows."""
+    """How the numbers of one family move the logits of some rows."""
 
     @property
     def extent(self) -> Extent: ...
 
     def losses(self, slots: Ints, rows: Ints, steps: Values) -> Losses:
-        """For flips that change the level in these slots of these rows by these steps."""
+        """The losses of flips that change the level in these slots of these rows by these steps."""
 
 
 class Arithmetic(Protocol):
     def moves(self, columns: Columns, family: Family, directions: Values | None) -> Moves:
-        """`directions` is rows x slots x reach. The result holds until the next call.
+        """Prepare the moves of one family.
+
+        `directions` is rows x slots x reach. The result holds until the next call.
 
         A number that reaches a single weight moves the product along that weight's inputs, which all rows
         share. Its `directions` are None, and its extent has one column.

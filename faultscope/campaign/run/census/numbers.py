@@ -70,7 +70,7 @@ class Family:
         return decode(self._type, with_code(blocks, self.positions, code))
 
     def _measure_levels(self) -> Values:
-        """From ggml's decoder, on random blocks whose scales are 1."""
+        """Measure the levels with ggml's decoder, on random blocks whose scales are 1."""
         layout = self._type.layout
         blocks = np.random.default_rng(0).integers(256, size=(_SAMPLE_BLOCKS, layout.n_bytes), dtype=np.uint8)
         for scale in layout.floats:
@@ -94,7 +94,7 @@ def _linear_numbers(ggml_type: GgmlType) -> Iterator[Number]:
 
 @cache
 def families(ggml_type: GgmlType) -> list[Family]:
-    """They hold every bit of a block once."""
+    """Sort a block's numbers into families, which hold each of its bits once."""
     kinds: defaultdict[object, list[tuple[list[Number], set[int]]]] = defaultdict(list)
     for number in _linear_numbers(ggml_type):
         alike = kinds[number.field, len(number.positions), len(number.weights)]

@@ -39,7 +39,10 @@ class Verdicts(NamedTuple):
 
 
 class _Bounds:
-    """For each row, in units of the product. No bound holds for a token that the probe has as a next one."""
+    """Moves within which a flip's verdict is known.
+
+    For each row, in units of the product. No bound holds for a token that the probe has as a next one.
+    """
 
     def __init__(self, head: ProvenHead, columns: Columns) -> None:
         is_target = np.isin(columns.rows, head.targets)
@@ -77,7 +80,10 @@ class _Open(NamedTuple):
 def judge_rows(
     head: ProvenHead, arithmetic: Arithmetic, rows: Ints, blocks: Blocks, selected: Flags
 ) -> Verdicts:
-    """`blocks` are those of the rows, and `selected` marks the positions in a block that count."""
+    """Judge every flip of some rows.
+
+    `blocks` are those of the rows, and `selected` marks the positions in a block that count.
+    """
     ggml_type = head.tensor.type
     with np.errstate(all="ignore"):
         columns = head.columns(rows, decode(ggml_type, blocks).reshape(len(rows), -1))

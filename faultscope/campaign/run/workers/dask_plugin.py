@@ -88,7 +88,10 @@ class ResidentModel(WorkerPlugin):
 
 
 def claim_gpu(settings: Settings) -> tuple[dict[str, str], BaseFileLock | None]:
-    """Workers that see the same GPUs number themselves with locks, which end with their processes."""
+    """Choose a GPU for this worker.
+
+    Workers that see the same GPUs number themselves with locks, which end with their processes.
+    """
     gpus = visible_gpus(settings)
     if len(gpus) < 2:
         return {}, None

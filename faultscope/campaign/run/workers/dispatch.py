@@ -63,7 +63,7 @@ class Dispatch:
         self._trials_seen, self._seconds_seen = 0.0, 0.0
 
     def top_up(self) -> None:
-        """Two batches a worker, so that the next is waiting when one ends."""
+        """Submit two batches a worker, so that the next is waiting when one ends."""
         workers = self._pool.size()
         while len(self.running) < 2 * workers and len(self._queue) < _BATCHES_AHEAD * workers:
             batch = self._next_batch()
@@ -105,7 +105,7 @@ class Dispatch:
             yield batch
 
     def ready(self) -> Iterator[StoredTrial]:
-        """Only an unbroken prefix is stored: without its slow trials, a sample would be biased."""
+        """Yield the unbroken prefix of finished trials. Without its slow ones, a sample would be biased."""
         while self._queue and self._queue[0][1] not in self.running:
             trials, future = self._queue.popleft()
             batch = future.result()

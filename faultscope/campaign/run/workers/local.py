@@ -61,7 +61,7 @@ def _free_on_gpus() -> list[int]:
 
 
 def free_gpu_bytes(settings: Settings) -> list[int]:
-    """For each GPU that the build sees."""
+    """The free memory of each GPU that the build sees."""
     return _free_on_gpus_apart(settings.llama_cpp, os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
@@ -78,7 +78,7 @@ def _gpu_environment(gpus: list[str], index: int, n_workers: int) -> dict[str, s
 
 
 def workers_that_fit(model: Model, job: WorkerJob) -> int:
-    """As many as the cores and the free memory allow, the host's and the GPUs'."""
+    """Count the workers that the cores and the free memory allow, the host's and the GPUs'."""
     each = worker_bytes(model, job.probe, job.settings)
     by_cores = usable_cores() // (job.settings.threads or 1)
     fitting = min(by_cores, psutil.virtual_memory().available // each)

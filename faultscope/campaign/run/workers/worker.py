@@ -22,7 +22,10 @@ from faultscope.trials.runner import TrialRunner
 
 
 class CampaignWorker:
-    """Its processes start when first needed. Only `abort` may be called while a task runs."""
+    """Runs a campaign's tasks on one resident model.
+
+    Its processes start when first needed. Only `abort` may be called while a task runs.
+    """
 
     def __init__(self, job: WorkerJob, model: Model, env: Mapping[str, str]) -> None:
         self.job, self.model, self._env = job, model, env
@@ -46,7 +49,7 @@ class CampaignWorker:
 
     @cached_property
     def kind(self) -> str:
-        """Workers of one kind give the same result for every fault."""
+        """A name that workers share if they give the same result for every fault."""
         clean = self.engine.baseline
         marks = (clean.logits_sha256, clean.backend, clean.device, clean.cpu_features)
         return f"{clean.backend.lower()}-{hashlib.sha256(repr(marks).encode()).hexdigest()[:8]}"
@@ -81,7 +84,7 @@ class CampaignWorker:
         sites: Sequence[int | None] | None = None,
         calibrated: bool = False,
     ) -> TrialBatch:
-        """`calibrated` sends the worker's calibration along."""
+        """Run a batch of faults. `calibrated` sends the worker's calibration along."""
         calibration = self._calibration if calibrated else None
         runner = self._runner
         started = time.perf_counter()
