@@ -7,7 +7,7 @@ our own. It runs in a worker, since it answers some files by aborting.
 import contextlib
 import ctypes
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -22,11 +22,9 @@ from faultscope.llamacpp.builds import Build, proved
 from faultscope.llamacpp.hosted import Hosted
 from faultscope.llamacpp.log import LoadLog, read_load_log
 from faultscope.llamacpp.process import WorkerDiedError
-from faultscope.llamacpp.runtime import model_params
-from faultscope.llamacpp.structs import KeyOverride
+from faultscope.llamacpp.runtime import Overrides, model_params, override_array
 
 T = TypeVar("T")
-Overrides = Mapping[str, int | str]
 
 TIMEOUT_S = 60.0
 _START_TIMEOUT_S = 300.0
@@ -245,18 +243,6 @@ def _path_of(file: LocalFile | _Header) -> Iterator[bytes]:
         system.extend_sparsely(sparse, file.file_bytes)
         sparse.seek(0)
         yield os.fsencode(path)
-
-
-def override_array(overrides: Overrides) -> Any:
-    # An entry with an empty key ends the array.
-    entries = (KeyOverride * (len(overrides) + 1))()
-    for entry, (key, value) in zip(entries, overrides.items(), strict=False):
-        entry.key = key.encode()
-        if isinstance(value, str):
-            entry.tag, entry.value.val_str = KeyOverride.STRING, value.encode()
-        else:
-            entry.tag, entry.value.val_i64 = KeyOverride.INTEGER, value
-    return entries
 
 
 def _loads(files: _Files, overrides: Overrides) -> bool:

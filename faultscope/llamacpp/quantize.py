@@ -17,8 +17,8 @@ from faultscope.layout.quants import type_by_name
 from faultscope.layout.quants.labels import NEED_IMATRIX, Label
 from faultscope.llamacpp.bindings import ggml, llama, loaded_build, take_errors
 from faultscope.llamacpp.imatrix import Imatrix, n_importances, read_imatrix
-from faultscope.llamacpp.loader import override_array
 from faultscope.llamacpp.machine import usable_cores
+from faultscope.llamacpp.runtime import override_array
 from faultscope.llamacpp.structs import ImatrixEntry, TypeOverride
 
 _MAX_STRING_BYTES = 127

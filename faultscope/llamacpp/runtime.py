@@ -3,7 +3,7 @@
 import ctypes
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -15,7 +15,10 @@ from faultscope.layout.quants import type_by_name
 from faultscope.llamacpp.bindings import knows_type, llama, loaded_build, take_errors, transcript
 from faultscope.llamacpp.machine import require_gpu, usable_cores
 from faultscope.llamacpp.settings import Settings
-from faultscope.llamacpp.structs import EvalCallback
+from faultscope.llamacpp.structs import EvalCallback, KeyOverride
+
+Overrides = Mapping[str, bool | int | float | str]
+"""Values that llama.cpp is to take for some keys, in place of the file's."""
 
 NodeCallback = Callable[[int, bool], bool]
 """Gets a node's address, and whether it is being asked about (True) or has been computed (False)."""
@@ -45,6 +48,22 @@ def model_params(*, mapped: bool) -> Any:
     return params
 
 
+def override_array(overrides: Overrides) -> Any:
+    # An entry with an empty key ends the array.
+    entries = (KeyOverride * (len(overrides) + 1))()
+    for entry, (key, value) in zip(entries, overrides.items(), strict=False):
+        entry.key = key.encode()
+        if isinstance(value, str):
+            entry.tag, entry.value.val_str = KeyOverride.STRING, value.encode()
+        elif isinstance(value, bool):
+            entry.tag, entry.value.val_bool = KeyOverride.FLAG, value
+        elif isinstance(value, float):
+            entry.tag, entry.value.val_f64 = KeyOverride.FLOAT, value
+        else:
+            entry.tag, entry.value.val_i64 = KeyOverride.INTEGER, value
+    return entries
+
+
 class LoadedModel:
     """Weights in private, writable memory, unless `mapped`."""
 
@@ -56,6 +75,7 @@ class LoadedModel:
         mapped: bool = False,
         check_tensors: bool = False,
         vocabulary_only: bool = False,
+        overrides: Overrides | None = None,
     ) -> None:
         self.settings = settings
         params = model_params(mapped=mapped)
@@ -63,6 +83,8 @@ class LoadedModel:
         params.use_extra_bufts = settings.repack
         params.check_tensors = check_tensors
         params.vocab_only = vocabulary_only
+        entries = override_array(overrides or {})
+        params.kv_overrides = ctypes.addressof(entries)
         no_devices = (ctypes.c_void_p * 1)()
         if settings.gpu_layers:
             require_gpu()

@@ -32,11 +32,16 @@ class LlamaBatch(ctypes.Structure):
 
 
 class _OverrideValue(ctypes.Union):
-    _fields_ = (("val_i64", c_int64), ("val_str", c_char * 128))
+    _fields_ = (
+        ("val_i64", c_int64),
+        ("val_f64", ctypes.c_double),
+        ("val_bool", ctypes.c_bool),
+        ("val_str", c_char * 128),
+    )
 
 
 class KeyOverride(ctypes.Structure):
-    INTEGER, STRING = 0, 3
+    INTEGER, FLOAT, FLAG, STRING = range(4)
     _fields_ = (("tag", c_int32), ("key", c_char * 128), ("value", _OverrideValue))
 
 
