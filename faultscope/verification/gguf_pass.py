@@ -11,7 +11,7 @@ from faultscope.base.errors import EngineError
 from faultscope.layout.sources import LocalFile
 from faultscope.llamacpp.bindings import GgmlTensor, llama
 from faultscope.llamacpp.graph import read_array, write_bytes
-from faultscope.llamacpp.runtime import LoadedModel, batch_of
+from faultscope.llamacpp.runtime import LoadedModel, Overrides, batch_of
 from faultscope.llamacpp.settings import Settings
 from faultscope.llamacpp.watched import WatchedContext, Watcher
 from faultscope.verification.sides import Activations, Stimulus
@@ -50,7 +50,18 @@ def special_tokens(files: Sequence[LocalFile], settings: Settings) -> SpecialTok
 
 
 def tokenize(files: Sequence[LocalFile], settings: Settings, texts: Sequence[str]) -> list[list[int]]:
-    model = _loaded_vocabulary(files, settings)
+    return _tokenized(_loaded_vocabulary(files, settings), texts)
+
+
+def tokenize_with(
+    files: Sequence[LocalFile], settings: Settings, overrides: Overrides, texts: Sequence[str]
+) -> list[list[int]]:
+    """As if some keys had other values."""
+    with LoadedModel(files, settings, vocabulary_only=True, overrides=overrides) as model:
+        return _tokenized(model, texts)
+
+
+def _tokenized(model: LoadedModel, texts: Sequence[str]) -> list[list[int]]:
     n_opening = len(model.tokenize(""))
     return [model.tokenize(text, special=True)[n_opening:] for text in texts]
 

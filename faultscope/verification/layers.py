@@ -15,15 +15,17 @@ from faultscope.verification.sides import Activations
 STRETCH_TOKENS = 32
 
 
-def layer_errors(leader: Activations, follower: Activations, tolerance: float) -> list[LayerError]:
-    """Each layer's error, where the follower was fed the leader's activations."""
+def layer_errors(
+    leader: Activations, follower: Activations, tolerance: float, fed: Activations | None = None
+) -> list[LayerError]:
+    """Each layer's error, where the follower was fed the leader's activations, or both were fed `fed`."""
     if len(leader.layers) != len(follower.layers):
         raise InputError(
             f"One side computes {len(leader.layers)} layers and the other {len(follower.layers)}, "
             "so they are different models."
         )
     errors = []
-    inputs = [np.zeros_like(leader.layers[0]), *leader.layers]
+    inputs = [np.zeros_like(leader.layers[0]), *(fed or leader).layers]
     for layer, states in enumerate(zip(inputs, leader.layers, follower.layers, strict=False)):
         n_rows = min(map(len, states))
         given, ours, theirs = (state[-n_rows:] for state in states)

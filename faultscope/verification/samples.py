@@ -49,12 +49,12 @@ CONVERSATIONS = (
     Conversation("a tool's call and result", [_QUESTION, _CALL, _RESULT], tools=[_TOOL]),
 )
 
-TEXTS = (
+COMMON_TEXTS = (
     "The wren sang twice, and then it was gone.",
     "I'm sure they'll say it's John's, but WE'VE SEEN she'd won't.",
     "3 33 333 3333 33333 1234567890 3.14159 1,000,000 2024-02-29 x86 v2.10 100%",
     "one  two   three    four        eight",
-    " leading space, and trailing spaces  ",
+    "trailing spaces  ",
     "line\nline\n\nline\n\n\n  indented\r\n\ttabbed\t\ttwice \n end",
     "def area(r):\n    return 3.14 * r ** 2  # approx.\n\nif (a != b && c->d[0]) { x += 1; }\n",
     "x =  1\n    2,\n\t3",
@@ -64,6 +64,10 @@ TEXTS = (
     "Привет, мир. Καλημέρα. مرحبا שלום नमस्ते สวัสดี",
     "今天天气很好。東京タワーへ行きます。안녕하세요 中文123abc",
     "🙂 🚀🚀 👍🏽 👩\u200d🔬 🇳🇴 ✅",
+)
+TEXTS = (
+    *COMMON_TEXTS,
+    " leading space",
     "cafe\u0301 a\u030a \ufb01n x\u00b2 \u00bd \uff21\uff11 \u0663\u0664",
     "no\u00a0break thin\u2009space wide\u3000space zero\u200bwidth",
 )

@@ -6,10 +6,11 @@ from faultscope.base.arguments import checked
 from faultscope.base.errors import InputError, option
 from faultscope.base.files import StrPath, atomic_outputs, check_outputs, write_text
 from faultscope.base.progress import log
-from faultscope.layout.container import Model, open_model
+from faultscope.layout.container import open_model
 from faultscope.llamacpp.builds import on_build
 from faultscope.llamacpp.settings import Settings
 from faultscope.report.verify import verify_page
+from faultscope.verification.choices import no_side, require_extra
 from faultscope.verification.records import Verification
 from faultscope.verification.server.compare import against_baseline, against_server
 
@@ -41,6 +42,8 @@ def verify(
     """
     opened = open_model(model)
     opened.require_sound()
+    if tokens is not None and tokens < 2:
+        raise InputError(f"{option('tokens')} must be at least 2, not {tokens}.")
     settings = Settings(threads=threads)
     sides = {"checkpoint": checkpoint, "server": server}
     named = [option(name) for name, value in sides.items() if value is not None]
@@ -53,7 +56,7 @@ def verify(
     if record is not None and baseline is not None:
         raise InputError(f"{option('record')} writes what {option('baseline')} reads. Give one of them.")
     if not named:
-        raise _no_side(opened)
+        raise no_side(opened)
     if len(named) > 1:
         raise InputError(f"{' and '.join(named)} each name a side. Compare with one at a time.")
 
@@ -62,6 +65,7 @@ def verify(
         inputs = [*filter(None, [*(source.path for source in opened.sources), baseline])]
         drafts = stack.enter_context(atomic_outputs([html], force=force, inputs=inputs)) if html else []
         if checkpoint is not None:
+            require_extra()
             from faultscope.verification.checkpoint.compare import against_checkpoint
 
             result = against_checkpoint(opened, checkpoint, settings, tokens)
@@ -78,7 +82,3 @@ def verify(
         for draft in drafts:
             draft.write_text(verify_page(result), "utf-8", errors="backslashreplace")
     return result
-
-
-def _no_side(model: Model) -> InputError:
-    return InputError(f"Name a side to compare {model.name} with.")

@@ -6,6 +6,7 @@ It can reach nothing but its own values, a limit keeps it from the memory, and t
 import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from faultscope.base.system import system
@@ -27,7 +28,6 @@ _FOLLOW_UP: Message = {"role": "user", "content": FOLLOW_UP}
 _ROLES_IN_PARTS = ((), ("system", "user", "assistant"), ("user",))
 _LANGUAGES = {"source_lang_code": "en-GB", "target_lang_code": "en-GB"}
 _THOUGHT = "It is small and brown"
-_DATES = {"datetime": f"{TODAY:%b %d %Y}", "date_string": f"{TODAY:%d %b %Y}"}
 _FAILURES = (TemplateError, MemoryError, RecursionError, TypeError, ValueError, ArithmeticError)
 _MAX_EXTRA_MEMORY_BYTES = 1 << 29
 _MAX_OUTPUT_CHARACTERS = 1 << 20
@@ -49,8 +49,13 @@ class Rendered(NamedTuple):
     """The question, the reply and the follow-up."""
 
 
+def dates(day: datetime) -> dict[str, str]:
+    """The variables in which llama.cpp tells a template the day."""
+    return {"datetime": f"{day:%b %d %Y}", "date_string": f"{day:%d %b %Y}"}
+
+
 def render(template: str, variables: Mapping[str, str]) -> Rendered:
-    given = _DATES | {name: _as_bytes(text) for name, text in variables.items()}
+    given = dates(TODAY) | {name: _as_bytes(text) for name, text in variables.items()}
     with system.memory_cap(_MAX_EXTRA_MEMORY_BYTES):
         try:
             parsed = parse(_as_bytes(template))
@@ -66,10 +71,12 @@ def render(template: str, variables: Mapping[str, str]) -> Rendered:
 
 
 def spell(template: str, variables: Mapping[str, object]) -> tuple[str | None, str | None]:
-    """One conversation's prompt, or None and the reason. `variables` has its messages."""
+    """One conversation's prompt as of today, or None and the reason. `variables` has its messages."""
+    now = datetime.now()
     with system.memory_cap(_MAX_EXTRA_MEMORY_BYTES):
         try:
-            text = run(parse(_as_bytes(template)), _DATES | _all_as_bytes(variables))
+            given = {**dates(now), "strftime_now": now.strftime, **_all_as_bytes(variables)}
+            text = run(parse(_as_bytes(template)), given)
         except (DeclinedError, *_FAILURES) as error:
             return None, f"its template raises '{_short(error)}'"
     return decoded(text[:_MAX_OUTPUT_CHARACTERS]), None

@@ -1,0 +1,49 @@
+"""Every stage in turn, for a file and its checkpoint."""
+
+from faultscope.base.errors import InputError
+from faultscope.base.files import StrPath
+from faultscope.layout.container import Model
+from faultscope.llamacpp.settings import Settings
+from faultscope.verification.checkpoint.folder import checkpoint_folder, source_tensors
+from faultscope.verification.checkpoint.graph import compare_graphs
+from faultscope.verification.checkpoint.side import CheckpointSide
+from faultscope.verification.checkpoint.text import compare_templates, compare_tokens
+from faultscope.verification.checkpoint.weights import compare_weights
+from faultscope.verification.gguf_side import GgufSide
+from faultscope.verification.records import Ledger, Verification
+
+
+def against_checkpoint(
+    model: Model, checkpoint: StrPath, settings: Settings, n_tokens: int | None
+) -> Verification:
+    ledger = Ledger()
+    with GgufSide(model, settings) as ours:
+        folder = checkpoint_folder(checkpoint)
+        sources = source_tensors(folder)
+        theirs = CheckpointSide(folder, sources, settings.threads)
+        _require_same_size(model, theirs, checkpoint)
+        ledger.llama_cpp = ours.build()
+        weights = compare_weights(model, sources)
+        ledger.compared["weights"] = (
+            f"{len(model.tensors):,} tensors, of which {len(weights.origins):,} are roundings"
+        )
+        compare_templates(ours, theirs, ledger)
+        compare_tokens(ours, theirs, ledger)
+        compare_graphs(ours, theirs, weights, n_tokens, ledger)
+    return ledger.result(model.name, str(checkpoint))
+
+
+def _require_same_size(model: Model, theirs: CheckpointSide, checkpoint: StrPath) -> None:
+    n_layers = (model.hyperparameter("block_count") or 0) - (
+        model.hyperparameter("nextn_predict_layers") or 0
+    )
+    our_size = n_layers, model.hyperparameter("embedding_length")
+    their_size = tuple(
+        getattr(theirs.text_config, name, None) for name in ("num_hidden_layers", "hidden_size")
+    )
+    if our_size != their_size:
+        described = "{} layers of width {}".format
+        raise InputError(
+            f"{checkpoint} is a checkpoint of another model: a {theirs.text_config.model_type} with "
+            f"{described(*their_size)}. {model.name} is a {model.architecture} with {described(*our_size)}."
+        )

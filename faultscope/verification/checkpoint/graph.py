@@ -1,0 +1,204 @@
+"""The stages of the layers and the logits, with the rounding taken out, and what explains them.
+
+The head counts as one more place after the layers, so that one rule serves both.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from faultscope.base.errors import EngineError, InputError, option
+from faultscope.base.system import system
+from faultscope.layout.container import Model
+from faultscope.verification.checkpoint.remedies import Remedy, remedies, settings_of
+from faultscope.verification.checkpoint.side import CheckpointSide
+from faultscope.verification.checkpoint.unrounded import Reading, compute_unrounded
+from faultscope.verification.checkpoint.weights import WeightReport
+from faultscope.verification.gguf_side import GgufSide
+from faultscope.verification.layers import STRETCH_TOKENS, layer_errors, layer_ranges, logit_error
+from faultscope.verification.records import Discrepancy, Ledger
+from faultscope.verification.samples import DEFAULT_TOKENS, passage_tokens
+from faultscope.verification.sides import Activations, Stimulus
+
+# ggml reads GELU from a table of F16, which costs a layer up to 0.001. With SiLU, errors stay near 0.00001.
+_TOLERANCE, _SILU_TOLERANCE = 3e-3, 5e-4
+_MAX_WINDOW = 4096
+# Past LongRoPE's switch, and before the errors of float32 angles add up.
+_FARTHEST_POSITION = 5000
+# A remedy mends a place if it divides the error by this. A key that is plainly wrong need only help.
+_MENDS, _HELPS = 3.0, 1.1
+_LEAST_FELT_ERROR = 1e-5
+_ERROR_OF_NAN = 1e6
+_REPORT_IT = (
+    "Convert the checkpoint again with a current converter. If that changes nothing, llama.cpp computes this "
+    "architecture otherwise than transformers does: report this output to it."
+)
+
+Errors = NDArray[np.float64]
+"""Each layer's, then the head's."""
+
+
+def compare_graphs(
+    ours: GgufSide, theirs: CheckpointSide, weights: WeightReport, n_tokens: int | None, ledger: Ledger
+) -> None:
+    settings = settings_of(theirs.text_config)
+    stimulus = _stimulus(ours, theirs, settings, n_tokens, ledger)
+    activation = settings.get("hidden_activation") or settings.get("hidden_act")
+    tolerance = _SILU_TOLERANCE if activation in ("silu", "swish") else _TOLERANCE
+    reading = Reading(weights.origins, {})
+    leader = ours.call(compute_unrounded, ours.model, reading, stimulus, None)
+    reference = theirs.run(stimulus, leader)
+    ledger.layers = layer_errors(leader, reference, tolerance)
+    ledger.logits = logit_error(leader, reference, tolerance)
+    n_layers, farthest = len(ledger.layers), (stimulus.positions or range(len(stimulus.tokens)))[-1]
+    ledger.compared["layer"] = (
+        f"{n_layers} layers on {len(stimulus.tokens):,} tokens, to position {farthest:,}"
+    )
+    ledger.compared["logits"] = f"{len(leader.logits):,} tokens"
+
+    errors = _errors(leader, reference, leader)
+    certain = [*weights.findings, *(each for each in weights.suspects if each.kind == "other_tensor")]
+    changed = {place for each in certain for place in _places(each, ours.model, n_layers)}
+    for remedy in remedies(ours.model, settings, weights.origins):
+        if not (remedy.evident or set(np.flatnonzero(errors > tolerance)) - changed):
+            continue
+        trial = Reading({**reading.origins, **remedy.origins}, {**reading.overrides, **remedy.overrides})
+        after = _errors_with(ours, trial, stimulus, leader, reference)
+        if after is not None and (helped := _helped(remedy, errors, after, tolerance)):
+            ledger.findings.append(_explained(remedy, helped, errors, after))
+            reading, errors = trial, after
+        elif remedy.evident and remedy.key and np.all(errors <= tolerance):
+            message = f"{remedy.cause}. That changes nothing on this text."
+            ledger.warnings.append(Discrepancy(stage="layer", kind="key", key=remedy.key, message=message))
+    _settle(ours.model, weights, errors, tolerance, ledger)
+
+
+def _stimulus(
+    ours: GgufSide, theirs: CheckpointSide, settings: Mapping[str, Any], n_tokens: int | None, ledger: Ledger
+) -> Stimulus:
+    """Long enough to pass a sliding window. With rope, its last tokens are spread over far positions."""
+    n_context = settings.get("max_position_embeddings") or _FARTHEST_POSITION
+    windows = (ours.model.hyperparameter("attention.sliding_window"), settings.get("sliding_window"))
+    window = min((size for size in windows if isinstance(size, int) and 0 < size < n_context), default=0)
+    if n_tokens is None:
+        past_window = window + 2 * STRETCH_TOKENS if window <= _MAX_WINDOW else 0
+        n_tokens = min(max(DEFAULT_TOKENS, past_window), n_context)
+    elif n_tokens > n_context:
+        raise InputError(f"{option('tokens')} is {n_tokens:,}, and the model takes {n_context:,} at most.")
+    if window and n_tokens < min(window + 2 * STRETCH_TOKENS, n_context):
+        message = (
+            f"{n_tokens:,} tokens don't get far past the sliding window of {window:,}, so it is untested."
+        )
+        advice = f"To test it, give {option('tokens')} {window + 2 * STRETCH_TOKENS}."
+        ledger.warnings.append(Discrepancy(stage="layer", kind="window", message=message, advice=advice))
+    tokens = (theirs.opening + passage_tokens(theirs, n_tokens))[:n_tokens]
+    # Tokens that the file lacks are the finding of another stage.
+    tokens = [token % len(ours.vocabulary) for token in tokens]
+    positions, farthest = None, min(n_context - 1, _FARTHEST_POSITION)
+    if settings.get("rope_parameters") and farthest >= n_tokens > 2 * STRETCH_TOKENS:
+        n_near = n_tokens - STRETCH_TOKENS
+        positions = [*range(n_near), *np.linspace(n_near, farthest, STRETCH_TOKENS, dtype=int).tolist()]
+    return Stimulus(tokens, max(n_tokens - DEFAULT_TOKENS, 0), positions)
+
+
+def _errors(ours: Activations, reference: Activations, fed: Activations) -> Errors:
+    places = [*layer_errors(ours, reference, 0, fed), logit_error(ours, reference, 0)]
+    return np.nan_to_num([place.error for place in places], nan=_ERROR_OF_NAN, posinf=_ERROR_OF_NAN)
+
+
+def _errors_with(
+    ours: GgufSide, reading: Reading, stimulus: Stimulus, fed: Activations, reference: Activations
+) -> Errors | None:
+    """None if llama.cpp can't take the file so. It may abort, so the trial has a worker of its own."""
+    try:
+        with GgufSide(ours.model, ours.settings) as side:
+            return _errors(side.call(compute_unrounded, ours.model, reading, stimulus, fed), reference, fed)
+    except EngineError:
+        return None
+
+
+def _helped(remedy: Remedy, before: Errors, after: Errors, tolerance: float) -> list[int]:
+    """The places that a remedy improves. A mere guess must mend one that parts, and harm none."""
+    if remedy.evident:
+        helped = (before > _HELPS * after) & (before > _LEAST_FELT_ERROR)
+        return np.flatnonzero(helped).tolist() if after.sum() < before.sum() else []
+    if np.any(after > np.maximum(_HELPS * before, tolerance)):
+        return []
+    return np.flatnonzero((before > _MENDS * after) & (before > tolerance)).tolist()
+
+
+def _places(finding: Discrepancy, model: Model, n_layers: int) -> list[int]:
+    """Where the tensor that a finding names is used."""
+    name = finding.tensor or ""
+    if finding.layer is not None:
+        return [finding.layer]
+    if name.startswith("output"):
+        return [n_layers]
+    if name.startswith(("token_embd", "position_embd")):
+        return [0, n_layers] if model.head and model.head.name == name else [0]
+    return list(range(n_layers))
+
+
+def _named(places: Sequence[int], n_layers: int) -> str:
+    layers = [place for place in places if place < n_layers]
+    names = [layer_ranges(layers)] if layers else []
+    return " and ".join([*names, "the logits"] if n_layers in places else names)
+
+
+def _at(places: Sequence[int], n_layers: int, **facts: Any) -> Discrepancy:
+    if places[0] == n_layers:
+        return Discrepancy(stage="logits", **facts)
+    return Discrepancy(stage="layer", layer=places[0], **facts)
+
+
+def _explained(remedy: Remedy, places: Sequence[int], before: Errors, after: Errors) -> Discrepancy:
+    n_layers = len(before) - 1
+    worst = max(places, key=before.__getitem__)
+    advice = "Convert the checkpoint again, with a current converter."
+    if remedy.overrides:
+        settings = [
+            f"{key}={type(value).__name__}:{str(value).lower()}" for key, value in remedy.overrides.items()
+        ]
+        flags = system.command_line(word for setting in settings for word in ("--override-kv", setting))
+        advice = f"Convert the checkpoint again, or run llama.cpp with: {flags}"
+    return _at(
+        places,
+        n_layers,
+        kind="key" if remedy.key else "conversion",
+        key=remedy.key,
+        tensor=next(iter(remedy.origins), None) if len(remedy.origins) == 1 else None,
+        message=f"{remedy.cause}. That changes {_named(places, n_layers)}: put right, the largest "
+        f"error falls from {before[worst]:.2g} to {after[worst]:.2g}.",
+        advice=advice,
+    )
+
+
+def _settle(model: Model, weights: WeightReport, errors: Errors, tolerance: float, ledger: Ledger) -> None:
+    """Confirm the suspects whose places part, and report the places that no remedy has mended."""
+    n_layers = len(errors) - 1
+    parted: list[int] = np.flatnonzero(errors > tolerance).tolist()
+    named, cleared = list(weights.findings), []
+    for suspect in weights.suspects:
+        is_felt = set(_places(suspect, model, n_layers)) & set(parted)
+        (named if is_felt else cleared).append(suspect)
+    ledger.findings += sorted(named, key=lambda finding: _places(finding, model, n_layers)[0])
+    if odd := [each for each in cleared if each.kind in ("other_tensor", "unrelated", "scaled")]:
+        more = f" and {len(odd) - 1:,} more like it" if odd[1:] else ""
+        message = f"{odd[0].message} The sides agree all the same where this tensor{more} is used."
+        ledger.warnings.append(replace(odd[0], message=message, advice=None))
+
+    def parting(places: list[int], cause: str, **facts: str | None) -> Discrepancy:
+        message = (
+            f"The sides part in {_named(places, n_layers)}, by up to {errors[places].max():.2g} against a "
+            f"tolerance of {tolerance:g}, {cause}."
+        )
+        return _at(places, n_layers, kind="parts", message=message, **facts)
+
+    blamed = {place: each.tensor for each in reversed(named) for place in _places(each, model, n_layers)}
+    if places := [place for place in parted if place in blamed]:
+        ledger.findings.append(parting(places, "where the named tensors are used", tensor=blamed[places[0]]))
+    if places := [place for place in parted if place not in blamed]:
+        ledger.findings.append(parting(places, "and no tensor or key explains it", advice=_REPORT_IT))

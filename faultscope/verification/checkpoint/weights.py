@@ -1,0 +1,197 @@
+"""The stage of the weights: each tensor is a rounding of the checkpoint's, or is named.
+
+A tensor that was damaged or trained is a finding. One that holds other values than its name suggests is only
+a suspect, since a converter may rename, scale and derive as it likes. It is a finding if its layer parts.
+"""
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from faultscope.base.errors import InputError
+from faultscope.base.progress import progress_bar
+from faultscope.compare.pair import may_be_weighted
+from faultscope.compare.sample import Floats, read_weights, readable, rounding_noise
+from faultscope.compare.strays import StraySearch
+from faultscope.layout.bitmap import layer_of
+from faultscope.layout.container import Model, Tensor
+from faultscope.verification.checkpoint.origins import (
+    EXACT,
+    Origin,
+    OriginFinder,
+    floats_match,
+    kind_of,
+    mean_gap,
+    sample_rows,
+)
+from faultscope.verification.checkpoint.tensors import SourceTensor
+from faultscope.verification.records import Discrepancy
+
+_PIECE_WEIGHTS = 1 << 18
+# Rounding shrinks or stretches a whole tensor by less than this, plus twice its squared error.
+_SCALE_TOLERANCE = 0.01
+# Damage and a converter's mistakes leave most matrices alone. Training doesn't.
+_MATRICES_TO_JUDGE_BY = 16
+_NO_ROUNDING = "is no rounding of any of the checkpoint's tensors"
+_CONVERT = "Convert the checkpoint again, with a current converter."
+_REPLACE = "If the file was not changed on purpose, download or convert it again."
+
+
+@dataclass
+class WeightReport:
+    origins: dict[str, Origin] = field(default_factory=dict)
+    """Of the tensors that are roundings, by name."""
+    findings: list[Discrepancy] = field(default_factory=list)
+    suspects: list[Discrepancy] = field(default_factory=list)
+
+
+def compare_weights(model: Model, sources: Mapping[str, SourceTensor]) -> WeightReport:
+    """Raises InputError if most of the matrices are not the checkpoint's."""
+    finder, judge, report = OriginFinder(model, sources), _Judge(model), WeightReport()
+    tensors = sorted(filter(readable, model.tensors), key=lambda tensor: tensor.n_rows == 1)
+    n_matrices = sum(tensor.n_rows > 1 for tensor in tensors)
+    foreign: list[bool] = []
+    with progress_bar("Weights", total=len(tensors), unit="tensor") as bar:
+        for tensor in tensors:
+            origin = finder.find(tensor)
+            change = judge.change(tensor, origin) if origin else None
+            if origin and not change:
+                report.origins[tensor.name] = origin
+            elif change and change.kind not in ("unrelated", "scaled"):
+                report.findings.append(change)
+            elif change or tensor.name in finder.named:
+                report.suspects.append(change or _unrelated(tensor))
+            else:
+                report.suspects.append(_about(tensor.name, "derived", _NO_ROUNDING))
+            if tensor.n_rows > 1:
+                foreign.append(not origin or bool(change and change.kind in ("retrained", "unrelated")))
+                _require_same_model(model, foreign, n_matrices)
+            bar.update()
+    report.suspects += [*_misplaced(model, finder, report.origins), *_left_out(model, finder, report.origins)]
+    return report
+
+
+def _require_same_model(model: Model, foreign: list[bool], n_matrices: int) -> None:
+    is_due = len(foreign) in (_MATRICES_TO_JUDGE_BY, n_matrices)
+    if is_due and sum(foreign) > 0.8 * len(foreign):
+        raise InputError(
+            f"The checkpoint is of another model than {model.name}, or of another fine-tune: "
+            f"{sum(foreign)} of the first {len(foreign)} matrices are no roundings of its own. Give the one "
+            "that the file was converted from."
+        )
+
+
+def _about(tensor: str, kind: str, predicate: str, advice: str = _CONVERT) -> Discrepancy:
+    return Discrepancy(
+        stage="weights",
+        kind=kind,
+        tensor=tensor,
+        layer=layer_of(tensor),
+        message=f"{tensor} {predicate}.",
+        advice=advice,
+    )
+
+
+def _unrelated(tensor: Tensor) -> Discrepancy:
+    return _about(tensor.name, "unrelated", _NO_ROUNDING, _REPLACE)
+
+
+def _source_name(origin: Origin) -> str:
+    more = f" and {len(origin.sources) - 1:,} more" if origin.sources[1:] else ""
+    return f"the checkpoint's {origin.sources[0].name}{more}"
+
+
+class _Judge:
+    """Holds every weight of a tensor to its origin's."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._may_be_weighted = functools.cache(lambda: may_be_weighted(model))
+
+    def change(self, tensor: Tensor, origin: Origin) -> Discrepancy | None:
+        """How a tensor differs from a rounding of its origin, if it does."""
+        picked, ours = sample_rows(self._model, tensor)
+        source = origin.rows(tensor.shape[0])
+        theirs, name = source[picked], _source_name(origin)
+        if tensor.type.quantized:
+            share, first_row = self._strays(tensor, source, (ours.ravel(), theirs.ravel()))
+        else:
+            share, first_row = self._mismatches(tensor, source)
+        gap, noise = mean_gap(ours, theirs), rounding_noise((tensor.type, EXACT))
+        if scale := _scale(ours, theirs, noise):
+            return _about(tensor.name, "scaled", f"is {scale:.3g} times {name}")
+        if first_row is None:
+            if gap <= noise:
+                return None
+            coarser = f"is {gap:.1%} from {name}, more than {tensor.type.name} rounds by"
+            return _about(
+                tensor.name, "coarser", coarser, "Quantize from the checkpoint, not from a quantized file."
+            )
+        if share < 0.5:
+            damage = f"differs from {name} in {100 * share:.2g}% of its weights, first in row {first_row:,}"
+            return _about(tensor.name, "damaged", damage, _REPLACE)
+        if gap > max(0.5, 2 * noise):
+            return _unrelated(tensor)
+        return _about(tensor.name, "retrained", f"is no rounding of {name}, but {gap:.2%} from it", _REPLACE)
+
+    def _pieces(self, tensor: Tensor, source: Floats) -> Iterator[tuple[int, Floats, Floats]]:
+        flat = source.ravel()
+        for first in range(0, len(flat), _PIECE_WEIGHTS):
+            theirs = flat[first : first + _PIECE_WEIGHTS]
+            yield first, read_weights(self._model, tensor, first, len(theirs)), theirs
+
+    def _strays(
+        self, tensor: Tensor, source: Floats, samples: tuple[Floats, Floats]
+    ) -> tuple[float, int | None]:
+        """The share of the weights that are no roundings, and the first row that has one."""
+        search = StraySearch(tensor, EXACT, samples)
+        for _, ours, theirs in self._pieces(tensor, source):
+            search.add(ours, theirs)
+        strays = search.result(self._may_be_weighted)
+        return strays.share, strays.first_row
+
+    def _mismatches(self, tensor: Tensor, source: Floats) -> tuple[float, int | None]:
+        """The same for a type of floats."""
+        n_wrong, first_row = 0, None
+        for first, ours, theirs in self._pieces(tensor, source):
+            if np.array_equal(ours, theirs):
+                continue
+            wrong = np.flatnonzero(~floats_match(ours, theirs))
+            n_wrong += len(wrong)
+            if len(wrong) and first_row is None:
+                first_row = (first + int(wrong[0])) // tensor.shape[0]
+        return n_wrong / tensor.n_weights, first_row
+
+
+def _scale(ours: Floats, theirs: Floats, noise: float) -> float | None:
+    """The factor by which a tensor is a rounding of the source's multiple, unless that is 1."""
+    x, y = ours.ravel().astype(np.float64), theirs.ravel().astype(np.float64)
+    with np.errstate(all="ignore"):
+        scale = float(x @ y / (y @ y))
+        rest = float(np.linalg.norm(x - scale * y) / np.linalg.norm(x))
+    return scale if rest <= noise and abs(scale - 1) > _SCALE_TOLERANCE + 2 * rest**2 else None
+
+
+def _misplaced(model: Model, finder: OriginFinder, origins: Mapping[str, Origin]) -> Iterator[Discrepancy]:
+    """Tensors that hold another's values, or whose rows are not arranged as in most layers."""
+    usual: dict[str, Counter[object]] = defaultdict(Counter)
+    for name, origin in origins.items():
+        usual[kind_of(model.by_name[name])][origin.arrangement] += 1
+    for name, origin in origins.items():
+        named, layer = finder.named.get(name), layer_of(name)
+        counts = usual[kind_of(model.by_name[name])]
+        if (named and origin.sources[0] not in named) or origin.sources[0].layer != layer:
+            instead = f", not {named[0].name}" if named else ""
+            yield _about(name, "other_tensor", f"holds {_source_name(origin)}{instead}")
+        elif 2 * counts[origin.arrangement] <= counts.total():
+            yield _about(name, "rearranged", f"holds {_source_name(origin)}, but not as other layers do")
+
+
+def _left_out(model: Model, finder: OriginFinder, origins: Mapping[str, Origin]) -> Iterator[Discrepancy]:
+    used = {source.name for origin in origins.values() for source in origin.sources}
+    for name, (source, *_) in finder.named.items():
+        if name not in model.by_name and source.name not in used and name.endswith((".weight", ".bias")):
+            yield _about(name, "left_out", f"is not in the file, though the checkpoint has {source.name}")
