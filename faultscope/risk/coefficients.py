@@ -50,7 +50,7 @@ class Coefficients(msgspec.Struct, frozen=True, kw_only=True):
         return float(np.log(2) * abs(sum(moves)))
 
 
-class _Versioned(msgspec.Struct):
+class _CoefficientsVersion(msgspec.Struct):
     format_version: int = 1
 
 
@@ -59,7 +59,7 @@ def load_coefficients(path: StrPath | None = None) -> Coefficients:
     shipped = resources.files("faultscope.risk") / "coefficients.json"
     text = shipped.read_text() if path is None else read_text(path)
     try:
-        version = msgspec.json.decode(text, type=_Versioned).format_version
+        version = msgspec.json.decode(text, type=_CoefficientsVersion).format_version
         if version not in _FEATURES_BY_VERSION:
             raise FormatError(f"{path} is of format version {version}. Upgrade faultscope to read it.")
         found = msgspec.json.decode(text, type=Coefficients)
