@@ -4,7 +4,7 @@ READY := .venv/.ready
 # llama.cpp's idle threads would otherwise spin while another test needs their core.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-fast test-builds lint
+.PHONY: demo test test-fast test-builds test-windows test-arm lint
 
 demo: $(READY)
 	$(BIN)/faultscope demo
@@ -22,6 +22,11 @@ test-builds: $(READY) $(BUILDS:%=.builds/b%)
 
 .builds/b%:
 	micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --channel conda-forge "llama.cpp=$*=cpu*"
+
+# Under Wine and qemu-user. Each sets itself up: see docs/systems.md.
+test-windows test-arm: test-%:
+	.ci/ports/python $* -m pytest -m fast -p no:cacheprovider
+	.ci/ports/python $* .ci/ports/inject.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,6 +1,8 @@
+import contextlib
 import json
 import os
 import signal
+import sys
 from typing import NamedTuple
 
 import hypothesis
@@ -16,6 +18,11 @@ hypothesis.settings.load_profile("seeded")
 
 # A shell starts background jobs with Ctrl-C ignored, which the commands that tests interrupt would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_runtest_setup(item):
+    if sys.platform == "win32" and item.get_closest_marker("posix"):
+        pytest.skip("needs POSIX")
 
 
 class Ran(NamedTuple):
@@ -46,7 +53,9 @@ def private_cache(tmp_path_factory):
     zoo = cache_dir() / "zoo"
     zoo.mkdir(parents=True, exist_ok=True)
     cache = tmp_path_factory.mktemp("cache")
-    (cache / "zoo").symlink_to(zoo)
+    # Windows lets only some users make links.
+    with contextlib.suppress(OSError):
+        (cache / "zoo").symlink_to(zoo, target_is_directory=True)
     os.environ["FAULTSCOPE_CACHE"] = str(cache)
 
 

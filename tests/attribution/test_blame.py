@@ -210,6 +210,7 @@ def test_the_recipe_builds_to_what_was_promised(suggested, tmp_path):
     assert "The recipe is better" in blame_page(found)
 
 
+@pytest.mark.posix
 @pytest.mark.skipif(not shutil.which("llama-quantize"), reason="llama-quantize is not on PATH")
 def test_the_printed_command_builds_it(suggested):
     suggestion = suggested[2].suggestion

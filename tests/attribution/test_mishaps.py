@@ -1,6 +1,5 @@
 """A `blame` that is killed, or whose disk fills, leaves no half of an output and keeps the old ones."""
 
-import resource
 import signal
 import subprocess
 import sys
@@ -55,6 +54,7 @@ def stopped_while_judging(command, signal_number):
     return status, [worker for worker in left if worker.status() != psutil.STATUS_ZOMBIE]
 
 
+@pytest.mark.posix
 def test_a_kill_keeps_the_old_outputs_and_the_next_run_clears_its_drafts(command, tmp_path):
     command += suggesting(tmp_path)
     assert stopped_while_judging(command, signal.SIGKILL) == (-signal.SIGKILL, [])
@@ -64,6 +64,7 @@ def test_a_kill_keeps_the_old_outputs_and_the_next_run_clears_its_drafts(command
     assert all(text != OLD[name] for name, text in outputs(tmp_path).items())
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interruption_leaves_nothing_behind(command, signal_number, tmp_path):
     status, workers = stopped_while_judging([*command, *suggesting(tmp_path)], signal_number)
@@ -71,7 +72,10 @@ def test_an_interruption_leaves_nothing_behind(command, signal_number, tmp_path)
     assert outputs(tmp_path) == OLD and names_in(tmp_path) == list(OLD)
 
 
+@pytest.mark.posix
 def test_a_disk_that_fills_at_the_page_keeps_the_old_one(command, tmp_path):
+    import resource
+
     ran = subprocess.run(
         command,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2048, 2048)),
@@ -82,7 +86,10 @@ def test_a_disk_that_fills_at_the_page_keeps_the_old_one(command, tmp_path):
     assert outputs(tmp_path) == OLD and names_in(tmp_path) == list(OLD)
 
 
+@pytest.mark.posix
 def test_a_disk_that_fills_while_the_recipe_is_built_is_named(cli, command, tmp_path, monkeypatch):
+    import resource
+
     def with_little_room(function, *arguments):
         with Worker() as worker:
             worker.call(resource.setrlimit, resource.RLIMIT_FSIZE, (2048, 2048))

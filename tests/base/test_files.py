@@ -2,8 +2,6 @@
 
 import codecs
 import os
-import pwd
-import resource
 import tempfile
 from pathlib import Path
 
@@ -62,6 +60,7 @@ def test_force_replaces_a_link_and_not_what_it_leads_to(link, home):
     assert (Path(link).read_bytes(), Path("model.gguf").read_bytes()) == (b"new", b"precious")
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("output", ["deep", "jump", "pipe", "", "..", "model.gguf/copy"])
 def test_only_a_file_can_be_an_output(output, home):
     os.mkfifo("pipe")
@@ -76,7 +75,10 @@ def test_an_output_gets_its_name_and_its_folders(name, home):
     assert read_text(name) == Path(name).read_text() == "new"
 
 
+@pytest.mark.posix
 def test_a_write_that_runs_out_of_room_leaves_everything_as_it_was(home):
+    import resource
+
     before, limits = sorted(home.iterdir()), resource.getrlimit(resource.RLIMIT_FSIZE)
     with (
         pytest.raises(OutputError, match="Can't write"),
@@ -154,13 +156,17 @@ def test_text_that_cannot_be_read_says_why(data, words, tmp_path):
         read_text(tmp_path / "text")
 
 
+@pytest.mark.posix
 def test_endless_text_stops_at_the_limit(monkeypatch):
     monkeypatch.setattr(files, "MAX_TEXT_BYTES", 1 << 20)
     with pytest.raises(InputError, match="1 MiB"):
         read_text("/dev/zero")
 
 
+@pytest.mark.posix
 def test_a_user_without_a_home_gets_a_private_cache(cli, tiny, home, monkeypatch):
+    import pwd
+
     for name in ("HOME", "XDG_CACHE_HOME", "FAULTSCOPE_CACHE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)

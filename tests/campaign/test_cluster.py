@@ -55,6 +55,7 @@ def test_workers_get_only_the_gpus_that_the_user_left_visible(named, n_seen, use
     assert local.visible_gpus(Settings()) == used
 
 
+@pytest.mark.posix
 def test_a_killed_workers_trials_are_redone_and_not_blamed_on_their_faults(tiny, quick, background, tmp_path):
     run = tmp_path / "run.db"
     with local_cluster() as cluster:

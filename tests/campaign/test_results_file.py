@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import json
 import lzma
 import os
@@ -276,10 +275,13 @@ def test_a_file_in_wal_mode_is_whole_with_its_log(tiny, unbroken, quick, tmp_pat
     assert rows_of(run) == rows_of(unbroken)
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS])
 def test_a_file_system_without_locks_takes_one_campaign_at_a_time(
     tiny, unbroken, quick, tmp_path, monkeypatch, code
 ):
+    import fcntl
+
     def refuse(*_):
         raise OSError(code, os.strerror(code))
 

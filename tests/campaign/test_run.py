@@ -222,6 +222,7 @@ def test_each_kind_of_worker_is_judged_against_its_own_baseline(tiny, unbroken, 
     assert {(row.trial_id < 400, row.outcome.hard) for row in unharmed} == {(True, True), (False, False)}
 
 
+@pytest.mark.posix
 def test_killing_the_coordinator_or_a_worker_changes_no_row_and_leaves_nothing(
     tiny, background, cli, tmp_path
 ):

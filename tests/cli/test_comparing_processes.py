@@ -1,7 +1,6 @@
 """The commands that compare files, under a closed pipe and a full disk."""
 
 import os
-import resource
 import subprocess
 import sys
 
@@ -39,6 +38,7 @@ def test_a_failed_gate_survives_a_closed_pipe(run, line):
     assert (ran.returncode, ran.stderr) == (1, "")
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize(
     ("line", "words"),
     [
@@ -47,6 +47,8 @@ def test_a_failed_gate_survives_a_closed_pipe(run, line):
     ],
 )
 def test_a_full_disk_is_named_and_leaves_no_output(run, line, words):
+    import resource
+
     ran = run(line, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000)))
     assert ran.returncode == 2
     assert words in ran.stderr

@@ -147,11 +147,13 @@ def test_a_fault_that_changes_the_tokenization_says_so(engine, tiny):
     assert measured.retokenized and measured.identical
 
 
+@pytest.mark.posix
 def test_a_worker_killed_from_outside_is_not_blamed_on_the_fault(engine):
     os.kill(engine.pid, signal.SIGKILL)
     assert engine.measure(Fault.of([])).identical
 
 
+@pytest.mark.posix
 def test_a_hang_is_a_timeout(tiny, monkeypatch):
     with Engine(open_model(tiny), Probe(text=probe_text(None), tokens=24), Settings(threads=1)) as engine:
         running = engine._running

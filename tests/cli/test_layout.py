@@ -143,6 +143,7 @@ def test_any_other_file_is_named_for_what_it_is(kind, cli, tmp_path):
         assert words in ran.err.partition(str(path))[2]
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize(
     ("name", "words"),
     [("absent", "No such file"), ("~nobody-at-all", "No such file"), (".", "folder"), ("pipe", "pipe")],

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from faultscope.base.system import system
 from tests.support.ggufs import flipped
 from tests.support.stores import names_in
 
@@ -48,7 +49,8 @@ def test_a_closed_pipe_keeps_the_exit_status(tiny, tmp_path, name, flag):
     assert (ran.returncode, ran.stderr) == (1, b"")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.posix
+@pytest.mark.parametrize("number", system.STOP_SIGNALS)
 def test_a_signal_leaves_no_draft(tiny, tmp_path, number):
     if signal.getsignal(number) is signal.SIG_IGN:
         pytest.skip("the tests run with that signal ignored")
@@ -69,6 +71,7 @@ def test_the_next_writer_removes_a_killed_commands_draft_but_not_a_live_one(cli,
     assert names_in(tmp_path) == ["a.gguf", "b.gguf"]
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("module", ["click", "faultscope.cli.layout"])
 def test_ctrl_c_during_start_up_prints_no_traceback(tiny, module):
     process = paused(WHILE_STARTING.format(module=module), "inspect", tiny)

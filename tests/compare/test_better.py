@@ -89,6 +89,7 @@ def test_a_file_replaced_between_comparing_and_scoring_stops_the_command(files, 
     assert not (tmp_path / "d.html").exists()
 
 
+@pytest.mark.posix
 def test_a_piped_text_is_scored_and_blame_is_advised_only_where_it_runs(files, tmp_path):
     source, coarse, fine = files
     stranger = build_model(tmp_path / "x.gguf", seed=1)

@@ -134,6 +134,7 @@ def test_the_advised_copy_loads(chat, follow):
         assert check(path.with_stem(f"{path.stem}-fixed"), strict=True).sound
 
 
+@pytest.mark.posix
 def test_a_loader_that_aborts_or_hangs_is_a_result_and_the_next_file_is_checked(chat, loader, monkeypatch):
     result = check([chat({"llama.expert_count": 1, "llama.expert_used_count": 2}), chat()])
     assert [model.verdict for model in result.models] == ["damaged", "sound"]

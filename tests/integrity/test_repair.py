@@ -1,7 +1,6 @@
 """Repairs from a reference, in place, by a digest, and of whole folders and stores."""
 
 import os
-import resource
 import shutil
 
 import numpy as np
@@ -177,6 +176,7 @@ def test_a_reference_that_fails_the_digest_is_refused(sound, bits, saved):
         repair(saved(flipped(sound, *bits)), against=reference, sha256=sha256(sound), replace=True)
 
 
+@pytest.mark.posix
 def test_replace_swaps_the_file_behind_a_link_and_keeps_its_owner_and_mode(sound, bits, tmp_path):
     link = hub_file(tmp_path, "m.gguf", sound)
     seal(link)
@@ -216,7 +216,10 @@ def test_replace_keeps_a_newer_version_that_arrived_meanwhile(sound, bits, saved
     assert path.read_bytes() == b"newer"
 
 
+@pytest.mark.posix
 def test_replace_on_a_full_disk_leaves_the_model_as_it_was(sound, bits, saved, tmp_path):
+    import resource
+
     seal(saved(sound))
     path, limits = saved(flipped(sound, *bits)), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(sound) // 2, limits[1]))

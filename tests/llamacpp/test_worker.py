@@ -32,9 +32,12 @@ def test_a_worker_keeps_its_state_and_survives_exceptions(tmp_path):
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        ((exec, "import os; os.write(2, b'GGML_ASSERT failed'); os.abort()"), "SIGABRT: GGML_ASSERT failed"),
-        ((ctypes.string_at, 8), "SIGSEGV"),
-        ((os._exit, 3), "status 3"),
+        (
+            (exec, "import os; os.write(2, b'failed'); os.abort()"),
+            "(SIGABRT|abort..): failed",
+        ),
+        ((ctypes.string_at, 8), "SIGSEGV|access violation"),
+        ((os._exit, 4), "status 4"),
     ],
 )
 @pytest.mark.fast
@@ -52,9 +55,10 @@ def test_a_hang_is_ended_by_its_timeout():
 
 
 def test_another_thread_can_end_a_call():
-    with Worker() as worker, pytest.raises(WorkerDiedError, match="SIGKILL"):
+    with Worker() as worker, pytest.raises(WorkerDiedError, match=r"SIGKILL|status 1") as death:
         threading.Timer(0.2, worker.kill).start()
         worker.call(time.sleep, 600)
+    assert death.value.killed
 
 
 def test_a_busy_worker_ends_when_its_parent_is_killed():
@@ -67,7 +71,7 @@ def test_a_busy_worker_ends_when_its_parent_is_killed():
     with subprocess.Popen([sys.executable, "-c", script], **pipes) as parent:
         worker = psutil.Process(int(parent.stdout.readline()))
         parent.communicate(b"\n")
-    assert parent.returncode == -9
+    assert abs(parent.returncode) == 9
     deadline = time.monotonic() + 60
     try:
         while worker.status() != psutil.STATUS_ZOMBIE:

@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import resource
 import shutil
 import sqlite3
 import subprocess
@@ -88,7 +87,10 @@ def test_a_model_that_is_replaced_meanwhile_poisons_no_evidence(smallest, finish
     assert answers(path) == answers(finished)
 
 
+@pytest.mark.posix
 def test_a_run_that_runs_out_of_space_says_so_and_resumes(smallest, finished, tmp_path):
+    import resource
+
     path, room = tmp_path / "run.db", finished.stat().st_size - 4096
     flags = [f"--{name}={value}" for name, value in OPTIONS.items()]
     ran = subprocess.run(

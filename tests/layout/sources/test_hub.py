@@ -69,6 +69,7 @@ def test_a_quant_names_its_file_online_and_from_the_cache(hub, tiny, monkeypatch
     assert open_model("hf:owner/repo:F16").name == "hf:owner/repo/m.f16.gguf"
 
 
+@pytest.mark.posix
 def test_the_advice_for_a_cached_file_fetches_it_anew(hub, tiny, tmp_path):
     hub.files[ROUTE.replace("main", COMMIT)] = tiny.read_bytes()
     link = hub_file(tmp_path / "my cache", "m.gguf", tiny.read_bytes())

@@ -193,6 +193,7 @@ def test_any_flip_in_a_manifest_gives_an_answer(store, blobs):
     assert opened == {blobs[0], None}
 
 
+@pytest.mark.posix
 def test_the_advice_for_a_blob_clears_the_way_for_a_pull_and_loses_nothing(store, blobs, tmp_path, tiny):
     blobs[0].write_bytes(tiny.read_bytes()[:50_000])
     with pytest.raises(FormatError, match=r"truncated.*ollama pull tiny:latest"):
