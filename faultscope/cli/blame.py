@@ -5,24 +5,20 @@ import click
 from faultscope.attribution import blame as api
 from faultscope.cli.options import (
     FILE,
+    command,
     emit,
     engine_options,
-    examples,
     force_option,
-    given,
     html_option,
-    json_option,
     probe_options,
 )
 from faultscope.report.blame import blame_lines
 
 
-@click.command(
-    epilog=examples(
-        "blame q4.gguf --source f16.gguf --html blame.html",
-        "blame q4.gguf --source f16.gguf --suggest recipe.txt",
-        "blame q4.gguf --source f16.gguf --suggest recipe.txt --size 4.2GB --imatrix imatrix.gguf",
-    )
+@command(
+    "blame q4.gguf --source f16.gguf --html blame.html",
+    "blame q4.gguf --source f16.gguf --suggest recipe.txt",
+    "blame q4.gguf --source f16.gguf --suggest recipe.txt --size 4.2GB --imatrix imatrix.gguf",
 )
 @click.argument("model", type=FILE)
 @click.option("--source", type=FILE, metavar="F16", required=True, help="The file that MODEL was made from.")
@@ -40,8 +36,7 @@ from faultscope.report.blame import blame_lines
 @engine_options
 @html_option
 @force_option
-@json_option
-def blame(model: str, everything: bool, as_json: bool, **options: Any) -> None:
+def blame(model: str, everything: bool, **options: Any) -> None:
     """Name the tensors that cause a file's drift, and suggest a better recipe."""
-    result = api.blame(model, **given(options))
-    emit(result, blame_lines(result, everything=everything), as_json=as_json)
+    result = api.blame(model, **options)
+    emit(result, blame_lines(result, everything=everything))

@@ -17,13 +17,13 @@ from faultscope.campaign.options import SPEC_KEYS
 from faultscope.campaign.spec import DEFAULT_TRIALS, GROUPINGS, PRECISION_TRIALS, SAMPLINGS
 from faultscope.cli.options import (
     FILE,
+    command,
     emit,
     examples,
     force_option,
-    given,
     html_option,
-    json_option,
     together,
+    wants_json,
 )
 from faultscope.cli.running_options import selector_options, trial_options
 from faultscope.engine.metrics.built_in import BUILT_IN
@@ -86,7 +86,6 @@ _spec_options = together(
     click.option(
         "--force", is_flag=True, help="Start again. `run` keeps the results so far as RUN.replaced."
     ),
-    json_option,
 )
 
 
@@ -97,42 +96,39 @@ def campaign() -> None:
     """Inject many faults, and estimate rates that hold for the whole file."""
 
 
-@campaign.command(
-    epilog=examples("campaign plan study.toml", "campaign plan model.gguf --trials 5000 --strata")
-)
+@command("campaign plan study.toml", "campaign plan model.gguf --trials 5000 --strata", group=campaign)
 @click.option("--out", "-o", type=FILE, metavar="RUN", help="Keep the plan in a results file.")
 @click.option("--strata", is_flag=True, help="List every stratum and thin cell.")
 @_spec_options
-def plan(source: tuple[str, ...], strata: bool, as_json: bool, **options: Any) -> None:
+def plan(source: tuple[str, ...], strata: bool, **options: Any) -> None:
     """Show strata, populations, thin cells and the expected time. Nothing is flipped."""
-    planned = api.campaign_plan(source, **given(options))
-    emit(planned, plan_lines(planned, everything=strata), as_json=as_json)
+    planned = api.campaign_plan(source, **options)
+    emit(planned, plan_lines(planned, everything=strata))
     _fail_for_skipped(len(planned.failed))
 
 
-@campaign.command(
-    epilog=examples(
-        "campaign run study.toml --out study.db",
-        "campaign run models/ zoo:gpt2/Q4_0 --out run.db --trials 2000",
-        "campaign run model.gguf --out run.db --only scale_exponent --precision 0.05",
-        "campaign run model.gguf --out sweep.db --sweep 1e-8,1e-7,1e-6 --trials 120",
-    )
+@command(
+    "campaign run study.toml --out study.db",
+    "campaign run models/ zoo:gpt2/Q4_0 --out run.db --trials 2000",
+    "campaign run model.gguf --out run.db --only scale_exponent --precision 0.05",
+    "campaign run model.gguf --out sweep.db --sweep 1e-8,1e-7,1e-6 --trials 120",
+    group=campaign,
 )
 @click.option("--out", "-o", type=FILE, metavar="RUN", required=True, help="The results file.")
 @html_option
 @click.option("--salvage", is_flag=True, help="If RUN is damaged, keep what is sound and redo the rest.")
 @_spec_options
-def run(source: tuple[str, ...], as_json: bool, **options: Any) -> None:
+def run(source: tuple[str, ...], **options: Any) -> None:
     """Run a campaign. The same command again resumes it, and a larger --trials extends it.
 
     MODEL may also be a folder, a glob or zoo:NAME/QUANT. Options override the spec.
     """
     try:
-        result = api.campaign_run(source, **given(options))
+        result = api.campaign_run(source, **options)
     except KeyboardInterrupt:
         log.info("The trials so far are kept in %s. The same command resumes the campaign.", options["out"])
         raise
-    emit(result, chain(report_lines(result), _advice(result, source, given(options))), as_json=as_json)
+    emit(result, chain(report_lines(result), _advice(result, source, options)))
     _fail_for_skipped(len(result.failed))
 
 
@@ -158,8 +154,8 @@ def _fail_for_skipped(count: int) -> None:
         raise InputError(f"{count:,} of the models could not be run. The others are done.")
 
 
-@campaign.command(
-    epilog=examples("campaign report run.db --html run.html", "campaign report run.db --upset-rate 25 --json")
+@command(
+    "campaign report run.db --html run.html", "campaign report run.db --upset-rate 25 --json", group=campaign
 )
 @click.argument("results", type=FILE, metavar="RUN")
 @html_option
@@ -167,36 +163,33 @@ def _fail_for_skipped(count: int) -> None:
 @_collapse_option
 @_upset_option
 @force_option
-@json_option
-def report(results: str, as_json: bool, **options: Any) -> None:
+def report(results: str, **options: Any) -> None:
     """Report a campaign's rates with their intervals, even while it runs."""
-    result = api.campaign_report(results, **given(options))
-    emit(result, report_lines(result), as_json=as_json)
+    result = api.campaign_report(results, **options)
+    emit(result, report_lines(result))
 
 
-@campaign.command(epilog=examples("campaign compare run.db", "campaign compare q4.db q8.db --json"))
+@command("campaign compare run.db", "campaign compare q4.db q8.db --json", group=campaign)
 @click.argument("runs", type=FILE, metavar="RUN...", nargs=-1, required=True)
 @click.option("--all", "everything", is_flag=True, help="List every pair, however many.")
 @_collapse_option
-@json_option
-def compare(runs: tuple[str, ...], everything: bool, as_json: bool, **options: Any) -> None:
+def compare(runs: tuple[str, ...], everything: bool, **options: Any) -> None:
     """Say which model is safer, per flip and per device."""
-    result = api.campaign_compare(runs, **given(options))
-    emit(result, comparison_lines(result, everything=everything), as_json=as_json)
+    result = api.campaign_compare(runs, **options)
+    emit(result, comparison_lines(result, everything=everything))
 
 
-@campaign.command(epilog=examples("campaign export run.db --format csv > trials.csv"))
+@command("campaign export run.db --format csv > trials.csv", group=campaign)
 @click.argument("results", type=FILE, metavar="RUN")
 @click.option("--format", type=click.Choice(FORMATS, case_sensitive=False), help="[default: jsonl]")
 @click.option("--evidence", is_flag=True, help="Write the census, pools and plantings instead.")
 @_collapse_option
-@json_option
-def export(results: str, format: str | None, evidence: bool, as_json: bool, **options: Any) -> None:
+def export(results: str, evidence: bool, format: str = "jsonl", **options: Any) -> None:
     """Write every trial, with its population weight, to standard output."""
-    if evidence and given(options):
+    if evidence and options:
         raise click.UsageError("--evidence writes raw measurements, so it takes no --collapse-ratio.")
-    rows = partial(api.campaign_evidence if evidence else api.campaign_export, results, **given(options))
+    rows = partial(api.campaign_evidence if evidence else api.campaign_export, results, **options)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-    write_rows(rows, sys.stdout, format="json" if as_json else format or "jsonl")
+    write_rows(rows, sys.stdout, format="json" if wants_json() else format)
     sys.stdout.flush()

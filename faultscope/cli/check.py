@@ -6,11 +6,9 @@ from faultscope.base.errors import FormatError
 from faultscope.cli.options import (
     FILE,
     all_option,
+    command,
     emit,
     engine_options,
-    examples,
-    given,
-    json_option,
     probe_options,
     quiet_option,
     sha256_option,
@@ -20,14 +18,12 @@ from faultscope.report.check.summary import check_lines
 from faultscope.report.text import counted
 
 
-@click.command(
-    epilog=examples(
-        "check model.gguf",
-        "check models/ ollama: --quiet",
-        "check model.gguf mmproj.gguf --strict --run",
-        "check model.gguf --against sound.gguf",
-        "check model.gguf --seal model.gguf.seal",
-    )
+@command(
+    "check model.gguf",
+    "check models/ ollama: --quiet",
+    "check model.gguf mmproj.gguf --strict --run",
+    "check model.gguf --against sound.gguf",
+    "check model.gguf --seal model.gguf.seal",
 )
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True, type=FILE)
 @click.option("--against", type=FILE, metavar="REF", help="A sound copy: list the bits that differ.")
@@ -40,20 +36,18 @@ from faultscope.report.text import counted
 @engine_options
 @all_option
 @quiet_option
-@json_option
-def check(models: tuple[str, ...], everything: bool, quiet: bool, as_json: bool, **options: Any) -> None:
+def check(models: tuple[str, ...], everything: bool, quiet: bool, **options: Any) -> None:
     """Find damage and bad conversions in models, folders or stores.
 
     This finds files that llama.cpp won't load, zeroed pages and implausible values, and warns of wrong
     tokens, templates and experts. It verifies a digest or a seal if it finds one. Exit status: 0 sound,
     1 damaged, changed or no longer protected, 2 a file could not be checked.
     """
-    result = api.check(models, **given(options))
+    result = api.check(models, **options)
     refused = sum(model.verdict == "refused" for model in result.models)
     emit(
         result,
         check_lines(result, everything=everything, quiet=quiet),
-        as_json=as_json,
         found=not result.sound and not refused,
     )
     if refused:

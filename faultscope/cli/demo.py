@@ -4,22 +4,21 @@ import click
 import msgspec
 
 from faultscope import tour as api
-from faultscope.cli.options import FILE, emit, examples, force_option, given, json_option, llama_cpp_option
+from faultscope.cli.options import FILE, command, emit, force_option, llama_cpp_option
 from faultscope.report.demo import demo_lines
 
 
-@click.command(epilog=examples("demo", "demo --out tour"))
+@command("demo", "demo --out tour")
 @click.option(
     "--out", type=FILE, metavar="DIR", help="For the files that it writes.  [default: faultscope-demo]"
 )
 @llama_cpp_option
 @force_option
-@json_option
-def demo(as_json: bool, **options: Any) -> None:
+def demo(**options: Any) -> None:
     """Take a short tour on a real model.
 
     It asks whether the model is sound, whether it is good, and how fragile it is. The first run downloads
     SmolLM2-135M (270 MB) and builds it in a few formats.
     """
-    tour = api.demo(**given(options))
-    emit(tour, demo_lines(**msgspec.structs.asdict(tour)), as_json=as_json)
+    tour = api.demo(**options)
+    emit(tour, demo_lines(**msgspec.structs.asdict(tour)))

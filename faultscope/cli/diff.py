@@ -4,27 +4,23 @@ import click
 
 from faultscope.cli.options import (
     FILE,
+    command,
     ctx_option,
     emit,
     engine_options,
-    examples,
     force_option,
-    given,
     html_option,
-    json_option,
     probe_options,
 )
 from faultscope.compare import diff as api
 from faultscope.report.diff.summary import diff_lines
 
 
-@click.command(
-    epilog=examples(
-        "diff ours.gguf theirs.gguf --html diff.html",
-        "diff ours.gguf theirs.gguf --source model-F16.gguf --eval --bench",
-        "diff released.gguf candidate.gguf --fail-on tokenizer,chat_template,different_weights",
-        "diff hf:one/repo/model.gguf hf:other/repo/model.gguf --layout-only",
-    )
+@command(
+    "diff ours.gguf theirs.gguf --html diff.html",
+    "diff ours.gguf theirs.gguf --source model-F16.gguf --eval --bench",
+    "diff released.gguf candidate.gguf --fail-on tokenizer,chat_template,different_weights",
+    "diff hf:one/repo/model.gguf hf:other/repo/model.gguf --layout-only",
 )
 @click.argument("a", type=FILE)
 @click.argument("b", type=FILE)
@@ -48,13 +44,12 @@ from faultscope.report.diff.summary import diff_lines
 @engine_options
 @html_option
 @force_option
-@json_option
-def diff(a: str, b: str, everything: bool, as_json: bool, **options: Any) -> None:
+def diff(a: str, b: str, everything: bool, **options: Any) -> None:
     """Say how two models differ and why.
 
     Exits with 0 if they are the same and 1 if they differ. With --fail-on, only a cause of those kinds, or
     a damaged file, gives 1.
     """
-    result = api.diff(a, b, **given(options))
+    result = api.diff(a, b, **options)
     found = not result.same if result.failed is None else bool(result.failed)
-    emit(result, diff_lines(result, everything=everything), as_json=as_json, found=found)
+    emit(result, diff_lines(result, everything=everything), found=found)

@@ -2,32 +2,21 @@ from typing import Any
 
 import click
 
-from faultscope.cli.options import (
-    FILE,
-    ctx_option,
-    emit,
-    engine_options,
-    examples,
-    given,
-    json_option,
-    probe_options,
-)
+from faultscope.cli.options import FILE, command, ctx_option, emit, engine_options, probe_options
 from faultscope.cli.running_options import task_options
 from faultscope.quality import evaluate as api
 from faultscope.report.evaluate import evaluation_lines, ranking_lines
 from faultscope.report.tasks import task_evaluation_lines
 
 
-@click.command(
-    "eval",
-    epilog=examples(
-        "eval q4.gguf --against f16.gguf",
-        "eval ours.gguf theirs.gguf --against f16.gguf --long",
-        "eval q4.gguf --against f16.gguf --long --max-kl 0.1",
-        "eval q4.gguf --against f16.gguf --text book.txt",
-        "eval model.gguf --text book.txt --ctx 512 --windows 20",
-        "eval model.gguf --tasks questions.jsonl --chat",
-    ),
+@command(
+    "eval q4.gguf --against f16.gguf",
+    "eval ours.gguf theirs.gguf --against f16.gguf --long",
+    "eval q4.gguf --against f16.gguf --long --max-kl 0.1",
+    "eval q4.gguf --against f16.gguf --text book.txt",
+    "eval model.gguf --text book.txt --ctx 512 --windows 20",
+    "eval model.gguf --tasks questions.jsonl --chat",
+    name="eval",
 )
 @click.argument("models", metavar="MODEL...", type=FILE, nargs=-1, required=True)
 @click.option("--against", type=FILE, metavar="BASE", help="Also measure the divergence from this model.")
@@ -38,19 +27,18 @@ from faultscope.report.tasks import task_evaluation_lines
 @click.option("--max-ppl-ratio", type=float, metavar="X", help="Fail if the perplexity ratio is above X.")
 @task_options
 @engine_options
-@json_option
-def evaluate(models: tuple[str, ...], as_json: bool, **options: Any) -> None:
+def evaluate(models: tuple[str, ...], **options: Any) -> None:
     """Measure perplexity and KL divergence, and say which file is better.
 
     All of a --text is scored, in windows of 256 tokens, unless --tokens or --windows says otherwise.
     Exits with 1 if a model is above --max-kl or --max-ppl-ratio.
     """
-    if len(models) == 1 and options["tasks"] is not None:
-        answered = api.evaluate(models[0], tasks=options.pop("tasks"), **given(options))
-        emit(answered, task_evaluation_lines(answered), as_json=as_json)
+    if len(models) == 1 and "tasks" in options:
+        answered = api.evaluate(models[0], tasks=options.pop("tasks"), **options)
+        emit(answered, task_evaluation_lines(answered))
     elif len(models) == 1:
-        result = api.evaluate(models[0], **given(options))
-        emit(result, evaluation_lines(result), as_json=as_json, found=not result.passed)
+        result = api.evaluate(models[0], **options)
+        emit(result, evaluation_lines(result), found=not result.passed)
     else:
-        ranking = api.evaluate(models, **given(options))
-        emit(ranking, ranking_lines(ranking), as_json=as_json, found=not ranking.passed)
+        ranking = api.evaluate(models, **options)
+        emit(ranking, ranking_lines(ranking), found=not ranking.passed)

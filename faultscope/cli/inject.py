@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from faultscope.cli.options import FILE, emit, examples, force_option, given, json_option
+from faultscope.cli.options import FILE, command, emit, force_option, wants_json
 from faultscope.cli.running_options import selector_options, trial_options
 from faultscope.faults.models import KINDS, usage
 from faultscope.report.inject import SHOWN_SITES, injection_lines
@@ -11,7 +11,9 @@ from faultscope.trials import inject as api
 _FAULTS = "\b\nFault models:\n" + "\n".join(
     f"  {usage(name):<20}{kind.meaning}" for name, kind in KINDS.items()
 )
-_EXAMPLES = examples(
+
+
+@command(
     "inject model.gguf --tensor blk.3.ffn_down.weight --block 7 --field d --field-bit 14",
     'inject model.gguf --random 3 --only scale_exponent --generate "The largest planet is"',
     "inject model.gguf --bit 0x2faf081:6 -o faulty.gguf --no-eval",
@@ -19,10 +21,8 @@ _EXAMPLES = examples(
     "inject model.gguf --at activation --tensor blk.3.ffn_up.weight --position 9 --element 5 --value-bit 30",
     "inject model.gguf --at key --layer 3 --position 2 --step 10 --element 5 --value-bit 14",
     "inject --from run.db --trial 17",
+    legend=_FAULTS,
 )
-
-
-@click.command(epilog=f"{_FAULTS}\n\n{_EXAMPLES}")
 @click.argument("model", type=FILE, required=False)
 @click.option("--bit", "bits", multiple=True, metavar="ADDR", help="8 * byte + bit, or BYTE:BIT.")
 @selector_options
@@ -46,15 +46,14 @@ _EXAMPLES = examples(
 @click.option("--generate-tokens", type=int, metavar="N", help="Their length.  [default: 32]")
 @click.option("--item", type=int, metavar="N", help="With --at or --step, the task that is struck, from 0.")
 @trial_options
-@json_option
-def inject(model: str | None, as_json: bool, **options: Any) -> None:
+def inject(**options: Any) -> None:
     """Flip bits and measure the drift. MODEL itself is never changed.
 
     Name a site with --bit, or with --tensor, --block, --field and --field-bit; or narrow the draws of
     --random. These options can be repeated, and take commas and ranges, such as --layer 0-5,9.
     With --from, MODEL may be left out: the campaign knows where it was.
     """
-    if not as_json:
+    if not wants_json():
         options["max_sites"] = SHOWN_SITES
-    result = api.inject(model, **given(options))
-    emit(result, injection_lines(result), as_json=as_json)
+    result = api.inject(**options)
+    emit(result, injection_lines(result))

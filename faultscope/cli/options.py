@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any, TypeVar
 
 import click
@@ -44,7 +44,29 @@ def examples(*commands: str) -> str:
     return "\b\nExamples:\n" + "\n".join(f"  faultscope {command}" for command in commands)
 
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document instead.")
+def command(
+    *shown: str, name: str | None = None, group: click.Group | None = None, legend: str = ""
+) -> Callable[[Callable[..., None]], click.Command]:
+    """Make a command that has --json, and whose help ends in a `legend` and the examples `shown`.
+
+    Its function gets only the options that the user set, so that the API's defaults hold for the rest.
+    """
+
+    def decorate(function: Callable[..., None]) -> click.Command:
+        @wraps(function)
+        def run(as_json: bool, **options: Any) -> None:
+            function(**{key: value for key, value in options.items() if value is not None and value != ()})
+
+        made = (group or click).command(name, epilog=f"{legend}\n\n{examples(*shown)}".lstrip("\n"))(run)
+        return click.option("--json", "as_json", is_flag=True, help="Print one JSON document instead.")(made)
+
+    return decorate
+
+
+def wants_json() -> bool:
+    return bool(click.get_current_context().params["as_json"])
+
+
 force_option = click.option("--force", is_flag=True, help="Replace an output that exists.")
 quiet_option = click.option(
     "-q", "--quiet", is_flag=True, help="Print nothing when all is well, as for cron."
@@ -58,7 +80,6 @@ sha256_option = click.option(
 )
 html_option = click.option("--html", type=FILE, metavar="FILE", help="Also write a page that opens offline.")
 
-# These give None when absent, so that a command can tell a choice from a default.
 probe_options = together(
     click.option("--text", type=FILE, metavar="FILE", help="What to score.  [default: a built-in passage]"),
     click.option("--tokens", type=int, metavar="N", help="Tokens in a window of it.  [default: 128]"),
@@ -100,12 +121,7 @@ engine_options = together(
 )
 
 
-def given(options: dict[str, Any]) -> dict[str, Any]:
-    """The options that the user set, so that the API's defaults hold for the rest."""
-    return {name: value for name, value in options.items() if value is not None and value != ()}
-
-
-def emit(result: object, lines: Iterable[str | Line], *, as_json: bool, found: bool = False) -> None:
+def emit(result: object, lines: Iterable[str | Line], *, found: bool = False) -> None:
     """Print a result in the form asked for. `found` means differences or damage, and exit status 1."""
     reworded = cache(partial(reworded_messages, result))
 
@@ -115,7 +131,7 @@ def emit(result: object, lines: Iterable[str | Line], *, as_json: bool, found: b
                 text = text.replace(spelled(message), spelled(with_flag))
         return text
 
-    if as_json:
+    if wants_json():
         write(sys.stdout, shown(to_json(result), json.dumps) + "\n")
     else:
         show(Line(shown(line.text), line.style) if isinstance(line, Line) else shown(line) for line in lines)

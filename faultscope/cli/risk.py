@@ -4,13 +4,11 @@ import click
 
 from faultscope.cli.options import (
     FILE,
+    command,
     emit,
     engine_options,
-    examples,
     force_option,
-    given,
     html_option,
-    json_option,
     llama_cpp_option,
     probe_options,
 )
@@ -18,12 +16,10 @@ from faultscope.report.risk import coefficient_lines, risk_lines
 from faultscope.risk import predict as api
 
 
-@click.command(
-    epilog=examples(
-        "risk model.gguf --html risk.html",
-        "risk model.gguf --bits addresses.txt --json",
-        "risk model.gguf --coefficients mine.json",
-    )
+@command(
+    "risk model.gguf --html risk.html",
+    "risk model.gguf --bits addresses.txt --json",
+    "risk model.gguf --coefficients mine.json",
 )
 @click.argument("model", type=FILE)
 @click.option("--bits", type=FILE, metavar="FILE", help="Also score these addresses, one a line.")
@@ -32,20 +28,18 @@ from faultscope.risk import predict as api
 @force_option
 @probe_options
 @engine_options
-@json_option
-def risk(model: str, as_json: bool, **options: Any) -> None:
+def risk(model: str, **options: Any) -> None:
     """Predict every bit's risk from one clean pass."""
-    result = api.predict_risk(model, **given(options))
-    emit(result, risk_lines(result), as_json=as_json)
+    result = api.predict_risk(model, **options)
+    emit(result, risk_lines(result))
 
 
-@click.command("fit-risk", epilog=examples("fit-risk run.db other.db -o mine.json"))
+@command("fit-risk run.db other.db -o mine.json", name="fit-risk")
 @click.argument("runs", metavar="RUN...", type=FILE, nargs=-1, required=True)
 @click.option("-o", "--output", type=FILE, metavar="FILE", required=True, help="Where the coefficients go.")
 @llama_cpp_option
 @force_option
-@json_option
-def fit_risk(runs: tuple[str, ...], output: str, force: bool, as_json: bool) -> None:
+def fit_risk(runs: tuple[str, ...], output: str, force: bool) -> None:
     """Recalibrate risk on your own campaigns."""
     result = api.fit_risk(runs, output=output, force=force)
-    emit(result, coefficient_lines(result), as_json=as_json)
+    emit(result, coefficient_lines(result))

@@ -7,10 +7,9 @@ from faultscope.base.errors import FormatError
 from faultscope.cli.options import (
     FILE,
     all_option,
+    command,
     emit,
-    examples,
     force_option,
-    json_option,
     llama_cpp_option,
     quiet_option,
     sha256_option,
@@ -33,10 +32,8 @@ def _fail_for_refused(result: object, verb: str) -> None:
         raise FormatError(f"{counted(len(result.refused), 'file')} could not be {verb}.")
 
 
-@click.command(
-    epilog=examples(
-        "seal model.gguf", "seal model.gguf -o backup/model.seal --overhead 2", "seal models/", "seal ollama:"
-    )
+@command(
+    "seal model.gguf", "seal model.gguf -o backup/model.seal --overhead 2", "seal models/", "seal ollama:"
 )
 @_models_argument
 @click.option(
@@ -60,26 +57,23 @@ def _fail_for_refused(result: object, verb: str) -> None:
 @all_option
 @quiet_option
 @force_option
-@json_option
-def seal(models: tuple[str, ...], everything: bool, quiet: bool, as_json: bool, **options: Any) -> None:
+def seal(models: tuple[str, ...], everything: bool, quiet: bool, **options: Any) -> None:
     """Write a small sidecar that finds and mends later damage.
 
     It covers every byte of every shard. It guards against accidents, not against someone who can replace it.
     MODEL may be a folder, or `ollama:` for the whole store; models that match their seal then keep it.
     """
     result = api.seal(_one_or_all(models), **options)
-    emit(result, sealed_lines(result, everything=everything, quiet=quiet), as_json=as_json)
+    emit(result, sealed_lines(result, everything=everything, quiet=quiet))
     _fail_for_refused(result, "sealed")
 
 
-@click.command(
-    epilog=examples(
-        "repair model.gguf -o mended.gguf",
-        "repair model.gguf --against hf:owner/repo/model.gguf --replace",
-        "repair model.gguf --guess -o guessed.gguf",
-        "repair ollama: --replace",
-        "repair model.gguf --undo",
-    )
+@command(
+    "repair model.gguf -o mended.gguf",
+    "repair model.gguf --against hf:owner/repo/model.gguf --replace",
+    "repair model.gguf --guess -o guessed.gguf",
+    "repair ollama: --replace",
+    "repair model.gguf --undo",
 )
 @_models_argument
 @click.option(
@@ -100,8 +94,7 @@ def seal(models: tuple[str, ...], everything: bool, quiet: bool, as_json: bool, 
 @all_option
 @quiet_option
 @force_option
-@json_option
-def repair(models: tuple[str, ...], everything: bool, quiet: bool, as_json: bool, **options: Any) -> None:
+def repair(models: tuple[str, ...], everything: bool, quiet: bool, **options: Any) -> None:
     """Write a mended copy of a model, or replace the model by it.
 
     A model is replaced only on evidence that it is the damaged one, and not edited or another model.
@@ -112,5 +105,5 @@ def repair(models: tuple[str, ...], everything: bool, quiet: bool, as_json: bool
         damaged = any(one.still_damaged for one in result.models) and not result.refused
     else:
         damaged = result.still_damaged
-    emit(result, repaired_lines(result, everything=everything, quiet=quiet), as_json=as_json, found=damaged)
+    emit(result, repaired_lines(result, everything=everything, quiet=quiet), found=damaged)
     _fail_for_refused(result, "mended")

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from faultscope.cli.options import FILE, emit, examples, force_option, json_option
+from faultscope.cli.options import FILE, command, emit, force_option
 from faultscope.layout import set_keys as api
 from faultscope.report.check.fixes import keys_set_lines
 
@@ -23,18 +23,15 @@ def _values(context: click.Context, parameter: click.Parameter, settings: Sequen
     return values
 
 
-@click.command(
-    "set-keys", epilog=examples("set-keys model.gguf tokenizer.ggml.add_eos_token=false -o fixed.gguf")
-)
+@command("set-keys model.gguf tokenizer.ggml.add_eos_token=false -o fixed.gguf", name="set-keys")
 @click.argument("model", type=FILE)
 @click.argument("keys", metavar="KEY=VALUE...", nargs=-1, required=True, callback=_values)
 @click.option("-o", "--output", type=FILE, metavar="FILE", required=True, help="The copy.")
 @force_option
-@json_option
-def set_keys(as_json: bool, **options: Any) -> None:
+def set_keys(**options: Any) -> None:
     """Write a copy with other values for some keys, as `check` advises.
 
     A value is a whole number, true or false. A key that is absent is added, and tensors stay as they are.
     """
     result = api.set_keys(**options)
-    emit(result, keys_set_lines(result.output, result.keys, result.before), as_json=as_json)
+    emit(result, keys_set_lines(result.output, result.keys, result.before))

@@ -2,27 +2,16 @@ from typing import Any
 
 import click
 
-from faultscope.cli.options import (
-    FILE,
-    emit,
-    examples,
-    force_option,
-    given,
-    html_option,
-    json_option,
-    llama_cpp_option,
-)
+from faultscope.cli.options import FILE, command, emit, force_option, html_option, llama_cpp_option
 from faultscope.report.verify import verify_lines
 from faultscope.verification import verify as api
 
 
-@click.command(
-    epilog=examples(
-        "verify model.gguf --checkpoint hf:HuggingFaceTB/SmolLM2-135M-Instruct",
-        "verify model.gguf --checkpoint ./my-model --html verify.html",
-        "verify model.gguf --server http://localhost:8080 --record healthy.json",
-        "verify model.gguf --server http://localhost:8080 --baseline healthy.json",
-    )
+@command(
+    "verify model.gguf --checkpoint hf:HuggingFaceTB/SmolLM2-135M-Instruct",
+    "verify model.gguf --checkpoint ./my-model --html verify.html",
+    "verify model.gguf --server http://localhost:8080 --record healthy.json",
+    "verify model.gguf --server http://localhost:8080 --baseline healthy.json",
 )
 @click.argument("model", type=FILE)
 @click.option("--checkpoint", type=FILE, metavar="DIR|hf:OWNER/REPO", help="What MODEL was converted from.")
@@ -44,8 +33,7 @@ from faultscope.verification import verify as api
 @llama_cpp_option
 @html_option
 @force_option
-@json_option
-def verify(model: str, as_json: bool, **options: Any) -> None:
+def verify(model: str, **options: Any) -> None:
     """Find where a file parts from its checkpoint, another build, a GPU or a server."""
-    result = api.verify(model, **given(options))
-    emit(result, verify_lines(result), as_json=as_json, found=not result.agrees)
+    result = api.verify(model, **options)
+    emit(result, verify_lines(result), found=not result.agrees)

@@ -4,11 +4,10 @@ import click
 
 from faultscope.cli.options import (
     FILE,
+    command,
     emit,
     examples,
     force_option,
-    given,
-    json_option,
     llama_cpp_option,
     threads_option,
 )
@@ -36,23 +35,21 @@ def zoo() -> None:
     """Build real models of known history."""
 
 
-@zoo.command("list", epilog=examples("zoo list", "zoo list --manifest mine.toml --json"))
+@command("zoo list", "zoo list --manifest mine.toml --json", name="list", group=zoo)
 @_manifest_option
-@json_option
-def list_models(manifest: str | None, as_json: bool) -> None:
+def list_models(**options: Any) -> None:
     """Show the models, formats and variants, and what is cached."""
-    listing = api.zoo_list(manifest=manifest)
-    emit(listing, listing_lines(listing), as_json=as_json)
+    listing = api.zoo_list(**options)
+    emit(listing, listing_lines(listing))
 
 
-@zoo.command(
-    epilog=examples(
-        "zoo build smollm2-135m --quant Q4_0,Q4_K_M --out models",
-        "zoo build EleutherAI/pythia-160m --quant Q8_0",
-        "zoo build model-BF16.gguf --quant Q4_K_M --tensor-type-file recipe.txt --out models",
-        "zoo build gpt2 --quant Q4_K_M --variant plain,requantized,imatrix+pure --out models",
-        "zoo build gpt2 --quant Q4_0 --tensor-type 'blk.0.*=Q8_0'",
-    )
+@command(
+    "zoo build smollm2-135m --quant Q4_0,Q4_K_M --out models",
+    "zoo build EleutherAI/pythia-160m --quant Q8_0",
+    "zoo build model-BF16.gguf --quant Q4_K_M --tensor-type-file recipe.txt --out models",
+    "zoo build gpt2 --quant Q4_K_M --variant plain,requantized,imatrix+pure --out models",
+    "zoo build gpt2 --quant Q4_0 --tensor-type 'blk.0.*=Q8_0'",
+    group=zoo,
 )
 @click.argument("name")
 @click.option("--quant", multiple=True, metavar="LIST", help="Formats, with commas.  [default: Q4_0]")
@@ -82,12 +79,11 @@ def list_models(manifest: str | None, as_json: bool) -> None:
 @threads_option
 @_manifest_option
 @force_option
-@json_option
-def build(name: str, as_json: bool, **options: Any) -> None:
+def build(name: str, **options: Any) -> None:
     """Fetch, convert and quantize a model, or take it from the cache.
 
     NAME is a model that `zoo list` shows, a Hugging Face repository as OWNER/REPO[@REVISION], a checkpoint's
     folder, or a GGUF of any architecture in F16, BF16 or F32.
     """
-    built = api.zoo_build(name, **given(options))
-    emit(built, build_lines(built), as_json=as_json)
+    built = api.zoo_build(name, **options)
+    emit(built, build_lines(built))
