@@ -79,7 +79,8 @@ def _class(thing: type) -> str:
         parts.append(_function(thing.__init__, "#### Opening one", thing.__name__))
     for name, member in vars(thing).items():
         if not name.startswith("_"):
-            parts.append(_function(getattr(member, "func", member), f"#### {thing.__name__}.{name}"))
+            function = member.fget if isinstance(member, property) else getattr(member, "func", member)
+            parts.append(_function(function, f"#### {thing.__name__}.{name}"))
     return "\n".join(parts)
 
 
