@@ -36,6 +36,23 @@ PLACES = ("weights", "activation", "kv", "key", "value")
 PROMPTS = ("The three largest cities in the world are", "To make bread, first", "def fibonacci(n):")
 
 
+class SpecKey(str):
+    """A dotted key of a spec, as a part of an error."""
+
+
+class SpecError(InputError):
+    """A spec that can't be run. Its keys are kept apart, so that one set by an option can be called that."""
+
+    def __str__(self) -> str:
+        return self.worded({})
+
+    def worded(self, names: Mapping[str, str]) -> str:
+        return "".join(names.get(part, part) if isinstance(part, SpecKey) else part for part in self.args)
+
+
+_MODEL, _SWEEP = SpecKey("faults.model"), SpecKey("faults.sweep")
+
+
 class _Table(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def _set(self, key: str, value: object) -> None:
         msgspec.structs.force_setattr(self, key, value)
@@ -43,12 +60,12 @@ class _Table(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 
 def require_between(key: str, value: int | None, least: int, most: int) -> None:
     if value is not None and not least <= value <= most:
-        raise InputError(f"{key} must be from {least:,} to {most:,}, not {value:,}.")
+        raise SpecError(SpecKey(key), f" must be from {least:,} to {most:,}, not {value:,}.")
 
 
 def require_positive(key: str, value: float | None, *, above: float = 0) -> None:
     if value is not None and not above < value < math.inf:
-        raise InputError(f"{key} must be a number above {above:g}, not {value:g}.")
+        raise SpecError(SpecKey(key), f" must be a number above {above:g}, not {value:g}.")
 
 
 class ZooEntry(_Table, frozen=True):
@@ -57,11 +74,13 @@ class ZooEntry(_Table, frozen=True):
 
     def __post_init__(self) -> None:
         if not self.quants:
-            raise InputError(f'zoo.quants names no format for {self.name}. Write, say, quants = ["Q4_0"].')
+            raise SpecError(
+                SpecKey("zoo.quants"), f' names no format for {self.name}. Write, say, quants = ["Q4_0"].'
+            )
         try:
             self._set("quants", tuple(label_by_name(quant).name for quant in self.quants))
         except InputError as error:
-            raise InputError(f"zoo.quants: {error}") from None
+            raise SpecError(SpecKey("zoo.quants"), f": {error}") from None
 
 
 class ProbeSpec(_Table, frozen=True):
@@ -100,21 +119,21 @@ class FaultSpec(_Table, frozen=True):
         try:
             model = parse_fault_model(self.model)
         except InputError as error:
-            raise InputError(f"faults.model: {error}") from None
+            raise SpecError(_MODEL, f": {error}") from None
         self._set("model", str(model))
         self._set("only", tuple(sorted({name.lower() for name in self.only})))
         self._set("types", tuple(name.upper() for name in self.types))
         for key in ("tensors", "roles", "layers", "sweep", "types", "fields", "field_bits"):
             self._set(key, tuple(sorted(set(getattr(self, key)))))
         if unknown := set(self.only) - set(BitClass):
-            raise InputError(f"faults.only takes {', '.join(BitClass)}, not {min(unknown)!r}.")
+            raise SpecError(SpecKey("faults.only"), f" takes {', '.join(BitClass)}, not {min(unknown)!r}.")
         if not all(0 < rate <= 1 for rate in self.sweep):
-            raise InputError("faults.sweep takes bit-error rates above 0 and at most 1, such as 1e-7.")
+            raise SpecError(_SWEEP, " takes bit-error rates above 0 and at most 1, such as 1e-7.")
         if self.sweep and self.model != "flip":
-            raise InputError("faults.sweep brings its own fault model. Leave faults.model out.")
+            raise SpecError(_SWEEP, " brings its own fault model. Leave ", _MODEL, " out.")
         self._set("at", self.at.lower())
         if self.at not in PLACES:
-            raise InputError(f"faults.at must be one of {', '.join(PLACES)}, not {self.at!r}.")
+            raise SpecError(SpecKey("faults.at"), f" must be one of {', '.join(PLACES)}, not {self.at!r}.")
         if self.at != "weights":
             bit_level_model(self.model)
 
@@ -144,7 +163,9 @@ class GenerationSpec(_Table, frozen=True):
     def __post_init__(self) -> None:
         require_between("generation.tokens", self.tokens, 1, MAX_GENERATED_TOKENS)
         if not self.prompts or not all(self.prompts):
-            raise InputError("generation.prompts must hold at least one prompt, and no empty one.")
+            raise SpecError(
+                SpecKey("generation.prompts"), " must hold at least one prompt, and no empty one."
+            )
 
 
 class FunctionNames(_Table, frozen=True):
@@ -190,32 +211,37 @@ class Spec(_Table, frozen=True):
         require_between("workers", self.workers, 1, MAX_WORKERS)
         require_positive("upset_rate", self.upset_rate)
         if self.precision is not None and not 0 < self.precision <= 1:
-            raise InputError(f"precision must be above 0 and at most 1, such as 0.1, not {self.precision:g}.")
+            raise SpecError(
+                SpecKey("precision"), f" must be above 0 and at most 1, such as 0.1, not {self.precision:g}."
+            )
         self._set("sampling", self.sampling.lower())
         if self.sampling not in SAMPLINGS:
-            raise InputError(f"sampling must be {' or '.join(SAMPLINGS)}, not {self.sampling!r}.")
+            raise SpecError(SpecKey("sampling"), f" must be {' or '.join(SAMPLINGS)}, not {self.sampling!r}.")
         if self.risk and (self.sampling == "uniform" or self.faults.error_rates):
-            raise InputError("risk makes strata, which uniform sampling and error rates lack. Leave it out.")
+            raise SpecError(
+                SpecKey("risk"), " makes strata, which uniform sampling and error rates lack. Leave it out."
+            )
         if self.precision and len(self.faults.sweep) > 1:
             raise InputError("A sweep has no single rate for precision to apply to. Give trials instead.")
         self._set("by", self.by and self.by.lower())
         if self.by not in (None, *GROUPINGS):
-            raise InputError(f"by must be one of {', '.join(GROUPINGS)}, not {self.by!r}.")
+            raise SpecError(SpecKey("by"), f" must be one of {', '.join(GROUPINGS)}, not {self.by!r}.")
         if self.by and (self.sampling == "uniform" or self.faults.error_rates):
-            raise InputError("by makes strata, which uniform sampling and error rates lack. Leave it out.")
+            raise SpecError(
+                SpecKey("by"), " makes strata, which uniform sampling and error rates lack. Leave it out."
+            )
         if self.screens and not self._can_screen:
-            raise InputError(
-                "screens need a precision, single flips, risk scores and stratified sampling without by. "
-                "Leave screens out."
+            raise SpecError(
+                SpecKey("screens"),
+                " need a precision, single flips, risk scores and stratified sampling without by. "
+                "Leave screens out.",
             )
         if self.functions.fault_model and (self.faults.model != "flip" or self.faults.sweep):
-            raise InputError(
-                "A function is the fault model here, so leave out faults.model and faults.sweep."
-            )
+            raise SpecError("A function is the fault model here, so leave out ", _MODEL, " and ", _SWEEP, ".")
         if self.coefficients and not self.uses_risk:
-            raise InputError(
-                "coefficients are for risk scores, which this campaign doesn't use. "
-                "Set risk = true, or give --risk."
+            raise SpecError(
+                SpecKey("coefficients"),
+                " are for risk scores, which this campaign doesn't use. Set risk = true, or give --risk.",
             )
         for name in self.metrics:
             require_built_in(name)
@@ -234,9 +260,14 @@ class Spec(_Table, frozen=True):
         }
         for name, given in for_the_file.items():
             if given:
-                raise InputError(f"{name} is for faults in the file, and faults.at is {self.faults.at}.")
+                at = SpecKey("faults.at")
+                raise SpecError(
+                    SpecKey(name), " is for faults in the file, and ", at, f" is {self.faults.at}."
+                )
         if self.probe.tasks and (self.metrics or self.functions.metrics):
-            raise InputError("metrics read the probe's logits, but these faults strike the tasks instead.")
+            raise SpecError(
+                SpecKey("metrics"), " read the probe's logits, but these faults strike the tasks instead."
+            )
 
     def without_passage(self) -> "Spec":
         """The spec as it is stored and shown: without the user's text, or the folder of their build."""
@@ -343,22 +374,21 @@ def make_spec(
         section, _, name = key.rpartition(".")
         if value is not None:
             (given.setdefault(section, {}) if section else given)[name] = value
+    names = {
+        key: typed for key, typed in (typed_as or {}).items() if overrides.get(key) is not None or not origin
+    }
     try:
-        spec = msgspec.convert(_merged(_tidied(table, Spec, ""), _tidied(given, Spec, "")), Spec)
+        spec = msgspec.convert(_merged(_tidied(table, Spec, "", {}), _tidied(given, Spec, "", names)), Spec)
         msgspec.json.encode(spec)
         return spec
     except UnicodeEncodeError as error:
         message = f"{error.object!r} is not UTF-8, so it can't be stored. Write it in UTF-8."
     except msgspec.ValidationError as error:
         problem, _, place = str(error).partition(" - at `$.")
-        message = f"{place.rstrip('`')}: {problem.replace('`object', '`table').replace(' | null', '')}."
+        key = place.rstrip("`")
+        message = f"{names.get(key, key)}: {problem.replace('`object', '`table').replace(' | null', '')}."
     except InputError as error:
-        message = str(error)
-    for key, typed in (typed_as or {}).items():
-        if "." in key and (overrides.get(key) is not None or not origin):
-            message = re.sub(rf"\b{re.escape(key)}\b", typed, message)
-        elif overrides.get(key) is not None and message.startswith((f"{key} ", f"{key}:")):
-            message = typed + message.removeprefix(key)
+        message = error.worded(names) if isinstance(error, SpecError) else str(error)
     raise InputError(f"{origin}: {message}" if origin else message)
 
 
@@ -383,10 +413,10 @@ def _merged(table: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _tidied(table: Any, shape: type[msgspec.Struct], prefix: str) -> Any:
+def _tidied(table: Any, shape: type[msgspec.Struct], prefix: str, names: Mapping[str, str]) -> Any:
     """Name the allowed keys beside an unknown one, and take a list under its singular name too."""
     if isinstance(table, list):
-        return [_tidied(item, shape, prefix) for item in table]
+        return [_tidied(item, shape, prefix, names) for item in table]
     if not isinstance(table, Mapping):
         return table
     types = {field.name: field.type for field in msgspec.structs.fields(shape)}
@@ -401,18 +431,20 @@ def _tidied(table: Any, shape: type[msgspec.Struct], prefix: str) -> Any:
             )
         if key in tidy:
             raise InputError(f"{prefix}{key[:-1]} and {prefix}{key} are one key. Give it once.")
-        value = _listed(prefix, key, value) if key in lists else value
-        tidy[key] = _tidied(value, _SECTIONS[key], f"{key}.") if shape is Spec and key in _SECTIONS else value
+        value = _listed(prefix, key, value, names.get(prefix + key, prefix + key)) if key in lists else value
+        tidy[key] = (
+            _tidied(value, _SECTIONS[key], f"{key}.", names) if shape is Spec and key in _SECTIONS else value
+        )
     return tidy
 
 
-def _listed(prefix: str, key: str, value: Any) -> list[Any]:
+def _listed(prefix: str, key: str, value: Any, called: str) -> list[Any]:
     """A single value stands for a list of one, and text may hold commas and ranges."""
     items: list[Any] = [value] if isinstance(value, Mapping) else as_list(value)
     if prefix == "faults." and key != "sweep":
-        selected_values(items, prefix + key)
+        selected_values(items, called)
     if key in _NUMBER_LISTS:
-        return as_numbers(items, prefix + key)
+        return as_numbers(items, called)
     if not all(isinstance(item, str) for item in items):
         return items
     if key == "sweep":

@@ -18,10 +18,11 @@ from faultscope.report.campaign import (
 )
 from faultscope.report.campaign.tables import model_sections
 from faultscope.report.html import render
+from faultscope.report.paths import by_file_name, file_name, without_folders
 
 # Beyond this many models, each one's section starts folded.
 _OPEN_MODELS = 3
-# From the root to a file's name. A folder's name may have spaces, but none before a slash.
+# An error may name folders that the report doesn't know. They may have spaces, but none before a slash.
 _FOLDERS = re.compile(r"""(?<![^\s'"`(=])/(?:[^/\n]*[^/\s]/)+""")
 _MARK = "<!-- A campaign's page, written by faultscope. -->\n"
 
@@ -36,24 +37,19 @@ def is_campaign_page(path: Path) -> bool:
 
 def _shareable(report: CampaignReport) -> CampaignReport:
     """The report with files by their names alone, since a page travels and their folders are private."""
-
-    def name(path: str | None) -> str | None:
-        return path and Path(path).name
-
-    run, spec = Path(report.run).name, report.spec
+    run, spec = file_name(report.run), report.spec
     names = [model.name for model in report.models] + [each.name for each in report.failed] + report.pending
-    probe = replace(spec.probe, text=name(spec.probe.text), tasks=name(spec.probe.tasks))
     spec = replace(
-        spec,
+        by_file_name(spec, "coefficients"),
         models=tuple(dict.fromkeys(names)) if spec.models else (),
-        probe=probe,
-        coefficients=name(spec.coefficients),
+        probe=by_file_name(spec.probe, "text", "tasks"),
     )
     models = [
         replace(model, worst=[replace(w, command=replay_command(run, w.trial_id)) for w in model.worst])
         for model in report.models
     ]
     failed = [replace(each, error=_FOLDERS.sub("", each.error)) for each in report.failed]
+    failed = without_folders(failed, report.spec.models)
     return replace(report, run=run, spec=spec, models=models, failed=failed)
 
 
