@@ -104,13 +104,13 @@ class StratifiedSample:
     def influences(self, values: Floats | Flags, among: Flags) -> Floats:
         """Each trial's part in the error of a rate or a mean among some. A lone trial shows none."""
 
-        def deviations(column: Floats) -> Floats:
+        def deviations(column: Floats | Flags) -> Floats:
             means = np.bincount(self.stratum, column, len(self.drawn)) / np.maximum(self.drawn, 1)
             return np.asarray(column - means[self.stratum], np.float64)
 
         values, weights = np.where(among, values, 0.0), self.weights[self.stratum]
         population = weights[among].sum() or 1
-        residuals = deviations(values) - weights @ values / population * deviations(among.astype(np.float64))
+        residuals = deviations(values) - weights @ values / population * deviations(among)
         scale = self.weights * np.sqrt(self.drawn / np.maximum(self.drawn - 1, 1)) / population
         errors: Floats = scale[self.stratum] * residuals
         return errors
