@@ -50,6 +50,7 @@ def kinds(discrepancies):
 
 
 @both_servers
+@pytest.mark.fast
 def test_a_sound_server_agrees_with_a_quantized_file(cli, tmp_path, serving):
     model = built(tmp_path / "model.gguf", quant="Q4_0", head_quant="Q8_0")
     with serving(model, kv_type="q8_0", repack=False) as server:

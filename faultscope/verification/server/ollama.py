@@ -29,14 +29,14 @@ class _Version(msgspec.Struct):
     version: str
 
 
-class _Listed(msgspec.Struct):
+class _OllamaListed(msgspec.Struct):
     name: str
     context_length: int | None = None
     remote_host: str = ""
 
 
-class _Models(msgspec.Struct):
-    models: list[_Listed] | None
+class _OllamaModels(msgspec.Struct):
+    models: list[_OllamaListed] | None
 
 
 class _Shown(msgspec.Struct):
@@ -51,18 +51,18 @@ class _Shown(msgspec.Struct):
         return _digest(blob["sha256"]) if blob else None
 
 
-class _Likely(msgspec.Struct):
+class _OllamaLikely(msgspec.Struct):
     token: str
     logprob: float | None
 
 
-class _Position(msgspec.Struct):
-    top_logprobs: list[_Likely] = []
+class _OllamaPosition(msgspec.Struct):
+    top_logprobs: list[_OllamaLikely] = []
 
 
-class _Generated(msgspec.Struct):
+class _OllamaGenerated(msgspec.Struct):
     response: str
-    logprobs: list[_Position] | None = None
+    logprobs: list[_OllamaPosition] | None = None
 
 
 class _Debugged(msgspec.Struct):
@@ -85,7 +85,7 @@ class Ollama:
         self.software = f"Ollama {connection.ask('/api/version', _Version).version}"
         self.identity_of = cache(_identity_of)
         self._show = cache(lambda name: connection.ask("/api/show", _Shown, {"model": name}))
-        loaded = {each.name: each for each in connection.ask("/api/ps", _Models).models or ()}
+        loaded = {each.name: each for each in connection.ask("/api/ps", _OllamaModels).models or ()}
         self.served = self._choose(model, served, list(loaded))
         stop = system.command_line(["ollama", "stop", self.served])
         self.restart_advice = f"Restart Ollama, or have it load the model anew with `{stop}`."
@@ -102,7 +102,7 @@ class Ollama:
         self.template = self._show(self.served).template + self._show(self.served).system
 
     def _choose(self, model: Model, served: str | None, loaded: Sequence[str]) -> str:
-        listed = self._connection.ask("/api/tags", _Models).models or ()
+        listed = self._connection.ask("/api/tags", _OllamaModels).models or ()
         names = [each.name for each in listed if not each.remote_host]
         by_name = {name.lower(): name for name in names}
         source = model.sources[0]
@@ -142,7 +142,7 @@ class Ollama:
     def predict(self, prompt: str) -> Prediction:
         request = self._request(prompt=prompt, raw=True, logprobs=True, top_logprobs=N_CANDIDATES)
         try:
-            answer = self._connection.ask("/api/generate", _Generated, request)
+            answer = self._connection.ask("/api/generate", _OllamaGenerated, request)
         except ServerError as error:
             # Ollama fails where its sampler or its JSON meets such a number.
             if re.search(r"\b(NaN|Inf)\b", error.reason):
