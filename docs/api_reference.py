@@ -64,7 +64,7 @@ def _function(function: typing.Any, heading: str, name: str | None = None) -> st
     is_property = any("property" in ast.unparse(decorator) for decorator in tree.decorator_list)
     called = tree.name if is_property else f"{name or tree.name}({arguments})"
     signature = textwrap.fill(called + returns, 110, subsequent_indent="    ")
-    if tree.args.kwarg:
+    if tree.args.kwarg and "Unpack" in ast.unparse(tree.args.kwarg):
         (group,) = typing.get_args(inspect.signature(function).parameters[tree.args.kwarg.arg].annotation)
         keywords = f"{tree.args.kwarg.arg}: {', '.join(group.__annotations__)}"
         signature += "\n\n" + textwrap.fill(keywords, 110, subsequent_indent="    ")
