@@ -10,11 +10,18 @@ from faultscope.verification import verify as api
 @command(
     "verify model.gguf --checkpoint hf:HuggingFaceTB/SmolLM2-135M-Instruct",
     "verify model.gguf --checkpoint ./my-model --html verify.html",
+    "verify model.gguf --runtime ./llama.cpp/build",
+    "verify model.gguf --gpu-layers -1",
     "verify model.gguf --server http://localhost:8080 --record healthy.json",
     "verify model.gguf --server http://localhost:8080 --baseline healthy.json",
 )
 @click.argument("model", type=FILE)
 @click.option("--checkpoint", type=FILE, metavar="DIR|hf:OWNER/REPO", help="What MODEL was converted from.")
+@click.option("--runtime", type=FILE, metavar="DIR", help="A second build of llama.cpp.")
+@click.option("--gpu-layers", type=int, metavar="N", help="Layers on the GPU, -1 for all, against the CPU.")
+@click.option(
+    "--flash-attention/--no-flash-attention", default=None, help="For a build or a GPU.  [default: on]"
+)
 @click.option(
     "--server", metavar="URL", help="A llama-server or an Ollama. Its key goes in FAULTSCOPE_API_KEY."
 )
@@ -27,7 +34,7 @@ from faultscope.verification import verify as api
     "--tokens",
     type=int,
     metavar="N",
-    help="Tokens that both sides compute.  [default: 128, or enough to pass a sliding window]",
+    help="Tokens that both sides compute.  [default: 128 or past a sliding window; for a build, 64]",
 )
 @click.option("--threads", type=int, metavar="N", help="Threads for each side.  [default: all cores]")
 @llama_cpp_option

@@ -107,13 +107,13 @@ def chosen() -> str | None:
 def library_folder(llama_cpp: StrPath | None = None) -> Path:
     """Where a build's libraries lie. Unnamed, it is the variable's, llama-cpp-python's, or that on PATH."""
     if llama_cpp is not None:
-        return _named_folder(llama_cpp, option("llama_cpp"))
+        return named_folder(llama_cpp, option("llama_cpp"))
     if in_force := chosen():
         return Path(in_force)
     if named := os.environ.get(VARIABLE):
-        return _named_folder(named, VARIABLE)
+        return named_folder(named, VARIABLE)
     if named := os.environ.get("LLAMA_CPP_LIB_PATH"):
-        return _named_folder(named, "LLAMA_CPP_LIB_PATH")
+        return named_folder(named, "LLAMA_CPP_LIB_PATH")
     on_path = (
         _folder_in(Path(program).resolve().parent) for program in map(shutil.which, _PROGRAMS) if program
     )
@@ -159,7 +159,7 @@ def header_text(folder: Path) -> str:
     return ""
 
 
-def _named_folder(named: StrPath, source: str) -> Path:
+def named_folder(named: StrPath, source: str) -> Path:
     path = expanded(named)
     if not os.fspath(named) or not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a long name)
         raise BuildError(f"{source} names {os.fspath(named)!r}, which does not exist.")

@@ -73,9 +73,13 @@ class Worker:
     worker was last sent are still the versions that were opened; otherwise the call raises ChangedError.
 
     It runs the build that the `Settings` in a call name, or else `llama_cpp`, and proves that build first.
+    Only a comparison with a proved build may turn `proves` off.
     """
 
-    def __init__(self, *, env: Mapping[str, str] | None = None, llama_cpp: str | None = None) -> None:
+    def __init__(
+        self, *, env: Mapping[str, str] | None = None, llama_cpp: str | None = None, proves: bool = True
+    ) -> None:
+        self._proves = proves
         self._llama_cpp, self._has_build = llama_cpp or chosen(), False
         self._files: list[LocalFile] = []
         self._connection, theirs = Pipe()
@@ -106,7 +110,8 @@ class Worker:
 
     def _take_build(self, llama_cpp: str | None) -> None:
         folder = library_folder(llama_cpp)
-        proved(folder)
+        if self._proves:
+            proved(folder)
         self._send(_Request((_run_on, (folder,))), None)
         self._llama_cpp, self._has_build = llama_cpp, True
 

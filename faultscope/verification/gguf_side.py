@@ -28,10 +28,11 @@ class GgufSide:
         *,
         name: str = "the file",
         env: Mapping[str, str] | None = None,
+        proves: bool = True,
     ) -> None:
         self.model, self.settings, self.name = model, settings, name
         self.vocabulary = Vocabulary(model)
-        self._worker = Worker(env=env, llama_cpp=settings.llama_cpp)
+        self._worker = Worker(env=env, llama_cpp=settings.llama_cpp, proves=proves)
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Run a module-level function in the worker, with the model's files and the settings first."""

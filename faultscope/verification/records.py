@@ -56,6 +56,35 @@ class LogitError(msgspec.Struct, frozen=True, kw_only=True):
         return not self.error <= self.tolerance
 
 
+class Operand(msgspec.Struct, frozen=True, kw_only=True):
+    """A tensor of llama.cpp's graph."""
+
+    name: str
+    type: str
+    shape: tuple[int, ...]
+    """In ggml's order: the row length first."""
+    is_weight: bool
+
+
+class Operation(msgspec.Struct, frozen=True, kw_only=True):
+    """How far one operation's results lie apart when two runtimes give it one input."""
+
+    op: str
+    layer: int | None
+    """None after the last layer."""
+    n_tokens: int
+    backend: str
+    result: Operand
+    sources: list[Operand]
+    error: float
+    """Relative to a row's norm. Not finite after a NaN."""
+    tolerance: float
+
+    @property
+    def parts(self) -> bool:
+        return not self.error <= self.tolerance
+
+
 class ServerDrift(msgspec.Struct, frozen=True, kw_only=True):
     """How far a server's probabilities lie from the file's, or from its baseline's."""
 
@@ -87,6 +116,8 @@ class Verification(msgspec.Struct, frozen=True, kw_only=True):
     """Why a stage was left out."""
     layers: list[LayerError]
     logits: LogitError | None
+    operations: list[Operation]
+    """The first wrong operation of each kernel, in the order in which they ran."""
     drift: ServerDrift | None
     llama_cpp: Build | None
     """The build that ran the file, if one did."""
@@ -102,6 +133,7 @@ class Ledger:
     not_compared: dict[Stage, str] = field(default_factory=dict)
     layers: list[LayerError] = field(default_factory=list)
     logits: LogitError | None = None
+    operations: list[Operation] = field(default_factory=list)
     drift: ServerDrift | None = None
     llama_cpp: Build | None = None
 
@@ -116,6 +148,7 @@ class Ledger:
             not_compared=self.not_compared,
             layers=self.layers,
             logits=self.logits,
+            operations=self.operations,
             drift=self.drift,
             llama_cpp=self.llama_cpp,
         )

@@ -2,16 +2,19 @@
 
 import contextlib
 
+from msgspec.structs import replace
+
 from faultscope.base.arguments import checked
 from faultscope.base.errors import InputError, option
 from faultscope.base.files import StrPath, atomic_outputs, check_outputs, write_text
 from faultscope.base.progress import log
 from faultscope.layout.container import open_model
-from faultscope.llamacpp.builds import on_build
+from faultscope.llamacpp.builds import named_folder, on_build
 from faultscope.llamacpp.settings import Settings
 from faultscope.report.verify import verify_page
 from faultscope.verification.choices import no_side, require_extra
 from faultscope.verification.records import Verification
+from faultscope.verification.runtime.compare import against_runtime
 from faultscope.verification.server.compare import against_baseline, against_server
 
 
@@ -21,6 +24,9 @@ def verify(
     model: StrPath,
     *,
     checkpoint: StrPath | None = None,
+    runtime: StrPath | None = None,
+    gpu_layers: int | None = None,
+    flash_attention: bool | None = None,
     server: str | None = None,
     server_model: str | None = None,
     record: StrPath | None = None,
@@ -36,6 +42,9 @@ def verify(
     `checkpoint` is the folder or the `hf:owner/repo` that the model was converted from. `tokens` is the
     length of the text that both sides compute.
 
+    `runtime` is a second build of llama.cpp, and `gpu_layers` puts layers on the GPU, in that build or in
+    ours. Either is held against our build on the CPU, both with `flash_attention` unless that is False.
+
     `server` is the address of a llama-server or an Ollama, and `server_model` one of its models. Its key is
     read from FAULTSCOPE_API_KEY. If it agrees with the model, its answers are written to `record`. Given as
     `baseline`, that file takes the model's place, so that nothing is loaded.
@@ -46,7 +55,10 @@ def verify(
         raise InputError(f"{option('tokens')} must be at least 2, not {tokens}.")
     settings = Settings(threads=threads)
     sides = {"checkpoint": checkpoint, "server": server}
+    sides |= {"gpu_layers": gpu_layers or None} if runtime is None else {"runtime": runtime}
     named = [option(name) for name, value in sides.items() if value is not None]
+    if flash_attention is not None and runtime is None and not gpu_layers:
+        raise InputError(f"{option('flash_attention')} needs {option('runtime')} or {option('gpu_layers')}.")
     if server is None and (server_model, record, baseline) != (None, None, None):
         raise InputError(
             f"{option('record')}, {option('baseline')} and {option('server_model')} need {option('server')}."
@@ -79,6 +91,12 @@ def verify(
                 log.info("Wrote the baseline %s", record)
             elif record:
                 log.warning("No baseline was written, since the server doesn't agree with the model.")
+        else:
+            ours = replace(settings, flash_attention=flash_attention is not False)
+            theirs = replace(ours, gpu_layers=gpu_layers or 0)
+            if runtime is not None:
+                theirs = replace(theirs, llama_cpp=str(named_folder(runtime, option("runtime"))))
+            result = against_runtime(opened, ours, theirs, tokens)
         for draft in drafts:
             draft.write_text(verify_page(result), "utf-8", errors="backslashreplace")
     return result

@@ -1,0 +1,1 @@
+"""A second build of llama.cpp, or a GPU, as a side."""

@@ -1,0 +1,192 @@
+"""Does a second build of llama.cpp, or a GPU, compute what our build computes on the CPU?"""
+
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from faultscope.base.errors import BuildError, InputError, option
+from faultscope.layout.container import Model
+from faultscope.llamacpp.builds import proved
+from faultscope.llamacpp.settings import Settings
+from faultscope.verification.gguf_side import GgufSide
+from faultscope.verification.layers import layer_errors, layer_ranges, logit_error
+from faultscope.verification.records import Discrepancy, Ledger, Operand, Operation, Verification
+from faultscope.verification.runtime.operations import Following, Lead, follow, lead
+from faultscope.verification.samples import TEXTS, passage_tokens
+from faultscope.verification.sides import Activations, Stimulus
+from faultscope.verification.texts import shortest_split, split_finding, splits
+
+# ggml turns to its kernels for large batches at 32 rows, and for attention at 64.
+DEFAULT_TOKENS = 64
+_N_LOGITS = 32
+_MARGIN = 4
+
+
+def against_runtime(model: Model, ours: Settings, theirs: Settings, n_tokens: int | None) -> Verification:
+    """`ours` is taken to be right."""
+    n_tokens = DEFAULT_TOKENS if n_tokens is None else n_tokens
+    longest = model.hyperparameter("context_length") or n_tokens + 1
+    if not 2 <= n_tokens < longest:
+        raise InputError(f"{option('tokens')} must be from 2 to {longest - 1:,} for {model.name}.")
+    name, failed_proof = _name(theirs, ours)
+    with (
+        GgufSide(model, ours, name="our build") as leader,
+        GgufSide(model, theirs, name=name, proves=False) as follower,
+        tempfile.TemporaryDirectory(prefix="faultscope-") as scratch,
+    ):
+        ledger, notebook = Ledger(llama_cpp=leader.build()), Path(scratch) / "operations"
+        ledger.compared["tokens"] = f"{len(TEXTS)} texts"
+        if split := next(splits(leader, follower, TEXTS), None):
+            shortest = shortest_split(leader, follower, split)
+            ledger.findings.append(split_finding(leader, follower, shortest, leader.piece))
+        stimulus = Stimulus(passage_tokens(leader, n_tokens), max(n_tokens - _N_LOGITS, 0))
+        led = leader.call(lead, model, stimulus, notebook)
+        if not np.isfinite(led.activations.logits).all():
+            raise InputError(
+                f"{model.name} gives numbers that are not finite on the CPU, so it can't test a runtime. "
+                "Run `faultscope check` on it."
+            )
+        following = follower.call(follow, stimulus, led, notebook)
+    ledger.compared["layer"] = (
+        f"{len(following.operations):,} of {len(following.operations) + following.n_unmatched:,} operations, "
+        f"on {n_tokens} tokens and on one"
+    )
+    ledger.compared["logits"] = f"{len(led.activations.logits)} tokens"
+    _compare_repeats(ledger, name, following.passes)
+    _compare_operations(ledger, model, name, following.operations)
+    _compare_layers(ledger, model, ours, name, stimulus, led, following)
+    if failed_proof and not ledger.findings:
+        raise failed_proof
+    if failed_proof:
+        message = f"{name.capitalize()} also fails on the tiny model with which every build is tested."
+        ledger.warnings.append(Discrepancy(stage="layer", kind="unproved", message=message))
+    return ledger.result(model.name, name)
+
+
+def _name(theirs: Settings, ours: Settings) -> tuple[str, BuildError | None]:
+    """A build that fails its proof is still run, since a faulty kernel is one way to fail it."""
+    failure = None
+    try:
+        build = f"the build {proved(theirs.llama_cpp).build}"
+    except BuildError as error:
+        build, failure = "the other build", error
+    if not theirs.gpu_layers:
+        return build, failure
+    return "the GPU" if theirs.llama_cpp == ours.llama_cpp else f"{build} on the GPU", failure
+
+
+def _compare_repeats(ledger: Ledger, name: str, passes: Sequence[Activations]) -> None:
+    first, second = ([*each.layers, each.logits] for each in passes)
+    differing = [
+        index for index, pair in enumerate(zip(first, second, strict=True)) if not np.array_equal(*pair, True)
+    ]
+    ledger.compared["memory"] = "the same pass twice, bit for bit"
+    if differing:
+        index = differing[0]
+        layer = index if index < len(first) - 1 else None
+        one, other = first[index], second[index]
+        ledger.findings.append(
+            Discrepancy(
+                stage="memory",
+                kind="unrepeatable",
+                layer=layer,
+                message=f"The same input gives two answers with {name}, first in "
+                f"{'the logits' if layer is None else f'layer {layer}'}, where "
+                f"{np.count_nonzero(one != other):,} of {one.size:,} numbers differ "
+                f"by up to {np.abs(one - other).max():.2g}.",
+                advice="Run this again. If the place moves, suspect the hardware: its memory, heat, power or "
+                "clock. If it stays, suspect a race in a kernel.",
+            )
+        )
+
+
+def _compare_operations(ledger: Ledger, model: Model, name: str, operations: Sequence[Operation]) -> None:
+    """One finding for each kernel: the first time that it is wrong."""
+    by_kernel, n_runs = defaultdict(list), Counter(map(_kernel, operations))
+    for each in operations:
+        if each.parts:
+            by_kernel[_kernel(each)].append(each)
+    ledger.operations = [wrong[0] for wrong in by_kernel.values()]
+    if not by_kernel and operations:
+        closest = max(operations, key=lambda each: each.error / each.tolerance)
+        share = closest.error / closest.tolerance
+        ledger.compared["layer"] += f"; {closest.op} comes closest to its tolerance, at {share:.0%}"
+    for first, *later in by_kernel.values():
+        weight = next((source for source in first.sources if source.is_weight), first.result)
+        place = "after the last layer" if first.layer is None else f"in layer {first.layer}"
+        ledger.findings.append(
+            Discrepancy(
+                stage="logits" if first.layer is None else "layer",
+                kind="operation",
+                layer=first.layer,
+                tensor=weight.name,
+                message=f"{first.op} is wrong with {name}, first at {weight.name} {place}. "
+                f"That kernel is wrong in {1 + len(later):,} of its {n_runs[_kernel(first)]:,} operations.",
+                details=_bug_report(ledger, model, name, first),
+                advice="Paste these lines into a bug report, and meanwhile use another build or device.",
+            )
+        )
+
+
+def _kernel(operation: Operation) -> tuple[str, str, str]:
+    return operation.op, operation.backend, operation.sources[0].type
+
+
+def _bug_report(ledger: Ledger, model: Model, name: str, operation: Operation) -> tuple[str, ...]:
+    def shown(operand: Operand) -> str:
+        return f"{operand.name}: {operand.type} {list(operand.shape)}"
+
+    assert ledger.llama_cpp
+    return (
+        f"op:        {operation.op} on {operation.backend}, with {name}",
+        *(f"src{index}:      {shown(source)}" for index, source in enumerate(operation.sources)),
+        f"dst:       {shown(operation.result)}",
+        f"model:     {model.architecture} {model.label.name if model.label else ''}".rstrip(),
+        f"batch:     {operation.n_tokens}",
+        f"error:     {operation.error:.3g} of a row's norm; rounding explains {operation.tolerance:.3g}",
+        f"reference: the same inputs on the CPU of {ledger.llama_cpp.build} (ggml {ledger.llama_cpp.ggml})",
+    )
+
+
+def _compare_layers(
+    ledger: Ledger,
+    model: Model,
+    ours: Settings,
+    name: str,
+    stimulus: Stimulus,
+    led: Lead,
+    following: Following,
+) -> None:
+    """This finds what no single operation shows: a fused kernel, or a graph that is built wrongly."""
+    replace = msgspec.structs.replace
+    measured = layer_errors(led.activations, following.passes[0], 0.0)
+    ledger.layers = [replace(each, tolerance=led.layer_tolerances[each.layer]) for each in measured]
+    ledger.logits = logit_error(led.activations, following.passes[0], led.logit_tolerance)
+    if any(finding.stage != "tokens" for finding in ledger.findings):
+        return
+    if any(each.parts for each in ledger.layers):
+        # Some layers magnify rounding. Our own other kernels show by how much.
+        other_kernels = replace(ours, flash_attention=not ours.flash_attention, repack=False)
+        with GgufSide(model, other_kernels) as control:
+            rounding = layer_errors(led.activations, control.run(stimulus, led.activations), 0.0)
+        ledger.layers = [
+            replace(each, tolerance=max(each.tolerance, _MARGIN * own.error))
+            for each, own in zip(ledger.layers, rounding, strict=True)
+        ]
+    parting = [each.layer for each in ledger.layers if each.parts]
+    if parting or ledger.logits.parts:
+        ledger.findings.append(
+            Discrepancy(
+                stage="layer" if parting else "logits",
+                kind="graph",
+                layer=parting[0] if parting else None,
+                message=f"With {name}, more than rounding differs in "
+                f"{layer_ranges(parting) if parting else 'the logits'}, but no single operation is wrong.",
+                advice="A kernel that fuses several operations is wrong, or the builds' graphs differ. "
+                "Report it with this output, and meanwhile use another build.",
+            )
+        )
