@@ -14,7 +14,7 @@ _QUOTATION_OR_NAME = re.compile(
 # The fields of results that hold our own sentences. All other text in a result is data.
 _MESSAGE_FIELDS = {
     *("notes", "warnings", "message", "error", "reason", "detail", "unchecked"),
-    *("origin", "proof", "proofs", "disproof"),
+    *("advice", "origin", "proof", "proofs", "disproof"),
 }
 # Commands give advice on each other, as `check` does on `repair`.
 _EVERYWHERE = {"model": "MODEL", "output": "-o", "llama_cpp": "--llama-cpp"}
