@@ -1,3 +1,4 @@
+import errno
 import json
 import pickle
 import subprocess
@@ -22,6 +23,16 @@ def test_with_no_home_folder_a_download_says_what_to_set(hub, tiny, monkeypatch)
     hub.files[ROUTE] = tiny.read_bytes()
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "~nobody-at-all/.cache/huggingface/hub")
     with pytest.raises(SourceError, match=r"no home folder.*Set HF_HOME"):
+        open_model(NAME)
+
+
+def test_so_it_does_with_one_that_can_not_be_written_to(hub, tiny, monkeypatch):
+    def refuse(path, *_, **__):
+        raise PermissionError(errno.EACCES, "Permission denied", path)
+
+    hub.files[ROUTE] = tiny.read_bytes()
+    monkeypatch.setattr("os.mkdir", refuse)
+    with pytest.raises(SourceError, match=r"Permission denied. Set HF_HOME"):
         open_model(NAME)
 
 
