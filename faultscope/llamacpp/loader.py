@@ -84,7 +84,8 @@ class Loader(Hosted["_Kept"]):
 
     def run(self, function: Callable[..., T], *arguments: Any, timeout_s: float | None = None) -> T:
         """Run a module-level function that needs no kept model. Raises WorkerDiedError."""
-        return self.call(_apart, function, *arguments, timeout_s=timeout_s or TIMEOUT_S)
+        answer: T = self.call(_apart, function, *arguments, timeout_s=timeout_s or TIMEOUT_S)
+        return answer
 
     def ask(self, model: Model) -> Answer:
         """A file with no tensors is loaded as a vocabulary."""

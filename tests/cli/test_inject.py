@@ -156,14 +156,13 @@ def test_a_worker_killed_from_outside_is_not_blamed_on_the_fault(engine):
 @pytest.mark.posix
 def test_a_hang_is_a_timeout(tiny, monkeypatch):
     with Engine(open_model(tiny), Probe(text=probe_text(None), tokens=24), Settings(threads=1)) as engine:
-        running = engine._running
+        start = engine._require_worker
 
         def frozen():
-            worker = running()
-            os.kill(worker.pid, signal.SIGSTOP)
-            return worker
+            start()
+            os.kill(engine.pid, signal.SIGSTOP)
 
-        monkeypatch.setattr(engine, "_running", frozen)
+        monkeypatch.setattr(engine, "_require_worker", frozen)
         monkeypatch.setattr(engine, "_timeout_s", 0.1)
         assert engine.measure(Fault.of([0])).status == "timeout"
 
