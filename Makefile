@@ -18,7 +18,7 @@ test-fast: $(READY)
 # Needs micromamba. It fetches conda-forge's builds of llama.cpp into .builds.
 BUILDS := 8224 8646 9222
 test-builds: $(READY) $(BUILDS:%=.builds/b%)
-	FAULTSCOPE_TEST_BUILDS="$(CURDIR)/.builds" $(BIN)/pytest tests/llamacpp/test_other_builds.py
+	FAULTSCOPE_TEST_BUILDS="$(CURDIR)/.builds" $(BIN)/pytest tests/*/test_other_builds.py
 
 .builds/b%:
 	micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --channel conda-forge "llama.cpp=$*=cpu*"

@@ -87,7 +87,7 @@ def watched_pass(
         assert layer is not None
         values = read_array(address)
         outputs[layer] = values.reshape(-1, values.shape[-1])
-        if fed:
+        if fed and layer < len(fed.layers):
             write_bytes(address, fed.layers[layer][-len(outputs[layer]) :])
 
     context.clear()

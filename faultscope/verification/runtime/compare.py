@@ -1,5 +1,6 @@
 """Does a second build of llama.cpp, or a GPU, compute what our build computes on the CPU?"""
 
+import math
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from faultscope.base.errors import BuildError, InputError, option
+from faultscope.base.errors import BuildError, EngineError, InputError, option
 from faultscope.layout.container import Model
 from faultscope.llamacpp.builds import proved
 from faultscope.llamacpp.settings import Settings
@@ -24,6 +25,7 @@ from faultscope.verification.texts import shortest_split, split_finding, splits
 DEFAULT_TOKENS = 64
 _N_LOGITS = 32
 _MARGIN = 4
+_NOTICEABLE_KL = 0.02
 
 
 def against_runtime(model: Model, ours: Settings, theirs: Settings, n_tokens: int | None) -> Verification:
@@ -39,10 +41,6 @@ def against_runtime(model: Model, ours: Settings, theirs: Settings, n_tokens: in
         tempfile.TemporaryDirectory(prefix="faultscope-") as scratch,
     ):
         ledger, notebook = Ledger(llama_cpp=leader.build()), Path(scratch) / "operations"
-        ledger.compared["tokens"] = f"{len(TEXTS)} texts"
-        if split := next(splits(leader, follower, TEXTS), None):
-            shortest = shortest_split(leader, follower, split)
-            ledger.findings.append(split_finding(leader, follower, shortest, leader.piece))
         stimulus = Stimulus(passage_tokens(leader, n_tokens), max(n_tokens - _N_LOGITS, 0))
         led = leader.call(lead, model, stimulus, notebook)
         if not np.isfinite(led.activations.logits).all():
@@ -50,15 +48,26 @@ def against_runtime(model: Model, ours: Settings, theirs: Settings, n_tokens: in
                 f"{model.name} gives numbers that are not finite on the CPU, so it can't test a runtime. "
                 "Run `faultscope check` on it."
             )
-        following = follower.call(follow, stimulus, led, notebook)
+        try:
+            following = follower.call(follow, stimulus, led, notebook)
+        except EngineError as error:
+            raise EngineError(
+                f"{model.name} runs with our build's CPU, but not with {name}. {error}"
+            ) from None
+        ledger.compared["tokens"] = f"{len(TEXTS)} texts"
+        if split := next(splits(leader, follower, TEXTS), None):
+            shortest = shortest_split(leader, follower, split)
+            ledger.findings.append(split_finding(leader, follower, shortest, leader.piece))
     ledger.compared["layer"] = (
-        f"{len(following.operations):,} of {len(following.operations) + following.n_unmatched:,} operations, "
+        f"{len(following.operations):,} of {len(following.operations) + following.n_passed_over:,} operations, "
         f"on {n_tokens} tokens and on one"
     )
     ledger.compared["logits"] = f"{len(led.activations.logits)} tokens"
     _compare_repeats(ledger, name, following.passes)
     _compare_operations(ledger, model, name, following.operations)
     _compare_layers(ledger, model, ours, name, stimulus, led, following)
+    if not ledger.findings:
+        _note_costly_rounding(ledger, following.operations)
     if failed_proof and not ledger.findings:
         raise failed_proof
     if failed_proof:
@@ -163,9 +172,16 @@ def _compare_layers(
 ) -> None:
     """This finds what no single operation shows: a fused kernel, or a graph that is built wrongly."""
     replace = msgspec.structs.replace
-    measured = layer_errors(led.activations, following.passes[0], 0.0)
+    # Some builds give the last layer's output another name. It then counts as part of the head.
+    n_layers = min(len(led.activations.layers), len(following.passes[0].layers))
+    expected, found = (
+        each._replace(layers=each.layers[:n_layers]) for each in (led.activations, following.passes[0])
+    )
+    measured = layer_errors(expected, found, 0.0)
     ledger.layers = [replace(each, tolerance=led.layer_tolerances[each.layer]) for each in measured]
-    ledger.logits = logit_error(led.activations, following.passes[0], led.logit_tolerance)
+    ledger.logits = logit_error(
+        expected, found, math.hypot(led.logit_tolerance, *led.layer_tolerances[n_layers:])
+    )
     if any(finding.stage != "tokens" for finding in ledger.findings):
         return
     if any(each.parts for each in ledger.layers):
@@ -175,7 +191,7 @@ def _compare_layers(
             rounding = layer_errors(led.activations, control.run(stimulus, led.activations), 0.0)
         ledger.layers = [
             replace(each, tolerance=max(each.tolerance, _MARGIN * own.error))
-            for each, own in zip(ledger.layers, rounding, strict=True)
+            for each, own in zip(ledger.layers, rounding, strict=False)
         ]
     parting = [each.layer for each in ledger.layers if each.parts]
     if parting or ledger.logits.parts:
@@ -188,5 +204,22 @@ def _compare_layers(
                 f"{layer_ranges(parting) if parting else 'the logits'}, but no single operation is wrong.",
                 advice="A kernel that fuses several operations is wrong, or the builds' graphs differ. "
                 "Report it with this output, and meanwhile use another build.",
+            )
+        )
+
+
+def _note_costly_rounding(ledger: Ledger, operations: Sequence[Operation]) -> None:
+    """Two sound runtimes can give a model quite different perplexities, if its head meets outliers."""
+    heads = [each for each in operations if each.layer is None and each.op == "MUL_MAT"]
+    if heads and ledger.logits and ledger.logits.kl > _NOTICEABLE_KL:
+        weight = heads[0].sources[0]
+        ledger.warnings.append(
+            Discrepancy(
+                stage="logits",
+                kind="rounding",
+                tensor=weight.name,
+                message=f"Both sides are sound, yet their logits lie a KL of {ledger.logits.kl:.2g} "
+                f"apart: they round the activations that meet {weight.name} ({weight.type}) differently.",
+                advice="Kernels round less for a tensor in Q8_0, and least for one in F16.",
             )
         )

@@ -4,7 +4,8 @@ The leader notes the result of every operation. The follower compares each of it
 takes the leader's. So every operation is judged alone, on the same input on both sides.
 
 Builds name and order their nodes differently. An operation is therefore known by its lineage: the last of a
-layer's weights that went into it, and the operations since. One that only one graph has is passed over.
+layer's weights that went into it, and the operations since. One that only one graph has is passed over. If it
+is a product, so is the next one that both have, since the sides have rounded its input differently.
 """
 
 import contextlib
@@ -28,7 +29,7 @@ from faultscope.llamacpp.settings import Settings
 from faultscope.llamacpp.watched import WatchedContext, Watcher
 from faultscope.verification.gguf_pass import output_layer, watched_pass
 from faultscope.verification.records import Operand, Operation
-from faultscope.verification.runtime.rounding import allowances, judged, row_sizes
+from faultscope.verification.runtime.rounding import ATTENTION, PRODUCTS, allowances, judged, row_sizes
 from faultscope.verification.sides import Activations, Stimulus
 
 _FLOATS = ("F32", "F16")
@@ -64,7 +65,7 @@ class Following(NamedTuple):
     """The same pass several times, with only the layers' inputs fed, so that fused kernels stay fused."""
     operations: list[Operation]
     """In the order in which they ran."""
-    n_unmatched: int
+    n_passed_over: int
 
 
 def lead(
@@ -98,14 +99,22 @@ def follow(
 ) -> Following:
     """Compute each layer twice on the leader's input, and then each operation."""
     operations: list[Operation] = []
-    unmatched: list[Place] = []
+    passed_over: list[Place] = []
+    rounded_apart: set[Node] = set()
 
     def compare(place: Place, node: Node, layer: int) -> None:
+        input_differs = any(source.base in rounded_apart for source in node.sources)
         if place not in led.notes:
-            unmatched.append(place)
+            passed_over.append(place)
+            if input_differs or node.op in (*PRODUCTS, ATTENTION):
+                rounded_apart.add(node.base)
             return
         ours = read_array(node.address)
         theirs = _noted(noted, led.notes[place], ours)
+        write_bytes(node.address, theirs)
+        if input_differs:
+            passed_over.append(place)
+            return
         error, tolerance = judged(ours, theirs, led.notes[place].allowed)
         operations.append(
             Operation(
@@ -119,12 +128,11 @@ def follow(
                 tolerance=tolerance,
             )
         )
-        write_bytes(node.address, theirs)
 
     with notebook.open("rb") as noted, _context(files, settings, stimulus) as context:
         passes = [watched_pass(context, stimulus, led.activations) for _ in range(2)]
         _walk(context, stimulus, compare)
-    return Following(passes, operations, len(unmatched))
+    return Following(passes, operations, len(passed_over))
 
 
 @contextlib.contextmanager
@@ -179,7 +187,7 @@ class _Walk:
             byte_offset = GgmlTensor.from_address(node.address).view_offs if node.op == "VIEW" else 0
             return f"{inherited}+{byte_offset}" if inherited and byte_offset else inherited
         weights = " ".join(each.base.name for each in node.sources if each.base.is_weight)
-        if weights.startswith("blk."):
+        if weights.startswith("blk.") or (weights and node.op in PRODUCTS):
             return f"{node.op}({weights})"
         # What comes from another device is a copy with no past, and nearly always of the latest result.
         inherited = inherited or self._latest

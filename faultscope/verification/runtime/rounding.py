@@ -17,8 +17,8 @@ from faultscope.layout.container import Model, Tensor
 from faultscope.llamacpp.bindings import GgmlTensor
 from faultscope.llamacpp.graph import Node, read_array
 
-_PRODUCTS = ("MUL_MAT", "MUL_MAT_ID")
-_ATTENTION = "FLASH_ATTN_EXT"
+PRODUCTS = ("MUL_MAT", "MUL_MAT_ID")
+ATTENTION = "FLASH_ATTN_EXT"
 _PLAIN_SHARE, _SUMMED_SHARE = 0.003, 0.01
 _MARGIN = 4
 _ONE_ROW_MARGIN = 3
@@ -30,9 +30,9 @@ _HALF_PRECISION = 2.0**-11
 def allowances(model: Model, node: Node, values: NDArray[Any]) -> Floats:
     """For each row of an operation's result, the distance that rounding explains."""
     sizes = row_sizes(values)
-    if node.op == _ATTENTION:
+    if node.op == ATTENTION:
         return (_SUMMED_SHARE + _score_rounding(node)) * sizes
-    if node.op not in _PRODUCTS:
+    if node.op not in PRODUCTS:
         return _PLAIN_SHARE * sizes
     weight = model.by_name.get(node.sources[0].name)
     if weight is None or not weight.type.quantized or not readable(weight):
