@@ -81,6 +81,7 @@ def test_a_selection_that_is_wrong_or_empty_says_what_there_is(model, selectors,
 def test_opening_and_locating_load_no_llama_cpp(tiny):
     script = (
         "import sys, faultscope; model = faultscope.open_model(sys.argv[1]); "
-        "model.locate(8 * model.n_bytes - 99); dict(model.metadata); print('llama_cpp' in sys.modules)"
+        "model.locate(8 * model.n_bytes - 99); dict(model.metadata); "
+        "print('faultscope.llamacpp.bindings' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script, tiny], text=True) == "False\n"
