@@ -75,7 +75,7 @@ def test_check_finds_what_inject_ruined(build, model, tmp_path):
 
 def test_blame_and_a_campaign_run(build, model, real, tmp_path):
     options = {"tokens": 16, "threads": 1, "llama_cpp": build}
-    blamed = faultscope.blame(model, source=real("smollm2-135m", "F16"), windows=1, **options)
+    blamed = faultscope.blame(model, source=real("smollm2-135m", "F16"), windows=1, budget=16, **options)
     report = faultscope.campaign_run(model, out=tmp_path / "run.db", trials=20, workers=1, **options)
     assert blamed.llama_cpp.build == report.llama_cpp.build == build.name
     assert report.models[0].trials == 20
