@@ -13,7 +13,6 @@ from typing import Any
 from faultscope.base.errors import BuildError
 from faultscope.layout.quants import GgmlType
 from faultscope.llamacpp.builds import (
-    PACKAGE,
     Build,
     backend_folders,
     header_text,
@@ -340,5 +339,5 @@ def loaded_build() -> Build:
 
 def versions() -> dict[str, str]:
     build = loaded_build()
-    packaged = {"llama_cpp_python": build.build.split()[-1]} if build.build.startswith(PACKAGE) else {}
+    packaged = {"llama_cpp_python": build.build.split()[-1]} if build.is_packaged else {}
     return packaged | {"build": build.build, "ggml": build.ggml}

@@ -60,9 +60,14 @@ class Build(msgspec.Struct, frozen=True, kw_only=True):
     lacks: tuple[str, ...] = ()
     """What it can't do: `quantizer_options`, `draft_layers`, and the tensor types that came after it."""
 
+    @property
+    def is_packaged(self) -> bool:
+        """Whether it is llama-cpp-python's."""
+        return self.build.startswith(PACKAGE)
+
     def as_versions(self) -> dict[str, str]:
         """What a stored run or a cached file is tied to. llama-cpp-python is compiled on each machine."""
-        if self.build.startswith(PACKAGE):
+        if self.is_packaged:
             return {PACKAGE: self.build.split()[-1]}
         return {"llama.cpp": f"{self.build} ({self.sha256[:12]})"}
 

@@ -103,6 +103,11 @@ def read_load_log(lines: Sequence[str]) -> LoadLog:
     )
 
 
+def is_causal(lines: Sequence[str]) -> bool:
+    """From the log of a new context. Only the newest builds have a function that tells."""
+    return not any(re.search(r"causal_attn += 0", line) for line in lines)
+
+
 def reason_in(logged: str) -> str:
     """llama.cpp's first complaint, without the names of its functions and source files."""
     first = re.split(r"; (?:llama|gguf)_\w+: ", logged)[0]

@@ -21,7 +21,8 @@ from faultscope.llamacpp.structs import ImatrixEntry, LogCallback
 _TIMEOUT_S = 120
 _WIDEST_BLOCK = 256
 # A dry run tells its choices only to the log.
-_CHOICE = re.compile(r"^\[ *\d+/ *\d+\] (\S+) +- \[.*-> +[\d.]+ MiB \((\w+)\)$", re.MULTILINE)
+_TENSOR_LINE = r"(?m)^\[ *\d+/ *\d+\] +(\S+) +- \["
+_CHOICE = re.compile(_TENSOR_LINE + r".*-> +[\d.]+ MiB \((\w+)\)$")
 _FAILURE = re.compile(r"failed to quantize: (.*)")
 _UNNEEDED = ("split.", "general.alignment", "tokenizer.ggml.merges")
 
@@ -117,4 +118,6 @@ def _dry_run(path: Path, label_id: int, plan: str) -> dict[str, str]:
     if failed:
         reason = _FAILURE.search(log)
         raise EngineError(reason[1].replace(str(path), "the file")[:300] if reason else "it gave no reason")
+    if not re.search(_TENSOR_LINE, log):
+        raise EngineError("this build words its quantizer's log in a way that faultscope does not know")
     return {name: type_name.upper() for name, type_name in _CHOICE.findall(log)}

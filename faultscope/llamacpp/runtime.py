@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -13,6 +12,7 @@ from faultscope.base.errors import BuildError, EngineError
 from faultscope.base.files import StrPath
 from faultscope.layout.quants import type_by_name
 from faultscope.llamacpp.bindings import knows_type, llama, loaded_build, take_errors, transcript
+from faultscope.llamacpp.log import is_causal
 from faultscope.llamacpp.machine import require_gpu, usable_cores
 from faultscope.llamacpp.settings import Settings
 from faultscope.llamacpp.structs import EvalCallback, KeyOverride
@@ -172,8 +172,7 @@ class Context:
             params.cb_eval = self._callback
         with transcript() as log:
             self.handle = llama().llama_init_from_model(model.handle, params)
-        # Only the newest builds have a function that tells.
-        self.causal = not any(re.search(r"causal_attn += 0", line) for line in log)
+        self.causal = is_causal(log)
         if not self.handle:
             raise RefusedError(f"llama.cpp could not make a context: {take_errors()}")
         self._batch = llama().llama_batch_init(params.n_batch, 0, 1)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from faultscope.report.text import Lines, counted, duration, headline, number, percent, size, table
+from faultscope.report.version import ran_on
 from faultscope.speed.records import Benchmark, ModelSpeed, SpeedRatio
 
 _GAPS_SHOWN = 8
@@ -15,7 +16,9 @@ def bench_lines(result: Benchmark) -> Lines:
         speed = f"{model.name} decodes {number(model.decode_tokens_per_s)} tokens/s"
         yield headline(f"{speed}: {_ratio(model.decode_ratio)}")
     work = result.workload
-    device = f" on {result.backend}" + (f", GPU layers {result.gpu_layers}" if result.gpu_layers else "")
+    device = f" {ran_on(result.backend, result.llama_cpp)}" + (
+        f", GPU layers {result.gpu_layers}" if result.gpu_layers else ""
+    )
     yield (
         f"  {result.rounds} rounds of {work.prompt_tokens:,} prompt and {work.decode_tokens:,} decoded "
         f"tokens at depth {work.depth:,}, {counted(result.threads, 'thread')}{device}"

@@ -24,6 +24,7 @@ from faultscope.report.text import (
     size,
     table,
 )
+from faultscope.report.version import ran_on
 
 _N_SHOWN = 10
 _N_LAYERS_SHOWN = 5
@@ -109,7 +110,7 @@ def answer(result: Blame) -> str:
 
 def conditions(result: Blame) -> str:
     scored = f"{counted(result.tokens_scored, 'token')} scored in each of {counted(result.n_runs, 'run')}"
-    return f"against {result.source}; {scored}, on {result.backend}"
+    return f"against {result.source}; {scored}, {ran_on(result.backend, result.llama_cpp)}"
 
 
 def remainder_sentence(result: Blame) -> str:

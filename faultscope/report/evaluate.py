@@ -14,6 +14,7 @@ from faultscope.report.text import (
     percent,
     table,
 )
+from faultscope.report.version import ran_on
 
 _FIGURES = {"kl_mean": "KL", "ppl_ratio": "the perplexity ratio"}
 # Fewer tokens than this decide only pairs that lie far apart.
@@ -131,7 +132,7 @@ def _gate_phrase(gate: Gate) -> str:
 
 def _conditions(result: Evaluation) -> str:
     scored = f"{counted(result.tokens_scored, 'token')} scored in {counted(result.chunks, 'window')}"
-    return f"{scored}, on {result.backend}"
+    return f"{scored}, {ran_on(result.backend, result.llama_cpp)}"
 
 
 def kl_with_interval(result: Evaluation) -> str:

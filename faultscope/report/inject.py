@@ -20,6 +20,7 @@ from faultscope.report.text import (
     printable,
     table,
 )
+from faultscope.report.version import ran_on
 
 SHOWN_SITES = 20
 _COLUMN_WIDTH = 46
@@ -50,7 +51,9 @@ def injection_lines(result: Injection) -> Lines:
             f"(harmless flips: up to {number(result.floor_kl)} and {result.noise_floor.top1_changed})"
         )
     if result.lanes > 1:
-        yield f"  run on {result.backend} in {result.lanes} lanes"
+        yield f"  run {ran_on(result.backend, result.llama_cpp)} in {result.lanes} lanes"
+    elif result.backend and result.llama_cpp and not result.llama_cpp.is_packaged:
+        yield f"  run {ran_on(result.backend, result.llama_cpp)}"
     if result.defended:
         yield f"  with the range defence: {_defended(result.defended)}"
     if result.retokenized:

@@ -1,4 +1,4 @@
-"""What `--version` says of a build of llama.cpp."""
+"""What reports and `--version` say of a build of llama.cpp."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +9,11 @@ _LACKS = {
     "quantizer_options": "quantize with an importance matrix or with types for single tensors",
     "draft_layers": "load the layers that draft further tokens, so `check` does not try them",
 }
+
+
+def ran_on(backend: str | None, build: Build | None) -> str:
+    """The back end, and the build unless it is the default one."""
+    return f"on {backend}" if build is None or build.is_packaged else f"on {backend} in {build}"
 
 
 def version_lines(build: Build, folder: Path) -> Iterator[str]:

@@ -146,6 +146,7 @@ def test_results_and_the_version_name_the_build_but_results_not_its_folder(own, 
         assert ran.json["llama_cpp"]["build"] == "b9000"
         assert own.name not in ran.out
     assert "b9000" in cli("--version", "--llama-cpp", own).out
+    assert "in llama.cpp b9000" in cli("eval", tiny, "--llama-cpp", own).out
     assert str(proved()) in cli("--version").out
     assert faultscope.check(tiny).llama_cpp == proved()
 

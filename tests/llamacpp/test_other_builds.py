@@ -13,7 +13,9 @@ from faultscope.engine import Probe, probe_text, server
 from faultscope.engine.client import Engine
 from faultscope.faults import Fault
 from faultscope.layout.container import open_model
+from faultscope.llamacpp.builds import using
 from faultscope.llamacpp.process import Worker
+from faultscope.llamacpp.recipe import quantizable_names
 from faultscope.llamacpp.settings import Settings
 from tests.support import oracle
 from tests.support.models import build_model
@@ -79,6 +81,12 @@ def test_blame_and_a_campaign_run(build, model, real, tmp_path):
     report = faultscope.campaign_run(model, out=tmp_path / "run.db", trials=20, workers=1, **options)
     assert blamed.llama_cpp.build == report.llama_cpp.build == build.name
     assert report.models[0].trials == 20
+
+
+def test_the_quantizers_dry_run_is_understood(build, tiny):
+    model = open_model(tiny)
+    with using(build):
+        assert quantizable_names(model) == {tensor.name for tensor in model.tensors if tensor.n_rows > 1}
 
 
 def test_a_type_that_came_after_the_build_is_no_damage(build, tmp_path):

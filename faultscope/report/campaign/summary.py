@@ -14,6 +14,7 @@ from faultscope.report.campaign.rates import with_interval
 from faultscope.report.campaign.section import section_lines
 from faultscope.report.campaign.tables import model_sections
 from faultscope.report.text import Line, Lines, counted, headline, number, percent
+from faultscope.report.version import ran_on
 from faultscope.stats.interval import Rate
 
 _NOTABLE_LOUD_RATE = 0.05
@@ -40,7 +41,8 @@ def worker_words(worker: WorkerKind) -> str:
     clean, floor = worker.baseline, worker.noise_floor
     width = f" in {clean.lanes} lanes" if clean.lanes > 1 else ""
     return (
-        f"{counted(worker.trials, 'trial')} on {clean.backend} ({clean.device}){width}: clean perplexity "
+        f"{counted(worker.trials, 'trial')} {ran_on(clean.backend, clean.llama_cpp)} "
+        f"({clean.device}){width}: clean perplexity "
         f"{number(clean.ppl)}; noise floor {number(floor.kl_mean, 2)} nats of KL and "
         f"{percent(floor.ppl_change, 2)} of perplexity; deterministic; "
         f"ruinous control {worker.ruinous_control}"
