@@ -65,9 +65,7 @@ def _gguf(text: str) -> tuple[str, ManifestEntry]:
         hub_name = first.hub_name
         entry = ManifestEntry(repo=hub_name.repo, revision=first.commit, file=hub_name.file)
         return _file_stem(first.file_name), entry
-    return _file_stem(text.removeprefix("ollama:").rpartition("/")[2]), ManifestEntry(
-        path=str(model.paths[0])
-    )
+    return _file_stem(Path(text.removeprefix("ollama:")).name), ManifestEntry(path=str(model.paths[0]))
 
 
 def _file_stem(name: str) -> str:

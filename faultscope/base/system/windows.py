@@ -6,6 +6,7 @@ import ctypes
 import errno
 import glob
 import io
+import locale
 import msvcrt
 import os
 import re
@@ -222,6 +223,8 @@ def start_worker(
 
 def become_worker(pipe: int) -> "connection.PipeConnection[Any, Any]":
     _kernel.SetErrorMode(_NO_CRASH_DIALOGS)
+    # llama.cpp gives the C library some paths in UTF-8, which would be read in an old code page.
+    locale.setlocale(locale.LC_CTYPE, ".UTF-8")
     os.set_handle_inheritable(pipe, False)
     return connection.PipeConnection(pipe)
 

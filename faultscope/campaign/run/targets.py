@@ -96,7 +96,8 @@ def _first_shard(path: Path) -> Path:
 
 def _names(sources: list[str]) -> list[str]:
     """File names, with as many of their folders as tell them apart."""
-    parts = [_without_secrets(_zoo_file(s) if s.startswith(_ZOO) else s).split("/") for s in sources]
+    paths = [_without_secrets(_zoo_file(s) if s.startswith(_ZOO) else s) for s in sources]
+    parts = [path.replace(os.sep, "/").split("/") for path in paths]
     names = [part[-1] for part in parts]
     for depth in range(2, max(map(len, parts)) + 1):
         uses = Counter(names)

@@ -57,4 +57,6 @@ def name_hash(name: str) -> bytes:
 
 def way_to(path: Path, seal_path: Path) -> str:
     """A relative path, so that a seal which is passed on tells little, and folders can move together."""
-    return Path(os.path.relpath(os.path.realpath(path), os.path.realpath(seal_path.parent))).as_posix()
+    file, folder = Path(os.path.realpath(path)), Path(os.path.realpath(seal_path.parent))
+    # On Windows no relative path leads to another drive.
+    return (Path(os.path.relpath(file, folder)) if file.drive == folder.drive else file).as_posix()

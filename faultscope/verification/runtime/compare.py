@@ -36,9 +36,9 @@ def against_runtime(model: Model, ours: Settings, theirs: Settings, n_tokens: in
         raise InputError(f"{option('tokens')} must be from 2 to {longest - 1:,} for {model.name}.")
     name, failed_proof = _name(theirs, ours)
     with (
+        tempfile.TemporaryDirectory(prefix="faultscope-") as scratch,
         GgufSide(model, ours, name="our build") as leader,
         GgufSide(model, theirs, name=name, proves=False) as follower,
-        tempfile.TemporaryDirectory(prefix="faultscope-") as scratch,
     ):
         ledger, notebook = Ledger(llama_cpp=leader.build()), Path(scratch) / "operations"
         stimulus = Stimulus(passage_tokens(leader, n_tokens), max(n_tokens - _N_LOGITS, 0))
