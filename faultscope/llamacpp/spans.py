@@ -88,14 +88,14 @@ def leaf_like(address: int) -> GgmlTensor:
     return leaf
 
 
-class Operation(NamedTuple):
+class LoneOperation(NamedTuple):
     """A node whose sources are leaves. It depends on no other node, so ggml fuses it with none."""
 
     result: GgmlTensor
     sources: Sequence[GgmlTensor | None]
 
     @classmethod
-    def like(cls, address: int, result: GgmlTensor, sources: Sequence[GgmlTensor | None]) -> "Operation":
+    def like(cls, address: int, result: GgmlTensor, sources: Sequence[GgmlTensor | None]) -> "LoneOperation":
         """What the node at `address` does, done with other tensors."""
         original = GgmlTensor.from_address(address)
         result.op, result.op_params, result.flags = original.op, original.op_params, COMPUTE_FLAG
@@ -112,7 +112,7 @@ class Operation(NamedTuple):
 class Program:
     """Operations that run in the order given."""
 
-    def __init__(self, operations: Sequence[Operation]) -> None:
+    def __init__(self, operations: Sequence[LoneOperation]) -> None:
         self._operations = operations
         space = Workspace(2 + sum(1 + len(operation.sources) for operation in operations))
         # CUDA files a captured graph under its first node, so each program begins with its own idle one.

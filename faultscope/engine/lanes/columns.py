@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from faultscope.llamacpp.backend import F32, Backend
 from faultscope.llamacpp.bindings import GgmlTensor, ggml
 from faultscope.llamacpp.graph import Node
-from faultscope.llamacpp.spans import Operation, Program, Span, allocate_parts, free, leaf_like
+from faultscope.llamacpp.spans import LoneOperation, Program, Span, allocate_parts, free, leaf_like
 
 MOST_PADDED = 3
 """Idle columns make a product at most this many times as wide."""
@@ -45,10 +45,10 @@ def kind_of(node: Node) -> ProductKind:
     return (weight.type, weight.buffer, *weight.ne, *weight.nb, columns_in(node), *product.op_params)
 
 
-def side_by_side(node: Node, columns: Span, result: Span, n_columns: int) -> Operation:
+def side_by_side(node: Node, columns: Span, result: Span, n_columns: int) -> LoneOperation:
     weight = node.sources[0]
     sources = [leaf_like(weight.address), columns.matrix(F32, weight.shape[0], n_columns)]
-    return Operation.like(node.address, result.matrix(F32, node.shape[0], n_columns), sources)
+    return LoneOperation.like(node.address, result.matrix(F32, node.shape[0], n_columns), sources)
 
 
 def even_columns(node: Node, width: int, backend: Backend) -> int | None:

@@ -21,7 +21,7 @@ from faultscope.engine.methods.trimming import trimmed
 from faultscope.llamacpp.backend import Backend
 from faultscope.llamacpp.bindings import GgmlTensor, ggml
 from faultscope.llamacpp.graph import DTYPES, Node
-from faultscope.llamacpp.spans import Operation, Program, Span, allocate_parts, leaf_like
+from faultscope.llamacpp.spans import LoneOperation, Program, Span, allocate_parts, leaf_like
 
 # These take all lanes at once, if the sources at the places given are shared and the others are a lane's own.
 _SHARED_SOURCES: dict[str, tuple[int, ...]] = {
@@ -86,7 +86,7 @@ class LaneGraph:
         """Whether one lane's values end where the next one's begin."""
         return bool(ggml().nbytes(node.address) == self._plan.sizes.get(node.base))
 
-    def _copies(self, node: Node) -> list[Operation]:
+    def _copies(self, node: Node) -> list[LoneOperation]:
         """One operation for all the lanes where that is known to be right, or else one for each."""
         if self._takes_columns(node) and (count := self._n_columns[kind_of(node)]):
             return [side_by_side(node, self._memory[node.sources[1].base], self._memory[node.base], count)]
@@ -117,13 +117,13 @@ class LaneGraph:
         plain = GgmlTensor.from_address(node.address).type in DTYPES
         return plain and (self._fills(node) or not ggml().is_contiguous(node.address))
 
-    def _copy(self, node: Node, first_lane: int, n_lanes: int) -> Operation:
+    def _copy(self, node: Node, first_lane: int, n_lanes: int) -> LoneOperation:
         by_address = {each.address: each for each in (node, *node.sources)}
         sources = [
             self._placed(by_address[address], first_lane, n_lanes) if address else None
             for address in GgmlTensor.from_address(node.address).src
         ]
-        return Operation.like(node.address, self._placed(node, first_lane, n_lanes), sources)
+        return LoneOperation.like(node.address, self._placed(node, first_lane, n_lanes), sources)
 
     def _placed(self, node: Node, first_lane: int, n_lanes: int) -> GgmlTensor:
         tensor, base = leaf_like(node.address), node.base

@@ -36,7 +36,7 @@ _FLOATS = ("F32", "F16")
 _COPIES = ("CONT", "CPY", "DUP")
 
 
-class Place(NamedTuple):
+class OperationKey(NamedTuple):
     """What tells an operation from all others, in any build."""
 
     n_tokens: int
@@ -55,7 +55,7 @@ class Note(NamedTuple):
 
 class Lead(NamedTuple):
     activations: Activations
-    notes: dict[Place, Note]
+    notes: dict[OperationKey, Note]
     layer_tolerances: list[float]
     logit_tolerance: float
 
@@ -72,11 +72,11 @@ def lead(
     files: Sequence[LocalFile], settings: Settings, model: Model, stimulus: Stimulus, notebook: Path
 ) -> Lead:
     """Compute, and write every operation's result to `notebook`."""
-    notes: dict[Place, Note] = {}
+    notes: dict[OperationKey, Note] = {}
     shares: defaultdict[int | None, list[float]] = defaultdict(list)
     last_allowed = []
 
-    def note(place: Place, node: Node, layer: int) -> None:
+    def note(place: OperationKey, node: Node, layer: int) -> None:
         values = read_array(node.address)
         allowed = allowances(model, node, values)
         notes[place] = Note(written.tell(), allowed)
@@ -99,10 +99,10 @@ def follow(
 ) -> Following:
     """Compute each layer twice on the leader's input, and then each operation."""
     operations: list[Operation] = []
-    passed_over: list[Place] = []
+    passed_over: list[OperationKey] = []
     rounded_apart: set[Node] = set()
 
-    def compare(place: Place, node: Node, layer: int) -> None:
+    def compare(place: OperationKey, node: Node, layer: int) -> None:
         input_differs = any(source.base in rounded_apart for source in node.sources)
         if place not in led.notes:
             passed_over.append(place)
@@ -150,7 +150,7 @@ def _noted(notebook: BinaryIO, note: Note, like: NDArray[Any]) -> NDArray[Any]:
 
 
 def _walk(
-    context: WatchedContext, stimulus: Stimulus, visit: Callable[[Place, Node, int], None]
+    context: WatchedContext, stimulus: Stimulus, visit: Callable[[OperationKey, Node, int], None]
 ) -> Activations:
     """Visit each operation of the batch, and then of one more token: generation has kernels of its own."""
     n_tokens = len(stimulus.tokens)
@@ -162,7 +162,7 @@ def _walk(
 class _Walk:
     """Shows `visit` the operations of one decode that yield floats, each with its place and its layer."""
 
-    def __init__(self, n_tokens: int, visit: Callable[[Place, Node, int], None]) -> None:
+    def __init__(self, n_tokens: int, visit: Callable[[OperationKey, Node, int], None]) -> None:
         self._n_tokens, self._visit = n_tokens, visit
         self._trace, self._layer, self._latest = Trace(), 0, "input"
         self._lineages: dict[int, str] = {}
@@ -198,7 +198,7 @@ class _Walk:
         identity = self._lineages[address], node.op, f"{_operand(node).type} {node.shape}"
         self._seen[identity] += 1
         with np.errstate(all="ignore"):
-            self._visit(Place(self._n_tokens, *identity, self._seen[identity]), node, self._layer)
+            self._visit(OperationKey(self._n_tokens, *identity, self._seen[identity]), node, self._layer)
         if (finished := output_layer(address)) is not None:
             self._layer = finished + 1
 
