@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 
 from faultscope.base.errors import InputError, SourceError, option
 from faultscope.base.files import StrPath, expanded
