@@ -1,5 +1,7 @@
 """Whatever its cause, a fault in the file is the bits in which it differs from the clean one."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -32,6 +34,14 @@ class Fault(Changes):
 
     def __len__(self) -> int:
         return self.n_bits
+
+    def __reduce__(self) -> tuple[Callable[[bytes, bytes], "Fault"], tuple[bytes, bytes]]:
+        """Pickle it as bytes, which costs each trial far less than two arrays do."""
+        return _from_bytes, (self.offsets.tobytes(), self.masks.tobytes())
+
+
+def _from_bytes(offsets: bytes, masks: bytes) -> Fault:
+    return Fault(np.frombuffer(offsets, np.int64), np.frombuffer(masks, np.uint8))
 
 
 NO_FAULT = Fault.of([])
