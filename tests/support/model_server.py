@@ -132,4 +132,5 @@ class MockOllama(_ModelServer):
             return 500, {"error": "failed to encode response: json: unsupported value: NaN"}
         if self.model.ends_generation(first["id"]) or "\ufffd" in first["token"]:
             return 200, {"response": ""}
-        return 200, {"response": first["token"], "logprobs": [{"top_logprobs": likeliest}]}
+        count = {"prompt_eval_count": len(self.model.tokenize(body["prompt"]))}
+        return 200, {"response": first["token"], "logprobs": [{"top_logprobs": likeliest}], **count}

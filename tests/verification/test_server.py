@@ -3,6 +3,7 @@ import json
 import shutil
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 
@@ -71,6 +72,17 @@ def test_a_server_that_loaded_a_file_before_it_was_mended_is_told_to_restart(cli
     assert not (tmp_path / "b.json").exists()
 
 
+def test_a_server_that_multiplies_in_floats_agrees_where_our_kernels_lose_much(tmp_path):
+    """The head ignores its first input. Where that is an outlier, only its neighbours' rounding changes."""
+    paths = [built(tmp_path / name, head_quant="Q8_0", tied=False) for name in ("outlier.gguf", "calm.gguf")]
+    for path, gain in zip(paths, (100, 1), strict=True):
+        tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(path, "r+").tensors}
+        tensors["output.weight"][:, 2], tensors["output_norm.weight"][0] = 0, gain
+    with MockLlamaServer(paths[1]) as server:
+        result = verify(paths[0], server=server.url, threads=1)
+    assert result.findings == [] and result.drift.tolerance < 0.005
+
+
 @pytest.mark.parametrize("served_too", [False, True])
 def test_a_damaged_file_is_not_laid_on_the_server(tmp_path, model, served_too):
     flipped = damaged(model, tmp_path / "flipped.gguf", value=np.float16(6e4))
@@ -108,6 +120,14 @@ def test_a_server_that_tokenizes_otherwise_is_found(model):
         server.on_tokenize = lambda body: plain({"content": body["content"].replace("é", "e")})
         (finding,) = verify(model, server=server.url, threads=1).findings
     assert (finding.stage, finding.text) == ("tokens", "é")
+
+
+def test_an_ollama_that_tokenizes_otherwise_is_not_told_to_restart(model):
+    with MockOllama(model) as server:
+        plain = server.on_api_generate
+        server.on_api_generate = lambda body: plain(body | {"prompt": body["prompt"] + " "})
+        result = verify(model, server=server.url, threads=1)
+    assert kinds(result.findings) == [("tokens", "count"), ("logits", "drift")]
 
 
 @both_servers

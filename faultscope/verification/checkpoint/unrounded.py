@@ -42,7 +42,7 @@ def compute_unrounded(
     fed: Activations | None,
 ) -> Activations:
     plain = msgspec.structs.replace(settings, kv_type="f32", flash_attention=False, repack=False)
-    weights = _FloatWeights(model, reading.origins)
+    weights = FloatWeights(model, reading.origins)
     watchers = [Watcher(weights.put_in, weights.take_out)]
     n_tokens = n_context = len(stimulus.tokens)
     if stimulus.positions:
@@ -71,7 +71,7 @@ def _placing(positions: Sequence[int]) -> Watcher:
     return Watcher(place, lambda *_: None)
 
 
-class _FloatWeights:
+class FloatWeights:
     """Only one operation's weights are in memory at a time."""
 
     def __init__(self, model: Model, origins: Mapping[str, Origin]) -> None:

@@ -51,17 +51,14 @@ def against_runtime(model: Model, ours: Settings, theirs: Settings, n_tokens: in
         try:
             following = follower.call(follow, stimulus, led, notebook)
         except EngineError as error:
-            raise EngineError(
-                f"{model.name} runs with our build's CPU, but not with {name}. {error}"
-            ) from None
+            raise EngineError(f"{model.name} runs with our build, but not {name}. {error}") from None
         ledger.compared["tokens"] = f"{len(TEXTS)} texts"
         if split := next(splits(leader, follower, TEXTS), None):
             shortest = shortest_split(leader, follower, split)
             ledger.findings.append(split_finding(leader, follower, shortest, leader.piece))
-    ledger.compared["layer"] = (
-        f"{len(following.operations):,} of {len(following.operations) + following.n_passed_over:,} operations, "
-        f"on {n_tokens} tokens and on one"
-    )
+    n_judged = len(following.operations)
+    n_run = n_judged + following.n_passed_over
+    ledger.compared["layer"] = f"{n_judged:,} of {n_run:,} operations, on {n_tokens} tokens and on one"
     ledger.compared["logits"] = f"{len(led.activations.logits)} tokens"
     _compare_repeats(ledger, name, following.passes)
     _compare_operations(ledger, model, name, following.operations)

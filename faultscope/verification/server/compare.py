@@ -46,6 +46,7 @@ LEAST_TOLERANCE = 5e-4
 # Both servers change what a conversation with tools looks like, and always open a reply.
 _CONVERSATIONS = [each for each in CONVERSATIONS if each.opens_reply and not each.tools]
 _DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d? [A-Z][a-z]+ \d{4}|[A-Z][a-z]+ \d\d?,? \d{4}")
+_MOST_FOR_A_CACHE = 0.05
 _N_SHOWN = 3
 
 
@@ -62,16 +63,11 @@ def against_server(
             _look_for_damage(ledger, model)
             answers = _ask(server, PROMPTS)
             _compare_templates(ledger, file, server)
-            _compare_tokens(ledger, file, server)
-            expected = _predicted(file, server)
-            found = drift(expected, answers)
-            # Other kernels round otherwise, and a server may keep its cache in eight bits.
-            rounding = drift(expected, _predicted(file, server, flash_attention=True, repack=False))
-            tolerance = max(MARGIN * rounding, LEAST_TOLERANCE)
-            if found > tolerance:
-                with contextlib.suppress(RefusedError):
-                    coarser = drift(expected, _predicted(file, server, flash_attention=True, kv_type="q8_0"))
-                    tolerance = max(tolerance, MARGIN * coarser)
+            expected, tolerance = _expectation(file, server, answers)
+            if isinstance(server, LlamaServer):
+                _compare_tokens(ledger, file, server)
+            else:
+                _compare_token_counts(ledger, file, server, matters=drift(expected, answers) > tolerance)
         _compare_predictions(ledger, server, dict(zip(PROMPTS, expected, strict=True)), answers, tolerance)
         baseline = ServerBaseline(
             format="faultscope server baseline",
@@ -81,7 +77,7 @@ def against_server(
             served=server.served,
             identity=server.identity(),
             template_sha256=template_sha256(server.template),
-            tolerance=max(MARGIN * max(rounding, found), LEAST_TOLERANCE),
+            tolerance=max(tolerance, MARGIN * drift(expected, answers)),
             predictions=dict(zip(PROMPTS, answers, strict=True)),
         )
     return ledger.result(model.name, connection.url), None if ledger.findings else baseline
@@ -220,13 +216,29 @@ def _markers(file: GgufSide, prompts: Sequence[Prompt]) -> set[int]:
     return {token for token in tokens if file.vocabulary.type_of(token) == TokenType.CONTROL}
 
 
-def _compare_tokens(ledger: Ledger, file: GgufSide, server: Server) -> None:
-    if isinstance(server, Ollama):
-        ledger.not_compared["tokens"] = "Ollama doesn't show them"
-        return
+def _compare_tokens(ledger: Ledger, file: GgufSide, server: LlamaServer) -> None:
     ledger.compared["tokens"] = f"{len(TEXTS)} texts"
     if split := next(splits(file, server, TEXTS), None):
         ledger.findings.append(split_finding(file, server, shortest_split(file, server, split), file.piece))
+
+
+def _compare_token_counts(ledger: Ledger, file: GgufSide, server: Ollama, *, matters: bool) -> None:
+    counts = {prompt: count for prompt, count in server.token_counts.items() if count}
+    if not counts:
+        ledger.not_compared["tokens"] = "the server doesn't show them"
+        return
+    ledger.compared["tokens"] = f"how many there are in {len(counts)} prompts"
+    for (prompt, theirs), tokens in zip(counts.items(), file.tokenize(list(counts)), strict=True):
+        if (ours := len(file.special.opening) + len(tokens)) != theirs:
+            difference = Discrepancy(
+                stage="tokens",
+                kind="count",
+                text=prompt,
+                message=f"llama.cpp makes {ours} tokens of {prompt!r}, and the server makes {theirs}.",
+                advice="Ollama has tokenizers of its own, which may take a missing key otherwise.",
+            )
+            (ledger.findings if matters else ledger.warnings).append(difference)
+            return
 
 
 def _ask(server: Server, prompts: Iterable[str]) -> list[Prediction]:
@@ -238,8 +250,23 @@ def _ask(server: Server, prompts: Iterable[str]) -> list[Prediction]:
     return answers
 
 
-def _predicted(file: GgufSide, server: Server, **changed_settings: object) -> list[Prediction]:
-    return [server.shown(each) for each in file.call(candidates, changed_settings)]
+def _expectation(
+    file: GgufSide, server: Server, answers: Sequence[Prediction]
+) -> tuple[list[Prediction], float]:
+    """What the file computes with the rounding that is most like the server's, and the drift allowed."""
+
+    def predicted(unrounded: Model | None = None, **changed_settings: object) -> list[Prediction]:
+        return [server.shown(each) for each in file.call(candidates, changed_settings, unrounded)]
+
+    plain = predicted()
+    tolerance = max(MARGIN * drift(plain, predicted(flash_attention=True, repack=False)), LEAST_TOLERANCE)
+    if drift(plain, answers) <= tolerance:
+        return plain, tolerance
+    with contextlib.suppress(RefusedError):
+        of_a_small_cache = MARGIN * drift(plain, predicted(flash_attention=True, kv_type="q8_0"))
+        tolerance = max(tolerance, min(of_a_small_cache, _MOST_FOR_A_CACHE))
+    in_floats = predicted(file.model, repack=False)
+    return min(plain, in_floats, key=lambda expected: drift(expected, answers)), tolerance
 
 
 def _compare_predictions(
@@ -288,7 +315,7 @@ def _compare_predictions(
             advice=None
             if explained
             else f"{server.restart_advice} If that doesn't help, check its own copy of the file, and whether "
-            "it applies an adapter or keeps its cache in fewer than eight bits.",
+            "it applies an adapter or quantizes its cache.",
         )
     )
 

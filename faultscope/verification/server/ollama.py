@@ -63,6 +63,7 @@ class _OllamaPosition(msgspec.Struct):
 class _OllamaGenerated(msgspec.Struct):
     response: str
     logprobs: list[_OllamaPosition] | None = None
+    prompt_eval_count: int = 0
 
 
 class _Debugged(msgspec.Struct):
@@ -83,6 +84,8 @@ class Ollama:
     def __init__(self, connection: Connection, model: Model, served: str | None) -> None:
         self._connection = connection
         self.software = f"Ollama {connection.ask('/api/version', _Version).version}"
+        self.token_counts: dict[str, int] = {}
+        """Of the prompts that it was asked, which is all that it shows of its tokenizer."""
         self.identity_of = cache(_identity_of)
         self._show = cache(lambda name: connection.ask("/api/show", _Shown, {"model": name}))
         loaded = {each.name: each for each in connection.ask("/api/ps", _OllamaModels).models or ()}
@@ -148,6 +151,7 @@ class Ollama:
             if re.search(r"\b(NaN|Inf)\b", error.reason):
                 return {"": math.nan}
             raise
+        self.token_counts[prompt] = answer.prompt_eval_count
         if answer.logprobs and (likeliest := answer.logprobs[0].top_logprobs):
             return prediction_of((_name(each.token), probability_of(each.logprob)) for each in likeliest)
         if answer.response:

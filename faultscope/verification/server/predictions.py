@@ -13,9 +13,12 @@ import msgspec
 import numpy as np
 from scipy.special import softmax
 
+from faultscope.layout.container import Model
 from faultscope.layout.sources import LocalFile
-from faultscope.llamacpp.runtime import Context, LoadedModel
+from faultscope.llamacpp.runtime import LoadedModel, batch_of
 from faultscope.llamacpp.settings import Settings
+from faultscope.llamacpp.watched import WatchedContext, Watcher
+from faultscope.verification.checkpoint.unrounded import FloatWeights
 
 N_CANDIDATES = 20
 """The most that Ollama gives."""
@@ -94,22 +97,33 @@ def drift(first: Sequence[Prediction], second: Sequence[Prediction]) -> float:
 
 
 def candidates(
-    files: Sequence[LocalFile], settings: Settings, changed_settings: Mapping[str, object]
+    files: Sequence[LocalFile],
+    settings: Settings,
+    changed_settings: Mapping[str, object],
+    unrounded: Model | None,
 ) -> list[list[Candidate]]:
-    """What the file expects after each prompt. It runs in a worker."""
-    found = []
+    """What the file expects after each prompt. It runs in a worker.
+
+    Given the file as `unrounded`, it multiplies in floats, as Metal does, instead of in eight bits.
+    """
+    watchers = []
+    if unrounded:
+        weights = FloatWeights(unrounded, {})
+        watchers.append(Watcher(weights.put_in, weights.take_out))
     with LoadedModel(files, msgspec.structs.replace(settings, **changed_settings), mapped=True) as model:
-        tokenized = [model.tokenize(prompt, special=True) for prompt in PROMPTS]
-        with Context(model, max(map(len, tokenized))) as context:
-            for tokens in tokenized:
-                context.clear()
-                with np.errstate(all="ignore"):
-                    shares = softmax(context.decode(tokens, logits_from=len(tokens) - 1)[0].astype(float))
-                likeliest = np.argsort(-shares)[:N_CANDIDATES].tolist()
-                found.append(
-                    [
-                        Candidate(token, model.detokenize([token]), model.ends_generation(token), share)
-                        for token, share in zip(likeliest, shares[likeliest].tolist(), strict=True)
-                    ]
-                )
-    return found
+        batch = []
+        for sequence, prompt in enumerate(PROMPTS):
+            tokens = model.tokenize(prompt, special=True)
+            batch += [each._replace(sequence=sequence) for each in batch_of(tokens, 0, len(tokens) - 1)]
+        with (
+            WatchedContext(model, len(batch), n_sequences=len(PROMPTS)) as context,
+            np.errstate(all="ignore"),
+        ):
+            shares = softmax(context.decode_watched(batch, watchers).astype(float), axis=1)
+        return [
+            [
+                Candidate(token, model.detokenize([token]), model.ends_generation(token), float(row[token]))
+                for token in np.argsort(-row)[:N_CANDIDATES].tolist()
+            ]
+            for row in shares
+        ]
