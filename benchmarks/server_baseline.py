@@ -7,6 +7,7 @@ The sound server is checked while other clients keep it generating. The server i
 
 import argparse
 import contextlib
+import json
 import os
 import random
 import shutil
@@ -191,7 +192,8 @@ def main() -> None:
         baseline = Path(folder) / "baseline.json"
         server.load()
         healthy = verify(model, server=server.url, record=baseline, threads=arguments.threads)
-        print(f"{healthy.compared['file']}: {healthy.drift}", flush=True)
+        repeatable = json.loads(baseline.read_text("utf-8"))["repeatable"]
+        print(f"{healthy.compared['file']}: {healthy.drift}; repeatable: {repeatable}", flush=True)
         if arguments.drawn:
             drawn = flips_by_outcome(model, arguments.drawn, arguments.threads)
             print("drawn:", {outcome: len(bits) for outcome, bits in drawn.items()}, flush=True)

@@ -85,7 +85,7 @@ def verify(
             result = against_baseline(opened, server, server_model, baseline)
         elif server is not None:
             check_outputs([record] if record else [], force=force, inputs=inputs)
-            result, healthy = against_server(opened, server, server_model, settings)
+            result, healthy = against_server(opened, server, server_model, settings, recording=bool(record))
             if record and healthy:
                 write_text(record, healthy.as_text(), force=force, inputs=inputs)
                 log.info("Wrote the baseline %s", record)

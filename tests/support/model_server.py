@@ -52,7 +52,7 @@ class _ModelServer(ThreadingHTTPServer):
         self.url, self.key = f"http://127.0.0.1:{self.server_port}", key
         self.requests, self.canned, self.released = [], {}, threading.Event()
         self.model = LoadedModel([path], Settings(threads=1, **{"flash_attention": True, **settings}))
-        self._context = Context(self.model, 256)
+        self._context, self._decoding = Context(self.model, 256), threading.Lock()
         reader = gguf.GGUFReader(path)
         own = reader.get_field("tokenizer.chat_template")
         self.template = template or (own.contents() if own else "")
@@ -66,8 +66,8 @@ class _ModelServer(ThreadingHTTPServer):
 
     def likeliest(self, prompt, count):
         tokens = self.model.tokenize(prompt, special=True)
-        self._context.clear()
-        with np.errstate(all="ignore"):
+        with self._decoding, np.errstate(all="ignore"):
+            self._context.clear()
             logprobs = log_softmax(self._context.decode(tokens, logits_from=len(tokens) - 1)[0])
         return [
             {"id": token, "logprob": float(logprobs[token]), "token": self.model.detokenize([token])}
@@ -88,6 +88,9 @@ class _ModelServer(ThreadingHTTPServer):
 class MockLlamaServer(_ModelServer):
     def on_props(self, _):
         return 200, {"default_generation_settings": {}, "chat_template": self.template, "build_info": "b1"}
+
+    def on_slots(self, _):
+        return 200, [{"is_processing": False}]
 
     def on_v1_models(self, _):
         return 200, {"data": [{"id": "model.gguf", "meta": self.meta}]}

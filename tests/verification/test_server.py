@@ -143,7 +143,6 @@ def test_a_baseline_catches_a_fault_and_starts_no_worker(
         monkeypatch.delattr("faultscope.llamacpp.process.Worker.call")
         result = verify(model, server=server.url, baseline=baselines[serving])
     assert kinds(result.findings) == ([] if fault is None else [("memory", "drift")])
-    assert result.llama_cpp is None
 
 
 def test_a_baseline_allows_other_rounding_and_notices_another_template(model, baselines):
@@ -151,6 +150,44 @@ def test_a_baseline_allows_other_rounding_and_notices_another_template(model, ba
         result = verify(model, server=server.url, baseline=baselines[MockLlamaServer])
     assert kinds(result.findings) == [("template", "changed")]
     assert result.drift.error > 0 and result.drift.n_identical == 0
+
+
+def shifted(server, size):
+    """Move every other log-probability by what `size` returns, afresh for each request."""
+    plain = server.likeliest
+
+    def likeliest(*arguments):
+        found = plain(*arguments)
+        for candidate in found[::2]:
+            candidate["logprob"] += size()
+        return found
+
+    server.likeliest = likeliest
+
+
+@both_servers
+def test_a_small_change_is_a_fault_only_if_it_is_steady(tmp_path, model, baselines, serving):
+    rng = np.random.default_rng(0)
+    for size, expected in (lambda: 0.03, [("memory", "steady_change")]), (lambda: rng.normal(0, 0.03), []):
+        with serving(model) as server:
+            shifted(server, size)
+            result = verify(model, server=server.url, baseline=baselines[serving])
+        assert kinds(result.findings) == expected and not result.drift.parts
+
+
+def test_a_steady_change_is_no_fault_beside_other_requests_or_of_a_server_that_wavers(
+    tmp_path, model, baselines
+):
+    with MockLlamaServer(model) as server:
+        shifted(server, lambda: 0.03)
+        server.canned["/slots"] = 200, [{"is_processing": False}, {"is_processing": True}]
+        assert verify(model, server=server.url, baseline=baselines[MockLlamaServer]).agrees
+    with MockOllama(model) as server:
+        rng = np.random.default_rng(0)
+        shifted(server, lambda: rng.normal(0, 0.03))
+        assert verify(model, server=server.url, record=tmp_path / "b.json", threads=1).agrees
+    with MockOllama(model) as server:
+        assert verify(model, server=server.url, baseline=tmp_path / "b.json").agrees
 
 
 def test_a_baseline_may_be_saved_again_by_an_editor(tmp_path, model, baselines):

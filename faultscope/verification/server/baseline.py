@@ -27,6 +27,8 @@ class ServerBaseline(_Versioned, frozen=True, kw_only=True):
     identity: str | None
     template_sha256: str
     tolerance: float
+    repeatable: bool
+    """Whether it gave the same answers when it was asked in another way."""
     predictions: dict[str, Prediction]
     """By prompt."""
     sha256: str = ""

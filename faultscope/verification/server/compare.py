@@ -4,6 +4,7 @@ import contextlib
 import math
 import re
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import msgspec
@@ -47,13 +48,15 @@ LEAST_TOLERANCE = 5e-4
 _CONVERSATIONS = [each for each in CONVERSATIONS if each.opens_reply and not each.tools]
 _DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d? [A-Z][a-z]+ \d{4}|[A-Z][a-z]+ \d\d?,? \d{4}")
 _MOST_FOR_A_CACHE = 0.05
+_STEADY_SHARE = 0.05
+"""Of the tolerance. A change of one kernel in the last layer stays below this."""
 _N_SHOWN = 3
 
 
 def against_server(
-    model: Model, url: str, served: str | None, settings: Settings
+    model: Model, url: str, served: str | None, settings: Settings, *, recording: bool
 ) -> tuple[Verification, ServerBaseline | None]:
-    """Also gives the server's baseline, if it is healthy."""
+    """When `recording`, it also gives the server's baseline, if the server is healthy."""
     ledger = Ledger()
     with Connection(url) as connection:
         server = _identify(connection, model, served)
@@ -69,7 +72,15 @@ def against_server(
             else:
                 _compare_token_counts(ledger, file, server, matters=drift(expected, answers) > tolerance)
         _compare_predictions(ledger, server, dict(zip(PROMPTS, expected, strict=True)), answers, tolerance)
-        baseline = ServerBaseline(
+        result = ledger.result(model.name, connection.url)
+        if not recording or not result.agrees:
+            return result, None
+        tolerance = max(tolerance, MARGIN * drift(expected, answers))
+        was_disturbed = server.may_be_disturbed()
+        with ThreadPoolExecutor(server.n_at_once) as pool:
+            again = list(pool.map(server.predict, reversed(PROMPTS)))[::-1]
+        repeatable = drift(answers, again) < _STEADY_SHARE * tolerance / MARGIN
+        return result, ServerBaseline(
             format="faultscope server baseline",
             version=VERSION,
             header_sha256=header_sha256(model),
@@ -77,10 +88,10 @@ def against_server(
             served=server.served,
             identity=server.identity(),
             template_sha256=template_sha256(server.template),
-            tolerance=max(tolerance, MARGIN * drift(expected, answers)),
+            tolerance=tolerance,
+            repeatable=repeatable and not was_disturbed and not server.may_be_disturbed(),
             predictions=dict(zip(PROMPTS, answers, strict=True)),
         )
-    return ledger.result(model.name, connection.url), None if ledger.findings else baseline
 
 
 def against_baseline(model: Model, url: str, served: str | None, path: StrPath) -> Verification:
@@ -105,6 +116,8 @@ def against_baseline(model: Model, url: str, served: str | None, path: StrPath) 
         _compare_predictions(
             ledger, server, baseline.predictions, answers, baseline.tolerance, "the baseline"
         )
+        if server.software == baseline.software and not ledger.findings:
+            _look_for_steady_change(ledger, server, baseline, answers)
         if server.software != baseline.software:
             message = f"The baseline is of {baseline.software}, and the server is now {server.software}."
             advice = "Record a new baseline."
@@ -112,6 +125,31 @@ def against_baseline(model: Model, url: str, served: str | None, path: StrPath) 
                 Discrepancy(stage="memory", kind="other_build", message=message, advice=advice)
             )
         return ledger.result(model.name, connection.url)
+
+
+def _look_for_steady_change(
+    ledger: Ledger, server: Server, baseline: ServerBaseline, answers: Sequence[Prediction]
+) -> None:
+    """A flip that ruins only rare tokens moves the rest no more than rounding does, but always alike."""
+    found = drift(list(baseline.predictions.values()), answers)
+    if not baseline.repeatable or found < _STEADY_SHARE * baseline.tolerance:
+        return
+    again = []
+    for prompt in baseline.predictions:
+        if server.may_be_disturbed():
+            return
+        again.append(server.predict(prompt))
+    if drift(answers, again) < found / MARGIN and not server.may_be_disturbed():
+        ledger.findings.append(
+            Discrepancy(
+                stage="memory",
+                kind="steady_change",
+                message="The server no longer computes what it did when it was sound. The drift of "
+                f"{found:.2g} is small, but it is the same each time, so other requests don't explain it.",
+                advice=f"{server.restart_advice} If its options or its hardware were changed on purpose, "
+                "record a new baseline instead.",
+            )
+        )
 
 
 def _identify(connection: Connection, model: Model, served: str | None) -> Server:

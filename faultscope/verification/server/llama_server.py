@@ -68,10 +68,16 @@ class _Tokenized(msgspec.Struct):
     tokens: list[int]
 
 
+class _Slot(msgspec.Struct):
+    is_processing: bool
+
+
 class LlamaServer:
     """`served` chooses among the models of a server in router mode, which is told to load none."""
 
     name = "the server"
+    n_at_once = 1
+    """How many requests test whether it repeats itself. One will do, since it shows when it has no others."""
     restart_advice = "Restart the server."
     other_file_advice = "Restart the server with this file as its --model."
     other_template_advice = "Unless that is meant, restart the server without a template of its own."
@@ -138,6 +144,13 @@ class LlamaServer:
             )
         likeliest = positions[0].top_logprobs
         return prediction_of((self._name(each.id), probability_of(each.logprob)) for each in likeliest)
+
+    def may_be_disturbed(self) -> bool:
+        """Whether a request might share its batch with another, which changes its rounding."""
+        try:
+            return any(slot.is_processing for slot in self._ask("/slots", list[_Slot]))
+        except ServerError:
+            return True
 
     def shown(self, candidates: Sequence[Candidate]) -> Prediction:
         """What it would answer if these were its candidates."""

@@ -78,6 +78,7 @@ class Ollama:
     """Without `served`, it takes the model that holds the file, or else the only one that could be meant."""
 
     name = "the server"
+    n_at_once = 4
     other_file_advice = "Ollama keeps a copy of its own. Replace it with `ollama create`, and restart Ollama."
     other_template_advice = "Give the model a TEMPLATE in its Modelfile that spells turns as the file's does."
 
@@ -160,6 +161,10 @@ class Ollama:
                 f"It is {self.software}: upgrade it."
             )
         return {}
+
+    def may_be_disturbed(self) -> bool:
+        """It doesn't show its other requests. So it counts as repeatable only if they make no difference."""
+        return False
 
     def shown(self, candidates: Sequence[Candidate]) -> Prediction:
         """What it would answer if these were its candidates. It shows none for a token that isn't text."""
