@@ -31,13 +31,9 @@ PACKAGE = "llama-cpp-python"
 OLDEST = "b8224"
 
 _LIBRARY_NAMES = ("lib{}.so", "lib{}.dylib", "{}.dll", "lib{}.dll", "lib{}.so.[0-9]*", "lib{}.[0-9]*.dylib")
-_LIBRARY_FOLDERS = ("", "lib", "lib64", "bin", "bin/Release", "Library/bin", "../lib", "../lib64")
-_LIBRARY_FOLDERS += (
-    "build/bin",
-    "build/bin/Release",
-    "llama-b[0-9]*",
-    "lib/*-linux-gnu",
-    "lib/*-linux-gnu/llama",
+_LIBRARY_FOLDERS = (
+    *("", "lib", "lib64", "bin", "bin/Release", "Library/bin", "../lib", "../lib64"),
+    *("build/bin", "build/bin/Release", "llama-b[0-9]*", "lib/*-linux-gnu", "lib/*-linux-gnu/llama"),
 )
 _PROGRAMS = ("llama-server", "llama-cli", "llama-perplexity")
 _PROOF_VERSION = 2
@@ -231,7 +227,7 @@ def _run_proof(folder: Path) -> tuple[str, tuple[str, ...]]:
         found = msgspec.json.decode(verdict, type=str | tuple[str, tuple[str, ...]])
         if isinstance(found, str):
             raise BuildError(found)
-        return found  # type: ignore[no-any-return]
+        return found
     last_line = ran.stderr.decode(errors="replace").strip().rpartition("\n")[2][-300:]
     raise undrivable(folder, f"it crashed on a tiny test model ({last_line or f'status {ran.returncode}'})")
 

@@ -175,7 +175,8 @@ def _expected_logits(weights: _Weights) -> NDArray[np.float64]:
     turns = np.exp(1j * np.outer(np.arange(len(_TOKENS)), 1e4 ** -(np.arange(0, _WIDTH, 2) / _WIDTH)))
 
     def normed(rows: Rows, name: str) -> Rows:
-        return weights[f"{name}.weight"] * rows / np.sqrt(np.mean(rows**2, axis=1, keepdims=True) + _EPSILON)
+        sizes: Rows = np.sqrt(np.mean(rows**2, axis=1, keepdims=True) + _EPSILON)
+        return weights[f"{name}.weight"] * rows / sizes
 
     def times(rows: Rows, name: str) -> Rows:
         return rows @ weights[f"{name}.weight"].T
