@@ -233,6 +233,13 @@ def test_a_head_that_was_left_out_is_named(tmp_path):
     ]
 
 
+def test_a_file_that_llama_cpp_refuses_still_gets_its_findings(llama, tmp_path):
+    name = "blk.1.ffn_up.weight"
+    result = verified(llama, tmp_path, tensors=lambda found: {k: v for k, v in found.items() if k != name})
+    assert places(result) == [("weights", "left_out", 1, name)]
+    assert "refused" in result.not_compared["layer"]
+
+
 def stored(made, key):
     return gguf.GGUFReader(made.f16).fields[key].contents()
 

@@ -3,6 +3,7 @@
 from faultscope.base.errors import InputError
 from faultscope.base.files import StrPath
 from faultscope.layout.container import Model
+from faultscope.llamacpp.runtime import RefusedError
 from faultscope.llamacpp.settings import Settings
 from faultscope.verification.checkpoint.folder import checkpoint_folder, source_tensors
 from faultscope.verification.checkpoint.graph import compare_graphs
@@ -29,7 +30,14 @@ def against_checkpoint(
         )
         compare_templates(ours, theirs, ledger)
         compare_tokens(ours, theirs, ledger)
-        compare_graphs(ours, theirs, weights, n_tokens, ledger)
+        try:
+            compare_graphs(ours, theirs, weights, n_tokens, ledger)
+        except RefusedError as refusal:
+            # The tensor that llama.cpp misses or can't take is among those named.
+            ledger.findings += [*weights.findings, *(s for s in weights.suspects if s.kind != "derived")]
+            if not ledger.findings:
+                raise
+            ledger.not_compared = dict.fromkeys(("layer", "logits"), str(refusal))
     return ledger.result(model.name, str(checkpoint))
 
 
