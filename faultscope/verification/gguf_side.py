@@ -1,7 +1,7 @@
 """A GGUF on llama.cpp, as a side. llama.cpp can abort, so it runs in a worker."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self, TypeVar
 
 from faultscope.layout.container import Model
@@ -32,10 +32,14 @@ class GgufSide:
     ) -> None:
         self.model, self.settings, self.name = model, settings, name
         self.vocabulary = Vocabulary(model)
-        self._worker = Worker(env=env, llama_cpp=settings.llama_cpp, proves=proves)
+        self._start = partial(Worker, env=env, llama_cpp=settings.llama_cpp, proves=proves)
+        self._worker = self._start()
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Run a module-level function in the worker, with the model's files and the settings first."""
+        if not self._worker.alive:
+            self._worker.close()
+            self._worker = self._start()
         return self._worker.call(function, self.model.files, self.settings, *arguments)
 
     def build(self) -> Build:

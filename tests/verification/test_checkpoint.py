@@ -202,7 +202,7 @@ def with_noise(values):
         (with_zeroed_block, "Q4_0", "damaged", "first in row 17"),
         (with_zeroed_block, "F16", "damaged", "first in row 17"),
         (lambda values: values * np.float16(1.1), "Q4_0", "scaled", "1.1 times"),
-        (with_noise, "Q4_0", "retrained", "is no rounding"),
+        (with_noise, "Q4_0", "retrained", "no rounding of it"),
         (np.zeros_like, "Q4_0", "unrelated", "no rounding of any"),
     ],
 )
@@ -251,7 +251,6 @@ def stored(made, key):
         ("tokenizer.ggml.merges", lambda merges: [merges[0], merges[2]], "tokens", "the"),
         ("tokenizer.ggml.tokens", lambda texts: [texts[1], texts[0], *texts[2:]], "tokens", None),
         ("tokenizer.ggml.add_bos_token", lambda _: True, "tokens", None),
-        ("tokenizer.ggml.eos_token_id", lambda _: 5, "template", None),
         ("tokenizer.chat_template", lambda text: text.replace("assistant:", "assistant: "), "template", None),
         (
             "tokenizer.chat_template",
@@ -266,6 +265,14 @@ def test_a_mistake_in_the_tokenizer_or_the_template_is_placed(llama, tmp_path, k
     before = None if key.endswith("add_bos_token") else stored(llama, key)
     result = verified(llama, tmp_path, "F16", keys={key: edit(before)})
     assert [(each.stage, each.key, each.text) for each in result.findings] == [(stage, key, text)]
+
+
+def test_a_token_that_no_longer_ends_generation_is_named(llama, tmp_path):
+    folder = shutil.copytree(llama.folder, tmp_path / "checkpoint")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [259, 257]}))
+    result = faultscope.verify(llama.f16, checkpoint=folder, threads=1)
+    assert places(result) == [("template", "end", None, "tokenizer.ggml.eos_token_id")]
+    assert "257 'the'" in result.findings[0].message
 
 
 def test_a_template_that_is_only_written_otherwise_agrees(llama, tmp_path):
@@ -321,6 +328,12 @@ def without(folder, *names):
         (folder / name).unlink()
 
 
+def lightly_trained(folder):
+    tensors = write_loadable(folder)
+    trained = {name: values + (with_noise(values) - values) / 20 for name, values in tensors.items()}
+    write_safetensors(folder / "model.safetensors", trained)
+
+
 def with_a_tensor_missing(folder):
     tensors = write_loadable(folder)
     del tensors["model.layers.1.mlp.up_proj.weight"]
@@ -333,6 +346,7 @@ def with_a_tensor_missing(folder):
         (functools.partial(write_loadable, seed=1), "of another model"),
         (functools.partial(write_loadable, config={"num_hidden_layers": 3}), "of another model"),
         (functools.partial(write_loadable, arch="gpt2"), "of another model"),
+        (lightly_trained, "another fine-tune"),
         (with_own_code, "never runs"),
         (with_a_tensor_missing, "mlp.up_proj.weight"),
         (lambda folder: without(folder, "config.json"), "has no config.json"),

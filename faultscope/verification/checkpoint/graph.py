@@ -112,10 +112,9 @@ def _errors(ours: Activations, reference: Activations, fed: Activations) -> Erro
 def _errors_with(
     ours: GgufSide, reading: Reading, stimulus: Stimulus, fed: Activations, reference: Activations
 ) -> Errors | None:
-    """None if llama.cpp can't take the file so. It may abort, so the trial has a worker of its own."""
+    """None if llama.cpp can't take the file so."""
     try:
-        with GgufSide(ours.model, ours.settings) as side:
-            return _errors(side.call(compute_unrounded, ours.model, reading, stimulus, fed), reference, fed)
+        return _errors(ours.call(compute_unrounded, ours.model, reading, stimulus, fed), reference, fed)
     except EngineError:
         return None
 

@@ -115,7 +115,7 @@ def _same(stored: object, value: object) -> bool:
 
 
 def _shown(value: object) -> str:
-    return "absent" if value is None else f"{value:.7g}" if isinstance(value, float) else str(value)
+    return "absent" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def _conversions(settings: Mapping[str, Any], origins: Mapping[str, Origin]) -> Iterator[Remedy]:

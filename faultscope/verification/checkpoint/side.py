@@ -130,12 +130,8 @@ class CheckpointSide:
     @property
     def markers(self) -> list[str]:
         """The texts of the tokens that are looked for before a text is split."""
-        added = self._stored_tokenizer.added_tokens_decoder
-        return [
-            added[token].content.replace("\u2581", " ")
-            for token in added
-            if token < self.text_config.vocab_size
-        ]
+        added, n_tokens = self._stored_tokenizer.added_tokens_decoder, self.text_config.vocab_size
+        return [self.decode(token) for token in added if token < n_tokens]
 
     def merges(self) -> list[str]:
         """Spelt as in a GGUF. Empty unless the tokenizer is a BPE."""

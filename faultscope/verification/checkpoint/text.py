@@ -176,19 +176,17 @@ def _wrong_opening(ours: GgufSide, theirs: CheckpointSide) -> Iterator[Discrepan
 
 
 def _wrong_tokens(ours: GgufSide, theirs: CheckpointSide) -> list[int]:
-    """The ids whose text differs. A converter may decode a marker, or SentencePiece's sign for a space."""
-    texts = ours.vocabulary.texts
-    return sorted(
-        token
-        for text, token in theirs.vocabulary.items()
-        if token < theirs.text_config.vocab_size
-        if token >= len(texts)
-        or (
-            texts[token] != text.encode()
-            and texts[token].decode(errors="replace")
-            not in (text.replace("\u2581", " "), theirs.decode(token))
-        )
-    )
+    """The ids whose text differs. A converter may decode a marker, a byte or SentencePiece's space."""
+    stored, n_tokens = ours.vocabulary.texts, theirs.text_config.vocab_size
+
+    def is_alike(token: int, text: str) -> bool:
+        if stored[token] == text.encode():
+            return True
+        spellings = (text.replace("\u2581", " "), theirs.decode(token), f"<0x{text.encode().hex().upper()}>")
+        return stored[token].decode(errors="replace") in spellings
+
+    listed = ((token, text) for text, token in theirs.vocabulary.items() if token < n_tokens)
+    return sorted(token for token, text in listed if token >= len(stored) or not is_alike(token, text))
 
 
 def _wrong_vocabulary(ours: GgufSide, theirs: CheckpointSide) -> Iterator[Discrepancy]:

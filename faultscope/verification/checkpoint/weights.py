@@ -15,7 +15,7 @@ from faultscope.base.errors import InputError
 from faultscope.base.progress import progress_bar
 from faultscope.compare.pair import may_be_weighted
 from faultscope.compare.sample import Floats, read_weights, readable, rounding_noise
-from faultscope.compare.strays import StraySearch
+from faultscope.compare.strays import Strays, StraySearch
 from faultscope.layout.bitmap import layer_of
 from faultscope.layout.container import Model, Tensor
 from faultscope.verification.checkpoint.origins import (
@@ -33,6 +33,8 @@ from faultscope.verification.records import Discrepancy
 _PIECE_WEIGHTS = 1 << 18
 # Rounding shrinks or stretches a whole tensor by less than this, plus twice its squared error.
 _SCALE_TOLERANCE = 0.01
+# Training moves more weights than these few, and by less than this share of their size.
+_FEW_WEIGHTS, _TRAINED_GAP = 512, 0.3
 # Damage and a converter's mistakes leave most matrices alone. Training doesn't.
 _MATRICES_TO_JUDGE_BY = 16
 _NO_ROUNDING = "is no rounding of any of the checkpoint's tensors"
@@ -80,7 +82,7 @@ def _require_same_model(model: Model, foreign: list[bool], n_matrices: int) -> N
         raise InputError(
             f"The checkpoint is of another model than {model.name}, or of another fine-tune: "
             f"{sum(foreign)} of the first {len(foreign)} matrices are no roundings of its own. Give the one "
-            "that the file was converted from."
+            "that the file was converted from. If this is the one, the file is damaged throughout."
         )
 
 
@@ -117,25 +119,26 @@ class _Judge:
         source = origin.rows(tensor.shape[0])
         theirs, name = source[picked], _source_name(origin)
         if tensor.type.quantized:
-            share, first_row = self._strays(tensor, source, (ours.ravel(), theirs.ravel()))
+            strays = self._strays(tensor, source, (ours.ravel(), theirs.ravel()))
         else:
-            share, first_row = self._mismatches(tensor, source)
+            strays = self._float_strays(tensor, source)
         gap, noise = mean_gap(ours, theirs), rounding_noise((tensor.type, EXACT))
         if scale := _scale(ours, theirs, noise):
             return _about(tensor.name, "scaled", f"is {scale:.3g} times {name}")
-        if first_row is None:
+        if strays.first_row is None:
             if gap <= noise:
                 return None
             coarser = f"is {gap:.1%} from {name}, more than {tensor.type.name} rounds by"
             return _about(
                 tensor.name, "coarser", coarser, "Quantize from the checkpoint, not from a quantized file."
             )
-        if share < 0.5:
-            damage = f"differs from {name} in {100 * share:.2g}% of its weights, first in row {first_row:,}"
-            return _about(tensor.name, "damaged", damage, _REPLACE)
+        is_spread = not strays.resized and strays.share * tensor.n_weights > _FEW_WEIGHTS
+        if strays.share < 0.5 and not is_spread:
+            extent = f"{100 * strays.share:.2g}% of its weights, first in row {strays.first_row:,}"
+            return _about(tensor.name, "damaged", f"differs from {name} in {extent}", _REPLACE)
         if gap > max(0.5, 2 * noise):
             return _unrelated(tensor)
-        return _about(tensor.name, "retrained", f"is no rounding of {name}, but {gap:.2%} from it", _REPLACE)
+        return _about(tensor.name, "retrained", f"is near {name}, but no rounding of it", _REPLACE)
 
     def _pieces(self, tensor: Tensor, source: Floats) -> Iterator[tuple[int, Floats, Floats]]:
         flat = source.ravel()
@@ -143,27 +146,23 @@ class _Judge:
             theirs = flat[first : first + _PIECE_WEIGHTS]
             yield first, read_weights(self._model, tensor, first, len(theirs)), theirs
 
-    def _strays(
-        self, tensor: Tensor, source: Floats, samples: tuple[Floats, Floats]
-    ) -> tuple[float, int | None]:
-        """The share of the weights that are no roundings, and the first row that has one."""
+    def _strays(self, tensor: Tensor, source: Floats, samples: tuple[Floats, Floats]) -> Strays:
         search = StraySearch(tensor, EXACT, samples)
         for _, ours, theirs in self._pieces(tensor, source):
             search.add(ours, theirs)
-        strays = search.result(self._may_be_weighted)
-        return strays.share, strays.first_row
+        return search.result(self._may_be_weighted)
 
-    def _mismatches(self, tensor: Tensor, source: Floats) -> tuple[float, int | None]:
-        """The same for a type of floats."""
-        n_wrong, first_row = 0, None
+    def _float_strays(self, tensor: Tensor, source: Floats) -> Strays:
+        """Floats share no scale, so each is judged alone."""
+        strays = Strays()
         for first, ours, theirs in self._pieces(tensor, source):
-            if np.array_equal(ours, theirs):
-                continue
             wrong = np.flatnonzero(~floats_match(ours, theirs))
-            n_wrong += len(wrong)
-            if len(wrong) and first_row is None:
-                first_row = (first + int(wrong[0])) // tensor.shape[0]
-        return n_wrong / tensor.n_weights, first_row
+            if len(wrong):
+                strays.share += len(wrong) / tensor.n_weights
+                strays.resized |= not mean_gap(ours[None, wrong], theirs[None, wrong]) < _TRAINED_GAP
+                if strays.first_row is None:
+                    strays.first_row = (first + int(wrong[0])) // tensor.shape[0]
+        return strays
 
 
 def _scale(ours: Floats, theirs: Floats, noise: float) -> float | None:
