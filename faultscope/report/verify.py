@@ -50,7 +50,7 @@ def _answer(result: Verification, model: str, against: str) -> str:
 
 def _stage_rows(result: Verification) -> list[tuple[str, str, str]]:
     parted = {finding.stage for finding in result.findings}
-    rows = []
+    rows: list[tuple[str, str, str]] = []
     for stage in STAGES:
         if stage in result.compared:
             verdict = "differs" if stage in parted else "agrees"

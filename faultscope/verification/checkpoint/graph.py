@@ -105,8 +105,9 @@ def _stimulus(
 
 
 def _errors(ours: Activations, reference: Activations, fed: Activations) -> Errors:
-    places = [*layer_errors(ours, reference, 0, fed), logit_error(ours, reference, 0)]
-    return np.nan_to_num([place.error for place in places], nan=_ERROR_OF_NAN, posinf=_ERROR_OF_NAN)
+    errors = [layer.error for layer in layer_errors(ours, reference, 0, fed)]
+    errors.append(logit_error(ours, reference, 0).error)
+    return np.nan_to_num(errors, nan=_ERROR_OF_NAN, posinf=_ERROR_OF_NAN)
 
 
 def _errors_with(
@@ -179,10 +180,9 @@ def _settle(model: Model, weights: WeightReport, errors: Errors, tolerance: floa
     """Confirm the suspects whose places part, and report the places that no remedy has mended."""
     n_layers = len(errors) - 1
     parted: list[int] = np.flatnonzero(errors > tolerance).tolist()
-    named, cleared = list(weights.findings), []
-    for suspect in weights.suspects:
-        is_felt = set(_places(suspect, model, n_layers)) & set(parted)
-        (named if is_felt else cleared).append(suspect)
+    confirmed = [each for each in weights.suspects if set(_places(each, model, n_layers)) & set(parted)]
+    cleared = [each for each in weights.suspects if each not in confirmed]
+    named = weights.findings + confirmed
     ledger.findings += sorted(named, key=lambda finding: _places(finding, model, n_layers)[0])
     if odd := [each for each in cleared if each.kind in ("other_tensor", "unrelated", "scaled")]:
         more = f" and {len(odd) - 1:,} more like it" if odd[1:] else ""

@@ -73,7 +73,7 @@ def floats_match(stored: Floats, source: Floats) -> NDArray[np.bool_]:
     """Where a float is the source's, after a pass through F16 or BF16 at worst."""
     with np.errstate(all="ignore"):
         near = np.abs(stored - source) <= BF16_ERROR * np.abs(source) + _LEAST_FLOAT_ERROR
-    return near | (stored == source)
+    return np.asarray(near | (stored == source))
 
 
 def mean_gap(ours: Floats, theirs: Floats) -> float:

@@ -55,7 +55,8 @@ class Remedy:
 
 def settings_of(config: Any) -> dict[str, Any]:
     """A configuration's values under all their names, with rope's brought to the top."""
-    settings = config.to_dict() | {name: getattr(config, name, None) for name in config.attribute_map}
+    settings: dict[str, Any] = config.to_dict()
+    settings |= {name: getattr(config, name, None) for name in config.attribute_map}
     for name, value in (settings.get("rope_parameters") or {}).items():
         nested = {f"{name}.{inner}": item for inner, item in value.items()} if isinstance(value, dict) else {}
         settings |= nested or {name: value}

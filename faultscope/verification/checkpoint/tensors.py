@@ -40,5 +40,5 @@ class SourceTensor:
 def widened(stored: NDArray[Any]) -> NDArray[np.float32]:
     """Stored values as contiguous float32. A BF16 is the upper half of one."""
     if stored.dtype == np.uint16:
-        return np.left_shift(stored, 16, dtype=np.uint32, order="C").view(np.float32)
+        stored = np.left_shift(stored, 16, dtype=np.uint32, order="C").view(np.float32)
     return np.ascontiguousarray(stored, np.float32)

@@ -92,7 +92,8 @@ class FloatWeights:
 
     def take_out(self, *_: int) -> None:
         while self._replaced:
-            weight, weight.type, weight.data, weight.nb[:], _values = self._replaced.pop()
+            weight, type_id, data, strides, _values = self._replaced.pop()
+            weight.type, weight.data, weight.nb[:] = type_id, data, strides
 
     def _values(self, name: str) -> Floats | None:
         tensor = self._model.by_name.get(name)
