@@ -167,6 +167,9 @@ def atomic_outputs(
 
     An output that holds another file's bytes names it as `like`, and is then open to no more users than that.
     """
+    if not paths:
+        yield []
+        return
     check_outputs(paths, force=force, inputs=inputs)
     targets = [_place(path) for path in paths]
     mode = like.stat().st_mode & 0o066 | 0o600 if like else 0o666
