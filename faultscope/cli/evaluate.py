@@ -2,7 +2,16 @@ from typing import Any
 
 import click
 
-from faultscope.cli.options import FILE, command, ctx_option, emit, engine_options, probe_options
+from faultscope.cli.options import (
+    FILE,
+    command,
+    ctx_option,
+    emit,
+    engine_options,
+    force_option,
+    html_option,
+    probe_options,
+)
 from faultscope.cli.running_options import task_options
 from faultscope.quality import evaluate as api
 from faultscope.report.evaluate import evaluation_lines, ranking_lines
@@ -15,7 +24,9 @@ from faultscope.report.tasks import task_evaluation_lines
     "eval q4.gguf --against f16.gguf --long --max-kl 0.1",
     "eval q4.gguf --against f16.gguf --text book.txt",
     "eval model.gguf --text book.txt --ctx 512 --windows 20",
-    "eval model.gguf --tasks questions.jsonl --chat",
+    "eval q4.gguf --against f16.gguf --chat --max-kl 0.1",
+    "eval q4.gguf q5.gguf --against f16.gguf --long --markdown card.md --html card.html",
+    "eval model.gguf --tasks questions.jsonl --chat --min-accuracy 0.8",
     name="eval",
 )
 @click.argument("models", metavar="MODEL...", type=FILE, nargs=-1, required=True)
@@ -26,16 +37,23 @@ from faultscope.report.tasks import task_evaluation_lines
 @click.option("--max-kl", type=float, metavar="X", help="Fail if the mean KL divergence is above X.")
 @click.option("--max-ppl-ratio", type=float, metavar="X", help="Fail if the perplexity ratio is above X.")
 @task_options
+@click.option(
+    "--min-accuracy", type=float, metavar="X", help="Fail if the share of right answers is below X."
+)
 @engine_options
+@click.option("--markdown", type=FILE, metavar="FILE", help="Also write the table for a model card.")
+@html_option
+@force_option
 def evaluate(models: tuple[str, ...], **options: Any) -> None:
     """Measure perplexity and KL divergence, and say which file is better.
 
     All of a --text is scored, in windows of 256 tokens, unless --tokens or --windows says otherwise.
-    Exits with 1 if a model is above --max-kl or --max-ppl-ratio.
+    With --chat and no --tasks, the replies in conversations are scored: built-in ones, or a --text of
+    JSON Lines with `messages`. Exits with 1 if a model fails --max-kl, --max-ppl-ratio or --min-accuracy.
     """
     if len(models) == 1 and "tasks" in options:
         answered = api.evaluate(models[0], tasks=options.pop("tasks"), **options)
-        emit(answered, task_evaluation_lines(answered))
+        emit(answered, task_evaluation_lines(answered), found=not answered.passed)
     elif len(models) == 1:
         result = api.evaluate(models[0], **options)
         emit(result, evaluation_lines(result), found=not result.passed)

@@ -8,6 +8,7 @@ import msgspec
 from faultscope.engine.metrics.tasks import AnswerPairs
 from faultscope.engine.running.answers import ItemAnswer
 from faultscope.llamacpp.builds import Build
+from faultscope.quality.perplexity import Gate
 from faultscope.stats.interval import Interval, clopper_pearson
 from faultscope.tasks import ChoiceTask, TaskSet
 
@@ -41,6 +42,9 @@ class TaskEvaluation(msgspec.Struct, frozen=True, kw_only=True):
     """The share of answers that differ from the base's."""
     answer_spoiled_rate: Interval | None = None
     """The share that the base gets right and the model wrong."""
+    gates: list[Gate] = []
+    passed: bool = True
+    """False if the accuracy is below `min_accuracy`."""
     backend: str
     answers: list[TaskAnswer]
     llama_cpp: Build | None = None
@@ -90,6 +94,12 @@ def summarize_answers(
         answer_changed_rate=exact_interval(changes.n_changed, n_tasks),
         answer_spoiled_rate=exact_interval(changes.n_spoiled, n_tasks),
     )
+
+
+def gated_on_accuracy(result: TaskEvaluation, least: float) -> TaskEvaluation:
+    accuracy = result.n_correct / result.n_tasks
+    gate = Gate(key="accuracy", limit=least, value=accuracy, passed=accuracy >= least)
+    return msgspec.structs.replace(result, gates=[gate], passed=gate.passed)
 
 
 def exact_interval(n_events: int, n_trials: int) -> Interval:

@@ -9,19 +9,21 @@ from typing import Any, Unpack, overload
 
 from faultscope.base.arguments import as_list, checked, given_among
 from faultscope.base.errors import EngineError, InputError, option
-from faultscope.base.files import StrPath
+from faultscope.base.files import StrPath, atomic_outputs, expanded
 from faultscope.base.system import system
 from faultscope.engine.options import ProbeOptions, TaskOptions
 from faultscope.layout.container import open_model
 from faultscope.llamacpp.builds import on_build
-from faultscope.llamacpp.settings import settings_of
-from faultscope.quality.accuracy import TaskEvaluation
+from faultscope.llamacpp.settings import Settings, settings_of
+from faultscope.quality.accuracy import TaskEvaluation, gated_on_accuracy
+from faultscope.quality.card import card_of
 from faultscope.quality.evaluate_tasks import evaluate_tasks
 from faultscope.quality.perplexity import Evaluation, GatedKey, gated, summarize
-from faultscope.quality.protocol import Protocol, ScoringOptions
+from faultscope.quality.protocol import Protocol, ScoringOptions, text_name
 from faultscope.quality.ranking import Ranking, rank
 from faultscope.quality.scoring import score_models
-from faultscope.tasks import optional_tasks
+from faultscope.report.card import card_markdown, card_page
+from faultscope.tasks import TaskSet, load_tasks
 
 MAX_MODELS = 256
 MIN_GATED_TOKENS = 100
@@ -47,52 +49,97 @@ def evaluate(
     long: bool = False,
     max_kl: float | None = None,
     max_ppl_ratio: float | None = None,
+    min_accuracy: float | None = None,
+    markdown: StrPath | None = None,
+    html: StrPath | None = None,
+    force: bool = False,
     **options: Unpack[EvaluateOptions],
 ) -> Evaluation | Ranking | TaskEvaluation:
     """Score a model, or rank a list of models by their KL divergence from `against`, which is run once.
 
     All of a `text` or `passage` is scored, in windows, unless `tokens` or `windows` limits it. Without one,
     the built-in probe is, or with `long` 16 windows of a longer text. `ctx` follows llama-perplexity's
-    protocol. A result's `passed` is False if it is above `max_kl` or `max_ppl_ratio`. With `tasks`, one model
-    answers those instead.
+    protocol. With `chat`, the text is conversations, and their replies are scored in each file's own
+    template. A result's `passed` is False if it is above `max_kl` or `max_ppl_ratio`. `markdown` and `html`
+    are where to write a model card's table and a plot. With `tasks`, one model answers those instead, and
+    must reach `min_accuracy`.
     """
-    protocol, settings = Protocol.of(options, long=long), settings_of(options)
+    settings, chat = settings_of(options), bool(options.get("chat"))
     limits = _limits(max_kl, max_ppl_ratio)
     several = not isinstance(model, str | os.PathLike)
     names: list[StrPath] = as_list(model)
+    writers = [
+        (path, write) for path, write in ((markdown, card_markdown), (html, card_page)) if path is not None
+    ]
     if not 1 <= len(names) <= MAX_MODELS:
         raise InputError(f"One to {MAX_MODELS} models can be evaluated together, not {len(names):,}.")
-    if task_set := optional_tasks(options.get("tasks"), chat=bool(options.get("chat"))):
-        if several or limits or long or given_among(options, ProbeOptions) or options.get("ctx"):
-            raise InputError(f"{option('tasks')} scores the answers of one model, with no text and no gate.")
-        answering = None if against is None else open_model(against)
-        return evaluate_tasks(open_model(names[0]), answering, task_set, settings)
-    if against is None and several:
+    if (tasks := options.get("tasks")) is not None:
+        if several or limits or long or writers or given_among(options, ProbeOptions) or options.get("ctx"):
+            raise InputError(
+                f"{option('tasks')} scores the answers of one model, with no text and no page. "
+                f"Its gate is {option('min_accuracy')}."
+            )
+        return _answered(names[0], against, load_tasks(tasks, chat=chat), settings, min_accuracy)
+    if min_accuracy is not None:
+        raise InputError(f"{option('min_accuracy')} is a gate on answers, so give {option('tasks')} too.")
+    protocol = Protocol.of(options, long=long, chat=chat)
+    if against is None:
+        _require_no_base_needed(several, bool(limits), html is not None)
+
+    base = None if against is None else open_model(against)
+    models = [open_model(name) for name in names]
+    inputs = [path for each in (*models, base) if each for path in each.paths]
+    outputs = [path for path, _ in writers]
+    if len({expanded(path).resolve() for path in outputs}) < len(outputs):
+        raise InputError(f"{option('markdown')} and {option('html')} name one file. Give each its own.")
+    # The drafts are made first, so that an output which can't be written stops the work before it starts.
+    with atomic_outputs(
+        outputs, force=force, inputs=[*inputs, *filter(None, [options.get("text")])]
+    ) as drafts:
+        scores = score_models(models, base, protocol, settings)
+        if limits:
+            _require_enough_for_a_gate(len(scores[0].tokens.kl), protocol.text)
+        elif not several and scores[0].template_error:
+            raise InputError(scores[0].template_error)
+        results = [
+            gated(summarize(each.name, base.name if base else None, scored), limits)
+            for each, scored in zip(models, scores, strict=True)
+        ]
+        if base and results[0].ppl_base is None and (several or limits or writers):
+            raise EngineError(
+                f"The logits of the base {base.name} are not finite, so nothing can be held against it. "
+                f"Look for damage with: faultscope check {system.quote(base.name)}"
+            )
+        ranking = rank(base.name, results, [each.tokens.kl for each in scores]) if base and several else None
+        if writers:
+            pairs, called = ranking.pairs if ranking else [], text_name(options, long=long, chat=chat)
+            card = card_of(models, base, results, pairs, text_name=called, text=protocol.text)
+            for draft, (_, write) in zip(drafts, writers, strict=True):
+                draft.write_text(write(card), "utf-8", errors="backslashreplace", newline="\n")
+    return ranking or results[0]
+
+
+def _answered(
+    model: StrPath, against: StrPath | None, tasks: TaskSet, settings: Settings, min_accuracy: float | None
+) -> TaskEvaluation:
+    if min_accuracy is not None and not 0 <= min_accuracy <= 1:
+        raise InputError(f"{option('min_accuracy')} takes a share, such as 0.8 for 80%, not {min_accuracy}.")
+    result = evaluate_tasks(
+        open_model(model), None if against is None else open_model(against), tasks, settings
+    )
+    return result if min_accuracy is None else gated_on_accuracy(result, min_accuracy)
+
+
+def _require_no_base_needed(several: bool, has_gate: bool, has_plot: bool) -> None:
+    if several:
         raise InputError(
             f"Several models are ranked by the divergence from a base, so give {option('against')} too: "
             "their F16 or BF16 file, or else a Q8_0 one. Without any, evaluate each alone with "
             f"{option('long')}, and compare their perplexities, which is rougher."
         )
-    if against is None and limits:
-        raise InputError(f"A gate limits the divergence from a base, so give {option('against')} too.")
-
-    base = None if against is None else open_model(against)
-    models = [open_model(name) for name in names]
-    scores = score_models(models, base, protocol, settings)
-    if limits:
-        _require_enough_for_a_gate(len(scores[0].tokens.kl), protocol.text)
-    results = [
-        gated(summarize(each.name, base.name if base else None, scored), limits)
-        for each, scored in zip(models, scores, strict=True)
-    ]
-    if base and results[0].ppl_base is None and (several or limits):
-        raise EngineError(
-            f"The logits of the base {base.name} are not finite, so nothing can be held against it. "
-            f"Look for damage with: faultscope check {system.quote(base.name)}"
-        )
-    if base and several:
-        return rank(base.name, results, [scored.tokens.kl for scored in scores])
-    return results[0]
+    if has_gate or has_plot:
+        what = "A gate limits" if has_gate else f"{option('html')} plots"
+        raise InputError(f"{what} the divergence from a base, so give {option('against')} too.")
 
 
 def _require_enough_for_a_gate(n_scored: int, text: str) -> None:

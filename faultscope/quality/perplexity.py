@@ -14,11 +14,11 @@ from faultscope.quality.scoring import Scored
 from faultscope.stats.interval import Interval
 from faultscope.stats.serial import positive_interval, share_interval, standard_error
 
-GatedKey = Literal["kl_mean", "ppl_ratio"]
+GatedKey = Literal["kl_mean", "ppl_ratio", "accuracy"]
 
 
 class Gate(msgspec.Struct, frozen=True, kw_only=True):
-    """An upper limit on one figure. A figure that is not finite fails it."""
+    """A limit on one figure: lower for accuracy, upper otherwise. One that is not finite fails it."""
 
     key: GatedKey
     limit: float
@@ -35,6 +35,10 @@ class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
     tokens_scored: int
     chunks: int
     text_used: TextUse | None = None
+    chat: bool = False
+    """Whether replies in conversations were scored. Each is one of the `chunks`."""
+    template_error: str | None = None
+    """Why the model has no figures, if its chat template fails where the base's works."""
     backend: str
     base: str | None = None
     ppl_base: float | None = None
@@ -76,6 +80,8 @@ def summarize(model: str, base: str | None, scored: Scored) -> Evaluation:
         tokens_scored=len(nll),
         chunks=scored.n_windows,
         text_used=scored.text_used,
+        chat=scored.chat,
+        template_error=scored.template_error,
         backend=scored.backend,
         llama_cpp=scored.llama_cpp,
         base=base,

@@ -1,11 +1,13 @@
 """Which tokens of which text a whole file is scored on."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from faultscope.base.errors import InputError, option
 from faultscope.engine.options import RunOptions
 from faultscope.engine.types import Probe, long_passage, make_probe
 from faultscope.layout.container import Model
+from faultscope.quality.conversations import Reply, built_in_conversations, replies_in
 
 MAX_CONTEXT = 1 << 18
 LONG_WINDOW_TOKENS = 256
@@ -36,6 +38,8 @@ class Protocol:
     gapless: bool = False
     """Each window then begins with the last token of the one before, and the last window may be short."""
     reads_markers: bool = True
+    replies: tuple[Reply, ...] = ()
+    """If the text is conversations, each of these is a window, as long as its prompt and it need."""
 
     def within_context_of(self, model: Model) -> "Protocol":
         context = model.hyperparameter("context_length")
@@ -44,16 +48,22 @@ class Protocol:
         return self
 
     @staticmethod
-    def of(options: ScoringOptions, *, long: bool = False) -> "Protocol":
+    def of(options: ScoringOptions, *, long: bool = False, chat: bool = False) -> "Protocol":
         """A user's text is scored whole, and otherwise the probe, or with `long` the longer built-in text."""
         text, passage = options.get("text"), options.get("passage")
         tokens, windows, ctx = options.get("tokens"), options.get("windows"), options.get("ctx")
         is_own = text is not None or passage is not None
-        if long and not is_own:
-            passage = long_passage()
+        if (chat or long) and not is_own:
+            passage = built_in_conversations() if chat else long_passage()
         probe = make_probe(text=text, passage=passage, tokens=tokens)
         if windows is not None and windows < 1:
             raise InputError(f"{option('windows')} must be at least 1, not {windows}.")
+        if chat:
+            if tokens is not None or ctx is not None:
+                name = option("tokens" if ctx is None else "ctx")
+                raise InputError(f"{option('chat')} scores whole replies, so leave out {name}.")
+            replies = replies_in(probe.text, text_name(options, chat=True))
+            return Protocol(text=probe.text, length=2, count=windows, max_batch=_CHUNK_BATCH, replies=replies)
         if tokens is not None and (long or ctx is not None):
             name = option("long" if ctx is None else "ctx")
             raise InputError(f"{name} replaces the probe, so give either {name} or {option('tokens')}.")
@@ -92,3 +102,12 @@ class Protocol:
             max_batch=_CHUNK_BATCH,
             reads_markers=False,
         )
+
+
+def text_name(options: ScoringOptions, *, long: bool = False, chat: bool = False) -> str:
+    """What to call the text, without any folder."""
+    if (path := options.get("text")) is not None:
+        return Path(path).name
+    if options.get("passage") is not None:
+        return "the given passage"
+    return f"the built-in {'conversations' if chat else 'long text' if long else 'passage'}"

@@ -1,22 +1,25 @@
-"""Running whole files over a text in a worker, and scoring each token against a base that is run once."""
+"""Running whole files over a text in a worker, and scoring each token against a base that is run once.
 
-import array
-import itertools
-import sys
-from collections.abc import Iterable, Iterator, Sequence
-from operator import attrgetter
+One file is in memory at a time. The base goes first and leaves its logits, and then each candidate is held
+against them. A text with more logits than there is room for is taken in several such turns.
+"""
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.base.errors import EngineError, InputError
+from faultscope.base.errors import EngineError, InputError, OutputError
+from faultscope.base.files import cache_dir
 from faultscope.base.progress import Progress
 from faultscope.base.system import system
 from faultscope.engine.metrics.logits import Floats, Reference
 from faultscope.engine.runnable import require_causal, require_predictions, require_runnable, start_timeout_s
 from faultscope.engine.types import TextUse
-from faultscope.engine.windows import require_tokens, text_use, token_stream, with_bos
 from faultscope.layout.container import Model
 from faultscope.llamacpp.bindings import ggml, take_warnings
 from faultscope.llamacpp.builds import Build, proved
@@ -26,9 +29,14 @@ from faultscope.llamacpp.machine import CPU_DEVICE, gpu_devices
 from faultscope.llamacpp.runtime import Context, LoadedModel, RefusedError
 from faultscope.llamacpp.settings import Settings
 from faultscope.quality.protocol import Protocol
+from faultscope.quality.reading import Reading, RejectedError, read_replies, read_text_windows
 
-# Candidates are loaded one at a time, and take turns over as many windows as have this many bytes of logits.
-_KEPT_BYTES = 512 << 20
+# The base's logits stay in memory up to the first size, and go to a scratch file up to the second.
+_KEPT_BYTES = 128 << 20
+_SCRATCH_BYTES = 4 << 30
+# Scoring copies its rows several times, so it takes a few at once.
+_PIECE_ROWS = 64
+_SHOWN_CHARACTERS = 40
 
 
 class ScoredTokens(NamedTuple):
@@ -40,30 +48,32 @@ class ScoredTokens(NamedTuple):
     top_changed: Floats
 
 
-class Tokenized(NamedTuple):
-    """How a file reads the text."""
-
-    tokens: Sequence[int]
-    bos: int | None
-    starts: range
-    """Where each window begins."""
-    length: int
-    """Of a window. The last may be shorter."""
-    text_used: TextUse
-    vocabulary_size: int
-    n_text_bytes: int
-    """Of the tokens that are scored."""
-    notes: list[str]
-
-
 class Scored(NamedTuple):
     tokens: ScoredTokens
     n_windows: int
     n_text_bytes: int
     text_used: TextUse
+    chat: bool
+    template_error: str | None
+    """Why a candidate was not run, if its template fails where the base's works."""
     backend: str
     llama_cpp: Build
     notes: list[str]
+
+
+class _Extent(NamedTuple):
+    """What a file makes of the text."""
+
+    n_targets: list[int]
+    """Of each window."""
+    length: int
+    """Of the longest window."""
+    vocabulary_size: int
+    n_text_bytes: int
+    """Of the tokens that are scored."""
+    text_used: TextUse
+    notes: list[str]
+    template_error: str | None = None
 
 
 def score_models(
@@ -78,205 +88,231 @@ def score_models(
 
     A model that splits the text otherwise than the base is refused, unless it is to be `split_as_base`.
     """
-    everyone = [*models, base] if base else models
-    protocol = protocol.within_context_of(base or models[0])
-    for each in everyone:
+    files = [base, *models] if base else list(models)
+    protocol = protocol.within_context_of(files[0])
+    for each in files:
         require_runnable(each, protocol.length)
-    timeout_s = sum(start_timeout_s(each, protocol.length) for each in everyone) + len(protocol.text) / 1e4
-    with Hosted(_Scorer, base or models[0], protocol, settings, start_timeout_s=timeout_s) as scorer:
-        reading = scorer.call(attrgetter("base.reading"))
-        n_windows, length = len(reading.starts), reading.length
-        window_bytes = 4 * reading.vocabulary_size * (length - protocol.first_scored)
-        per_turn = max(_KEPT_BYTES // window_bytes, 1) if len(models) > 1 else n_windows
-        parts: list[list[Floats]] = [[] for _ in models]
-        notes = [reading.notes for _ in models]
+    timeout_s = sum(start_timeout_s(each, protocol.length) for each in files) + len(protocol.text) / 1e4
+    with Hosted(_Scorer, protocol, settings, bool(base), start_timeout_s=timeout_s) as scorer:
+        extents = [scorer.call(_Scorer.read, each, split_as_base, timeout_s=timeout_s) for each in files]
+        first, length = extents[0], max(extent.length for extent in extents)
+        for each in files:
+            require_runnable(each, length)
+        timeout_s += start_timeout_s(files[0], length)
+        n_windows = len(first.n_targets)
+        parts: dict[int, list[Floats]] = {i: [] for i, each in enumerate(extents) if not each.template_error}
         with Progress("evaluating", "window") as progress:
-            for first in range(0, n_windows, per_turn):
-                for index, model in enumerate(models):
-                    if base:
-                        # A candidate's own tokens are held against the base's only on its first turn.
-                        own_notes = scorer.call(
-                            _Scorer.load_candidate,
-                            model,
-                            base,
-                            split_as_base or first > 0,
-                            timeout_s=timeout_s,
-                        )
-                        notes[index] = list(dict.fromkeys(own_notes + notes[index]))
-                    keep = index < len(models) - 1
-                    for window in range(first, min(first + per_turn, n_windows)):
-                        parts[index].append(scorer.call(_Scorer.score, window, keep, timeout_s=timeout_s))
-                        progress.show(sum(map(len, parts)), n_windows * len(models))
+            for turn in _turns(first) if base else [range(n_windows)]:
+                for index, own_parts in parts.items():
+                    scorer.call(_Scorer.load, index, files[index], timeout_s=timeout_s)
+                    for window in turn:
+                        own_parts.append(scorer.call(_Scorer.score, window, timeout_s=timeout_s))
+                        progress.show(sum(map(len, parts.values())), n_windows * len(parts))
         backend = scorer.call(_Scorer.backend_name, timeout_s=timeout_s)
-    return [
-        Scored(
-            tokens=ScoredTokens(*np.hstack(own_parts)),
-            n_windows=n_windows,
-            n_text_bytes=reading.n_text_bytes,
-            text_used=reading.text_used,
-            backend=backend,
-            llama_cpp=proved(settings.llama_cpp),
-            notes=own_notes,
+    base_nll = np.hstack(parts[0])[0] if base else np.full(sum(first.n_targets), np.nan)
+    results = []
+    for index in range(len(files) - len(models), len(files)):
+        nll, kl, top_changed = (
+            np.hstack(parts[index]) if index in parts else np.full((3, len(base_nll)), np.nan)
         )
-        for own_parts, own_notes in zip(parts, notes, strict=True)
-    ]
-
-
-class _Batch(NamedTuple):
-    position: int
-    """Of the first row of logits."""
-    targets: list[int]
-    logits: NDArray[np.float32]
-
-
-class _Runner:
-    """A loaded file."""
-
-    def __init__(
-        self,
-        model: Model,
-        protocol: Protocol,
-        settings: Settings,
-        watch: AcceleratorWatch,
-        split_as: Tokenized | None = None,
-    ) -> None:
-        self.model, self._first_scored = model, protocol.first_scored
-        take_warnings()
-        try:
-            self._loaded = LoadedModel(model.paths, settings, mapped=True)
-            notes = self._notes()
-            self.reading = (split_as or self._read(protocol))._replace(
-                vocabulary_size=self._loaded.vocabulary_size, notes=notes
+        results.append(
+            Scored(
+                tokens=ScoredTokens(nll, base_nll, kl, top_changed),
+                n_windows=n_windows,
+                n_text_bytes=first.n_text_bytes,
+                text_used=first.text_used,
+                chat=bool(protocol.replies),
+                template_error=extents[index].template_error,
+                backend=backend,
+                llama_cpp=proved(settings.llama_cpp),
+                notes=list(dict.fromkeys(extents[index].notes + first.notes)),
             )
-            length = self.reading.length
-            if length > (model.hyperparameter("context_length") or length):
-                notes.append("A window is longer than the context that the model was trained on.")
-            self._n_batch = min(length, protocol.max_batch)
-            self._context = Context(self._loaded, length, n_batch=self._n_batch, on_node=watch.on_node)
-        except RefusedError as error:
-            raise EngineError(f"{model.name} can't be run: {error}") from None
-        require_causal(model, self._context)
-
-    def _notes(self) -> list[str]:
-        notes = []
-        if any("missing pre-tokenizer" in line for line in take_warnings()):
-            notes.append(
-                f"llama.cpp warns that {self.model.name} has a missing pre-tokenizer type "
-                "(tokenizer.ggml.pre) and that generation quality will be degraded. It splits the text by "
-                "a default rule, so the perplexity is not the model's own."
-            )
-        return notes
-
-    def _read(self, protocol: Protocol) -> Tokenized:
-        loaded, overlap = self._loaded, int(protocol.gapless)
-        stream = token_stream(loaded, protocol.text, reads_markers=protocol.reads_markers)
-        # One token more than is wanted tells whether the text goes on.
-        n_wanted = protocol.count and protocol.count * (protocol.length - overlap) + overlap
-        tokens = array.array("i", itertools.islice(stream, n_wanted and min(n_wanted + 1, sys.maxsize)))
-        length = max(min(protocol.length, len(tokens)), 2) if protocol.allow_short else protocol.length
-        require_tokens(len(tokens), length)
-        shortest = 2 if protocol.gapless else length
-        starts = range(0, len(tokens) - shortest + 1, length - overlap)[: protocol.count]
-        n_used = min(starts[-1] + length, len(tokens))
-        used = text_use(loaded, protocol.text, tokens, n_used, reads_markers=protocol.reads_markers)
-        scored = (tokens[start + protocol.first_scored + 1 : start + length] for start in starts)
-        n_text_bytes = sum(len(loaded.detokenize(part).encode()) for part in scored)
-        return Tokenized(
-            tokens[:n_used], loaded.bos, starts, length, used, loaded.vocabulary_size, n_text_bytes, []
         )
+    return results
 
-    def window(self, index: int) -> list[int]:
-        start = self.reading.starts[index]
-        return with_bos(self.reading.bos, list(self.reading.tokens[start : start + self.reading.length]))
 
-    def batches(self, window: int) -> Iterator[_Batch]:
-        """Decode a window in batches. Each one's logits are valid until the next is asked for."""
-        tokens = self.window(window)
-        self._context.clear()
-        for start in range(0, len(tokens), self._n_batch):
-            batch = tokens[start : start + self._n_batch]
-            first = min(max(self._first_scored - start, 0), len(batch) - 1)
-            logits = self._context.decode(batch, position=start, logits_from=first)
-            yield _Batch(start + first, tokens[start + first + 1 : start + len(batch) + 1], logits)
+def _turns(base: _Extent) -> Iterator[range]:
+    """Runs of windows whose logits can be kept together."""
+    sizes = [4 * base.vocabulary_size * n_targets for n_targets in base.n_targets]
+    room = _KEPT_BYTES if sum(sizes) <= _KEPT_BYTES else max(_scratch_room(), _KEPT_BYTES)
+    start = n_bytes = 0
+    for index, size in enumerate(sizes):
+        if n_bytes and n_bytes + size > room:
+            yield range(start, index)
+            start, n_bytes = index, 0
+        n_bytes += size
+    yield range(start, len(sizes))
 
-    def close(self) -> None:
-        self._context.close()
-        self._loaded.close()
+
+def _scratch_room() -> int:
+    """The bytes that a scratch file may take. It lies in the cache, since /tmp is often memory."""
+    try:
+        cache_dir().mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=cache_dir()).close()
+        return min(shutil.disk_usage(cache_dir()).free // 2, _SCRATCH_BYTES)
+    except OSError:
+        return 0
 
 
 class _Scorer:
-    """The base, or a model that is scored alone, and the candidate whose turn it is."""
+    """Holds one file at a time. The first that it reads is the base, or a model that is scored alone."""
 
-    def __init__(self, base: Model, protocol: Protocol, settings: Settings) -> None:
-        self._protocol, self._settings = protocol, settings
+    def __init__(self, protocol: Protocol, settings: Settings, has_base: bool) -> None:
+        self._protocol, self._settings, self._has_base = protocol, settings, has_base
         self._watch = AcceleratorWatch()
-        self.base = _Runner(base, protocol, settings, self._watch)
-        self._candidate: _Runner | None = None
-        self._kept: dict[int, list[_Batch]] = {}
+        self._files: list[tuple[Model, Reading, _Extent]] = []
+        self._held = contextlib.ExitStack()
+        # It has no name, so it goes with the worker however that ends.
+        self._kept = tempfile.SpooledTemporaryFile(_KEPT_BYTES, dir=cache_dir())  # noqa: SIM115
         self._saw_predictions = False
 
-    def load_candidate(self, model: Model, _base: Model, split_as_base: bool) -> list[str]:
-        """Load the next model. The base is sent again, so that its mapped files stay watched for changes."""
-        if self._candidate:
-            self._candidate.close()
-        split_as = self.base.reading if split_as_base else None
-        self._candidate = _Runner(model, self._protocol, self._settings, self._watch, split_as)
-        _require_same_tokens(self._candidate, self.base)
-        return self._candidate.reading.notes
+    def read(self, model: Model, split_as_base: bool) -> _Extent:
+        """Tokenize for the next file. Only its vocabulary is loaded, so a mismatch shows before any run."""
+        take_warnings()
+        with _named(model), LoadedModel(model.paths, self._settings, vocabulary_only=True) as loaded:
+            notes = _load_notes(model)
+            if self._files:
+                reading, extent = self._read_candidate(model, loaded, notes, split_as_base)
+            else:
+                reading = self._read(model, loaded, None)
+                extent = _extent(loaded, reading, notes)
+        if extent.length > (model.hyperparameter("context_length") or extent.length):
+            notes.append("A window is longer than the context that the model was trained on.")
+        self._files.append((model, reading, extent))
+        return extent
 
-    def score(self, window: int, keep: bool) -> Floats:
-        """The rows of `ScoredTokens`. With `keep`, the base's logits stay for the next candidate."""
-        kept = self._kept.pop(window, [])
-        base_batches: Iterable[_Batch] = kept or self.base.batches(window)
-        if keep:
-            base_batches = self._kept[window] = [b._replace(logits=b.logits.copy()) for b in base_batches]
-        own_batches = self._candidate.batches(window) if self._candidate else None
-        scores = np.full((len(ScoredTokens._fields), len(self.base.window(window)) - 1), np.nan)
-        for batch in base_batches:
-            part = ScoredTokens(*scores[:, batch.position : batch.position + len(batch.targets)])
-            reference = self._reference(batch)
-            if own_batches:
-                _compare(next(own_batches), reference, part)
-            elif reference:
-                part.nll[:] = reference.clean.nll
-        return scores[:, self._protocol.first_scored :]
+    def _read(self, model: Model, loaded: LoadedModel, base: Reading | None) -> Reading:
+        if self._protocol.replies:
+            return read_replies(model, loaded, self._protocol, base)
+        return read_text_windows(loaded, self._protocol)
 
-    def _reference(self, batch: _Batch) -> Reference | None:
-        if not np.isfinite(batch.logits).all():
-            return None
-        if not self._saw_predictions:
-            require_predictions(self.base.model, batch.logits)
+    def _read_candidate(
+        self, model: Model, loaded: LoadedModel, notes: list[str], split_as_base: bool
+    ) -> tuple[Reading, _Extent]:
+        base, theirs, extent = self._files[0]
+        if loaded.vocabulary_size != extent.vocabulary_size:
+            sizes = f"of {loaded.vocabulary_size:,} and {extent.vocabulary_size:,} tokens"
+            raise _incomparable(model, base, f"have different vocabularies, {sizes}", notes + extent.notes)
+        try:
+            ours = theirs if split_as_base else self._read(model, loaded, theirs)
+        except RejectedError as error:
+            return theirs, extent._replace(notes=notes, template_error=str(error))
+        if ours.plain_tokens != theirs.plain_tokens:
+            how = "have different vocabularies or split the text into different tokens"
+            raise _incomparable(model, base, how, notes + extent.notes)
+        if ours.windows == theirs.windows:
+            return theirs, extent._replace(notes=notes)
+        notes.append(f"{model.name} {_other_prompts(loaded, ours, theirs)}")
+        return ours, _extent(loaded, ours, notes)
+
+    def load(self, index: int, model: Model) -> None:
+        """Let go of one file and load another, which is sent again so that it is watched for changes."""
+        self._held.close()
+        self._index, length = index, self._files[index][2].length
+        self._n_batch = min(length, self._protocol.max_batch)
+        with _named(model):
+            loaded = self._held.enter_context(LoadedModel(model.paths, self._settings, mapped=True))
+            context = Context(loaded, length, n_batch=self._n_batch, on_node=self._watch.on_node)
+        self._context = self._held.enter_context(context)
+        require_causal(model, context)
+        self._kept.seek(0)
+
+    def score(self, window: int) -> Floats:
+        """Each token's loss, KL and whether its top token changed. Every file takes the windows in order."""
+        pieces = []
+        for logits, targets in self._predictions(window):
+            nll, kl, top_changed = scores = np.full((3, len(targets)), np.nan)
+            is_finite = bool(np.isfinite(logits).all())
+            if is_finite:
+                nll[:] = Reference(logits, targets).clean.nll
+            if self._index == 0:
+                self._keep(logits, is_finite)
+            else:
+                theirs = np.frombuffer(self._kept.read(logits.nbytes), np.float32).reshape(logits.shape)
+                if np.isfinite(theirs).all() and (against := Reference(theirs, targets).score(logits)):
+                    kl[:], top_changed[:] = against.kl, against.top_changed
+            pieces.append(scores)
+        return np.hstack(pieces)
+
+    def _keep(self, logits: NDArray[np.float32], is_finite: bool) -> None:
+        if is_finite and not self._saw_predictions:
+            require_predictions(self._files[0][0], logits)
             self._saw_predictions = True
-        return Reference(batch.logits, batch.targets)
+        if not self._has_base:
+            return
+        try:
+            self._kept.write(logits.data)
+            self._kept.flush()
+        except OSError as error:
+            raise OutputError(
+                f"The base's logits can't be kept in {cache_dir()}: {error.strerror}. "
+                "Make room there, or set FAULTSCOPE_CACHE to another folder."
+            ) from None
+
+    def _predictions(self, index: int) -> Iterator[tuple[NDArray[np.float32], Sequence[int]]]:
+        """A few rows of logits and the tokens that they should predict, valid until the next are taken."""
+        tokens, n_given = self._files[self._index][1].windows[index]
+        self._context.clear()
+        for start in range(0, len(tokens), self._n_batch):
+            batch = tokens[start : start + self._n_batch]
+            first = max(n_given - 1 - start, 0)
+            logits = self._context.decode(batch, position=start, logits_from=min(first, len(batch) - 1))
+            targets = tokens[start + first + 1 : start + len(batch) + 1]
+            for row in range(0, len(targets), _PIECE_ROWS):
+                some = targets[row : row + _PIECE_ROWS]
+                yield logits[row : row + len(some)], some
 
     def backend_name(self) -> str:
         on_gpu = self._settings.gpu_layers
         return self._watch.backend(gpu_devices()[0] if on_gpu else ggml().backend_dev_by_type(CPU_DEVICE))
 
 
-def _compare(batch: _Batch, base: Reference | None, into: ScoredTokens) -> None:
-    if np.isfinite(batch.logits).all():
-        into.nll[:] = Reference(batch.logits, batch.targets).clean.nll
-    if base:
-        into.base_nll[:] = base.clean.nll
-        if against := base.score(batch.logits):
-            into.kl[:], into.top_changed[:] = against.kl, against.top_changed
+@contextlib.contextmanager
+def _named(model: Model) -> Iterator[None]:
+    try:
+        yield
+    except RefusedError as error:
+        raise EngineError(f"{model.name} can't be run: {error}") from None
 
 
-def _require_same_tokens(candidate: _Runner, base: _Runner) -> None:
-    ours, theirs = candidate.reading, base.reading
-    if ours.vocabulary_size != theirs.vocabulary_size:
-        how = (
-            f"have different vocabularies, of {ours.vocabulary_size:,} and {theirs.vocabulary_size:,} tokens"
-        )
-    elif ours.tokens != theirs.tokens:
-        how = "have different vocabularies or split the text into different tokens"
-    else:
-        return
-    names = [candidate.model.name, base.model.name]
+def _extent(loaded: LoadedModel, reading: Reading, notes: list[str]) -> _Extent:
+    return _Extent(
+        n_targets=[len(window.targets) for window in reading.windows],
+        length=max(len(window.tokens) for window in reading.windows),
+        vocabulary_size=loaded.vocabulary_size,
+        n_text_bytes=sum(len(loaded.detokenize(window.targets).encode()) for window in reading.windows),
+        text_used=reading.text_used,
+        notes=notes,
+    )
+
+
+def _load_notes(model: Model) -> list[str]:
+    if not any("missing pre-tokenizer" in line for line in take_warnings()):
+        return []
+    return [
+        f"llama.cpp warns that {model.name} has a missing pre-tokenizer type "
+        "(tokenizer.ggml.pre) and that generation quality will be degraded. It splits the text by "
+        "a default rule, so the perplexity is not the model's own."
+    ]
+
+
+def _other_prompts(loaded: LoadedModel, ours: Reading, theirs: Reading) -> str:
+    """Say how many prompts differ from the base's, and where the first one does."""
+    pairs = [(a.tokens, b.tokens) for a, b in zip(ours.windows, theirs.windows, strict=True) if a != b]
+    n_shared = next((at for at, (a, b) in enumerate(zip(*pairs[0], strict=False)) if a != b), 0)
+    own, other = (loaded.detokenize(tokens[n_shared:])[:_SHOWN_CHARACTERS] for tokens in pairs[0])
+    how = "the same text as other tokens" if own == other else f"{own!r} where the base has {other!r}"
+    return (
+        f"has another prompt than the base for {len(pairs):,} of {len(ours.windows):,} replies, and its "
+        f"drift includes that. The first has {how}."
+    )
+
+
+def _incomparable(model: Model, base: Model, how: str, notes: list[str]) -> InputError:
+    names = [model.name, base.name]
     commands = " and ".join(f"`faultscope eval {system.quote(name)} --long --chunks 1000`" for name in names)
     advice = (
         f"{names[0]} and {names[1]} {how}, so neither KL nor perplexity can be compared. Bits per byte of "
         f"text and accuracy on tasks still can. {commands} give the bits per byte of one whole text."
     )
-    raise InputError(" ".join([advice, *ours.notes, *theirs.notes]))
+    return InputError(" ".join([advice, *notes]))

@@ -2,7 +2,9 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 
+from faultscope.quality.accuracy import TaskEvaluation
 from faultscope.quality.perplexity import Evaluation, Gate
 from faultscope.quality.ranking import TIE_SHARE, Ranking, Verdict, is_tie
 from faultscope.report.text import (
@@ -16,13 +18,16 @@ from faultscope.report.text import (
 )
 from faultscope.report.version import ran_on
 
-_FIGURES = {"kl_mean": "KL", "ppl_ratio": "the perplexity ratio"}
+_FIGURES = {"kl_mean": "KL", "ppl_ratio": "the perplexity ratio", "accuracy": "accuracy"}
 # Fewer tokens than this decide only pairs that lie far apart.
 _FEW_TOKENS = 1000
 
 
 def evaluation_lines(result: Evaluation) -> Lines:
-    yield from _gate_lines([result])
+    yield from gate_lines([result])
+    if result.template_error:
+        yield f"  {result.template_error}"
+        return
     if result.ppl is None:
         yield headline(f"{result.model}: its logits are not finite, so it has no perplexity", good=False)
     else:
@@ -55,7 +60,7 @@ def _divergence_lines(result: Evaluation) -> Lines:
 
 
 def ranking_lines(ranking: Ranking) -> Lines:
-    yield from _gate_lines(ranking.models)
+    yield from gate_lines(ranking.models)
     ordered = sorted(ranking.models, key=lambda model: math.inf if model.kl_mean is None else model.kl_mean)
     verdicts = {frozenset((pair.a, pair.b)): pair for pair in ranking.pairs}
     neighbours = [(a, b, verdicts[frozenset((a.model, b.model))]) for a, b in itertools.pairwise(ordered)]
@@ -69,7 +74,7 @@ def ranking_lines(ranking: Ranking) -> Lines:
         map(_ranking_row, ordered),
     )
     yield f"  against {ranking.base}; {_conditions(ordered[0])}"
-    notes = [note for model in ranking.models for note in model.notes]
+    notes = [note for model in ranking.models for note in (model.template_error, *model.notes) if note]
     if ordered[0].tokens_scored < _FEW_TOKENS and not all(pair.better for pair in ranking.pairs):
         notes.append("So few tokens decide only pairs that lie far apart. See --long, --text and --chunks.")
     yield from note_lines(dict.fromkeys(notes))
@@ -88,6 +93,8 @@ def _margin_sentence(first: Evaluation, second: Evaluation, verdict: Verdict) ->
     """Say by how much `first`, which has the lower KL, leads."""
     difference = verdict.kl_difference
     if difference is None or difference.estimate is None or first.kl_mean is None or second.kl_mean is None:
+        if second.template_error:
+            return f"The chat template of {second.model} fails."
         return f"The logits of {second.model} are not finite."
     if is_tie(first.kl_mean, second.kl_mean):
         return f"The KLs of {first.model} and {second.model} are within {TIE_SHARE:.0%}, which is a tie."
@@ -113,11 +120,13 @@ def _ranking_row(model: Evaluation) -> list[str]:
     ]
 
 
-def _gate_lines(models: list[Evaluation]) -> Lines:
+def gate_lines(models: Sequence[Evaluation | TaskEvaluation]) -> Lines:
     for model in models:
         if model.gates:
             decisive = [gate for gate in model.gates if gate.passed == model.passed]
             reasons = "; ".join(map(_gate_phrase, decisive))
+            if isinstance(model, Evaluation) and model.template_error:
+                reasons = "its chat template fails"
             yield headline(
                 f"{model.model} {'passes' if model.passed else 'FAILS'}: {reasons}", good=model.passed
             )
@@ -126,18 +135,23 @@ def _gate_lines(models: list[Evaluation]) -> Lines:
 def _gate_phrase(gate: Gate) -> str:
     if gate.value is None:
         return f"{_FIGURES[gate.key]} is not finite"
-    side = "within" if gate.passed else "above"
+    sides = ("below", "no lower than") if gate.key == "accuracy" else ("above", "within")
+    side = sides[gate.passed]
     return f"{_FIGURES[gate.key]} is {number(gate.value, 5)}, {side} the limit of {gate.limit:g}"
 
 
 def _conditions(result: Evaluation) -> str:
-    scored = f"{counted(result.tokens_scored, 'token')} scored in {counted(result.chunks, 'window')}"
-    return f"{scored}, {ran_on(result.backend, result.llama_cpp)}"
+    return f"{scored_phrase(result)}, {ran_on(result.backend, result.llama_cpp)}"
+
+
+def scored_phrase(result: Evaluation) -> str:
+    windows = counted(result.chunks, "chat turn" if result.chat else "window")
+    return f"{counted(result.tokens_scored, 'token')} scored in {windows}"
 
 
 def kl_with_interval(result: Evaluation) -> str:
     if result.kl_mean is None:
-        return "not finite"
+        return "template fails" if result.template_error else "not finite"
     if not result.kl_error:
         return number(result.kl_mean)
     return f"{number(result.kl_mean)} ({number(result.kl_low)} to {number(result.kl_high)})"

@@ -1,6 +1,7 @@
 """`eval --tasks` in the terminal."""
 
 from faultscope.quality.accuracy import TaskEvaluation
+from faultscope.report.evaluate import gate_lines
 from faultscope.report.text import Lines, counted, headline, percent, shortened, table
 from faultscope.stats.interval import Interval
 
@@ -9,6 +10,7 @@ _SHOWN_CHARACTERS = 44
 
 
 def task_evaluation_lines(result: TaskEvaluation) -> Lines:
+    yield from gate_lines([result])
     yield headline(
         f"{result.model}: accuracy {_with_interval(result.accuracy)}, {result.n_correct:,} of "
         f"{counted(result.n_tasks, 'task')}"

@@ -91,13 +91,14 @@ def test_bits_per_byte_count_the_bytes_of_the_text(tiny):
 
 
 def test_candidates_are_ranked_and_score_as_they_do_alone(family, monkeypatch):
-    # Room for two windows of the base's logits, so that the candidates take several turns.
-    monkeypatch.setattr(scoring, "_KEPT_BYTES", 2 * 256 * 320 * 4)
     options = {"against": family["F16"], "long": True, "chunks": 5, "threads": 1}
+    alone = evaluate(family["Q5_0"], **options)
+    # Room for two windows of the base's logits, so that the candidates take several turns.
+    monkeypatch.setattr(scoring, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(scoring, "_SCRATCH_BYTES", 2 * 256 * 320 * 4)
     ranking = evaluate([family[kind] for kind in ("Q4_0", "Q8_0", "nan", "Q5_0")], **options)
     assert ranking.best == str(family["Q8_0"])
     assert [pair.better for pair in ranking.pairs] == ["b", "a", "b", "a", "a", "b"]
-    alone = evaluate(family["Q5_0"], **options)
     assert ranking.models[3] == alone and alone.tokens_scored == 5 * 255
     assert alone.kl_low < alone.kl_mean < alone.kl_high < 1.2 * alone.kl_mean
     assert alone.kl_median < alone.kl_p90 < alone.kl_p99 < alone.kl_p999 < alone.kl_max
@@ -140,6 +141,11 @@ def test_a_gate_is_not_judged_against_a_broken_base(cli, family):
         (["--long", "--tokens", 128], "either --long or --tokens"),
         (["--ctx", 64, "--tokens", 128], "either --ctx or --tokens"),
         (["--long", "--chunks", 0], "at least 1"),
+        (["--chat", "--ctx", 64], "leave out --ctx"),
+        (["--chat"], "has no chat template"),
+        (["--min-accuracy", 0.5], "give --tasks too"),
+        (["--tasks", "default", "--min-accuracy", 80], "such as 0.8"),
+        (["--html", "page"], "--against"),
     ],
 )
 def test_options_that_make_no_sense_are_refused(cli, tiny, arguments, reason):
