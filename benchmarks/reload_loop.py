@@ -51,13 +51,13 @@ def _load(path: Path, threads: int, gpu_layers: int):
     )
 
 
-def _tokenize(path: Path, n_tokens: int) -> list[int]:
+def tokenize(path: Path, n_tokens: int) -> list[int]:
     from llama_cpp import Llama
 
     return Llama(str(path), vocab_only=True, verbose=False).tokenize(probe_text(None).encode())[:n_tokens]
 
 
-def _score(path: Path, tokens: list[int], threads: int, gpu_layers: int) -> tuple[float, bool] | None:
+def score(path: Path, tokens: list[int], threads: int, gpu_layers: int) -> tuple[float, bool] | None:
     """The mean log-loss and whether the logits are flat, or None if llama.cpp refuses the file."""
     try:
         model = _load(path, threads, gpu_layers)
@@ -99,12 +99,12 @@ def reload_loop(
                 if worker is None:
                     # A flip in the header can abort the process, so the loop runs in one that is replaced.
                     worker = Worker()
-                    tokens = worker.call(_tokenize, copy, n_tokens)
-                    clean_nll, _ = worker.call(_score, copy, tokens, threads, gpu_layers)
+                    tokens = worker.call(tokenize, copy, n_tokens)
+                    clean_nll, _ = worker.call(score, copy, tokens, threads, gpu_layers)
                 started = time.perf_counter()
                 _flip(copy, bits)
                 try:
-                    scored = worker.call(_score, copy, tokens, threads, gpu_layers, timeout_s=_TIMEOUT_S)
+                    scored = worker.call(score, copy, tokens, threads, gpu_layers, timeout_s=_TIMEOUT_S)
                 except WorkerDiedError:
                     worker.close()
                     scored = worker = None
