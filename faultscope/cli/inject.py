@@ -44,6 +44,9 @@ _FAULTS = "\b\nFault models:\n" + "\n".join(
 @click.option("--no-eval", "evaluate", flag_value=False, default=True, help="Don't run the model.")
 @click.option("--generate", metavar="PROMPT", help="Show the clean and the faulty greedy continuation.")
 @click.option("--generate-tokens", type=int, metavar="N", help="Their length.  [default: 32]")
+@click.option(
+    "--whole-floor", is_flag=True, help="Measure all of the noise floor, even if it decides nothing."
+)
 @click.option("--item", type=int, metavar="N", help="With --at or --step, the task that is struck, from 0.")
 @trial_options
 def inject(**options: Any) -> None:

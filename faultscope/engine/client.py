@@ -1,7 +1,6 @@
 """The engine as callers see it: faults go in, measurements come out, and llama.cpp's deaths are values."""
 
 import contextlib
-import hashlib
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -10,17 +9,27 @@ from typing import Any, Concatenate, TypeVar
 
 import msgspec
 
-from faultscope.base.errors import EngineError, OutputError
-from faultscope.base.files import atomic_output, cache_dir
+from faultscope.base.errors import EngineError
 from faultscope.engine import server
-from faultscope.engine.controls import FLOOR_METHOD_VERSION, Controls, control_faults, measure_floor
+from faultscope.engine.controls import Controls, FloorGauge, control_faults
 from faultscope.engine.defence import Defence
 from faultscope.engine.lanes.plan import NoLanesError
 from faultscope.engine.lanes.width import MAX_LANES, lane_width
 from faultscope.engine.portable import portable_numpy
 from faultscope.engine.resident import Resident, tensors_read
 from faultscope.engine.runnable import require_runnable, start_timeout_s
-from faultscope.engine.types import MAX_TOKENS, Baseline, Continuation, Measurement, NoiseFloor, Probe, Status
+from faultscope.engine.types import (
+    COLLAPSE_RATIO,
+    MAX_TOKENS,
+    Baseline,
+    Continuation,
+    Measurement,
+    NoiseFloor,
+    Outcome,
+    Probe,
+    Status,
+    judge,
+)
 from faultscope.faults import Intervention
 from faultscope.layout.container import Model
 from faultscope.llamacpp.hosted import Hosted
@@ -39,10 +48,17 @@ class Engine(Hosted[Resident]):
     """One model, resident in a worker process, with its clean pass over one probe recorded.
 
     `call` runs a function on the clean resident model. `env` can give the worker one GPU, for example.
+    With `few_faults`, replay is proved only once that repays its pass. The measurements are the same.
     """
 
     def __init__(
-        self, model: Model, probe: Probe, settings: Settings, *, env: Mapping[str, str] | None = None
+        self,
+        model: Model,
+        probe: Probe,
+        settings: Settings,
+        *,
+        env: Mapping[str, str] | None = None,
+        few_faults: bool = False,
     ) -> None:
         require_runnable(model, probe.tokens)
         self.model, self.probe, self.settings = model, probe, settings
@@ -50,7 +66,11 @@ class Engine(Hosted[Resident]):
         if settings.gpu_layers:
             env = {**portable_numpy(), **(env or {})}
         self._load_timeout_s = start_timeout_s(model, probe.tokens * probe.windows)
-        super().__init__(Resident, model, probe, settings, env=env, start_timeout_s=self._load_timeout_s)
+        # Lanes and a GPU's scorer are built on replay, and they round in their own way.
+        few_faults = few_faults and not settings.gpu_layers and settings.lanes in (1, None)
+        super().__init__(
+            Resident, model, probe, settings, few_faults, env=env, start_timeout_s=self._load_timeout_s
+        )
         self._without_lanes: str | None = None
         """Why the graph can't take lanes, once that is known."""
         started = time.perf_counter()
@@ -132,18 +152,20 @@ class Engine(Hosted[Resident]):
         """Harmless flips at several depths."""
         return control_faults(self.model, self.tensors_read)
 
+    @cached_property
+    def _gauge(self) -> FloorGauge:
+        return FloorGauge(self.controls, self.measure_all, self.baseline)
+
     def noise_floor(self) -> NoiseFloor:
         """Measure how far harmless flips move the output, once for each model, probe and engine."""
-        bits = [fault.bits.tolist() for faults in self.controls.values() for fault in faults]
-        # The clean logits stand for all three: they change whenever one of them does.
-        key = f"{FLOOR_METHOD_VERSION} {self.baseline.llama_cpp} {self.baseline.logits_sha256} {bits}"
-        path = cache_dir() / "noise-floors" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
-        with contextlib.suppress(OSError, msgspec.DecodeError):
-            return msgspec.json.decode(path.read_bytes(), type=NoiseFloor)
-        floor = measure_floor(self.controls, self.measure_all, self.baseline)
-        with contextlib.suppress(OutputError), atomic_output(path, force=True) as draft:
-            draft.write_bytes(msgspec.json.encode(floor))
-        return floor
+        return self._gauge.whole()
+
+    def floor_for(self, measured: Measurement, collapse_ratio: float = COLLAPSE_RATIO) -> NoiseFloor | None:
+        """Measure as much of the noise floor as a trial's outcome depends on, which is often none."""
+        outcome = judge(measured, clean_nll=self.baseline.nll, floor_kl=0, collapse_ratio=collapse_ratio)
+        if outcome is not Outcome.DEGRADED or measured.retokenized:
+            return None
+        return self._gauge.deciding(measured)
 
     def survived(
         self,

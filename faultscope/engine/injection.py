@@ -63,8 +63,9 @@ class Injection(msgspec.Struct, frozen=True, kw_only=True):
     tokens_scored: int | None = None
     text_used: TextUse | None = None
     noise_floor: NoiseFloor | None = None
+    """Of the control flips that were needed. None if the outcome depends on none."""
     floor_kl: float | None = None
-    """The drift up to which a fault at this depth is benign."""
+    """The drift up to which a fault at this depth is benign. For one that is, it may be a lower bound."""
     retokenized: bool = False
     method: str | None = None
     backend: str | None = None

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -24,7 +24,7 @@ from faultscope.faults import Fault
 from faultscope.layout.container import Model
 from faultscope.llamacpp.backend import Backend
 from faultscope.llamacpp.bindings import GgmlTensor, llama, loaded_build, versions
-from faultscope.llamacpp.graph import Node, TracedContext, as_array, read_array, read_bytes
+from faultscope.llamacpp.graph import Node, Trace, TracedContext, as_array, read_array, read_bytes
 from faultscope.llamacpp.machine import describe_device, drop_accelerators, usable_cores
 from faultscope.llamacpp.runtime import LoadedModel
 from faultscope.llamacpp.settings import Settings
@@ -41,7 +41,7 @@ class Window:
 
 
 class Resident:
-    def __init__(self, model: Model, probe: Probe, settings: Settings) -> None:
+    def __init__(self, model: Model, probe: Probe, settings: Settings, few_faults: bool = False) -> None:
         self.model = model
         self.kept_logits: dict[bytes, list[NDArray[np.float32]]] = {}
         """The last fault's, which all its metrics share."""
@@ -54,6 +54,9 @@ class Resident:
         require_causal(model, self.context.plain)
         self.windows: list[Window] = []
         self._pass_s = 0.0
+        self._unrecorded: list[Trace] = []
+        self._passes_forgone = 0.0
+        """What replay would have saved so far, while it is not proved."""
         for tokens in texts:
             started = time.perf_counter()
             trace, logits = self.context.trace(tokens)
@@ -68,12 +71,26 @@ class Resident:
                 self.head_index = find_head(self.nodes, model.head)
                 self.backend = Backend(self.nodes[-1].device, settings.threads or usable_cores())
                 self.replay = Replay(self.nodes, self.backend, self.context.clear, self.head_index)
-            recording = self.replay.record(trace, logits)
-            self.windows.append(Window(tokens, Reference(logits, tokens[1:]), trace.inputs, recording))
+            self._unrecorded.append(trace)
+            self.windows.append(Window(tokens, Reference(logits, tokens[1:]), trace.inputs, None))
         self.weights = Weights(model, self.nodes)
+        self.replays = False
+        self._head: HeadShortcut | None = None
+        self._scorer: DeviceScorer | None = None
+        if not few_faults:
+            self.prove_replay()
+
+    def prove_replay(self) -> None:
+        """Record the clean pass and prove replay and the head shortcut, once. It takes a pass."""
+        if not self._unrecorded:
+            return
+        self.windows = [
+            replace(window, recording=self.replay.record(trace, window.reference.logits))
+            for window, trace in zip(self.windows, self._unrecorded, strict=True)
+        ]
+        self._unrecorded = []
         self.replays = all(window.recording for window in self.windows)
         self._head = self._proven_head()
-        self._scorer: DeviceScorer | None = None
         if self.replays and not self.backend.on_host:
             self._scorer = self.device_scorer()
 
@@ -111,6 +128,8 @@ class Resident:
 
     def trial(self, hits: Hits) -> tuple[list[TokenScores | None], Method]:
         """Each window's scores, and the costliest method that any of them needed."""
+        if self._unrecorded and hits and self._repays_replay(hits):
+            self.prove_replay()
         done: list[tuple[Method, TokenScores | None]] = []
         pending = {}
         for index, window in enumerate(self.windows):
@@ -125,6 +144,12 @@ class Resident:
             for index, first in pending.items():
                 done[index] = self._recompute(index, first)
         return [scores for _, scores in done], max((method for method, _ in done), key=_BY_COST.index)
+
+    def _repays_replay(self, hits: Hits) -> bool:
+        """Whether replay would have saved a pass by the end of this trial, or the head shortcut may apply."""
+        firsts = [min(self._first_reader(window, *hit) for hit in hits) for window in self.windows]
+        self._passes_forgone += sum(firsts) / len(firsts) / len(self.nodes)
+        return self._passes_forgone >= 1 or max(firsts) >= (self.head_index or len(self.nodes))
 
     def logits(self, hits: Hits) -> list[NDArray[np.float32]]:
         """A copy of each window's logits with a fault."""
@@ -142,13 +167,17 @@ class Resident:
 
     def first_changed(self, window: Window, hits: Hits) -> int:
         """The first node whose result a fault can change, or the number of nodes if there is none."""
-        return min((self._first_reader(window, *hit) for hit in hits), default=len(self.nodes))
+        firsts = (
+            self._first_reader(window, weight, fault) if self.replays else weight.readers[0]
+            for weight, fault in hits
+        )
+        return min(firsts, default=len(self.nodes))
 
     def _first_reader(self, window: Window, weight: Weight, fault: Fault) -> int:
         """The first node that reads a weight's faulty part. A lookup reads only the rows that it fetches."""
         for index in weight.readers:
             node = self.nodes[index]
-            if not (self.replays and node.op == "GET_ROWS" and node.sources[0] in weight.copies):
+            if not (node.op == "GET_ROWS" and node.sources[0] in weight.copies):
                 return index
             ids = node.sources[1].address
             if (
@@ -216,7 +245,7 @@ class Resident:
                 f"This build's {' and '.join(self._set_aside)} was set aside: faults run on ggml's own "
                 "kernels, as generation does."
             )
-        if not self.replays:
+        if not self.replays and not self._unrecorded:
             notes.append("Replay does not reproduce this model's logits, so every trial takes a full pass.")
         if self.probe.tokens > (self.model.hyperparameter("context_length") or self.probe.tokens):
             notes.append("The probe is longer than the context that the model was trained on.")

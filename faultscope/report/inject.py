@@ -44,12 +44,15 @@ def injection_lines(result: Injection) -> Lines:
     if isinstance(timed := result.running_fault, TimedFault):
         lasting = "to the end" if timed.duration is None else f"for {counted(timed.duration, 'token')}"
         yield f"  in the weights from step {timed.step:,} on, {lasting}"
-    if result.noise_floor and result.kl_mean is not None and result.outcome is not Outcome.MASKED:
+    if result.kl_mean is not None and result.outcome is not Outcome.MASKED:
         among = "the answer's" if result.tokens_scored is None else result.tokens_scored
-        yield (
-            f"  KL {number(result.kl_mean)} nats, {result.top1_changed} of {among} top tokens changed "
-            f"(harmless flips: up to {number(result.floor_kl)} and {result.noise_floor.top1_changed})"
-        )
+        drift = f"  KL {number(result.kl_mean)} nats, {result.top1_changed} of {among} top tokens changed"
+        if floor := result.noise_floor:
+            drift += (
+                f" (noise floor {number(result.floor_kl)}, from {counted(floor.controls, 'harmless flip')} "
+                f"that changed up to {floor.top1_changed})"
+            )
+        yield drift
     if result.lanes > 1:
         yield f"  run {ran_on(result.backend, result.llama_cpp)} in {result.lanes} lanes"
     elif result.backend and result.llama_cpp and not result.llama_cpp.is_packaged:
@@ -68,7 +71,7 @@ def injection_lines(result: Injection) -> Lines:
 
 def _verdict(result: Injection) -> Line:
     outcome = result.outcome
-    if outcome is None or result.noise_floor is None:
+    if outcome is None:
         return headline(f"flipped {counted(len(result.bits), 'bit')}, not evaluated")
     if outcome is Outcome.MASKED:
         return headline(
@@ -77,14 +80,15 @@ def _verdict(result: Injection) -> Line:
     if result.ppl_ratio is None:
         return headline(f"{outcome}: {_WITHOUT_NUMBERS[outcome]}", good=False)
     # Perplexities stop at the largest float.
-    after = (
-        f"{number(result.ppl, 4)} (x{number(result.ppl_ratio, 4)}; "
-        if result.ppl_ratio < 1e300
-        else "over 1e300 ("
-    )
+    beyond = result.ppl_ratio >= 1e300
+    asides = [] if beyond else [f"x{number(result.ppl_ratio, 4)}"]
+    if result.noise_floor:
+        asides.append(f"harmless flips moved it by up to {percent(result.noise_floor.ppl_change, 2)}")
+    after = "over 1e300" if beyond else number(result.ppl, 4)
+    if asides:
+        after += f" ({'; '.join(asides)})"
     return headline(
-        f"{outcome}: perplexity {number(result.ppl_clean, 4)} -> {after}"
-        f"harmless flips move it by up to {percent(result.noise_floor.ppl_change, 2)})",
+        f"{outcome}: perplexity {number(result.ppl_clean, 4)} -> {after}",
         good=None if outcome is Outcome.DEGRADED else not outcome.hard,
     )
 

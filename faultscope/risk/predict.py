@@ -46,7 +46,7 @@ def predict_risk(
     if html is not None:
         check_output(html, force=force, inputs=inputs)
     addresses = None if bits is None else _addresses(opened, bits)
-    with Engine(opened, probe_of(options), settings_of(options)) as engine:
+    with Engine(opened, probe_of(options), settings_of(options), few_faults=True) as engine:
         risks = score_bits(engine, coefficients=fitted)
     result = summarize_risk(risks, engine.baseline)
     if addresses is not None:
@@ -107,7 +107,7 @@ def fit_risk(
                 raise InputError(
                     f"{model.path} has changed since {run} measured it. Put the same file there."
                 )
-            with Engine(opened, model.probe, model.settings) as engine:
+            with Engine(opened, model.probe, model.settings, few_faults=True) as engine:
                 examples.append(score_bits(engine).examples(model.name, flips[model.name]))
     fitted = fit(examples)
     with atomic_output(output, force=force, inputs=inputs) as draft:

@@ -45,6 +45,7 @@ def inject(
     generate: str | None = None,
     generate_tokens: int = 32,
     defend: str | None = None,
+    whole_floor: bool = False,
     **options: Unpack[InjectOptions],
 ) -> Injection:
     """Apply a fault, and measure its effect on the probe.
@@ -58,7 +59,8 @@ def inject(
 
     A `trial` of a campaign's `run` brings its own fault, probe and settings. Otherwise `fault` is what
     happens at each site, such as `"burst:8"`; by default the bit flips. The result describes the first
-    `max_sites` flipped bits.
+    `max_sites` flipped bits. Only as much of the noise floor is measured as the outcome depends on, unless
+    `whole_floor`.
     """
     if seed < 0 or max_sites < 0:
         raise InputError(f"{option('seed' if seed < 0 else 'max_sites')} can't be negative.")
@@ -112,11 +114,13 @@ def inject(
         check_outputs(copy_targets(opened.sources, output), force=force, inputs=(*opened.paths, *inputs))
     result = Injection(model=opened.name, bits=[], sites=[])
     if evaluate:
-        runner = TrialRunner(opened, probe, settings, defences=[defence] if defence else [])
+        runner = TrialRunner(opened, probe, settings, defences=[defence] if defence else [], few_faults=True)
         with contextlib.closing(runner):
             if isinstance(chosen, RunningChoice):
                 n_tokens = n_positions(runner.engine, request.item, generate, generate_tokens)
                 chosen = chosen.fault(runner.engine.call(find_sites), n_tokens, rng)
+            if whole_floor:
+                floor = floor or runner.engine.noise_floor()
             result = run_injection(runner, chosen, generate, generate_tokens, defence, floor)
     if model is None:
         # The path is the one that the campaign stored, which its user may not want to show.

@@ -31,7 +31,7 @@ def run_injection(
     defence: Defence | None,
     floor: NoiseFloor | None,
 ) -> Injection:
-    """Run one fault. `defence` is the runner's, and `floor` a campaign's, which saves measuring one."""
+    """Run one fault. `defence` is the runner's, and `floor` the whole floor if it is at hand."""
     engine, baseline, generated = runner.engine, runner.engine.baseline, None
     if prompt is not None:
         (clean,), (faulty,) = (
@@ -39,7 +39,7 @@ def run_injection(
         )
         generated = Generated(prompt, clean, faulty)
     (result,) = runner.run([fault])
-    floor = floor or engine.noise_floor()
+    floor = floor or engine.floor_for(result.measured)
     trial = judged(fault, result, baseline, floor, COLLAPSE_RATIO)
     on_probe = fault.item is None
     return Injection(

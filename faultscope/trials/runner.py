@@ -34,9 +34,11 @@ class Result(msgspec.Struct, frozen=True):
     metrics: dict[str, Readings] = {}
 
 
-def scoring_metrics(metrics: Sequence[Metric], defences: Sequence[Defence]) -> list[Metric]:
+def scoring_metrics(
+    metrics: Sequence[Metric], defences: Sequence[Defence], *, timed: bool = True
+) -> list[Metric]:
     """All that a trial records: these metrics, and one for each defence that corrects. Names must differ."""
-    every = [*metrics, *(Correction(defence) for defence in defences if defence.corrects)]
+    every = [*metrics, *(Correction(defence, timed) for defence in defences if defence.corrects)]
     # Users' functions come last, in rows and tables.
     every.sort(key=lambda metric: isinstance(metric, PassMetric))
     for name, count in Counter(metric.name for metric in every).items():
@@ -46,7 +48,10 @@ def scoring_metrics(metrics: Sequence[Metric], defences: Sequence[Defence]) -> l
 
 
 class TrialRunner:
-    """Runs faults with their metrics and defences. Only `abort` may be called while another method runs."""
+    """Runs faults with their metrics and defences. Only `abort` may be called while another method runs.
+
+    With `timed`, `clean_readings` holds the defences' cost in time. `few_faults` is the engine's.
+    """
 
     def __init__(
         self,
@@ -57,8 +62,10 @@ class TrialRunner:
         metrics: Sequence[Metric] = (),
         defences: Sequence[Defence] = (),
         env: Mapping[str, str] | None = None,
+        timed: bool = False,
+        few_faults: bool = False,
     ) -> None:
-        self._metrics, self._bitmap = scoring_metrics(metrics, defences), BitMap(model)
+        self._metrics, self._bitmap = scoring_metrics(metrics, defences, timed=timed), BitMap(model)
         detecting = [defence for defence in defences if defence.detects]
         with contextlib.ExitStack() as processes:
             # The defences' process starts while the model loads.
@@ -66,7 +73,9 @@ class TrialRunner:
                 self._watch = DefenceWatch(model, detecting) if detecting else None
             if self._watch:
                 processes.callback(self._watch.close)
-            self.engine = processes.enter_context(Engine(model, probe, settings, env=env))
+            self.engine = processes.enter_context(
+                Engine(model, probe, settings, env=env, few_faults=few_faults)
+            )
             self._processes = processes.pop_all()
 
     @cached_property

@@ -14,6 +14,7 @@ from faultscope.base.files import StrPath
 from faultscope.base.functions import DEFAULT_TIMEOUT_S, UserFunction
 from faultscope.base.progress import progress_bar
 from faultscope.engine import Baseline, Continuation, NoiseFloor, Settings, server
+from faultscope.engine.controls import USUAL_CONTROLS
 from faultscope.engine.lanes.width import PASSES_PER_BATCH
 from faultscope.engine.metrics.base import Metric
 from faultscope.engine.metrics.built_in import MetricFunction, metrics_of
@@ -102,19 +103,24 @@ class Session:
 
         `fault` is the fault model, which says what happens at each given bit: a name such as `"burst:8"`, or
         a function of the model, the bit and a random generator that returns the bits that flip.
+
+        Up to 20 faults get only as much of the noise floor as their outcomes depend on, unless `noise_floor`
+        has been read. Their `floor_kl` is then None where none is needed, and a lower bound if benign.
         """
         if seed < 0 or not collapse_ratio > 1:
             raise InputError("`seed` can't be negative, and `collapse_ratio` must be above 1.")
         runner, given = self._open(), [self._fault(each) for each in faults]
         struck = self._struck(given, fault, seed)
         trials: list[Trial] = []
+        whole = self.noise_floor if len(struck) > USUAL_CONTROLS or "noise_floor" in vars(self) else None
         size = max(_BATCH_FAULTS, PASSES_PER_BATCH * self.baseline.lanes)
         with progress_bar("measuring", total=len(struck), unit="trial") as bar:
             for first in range(0, len(struck), size):
                 batch = slice(first, first + size)
                 results = runner.run(struck[batch], [_first_bit(each) for each in given[batch]])
                 for made, result in zip(struck[batch], results, strict=True):
-                    trials.append(judged(made, result, self.baseline, self.noise_floor, collapse_ratio))
+                    floor = whole or runner.engine.floor_for(result.measured, collapse_ratio)
+                    trials.append(judged(made, result, self.baseline, floor, collapse_ratio))
                 bar.update(len(results))
         return trials
 

@@ -19,8 +19,8 @@ class Trial(msgspec.Struct, frozen=True, kw_only=True):
     top1_changed: int | None
     nll: float | None
     clean_nll: float
-    floor_kl: float
-    """The drift up to which a fault at this depth is benign."""
+    floor_kl: float | None
+    """The drift up to which a fault at this depth is benign, as far as the noise floor was measured."""
     bits: list[int]
     """The bits of the file that flipped."""
     running_fault: RunningFault | None
@@ -40,12 +40,14 @@ class Trial(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def judged(
-    fault: Intervention, result: Result, baseline: Baseline, floor: NoiseFloor, collapse_ratio: float
+    fault: Intervention, result: Result, baseline: Baseline, floor: NoiseFloor | None, collapse_ratio: float
 ) -> Trial:
     measured = result.measured
-    rise, floor_kl = log_ppl_ratio(measured, baseline.nll), floor.kl_at(measured.depth)
+    rise, floor_kl = log_ppl_ratio(measured, baseline.nll), floor.kl_at(measured.depth) if floor else None
     return Trial(
-        outcome=judge(measured, clean_nll=baseline.nll, floor_kl=floor_kl, collapse_ratio=collapse_ratio),
+        outcome=judge(
+            measured, clean_nll=baseline.nll, floor_kl=floor_kl or 0, collapse_ratio=collapse_ratio
+        ),
         ppl_ratio=None if rise is None else saturating_exp(rise),
         kl_mean=measured.kl_mean,
         top1_changed=measured.top1_changed,

@@ -62,14 +62,3 @@ def test_an_engine_on_a_gpu_keeps_to_the_portable_kernels(tiny, monkeypatch):
     with pytest.raises(EngineError) as raised:
         Engine(open_model(tiny), make_probe(), Settings(gpu_layers=-1), env={"CUDA_VISIBLE_DEVICES": "1"})
     assert repr(portable_numpy() | {"CUDA_VISIBLE_DEVICES": "1"}) in str(raised.value)
-
-
-def test_a_floor_that_another_method_measured_is_not_taken_from_the_cache(tiny, tmp_path, monkeypatch):
-    monkeypatch.setenv("FAULTSCOPE_CACHE", str(tmp_path))
-    with Engine(open_model(tiny), make_probe(tokens=16), Settings(threads=1)) as engine:
-        floor = engine.noise_floor()
-        monkeypatch.setattr("faultscope.engine.controls._MARGIN_WITHOUT", 9.0)
-        monkeypatch.setattr("faultscope.engine.controls._MARGIN_ON_PLATEAU", 9.0)
-        assert engine.noise_floor() == floor
-        monkeypatch.setattr("faultscope.engine.client.FLOOR_METHOD_VERSION", 0)
-        assert engine.noise_floor().kl_mean > floor.kl_mean

@@ -44,7 +44,7 @@ def test_a_copy_differs_in_exactly_the_reported_bits(cli, tiny, tmp_path):
 
 @pytest.mark.fast
 def test_drift_equals_an_evaluation_of_the_copy(cli, tiny, tmp_path):
-    hit = cli("inject", tiny, *SCALE, 14, "-o", tmp_path / "c.gguf", *QUICK, "--json").json
+    hit = cli("inject", tiny, *SCALE, 14, "-o", tmp_path / "c.gguf", "--whole-floor", *QUICK, "--json").json
     fresh = cli("eval", tmp_path / "c.gguf", "--against", tiny, *QUICK, "--json").json
     for key in ("ppl", "ppl_ratio", "kl_mean", "top1_changed", "tokens_scored"):
         assert hit[key] == pytest.approx(fresh[key], rel=1e-5)

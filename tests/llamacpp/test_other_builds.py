@@ -70,7 +70,7 @@ def test_check_finds_what_inject_ruined(build, model, tmp_path):
     ruined = faultscope.inject(
         model, **site, tokens=16, threads=1, output=tmp_path / "m.gguf", llama_cpp=build
     )
-    assert (ruined.method, ruined.llama_cpp.build) == ("replay", build.name) and ruined.kl_mean > 0
+    assert (ruined.method, ruined.llama_cpp.build) == ("full_pass", build.name) and ruined.kl_mean > 0
     assert faultscope.check(model, run=True, threads=1, llama_cpp=build).sound
     assert not faultscope.check(tmp_path / "m.gguf", llama_cpp=build).sound
 

@@ -1,5 +1,6 @@
 """Scoring a defence that corrects: each fault is run again under it."""
 
+import math
 import time
 from dataclasses import dataclass
 from typing import ClassVar
@@ -59,6 +60,8 @@ class Correction:
     """The metric by which a defence that corrects is scored: the failures that remain, and its cost."""
 
     defence: Defence
+    timed: bool = True
+    """Whether its cost in time is measured, which takes several passes."""
     field: ClassVar[str] = "range_defence"
 
     @property
@@ -66,7 +69,7 @@ class Correction:
         return self.defence.name
 
     def calibrate(self, engine: Engine) -> CorrectionCost:
-        cost = engine.call(_cost, self.defence, engine.baseline.nll)
+        cost = engine.call(_cost, self.defence, engine.baseline.nll, self.timed)
         if engine.probe.tasks is None:
             return cost
         answers = clean_answers(engine, self.defence)
@@ -77,7 +80,8 @@ class Correction:
         self, engine: Engine, fault: Intervention, measured: Measurement, clean: CorrectionCost
     ) -> Readings:
         defended = engine.measure(fault, defence=self.defence)
-        floor_kl = engine.noise_floor().kl_at(measured.depth)
+        floor = engine.floor_for(msgspec.structs.replace(defended, depth=measured.depth))
+        floor_kl = floor.kl_at(measured.depth) if floor else 0.0
         outcome = judge(defended, clean_nll=engine.baseline.nll, floor_kl=floor_kl)
         rise = log_ppl_ratio(defended, engine.baseline.nll)
         readings: Readings = {
@@ -111,7 +115,7 @@ class Correction:
         )
 
 
-def _cost(resident: Resident, defence: Defence, clean_nll: float) -> CorrectionCost:
+def _cost(resident: Resident, defence: Defence, clean_nll: float, timed: bool) -> CorrectionCost:
     pairs = zip(resident.windows, defended_references(resident, defence), strict=True)
     harm = pooled([window.reference.score(defended.logits) for window, defended in pairs], "full_pass")
     return CorrectionCost(
@@ -121,7 +125,7 @@ def _cost(resident: Resident, defence: Defence, clean_nll: float) -> CorrectionC
         ppl_ratio=None if harm.nll is None else saturating_exp(harm.nll - clean_nll),
         kl_mean=harm.kl_mean,
         top1_changed=harm.top1_changed,
-        time_ratio=_time_ratio(resident, defence),
+        time_ratio=_time_ratio(resident, defence) if timed else math.nan,
     )
 
 

@@ -37,7 +37,13 @@ class CampaignWorker:
         job = self.job
         if self._started is None and not self._aborted:
             self._started = TrialRunner(
-                self.model, job.probe, job.settings, metrics=job.metrics, defences=job.defences, env=self._env
+                self.model,
+                job.probe,
+                job.settings,
+                metrics=job.metrics,
+                defences=job.defences,
+                env=self._env,
+                timed=True,
             )
         if self._started is None or self._aborted:
             raise EngineError("The campaign was stopped.")
