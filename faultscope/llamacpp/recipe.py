@@ -5,14 +5,14 @@ import ctypes
 import re
 import struct
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from faultscope.base.errors import EngineError
 from faultscope.layout.container import Model
 from faultscope.layout.container.header import DEFAULT_ALIGNMENT
-from faultscope.layout.quants.labels import label_by_name
+from faultscope.layout.quants.labels import Label, label_by_name
 from faultscope.llamacpp.bindings import llama
 from faultscope.llamacpp.process import run_isolated
 from faultscope.llamacpp.quantize import require_quantizer_options
@@ -54,6 +54,23 @@ def quantizable_names(model: Model) -> set[str]:
         raise EngineError(
             f"llama.cpp can't say which tensors of {model.name} it quantizes: {error}."
         ) from error
+
+
+def types_by_label(
+    model: Model, labels: Sequence[Label], *, has_imatrix: bool
+) -> dict[Label, dict[str, str]]:
+    """The types that llama-quantize gives the model's tensors, under each label that it accepts for it."""
+    with _skeletons(model) as (actual, _):
+        plan = "imatrix" if has_imatrix else "standard"
+        return run_isolated(_types_by_label, actual, labels, plan, timeout_s=_TIMEOUT_S * len(labels))
+
+
+def _types_by_label(path: Path, labels: Sequence[Label], plan: str) -> dict[Label, dict[str, str]]:
+    found = {}
+    for label in labels:
+        with contextlib.suppress(EngineError):
+            found[label] = _dry_run(path, label.id, plan)
+    return found
 
 
 @contextlib.contextmanager
