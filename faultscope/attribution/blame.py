@@ -1,11 +1,12 @@
 """Which tensors cause a quantized file's drift, and a recipe that would drift less."""
 
-import contextlib
 import re
+from collections.abc import Sequence
 from decimal import Decimal
+from pathlib import Path
 from typing import Unpack
 
-from faultscope.attribution.recipe import RecipeRequest
+from faultscope.attribution.recipe import RecipeRequest, Rung
 from faultscope.attribution.records import Blame
 from faultscope.attribution.run import attribute
 from faultscope.base.arguments import checked
@@ -20,6 +21,7 @@ from faultscope.llamacpp.settings import settings_of
 from faultscope.report.blame import blame_page
 
 DEFAULT_BUDGET = 300
+MAX_SIZES = 32
 
 _SIZE = re.compile(
     r"(?P<number>\d{1,3}(,\d{3}){2,5}|\d{1,18}(\.\d{1,9})?) *((?P<prefix>[kmgt])(?P<binary>i)?)?b?"
@@ -33,7 +35,7 @@ def blame(
     *,
     source: StrPath,
     suggest: StrPath | None = None,
-    size: int | str | None = None,
+    size: int | str | Sequence[int | str] | None = None,
     imatrix: StrPath | None = None,
     budget: int = DEFAULT_BUDGET,
     html: StrPath | None = None,
@@ -44,7 +46,7 @@ def blame(
 
     With more tensors than `budget` runs, whole roles are measured and the worst are split. `suggest` is where
     to write a recipe for llama-quantize, of at most `size` bytes (by default the model's own), to be built
-    with `imatrix` if that is given.
+    with `imatrix` if that is given. A list of sizes gives a recipe for each, named after its size.
     """
     if suggest is None and (size is not None or imatrix is not None):
         raise InputError(
@@ -60,24 +62,37 @@ def blame(
     request = None
     if suggest is not None:
         request = RecipeRequest(
-            path=expanded(suggest),
-            size_limit=quantized.n_bytes if size is None else _size_in_bytes(size),
+            rungs=_rungs(expanded(suggest), quantized.n_bytes if size is None else size),
             imatrix=None if imatrix is None else LocalFile.open(imatrix),
         )
-    outputs = [path for path in (suggest, html) if path is not None]
+    outputs: list[StrPath] = [rung.path for rung in request.rungs] if request else []
+    if html is not None:
+        outputs.append(html)
     if len({expanded(path).resolve() for path in outputs}) < len(outputs):
         raise InputError(f"{option('suggest')} and {option('html')} name one file. Give each its own.")
     inputs = [*quantized.paths, *original.paths, *filter(None, (options.get("text"), imatrix))]
 
     # The drafts are made first, so that an output which can't be written stops the work before it starts.
-    with contextlib.ExitStack() as stack:
-        drafts = stack.enter_context(atomic_outputs(outputs, force=force, inputs=inputs)) if outputs else []
-        result, recipe = attribute(quantized, original, probe, settings, budget=budget, request=request)
-        if suggest is not None:
-            drafts[0].write_text(recipe, "ascii")
+    with atomic_outputs(outputs, force=force, inputs=inputs) as drafts:
+        result, recipes = attribute(quantized, original, probe, settings, budget=budget, request=request)
+        for draft, recipe in zip(drafts, recipes, strict=False):
+            draft.write_text(recipe, "ascii")
         if html is not None:
             drafts[-1].write_text(blame_page(result), "utf-8", errors="backslashreplace")
     return result
+
+
+def _rungs(path: Path, size: int | str | Sequence[int | str]) -> list[Rung]:
+    """One size is written to `path` itself, and each of several to a name such as recipe-90MB.txt."""
+    sizes = {_size_in_bytes(each): each for each in ([size] if isinstance(size, int | str) else size)}
+    if not 1 <= len(sizes) <= MAX_SIZES:
+        raise InputError(f"{option('size')} takes 1 to {MAX_SIZES} sizes, not {len(sizes):,}.")
+    if len(sizes) == 1:
+        return [Rung(path, *sizes)]
+    words = {n_bytes: re.sub(r"[\s,]", "", str(typed)) for n_bytes, typed in sizes.items()}
+    return [
+        Rung(path.parent / f"{path.stem}-{word}{path.suffix}", n_bytes) for n_bytes, word in words.items()
+    ]
 
 
 def _size_in_bytes(size: int | str) -> int:

@@ -1,9 +1,11 @@
 """A worker that holds the source and the model, as its parent sees it."""
 
-from collections.abc import Mapping, Sequence
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
+from faultscope.attribution.kept import KeptRuns
 from faultscope.attribution.rounding import Importance, RoundingErrors, rounding_errors
 from faultscope.attribution.swap import Overview, Swapper
 from faultscope.engine.metrics.logits import Floats
@@ -11,6 +13,7 @@ from faultscope.engine.runnable import start_timeout_s
 from faultscope.engine.types import Probe
 from faultscope.layout.container import Model
 from faultscope.layout.quants import GgmlType
+from faultscope.llamacpp.builds import proved
 from faultscope.llamacpp.hosted import Hosted
 from faultscope.llamacpp.settings import Settings
 
@@ -19,25 +22,46 @@ _MIN_WEIGHTS_PER_S = 1e4
 
 
 class SwapClient(Hosted[Swapper]):
-    def __init__(self, model: Model, source: Model, probe: Probe, settings: Settings) -> None:
+    """With `keeps`, each KL goes to the cache, and one that is there is not measured again."""
+
+    def __init__(self, model: Model, source: Model, probe: Probe, settings: Settings, *, keeps: bool) -> None:
         self._model, self._source = model, source
         self._timeout_s = sum(start_timeout_s(each, probe.tokens * probe.windows) for each in (model, source))
         super().__init__(Swapper, model, source, probe, settings, start_timeout_s=self._timeout_s)
         self.overview: Overview = self.call(attrgetter("overview"))
+        # The floor is itself a measurement, so it tells apart machines that share a cache.
+        machine = (proved(settings.llama_cpp).sha256, settings.gpu_layers, self.overview.kl_floor)
+        self._kept = KeptRuns((_versions(source), probe, machine)) if keeps else None
+
+    def _kl(self, key: object, measure: Callable[[], Floats]) -> Floats:
+        return self._kept.kl(key, measure) if self._kept else measure()
 
     def kl_swapped(self, names: Sequence[str]) -> Floats:
-        return self.call(Swapper.kl_swapped, names, timeout_s=self._timeout_s)
+        key = (tuple(names), _versions(self._model))
+        return self._kl(key, lambda: self.call(Swapper.kl_swapped, names, timeout_s=self._timeout_s))
 
     def kl_requantized(self, names: Sequence[str], ggml_type: GgmlType, importance: Importance) -> Floats:
         n_weights = sum(self._source.by_name[name].n_weights for name in names)
         own = {name: importance[name] for name in names if name in importance}
         timeout_s = self._timeout_s + n_weights / _MIN_WEIGHTS_PER_S
-        return self.call(Swapper.kl_requantized, names, ggml_type, own, timeout_s=timeout_s)
+        key = (
+            tuple(names),
+            ggml_type.name,
+            {name: hashlib.sha256(own[name].tobytes()).hexdigest() for name in own},
+        )
+        return self._kl(
+            key, lambda: self.call(Swapper.kl_requantized, names, ggml_type, own, timeout_s=timeout_s)
+        )
 
     def rounding_errors(
         self, types: Mapping[str, Sequence[GgmlType]], importance: Importance
     ) -> dict[str, RoundingErrors]:
         return self.call(_rounding_errors, self._source, self._model, types, importance)
+
+
+def _versions(model: Model) -> list[tuple[int, ...]]:
+    """What any write to the model's files changes."""
+    return [tuple(file.version) for file in model.files]
 
 
 def _rounding_errors(_: Swapper, *arguments: Any) -> dict[str, RoundingErrors]:

@@ -6,6 +6,7 @@ choices that the guesses lead to are measured, and the choice is made again, a f
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -63,9 +64,12 @@ class Unit:
 
 
 def fit_types(
-    units: Sequence[Unit], n_bytes: int, budget: int, measure: Callable[[Group, GgmlType], float]
-) -> tuple[list[GgmlType], int]:
-    """Each unit's type, and the runs taken. The units' smallest types must fit `n_bytes`."""
+    units: Sequence[Unit], sizes: Sequence[int], budget: int, measure: Callable[[Group, GgmlType], float]
+) -> tuple[list[list[GgmlType]], int]:
+    """For each size in bytes, each unit's type; and the runs taken, which all the sizes share.
+
+    The units' smallest types must fit every size.
+    """
     n_runs = 0
     with progress_bar("trying types", total=budget, unit="run") as bar:
 
@@ -79,14 +83,14 @@ def fit_types(
         unknown = [unit for unit in units if unit.in_model is None and any(unit.errors.values())]
         try_out([(unit, _middle_type(unit)) for unit in unknown])
         for _ in range(_ROUNDS):
-            chosen = _cheapest(units, [list(unit.errors) for unit in units], n_bytes)
-            try_out(_doubtful(units, chosen)[: max(budget - n_runs + 1, 0) // 2])
+            ladder = [_cheapest(units, [list(unit.errors) for unit in units], n_bytes) for n_bytes in sizes]
+            try_out(_doubtful(units, ladder)[: max(budget - n_runs + 1, 0) // 2])
     # A fresh guess could no longer be checked, so the last choice is among those that have been made.
     known = [
-        [kind for kind in unit.errors if kind == own or kind in unit.measured]
-        for unit, own in zip(units, chosen, strict=True)
+        [kind for kind in unit.errors if kind in own or kind in unit.measured]
+        for unit, *own in zip(units, *ladder, strict=True)
     ]
-    return _cheapest(units, known, n_bytes), n_runs
+    return [_cheapest(units, known, n_bytes) for n_bytes in sizes], n_runs
 
 
 def _middle_type(unit: Unit) -> GgmlType:
@@ -94,15 +98,16 @@ def _middle_type(unit: Unit) -> GgmlType:
     return lossy[len(lossy) // 2]
 
 
-def _doubtful(units: Sequence[Unit], chosen: Sequence[GgmlType]) -> list[tuple[Unit, GgmlType]]:
-    """The choices that rest on a guess, the weightiest first."""
-    choices = sorted(zip(units, chosen, strict=True), key=lambda choice: -choice[0].predicted_kl(choice[1]))
-    least = _NEGLIGIBLE_SHARE * sum(unit.predicted_kl(kind) for unit, kind in choices)
-    return [
-        (unit, kind)
-        for unit, kind in choices
-        if kind not in unit.measured and unit.predicted_kl(kind) > least
-    ]
+def _doubtful(units: Sequence[Unit], ladder: Sequence[Sequence[GgmlType]]) -> list[tuple[Unit, GgmlType]]:
+    """The choices that rest on a guess. First come those with the largest shares of their recipes' KLs."""
+    shares: dict[tuple[int, GgmlType], float] = defaultdict(float)
+    for chosen in ladder:
+        kls = [unit.predicted_kl(kind) for unit, kind in zip(units, chosen, strict=True)]
+        total = sum(kls)
+        for index, kind in enumerate(chosen):
+            if kind not in units[index].measured and kls[index] > _NEGLIGIBLE_SHARE * total:
+                shares[index, kind] += kls[index] / total
+    return [(units[index], kind) for index, kind in sorted(shares, key=shares.__getitem__, reverse=True)]
 
 
 def _cheapest(units: Sequence[Unit], options: Sequence[Sequence[GgmlType]], n_bytes: int) -> list[GgmlType]:

@@ -3,10 +3,10 @@
 import itertools
 import os
 import re
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from faultscope.attribution.origin import is_quantized
 from faultscope.base.files import expanded
@@ -15,7 +15,7 @@ from faultscope.layout.container import Model, Tensor
 from faultscope.layout.container.header import DEFAULT_ALIGNMENT
 from faultscope.layout.container.model import EMBEDDING
 from faultscope.layout.quants import GgmlType, type_by_name
-from faultscope.layout.quants.labels import NEED_IMATRIX, Label, label_by_name
+from faultscope.layout.quants.labels import NEED_IMATRIX, Label
 from faultscope.layout.sources import LocalFile
 
 Recipe = Mapping[str, GgmlType]
@@ -27,7 +27,6 @@ _TYPES = (
 )
 # These suit only models that were trained for them.
 _SPECIAL_TYPES = ("TQ1_0", "TQ2_0", "Q1_0", "Q2_0", "MXFP4")
-_LABEL_NAMES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4": "MXFP4_MOE"}
 
 _FIXED_HEADER_BYTES = 24
 # A key takes its length, its name, its value's type and its value.
@@ -42,10 +41,16 @@ _IMATRIX_KEYS_SET = {
 _KEYS_DROPPED = ("split.no", "split.count", "split.tensors.count")
 
 
-@dataclass(frozen=True, kw_only=True)
-class RecipeRequest:
+class Rung(NamedTuple):
+    """One size of a ladder, and where its recipe goes."""
+
     path: Path
     size_limit: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecipeRequest:
+    rungs: list[Rung]
     imatrix: LocalFile | None
 
 
@@ -81,15 +86,6 @@ def file_bytes(source: Model, recipe: Recipe, *, has_imatrix: bool) -> int:
     return _padded(header_bytes) + sum(stored_bytes(t, recipe.get(t.name, t.type)) for t in source.tensors)
 
 
-def label_of(source: Model, recipe: Recipe) -> Label:
-    """The label of the commonest quantized type. Under one such as F16, llama-quantize ignores a recipe."""
-    weights: Counter[str] = Counter()
-    for name, kind in recipe.items():
-        if kind.name in _TYPES + _SPECIAL_TYPES and kind.quantized:
-            weights[_LABEL_NAMES.get(kind.name, kind.name)] += source.by_name[name].n_weights
-    return label_by_name(max(weights, key=weights.__getitem__, default="Q8_0"))
-
-
 def patterns(recipe: Recipe) -> dict[str, str]:
     """An anchored regular expression for each name, and its type."""
     return {f"^{_escaped(name)}$": kind.name for name, kind in recipe.items()}
@@ -99,7 +95,7 @@ def recipe_text(recipe: Recipe) -> str:
     return "".join(f"{pattern}={kind.lower()}\n" for pattern, kind in patterns(recipe).items())
 
 
-def quantize_command(source: Model, recipe: Recipe, recipe_path: Path, imatrix_path: Path | None) -> str:
+def quantize_command(source: Model, label: Label, recipe_path: Path, imatrix_path: Path | None) -> str:
     words = ["llama-quantize"]
     if is_quantized(source):
         words.append("--allow-requantize")
@@ -114,7 +110,7 @@ def quantize_command(source: Model, recipe: Recipe, recipe_path: Path, imatrix_p
         str(as_typed(source.name, source.paths[0])),
         str(_unused_name(recipe_path)),
     ]
-    return system.command_line([*words, label_of(source, recipe).name])
+    return system.command_line([*words, label.name])
 
 
 def as_typed(name: str, path: Path) -> Path:

@@ -59,10 +59,24 @@ class TypeChange(msgspec.Struct, frozen=True, kw_only=True):
     n_bytes_added: int
 
 
+class PlainMix(msgspec.Struct, frozen=True, kw_only=True):
+    """The largest of llama-quantize's own mixes within a size, made with the same importance matrix."""
+
+    label: str
+    n_bytes: int
+    scores: Evaluation
+    beaten: bool
+    """Whether the search found a measurably better recipe. If not, this mix is the suggestion."""
+    kl_difference: Interval | None
+    """The KL of what the search found, less this mix's."""
+
+
 class Suggestion(msgspec.Struct, frozen=True, kw_only=True):
     path: str
     command: str
     """The llama-quantize command that builds it."""
+    label: str
+    """That of the plain mix which is nearest in size."""
     n_bytes: int
     size_limit: int
     types: dict[str, str]
@@ -74,7 +88,10 @@ class Suggestion(msgspec.Struct, frozen=True, kw_only=True):
     model: Evaluation
     kl_difference: Interval | None
     """The recipe's KL less the model's."""
+    plain: PlainMix | None
+    """None if no plain mix is that small."""
     n_runs: int
+    """Of the search, which all sizes share."""
 
 
 class Blame(msgspec.Struct, frozen=True, kw_only=True):
@@ -101,5 +118,8 @@ class Blame(msgspec.Struct, frozen=True, kw_only=True):
     n_runs: int
     backend: str
     suggestion: Suggestion | None = None
+    """The first of `suggestions`."""
+    suggestions: list[Suggestion] = []
+    """One for each size, in the order given."""
     notes: list[str] = []
     llama_cpp: Build | None = None

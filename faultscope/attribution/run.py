@@ -1,7 +1,7 @@
 """One run of `blame`, from two opened files to the report's record."""
 
 from faultscope.attribution.client import SwapClient
-from faultscope.attribution.judge import judge_recipe
+from faultscope.attribution.judge import Judge
 from faultscope.attribution.origin import (
     ChangedTensor,
     changed_tensors,
@@ -29,23 +29,22 @@ def attribute(
     *,
     budget: int,
     request: RecipeRequest | None,
-) -> tuple[Blame, str]:
-    """The blame, and the text of the recipe's file, which is empty unless one is requested."""
+) -> tuple[Blame, list[str]]:
+    """The blame, and the text of each recipe that is requested."""
     for each in (model, source):
         require_runnable(each, probe.tokens)
     changed = changed_tensors(model, source)
-    with SwapClient(model, source, probe, settings) as client:
+    with SwapClient(model, source, probe, settings, keeps=bool(request)) as client:
         overview = client.overview
         search = RecipeSearch(model, source, request, overview.retypable_names) if request else None
         names = [name for name in changed if name in overview.read_names]
         all_swapped = client.kl_swapped(names)
         measured, n_runs = coarse_to_fine(names, budget, client.kl_swapped)
-        recipe, n_fit_runs = search.fit(measured, client, budget) if search else ({}, 0)
-    suggestion = None
-    if request:
-        suggestion = judge_recipe(
-            recipe, request, model=model, source=source, fitted_on=probe, settings=settings, n_runs=n_fit_runs
-        )
+        found, n_fit_runs = search.fit(measured, client, budget) if search else ([], 0)
+    judged = []
+    if request and search:
+        judge = Judge(request, search, model=model, source=source, fitted_on=probe, settings=settings)
+        judged = [judge.suggestion(*each, n_fit_runs) for each in zip(request.rungs, found, strict=True)]
 
     notes = overview.text_used.notes + _notes_on_files(model, source, changed, request)
     if unread := [name for name in changed if name not in overview.read_names]:
@@ -80,10 +79,11 @@ def attribute(
         text_used=overview.text_used,
         n_runs=n_runs,
         backend=overview.backend,
-        suggestion=suggestion,
+        suggestion=judged[0][0] if judged else None,
+        suggestions=[suggestion for suggestion, _ in judged],
         notes=notes,
     )
-    return blame, recipe_text(recipe)
+    return blame, [recipe_text(recipe) for _, recipe in judged]
 
 
 def _notes_on_files(

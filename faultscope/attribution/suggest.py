@@ -1,12 +1,14 @@
 """From the blame of a model's tensors to a recipe."""
 
 import math
+import shutil
 from collections import defaultdict
 from collections.abc import Mapping
+from pathlib import Path
 
 from faultscope.attribution.client import SwapClient
 from faultscope.attribution.fit import Observation, Unit, fit_types
-from faultscope.attribution.judge import require_room
+from faultscope.attribution.plain import PlainMixes
 from faultscope.attribution.recipe import (
     Recipe,
     RecipeRequest,
@@ -17,7 +19,7 @@ from faultscope.attribution.recipe import (
 )
 from faultscope.attribution.rounding import Importance, RoundingErrors
 from faultscope.attribution.search import Group, badness, by_role
-from faultscope.base.errors import InputError, option
+from faultscope.base.errors import InputError, OutputError, option
 from faultscope.engine.metrics.logits import Floats
 from faultscope.layout.container import Model
 from faultscope.layout.quants import GgmlType
@@ -31,7 +33,7 @@ _LEAST_HARM = 0.25
 
 
 class RecipeSearch:
-    """Searches for a recipe. It is made before any measurement, to refuse one out of reach at once."""
+    """Searches for the recipes. It is made before any measurement, to refuse one out of reach at once."""
 
     def __init__(self, model: Model, source: Model, request: RecipeRequest, retypable: set[str]) -> None:
         self._model, self._source, self._request = model, source, request
@@ -51,13 +53,26 @@ class RecipeSearch:
             for name, types in self._types.items()
         }
         self._least_bytes = file_bytes(source, self._smallest, has_imatrix=bool(request.imatrix))
-        if request.size_limit < self._least_bytes:
+        limits = [rung.size_limit for rung in request.rungs]
+        if min(limits) < self._least_bytes:
             smaller = "" if request.imatrix else f" An {option('imatrix')} may allow smaller types."
             raise InputError(
-                f"No recipe for {source.name} fits in {request.size_limit:,} bytes. The smallest takes "
+                f"No recipe for {source.name} fits in {min(limits):,} bytes. The smallest takes "
                 f"{self._least_bytes:,}, so set {option('size')} to {self._least_bytes} or more.{smaller}"
             )
-        require_room(request.path, min(request.size_limit, source.n_bytes))
+        # A recipe and the plain mix that it must beat lie there together.
+        _require_room(request.rungs[0].path, 2 * min(max(limits), source.n_bytes))
+        self.plain = PlainMixes(source, quantizable, self._importance)
+        self._errors: dict[str, RoundingErrors] = {}
+
+    def gives_the_model(self, recipe: Recipe) -> bool:
+        """Whether building a recipe would only make the model again, going by the rows that `fit` sampled."""
+        return all(
+            name in self._errors
+            and kind == type_in(self._model, name)
+            and self._errors[name].by_type.get(kind) == self._errors[name].of_model
+            for name, kind in recipe.items()
+        )
 
     def _types_of(self, name: str, retypable: set[str]) -> list[GgmlType]:
         original, own = self._source.by_name[name], type_in(self._model, name)
@@ -68,10 +83,12 @@ class RecipeSearch:
         gaps = {kind: abs(stored_bytes(original, kind) - stored_bytes(original, own)) for kind in types}
         return [own if own in types else min(types, key=gaps.__getitem__)]
 
-    def fit(self, blamed: Mapping[Group, Floats], client: SwapClient, budget: int) -> tuple[Recipe, int]:
-        """The recipe, and the runs that it took."""
+    def fit(
+        self, blamed: Mapping[Group, Floats], client: SwapClient, budget: int
+    ) -> tuple[list[Recipe], int]:
+        """A recipe for each size, and the runs that they took."""
         free = {name: types for name, types in self._types.items() if len(types) > 1}
-        errors = client.rounding_errors(free, self._importance)
+        self._errors = errors = client.rounding_errors(free, self._importance)
         if broken := [name for name in free if not all(map(math.isfinite, errors[name].by_type.values()))]:
             raise InputError(f"{broken[0]} of {self._source.name} has weights that can't be quantized.")
 
@@ -90,10 +107,13 @@ class RecipeSearch:
             return harm(client.kl_requantized(names, ggml_type, self._importance))
 
         least_in_units = sum(min(unit.n_bytes.values()) for unit in units)
-        room = self._request.size_limit - self._least_bytes + least_in_units
-        chosen, n_runs = fit_types(units, room, budget, measure)
-        fitted = {name: kind for unit, kind in zip(units, chosen, strict=True) for name in unit.names}
-        return self._smallest | fitted, n_runs
+        rooms = [rung.size_limit - self._least_bytes + least_in_units for rung in self._request.rungs]
+        ladder, n_runs = fit_types(units, rooms, budget, measure)
+        return [
+            self._smallest
+            | {name: kind for unit, kind in zip(units, chosen, strict=True) for name in unit.names}
+            for chosen in ladder
+        ], n_runs
 
     def _units(self, group: Group, kl: float | None, errors: Mapping[str, RoundingErrors]) -> list[Unit]:
         """A group's tensors, parted where they can't take the same types. `kl` is the group's, if known."""
@@ -119,3 +139,12 @@ class RecipeSearch:
                     unit.measured[own_type] = kl
             units.append(unit)
         return units
+
+
+def _require_room(path: Path, n_bytes: int) -> None:
+    free_bytes = shutil.disk_usage(path.parent).free
+    if free_bytes < n_bytes:
+        raise OutputError(
+            f"The recipe is judged by building it beside {path}, which takes up to {n_bytes:,} bytes, and "
+            f"{free_bytes:,} are free there. Make room, or write it to another disk."
+        )

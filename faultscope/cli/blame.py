@@ -18,12 +18,17 @@ from faultscope.report.blame import blame_lines
 @command(
     "blame q4.gguf --source f16.gguf --html blame.html",
     "blame q4.gguf --source f16.gguf --suggest recipe.txt",
-    "blame q4.gguf --source f16.gguf --suggest recipe.txt --size 4.2GB --imatrix imatrix.gguf",
+    "blame q4.gguf --source f16.gguf --suggest recipe.txt --size 3.5GB --size 4.2GB --imatrix im.gguf",
 )
 @click.argument("model", type=FILE)
 @click.option("--source", type=FILE, metavar="F16", required=True, help="The file that MODEL was made from.")
 @click.option("--suggest", type=FILE, metavar="FILE", help="Write a recipe for llama-quantize, and judge it.")
-@click.option("--size", metavar="BYTES", help="The recipe's largest size, such as 90MB.  [default: MODEL's]")
+@click.option(
+    "--size",
+    metavar="BYTES",
+    multiple=True,
+    help="The recipe's largest size, such as 90MB. Repeat it for a recipe of each.  [default: MODEL's]",
+)
 @click.option("--imatrix", type=FILE, metavar="FILE", help="The importance matrix to build the recipe with.")
 @click.option(
     "--budget",

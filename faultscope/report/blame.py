@@ -42,9 +42,9 @@ def blame_lines(result: Blame, *, everything: bool = False) -> Lines:
         yield from _blame_tables(result, everything)
         yield ""
         yield remainder_sentence(result)
-    if result.suggestion:
+    for suggestion in result.suggestions:
         yield ""
-        yield from _suggestion_lines(result, result.suggestion, everything)
+        yield from _suggestion_lines(result, suggestion, everything)
     yield from note_lines(notes(result))
 
 
@@ -73,8 +73,9 @@ def _blame_tables(result: Blame, everything: bool) -> Lines:
 
 
 def _suggestion_lines(result: Blame, suggestion: Suggestion, everything: bool) -> Lines:
-    good = {"recipe": True, "model": False, None: None}[suggestion.better]
-    yield headline(suggestion_answer(result, suggestion), good=good)
+    first, *more = suggestion_sentences(result, suggestion)
+    yield headline(first, good=is_good(result, suggestion))
+    yield from (f"  {sentence}" for sentence in more)
     yield f"  {suggestion_conditions(suggestion)}"
     largest = sorted(suggestion.changes, key=lambda change: -abs(change.n_bytes_added))[:_N_LAYERS_SHOWN]
     shown = suggestion.changes if everything else largest
@@ -129,16 +130,47 @@ def remainder_sentence(result: Blame) -> str:
     return f"{explained} The remainder, {kl_text(remainder)}, {why}."
 
 
-def suggestion_answer(result: Blame, suggestion: Suggestion) -> str:
+def suggestion_sentences(result: Blame, suggestion: Suggestion) -> list[str]:
+    """How it does against the model and against the plain mix, with the answer first."""
+    plain, figures = (
+        suggestion.plain,
+        f"KL {kl_with_interval(suggestion.recipe)} in {size(suggestion.n_bytes)}",
+    )
+    of_model = f"{kl_with_interval(suggestion.model)} in {size(result.n_bytes)}"
+    if plain and not plain.beaten:
+        return [
+            f"No recipe was found that measurably beats plain {plain.label}, which has {figures}.",
+            f"{file_name(suggestion.path)} holds the types of that mix. The model has {of_model}.",
+        ]
     verdict = {
         "recipe": "The recipe is better",
         "model": "The recipe is worse than the model",
         None: "The recipe is no better than the model, as far as can be measured",
     }[suggestion.better]
-    return (
-        f"{verdict}: KL {kl_with_interval(suggestion.recipe)} in {size(suggestion.n_bytes)}, "
-        f"against {kl_with_interval(suggestion.model)} in {size(result.n_bytes)}."
-    )
+    if plain is None:
+        return [
+            f"{verdict}: {figures}, against {of_model}.",
+            "None of llama-quantize's own mixes is that small.",
+        ]
+    of_plain = f"{kl_with_interval(plain.scores)} in {size(plain.n_bytes)}"
+    if suggestion.size_limit < result.n_bytes:
+        return [
+            f"The recipe is better than plain {plain.label}: {figures}, against {of_plain}.",
+            f"The model, which is larger, has {of_model}.",
+        ]
+    return [
+        f"{verdict}: {figures}, against {of_model}.",
+        f"It beats plain {plain.label}, which has {of_plain}.",
+    ]
+
+
+def is_good(result: Blame, suggestion: Suggestion) -> bool | None:
+    """Whether it is better or worse than what the user could have had in its size. None for neither."""
+    if suggestion.plain and not suggestion.plain.beaten:
+        return None
+    if suggestion.plain and suggestion.size_limit < result.n_bytes:
+        return True
+    return {"recipe": True, "model": False, None: None}[suggestion.better]
 
 
 def suggestion_conditions(suggestion: Suggestion) -> str:
@@ -200,9 +232,11 @@ class _Cell(NamedTuple):
 
 def blame_page(result: Blame) -> str:
     result = by_file_name(result, "model", "source")
-    if suggestion := result.suggestion:
-        command = system.command_line(map(file_name, system.command_words(suggestion.command)))
-        result = replace(result, suggestion=replace(suggestion, command=command))
+    suggestions = [
+        replace(each, command=system.command_line(map(file_name, system.command_words(each.command))))
+        for each in result.suggestions
+    ]
+    result = replace(result, suggestions=suggestions)
     cells = _map_cells(worst_first(result))
     hottest = max((cell.kl_mean for cell in cells.values() if cell.kl_mean), default=1.0)
     typical = statistics.median([cell.kl_mean for cell in cells.values() if cell.kl_mean] or [1.0])
@@ -219,7 +253,8 @@ def blame_page(result: Blame) -> str:
         answer=answer,
         conditions=conditions,
         remainder_sentence=remainder_sentence,
-        suggestion_answer=suggestion_answer,
+        suggestion_sentences=suggestion_sentences,
+        is_good=is_good,
         suggestion_conditions=suggestion_conditions,
         notes=notes,
         part_name=part_name,

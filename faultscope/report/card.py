@@ -112,7 +112,7 @@ def _plot(figure: "Figure", rows: list[CardRow]) -> None:
         axes.yaxis.set_minor_formatter(NullFormatter())
     axes.margins(x=0.1, y=0.08)
     axes.set(xlabel=f"File size ({unit})", ylabel="KL from the base (nats a token)")
-    axes.legend(loc="upper right")
+    axes.legend(loc="lower left")
 
 
 def _labels(names: list[str]) -> list[str]:

@@ -15,6 +15,7 @@ from faultscope.attribution.rounding import requantized_slabs
 from faultscope.engine import probe_text
 from faultscope.layout.container import open_model
 from faultscope.layout.quants import type_by_name
+from faultscope.layout.quants.labels import label_by_name
 from faultscope.llamacpp.imatrix import read_imatrix, write_imatrix
 from faultscope.llamacpp.process import run_isolated
 from faultscope.report.blame import blame_lines, blame_page
@@ -119,7 +120,9 @@ def test_a_quantized_source_works_with_a_note(result, source, spoiled, tmp_path)
     found = blame(spoiled, source=q8, **ENGINE)
     assert found.tensors[0].name == SPOILED and "source is itself quantized" in found.notes[0]
     assert found.kl_floor > 10 * result.kl_floor > 0
-    assert "--allow-requantize" in quantize_command(open_model(q8), {}, tmp_path / "recipe", None)
+    assert "--allow-requantize" in quantize_command(
+        open_model(q8), label_by_name("Q4_0"), tmp_path / "recipe", None
+    )
     with pytest.raises(InputError, match="more coarsely"):
         blame(q8, source=spoiled)
 

@@ -51,7 +51,7 @@ def test_the_choice_is_the_best_of_all_that_fit(seed):
             kl(each.names, kind) for each, kind in pairs
         )
 
-    n_bytes, found = totals(fit_types(list(units.values()), limit, 50, kl)[0])
+    n_bytes, found = totals(fit_types(list(units.values()), [limit], 50, kl)[0][0])
     best = min(total for size, total in map(totals, itertools.product(BITS, repeat=6)) if size <= limit)
     assert n_bytes <= limit and found == pytest.approx(best, rel=0.005)
 
@@ -61,5 +61,5 @@ def test_a_type_that_does_more_harm_than_its_error_suggests_is_found_out():
         return 1.0 if kind == Q6 else 4.0 ** -BITS[kind]
 
     limit = unit("a", 1000, 1.0).n_bytes[Q6] + 10
-    assert fit_types([unit("a", 1000, 1.0)], limit, 0, kl) == ([Q6], 0)
-    assert fit_types([unit("a", 1000, 1.0)], limit, 10, kl) == ([Q5], 2)
+    assert fit_types([unit("a", 1000, 1.0)], [limit], 0, kl) == ([[Q6]], 0)
+    assert fit_types([unit("a", 1000, 1.0)], [limit], 10, kl) == ([[Q5]], 2)
