@@ -22,7 +22,7 @@ ROOT = Path(__file__).parent.parent
 # The references are generated, and tests/test_study.py holds the study's page.
 NOT_RUN = ("cli.md", "api-reference.md", "study.md")
 PAGES = [ROOT / "README.md", *sorted(p for p in (ROOT / "docs").glob("*.md") if p.name not in NOT_RUN)]
-NEEDS_OTHER_MACHINES = re.compile(r"--gpu-layers|--checkpoint|tcp://")
+NEEDS_OTHER_MACHINES = re.compile(r"--gpu-layers|--checkpoint|--runtime|--server|tcp://")
 # A command is changed in only two ways: places that a tiny model lacks, and what a campaign may spend.
 SMALLER = {
     "0x2faf081": "0xb081",

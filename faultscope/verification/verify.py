@@ -54,7 +54,7 @@ def verify(
     if tokens is not None and tokens < 2:
         raise InputError(f"{option('tokens')} must be at least 2, not {tokens}.")
     settings = Settings(threads=threads)
-    sides = {"checkpoint": checkpoint, "server": server}
+    sides: dict[str, object] = {"checkpoint": checkpoint, "server": server}
     sides |= {"gpu_layers": gpu_layers or None} if runtime is None else {"runtime": runtime}
     named = [option(name) for name, value in sides.items() if value is not None]
     if flash_attention is not None and runtime is None and not gpu_layers:

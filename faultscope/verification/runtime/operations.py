@@ -74,7 +74,7 @@ def lead(
     """Compute, and write every operation's result to `notebook`."""
     notes: dict[OperationKey, Note] = {}
     shares: defaultdict[int | None, list[float]] = defaultdict(list)
-    last_allowed = []
+    last_allowed: list[NDArray[np.float32]] = []
 
     def note(place: OperationKey, node: Node, layer: int) -> None:
         values = read_array(node.address)
@@ -82,7 +82,7 @@ def lead(
         notes[place] = Note(written.tell(), allowed)
         written.write(values.tobytes())
         if place.n_tokens > 1:
-            shares[layer].append(float(np.median(allowed / row_sizes(values))))
+            shares[layer].append(float(np.mean(allowed / row_sizes(values))))
             last_allowed[:] = [allowed]
 
     with notebook.open("wb") as written, _context(files, settings, stimulus) as context:

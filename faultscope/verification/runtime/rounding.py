@@ -23,7 +23,7 @@ _PLAIN_SHARE, _SUMMED_SHARE = 0.003, 0.01
 _MARGIN = 4
 _ONE_ROW_MARGIN = 3
 _MIN_ROWS_FOR_MEDIAN = 8
-_WIDEST_BLOCK, _SAMPLED_ROWS = 256, 16
+_WIDEST_BLOCK, _SAMPLED_ROWS = 256, 128
 _HALF_PRECISION = 2.0**-11
 
 
@@ -39,13 +39,16 @@ def allowances(model: Model, node: Node, values: NDArray[Any]) -> Floats:
         return _SUMMED_SHARE * sizes
     of_one_output = _activation_rounding(model, weight, read_array(node.sources[1].address))
     of_rows = np.broadcast_to(of_one_output, values.shape[:-1]).ravel() * math.sqrt(values.shape[-1])
-    return (_SUMMED_SHARE * sizes + _MARGIN * np.resize(of_rows, len(sizes))).astype(np.float32)
+    allowed: Floats = _SUMMED_SHARE * sizes + _MARGIN * np.resize(of_rows, len(sizes))
+    return allowed
 
 
 def judged(ours: NDArray[Any], theirs: NDArray[Any], allowed: Floats) -> tuple[float, float]:
     """The error and its tolerance, relative to a row's size, in the typical row or the worst."""
-    alike = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
-    distances = _norms(np.where(alike, 0, ours.astype(np.float32) - theirs))
+    distances = _norms(ours - theirs)
+    if not np.isfinite(distances).all():
+        # A mask holds infinities.
+        distances = _norms(np.where((ours == theirs) | (np.isnan(ours) & np.isnan(theirs)), 0, ours - theirs))
     order = np.argsort(distances / allowed)
     choices = [(order[-1], _ONE_ROW_MARGIN)]
     if len(order) >= _MIN_ROWS_FOR_MEDIAN:
@@ -57,25 +60,29 @@ def judged(ours: NDArray[Any], theirs: NDArray[Any], allowed: Floats) -> tuple[f
 
 def row_sizes(values: NDArray[Any]) -> Floats:
     """A row that happens to be small counts as a typical one."""
-    norms = _norms(np.nan_to_num(values.astype(np.float32), nan=0, posinf=0, neginf=0))
-    sizes: Floats = np.maximum(norms, max(np.median(norms), 1e-20))
+    norms = _norms(values)
+    if not np.isfinite(norms).all():
+        norms = _norms(np.where(np.isfinite(values), values, 0))
+    sizes: Floats = np.maximum(norms, max(np.sort(norms)[len(norms) // 2], 1e-20))
     return sizes
 
 
 def _norms(values: NDArray[Any]) -> Floats:
     """A column of single numbers counts as one row."""
     rows = values.reshape(-1, values.shape[-1]) if values.shape[-1] > 1 else values.reshape(1, -1)
-    norms: Floats = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64)).astype(np.float32)
+    rows = rows.astype(np.float32, copy=False)
+    norms: Floats = np.sqrt(np.einsum("ij,ij->i", rows, rows))
     return norms
 
 
 def _activation_rounding(model: Model, weight: Tensor, activations: NDArray[Any]) -> Floats:
     """For each row of activations, what rounding it to eight bits is expected to add to one output."""
     width = weight.shape[0]
-    sampled = np.linspace(0, weight.n_rows - 1, _SAMPLED_ROWS).astype(int).tolist()
-    energies = np.mean([read_weights(model, weight, row * width, width) ** 2 for row in sampled], axis=0)
+    n_rows = min(weight.n_rows, _SAMPLED_ROWS)
+    middle = read_weights(model, weight, (weight.n_rows - n_rows) // 2 * width, n_rows * width)
+    energies = np.mean(middle.reshape(n_rows, width) ** 2, axis=0)
     block = _WIDEST_BLOCK if width % _WIDEST_BLOCK == 0 else weight.type.layout.n_weights
-    blocks = activations.astype(np.float32).reshape(*activations.shape[:-1], -1, block)
+    blocks = activations.reshape(*activations.shape[:-1], -1, block)
     steps = np.abs(blocks).max(axis=-1) / 127
     rounding: Floats = np.sqrt(steps**2 / 12 @ energies.reshape(-1, block).sum(axis=1))
     return np.nan_to_num(rounding)

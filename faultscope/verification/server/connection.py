@@ -76,10 +76,10 @@ class Connection:
             with self._session.request(
                 "GET" if body is None else "POST",
                 self.url + path,
-                json=body,
+                data=None if body is None else msgspec.json.encode(body),
                 params=query,
                 # llama-server drops a connection that it has kept, which would look like its death.
-                headers={"Connection": "close"},
+                headers={"Connection": "close", "Content-Type": "application/json"},
                 timeout=(_CONNECT_TIMEOUT_S, TIMEOUT_S),
                 allow_redirects=False,
                 stream=True,
