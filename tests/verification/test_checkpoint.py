@@ -345,7 +345,7 @@ def with_a_tensor_missing(folder):
     [
         (functools.partial(write_loadable, seed=1), "of another model"),
         (functools.partial(write_loadable, config={"num_hidden_layers": 3}), "of another model"),
-        (functools.partial(write_loadable, arch="gpt2"), "of another model"),
+        (functools.partial(write_loadable, arch="gpt2", seed=1), "of another model"),
         (lightly_trained, "another fine-tune"),
         (with_own_code, "never runs"),
         (with_a_tensor_missing, "mlp.up_proj.weight"),

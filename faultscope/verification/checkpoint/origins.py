@@ -7,7 +7,7 @@ every row of the file's matrix a row of some source, so rows are matched and no 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -43,8 +43,20 @@ class Origin:
     """What the converter added: 1 where a checkpoint stores a norm's weights less 1."""
 
     def rows(self, row_length: int, picked: NDArray[np.intp] | slice = slice(None)) -> Floats:
+        return self._taken(self._pool(row_length), picked)
+
+    def bands(self, tensor: Tensor, n_rows: int) -> Iterator[Floats]:
+        """All of a tensor's rows, that many at a time."""
+        pool = self._pool(tensor.shape[0])
+        return (self._taken(pool, slice(first, first + n_rows)) for first in range(0, tensor.n_rows, n_rows))
+
+    def _pool(self, row_length: int) -> NDArray[Any]:
         parts = [_rows_of(source, self.transposed, row_length) for source in self.sources]
-        pool = np.concatenate([*map(widened, parts)]) if parts[1:] else parts[0]
+        if len({part.dtype for part in parts}) > 1:
+            parts = [widened(part) for part in parts]
+        return np.concatenate(parts) if parts[1:] else parts[0]
+
+    def _taken(self, pool: NDArray[Any], picked: NDArray[np.intp] | slice) -> Floats:
         if self.order is None:
             stored = pool[picked]
         else:
@@ -84,11 +96,17 @@ def mean_gap(ours: Floats, theirs: Floats) -> float:
     return float(np.nan_to_num(gaps, nan=1, posinf=1).mean())
 
 
-def sample_rows(model: Model, tensor: Tensor) -> tuple[NDArray[np.intp], Floats]:
-    """Some rows' indices and values. They are drawn at random, since a stride can fall in step with heads."""
+class RowSample(NamedTuple):
+    picked: NDArray[np.intp]
+    values: Floats
+
+
+def sample_rows(model: Model, tensor: Tensor) -> RowSample:
+    """Some of a tensor's rows. They are drawn at random, since a stride can fall in step with heads."""
     n_rows, length = tensor.n_rows, tensor.shape[0]
     picked = np.sort(np.random.default_rng(0).choice(n_rows, min(_SAMPLE_ROWS, n_rows), replace=False))
-    return picked, np.stack([read_weights(model, tensor, row * length, length) for row in picked.tolist()])
+    rows = [read_weights(model, tensor, row * length, length) for row in picked.tolist()]
+    return RowSample(picked, np.stack(rows))
 
 
 class OriginFinder:
@@ -108,17 +126,16 @@ class OriginFinder:
                 if name := names.get_name(plain, try_suffixes=(".weight", ".bias")):
                     self.named[name].append(source)
 
-    def find(self, tensor: Tensor) -> Origin | None:
+    def find(self, tensor: Tensor, sample: RowSample) -> Origin | None:
         """The origin that fits best, if any is near. Ask for a matrix before its bias."""
         if tensor.n_rows == 1:
-            return self._find_vector(tensor)
-        origin = self._find_matrix(tensor)
+            return self._find_vector(tensor, sample.values[0])
+        origin = self._find_matrix(tensor, *sample)
         if origin and origin.order is not None:
             self._bias_orders[tensor.name.removesuffix("weight") + "bias"] = origin.order
         return origin
 
-    def _find_vector(self, tensor: Tensor) -> Origin | None:
-        values = read_weights(self._model, tensor, 0, tensor.n_weights)
+    def _find_vector(self, tensor: Tensor, values: Floats) -> Origin | None:
         named = [each for each in self.named.get(tensor.name, ()) if np.prod(each.shape) == len(values)]
         guesses = [Origin((source,), shift=shift) for source in named for shift in (0.0, 1.0, -1.0)]
         order = self._bias_orders.get(tensor.name)
@@ -131,8 +148,7 @@ class OriginFinder:
                 return origin
         return min(guesses, key=lambda each: mean_gap(values[None], each.rows(len(values))), default=None)
 
-    def _find_matrix(self, tensor: Tensor) -> Origin | None:
-        picked, sample = sample_rows(self._model, tensor)
+    def _find_matrix(self, tensor: Tensor, picked: NDArray[np.intp], sample: Floats) -> Origin | None:
         types = tensor.type, EXACT
         best, least = None, 1.0
         for origin in self._guesses(tensor):

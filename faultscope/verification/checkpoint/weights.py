@@ -5,6 +5,7 @@ a suspect, since a converter may rename, scale and derive as it likes. It is a f
 """
 
 import functools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from faultscope.verification.checkpoint.origins import (
     EXACT,
     Origin,
     OriginFinder,
+    RowSample,
     floats_match,
     kind_of,
     mean_gap,
@@ -30,7 +32,7 @@ from faultscope.verification.checkpoint.origins import (
 from faultscope.verification.checkpoint.tensors import SourceTensor
 from faultscope.verification.records import Discrepancy
 
-_PIECE_WEIGHTS = 1 << 18
+_PIECE_WEIGHTS, _WIDEST_BLOCK = 1 << 18, 256
 # Rounding shrinks or stretches a whole tensor by less than this, plus twice its squared error.
 _SCALE_TOLERANCE = 0.01
 # Training moves more weights than these few, and by less than this share of their size.
@@ -58,8 +60,9 @@ def compare_weights(model: Model, sources: Mapping[str, SourceTensor]) -> Weight
     foreign: list[bool] = []
     with progress_bar("Weights", total=len(tensors), unit="tensor") as bar:
         for tensor in tensors:
-            origin = finder.find(tensor)
-            change = judge.change(tensor, origin) if origin else None
+            sample = sample_rows(model, tensor)
+            origin = finder.find(tensor, sample)
+            change = judge.change(tensor, sample, origin) if origin else None
             if origin and not change:
                 report.origins[tensor.name] = origin
             elif change and change.kind not in ("unrelated", "scaled"):
@@ -113,15 +116,14 @@ class _Judge:
         self._model = model
         self._may_be_weighted = functools.cache(lambda: may_be_weighted(model))
 
-    def change(self, tensor: Tensor, origin: Origin) -> Discrepancy | None:
+    def change(self, tensor: Tensor, sample: RowSample, origin: Origin) -> Discrepancy | None:
         """How a tensor differs from a rounding of its origin, if it does."""
-        picked, ours = sample_rows(self._model, tensor)
-        source = origin.rows(tensor.shape[0])
-        theirs, name = source[picked], _source_name(origin)
+        ours, theirs = sample.values, origin.rows(tensor.shape[0], sample.picked)
+        name = _source_name(origin)
         if tensor.type.quantized:
-            strays = self._strays(tensor, source, (ours.ravel(), theirs.ravel()))
+            strays = self._strays(tensor, origin, (ours.ravel(), theirs.ravel()))
         else:
-            strays = self._float_strays(tensor, source)
+            strays = self._float_strays(tensor, origin)
         gap, noise = mean_gap(ours, theirs), rounding_noise((tensor.type, EXACT))
         if scale := _scale(ours, theirs, noise):
             return _about(tensor.name, "scaled", f"is {scale:.3g} times {name}")
@@ -140,22 +142,25 @@ class _Judge:
             return _unrelated(tensor)
         return _about(tensor.name, "retrained", f"is near {name}, but no rounding of it", _REPLACE)
 
-    def _pieces(self, tensor: Tensor, source: Floats) -> Iterator[tuple[int, Floats, Floats]]:
-        flat = source.ravel()
-        for first in range(0, len(flat), _PIECE_WEIGHTS):
-            theirs = flat[first : first + _PIECE_WEIGHTS]
-            yield first, read_weights(self._model, tensor, first, len(theirs)), theirs
+    def _pieces(self, tensor: Tensor, origin: Origin) -> Iterator[tuple[int, Floats, Floats]]:
+        """Each piece's first weight and both sides' values. A piece holds whole rows and whole blocks."""
+        length = tensor.shape[0]
+        least_rows = _WIDEST_BLOCK // math.gcd(_WIDEST_BLOCK, length)
+        n_rows = least_rows * max(_PIECE_WEIGHTS // (least_rows * length), 1)
+        for index, theirs in enumerate(origin.bands(tensor, n_rows)):
+            first = index * n_rows * length
+            yield first, read_weights(self._model, tensor, first, theirs.size), theirs.ravel()
 
-    def _strays(self, tensor: Tensor, source: Floats, samples: tuple[Floats, Floats]) -> Strays:
+    def _strays(self, tensor: Tensor, origin: Origin, samples: tuple[Floats, Floats]) -> Strays:
         search = StraySearch(tensor, EXACT, samples)
-        for _, ours, theirs in self._pieces(tensor, source):
+        for _, ours, theirs in self._pieces(tensor, origin):
             search.add(ours, theirs)
         return search.result(self._may_be_weighted)
 
-    def _float_strays(self, tensor: Tensor, source: Floats) -> Strays:
+    def _float_strays(self, tensor: Tensor, origin: Origin) -> Strays:
         """Floats share no scale, so each is judged alone."""
         strays = Strays()
-        for first, ours, theirs in self._pieces(tensor, source):
+        for first, ours, theirs in self._pieces(tensor, origin):
             wrong = np.flatnonzero(~floats_match(ours, theirs))
             if len(wrong):
                 strays.share += len(wrong) / tensor.n_weights
@@ -169,8 +174,9 @@ def _scale(ours: Floats, theirs: Floats, noise: float) -> float | None:
     """The factor by which a tensor is a rounding of the source's multiple, unless that is 1."""
     x, y = ours.ravel().astype(np.float64), theirs.ravel().astype(np.float64)
     with np.errstate(all="ignore"):
-        scale = float(x @ y / (y @ y))
-        rest = float(np.linalg.norm(x - scale * y) / np.linalg.norm(x))
+        # Sums, since waking BLAS's threads for products this small costs more than they do.
+        scale = float(np.sum(x * y) / np.sum(y * y))
+        rest = float(np.sqrt(np.sum((x - scale * y) ** 2) / np.sum(x * x)))
     return scale if rest <= noise and abs(scale - 1) > _SCALE_TOLERANCE + 2 * rest**2 else None
 
 
