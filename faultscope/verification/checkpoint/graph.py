@@ -15,7 +15,7 @@ from faultscope.base.system import system
 from faultscope.layout.container import Model
 from faultscope.verification.checkpoint.remedies import Remedy, remedies, settings_of
 from faultscope.verification.checkpoint.side import CheckpointSide
-from faultscope.verification.checkpoint.unrounded import Reading, compute_unrounded
+from faultscope.verification.checkpoint.unrounded import LoadPlan, compute_unrounded
 from faultscope.verification.checkpoint.weights import WeightReport
 from faultscope.verification.gguf_side import GgufSide
 from faultscope.verification.layers import STRETCH_TOKENS, layer_errors, layer_ranges, logit_error
@@ -48,8 +48,8 @@ def compare_graphs(
     stimulus = _stimulus(ours, theirs, settings, n_tokens, ledger)
     activation = settings.get("hidden_activation") or settings.get("hidden_act")
     tolerance = _SILU_TOLERANCE if activation in ("silu", "swish") else _TOLERANCE
-    reading = Reading(weights.origins, {})
-    leader = ours.call(compute_unrounded, ours.model, reading, stimulus, None)
+    plan = LoadPlan(weights.origins, {})
+    leader = ours.call(compute_unrounded, ours.model, plan, stimulus, None)
     reference = theirs.run(stimulus, leader)
     ledger.layers = layer_errors(leader, reference, tolerance)
     ledger.logits = logit_error(leader, reference, tolerance)
@@ -65,11 +65,11 @@ def compare_graphs(
     for remedy in remedies(ours.model, settings, weights.origins):
         if not (remedy.evident or set(np.flatnonzero(errors > tolerance)) - changed):
             continue
-        trial = Reading({**reading.origins, **remedy.origins}, {**reading.overrides, **remedy.overrides})
+        trial = LoadPlan({**plan.origins, **remedy.origins}, {**plan.overrides, **remedy.overrides})
         after = _errors_with(ours, trial, stimulus, leader, reference)
         if after is not None and (helped := _helped(remedy, errors, after, tolerance)):
             ledger.findings.append(_explained(remedy, helped, errors, after))
-            reading, errors = trial, after
+            plan, errors = trial, after
         elif remedy.evident and remedy.key and np.all(errors <= tolerance):
             message = f"{remedy.cause}. That changes nothing on this text."
             ledger.warnings.append(Discrepancy(stage="layer", kind="key", key=remedy.key, message=message))
@@ -111,11 +111,11 @@ def _errors(ours: Activations, reference: Activations, fed: Activations) -> Erro
 
 
 def _errors_with(
-    ours: GgufSide, reading: Reading, stimulus: Stimulus, fed: Activations, reference: Activations
+    ours: GgufSide, plan: LoadPlan, stimulus: Stimulus, fed: Activations, reference: Activations
 ) -> Errors | None:
     """None if llama.cpp can't take the file so."""
     try:
-        return _errors(ours.call(compute_unrounded, ours.model, reading, stimulus, fed), reference, fed)
+        return _errors(ours.call(compute_unrounded, ours.model, plan, stimulus, fed), reference, fed)
     except EngineError:
         return None
 

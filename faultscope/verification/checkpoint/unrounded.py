@@ -26,7 +26,7 @@ from faultscope.verification.sides import Activations, Stimulus
 _VIEWS = (b"VIEW", b"RESHAPE", b"PERMUTE", b"TRANSPOSE")
 
 
-class Reading(NamedTuple):
+class LoadPlan(NamedTuple):
     """How llama.cpp is to take the file."""
 
     origins: Mapping[str, Origin]
@@ -37,12 +37,12 @@ def compute_unrounded(
     files: Sequence[LocalFile],
     settings: Settings,
     model: Model,
-    reading: Reading,
+    plan: LoadPlan,
     stimulus: Stimulus,
     fed: Activations | None,
 ) -> Activations:
     plain = msgspec.structs.replace(settings, kv_type="f32", flash_attention=False, repack=False)
-    weights = FloatWeights(model, reading.origins)
+    weights = FloatWeights(model, plan.origins)
     watchers = [Watcher(weights.put_in, weights.take_out)]
     n_tokens = n_context = len(stimulus.tokens)
     if stimulus.positions:
@@ -51,7 +51,7 @@ def compute_unrounded(
         if "rope_factors_long.weight" in model.by_name:
             n_context = stimulus.positions[-1] + 1
     with (
-        LoadedModel(files, plain, mapped=True, overrides=reading.overrides) as loaded,
+        LoadedModel(files, plain, mapped=True, overrides=plan.overrides) as loaded,
         WatchedContext(loaded, n_context, n_batch=n_tokens) as context,
     ):
         return watched_pass(context, stimulus, fed, watchers)
