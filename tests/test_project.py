@@ -75,6 +75,11 @@ def test_every_command_has_examples_and_json():
             assert "Examples:" in context.get_help() and "--json" in context.get_help(), context.command_path
 
 
+def test_the_help_lists_commands_under_their_jobs(cli):
+    sections = {part.split(":")[0]: part for part in cli("--help").out.split("\n\n")}
+    assert re.findall(r"^  (\S+)", sections["Protect and mend files"], re.M) == ["seal", "repair"]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere_and_shown_commands_parse(page):
     text = page.read_text()

@@ -23,25 +23,30 @@ from faultscope.report.text import Line, discard, printable, show
 from faultscope.report.version import version_lines
 
 # Each command's module is imported only when it runs, which keeps header commands quick.
-_COMMANDS = {
-    "demo": "demo:demo",
-    "inspect": "layout:inspect",
-    "locate": "layout:locate",
-    "inject": "inject:inject",
-    "eval": "evaluate:evaluate",
-    "campaign": "campaign:campaign",
-    "risk": "risk:risk",
-    "fit-risk": "risk:fit_risk",
-    "diff": "diff:diff",
-    "blame": "blame:blame",
-    "verify": "verify:verify",
-    "bench": "bench:bench",
-    "check": "check:check",
-    "set-keys": "set_keys:set_keys",
-    "seal": "seal:seal",
-    "repair": "seal:repair",
-    "zoo": "zoo:zoo",
+_JOBS = {
+    "Get started": {"demo": "demo:demo", "zoo": "zoo:zoo"},
+    "Find out what is wrong with a model": {
+        "check": "check:check",
+        "verify": "verify:verify",
+        "inspect": "layout:inspect",
+        "set-keys": "set_keys:set_keys",
+    },
+    "Protect and mend files": {"seal": "seal:seal", "repair": "seal:repair"},
+    "Compare and publish quantized files": {
+        "eval": "evaluate:evaluate",
+        "diff": "diff:diff",
+        "blame": "blame:blame",
+        "bench": "bench:bench",
+    },
+    "Measure how fragile a model is": {
+        "inject": "inject:inject",
+        "locate": "layout:locate",
+        "campaign": "campaign:campaign",
+        "risk": "risk:risk",
+        "fit-risk": "risk:fit_risk",
+    },
 }
+_COMMANDS = {name: place for commands in _JOBS.values() for name, place in commands.items()}
 _FAILED = 2
 _SIGNALLED = 128
 
@@ -53,6 +58,18 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         place = _COMMANDS.get(cmd_name)
         return pkgutil.resolve_name(f"faultscope.cli.{place}") if place else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, _COMMANDS))
+        for job, names in _JOBS.items():
+            commands = {name: command for name in names if (command := self.get_command(ctx, name))}
+            with formatter.section(job):
+                formatter.write_dl(
+                    [
+                        (name.ljust(width), command.get_short_help_str(200))
+                        for name, command in commands.items()
+                    ]
+                )
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
