@@ -45,7 +45,7 @@ def campaign_plan(
     """Work out a campaign's strata and time without flipping anything.
 
     `out` keeps them for the run. One that holds results is never changed: they are allowed for, or with
-    `force` ignored.
+    `force` ignored. Without `out`, the sizes of the risk bands are estimated from a sample, which is quicker.
     """
     with _opened(source, out, cluster, force, options, planning=True) as campaign:
         plan = plan_campaign(campaign)
@@ -189,7 +189,7 @@ def _opened(
     load = force and cluster is None and out is not None and expanded(out).exists()
     require_one_model(targets, spec, probe, check=population.require_selection, load=load)
     with contextlib.ExitStack() as stack:
-        make_pool: MakePool = partial(LocalPool, workers=spec.workers)
+        make_pool: MakePool = partial(LocalPool, workers=spec.workers, rough=planning and out is None)
         if cluster is not None:
             from faultscope.campaign.run.workers.dask import connect
 

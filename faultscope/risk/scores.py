@@ -23,6 +23,8 @@ from faultscope.risk.survey import Survey, survey
 
 # Bits that aren't scored one by one get the mean of this many of their kind. The head is far larger.
 _SAMPLE, _HEAD_SAMPLE = 64, 8192
+# After a rough survey, the bits where most of the risk lies are sampled too, this many of each kind.
+_ROUGH_SAMPLE = 256
 _HEAD_CLASSES = (BitClass.SCALE_EXPONENT, BitClass.SCALE_SIGN)
 # The log-odds of a flip in the head that is computed to be harmless. Only an unread bit has -inf.
 _HARMLESS = -60.0
@@ -55,6 +57,7 @@ class _TensorRisk:
         self._blocks, self._sheets = model.read_blocks(tensor), seen.sheets.get(tensor.name, [])
         self._body = BodyRisk(tensor, self._sheets)
         self.head = HeadRisk(tensor, seen.head) if tensor is model.head and seen.head else None
+        self._rough = seen.rough and tensor.n_blocks > _ROUGH_SAMPLE
         self._scales: dict[tuple[tuple[int, ...], BitClass], dict[int, Values]] = {}
 
     def places(self, bits: Indices) -> tuple[Indices, Indices]:
@@ -94,6 +97,12 @@ class _TensorRisk:
         return Scores(whole.ravel()[first : first + run.size], floor)
 
     def _scores_each(self, bit_class: BitClass) -> bool:
+        return self._is_risky(bit_class) and not self._rough
+
+    def is_roughly_scored(self, bit_class: BitClass) -> bool:
+        return self._is_risky(bit_class) and self._rough
+
+    def _is_risky(self, bit_class: BitClass) -> bool:
         return bit_class in _HEAD_CLASSES if self.head else bit_class is BitClass.SCALE_EXPONENT
 
     def _of_scale(self, scale: Number, bit_class: BitClass) -> dict[int, Values]:
@@ -115,7 +124,8 @@ class _TensorRisk:
         counts = np.minimum(
             _samples_by_position(self.tensor.type, _HEAD_SAMPLE if self.head else _SAMPLE), n_read
         )
-        counts[[self._scores_each(bit.bit_class) for bit in self.tensor.type.layout.bits]] = 0
+        risky = [self._is_risky(bit.bit_class) for bit in self.tensor.type.layout.bits]
+        counts[risky] = np.maximum(counts[risky], min(_ROUGH_SAMPLE, n_read)) if self._rough else 0
         positions = np.repeat(np.arange(len(counts)), counts)
         places = np.arange(len(positions))
         # Steps of the golden ratio spread evenly, and fall in step with no row length.
@@ -155,8 +165,14 @@ class RiskMap:
         return [tensor.name for tensor in self.model.tensors if not self._is_read(tensor)]
 
     def probabilities(self, group: BitGroup) -> Values | float:
-        """The probability for each bit of a group in order, or one number for all of them."""
-        scores = self.group_scores(group)
+        """The probability for each bit of a group in order, or one number for all of them.
+
+        After a rough survey, those of a sample may stand in for each bit's.
+        """
+        scores, risk = self.group_scores(group), self._of(group.tensor)
+        if risk and risk.is_roughly_scored(group.bit_class):
+            n_unread = round(len(scores.log_odds) * (1 / scores.share - 1))
+            return np.pad(probability(scores.log_odds, scores.floor), (0, n_unread))
         return scores.mean() if scores.sampled else probability(scores.log_odds, scores.floor)
 
     def group_scores(self, group: BitGroup) -> Scores:

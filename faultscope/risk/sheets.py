@@ -17,6 +17,7 @@ from faultscope.risk.route import FLOAT_LIMIT, FULL_MOVE, TINY, Array, Kind, Rou
 _DECISIVE_SHARE = 0.1
 # A quantized product rounds its inputs to 8 bits. But for K and IQ types, their scale is an fp16 number.
 _ROUNDED_INPUT_MAX = 127 * 65504.0
+_ROUGH_PIECES = 2
 
 
 @dataclass(frozen=True)
@@ -125,8 +126,13 @@ def table_sheets(flow: Dataflow, step: FlowStep, tensor: Tensor, route: Route) -
     return sheets
 
 
-def product_sheets(flow: Dataflow, step: FlowStep, tensor: Tensor, route: Route) -> tuple[list[Sheet], Route]:
-    """A sheet for each used matrix of a stack, be it an expert's or a head's, and the inputs' route."""
+def product_sheets(
+    flow: Dataflow, step: FlowStep, tensor: Tensor, route: Route, *, rough: bool
+) -> tuple[list[Sheet], Route]:
+    """A sheet for each used matrix of a stack, be it an expert's or a head's, and the inputs' route.
+
+    If `rough`, that route is worked out from a sample of each matrix's rows.
+    """
     weight, source = step.sources[:2]
     shape, inputs = flow.shape(step.node), flow.values(source)
     n_columns, n_rows = weight.shape[:2]
@@ -152,7 +158,7 @@ def product_sheets(flow: Dataflow, step: FlowStep, tensor: Tensor, route: Route)
             starts_window=not per_token or reads[0] < per_token,
         )
         sheets.append(replace(sheet, inputs=flow.rows(source)))
-        back[:, reads] = _through(flow, tensor, sheet)
+        back[:, reads] = _through(flow, tensor, sheet, rough)
     gain2, last_gain2, cap2 = back.reshape(3, *shape[:-1], n_columns)
     rounds = tensor.type.quantized and tensor.type.layout.n_weights != 256
     hides_nan = route.hides_nan or (tensor.type.quantized and not rounds)
@@ -162,7 +168,7 @@ def product_sheets(flow: Dataflow, step: FlowStep, tensor: Tensor, route: Route)
     return sheets, routed.reduced(gain2.shape, shared) if shared else routed
 
 
-def _through(flow: Dataflow, tensor: Tensor, sheet: Sheet) -> Values:
+def _through(flow: Dataflow, tensor: Tensor, sheet: Sheet, rough: bool) -> Values:
     """Both gains and the cap of a product's inputs, each as reads x columns.
 
     A gain is taken to be a row's factor times a read's, which spares a product with the whole matrix.
@@ -173,10 +179,15 @@ def _through(flow: Dataflow, tensor: Tensor, sheet: Sheet) -> Values:
     vectors = np.stack([by_row, by_row * sheet.last_ratio2, by_row * cap2])
     per_row = sheet.n_blocks // sheet.n_rows
     sums = np.zeros((3, per_row * tensor.type.layout.n_weights), np.float32)
-    for rows in pieces(sheet.n_rows, sums.shape[1]):
+    parts = list(pieces(sheet.n_rows, sums.shape[1]))
+    sampled = parts[:: math.ceil(len(parts) / _ROUGH_PIECES)] if rough else parts
+    for rows in sampled:
         first, count = sheet.first_block + rows.start * per_row, (rows.stop - rows.start) * per_row
         weights = decode(tensor.type, flow.model.read_blocks(tensor, first, count))
         sums += vectors[:, rows] @ np.square(weights, out=weights).reshape(-1, sums.shape[1])
+    if len(sampled) < len(parts):
+        in_sample = np.sum([vectors[:, rows].sum(axis=1, dtype=np.float64) for rows in sampled], axis=0)
+        sums *= (vectors.sum(axis=1, dtype=np.float64) / (in_sample + TINY**1.5))[:, None]
     shares = by_read[:, None] / (by_read.sum() + TINY**1.5)
     caps = np.broadcast_to(sums[2] / (sums[0] + TINY**1.5), (len(shares), sums.shape[1]))
     return np.stack([shares * sums[0], shares * sums[1], caps])

@@ -37,11 +37,13 @@ class Survey:
     sheets: dict[str, list[Sheet]]
     """For every tensor that is read other than by the head. Rows that the probe never uses are in none."""
     head: WatchedHead | None
+    rough: bool
 
 
-def survey(resident: Resident) -> Survey:
+def survey(resident: Resident, *, rough: bool = False) -> Survey:
+    """Watch the clean pass. A `rough` survey reads only a sample of each large matrix."""
     flow = Dataflow(resident)
-    sweep = _Sweep(flow)
+    sweep = _Sweep(flow, rough)
     flow.watch(sweep.needed())
     head = flow.head()
     with np.errstate(all="ignore"):
@@ -50,7 +52,7 @@ def survey(resident: Resident) -> Survey:
             tensor, only_head = weight.tensor, weight.readers == (resident.head_index,)
             if tensor.name not in sheets and not only_head and can_decode(tensor.type):
                 sheets[tensor.name] = [_unrouted(flow, tensor, weight.copies[0])]
-    return Survey(sheets, head)
+    return Survey(sheets, head, rough)
 
 
 def _unrouted(flow: Dataflow, tensor: Tensor, leaf: Node) -> Sheet:
@@ -60,8 +62,8 @@ def _unrouted(flow: Dataflow, tensor: Tensor, leaf: Node) -> Sheet:
 
 
 class _Sweep:
-    def __init__(self, flow: Dataflow) -> None:
-        self._flow = flow
+    def __init__(self, flow: Dataflow, rough: bool) -> None:
+        self._flow, self._rough = flow, rough
         self._users: dict[Node, list[FlowStep]] = defaultdict(list)
         for step in flow.steps:
             for source in step.sources:
@@ -142,7 +144,9 @@ class _Sweep:
             if step.op == "GET_ROWS":
                 self._sheets[tensor.name] = table_sheets(self._flow, step, tensor, route)
             else:
-                self._sheets[tensor.name], inputs = product_sheets(self._flow, step, tensor, route)
+                self._sheets[tensor.name], inputs = product_sheets(
+                    self._flow, step, tensor, route, rough=self._rough
+                )
                 yield step.sources[1], inputs
             return
         routes: dict[Node, Route] = {}

@@ -14,6 +14,7 @@ import numpy as np
 from faultscope.campaign.design.allocation import SCREEN_EDGES, screen_for
 from faultscope.campaign.design.shuffle import shuffled
 from faultscope.campaign.design.strata import BAND_EDGES, CellPart, CellPiece, banded, cell_of
+from faultscope.campaign.store.evidence import CENSUS
 from faultscope.engine.resident import Resident
 from faultscope.layout.bitmap import BitGroup, BitRun, BitSet, bit_groups
 from faultscope.layout.bitmap.roles import LOOKUP_TABLES
@@ -38,25 +39,36 @@ class GroupBits(NamedTuple):
     group: BitGroup
     runs: list[BitRun]
     may_screen: bool = False
+    in_census: bool = False
+    """Whether a prediction stands in for its census."""
 
 
 def predict(
-    resident: Resident, todo: Sequence[GroupBits], seed: int, coefficients: Coefficients | None
+    resident: Resident,
+    todo: Sequence[GroupBits],
+    seed: int,
+    coefficients: Coefficients | None,
+    rough: bool = False,
 ) -> tuple[list[CellPiece], list[int]]:
-    """The bits in cells by their risk scores, and the suspects."""
+    """The bits in cells by their risk scores, and the suspects. If `rough`, the cells only count."""
     # The fit's floor is the same for every exponent, and would hide which of them are safest.
     floorless = msgspec.structs.replace(coefficients or load_coefficients(), floor=0.0)
     model, pieces = resident.model, []
-    risk = RiskMap(model, survey(resident), floorless)
+    risk = RiskMap(model, survey(resident, rough=rough), floorless)
     for sent in todo:
         # The head is known by identity, and these groups have been copied.
         tensor = model.by_name[sent.group.tensor.name] if sent.group.tensor else None
         bits = sent._replace(group=dataclasses.replace(sent.group, tensor=tensor))
+        if bits.in_census:
+            kind = msgspec.structs.replace(cell_of(model, bits.group, None), evidence=CENSUS)
+            expected = risk.group_scores(bits.group).mean()
+            pieces += [CellPiece(kind, CellPart(run, run.size), expected) for run in bits.runs]
+            continue
         for part, expected in _scored(risk, bits, seed):
             kind = cell_of(model, bits.group, bisect.bisect_right(BAND_EDGES, expected))
             evidence = screen_for(expected) if bits.may_screen else None
             pieces.append(CellPiece(msgspec.structs.replace(kind, evidence=evidence), part, expected))
-    return pieces, _suspects(model, risk, seed)
+    return pieces, [] if rough else _suspects(model, risk, seed)
 
 
 def _scored(risk: RiskMap, bits: GroupBits, seed: int) -> list[tuple[CellPart, float]]:

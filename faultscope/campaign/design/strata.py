@@ -182,13 +182,23 @@ def group_spans(cells: Sequence[DesignCell]) -> dict[str | None, range]:
 def banded(
     group: BitGroup, scores: Scores | None, edges: Sequence[float] = BAND_EDGES
 ) -> Iterator[tuple[int | None, CellPart, float]]:
-    """A group's bits in parts, each with its risk band and its mean score."""
+    """A group's bits in parts, each with its risk band and its mean score.
+
+    From the scores of a sample come parts of about the right sizes, which are good only for counting.
+    """
     if scores is None:
         yield None, CellPart(group.run, group.run.size), _guess(group)
         return
     predicted = np.clip(np.nan_to_num(scores(group), nan=0.5), 0, 1)
     if not predicted.ndim:
         yield bisect.bisect_right(edges, predicted), CellPart(group.run, group.run.size), float(predicted)
+        return
+    if len(predicted) != group.run.size:
+        sampled = np.digitize(predicted, edges)
+        ends = np.cumsum(np.bincount(sampled)) * group.run.size // len(predicted)
+        for band, size in enumerate(np.diff(ends, prepend=0).tolist()):
+            if size:
+                yield band, CellPart(group.run, size), float(predicted[sampled == band].mean())
         return
     for first in range(0, group.run.size, _CHUNK_BITS):
         chunk = predicted[first : first + _CHUNK_BITS]

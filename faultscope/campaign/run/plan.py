@@ -18,6 +18,7 @@ from faultscope.campaign.run.loop import design_model
 from faultscope.campaign.run.model_run import ModelRun
 from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.spec import Spec
+from faultscope.campaign.store.evidence import CENSUS
 from faultscope.engine import Baseline
 from faultscope.engine.controls import USUAL_CONTROLS
 from faultscope.layout.quants import BitClass
@@ -33,6 +34,11 @@ _RUNNING_PASSES = 0.3
 _TASK_TOKENS = 50
 _TOKEN_PASSES = 0.04
 _LOAD_BYTES_PER_S = 3e8
+# Before the first trial: the clean pass, replay's proof, and the controls, which are replayed.
+_START_PASSES = 2 + _REPLAY_PASSES * USUAL_CONTROLS
+# On one core, for each of the probe's tokens.
+_SCALE_BITS_SCORED_PER_S = 5e8
+_HEAD_BITS_COUNTED_PER_S = 7e9
 
 
 class PlannedStratum(msgspec.Struct, frozen=True):
@@ -87,10 +93,15 @@ def _plan(run: ModelRun) -> ModelPlan:
     starts, counts = _rehearse(run.population, cells, limit)
     trials, other_passes = sum(counts), ahead.other_passes if ahead else 0
     baseline = pool.submit(CampaignWorker.baseline).result()
+    if pool.rough and not spec.engine.gpu_layers:
+        # Their proofs are left to the run, and they hold on nearly every graph.
+        baseline = msgspec.structs.replace(baseline, replay=True, head_shortcut=True)
     tasks = run.store.info().probe.tasks
     n_tasks = len(tasks.items) if tasks else 0
     costs = [_seconds(spec, cell, baseline, model.n_bytes, n_tasks) for cell in cells]
     left = (float(np.dot(counts, costs)) + other_passes * baseline.pass_s) * max(1 - done / trials, 0)
+    passes_s = (left + _START_PASSES * baseline.pass_s) / (1 if pool.rough else pool.size())
+    start_s = model.n_bytes / _LOAD_BYTES_PER_S + (_design_seconds(run, cells, baseline) if pool.rough else 0)
     by_class: Counter[BitClass | None] = Counter()
     for cell, count in zip(cells, counts, strict=True):
         by_class[cell.bit_class] += count
@@ -103,7 +114,7 @@ def _plan(run: ModelRun) -> ModelPlan:
         other_passes=other_passes,
         trials_done=done,
         workers=pool.size(),
-        expected_seconds=(left + USUAL_CONTROLS * baseline.pass_s) / pool.size() if left else 0.0,
+        expected_seconds=start_s + passes_s if left else 0.0,
         classes=[PlannedStratum(name, size, by_class[name]) for name, size in populations.items()],
         strata=[
             PlannedStratum(
@@ -113,6 +124,15 @@ def _plan(run: ModelRun) -> ModelPlan:
         ],
         thin_cells=_thin(cells, counts),
     )
+
+
+def _design_seconds(run: ModelRun, cells: list[DesignCell], baseline: Baseline) -> float:
+    """How long the run takes over what a rough plan leaves out. One worker scores, while the others count."""
+    scored = (cell for cell in cells if cell.band is not None and cell.bit_class is BitClass.SCALE_EXPONENT)
+    scoring_s = sum(cell.population for cell in scored) / _SCALE_BITS_SCORED_PER_S
+    counted = (cell for cell in cells if cell.evidence == CENSUS and not run.spec.engine.gpu_layers)
+    counting_s = sum(cell.population for cell in counted) / _HEAD_BITS_COUNTED_PER_S
+    return baseline.tokens_scored * max(scoring_s, (scoring_s + counting_s) / run.pool.size())
 
 
 def _rehearse(population: Population, cells: list[DesignCell], limit: int) -> tuple[list[int], list[int]]:

@@ -25,6 +25,8 @@ def survey_model(
     groups = select(model, spec.faults.selection)
     byte_map = pool.submit(_map_bytes).result()
     harmless, countable, others = _sorted_out(groups, byte_map)
+    if pool.rough:
+        others, countable = [*(bits._replace(in_census=True) for bits in countable), *others], []
     predicting = pool.submit(_predict, others, spec.seed, coefficients)
     pieces = [piece for bits in harmless for piece in _covered(model, bits, CONSTRUCTION, 0.0)]
 
@@ -79,4 +81,4 @@ def _covered(model: Model, bits: GroupBits, evidence: str, expected: float) -> l
 def _predict(
     worker: CampaignWorker, todo: Sequence[GroupBits], seed: int, coefficients: Coefficients | None
 ) -> tuple[list[CellPiece], list[int]]:
-    return worker.engine.call(predict, todo, seed, coefficients)
+    return worker.engine.call(predict, todo, seed, coefficients, worker.rough)

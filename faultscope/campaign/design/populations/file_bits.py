@@ -62,15 +62,15 @@ class FileBits(Population):
 
 
 def _design_by_risk(worker: CampaignWorker, spec: Spec, coefficients: Coefficients | None) -> Design:
-    return worker.engine.call(_scored_design, spec, coefficients)
+    return worker.engine.call(_scored_design, spec, coefficients, worker.rough)
 
 
-def _scored_design(resident: Resident, spec: Spec, coefficients: Coefficients | None) -> Design:
+def _scored_design(resident: Resident, spec: Spec, coefficients: Coefficients | None, rough: bool) -> Design:
     """Draw up cells by risk scores.
 
     It runs in the engine's process, where numpy has one thread, so no score differs with the cores.
     """
-    risk = RiskMap(resident.model, survey(resident), coefficients or load_coefficients())
+    risk = RiskMap(resident.model, survey(resident, rough=rough), coefficients or load_coefficients())
     return _design(resident.model, spec, risk.probabilities)
 
 

@@ -27,7 +27,7 @@ _MAX_LOSSES = 5
 
 
 class ClusterPool:
-    alike = False
+    alike = rough = False
     batch_s = 1.0
 
     def __init__(self, client: Any, job: WorkerJob) -> None:

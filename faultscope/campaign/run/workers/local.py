@@ -35,6 +35,8 @@ class ClusterError(FaultscopeError):
 class WorkerPool(Protocol):
     alike: bool
     """Whether all workers are known to be of one kind, so that one calibration serves them all."""
+    rough: bool
+    """Whether one rough worker, with all the others' threads, stands in for them."""
     batch_s: float
     """How long a task should take, for its overhead not to matter."""
 
@@ -103,12 +105,20 @@ class LocalPool:
 
     batch_s = 0.2
 
-    def __init__(self, model: Model, job: WorkerJob, workers: int | None) -> None:
-        count = workers or workers_that_fit(model, job)
+    def __init__(self, model: Model, job: WorkerJob, workers: int | None, *, rough: bool = False) -> None:
+        self._size = count = workers or workers_that_fit(model, job)
+        self.rough, job = rough, sharing_cores(job, count)
+        if rough:
+            threads = min(count * (job.settings.threads or 1), usable_cores())
+            job = msgspec.structs.replace(
+                job, settings=msgspec.structs.replace(job.settings, threads=threads)
+            )
+            count = 1
         gpus = visible_gpus(job.settings) if job.settings.gpu_layers and count > 1 else []
-        job = sharing_cores(job, count)
         self.alike = len(gpus) < 2
-        self._workers = [CampaignWorker(job, model, _gpu_environment(gpus, i, count)) for i in range(count)]
+        self._workers = [
+            CampaignWorker(job, model, _gpu_environment(gpus, i, count), rough=rough) for i in range(count)
+        ]
         # Last in, first out: a worker that is never needed is never started.
         self._idle: queue.LifoQueue[CampaignWorker] = queue.LifoQueue()
         for worker in reversed(self._workers):
@@ -116,7 +126,7 @@ class LocalPool:
         self._threads = ThreadPoolExecutor(count)
 
     def size(self) -> int:
-        return len(self._workers)
+        return self._size
 
     def submit(self, task: Callable[Concatenate[CampaignWorker, ...], T], *arguments: Any) -> Future[T]:
         def run() -> T:

@@ -24,11 +24,12 @@ from faultscope.trials.runner import TrialRunner
 class CampaignWorker:
     """Runs a campaign's tasks on one resident model.
 
-    Its processes start when first needed. Only `abort` may be called while a task runs.
+    Its processes start when first needed. Only `abort` may be called while a task runs. One that is
+    `rough` serves a plan that isn't kept: it proves no replay, and scores only a sample of the bits.
     """
 
-    def __init__(self, job: WorkerJob, model: Model, env: Mapping[str, str]) -> None:
-        self.job, self.model, self._env = job, model, env
+    def __init__(self, job: WorkerJob, model: Model, env: Mapping[str, str], *, rough: bool = False) -> None:
+        self.job, self.model, self._env, self.rough = job, model, env, rough
         self._started: TrialRunner | None = None
         self._aborted = False
 
@@ -44,6 +45,7 @@ class CampaignWorker:
                 defences=job.defences,
                 env=self._env,
                 timed=True,
+                few_faults=self.rough,
             )
         if self._started is None or self._aborted:
             raise EngineError("The campaign was stopped.")

@@ -1,0 +1,36 @@
+"""A plan that isn't kept samples what a run works out in full."""
+
+import pytest
+
+from faultscope import campaign_plan
+from faultscope.engine.client import Engine
+
+
+@pytest.fixture
+def engines(monkeypatch):
+    started, start = [], Engine.start
+    monkeypatch.setattr(Engine, "start", lambda engine: (started.append(engine), start(engine)))
+    return started
+
+
+@pytest.mark.parametrize("screens", [True, False])
+def test_a_rough_plan_takes_one_load_and_no_trial_and_is_near_the_exact_one(
+    tiny, tmp_path, engines, monkeypatch, screens
+):
+    options = {"precision": 0.2, "tokens": 24, "workers": 2, "screens": screens, "defences": False}
+    expected = []
+    monkeypatch.setattr(
+        "faultscope.campaign.run.plan._thin",
+        lambda cells, _: expected.append(sum(cell.population * cell.expected for cell in cells)) or [],
+    )
+    with monkeypatch.context() as rough_only:
+        rough_only.delattr(Engine, "measure")
+        (rough,) = campaign_plan(tiny, **options).models
+    assert [engine.baseline.replay for engine in engines] == [False]
+    (exact,) = campaign_plan(tiny, out=tmp_path / "run.db", **options).models
+    assert rough.workers == exact.workers == 2
+    assert [(each.name, each.population) for each in rough.classes] == [
+        (each.name, each.population) for each in exact.classes
+    ]
+    assert expected[0] == pytest.approx(expected[1], rel=0.1) and expected[0] != expected[1]
+    assert rough.trials == pytest.approx(exact.trials, rel=0.3)
