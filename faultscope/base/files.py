@@ -138,6 +138,15 @@ def check_output(path: StrPath, *, force: bool, inputs: Iterable[StrPath] = ()) 
     check_outputs([path], force=force, inputs=inputs)
 
 
+def require_room(folder: Path, n_bytes: int, what: str, advice: str) -> None:
+    """Refuse to begin something that the folder's disk can't hold. The folder need not exist yet."""
+    existing = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+    # Some network drives report no size at all.
+    total, _, free = shutil.disk_usage(existing)
+    if total and free < n_bytes:
+        raise OutputError(f"{what} takes {n_bytes:,} bytes, and {free:,} are free in {folder}. {advice}")
+
+
 def _identity(path: Path) -> tuple[int, int] | None:
     try:
         status = path.stat()

@@ -1,7 +1,10 @@
 """Progress and messages for long jobs. Standard output is kept for results."""
 
+import contextlib
 import logging
+import threading
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NoReturn, Self
 
 if TYPE_CHECKING:
@@ -10,6 +13,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("faultscope")
 
 _LINE_EVERY_S = 30.0
+_WORTH_A_BAR_S, _TICK_S = 2.0, 0.5
 
 
 def progress_bar(label: str, *, total: int | None, unit: str = "it", initial: int = 0) -> "tqdm[NoReturn]":
@@ -26,6 +30,34 @@ def progress_bar(label: str, *, total: int | None, unit: str = "it", initial: in
         leave=False,
         delay=0.5,
     )
+
+
+@contextlib.contextmanager
+def waiting(label: str, expected_s: float) -> Iterator[None]:
+    """A bar that goes by the clock, for one long step that reports nothing until it ends."""
+    started, ended = time.monotonic(), threading.Event()
+    bar = progress_bar(label, total=None)
+    bar.bar_format = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
+
+    def tick() -> None:
+        while not ended.wait(_TICK_S):
+            spent_s = time.monotonic() - started
+            if spent_s >= _WORTH_A_BAR_S:
+                bar.total = max(expected_s, 1.1 * spent_s)
+                left = f"about {expected_s - spent_s:.0f} s left"
+                bar.set_postfix_str(left if spent_s < expected_s else "longer than expected", refresh=False)
+                bar.update(spent_s - bar.n)
+
+    ticker = threading.Thread(target=tick, daemon=True)
+    with bar:
+        if not bar.disable:
+            ticker.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            if ticker.is_alive():
+                ticker.join()
 
 
 class Progress:

@@ -10,14 +10,16 @@ from typing import Any, Concatenate, TypeVar
 import msgspec
 
 from faultscope.base.errors import EngineError
+from faultscope.base.progress import waiting
 from faultscope.engine import server
 from faultscope.engine.controls import Controls, FloorGauge, control_faults
 from faultscope.engine.defence import Defence
 from faultscope.engine.lanes.plan import NoLanesError
 from faultscope.engine.lanes.width import MAX_LANES, lane_width
+from faultscope.engine.memory import can_share, require_memory
 from faultscope.engine.portable import portable_numpy
 from faultscope.engine.resident import Resident, tensors_read
-from faultscope.engine.runnable import require_runnable, start_timeout_s
+from faultscope.engine.runnable import expected_start_s, require_runnable, start_timeout_s
 from faultscope.engine.types import (
     COLLAPSE_RATIO,
     MAX_TOKENS,
@@ -49,6 +51,7 @@ class Engine(Hosted[Resident]):
 
     `call` runs a function on the clean resident model. `env` can give the worker one GPU, for example.
     With `few_faults`, replay is proved only once that repays its pass. The measurements are the same.
+    With `shares_weights`, engines on one file hold one copy of the weights that llama.cpp doesn't repack.
     """
 
     def __init__(
@@ -59,8 +62,11 @@ class Engine(Hosted[Resident]):
         *,
         env: Mapping[str, str] | None = None,
         few_faults: bool = False,
+        shares_weights: bool = False,
     ) -> None:
         require_runnable(model, probe.tokens)
+        mapped = shares_weights and can_share(settings)
+        require_memory(model, probe, settings)
         self.model, self.probe, self.settings = model, probe, settings
         # On a GPU the logits are the same whatever the host, so all that follows from them must be too.
         if settings.gpu_layers:
@@ -69,12 +75,20 @@ class Engine(Hosted[Resident]):
         # Lanes and a GPU's scorer are built on replay, and they round in their own way.
         few_faults = few_faults and not settings.gpu_layers and settings.lanes in (1, None)
         super().__init__(
-            Resident, model, probe, settings, few_faults, env=env, start_timeout_s=self._load_timeout_s
+            Resident,
+            model,
+            probe,
+            settings,
+            few_faults,
+            mapped,
+            env=env,
+            start_timeout_s=self._load_timeout_s,
         )
         self._without_lanes: str | None = None
         """Why the graph can't take lanes, once that is known."""
         started = time.perf_counter()
-        self.baseline = self._first_start()
+        with waiting("loading", expected_start_s(model, probe, settings, n_passes=1 if few_faults else 2)):
+            self.baseline = self._first_start()
         n_tokens = self.baseline.tokens_scored // probe.windows + 1
         self.probe = msgspec.structs.replace(probe, tokens=n_tokens, allow_short=False)
         self._timeout_s = _MIN_TIMEOUT_S + _TIMEOUT_FACTOR * (time.perf_counter() - started)

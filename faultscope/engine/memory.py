@@ -1,5 +1,11 @@
 """How much memory a worker needs on the host and on a GPU, estimated from the header."""
 
+import bisect
+
+import msgspec
+
+from faultscope.base.errors import InputError, option
+from faultscope.base.system import system
 from faultscope.engine.lanes.width import lane_width
 from faultscope.engine.types import Probe
 from faultscope.layout.bitmap.roles import by_layer
@@ -8,6 +14,7 @@ from faultscope.llamacpp.settings import Settings
 
 _PROCESS_BYTES = 400 << 20
 _FLOAT_BYTES = 4
+_FEWEST_USEFUL_TOKENS = 16
 # The clean logits, the faulty ones and the clean distribution.
 _COPIES_OF_LOGITS = 3
 # For each layer: the stream at its two cuts, and a key and a value of half the precision.
@@ -32,13 +39,63 @@ def worker_bytes(model: Model, probe: Probe, settings: Settings) -> int:
     return _PROCESS_BYTES + model.n_bytes + _FLOAT_BYTES * n_floats + in_lanes
 
 
+def can_share(settings: Settings) -> bool:
+    """Whether workers can map the file, and so share the weights that llama.cpp doesn't repack."""
+    return system.CAN_REMAP and not settings.gpu_layers
+
+
+def workers_in_memory(model: Model, probe: Probe, settings: Settings, n_bytes: int) -> int:
+    """How many workers fit in so much memory. No processor repacks floats, so those count only once."""
+    as_stored = (tensor for tensor in model.tensors if not (settings.repack and tensor.type.quantized))
+    shared = sum(tensor.n_bytes for tensor in as_stored) if can_share(settings) else 0
+    return max(n_bytes - shared, 0) // (worker_bytes(model, probe, settings) - shared)
+
+
+def require_memory(model: Model, probe: Probe, settings: Settings, *, n_workers: int = 1) -> None:
+    """Refuse a job that can't fit, and say what would. The estimate's allowance for a process is left out."""
+    if probe.tokens * probe.windows > len(probe.text.encode(errors="replace")) + probe.windows:
+        # The text is too short for that, which is the thing to say.
+        probe = msgspec.structs.replace(probe, tokens=2, windows=1)
+    n_layers = 1 + (model.hyperparameter("block_count") or 0)
+    on_gpu = model.n_bytes * _offloaded_layers(settings, n_layers) // n_layers
+    # Lanes are refused by what they turn out to take.
+    settings, free = msgspec.structs.replace(settings, lanes=1), system.obtainable_memory_bytes()
+    left_out = _PROCESS_BYTES + on_gpu
+    if workers_in_memory(model, probe, settings, free + n_workers * left_out) >= n_workers:
+        return
+
+    def needed(n_tokens: int, n_windows: int = 1) -> int:
+        shorter = msgspec.structs.replace(probe, tokens=n_tokens, windows=n_windows)
+        return worker_bytes(model, shorter, settings) - left_out
+
+    each = needed(probe.tokens, probe.windows)
+    n_tokens = 1 + bisect.bisect_right(range(2, probe.tokens + 1), free, key=needed)
+    if each <= free:
+        advice = f"Set {option('workers')} to {max(workers_in_memory(model, probe, settings, free), 1)}."
+    elif n_tokens >= _FEWEST_USEFUL_TOKENS:
+        advice = f"One window would fit with {option('tokens')} up to {n_tokens:,}."
+    else:
+        largest = max(free - each + model.n_bytes - on_gpu, 0)
+        advice = (
+            f"Close other programs, or take a smaller quantization: about {largest / 1e9:.2f} GB would fit."
+        )
+    workers = f" for each of {n_workers} workers" if n_workers > 1 else ""
+    raise InputError(
+        f"{model.name} needs about {each / 1e9:.2f} GB of memory{workers}, and {free / 1e9:.2f} GB is free. "
+        + advice
+    )
+
+
+def _offloaded_layers(settings: Settings, n_layers: int) -> int:
+    return n_layers if settings.gpu_layers == -1 else min(settings.gpu_layers, n_layers)
+
+
 def worker_gpu_bytes(model: Model, probe: Probe, settings: Settings) -> int:
     """Estimate a worker's GPU memory. Weights count twice, since a header fault loads a second copy."""
     n_layers = 1 + (model.hyperparameter("block_count") or 0)
-    offloaded = n_layers if settings.gpu_layers == -1 else min(settings.gpu_layers, n_layers)
     n_logits = probe.tokens * (model.head.n_rows if model.head else 0)
     logits_bytes = _FLOAT_BYTES * n_logits * (_GPU_COPIES_OF_LOGITS + 4 * probe.windows)
-    weight_bytes = 2 * model.n_bytes * offloaded // n_layers
+    weight_bytes = 2 * model.n_bytes * _offloaded_layers(settings, n_layers) // n_layers
     return _GPU_PROCESS_BYTES + weight_bytes + logits_bytes + _lanes_bytes(model, probe, settings)
 
 

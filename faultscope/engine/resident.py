@@ -41,13 +41,15 @@ class Window:
 
 
 class Resident:
-    def __init__(self, model: Model, probe: Probe, settings: Settings, few_faults: bool = False) -> None:
+    def __init__(
+        self, model: Model, probe: Probe, settings: Settings, few_faults: bool = False, mapped: bool = False
+    ) -> None:
         self.model = model
         self.kept_logits: dict[bytes, list[NDArray[np.float32]]] = {}
         """The last fault's, which all its metrics share."""
         # Replay and the shortcuts compute with ggml's own kernels, so every other pass must too.
         self._set_aside = drop_accelerators()
-        self.loaded = LoadedModel(model.paths, settings)
+        self.loaded = LoadedModel(model.paths, settings, mapped=mapped)
         self.probe = probe = fitted_probe(self.loaded, probe)
         texts = token_windows(self.loaded, probe, at_least=probe.windows)
         self.context = TracedContext(self.loaded, probe.tokens)

@@ -7,9 +7,16 @@ from numpy.typing import NDArray
 
 from faultscope.base.errors import InputError
 from faultscope.base.system import system
+from faultscope.engine.types import Probe
 from faultscope.layout.bitmap.summary import non_causal_kind, non_language_kind
 from faultscope.layout.container import Model
+from faultscope.llamacpp.machine import usable_cores
 from faultscope.llamacpp.runtime import Context
+from faultscope.llamacpp.settings import Settings
+
+LOAD_BYTES_PER_S = 3e8
+# Weights times tokens, on one core.
+_PRODUCTS_PER_S = 3.5e10
 
 _NO_PERPLEXITY = (
     "It has no perplexity, so nothing can be scored. inspect, check, diff and seal still work on it."
@@ -55,6 +62,13 @@ def require_predictions(model: Model, clean_logits: NDArray[np.float32]) -> None
             f"{model.name} gives flat logits even without a fault: every token is equally likely, so it has "
             f"no perplexity. Look for damage with: faultscope check {system.quote(model.name)}"
         )
+
+
+def expected_start_s(model: Model, probe: Probe, settings: Settings, *, n_passes: int) -> float:
+    """About how long a load and some passes take, before any has been timed."""
+    n_products = sum(tensor.n_weights for tensor in model.tensors) * probe.tokens * probe.windows
+    pass_s = 0 if settings.gpu_layers else n_products / _PRODUCTS_PER_S / (settings.threads or usable_cores())
+    return model.n_bytes / LOAD_BYTES_PER_S + n_passes * pass_s
 
 
 def start_timeout_s(model: Model, n_tokens: int) -> float:

@@ -1,6 +1,7 @@
 """The file's tensors as they lie in llama.cpp's memory: who reads them, and writing faults into them."""
 
 import contextlib
+import mmap
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,11 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.base.errors import EngineError
+from faultscope.base.system import system
 from faultscope.faults import Fault
 from faultscope.layout.bitmap import layer_of
 from faultscope.layout.bitmap.roles import unread_tensors
 from faultscope.layout.container import Model, Tensor
-from faultscope.llamacpp.bindings import ggml
+from faultscope.llamacpp.bindings import GgmlTensor, ggml
 from faultscope.llamacpp.graph import Node, write_bytes
 
 
@@ -50,6 +53,23 @@ class Weights:
         # The loader itself reads a few small tensors, so being absent from the graph is not proof enough.
         self.unread = [model.by_name[name] for name in sorted(unread_tensors(model)) if not reads[name]]
         self._unread_spans = _byte_spans(self.unread)
+        self._mapped = {copy for weight in self.all for copy in weight.copies if _is_mapped(copy.buffer)}
+        for weight in self.all:
+            for copy in self._mapped.intersection(weight.copies):
+                self._make_writable(weight.tensor, copy)
+
+    def _make_writable(self, tensor: Tensor, copy: Node) -> None:
+        """llama.cpp maps a file for reading. Pages that no fault is written to stay shared."""
+        shard, path = next(
+            (shard, path)
+            for shard, path in zip(self._model.shards, self._model.paths, strict=True)
+            if shard.start <= tensor.byte_offset < shard.end
+        )
+        address = GgmlTensor.from_address(copy.address).data
+        try:
+            system.remap_privately(address, tensor.n_bytes, path, tensor.byte_offset - shard.start)
+        except OSError as error:
+            raise EngineError(f"its weights can't be shared: {error.strerror}. Use one worker.") from error
 
     def hit_by(self, fault: Fault) -> Hits | None:
         """Each weight's share of a fault, less the bits in tensors that nothing reads.
@@ -82,6 +102,11 @@ class Weights:
             clean = self._model.read(start, end - start)
             data = fault.patched(clean, start) if faulty else np.frombuffer(clean, np.uint8)
             write(copy.address, data, start - tensor.byte_offset)
+            if copy in self._mapped and not faulty:
+                address = GgmlTensor.from_address(copy.address).data
+                first = max(start - tensor.byte_offset - mmap.PAGESIZE + 1, 0)
+                last = min(end - tensor.byte_offset + mmap.PAGESIZE - 1, tensor.n_bytes)
+                system.drop_copied_pages(address + first, address + last)
 
 
 def depth_of(hits: Hits) -> int | None:
@@ -92,6 +117,11 @@ def depth_of(hits: Hits) -> int | None:
 
 def _byte_spans(tensors: Sequence[Tensor]) -> NDArray[np.int64]:
     return np.array([(tensor.byte_offset, tensor.end) for tensor in tensors], np.int64).reshape(-1, 2)
+
+
+def _is_mapped(buffer: int) -> bool:
+    name: bytes = ggml().backend_buffer_name(buffer)
+    return name == b"CPU_Mapped"
 
 
 def _keeps_file_layout(buffer: int) -> bool:

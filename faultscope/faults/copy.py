@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import IO
 
 from faultscope.base.errors import OutputError
-from faultscope.base.files import StrPath, atomic_outputs, expanded
+from faultscope.base.files import StrPath, atomic_outputs, expanded, require_room
+from faultscope.base.progress import progress_bar
 from faultscope.faults.fault import Fault
 from faultscope.layout.container import Model, Shard
 from faultscope.layout.container.model import CHUNK_BYTES
@@ -22,9 +23,17 @@ def copy_targets(files: Sequence[Source], output: StrPath) -> list[Path]:
     return [target / file.file_name for file in files]
 
 
+def require_room_for_copy(model: Model, output: StrPath) -> None:
+    folder = copy_targets(model.sources, output)[0].parent
+    require_room(folder, model.n_bytes, "The copy", "Make room, or write it to another disk.")
+
+
 def copy_shard(model: Model, shard: Shard, fault: Fault, file: IO[bytes]) -> None:
-    for start in range(shard.start, shard.end, CHUNK_BYTES):
-        file.write(fault.applied(model.read(start, min(CHUNK_BYTES, shard.end - start)), start))
+    with progress_bar("copying", total=shard.source.n_bytes, unit="B") as bar:
+        for start in range(shard.start, shard.end, CHUNK_BYTES):
+            n_bytes = min(CHUNK_BYTES, shard.end - start)
+            file.write(fault.applied(model.read(start, n_bytes), start))
+            bar.update(n_bytes)
 
 
 def write_copy(

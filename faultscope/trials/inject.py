@@ -15,6 +15,7 @@ from faultscope.engine.running.ranges import parse_defence
 from faultscope.engine.running.sites import find_sites
 from faultscope.engine.types import MAX_TOKENS
 from faultscope.faults import Fault, Intervention, copy_targets, write_copy
+from faultscope.faults.copy import require_room_for_copy
 from faultscope.faults.running import TimedFault
 from faultscope.layout.container import open_model
 from faultscope.llamacpp.builds import on_build
@@ -112,6 +113,7 @@ def inject(
     inputs = tuple(path for path in (text, run, tasks) if path not in (None, DEFAULT))
     if output is not None:
         check_outputs(copy_targets(opened.sources, output), force=force, inputs=(*opened.paths, *inputs))
+        require_room_for_copy(opened, output)
     result = Injection(model=opened.name, bits=[], sites=[])
     if evaluate:
         runner = TrialRunner(opened, probe, settings, defences=[defence] if defence else [], few_faults=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from faultscope.base.progress import waiting
 from faultscope.engine import NoiseFloor, saturating_exp
 from faultscope.engine.client import Engine
 from faultscope.engine.continuation import prompt_length
@@ -13,6 +14,9 @@ from faultscope.engine.types import COLLAPSE_RATIO
 from faultscope.faults import Intervention
 from faultscope.trials.runner import TrialRunner
 from faultscope.trials.trial import Trial, judged
+
+# Most of them learn the ranges.
+_DEFENDED_PASSES = 11
 
 
 def n_positions(engine: Engine, item: int | None, prompt: str | None, n_generated: int) -> int:
@@ -38,7 +42,8 @@ def run_injection(
             engine.generate(fault, [prompt], n_generated, struck=on) for on in (False, True)
         )
         generated = Generated(prompt, clean, faulty)
-    (result,) = runner.run([fault])
+    with waiting("running the fault", baseline.pass_s * (_DEFENDED_PASSES if defence else 1)):
+        (result,) = runner.run([fault])
     floor = floor or engine.floor_for(result.measured)
     trial = judged(fault, result, baseline, floor, COLLAPSE_RATIO)
     on_probe = fault.item is None

@@ -50,7 +50,7 @@ def scoring_metrics(
 class TrialRunner:
     """Runs faults with their metrics and defences. Only `abort` may be called while another method runs.
 
-    With `timed`, `clean_readings` holds the defences' cost in time. `few_faults` is the engine's.
+    With `timed`, `clean_readings` holds the defences' cost in time. The other options are the engine's.
     """
 
     def __init__(
@@ -64,6 +64,7 @@ class TrialRunner:
         env: Mapping[str, str] | None = None,
         timed: bool = False,
         few_faults: bool = False,
+        shares_weights: bool = False,
     ) -> None:
         self._metrics, self._bitmap = scoring_metrics(metrics, defences, timed=timed), BitMap(model)
         detecting = [defence for defence in defences if defence.detects]
@@ -74,7 +75,7 @@ class TrialRunner:
             if self._watch:
                 processes.callback(self._watch.close)
             self.engine = processes.enter_context(
-                Engine(model, probe, settings, env=env, few_faults=few_faults)
+                Engine(model, probe, settings, env=env, few_faults=few_faults, shares_weights=shares_weights)
             )
             self._processes = processes.pop_all()
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import mmap
 import os
 import re
 import resource
@@ -23,10 +24,14 @@ assert sys.platform != "win32"
 
 _MACOS = sys.platform == "darwin"
 _EFFICIENCY_CPUS = Path("/sys/devices/cpu_atom/cpus")
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+_MAP_FIXED = 0x10
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 SQLITE_VFS_WITHOUT_LOCKS = "unix-none"
+CAN_REMAP = True
+"""Whether a part of a mapped file can be replaced where it lies, by `remap_privately`."""
 
 
 # Files
@@ -209,6 +214,42 @@ def memory_cap(extra_bytes: int, *, mapped_bytes: int = 0) -> Iterator[None]:
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+
+
+def free_memory_bytes() -> int:
+    """What new processes can take without swapping, and within the limit of a container."""
+    limits = [psutil.virtual_memory().available]
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(path.read_text()))
+    return min(limits)
+
+
+def obtainable_memory_bytes() -> int:
+    """The most that a new process can take at all. macOS compresses and swaps out whatever is in its way."""
+    if _MACOS:
+        return psutil.virtual_memory().total
+    return free_memory_bytes() + psutil.swap_memory().free
+
+
+def remap_privately(address: int, n_bytes: int, path: Path, byte_offset: int) -> None:
+    """Make mapped bytes of a file writable. A page that is written is copied, so the file never changes."""
+    lead = address % mmap.PAGESIZE
+    remap = ctypes.CDLL(None, use_errno=True).mmap
+    remap.restype = ctypes.c_void_p
+    remap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+    with path.open("rb") as file:
+        placed = remap(address - lead, n_bytes + lead, access, flags, file.fileno(), byte_offset - lead)
+    if placed != address - lead:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def drop_copied_pages(start: int, end: int) -> None:
+    """Give back the copies of the whole pages between two addresses, which hold the file's bytes again."""
+    start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+    if start < end:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
 def allowed_cpus() -> set[int]:

@@ -32,6 +32,7 @@ assert sys.platform == "win32"
 # Closing the console sends SIGBREAK.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
 SQLITE_VFS_WITHOUT_LOCKS = "win32-none"
+CAN_REMAP = False
 
 _SHARE_ALL = 7
 _READ_ATTRIBUTES, _DELETE = 0x80, 0x10000
@@ -288,6 +289,24 @@ def memory_cap(extra_bytes: int, *, mapped_bytes: int = 0) -> Iterator[None]:
     finally:
         _caps.pop()
         _apply_caps()
+
+
+def free_memory_bytes() -> int:
+    return psutil.virtual_memory().available
+
+
+def obtainable_memory_bytes() -> int:
+    """The page file grows as needed, so other programs can all make way."""
+    return psutil.virtual_memory().total
+
+
+def remap_privately(address: int, n_bytes: int, path: Path, byte_offset: int) -> None:
+    """Windows replaces only a whole view, which is llama.cpp's."""
+    raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP))
+
+
+def drop_copied_pages(start: int, end: int) -> None:
+    """Nothing is remapped, so there are none."""
 
 
 def allowed_cpus() -> set[int]:

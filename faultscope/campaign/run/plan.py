@@ -21,6 +21,7 @@ from faultscope.campaign.spec import Spec
 from faultscope.campaign.store.evidence import CENSUS
 from faultscope.engine import Baseline
 from faultscope.engine.controls import USUAL_CONTROLS
+from faultscope.engine.runnable import LOAD_BYTES_PER_S
 from faultscope.layout.quants import BitClass
 from faultscope.llamacpp.builds import Build
 from faultscope.stats.estimate import stratified_rate
@@ -33,7 +34,6 @@ _HEAD_PASSES = 0.01
 _RUNNING_PASSES = 0.3
 _TASK_TOKENS = 50
 _TOKEN_PASSES = 0.04
-_LOAD_BYTES_PER_S = 3e8
 # Before the first trial: the clean pass, replay's proof, and the controls, which are replayed.
 _START_PASSES = 2 + _REPLAY_PASSES * USUAL_CONTROLS
 # On one core, for each of the probe's tokens.
@@ -101,7 +101,7 @@ def _plan(run: ModelRun) -> ModelPlan:
     costs = [_seconds(spec, cell, baseline, model.n_bytes, n_tasks) for cell in cells]
     left = (float(np.dot(counts, costs)) + other_passes * baseline.pass_s) * max(1 - done / trials, 0)
     passes_s = (left + _START_PASSES * baseline.pass_s) / (1 if pool.rough else pool.size())
-    start_s = model.n_bytes / _LOAD_BYTES_PER_S + (_design_seconds(run, cells, baseline) if pool.rough else 0)
+    start_s = model.n_bytes / LOAD_BYTES_PER_S + (_design_seconds(run, cells, baseline) if pool.rough else 0)
     by_class: Counter[BitClass | None] = Counter()
     for cell, count in zip(cells, counts, strict=True):
         by_class[cell.bit_class] += count
@@ -169,7 +169,7 @@ def _file_seconds(spec: Spec, cell: DesignCell, baseline: Baseline, n_bytes: int
     generated = len(spec.generation.prompts) * spec.generation.tokens if spec.generation else 0
     generating_s = generated * _TOKEN_PASSES * baseline.pass_s / spec.probe.windows
     if cell.type is None and not cell.error_rate:
-        return baseline.pass_s + n_bytes / _LOAD_BYTES_PER_S + generating_s
+        return baseline.pass_s + n_bytes / LOAD_BYTES_PER_S + generating_s
     if cell.in_head and baseline.head_shortcut and spec.single_flips:
         return _HEAD_PASSES * baseline.pass_s + generating_s
     return (_REPLAY_PASSES if baseline.replay else 1) * _pass_s(baseline) + generating_s

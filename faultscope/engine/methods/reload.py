@@ -3,8 +3,10 @@
 import contextlib
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 
 from faultscope.base.errors import EngineError
+from faultscope.base.files import require_room
 from faultscope.base.system import system
 from faultscope.faults import NO_FAULT, Fault
 from faultscope.faults.copy import copy_shard
@@ -21,6 +23,12 @@ class ScratchCopy:
 
     def __init__(self, model: Model, settings: Settings) -> None:
         self._model, self._settings = model, settings
+        require_room(
+            Path(tempfile.gettempdir()),
+            model.n_bytes,
+            "A fault outside the weights needs a scratch copy, which",
+            "Point TMPDIR at a folder with room.",
+        )
         try:
             self._open = contextlib.ExitStack()
             made = [self._open.enter_context(system.worker_file()) for _ in model.shards]

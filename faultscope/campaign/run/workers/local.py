@@ -7,14 +7,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Concatenate, Protocol, TypeVar
 
 import msgspec
-import psutil
 from cachetools.func import ttl_cache
 
 from faultscope.base.arguments import as_names
 from faultscope.base.errors import FaultscopeError
+from faultscope.base.system import system
 from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.store.records import WorkerJob
-from faultscope.engine.memory import worker_bytes, worker_gpu_bytes
+from faultscope.engine.memory import require_memory, worker_gpu_bytes, workers_in_memory
 from faultscope.layout.container import Model
 from faultscope.llamacpp.machine import free_device_bytes, gpu_devices, usable_cores
 from faultscope.llamacpp.process import Worker
@@ -81,9 +81,8 @@ def _gpu_environment(gpus: list[str], index: int, n_workers: int) -> dict[str, s
 
 def workers_that_fit(model: Model, job: WorkerJob) -> int:
     """Count the workers that the cores and the free memory allow, the host's and the GPUs'."""
-    each = worker_bytes(model, job.probe, job.settings)
     by_cores = usable_cores() // (job.settings.threads or 1)
-    fitting = min(by_cores, psutil.virtual_memory().available // each)
+    fitting = min(by_cores, workers_in_memory(model, job.probe, job.settings, system.free_memory_bytes()))
     if not job.settings.gpu_layers:
         return max(fitting, 1)
     free = free_gpu_bytes(job.settings)
@@ -114,10 +113,14 @@ class LocalPool:
                 job, settings=msgspec.structs.replace(job.settings, threads=threads)
             )
             count = 1
+        require_memory(model, job.probe, job.settings, n_workers=count)
         gpus = visible_gpus(job.settings) if job.settings.gpu_layers and count > 1 else []
         self.alike = len(gpus) < 2
         self._workers = [
-            CampaignWorker(job, model, _gpu_environment(gpus, i, count), rough=rough) for i in range(count)
+            CampaignWorker(
+                job, model, _gpu_environment(gpus, i, count), rough=rough, shares_weights=count > 1
+            )
+            for i in range(count)
         ]
         # Last in, first out: a worker that is never needed is never started.
         self._idle: queue.LifoQueue[CampaignWorker] = queue.LifoQueue()

@@ -28,8 +28,17 @@ class CampaignWorker:
     `rough` serves a plan that isn't kept: it proves no replay, and scores only a sample of the bits.
     """
 
-    def __init__(self, job: WorkerJob, model: Model, env: Mapping[str, str], *, rough: bool = False) -> None:
+    def __init__(
+        self,
+        job: WorkerJob,
+        model: Model,
+        env: Mapping[str, str],
+        *,
+        rough: bool = False,
+        shares_weights: bool = False,
+    ) -> None:
         self.job, self.model, self._env, self.rough = job, model, env, rough
+        self._shares_weights = shares_weights
         self._started: TrialRunner | None = None
         self._aborted = False
 
@@ -46,6 +55,7 @@ class CampaignWorker:
                 env=self._env,
                 timed=True,
                 few_faults=self.rough,
+                shares_weights=self._shares_weights,
             )
         if self._started is None or self._aborted:
             raise EngineError("The campaign was stopped.")
