@@ -102,8 +102,7 @@ class FloorGauge:
                 own, margins[layer] = harmless.setdefault(layer, []), _MARGIN_ON_PLATEAU
                 for measured in self._harmless_at(layer):
                     own.append(measured)
-                    if len(own) > _PLATEAU_CONTROLS:
-                        bar.total += 1
+                    bar.total = sum(max(len(harmless.get(each, ())), _PLATEAU_CONTROLS) for each in layers)
                     bar.update()
                     if _MARGIN_ON_PLATEAU * (measured.kl_mean or 0.0) >= enough_kl:
                         return _floor_of(harmless, margins, self._baseline)
