@@ -69,7 +69,7 @@ def campaign_run(
     """Run or resume a campaign into the results file `out`. `source` is a spec file, or models.
 
     A model that can't be run is listed in the report's `failed`. It is an error only if no model could be.
-    `salvage` keeps what is sound of a damaged results file, and measures the rest again. `force` starts
+    `salvage` keeps what is intact of a damaged results file, and measures the rest again. `force` starts
     again, and keeps the results so far as `OUT.replaced`.
     """
     if html is not None and os.path.realpath(expanded(html)) == os.path.realpath(expanded(out)):

@@ -116,7 +116,7 @@ def plan(source: tuple[str, ...], strata: bool, **options: Any) -> None:
 )
 @click.option("--out", "-o", type=FILE, metavar="RUN", required=True, help="The results file.")
 @html_option
-@click.option("--salvage", is_flag=True, help="If RUN is damaged, keep what is sound and redo the rest.")
+@click.option("--salvage", is_flag=True, help="If RUN is damaged, keep what is intact and redo the rest.")
 @_spec_options
 def run(source: tuple[str, ...], **options: Any) -> None:
     """Run a campaign. The same command again resumes it, and a larger --trials extends it.

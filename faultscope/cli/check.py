@@ -22,11 +22,11 @@ from faultscope.report.text import counted
     "check model.gguf",
     "check models/ ollama: --quiet",
     "check model.gguf mmproj.gguf --strict --run",
-    "check model.gguf --against sound.gguf",
+    "check model.gguf --against intact.gguf",
     "check model.gguf --seal model.gguf.seal",
 )
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True, type=FILE)
-@click.option("--against", type=FILE, metavar="REF", help="A sound copy: list the bits that differ.")
+@click.option("--against", type=FILE, metavar="REF", help="An intact copy: list the bits that differ.")
 @click.option("--seal", type=FILE, metavar="PATH", help="A seal, or a folder of them: find any change.")
 @sha256_option
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
@@ -40,8 +40,9 @@ def check(models: tuple[str, ...], everything: bool, quiet: bool, **options: Any
     """Find damage and bad conversions in models, folders or stores.
 
     This finds files that llama.cpp won't load, zeroed pages and implausible values, and warns of wrong
-    tokens, templates and experts. It verifies a digest or a seal if it finds one. Exit status: 0 sound,
-    1 damaged, changed or no longer protected, 2 a file could not be checked.
+    tokens, templates and experts. A model is sound if nothing is found, and verified if a digest, a seal or
+    a reference also proves every byte. Exit status: 0 sound or verified, 1 damaged, changed or no longer
+    protected, 2 a file could not be checked.
     """
     result = api.check(models, **options)
     refused = sum(model.verdict == "refused" for model in result.models)

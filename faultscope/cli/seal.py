@@ -80,14 +80,14 @@ def seal(models: tuple[str, ...], everything: bool, quiet: bool, **options: Any)
     "--seal", type=FILE, metavar="FILE", help="The seal, or a folder of seals.  [default: MODEL.seal]"
 )
 @click.option(
-    "--against", type=FILE, metavar="REF", help="Take the damaged parts from this sound copy or URL."
+    "--against", type=FILE, metavar="REF", help="Take the damaged parts from this intact copy or URL."
 )
 @click.option("--guess", is_flag=True, help="Undo the likely flips that check finds.")
 @sha256_option
 @click.option(
     "-o", "--output", type=FILE, metavar="COPY", help="For a shard set or several models, a folder."
 )
-@click.option("--replace", is_flag=True, help="Swap the proven copy in, and keep what it replaces.")
+@click.option("--replace", is_flag=True, help="Swap the verified copy in, and keep what it replaces.")
 @click.option("--undo", is_flag=True, help="Put back what the last --replace took away.")
 @click.option("--insist", is_flag=True, help="Take the seal's or the reference's bytes without evidence.")
 @llama_cpp_option

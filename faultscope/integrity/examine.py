@@ -45,7 +45,7 @@ from faultscope.llamacpp.settings import Settings
 _OLDER_THAN_SEAL = "Mistakes of conversion, which are older than the seal. Check without the seal for those."
 _LOOKS_SOUND = (
     "Flips in codes, signs, sub-scales and mantissas, small changes of a scale, and changed metadata, "
-    "which all look like sound data. Only a digest, a seal or a reference shows them."
+    "which all look like intact data. Only a digest, a seal or a reference shows them."
 )
 _NO_TOKENIZER = "Special tokens and chat templates, where llama.cpp can't load the vocabulary."
 

@@ -89,7 +89,7 @@ class Checked(msgspec.Struct, frozen=True, kw_only=True):
 
 class CheckResult(msgspec.Struct, frozen=True, kw_only=True):
     sound: bool
-    """Whether every verdict is `sound`."""
+    """Whether nothing was found: every verdict is `sound`. A model is verified only if it has `proofs`."""
     findings: tuple[Finding, ...]
     models: tuple[Checked, ...]
     warnings: tuple[Finding, ...] = ()

@@ -105,7 +105,7 @@ def repair(
 ) -> Repaired | Batch[Repaired]:
     """Write a mended copy to `output`, or `replace` the model by it. A list or a folder gives a `Batch`.
 
-    It is mended from a `seal`, by default the one at its default place; from a sound copy or URL `against`
+    It is mended from a `seal`, by default the one at its default place; from an intact copy or URL `against`
     it; or by a `guess` at its flips. Only a guess can leave a copy unproved, and that never replaces a model.
     A model is replaced only on evidence that it is the damaged one, unless you `insist`. The bytes that are
     replaced are kept, and `undo` puts them back.

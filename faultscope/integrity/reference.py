@@ -1,4 +1,4 @@
-"""A model against a sound copy: every bit that differs, unless the copy is of another model."""
+"""A model against an intact copy: every bit that differs, unless the copy is of another model."""
 
 from collections.abc import Sequence
 

@@ -133,7 +133,7 @@ def read_imatrix(path: Path, model: Model | None = None) -> Imatrix:
                 raise ValueError(f"those of {name} are negative or not finite")
     except ValueError as error:
         raise InputError(
-            f"{path} is no sound importance matrix: {error}. Use llama-imatrix's output."
+            f"{path} is no valid importance matrix: {error}. Use llama-imatrix's output."
         ) from None
     if model:
         _require_fit(path, imatrix, model)

@@ -47,15 +47,15 @@ def _seal_head(result: Sealed, everything: bool) -> Lines:
 def repaired_lines(
     result: Repaired | Batch[Repaired], *, everything: bool = False, quiet: bool = False
 ) -> Lines:
-    """A repair's report. `quiet` leaves out the models that were sound."""
+    """A repair's report. `quiet` leaves out the models that needed nothing."""
     if quiet:
         yield from _refusal_lines(result)
         for one in result.models if isinstance(result, Batch) else [result]:
-            if _outcome(one) != "sound":
+            if _outcome(one) not in ("verified", "sound"):
                 yield from _repair_lines(one, everything)
         return
     if isinstance(result, Batch):
-        counts = {"mended": 0, "sound": 0} | Counter(map(_outcome, result.models))
+        counts = {"mended": 0} | Counter(map(_outcome, result.models))
         tally = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.items())
         yield from _batch_lines(result, tally, lambda one: _repair_lines(one, everything), everything)
         return
@@ -71,7 +71,9 @@ def _outcome(result: Repaired) -> str:
         return "guessed"
     if result.remaining:
         return "still damaged"
-    return "mended" if result.files else "sound"
+    if result.files:
+        return "mended"
+    return "verified" if result.verified else "sound"
 
 
 def _repair_lines(result: Repaired, everything: bool) -> Lines:
@@ -79,9 +81,9 @@ def _repair_lines(result: Repaired, everything: bool) -> Lines:
     if result.files and not result.replaced:
         where = result.files[0] if len(result.sha256) == 1 else result.files[0].parent
     match _outcome(result):
-        case "sound":
-            found = f"is verified by {result.proof}" if result.verified else "shows no damage"
-            yield headline(f"sound: {result.model} {found}, and is left as it is", good=True)
+        case "verified" | "sound" as outcome:
+            found = f"matches {result.proof}" if result.verified else "shows no damage"
+            yield headline(f"{outcome}: {result.model} {found}, and is left as it is", good=True)
         case "undone":
             yield headline(f"undone: {result.model} is as it was before its last repair")
         case "mended":

@@ -55,7 +55,7 @@ def test_a_seal_that_no_longer_protects_fails_the_check_and_is_not_taken_for_don
     if loss in ("another's", "stale"):
         assert len(result.refused) == 1
         seal(folder, force=True)
-    assert cli("check", folder).out.count("is verified") == 2
+    assert cli("check", folder).out.count("\nverified: ") == 2
 
 
 def test_a_worn_seal_still_protects_and_is_renewed(folder):
@@ -170,3 +170,13 @@ def test_a_flip_on_the_disk_alone_is_found_and_mended_from_the_cache(on_a_disk, 
     assert ([f.kind for f in result.findings], result.models[0].proofs) == (["bad_disk"], ())
     assert repair(on_a_disk, replace=True, **options).replaced
     assert (on_a_disk.stat().st_ino != inode, check(on_a_disk, **options).sound) == (True, True)
+
+
+def test_only_a_proof_makes_a_model_verified(folder, cli):
+    (folder / "a.gguf.seal").unlink()
+    lines = cli("check", folder).out.splitlines()
+    assert lines[0] == "2 models: 1 sound, 1 verified"
+    assert [line.partition(":")[0] for line in lines[1:3]] == ["sound", "verified"]
+    lines = cli("repair", folder, "--guess", "--replace").out.splitlines()
+    assert lines[0].startswith("0 mended, 1 sound, 1 verified, 0 refused")
+    assert [line.partition(":")[0] for line in lines[1:3]] == ["sound", "verified"]

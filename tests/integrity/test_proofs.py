@@ -174,7 +174,7 @@ def test_stores_are_read_once_and_what_they_skip_is_named(cli, tmp_path, monkeyp
 
     monkeypatch.setattr(LocalFile, "read", counted)
     ran = cli("check", tmp_path / "stores", "--strict")
-    assert (ran.status, ran.out.count("is verified"), "-partial (a partial download)" in ran.out) == (
+    assert (ran.status, ran.out.count("\nverified: "), "-partial (a partial download)" in ran.out) == (
         0,
         2,
         True,

@@ -274,7 +274,7 @@ def test_a_store_is_sealed_outside_its_blobs_and_mended_in_one_command(cli, stor
     assert (again.status, again.json["models"], len(again.json["skipped"])) == (0, [], 3)
     blob.write_bytes(zeroed(flipped(sound, *bits), 0, 4096))
     ran = cli("repair", store, "--replace")
-    assert (ran.status, ran.out.splitlines()[0]) == (0, "1 mended, 2 sound, 0 refused, 0 skipped")
+    assert (ran.status, ran.out.splitlines()[0]) == (0, "1 mended, 2 verified, 0 refused, 0 skipped")
     assert (blob.read_bytes(), names_in(store / "blobs")) == (sound, blobs)
     params.write_bytes(b"{]")
     ran = cli("repair", "ollama:", "--replace")

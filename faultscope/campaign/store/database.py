@@ -41,9 +41,9 @@ _NO_DAMAGE = ("BUSY", "CANTOPEN", "FULL", "IOERR", "LOCKED", "PERM", "READONLY")
 class DamagedError(FormatError):
     def __init__(self, path: StrPath, found: str, *, version: int = SCHEMA_VERSION) -> None:
         advice = (
-            f"To keep what is sound and measure the rest again, repeat the campaign with {option('salvage')}."
+            f"To keep what is intact and redo the rest, repeat the campaign with {option('salvage')}."
             if version > 1
-            else "Its version has no checksums to tell sound trials by. Use another copy, or repeat the "
+            else "Its version has no checksums to tell intact trials by. Use another copy, or repeat the "
             f"campaign with {option('force')}."
         )
         super().__init__(f"{system.quote(os.fspath(path))} is damaged: {found}. {advice}")

@@ -26,7 +26,7 @@ from faultscope.campaign.store.database import (
 )
 from faultscope.campaign.store.evidence import SURVEY
 from faultscope.campaign.store.records import RunInfo, StoredTrial, Target, WorkerCalibration
-from faultscope.campaign.store.store import Places, SpareTrials, Store, first_trial_id, sound_trial
+from faultscope.campaign.store.store import Places, SpareTrials, Store, first_trial_id, intact_trial
 
 Records = dict[tuple[str, int], dict[int, bytes]]
 """By kind and position, and then by number."""
@@ -39,13 +39,13 @@ _ROW_IDS = (1 << 63) - 1
 
 
 def salvage_in_place(file: Path) -> SpareTrials:
-    """The damaged file is kept beside the new one. Returns the sound trials that lie beyond a gap."""
+    """The damaged file is kept beside the new one. Returns the intact trials that lie beyond a gap."""
     records, trials = _sound_records(file)
     if int(records.get(("version", 0), {}).get(0, b"0")) > SCHEMA_VERSION:
         raise FormatError(f"{file} was written by a later faultscope. Upgrade this one.")
     if not (records.get(("run", 0)) and records.get(("models", 0))):
         raise FormatError(
-            f"Nothing in {file} can be proved sound: it is of version 1, or its description of the run is "
+            f"Nothing in {file} can be proved intact: it is of version 1, or its description of the run is "
             f"lost. Use another copy, or start again with {option('force')}."
         )
     targets = msgspec.json.decode(records["models", 0][0], type=list[Target])
@@ -56,7 +56,7 @@ def salvage_in_place(file: Path) -> SpareTrials:
             with store.writing():
                 n_kept = _rebuild(store, records, targets, trials)
         kept = set_aside(file, "damaged")
-    log.info("Kept %s sound trials. The damaged file is now %s.", f"{n_kept + len(trials):,}", kept)
+    log.info("Kept %s intact trials. The damaged file is now %s.", f"{n_kept + len(trials):,}", kept)
     spare: SpareTrials = {}
     for target in targets:
         if target.facts:
@@ -120,7 +120,7 @@ def _sound_records(file: Path) -> tuple[Records, dict[int, StoredTrial]]:
             for position in {position for _, position in records}:
                 first = position * MAX_TRIALS
                 for _, _, record, stored in _rows(database, "trials", range(first, first + MAX_TRIALS)):
-                    if trial := sound_trial(record, stored):
+                    if trial := intact_trial(record, stored):
                         trials[trial.trial_id] = trial
     return records, trials
 

@@ -23,7 +23,7 @@ Contents = dict[str, dict[int, int]]
 """How many records there are of each kind, for the model at each position."""
 
 SpareTrials = dict[str, dict[int, StoredTrial]]
-"""Sound trials from beyond a gap in a damaged file, by their model's digest and then by id."""
+"""Intact trials from beyond a gap in a damaged file, by their model's digest and then by id."""
 
 _TRIAL_DECODER = msgspec.json.Decoder(StoredTrial)
 
@@ -132,7 +132,7 @@ class Store:
 
     def _page(self, start: int, end: int) -> list[StoredTrial]:
         query = "SELECT record, checksum FROM trials WHERE trial_id >= ? AND trial_id < ? ORDER BY trial_id"
-        found = itertools.starmap(sound_trial, self.database.query(query, start, end))
+        found = itertools.starmap(intact_trial, self.database.query(query, start, end))
         trials = []
         for trial_id, trial in itertools.zip_longest(range(start, end), found):
             if trial is None or trial.trial_id != trial_id:
@@ -208,7 +208,7 @@ class Store:
             self._contents.setdefault("trial", {})[target.position] = count
 
 
-def sound_trial(record: object, checksum: object) -> StoredTrial | None:
+def intact_trial(record: object, checksum: object) -> StoredTrial | None:
     """A trial's record holds its own id, so its checksum covers its key."""
     if not isinstance(record, bytes) or crc32(record) != checksum:
         return None

@@ -1,4 +1,4 @@
-"""Mending a model: from its seal, from a sound copy, or by a guess."""
+"""Mending a model: from its seal, from an intact copy, or by a guess."""
 
 from faultscope.integrity.repair.records import Repaired
 

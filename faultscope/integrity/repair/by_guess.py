@@ -23,7 +23,7 @@ class NoGuessError(InputError):
 
 
 def repair_by_guess(model: Model, proof: Proof, to: Destination) -> Repaired:
-    """For a model that `proof` doesn't show to be sound already."""
+    """For a model that `proof` doesn't verify already."""
     view = View.of(model.sources)
     to.check(view)
     findings = find_damage(model)

@@ -1,4 +1,4 @@
-"""A repair from a sound copy, of which as little is fetched as will make each file pass its digest."""
+"""A repair from an intact copy, of which as little is fetched as will make each file pass its digest."""
 
 import contextlib
 from collections.abc import Iterator, Sequence

@@ -69,7 +69,7 @@ def repair_from_seal(
 def _beyond(source: Source, seal: Seal, found: str) -> FormatError:
     message = (
         f"{source.name} is damaged beyond the capacity of the seal {seal.file.name}, or was edited since: "
-        f"{found}. Unless you changed it, name a sound copy or its URL as {option('against')}, or download "
+        f"{found}. Unless you changed it, name an intact copy or its URL as {option('against')}, or download "
         "it again."
     )
     return FormatError(with_refetch_advice(message, source))

@@ -67,7 +67,7 @@ def _rewritten(source: Source, rotten: set[Path], proved: Repaired, to: Destinat
     view = _stored_view(source)
     with to.drafts(view) as drafts:
         if to.write(view, drafts, anew=rotten) != proved.sha256:
-            raise SourceError(f"The cache no longer holds the sound copy of {source.name}. Repair it again.")
+            raise SourceError(f"The cache no longer holds the intact copy of {source.name}. Repair it again.")
     return drafts.result(model=proved.model, sha256=proved.sha256, verified=True, proof=proved.proof)
 
 
@@ -88,7 +88,7 @@ def _by_some_route(
     view = _stored_view(source)
     proof, own = Proof.at_hand(view, means.sha256), Proof.of_names(view)
     if means.sha256 and judge and own.holds_for(view) and (failed := proof.failed_by(own.sha256)):
-        raise InputError(f"{source.name} has {own.name}, so it is sound, and {failed} is another file's.")
+        raise InputError(f"{source.name} has {own.name}, so it is intact, and {failed} is another file's.")
     if proof.holds_for(view):
         return _copy_of_sound(source, view, proof, to)
     if seal and meant and seal.geometry.shard_bytes == view.sizes:
@@ -103,7 +103,7 @@ def _by_some_route(
         return repair_by_guess(model, proof, to)
     found = f"fails {proof.name}, and has" if proof.name else "has"
     message = (
-        f"{source.name} {found} no seal at its default place. Give {option('seal')}, a sound copy or "
+        f"{source.name} {found} no seal at its default place. Give {option('seal')}, an intact copy or "
         f"its URL as {option('against')}, or {option('guess')}."
     )
     raise InputError(with_refetch_advice(message, source))

@@ -1,4 +1,4 @@
-"""Taking pages of a sound file into the copy of a damaged one."""
+"""Taking pages of an intact file into the copy of a damaged one."""
 
 import hashlib
 from pathlib import Path

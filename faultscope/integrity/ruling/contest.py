@@ -1,4 +1,4 @@
-"""Running a model and a baseline on one probe, where nothing in their bytes shows which is the sound one."""
+"""Running a model and a baseline on one probe, where nothing in their bytes shows which is the intact one."""
 
 import contextlib
 import dataclasses

@@ -29,7 +29,7 @@ _DIGEST_BYTES = 32
 
 
 class NewerSealError(FormatError):
-    """A later release wrote the seal, so it may well be sound."""
+    """A later release wrote the seal, so it may well be intact."""
 
 
 class SealWriter:
@@ -120,7 +120,7 @@ def open_seal(path: StrPath) -> Seal:
         found = (
             "is damaged beyond mending" if _version_of(file) else "is no seal, or is damaged beyond mending"
         )
-        raise FormatError(f"{path} {found}. Use another copy of the seal, or seal a sound model again.")
+        raise FormatError(f"{path} {found}. Use another copy of the seal, or seal an intact model again.")
     return seal
 
 

@@ -15,7 +15,7 @@ def check_lines(result: CheckResult, *, everything: bool = False, quiet: bool = 
     if quiet and result.sound:
         return
     if len(result.models) > 1:
-        tally = Counter(model.verdict for model in result.models)
+        tally = Counter(map(_verdict, result.models))
         told = ", ".join(f"{count:,} {verdict}" for verdict, count in sorted(tally.items()))
         if result.warnings:
             told += f"; {counted(len(result.warnings), 'warning')}"
@@ -33,6 +33,11 @@ def check_lines(result: CheckResult, *, everything: bool = False, quiet: bool = 
         yield Line(f"not checked: {text}", "dim")
 
 
+def _verdict(model: Checked) -> str:
+    """`sound` says only that nothing was found. A proof says more."""
+    return "verified" if model.verdict == "sound" and model.proofs else model.verdict
+
+
 def _model_lines(model: Checked, found: Sequence[Finding], *, everything: bool) -> Lines:
     if model.error:
         yield headline(f"refused: {model.error}", good=False)
@@ -44,12 +49,12 @@ def _model_lines(model: Checked, found: Sequence[Finding], *, everything: bool) 
     else:
         told = "shows no damage"
         if model.proofs:
-            told = f"is verified: it matches {' and '.join(model.proofs)} in every byte"
+            told = f"matches {' and '.join(model.proofs)} in every byte"
         if warnings:
-            text = f"{model.verdict}: {model.name} {told}, but has {counted(len(warnings), 'warning')}"
+            text = f"{_verdict(model)}: {model.name} {told}, but has {counted(len(warnings), 'warning')}"
             yield Line(text, "bold yellow" if model.verdict == "sound" else "bold red")
         else:
-            yield headline(f"sound: {model.name} {told}", good=True)
+            yield headline(f"{_verdict(model)}: {model.name} {told}", good=True)
     yield from finding_lines(findings, everything=everything, advice=model.advice)
     yield from finding_lines(warnings, everything=everything)
     if model.ppl is not None:
@@ -68,7 +73,7 @@ def _failure(model: Checked, findings: Sequence[Finding]) -> str:
         case "misbuilt", _:
             return f"misbuilt: {model.name} has the bytes that were published, and {told}"
         case "bad_memory", _:
-            return f"bad memory: {model.name} is sound on the disk, and not in the page cache"
+            return f"bad memory: {model.name} is intact on the disk, and not in the page cache"
         case (("unprotected" | "missing"), _):
             return f"{model.verdict}: {model.name}"
     if model.mendable is False:
