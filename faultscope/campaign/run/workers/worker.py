@@ -25,7 +25,7 @@ class CampaignWorker:
     """Runs a campaign's tasks on one resident model.
 
     Its processes start when first needed. Only `abort` may be called while a task runs. One that is
-    `rough` serves a plan that isn't kept: it proves no replay, and scores only a sample of the bits.
+    `rough` serves a plan that isn't kept: it sets up neither replay nor defences, and scores only a sample.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class CampaignWorker:
                 job.probe,
                 job.settings,
                 metrics=job.metrics,
-                defences=job.defences,
+                defences=() if self.rough else job.defences,
                 env=self._env,
                 timed=True,
                 few_faults=self.rough,
