@@ -12,7 +12,10 @@ import numpy as np
 import pytest
 
 import faultscope
+from faultscope.layout.container import open_model
 from faultscope.layout.quants.labels import label_by_name
+from faultscope.verification.checkpoint.folder import source_tensors
+from faultscope.verification.checkpoint.weights import compare_weights
 from faultscope.zoo.convert import convert
 from faultscope.zoo.manifest import ManifestEntry
 from tests.support.checkpoints import BYTE_LEVEL, write_checkpoint, write_safetensors
@@ -185,6 +188,16 @@ def test_swapped_halves_of_a_fused_tensor_of_experts_are_named(tmp_path):
     result = verified(converted(tmp_path, "granitemoe"), tmp_path, tensors=swap)
     assert ("weights", "rearranged", 1, "blk.1.ffn_gate_exps.weight") in places(result)
     assert {finding.layer for finding in result.findings} == {1}
+
+
+def test_dead_rows_of_one_layers_experts_do_not_mislead_the_next(tmp_path):
+    folder, model = tmp_path / "checkpoint", tmp_path / "f16.gguf"
+    tensors = write_loadable(folder, "granitemoe")
+    tensors["model.layers.0.block_sparse_moe.input_linear.weight"][:, [0, 40, 300]] *= 1e-12
+    write_safetensors(folder / "model.safetensors", tensors)
+    convert(ManifestEntry(path=str(folder)), model, name="tiny", label=label_by_name("F16"), untie=False)
+    report = compare_weights(open_model(model), source_tensors(folder))
+    assert (report.findings, report.suspects) == ([], [])
 
 
 def with_zeroed_block(values):

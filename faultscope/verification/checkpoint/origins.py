@@ -29,6 +29,8 @@ _SEARCHED_ROWS = 128
 _NEAR = 0.3
 # F16 keeps fewer digits of anything smaller than 2**-14.
 _LEAST_FLOAT_ERROR = 2.0**-24
+# Rows of smaller weights may round to anything.
+_DEAD_WEIGHT = 2.0**-14
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +94,7 @@ def mean_gap(ours: Floats, theirs: Floats) -> float:
     """The mean of the rows' relative distances: about 1.4 for unrelated rows, and 1 against zeros."""
     with np.errstate(all="ignore"):
         sizes = np.maximum(np.linalg.norm(ours, axis=1), np.linalg.norm(theirs, axis=1))
-        gaps = np.linalg.norm(ours - theirs, axis=1) / np.maximum(sizes, np.finfo(np.float32).tiny)
+        gaps = np.linalg.norm(ours - theirs, axis=1) / np.maximum(sizes, _DEAD_WEIGHT * ours.shape[1] ** 0.5)
     return float(np.nan_to_num(gaps, nan=1, posinf=1).mean())
 
 
@@ -227,9 +229,16 @@ class _NearestRows:
             return np.asarray(np.argmax(rows @ self.pool.T - self._half_squares, axis=1))
 
     def matches(self, rows: Floats, noise: float) -> NDArray[np.intp]:
-        """Rows mostly follow one another, which spares the search for all but the first."""
-        following = np.minimum(self.nearest(rows[:1]) + np.arange(len(rows)), len(self.pool) - 1)
-        return following if mean_gap(rows, self.pool[following]) <= noise else self.nearest(rows)
+        """Rows mostly follow one another, which spares the search for all but the largest."""
+        sizes = np.abs(rows).max(axis=1)
+        anchor = int(sizes.argmax())
+        first = self.nearest(rows[anchor : anchor + 1]) - anchor
+        following = np.clip(first + np.arange(len(rows)), 0, len(self.pool) - 1)
+        # A dead row rounds to zeros and is as near to any other dead one, so only its neighbours place it.
+        dead = np.maximum(sizes, np.abs(self.pool[following]).max(axis=1)) <= _DEAD_WEIGHT
+        if dead.all() or mean_gap(rows[~dead], self.pool[following[~dead]]) <= noise:
+            return following
+        return np.where(dead, following, self.nearest(rows))
 
 
 def _narrowed(pool: Origin, n_rows: Sequence[int], order: NDArray[np.intp]) -> Origin:
