@@ -11,9 +11,9 @@ from pathlib import Path
 
 from benchmarks.reload_loop import TOKENS
 from faultscope.engine import Settings
+from faultscope.engine.built_in_defences import RangeClamp
 from faultscope.engine.client import Engine
 from faultscope.engine.metrics.correction import Correction
-from faultscope.engine.running.ranges import RangeClamp
 from faultscope.engine.types import make_probe
 from faultscope.integrity.defences import Defences
 from faultscope.layout.container import open_model

@@ -16,6 +16,7 @@ from .campaign.analysis.pooling import estimate_rate as estimate_rate
 from .campaign.analysis.results import (
     CampaignComparison as CampaignComparison,
     CampaignReport as CampaignReport,
+    CampaignReports as CampaignReports,
 )
 from .campaign.commands import (
     campaign_compare as campaign_compare,
@@ -31,6 +32,7 @@ from .campaign.store.reading import read_rows as read_rows
 from .campaign.store.rows import TrialRow as TrialRow
 from .compare.diff import diff as diff
 from .compare.records import Comparison as Comparison
+from .engine.defence import Defence as Defence
 from .engine.injection import Injection as Injection
 from .engine.passes import Pass as Pass
 from .engine.types import Outcome as Outcome

@@ -14,6 +14,10 @@ assert trial.bits == [bit - 8 * 18, bit] and trial.metrics["top_choice"]["share_
 changed = result.metrics["top_choice"].events["last_changed"]
 assert changed.events == frame["metrics.top_choice.last_changed"].sum() > 0
 assert faultscope.estimate_rate(rows).trials == 40
+assert trial.metrics["Vote"]["outcome"] == "masked"
+assert "top_choice.share_changed" in trial.metrics["ZeroOutliers"]
+assert study.rate(fault="flip").events > 0 == study.rate(fault="flip", defence="ecc").events
+assert len(open("paper/compare-hard.csv").readlines()) == 1 + 2 * 3
 """
 
 
@@ -23,7 +27,8 @@ def test_the_guide_runs(tiny, tmp_path):
     script = script.replace(REAL_MODEL, repr(str(tiny))) + CHECKS
     ran = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert (ran.returncode, ran.stderr) == (0, "")
-    assert "scale_exponent" in ran.stdout
+    assert "scale_exponent" in ran.stdout and "| 5 | burst:2 | ecc | " in ran.stdout
+    assert (tmp_path / "paper" / "compare-hard.pdf").read_bytes().startswith(b"%PDF")
 
 
 def test_a_fault_model_a_metric_and_a_defence_each_take_under_15_lines():

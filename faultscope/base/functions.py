@@ -15,7 +15,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 from faultscope.base.errors import FaultscopeError, FunctionError, InputError, option
@@ -61,12 +61,12 @@ class UserFunction:
     code: _Code | None = field(compare=False, repr=False)
 
     @staticmethod
-    def of(purpose: str, function: Callable[..., Any], timeout_s: float) -> "UserFunction":
+    def of(purpose: str, function: Callable[..., Any], timeout_s: float, *, name: str = "") -> "UserFunction":
         import cloudpickle
 
         if not 0 < timeout_s <= MAX_TIMEOUT_S:
             raise InputError(f"{option('function_timeout_s')} must be above 0 and at most {MAX_TIMEOUT_S:g}.")
-        name = name_of(function)
+        name = name or name_of(function)
         try:
             with _module_by_value(function):
                 pickled = cloudpickle.dumps(function)
@@ -75,7 +75,7 @@ class UserFunction:
                 f"The {purpose} {name} can't be sent to a worker process: {error}. "
                 "Open files, locks and sessions inside the function, not around it."
             ) from error
-        file_name = function.__code__.co_filename if isinstance(function, FunctionType) else ""
+        file_name = function.__code__.co_filename if isinstance(function, FunctionType | MethodType) else ""
         code = _Code(pickled, file_name, tuple(linecache.getlines(file_name)))
         return UserFunction(purpose, name, timeout_s, uuid.uuid4().hex, code)
 
@@ -148,6 +148,9 @@ def digest_of_functions(functions: Sequence[Callable[..., Any]]) -> str:
             reduced = super().reducer_override(value)
             if reduced is NotImplemented and isinstance(value, ModuleType | FunctionType | type):
                 met.append(inspect.getmodule(value))
+            if reduced is not NotImplemented and isinstance(value, type):
+                # A class's further arguments hold a number that is new in each process.
+                return reduced[0], reduced[1][:3], *reduced[2:]
             return reduced
 
     digest = hashlib.sha256()
@@ -185,8 +188,12 @@ def _module_by_value(function: Callable[..., Any]) -> Iterator[None]:
     """A worker may lack the function's module, as on a cluster, or find a newer one than was imported."""
     import cloudpickle
 
-    module = sys.modules.get(function.__module__) if isinstance(function, FunctionType) else None
-    if module is None or module.__name__ in cloudpickle.list_registry_pickle_by_value():
+    module = sys.modules.get(function.__module__) if isinstance(function, FunctionType | MethodType) else None
+    if (
+        module is None
+        or module.__name__.startswith("faultscope.")
+        or module.__name__ in cloudpickle.list_registry_pickle_by_value()
+    ):
         yield
         return
     cloudpickle.register_pickle_by_value(module)

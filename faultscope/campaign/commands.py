@@ -6,16 +6,16 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Unpack
+from typing import Unpack, overload
 
 from faultscope.base.arguments import as_list, checked
 from faultscope.base.errors import InputError, OutputError, option
-from faultscope.base.files import StrPath, check_output, expanded
+from faultscope.base.files import StrPath, check_output, expanded, write_text
 from faultscope.base.progress import log
-from faultscope.campaign.analysis.results import CampaignComparison, CampaignReport
+from faultscope.campaign.analysis.results import CampaignComparison, CampaignReport, CampaignReports
 from faultscope.campaign.design.populations import population_of
 from faultscope.campaign.options import CampaignOptions, option_names, split_options
-from faultscope.campaign.results import open_run
+from faultscope.campaign.results import CampaignResults, open_run
 from faultscope.campaign.run.campaign import Campaign, run_campaign
 from faultscope.campaign.run.plan import CampaignPlan, plan_campaign
 from faultscope.campaign.run.recheck import require_same_functions
@@ -79,7 +79,10 @@ def campaign_run(
         raise OutputError(f"{html} exists, and is no campaign's page. Name another file for the page.")
     with _opened(source, out, cluster, force, options, salvage=salvage, page=html) as campaign:
         run_campaign(campaign)
-    report = campaign_report(out, html=html, force=True)
+    results = open_run(out)
+    if html is not None:
+        results.write_page(html, force=True)
+    report = results.report()
     if not any(model.trials for model in report.models):
         raise nothing_ran([failure.error for failure in report.failed])
     return report
@@ -91,41 +94,87 @@ def _is_campaign_page(path: StrPath) -> bool:
     return is_campaign_page(expanded(path))
 
 
-@checked
+@overload
 def campaign_report(
     run: StrPath,
     *,
     html: StrPath | None = None,
     figures: StrPath | None = None,
+    markdown: StrPath | None = None,
+    latex: StrPath | None = None,
     collapse_ratio: float = COLLAPSE_RATIO,
     upset_rate: float | None = None,
     force: bool = False,
-) -> CampaignReport:
-    """Estimate a run's rates, finished or not. `upset_rate` is in FIT per Mbit.
+) -> CampaignReport: ...
+@overload
+def campaign_report(
+    run: Sequence[StrPath],
+    *,
+    html: StrPath | None = None,
+    figures: StrPath | None = None,
+    markdown: StrPath | None = None,
+    latex: StrPath | None = None,
+    collapse_ratio: float = COLLAPSE_RATIO,
+    upset_rate: float | None = None,
+    force: bool = False,
+) -> CampaignReport | CampaignReports: ...
+@checked
+def campaign_report(
+    run: StrPath | Sequence[StrPath],
+    *,
+    html: StrPath | None = None,
+    figures: StrPath | None = None,
+    markdown: StrPath | None = None,
+    latex: StrPath | None = None,
+    collapse_ratio: float = COLLAPSE_RATIO,
+    upset_rate: float | None = None,
+    force: bool = False,
+) -> CampaignReport | CampaignReports:
+    """Estimate a run's rates, finished or not. Several runs give `CampaignReports`.
 
-    `figures` is a folder, which gets each chart as SVG and PDF, with its numbers as CSV.
+    `figures` is a folder, which gets each chart as SVG and PDF, with its numbers as CSV. `markdown` and
+    `latex` are files for the tables that compare files, fault models and defences. `upset_rate` is in FIT
+    per Mbit.
     """
-    results = open_run(run, collapse_ratio=collapse_ratio)
-    if html is not None:
-        results.write_page(html, upset_rate=upset_rate, force=force)
+    first, *others = runs = _open_runs(run, collapse_ratio)
+    if html is not None and others:
+        raise InputError(f"{option('html')} writes the page of one run. Report each by itself for that.")
+    reports = [each.report(upset_rate=upset_rate) for each in runs]
+    result = CampaignReports(runs=reports, comparison=first.compare(*others)) if others else reports[0]
+    files = [path for path in (html, markdown, latex) if path is not None]
+    inputs = [path for each in runs for path in each.inputs]
+    if len({os.path.realpath(expanded(path)) for path in files}) < len(files):
+        raise InputError(f"{option('html')}, {option('markdown')} and {option('latex')} each need a file.")
+    for path in files:
+        check_output(path, force=force, inputs=inputs)
     if figures is not None:
-        log.info("Wrote %d files to %s.", len(results.write_figures(figures, force=force)), figures)
-    return results.report(upset_rate=upset_rate)
+        log.info("Wrote %d files to %s.", len(first.write_figures(figures, *others, force=force)), figures)
+    if markdown is not None:
+        write_text(markdown, first.markdown(*others), force=force, inputs=inputs)
+    if latex is not None:
+        write_text(latex, first.latex(*others), force=force, inputs=inputs)
+    if html is not None:
+        first.write_page(html, upset_rate=upset_rate, force=force)
+    return result
 
 
 @checked
 def campaign_compare(
-    runs: StrPath | Sequence[StrPath], *, collapse_ratio: float = COLLAPSE_RATIO
+    runs: StrPath | Sequence[StrPath], *, on: str = "hard", collapse_ratio: float = COLLAPSE_RATIO
 ) -> CampaignComparison:
-    """Say which of the models in one or several results files is safer, per flip and per device."""
+    """Compare the files, fault models and defences in one or several results files on an event or a value."""
+    first, *others = _open_runs(runs, collapse_ratio)
+    return first.compare(*others, on=on)
+
+
+def _open_runs(runs: StrPath | Sequence[StrPath], collapse_ratio: float) -> list[CampaignResults]:
     given: list[StrPath] = as_list(runs)
     if not given:
-        raise InputError("Name at least one results file to compare.")
+        raise InputError("Name at least one results file.")
     distinct = {os.path.realpath(expanded(run)): run for run in given}
     if len(distinct) == 1 < len(given):
         raise InputError(f"{given[0]} and {given[1]} are one file. Name it once, or name another run.")
-    first, *others = (open_run(run, collapse_ratio=collapse_ratio) for run in distinct.values())
-    return first.compare(*others)
+    return [open_run(run, collapse_ratio=collapse_ratio) for run in distinct.values()]
 
 
 @checked

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from faultscope.base.arguments import as_list
-from faultscope.base.errors import InputError, option
+from faultscope.base.errors import option
 from faultscope.base.files import StrPath
 from faultscope.base.functions import DEFAULT_TIMEOUT_S
 from faultscope.campaign.supplied import Functions
@@ -13,7 +13,7 @@ from faultscope.engine.metrics.built_in import MetricFunction
 from faultscope.engine.options import ProbeOptions, TaskOptions, TrialOptions
 from faultscope.layout.bitmap.selectors import Names, Selectors
 from faultscope.llamacpp.settings import EngineOptions, TuningOptions
-from faultscope.trials.defences import DefenceFunction
+from faultscope.trials.defences import DefenceLike
 from faultscope.trials.striking import FaultFunction
 
 
@@ -29,11 +29,11 @@ class CampaignOptions(Selectors, TrialOptions, total=False):
     risk: bool | None
     coefficients: StrPath | None
     at: str | None
-    fault: str | FaultFunction | None
+    fault: str | FaultFunction | Iterable[str | FaultFunction] | None
     sweep: float | str | Iterable[float] | None
-    defences: bool | DefenceFunction | Iterable[DefenceFunction] | None
+    defences: bool | DefenceLike | Iterable[DefenceLike] | None
     metrics: str | MetricFunction | Iterable[str | MetricFunction] | None
-    defend: str | None
+    defend: str | Iterable[str] | None
     generate: int | None
     prompts: Names
     upset_rate: float | None
@@ -61,18 +61,19 @@ def split_options(options: CampaignOptions) -> tuple[dict[str, Any], Functions]:
     """What overrides the spec, by dotted key, and the user's functions, which a spec only names."""
     given: dict[str, Any] = {name: options.get(name) for name in SPEC_KEYS}
     metrics = as_list(given["metrics"])
-    fault_model = given.pop("fault") if callable(given["fault"]) else None
+    faults = as_list(given.pop("fault"))
+    built_in = [fault for fault in faults if isinstance(fault, str)]
+    if given["defend"] is not None:
+        given["defend"] = as_list(given["defend"])
     defences = [] if isinstance(given["defences"], int) else as_list(given["defences"])
     if given["defences"] is not None and not isinstance(given["defences"], int):
         # Functions join whatever the spec has. An empty list asks for no defence at all.
         given["defences"] = None if defences else False
-    if fault_model and given["sweep"] is not None:
-        raise InputError("`sweep` brings its own fault model. Leave `fault` out.")
     if given["metrics"] is not None:
         given["metrics"] = [metric for metric in metrics if isinstance(metric, str)]
     timeout_s = options.get("function_timeout_s")
     functions = Functions(
-        fault_model=fault_model,
+        fault_models=[fault for fault in faults if not isinstance(fault, str)],
         metrics=[metric for metric in metrics if not isinstance(metric, str)],
         defences=defences,
         timeout_s=DEFAULT_TIMEOUT_S if timeout_s is None else timeout_s,
@@ -81,7 +82,11 @@ def split_options(options: CampaignOptions) -> tuple[dict[str, Any], Functions]:
         SPEC_KEYS[name]: os.fspath(value) if isinstance(value, os.PathLike) else value
         for name, value in given.items()
     }
-    return overrides | {"functions": functions.names}, functions
+    if len(faults) > 1:
+        overrides["faults.models"] = built_in
+    elif built_in:
+        overrides["faults.model"] = built_in[0]
+    return overrides | {"functions": functions.names(several_faults=len(faults) > 1)}, functions
 
 
 def option_names() -> dict[str, str]:

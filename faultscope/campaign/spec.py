@@ -13,8 +13,8 @@ import msgspec
 from faultscope.base.arguments import as_list, as_names, as_numbers
 from faultscope.base.errors import InputError, option
 from faultscope.base.files import StrPath, expanded, read_text
+from faultscope.engine.built_in_defences import parse_defences
 from faultscope.engine.metrics.built_in import require_built_in
-from faultscope.engine.running.ranges import parse_defence
 from faultscope.engine.types import DEFAULT_TOKENS, Probe, make_probe
 from faultscope.faults import parse_fault_model
 from faultscope.faults.running import bit_level_model
@@ -114,13 +114,16 @@ class FaultSpec(_Table, frozen=True):
     fields: tuple[str, ...] = ()
     field_bits: tuple[int, ...] = ()
     at: str = "weights"
+    models: tuple[str, ...] = ()
+    """In place of `model`, where a campaign has several fault models: the built-in ones among them."""
 
     def __post_init__(self) -> None:
         try:
-            model = parse_fault_model(self.model)
+            model, several = parse_fault_model(self.model), list(map(parse_fault_model, self.models))
         except InputError as error:
             raise SpecError(_MODEL, f": {error}") from None
         self._set("model", str(model))
+        self._set("models", tuple(map(str, several)))
         self._set("only", tuple(sorted({name.lower() for name in self.only})))
         self._set("types", tuple(name.upper() for name in self.types))
         for key in ("tensors", "roles", "layers", "sweep", "types", "fields", "field_bits"):
@@ -129,13 +132,14 @@ class FaultSpec(_Table, frozen=True):
             raise SpecError(SpecKey("faults.only"), f" takes {', '.join(BitClass)}, not {min(unknown)!r}.")
         if not all(0 < rate <= 1 for rate in self.sweep):
             raise SpecError(_SWEEP, " takes bit-error rates above 0 and at most 1, such as 1e-7.")
-        if self.sweep and self.model != "flip":
-            raise SpecError(_SWEEP, " brings its own fault model. Leave ", _MODEL, " out.")
+        if self.sweep and not model.has_site:
+            raise SpecError(_SWEEP, " brings its own error rates. Leave ", _MODEL, " out.")
         self._set("at", self.at.lower())
         if self.at not in PLACES:
             raise SpecError(SpecKey("faults.at"), f" must be one of {', '.join(PLACES)}, not {self.at!r}.")
         if self.at != "weights":
-            bit_level_model(self.model)
+            for name in (self.model, *self.models):
+                bit_level_model(name)
 
     @property
     def selection(self) -> Selection:
@@ -174,6 +178,8 @@ class FunctionNames(_Table, frozen=True):
     fault_model: str | None = None
     metrics: tuple[str, ...] = ()
     defences: tuple[str, ...] = ()
+    fault_models: tuple[str, ...] = ()
+    """In place of `fault_model`, where a campaign has several fault models."""
 
 
 class Spec(_Table, frozen=True):
@@ -201,10 +207,13 @@ class Spec(_Table, frozen=True):
     """The built-in ones."""
     functions: FunctionNames = msgspec.field(default_factory=FunctionNames)
     defend: str | None = None
+    """The built-in defences that correct, such as `ecc,range:2`."""
 
     def __post_init__(self) -> None:
         if not self.models and not self.zoo:
             raise InputError('No model is named. Write models = ["model.gguf"], or add a [[zoo]] table.')
+        if len(self.faults.models) == len(self.fault_names) == 1:
+            self._set("faults", msgspec.structs.replace(self.faults, model=self.fault_names[0], models=()))
         require_between("trials", self.trials, 1, MAX_TRIALS)
         require_between("seed", self.seed, 0, 2**63 - 1)
         require_between("engine.lanes", self.engine.lanes, 1, 2**31 - 1)
@@ -236,8 +245,12 @@ class Spec(_Table, frozen=True):
                 " need a precision, single flips, risk scores and stratified sampling without by. "
                 "Leave screens out.",
             )
-        if self.functions.fault_model and (self.faults.model != "flip" or self.faults.sweep):
-            raise SpecError("A function is the fault model here, so leave out ", _MODEL, " and ", _SWEEP, ".")
+        if self.functions.fault_model and (self.faults.model != "flip" or self.faults.models):
+            raise SpecError("A function is the fault model here, so leave out ", _MODEL, ".")
+        if not all(parse_fault_model(name).has_site for name in self.faults.models):
+            raise SpecError(_MODEL, " can't have ber among several. Give error rates as ", _SWEEP, ".")
+        if twice := [name for name in self.fault_names if self.fault_names.count(name) > 1]:
+            raise SpecError(_MODEL, f" names {twice[0]} twice. Give each fault model once, by its own name.")
         if self.coefficients and not self.uses_risk:
             raise SpecError(
                 SpecKey("coefficients"),
@@ -245,7 +258,7 @@ class Spec(_Table, frozen=True):
             )
         for name in self.metrics:
             require_built_in(name)
-        self._set("defend", None if self.defend is None else str(parse_defence(self.defend)))
+        self._set("defend", ",".join(map(str, parse_defences(self.defend))) or None)
         if self.faults.at != "weights":
             self._require_running_options()
 
@@ -256,7 +269,6 @@ class Spec(_Table, frozen=True):
             "coefficients": self.coefficients,
             "upset_rate": self.upset_rate,
             "generation": self.generation,
-            "a function as the fault model": self.functions.fault_model,
         }
         for name, given in for_the_file.items():
             if given:
@@ -264,10 +276,26 @@ class Spec(_Table, frozen=True):
                 raise SpecError(
                     SpecKey(name), " is for faults in the file, and ", at, f" is {self.faults.at}."
                 )
-        if self.probe.tasks and (self.metrics or self.functions.metrics):
-            raise SpecError(
-                SpecKey("metrics"), " read the probe's logits, but these faults strike the tasks instead."
-            )
+
+    @property
+    def fault_names(self) -> tuple[str, ...]:
+        """Its fault models. Each strikes every model, at the same places."""
+        several = (*self.faults.models, *self.functions.fault_models)
+        return several or (self.functions.fault_model or self.faults.model,)
+
+    def under(self, fault: str | None) -> "Spec":
+        """The part of the campaign that has one of its several fault models, or for None all of it."""
+        if fault is None:
+            return self
+        function = fault if fault in self.functions.fault_models else None
+        return msgspec.structs.replace(
+            self,
+            faults=msgspec.structs.replace(self.faults, model="flip" if function else fault, models=()),
+            functions=msgspec.structs.replace(self.functions, fault_model=function, fault_models=()),
+            # The parts must draw alike, so flips get nothing that the other fault models don't.
+            risk=self.uses_risk,
+            screens=False,
+        )
 
     def without_passage(self) -> "Spec":
         """The spec as it is stored and shown: without the user's text, or the folder of their build."""
@@ -302,7 +330,7 @@ class Spec(_Table, frozen=True):
     @property
     def single_flips(self) -> bool:
         """Whether each fault is one flipped bit of the file."""
-        flips = self.faults.model == "flip" and not (self.faults.sweep or self.functions.fault_model)
+        flips = self.fault_names == ("flip",) and not (self.faults.sweep or self.functions.fault_model)
         return flips and self.faults.at == "weights"
 
     @property
@@ -375,7 +403,9 @@ def make_spec(
         if value is not None:
             (given.setdefault(section, {}) if section else given)[name] = value
     names = {
-        key: typed for key, typed in (typed_as or {}).items() if overrides.get(key) is not None or not origin
+        key: typed
+        for key, typed in (typed_as or {}).items()
+        if overrides.get(key, overrides.get(f"{key}s")) is not None or not origin
     }
     try:
         spec = msgspec.convert(_merged(_tidied(table, Spec, "", {}), _tidied(given, Spec, "", names)), Spec)
@@ -394,9 +424,17 @@ def make_spec(
 
 def _merged(table: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     merged = {"probe": {}, "engine": {}, **table, **overrides}
+    if isinstance(table.get("faults"), dict) and overrides.get("faults", {}).keys() & {"model", "models"}:
+        table["faults"] = {key: own for key, own in table["faults"].items() if key not in ("model", "models")}
     for section in _SECTIONS.keys() & table.keys() & overrides.keys():
         own = table[section]
         merged[section] = own | overrides[section] if isinstance(own, dict) else own
+    if (
+        isinstance(faults := merged.get("faults"), dict)
+        and faults.get("models")
+        and faults.get("model", "flip") != "flip"
+    ):
+        raise InputError("faults.model and faults.models are one key. Give it once.")
     if isinstance(probe := merged["probe"], dict):
         # An option that gives the text replaces the spec's, whichever way each gives it.
         for key, other in (("text", "passage"), ("passage", "text")):
@@ -423,6 +461,10 @@ def _tidied(table: Any, shape: type[msgspec.Struct], prefix: str, names: Mapping
     lists = {key for key, hint in types.items() if typing.get_origin(hint) is tuple}
     tidy = {}
     for given, value in table.items():
+        if shape is FaultSpec and given == "model" and isinstance(value, list):
+            given = "models"
+        if shape is Spec and given == "defend" and isinstance(value, list | tuple):
+            value = ",".join(map(str, value)) or None
         key = f"{given}s" if f"{given}s" in lists and given not in types else given
         if key not in types:
             raise InputError(
@@ -441,7 +483,7 @@ def _tidied(table: Any, shape: type[msgspec.Struct], prefix: str, names: Mapping
 def _listed(prefix: str, key: str, value: Any, called: str) -> list[Any]:
     """A single value stands for a list of one, and text may hold commas and ranges."""
     items: list[Any] = [value] if isinstance(value, Mapping) else as_list(value)
-    if prefix == "faults." and key != "sweep":
+    if prefix == "faults." and key not in ("sweep", "models"):
         selected_values(items, called)
     if key in _NUMBER_LISTS:
         return as_numbers(items, called)
@@ -459,6 +501,8 @@ def _hint(key: str, prefix: str) -> str:
     homes = dict.fromkeys(Spec.__struct_fields__, "above the first [table]")
     for section, shape in sorted(_SECTIONS.items(), key=lambda item: item[0] in ("probe", prefix[:-1])):
         homes |= dict.fromkeys(shape.__struct_fields__, f"under [{section}]")
+    if prefix != "faults.":
+        homes["models"] = "above the first [table]"
     known = {name: home for name, home in homes.items() if prefix or name != "model"}
     close = difflib.get_close_matches(key.lower(), known, 1)
     return f" Did you mean {close[0]}, {known[close[0]]}?" if close else ""

@@ -30,7 +30,7 @@ from faultscope.engine.metrics.built_in import BUILT_IN
 from faultscope.report.campaign.compare import comparison_lines
 from faultscope.report.campaign.export import FORMATS, write_rows
 from faultscope.report.campaign.plan import plan_lines
-from faultscope.report.campaign.summary import precision_advice, report_lines
+from faultscope.report.campaign.summary import precision_advice, report_lines, reports_lines
 from faultscope.report.text import Lines
 
 _collapse_option = click.option(
@@ -67,7 +67,12 @@ _spec_options = together(
     ),
     click.option("--coefficients", type=FILE, metavar="FILE", help="Score risk with a fit made by fit-risk."),
     selector_options,
-    click.option("--fault", metavar="MODEL", help="A fault model as in `inject`: burst:8.  [default: flip]"),
+    click.option(
+        "--fault",
+        multiple=True,
+        metavar="MODEL",
+        help="A fault model as in `inject`. Repeat it to compare several.  [default: flip]",
+    ),
     click.option("--sweep", metavar="RATE,...", help="Sweep over these bit-error rates."),
     click.option("--defences/--no-defences", default=None, help="Score the defences too.  [default: on]"),
     click.option(
@@ -155,26 +160,32 @@ def _fail_for_skipped(count: int) -> None:
 
 
 @command(
-    "campaign report run.db --html run.html", "campaign report run.db --upset-rate 25 --json", group=campaign
+    "campaign report run.db --html run.html",
+    "campaign report run.db --upset-rate 25 --json",
+    "campaign report q4.db q8.db --figures figures --latex tables.tex",
+    group=campaign,
 )
-@click.argument("results", type=FILE, metavar="RUN")
+@click.argument("runs", type=FILE, metavar="RUN...", nargs=-1, required=True)
 @html_option
 @click.option("--figures", type=FILE, metavar="DIR", help="Also write each chart as SVG, PDF and CSV.")
+@click.option("--markdown", type=FILE, metavar="FILE", help="Also write the tables for a paper, as Markdown.")
+@click.option("--latex", type=FILE, metavar="FILE", help="The same, for LaTeX.")
 @_collapse_option
 @_upset_option
 @force_option
-def report(results: str, **options: Any) -> None:
+def report(runs: tuple[str, ...], **options: Any) -> None:
     """Report a campaign's rates with their intervals, even while it runs."""
-    result = api.campaign_report(results, **options)
-    emit(result, report_lines(result))
+    result = api.campaign_report(runs, **options)
+    emit(result, report_lines(result) if isinstance(result, CampaignReport) else reports_lines(result))
 
 
-@command("campaign compare run.db", "campaign compare q4.db q8.db --json", group=campaign)
+@command("campaign compare run.db", "campaign compare q4.db q8.db --on kl_mean --json", group=campaign)
 @click.argument("runs", type=FILE, metavar="RUN...", nargs=-1, required=True)
+@click.option("--on", metavar="NAME", help="An event or a value, such as failed or kl_mean.  [default: hard]")
 @click.option("--all", "everything", is_flag=True, help="List every pair, however many.")
 @_collapse_option
 def compare(runs: tuple[str, ...], everything: bool, **options: Any) -> None:
-    """Say which model is safer, per flip and per device."""
+    """Say which file, fault model or defence is safer, per flip and per device."""
     result = api.campaign_compare(runs, **options)
     emit(result, comparison_lines(result, everything=everything))
 

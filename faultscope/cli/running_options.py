@@ -33,8 +33,8 @@ trial_options = together(
     task_options,
     click.option(
         "--defend",
-        metavar="range[:MARGIN]",
-        help="Run again with every product clamped to its learned range.",
+        metavar="ecc|range[:MARGIN]",
+        help="Run again under SEC-DED ECC, or a clamp to learned ranges.",
     ),
     probe_options,
     engine_options,

@@ -33,6 +33,8 @@ from faultscope.engine.types import (
     judge,
 )
 from faultscope.faults import Intervention
+from faultscope.faults.rows import ValueRow
+from faultscope.faults.running import Upset
 from faultscope.layout.container import Model
 from faultscope.llamacpp.hosted import Hosted
 from faultscope.llamacpp.process import WorkerDiedError
@@ -127,6 +129,14 @@ class Engine(Hosted[Resident]):
             return self.call(server.measure_in_lanes, width, faults, timeout_s=timeout_s)
         half = len(faults) // 2
         return self._traced(faults[:half]) + self._traced(faults[half:])
+
+    def rows_met(self, faults: Sequence[Intervention]) -> dict[Upset, ValueRow]:
+        """The clean values that each upset in an activation or the cache would strike."""
+        running = [fault for fault in faults if fault.upsets]
+        if not running:
+            return {}
+        timeout_s = len(running) * (self._timeout_s + start_timeout_s(self.model, MAX_TOKENS))
+        return self.call_twice(server.rows_met, self.baseline.lanes, running, timeout_s=timeout_s)
 
     def generate(
         self, fault: Intervention, prompts: Sequence[str], n_tokens: int, *, struck: bool = True

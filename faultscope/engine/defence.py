@@ -1,53 +1,68 @@
 """The defence seam: something that is set against faults, to raise an alarm or to correct them."""
 
-from collections.abc import Callable
-from typing import ClassVar, Protocol
+import math
+from functools import cached_property
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from faultscope.engine.resident import Resident
-from faultscope.faults import Fault
-from faultscope.layout.container import Model
+from faultscope.layout.model_file import ModelFile
+
+HOOKS = ("alarm", "mend", "correct")
 
 Alarms = dict[str, bool]
-Corrector = Callable[[str, NDArray[np.float32]], NDArray[np.float32] | None]
-"""From the name of a product's weight and the product's values to better values, or None to leave them."""
-
-
-class Guard(Protocol):
-    """One or more named alarms, set up on a clean model. Several share a guard when they share work."""
-
-    overhead_bytes: dict[str, int]
-
-    def alarms(self, fault: Fault) -> Alarms: ...
 
 
 class Defence:
-    """Something that is set against faults.
+    """Something that is set against faults. A subclass defines `alarm`, `mend` or `correct`, or several.
 
-    A subclass is a frozen dataclass, which is sent to workers and so holds nothing of a model.
+    One with an `alarm` is scored by the failures that it catches. One that mends or corrects is scored by the
+    failures that remain when each fault is run again under it, and by its cost.
 
-    One that `detects` gives a `guard`, and is scored by its alarms. One that `corrects` gives a `corrector`,
-    and is scored by running each fault again under it. It may do both.
+    `clean` and `faulty` are the memory that was struck: the file, or one token's activations or cached
+    values as a file of one tensor. `bits` are the addresses in which they differ, ascending.
     """
 
-    detects: ClassVar[bool] = False
-    corrects: ClassVar[bool] = False
+    overhead_bytes: int = 0
+    """The memory that it needs, whatever it protects."""
+    overhead_share: float = 0.0
+    """The bytes that it adds to each byte that it protects."""
 
-    @property
+    @cached_property
     def name(self) -> str:
-        raise NotImplementedError
+        """What results call it: by default its class's name."""
+        return type(self).__name__
+
+    def alarm(self, clean: ModelFile, faulty: ModelFile, bits: NDArray[np.int64]) -> bool:
+        """Say whether it notices a fault."""
+        return False
+
+    def mend(self, clean: ModelFile, faulty: ModelFile, bits: NDArray[np.int64]) -> ArrayLike:
+        """Repair the stored bits before the model reads them. Return the addresses that are then wrong."""
+        return bits
+
+    def correct(
+        self, tensor: str, values: NDArray[np.float32], low: float, high: float
+    ) -> NDArray[np.float32] | None:
+        """Return better values for the product that reads `tensor`, or None to leave them.
+
+        `values` is flat. `low` and `high` are the extremes that it reaches on a clean text, not the probe.
+        """
+        return None
+
+    def defines(self, hook: str) -> bool:
+        return getattr(type(self), hook) is not getattr(Defence, hook)
 
     @property
-    def parameters(self) -> dict[str, float]:
+    def corrects(self) -> bool:
+        """Whether faults are run again under it."""
+        return self.defines("mend") or self.defines("correct")
+
+    def bytes_for(self, n_protected_bytes: int) -> int:
+        return self.overhead_bytes + math.ceil(self.overhead_share * n_protected_bytes)
+
+    @property
+    def parameters(self) -> dict[str, Any]:
         """What is stored with its cost."""
         return {}
-
-    def guard(self, model: Model) -> Guard:
-        """Set up its alarms on the clean model, once, in a process beside the engine's."""
-        raise NotImplementedError
-
-    def corrector(self, resident: Resident) -> Corrector:
-        """Set up its correction on the clean model, once in each of the engine's workers."""
-        raise NotImplementedError

@@ -77,7 +77,7 @@ class Injection(msgspec.Struct, frozen=True, kw_only=True):
     """What it hit in the activations or the cache."""
     answers: list[Answered] = []
     defended: Readings | None = None
-    """What came of the same fault with the range defence on."""
+    """What came of the same fault with the defence on."""
     lanes: int = 1
     """The width that it was run at."""
     llama_cpp: Build | None = None

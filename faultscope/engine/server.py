@@ -24,10 +24,13 @@ from faultscope.engine.resident import Resident
 from faultscope.engine.running import probe as watched
 from faultscope.engine.running.answers import strike_item
 from faultscope.engine.running.sequence import Logits
+from faultscope.engine.running.striker import recorded_rows
 from faultscope.engine.types import Baseline, Continuation, Measurement
 from faultscope.engine.weights import depth_of
 from faultscope.engine.windows import probe_tokens
 from faultscope.faults import NO_FAULT, Fault, Intervention
+from faultscope.faults.rows import ValueRow
+from faultscope.faults.running import CombinedFault, Upset, ValueFault
 from faultscope.llamacpp.graph import read_array
 from faultscope.llamacpp.runtime import Context, LoadedModel, RefusedError
 
@@ -51,7 +54,7 @@ def measure_in_lanes(
 def measure(
     resident: Resident, fault: Intervention, defence: Defence | None = None, keep_logits: bool = False
 ) -> Measurement:
-    """Run and score one intervention, under a defence that corrects if one is given."""
+    """Run and score one intervention, under a defence's `correct` if one is given."""
     if defence is None:
         resident.kept_logits.clear()
     hits = resident.weights.hit_by(fault.in_file)
@@ -73,9 +76,38 @@ def measure(
     return msgspec.structs.replace(pooled(scores, method), depth=depth_of(hits))
 
 
-def passes(resident: Resident, fault: Intervention) -> tuple[Pass, Pass]:
+def rows_met(resident: Resident, width: int, faults: Sequence[Intervention]) -> dict[Upset, ValueRow]:
+    """The clean values that each upset in an activation or the cache would strike.
+
+    The faults are run without their flips, in the way that they will be run, since each way rounds otherwise.
+    """
+    harmless: dict[Upset, ValueFault] = {}
+    runs: list[Intervention] = []
+    for fault in faults:
+        upsets = [upset for upset in fault.upsets if isinstance(upset, ValueFault)]
+        harmless |= {upset: msgspec.structs.replace(upset, flips=()) for upset in upsets}
+        if upsets:
+            own = tuple(harmless[upset] for upset in upsets)
+            runs.append(CombinedFault(own) if len(fault.upsets) > 1 else own[0])
+    strike_item.cache_clear()
+    with recorded_rows() as rows:
+        in_lanes = measure_in_lanes(resident, width, runs) if width > 1 else [None] * len(runs)
+        for run, measured in zip(runs, in_lanes, strict=True):
+            if measured is None:
+                measure(resident, run)
+    return {upset: rows[run] for upset, run in harmless.items() if run in rows}
+
+
+def passes(resident: Resident, fault: Intervention, defence: Defence | None = None) -> tuple[Pass, Pass]:
     """The clean pass and the faulty one. Raises RefusedError if the faulty file doesn't load."""
+    if fault.item is not None:
+        return strike_item(resident, fault, defence).passes
     key, tokens = pickle.dumps(fault), resident.tokens()
+    if defence:
+        clean, faulty = (
+            watched.corrected_logits(resident, fault, defence, struck=on) for on in (False, True)
+        )
+        return Pass(tokens, clean), Pass(tokens, faulty)
     if key not in resident.kept_logits:
         resident.kept_logits.clear()
         resident.kept_logits[key] = _logits(resident, fault)

@@ -61,11 +61,16 @@ class _InValue(_Upset, frozen=True, kw_only=True):
     model: str = "flip"
     """What happens at the bit: `flip`, `multi`, `burst`, `stuck0` or `stuck1`, with their arguments."""
     seed: int = 0
-    """Chooses the other bits of `multi`."""
+    """Chooses the other bits of `multi`, and seeds a user's fault model."""
+    flips: tuple[int, ...] | None = None
+    """In place of `model`, the very bits that flip, counted through the token's values as they are stored."""
 
     def __post_init__(self) -> None:
         self._require_integers("position", "element", "bit", "seed")
         self._set("model", str(bit_level_model(self.model)))
+        if self.flips is not None:
+            flips: list[Any] = as_list(self.flips)
+            self._set("flips", tuple(sorted({_integer("flips", bit) for bit in flips})))
         if self.seed < 0:
             raise InputError(f"{option('seed')} can't be negative.")
 

@@ -115,6 +115,10 @@ class Sites(msgspec.Struct, frozen=True):
             "element", fault.element, target.n_elements, f"In {target.tensor} a token has elements"
         )
         bit_in_row(target.type, fault)
+        layout = type_by_name(target.type).layout
+        n_bits = 8 * layout.n_bytes * (target.n_elements // layout.n_weights)
+        for bit in fault.flips or ():
+            _require_below("flips", bit, n_bits, f"In {target.tensor} a token has bits")
 
 
 def _require_below(name: str, value: int, end: int, subject: str) -> None:

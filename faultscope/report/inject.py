@@ -58,7 +58,7 @@ def injection_lines(result: Injection) -> Lines:
     elif result.backend and result.llama_cpp and not result.llama_cpp.is_packaged:
         yield f"  run {ran_on(result.backend, result.llama_cpp)}"
     if result.defended:
-        yield f"  with the range defence: {_defended(result.defended)}"
+        yield f"  with the defence: {_defended(result.defended)}"
     if result.retokenized:
         yield "  the faulty file splits the probe into other tokens; it was scored on the clean ones"
     yield from note_lines(result.notes)

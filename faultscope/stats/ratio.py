@@ -43,6 +43,24 @@ def ratio_of(above: Interval, below: Interval, *, covariance: float = 0.0, tail:
     return Ratio(estimate, low, 1 / inverse_low if inverse_low else None)
 
 
+def difference_of(a: Interval, b: Interval, *, covariance: float = 0.0, tail: float = TAIL) -> Interval:
+    """Subtract `b` from `a`, by the same method. They may be negative."""
+    from scipy.special import ndtri
+
+    if a.estimate is None or b.estimate is None:
+        return Interval(None, None, None)
+    difference = a.estimate - b.estimate
+    if a.low is None or a.high is None or b.low is None or b.high is None:
+        return Interval(difference, None, None)
+
+    def reach(own: float, other: float) -> float:
+        shared = min(max(float(ndtri(TAIL)) ** 2 * covariance, -own * other), _MAX_CORRELATION * own * other)
+        return float(ndtri(tail) / ndtri(TAIL)) * math.sqrt(own * own + other * other - 2 * shared)
+
+    low = difference - reach(a.estimate - a.low, b.high - b.estimate)
+    return Interval(difference, low, difference + reach(a.high - a.estimate, b.estimate - b.low))
+
+
 def _lower_limit(above: Interval, below: Interval, covariance: float, tail: float) -> float:
     """The ratio R at which the lower limit of `above - R * below` is 0."""
     from scipy.special import ndtri

@@ -1,64 +1,72 @@
-"""Defences that raise alarms, and the process beside the engine's in which they see the same faults."""
+"""Users' defences, and the process beside the engine's in which defences see the bits that were struck."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import msgspec
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from faultscope.base.errors import InputError
-from faultscope.base.functions import UserFunction
-from faultscope.engine.defence import Alarms, Defence, Guard
-from faultscope.faults import Fault
+from faultscope.base.functions import UserFunction, name_of
+from faultscope.engine.defence import HOOKS, Alarms, Defence
+from faultscope.faults import Fault, Intervention
+from faultscope.faults.rows import ValueRow
+from faultscope.faults.running import CombinedFault, TimedFault, Upset
 from faultscope.layout.container import Model
 from faultscope.layout.model_file import ModelFile, with_fault
 from faultscope.trials.process import SideProcess
+from faultscope.trials.striking import fault_from
 
-DefenceFunction = Callable[[ModelFile, ModelFile, NDArray[np.int64]], Any]
+if TYPE_CHECKING:
+    from faultscope.integrity.defences import Defences
+
+DefenceLike = Defence | Callable[[ModelFile, ModelFile, NDArray[np.int64]], Any]
+"""A function stands for a defence that has only an `alarm`."""
+
+Rows = Mapping[Upset, ValueRow]
+
+_opened = cache(ModelFile)
 
 
 @dataclass(frozen=True)
-class BuiltInDefences(Defence):
-    """llama.cpp's `--check-tensors`, a stored maximum exponent, `check` and the seal."""
+class FileChecks(Defence):
+    """llama.cpp's `--check-tensors`, a stored maximum exponent, `check` and the seal, which share work."""
 
-    detects = True
-
-    @property
-    def name(self) -> str:
-        return "built-in"
-
-    def guard(self, model: Model) -> Guard:
-        from faultscope.integrity.defences import Defences
-
-        return Defences(model)
+    name = "built-in"
 
 
 @dataclass(frozen=True)
 class UserDefence(Defence):
-    function: UserFunction
-    overhead_bytes: int
+    """A user's defence, packed for other processes."""
 
-    detects = True
+    given_name: str
+    hooks: tuple[tuple[str, UserFunction], ...] = field(repr=False)
+    overhead_bytes: int = 0
+    overhead_share: float = 0.0
 
     @property
     def name(self) -> str:
-        return self.function.name
+        return self.given_name
 
-    def guard(self, model: Model) -> Guard:
-        return _UserGuard(self, model)
+    def defines(self, hook: str) -> bool:
+        return hook in dict(self.hooks)
 
+    def alarm(self, clean: ModelFile, faulty: ModelFile, bits: NDArray[np.int64]) -> bool:
+        return dict(self.hooks)["alarm"].call(clean, faulty, bits, convert=_verdict)
 
-class _UserGuard:
-    def __init__(self, defence: UserDefence, model: Model) -> None:
-        self._function, self._model, self._clean = defence.function, model, ModelFile(model)
-        self.overhead_bytes = {defence.function.name: defence.overhead_bytes}
+    def mend(self, clean: ModelFile, faulty: ModelFile, bits: NDArray[np.int64]) -> ArrayLike:
+        convert = partial(fault_from, "`mend`", 8 * clean.n_bytes)
+        return dict(self.hooks)["mend"].call(clean, faulty, bits, convert=convert).bits
 
-    def alarms(self, fault: Fault) -> Alarms:
-        faulty = ModelFile(with_fault(self._model, fault))
-        return {self._function.name: self._function.call(self._clean, faulty, fault.bits, convert=_verdict)}
+    def correct(
+        self, tensor: str, values: NDArray[np.float32], low: float, high: float
+    ) -> NDArray[np.float32] | None:
+        return dict(self.hooks)["correct"].call(tensor, values, low, high, convert=partial(_like, values))
 
 
 def _verdict(answer: object) -> bool:
@@ -67,44 +75,89 @@ def _verdict(answer: object) -> bool:
     return bool(answer)
 
 
-def defences_of(built_in: bool, functions: Sequence[DefenceFunction], timeout_s: float) -> list[Defence]:
-    """The defences that were asked for. A function's `overhead_bytes` attribute, if any, is its cost."""
-    defences: list[Defence] = [BuiltInDefences()] if built_in else []
-    for function in functions:
-        packed, cost = UserFunction.of("defence", function, timeout_s), getattr(function, "overhead_bytes", 0)
-        if not isinstance(cost, int | np.integer) or cost < 0:
-            raise InputError(f"The overhead_bytes of the defence {packed.name} is {cost!r}, not a count.")
-        defences.append(UserDefence(packed, int(cost)))
+def _like(values: NDArray[np.float32], answer: object) -> NDArray[np.float32] | None:
+    if answer is None:
+        return None
+    if not isinstance(answer, np.ndarray) or answer.shape != values.shape or answer.dtype.kind not in "fiu":
+        raise TypeError(f"`correct` returns None, or numbers in an array of shape {values.shape}.")
+    with np.errstate(over="ignore"):
+        return np.ascontiguousarray(answer, np.float32)
+
+
+def defence_name(given: DefenceLike) -> str:
+    return str(given.name) if isinstance(given, Defence) else name_of(given)
+
+
+def hooks_of(given: DefenceLike) -> dict[str, Callable[..., Any]]:
+    if isinstance(given, type) and issubclass(given, Defence):
+        raise InputError(f"The defence {given.__name__} is a class. Pass {given.__name__}() instead.")
+    if not isinstance(given, Defence):
+        return {"alarm": given}
+    hooks = {hook: getattr(given, hook) for hook in HOOKS if given.defines(hook)}
+    if not hooks:
+        raise InputError(f"The defence {given.name} does nothing. Define one of {', '.join(HOOKS)}.")
+    return hooks
+
+
+def defences_of(file_checks: bool, given: Sequence[DefenceLike], timeout_s: float) -> list[Defence]:
+    """The defences that were asked for. A function gives its cost by the same attributes as a `Defence`."""
+    defences: list[Defence] = [FileChecks()] if file_checks else []
+    for each in given:
+        name, hooks = defence_name(each), hooks_of(each).items()
+        n_bytes, share = getattr(each, "overhead_bytes", 0), getattr(each, "overhead_share", 0)
+        if not isinstance(n_bytes, int | np.integer) or n_bytes < 0:
+            raise InputError(f"The overhead_bytes of the defence {name} is {n_bytes!r}, not a count.")
+        if not isinstance(share, int | float) or not 0 <= share < math.inf:
+            raise InputError(f"The overhead_share of the defence {name} is {share!r}, not a number from 0.")
+        packed = tuple((hook, UserFunction.of("defence", run, timeout_s, name=name)) for hook, run in hooks)
+        defences.append(UserDefence(name, packed, int(n_bytes), float(share)))
     return defences
 
 
+class Verdict(NamedTuple):
+    """What the defences make of one fault."""
+
+    alarms: Alarms
+    left: dict[str, Intervention]
+    """For each defence that changed its bits, the fault that remains."""
+
+
+def sees_bits(defence: Defence) -> bool:
+    return defence.defines("alarm") or defence.defines("mend")
+
+
 class DefenceWatch:
-    """Runs defences in a process of its own, in the background."""
+    """Runs the defences' `alarm` and `mend` in a process of its own, in the background."""
 
     def __init__(self, model: Model, defences: Sequence[Defence]) -> None:
         self._defences = defences
         self._process = SideProcess(model)
         self._thread = ThreadPoolExecutor(1)
         self.overhead_bytes: Future[dict[str, int]] = self._thread.submit(self._costs)
+        """Of each alarm."""
 
     def _costs(self) -> dict[str, int]:
         costs: dict[str, int] = {}
         for defence in self._defences:
-            own = self._process.run(_overhead_bytes, defence, blaming=_function_of(defence))
+            own = self._process.run(_overhead_bytes, defence, blaming=None)
             if twice := own.keys() & costs.keys():
                 raise InputError(f"Two defences are named {min(twice)}. Give the function another name.")
             costs |= own
         return costs
 
-    def alarms(self, faults: Sequence[Fault]) -> Future[list[Alarms]]:
-        return self._thread.submit(self._alarms, faults)
+    def verdicts(self, faults: Sequence[Intervention], rows: Rows) -> Future[list[Verdict]]:
+        """`rows` has what each upset in an activation or the cache strikes."""
+        return self._thread.submit(self._verdicts, faults, rows)
 
-    def _alarms(self, faults: Sequence[Fault]) -> list[Alarms]:
+    def _verdicts(self, faults: Sequence[Intervention], rows: Rows) -> list[Verdict]:
         self.overhead_bytes.result()
-        verdicts: list[Alarms] = [{} for _ in faults]
+        verdicts = [Verdict({}, {}) for _ in faults]
         for defence in self._defences:
-            found = self._process.run(_alarms, defence, faults, blaming=_function_of(defence))
-            verdicts = [known | new for known, new in zip(verdicts, found, strict=True)]
+            blamed = defence.hooks[0][1] if isinstance(defence, UserDefence) else None
+            found = self._process.run(_verdicts, defence, faults, rows, blaming=blamed)
+            for known, new in zip(verdicts, found, strict=True):
+                known.alarms.update(new.alarms)
+                known.left.update(new.left)
         return verdicts
 
     def abort(self) -> None:
@@ -116,18 +169,54 @@ class DefenceWatch:
         self._process.close()
 
 
-def _function_of(defence: Defence) -> UserFunction | None:
-    return defence.function if isinstance(defence, UserDefence) else None
-
-
 @cache
-def _guard(model: Model, defence: Defence) -> Guard:
-    return defence.guard(model)
+def _file_checks(model: Model) -> "Defences":
+    from faultscope.integrity.defences import Defences
+
+    return Defences(model)
 
 
 def _overhead_bytes(model: Model, defence: Defence) -> dict[str, int]:
-    return _guard(model, defence).overhead_bytes
+    if isinstance(defence, FileChecks):
+        return _file_checks(model).overhead_bytes
+    return {defence.name: defence.bytes_for(model.n_bytes)} if defence.defines("alarm") else {}
 
 
-def _alarms(model: Model, defence: Defence, faults: Sequence[Fault]) -> list[Alarms]:
-    return [_guard(model, defence).alarms(fault) for fault in faults]
+def _verdicts(model: Model, defence: Defence, faults: Sequence[Intervention], rows: Rows) -> list[Verdict]:
+    if isinstance(defence, FileChecks):
+        checks = _file_checks(model)
+        return [Verdict({} if fault.upsets else checks.alarms(fault.in_file), {}) for fault in faults]
+    return [_verdict_on(model, defence, fault, rows) for fault in faults]
+
+
+def _verdict_on(model: Model, defence: Defence, fault: Intervention, rows: Rows) -> Verdict:
+    alarms: list[bool] = []
+    changes: list[bool] = []
+
+    def left_of(memory: Model, flips: Fault) -> tuple[int, ...]:
+        clean = _opened(model) if memory is model else ModelFile(memory)
+        faulty, bits = ModelFile(with_fault(memory, flips)), flips.bits
+        if defence.defines("alarm"):
+            alarms.append(defence.alarm(clean, faulty, bits.copy()))
+        left = Fault.of(defence.mend(clean, faulty, bits.copy())).bits if defence.defines("mend") else bits
+        changes.append(not np.array_equal(left, bits))
+        return tuple(left.tolist())
+
+    def mended(upset: Upset) -> Upset:
+        if isinstance(upset, TimedFault):
+            return msgspec.structs.replace(upset, bits=left_of(model, Fault.of(upset.bits)))
+        # An answer can end before its fault strikes.
+        if (row := rows.get(upset)) is None:
+            return upset
+        return msgspec.structs.replace(upset, flips=left_of(row.as_model(), row.flips_of(upset)))
+
+    upsets = tuple(map(mended, fault.upsets))
+    left: Intervention
+    if upsets:
+        left = CombinedFault(upsets) if len(upsets) > 1 else upsets[0]
+    else:
+        left = Fault.of(left_of(model, fault.in_file))
+    return Verdict(
+        {defence.name: any(alarms)} if defence.defines("alarm") else {},
+        {defence.name: left} if any(changes) else {},
+    )

@@ -9,9 +9,9 @@ import numpy as np
 from faultscope.base.arguments import checked, given_among
 from faultscope.base.errors import InputError, option
 from faultscope.base.files import StrPath, check_outputs
+from faultscope.engine.built_in_defences import parse_defence
 from faultscope.engine.injection import Injection, describe_bits
 from faultscope.engine.options import RunOptions, TrialOptions, trial_probe_of
-from faultscope.engine.running.ranges import parse_defence
 from faultscope.engine.running.sites import find_sites
 from faultscope.engine.types import MAX_TOKENS
 from faultscope.faults import Fault, Intervention, copy_targets, write_copy

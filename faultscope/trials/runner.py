@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from faultscope.base.errors import InputError
+from faultscope.base.functions import UserFunction
 from faultscope.engine import Measurement, Probe, Settings
 from faultscope.engine.client import Engine
 from faultscope.engine.defence import Alarms, Defence
@@ -18,12 +19,15 @@ from faultscope.engine.metrics.base import Metric
 from faultscope.engine.metrics.correction import Correction
 from faultscope.engine.metrics.from_passes import PassMetric
 from faultscope.engine.types import Readings
-from faultscope.faults import Fault, Intervention
+from faultscope.faults import Fault, Intervention, RunningFault
+from faultscope.faults.running import ValueFault
 from faultscope.faults.values import Number, struck_values
 from faultscope.layout.bitmap import BitMap
 from faultscope.layout.container import Model
 from faultscope.llamacpp.builds import using
-from faultscope.trials.defences import DefenceWatch
+from faultscope.trials.defences import DefenceWatch, FileChecks, Verdict, sees_bits
+from faultscope.trials.process import SideProcess
+from faultscope.trials.striking import strike_row
 
 
 class Result(msgspec.Struct, frozen=True):
@@ -32,18 +36,24 @@ class Result(msgspec.Struct, frozen=True):
     measured: Measurement
     alarms: Alarms = {}
     metrics: dict[str, Readings] = {}
+    shaped: RunningFault | None = None
+    """The fault that ran, if a user's fault model chose its bits in the running model."""
 
 
 def scoring_metrics(
     metrics: Sequence[Metric], defences: Sequence[Defence], *, timed: bool = True
 ) -> list[Metric]:
     """All that a trial records: these metrics, and one for each defence that corrects. Names must differ."""
-    every = [*metrics, *(Correction(defence, timed) for defence in defences if defence.corrects)]
+    of_passes = tuple(metric for metric in metrics if isinstance(metric, PassMetric))
+    every: list[Metric] = [
+        *metrics,
+        *(Correction(defence, timed, of_passes) for defence in defences if defence.corrects),
+    ]
     # Users' functions come last, in rows and tables.
     every.sort(key=lambda metric: isinstance(metric, PassMetric))
     for name, count in Counter(metric.name for metric in every).items():
         if count > 1:
-            raise InputError(f"{count} metrics are named {name}. Give each function a name of its own.")
+            raise InputError(f"{count} metrics are named {name}, counting defences that correct. Rename one.")
     return every
 
 
@@ -67,11 +77,14 @@ class TrialRunner:
         shares_weights: bool = False,
     ) -> None:
         self._metrics, self._bitmap = scoring_metrics(metrics, defences, timed=timed), BitMap(model)
-        detecting = [defence for defence in defences if defence.detects]
+        watching = [defence for defence in defences if sees_bits(defence) or isinstance(defence, FileChecks)]
+        self._needs_rows = any(map(sees_bits, defences))
+        self._mending = {defence.name for defence in defences if defence.defines("mend")}
+        self._shaping: SideProcess | None = None
         with contextlib.ExitStack() as processes:
             # The defences' process starts while the model loads.
             with using(settings.llama_cpp):
-                self._watch = DefenceWatch(model, detecting) if detecting else None
+                self._watch = DefenceWatch(model, watching) if watching else None
             if self._watch:
                 processes.callback(self._watch.close)
             self.engine = processes.enter_context(
@@ -89,23 +102,70 @@ class TrialRunner:
         return self._watch.overhead_bytes.result() if self._watch else {}
 
     def alarms(self, faults: Sequence[Fault]) -> list[Alarms]:
-        return self._watch.alarms(faults).result() if self._watch else [{} for _ in faults]
+        if self._watch is None:
+            return [{} for _ in faults]
+        return [verdict.alarms for verdict in self._watch.verdicts(faults, {}).result()]
 
-    def run(self, faults: Sequence[Intervention], sites: Sequence[int | None] | None = None) -> list[Result]:
-        """Run each fault alone. `sites` has for each a bit of the file whose number is recorded."""
-        # A guard looks at the file, which a fault in the running model leaves as it is.
-        in_file = {index: fault.in_file for index, fault in enumerate(faults) if not fault.upsets}
-        watching = self._watch.alarms(list(in_file.values())) if self._watch else None
+    def run(
+        self,
+        faults: Sequence[Intervention],
+        sites: Sequence[int | None] | None = None,
+        fault_model: UserFunction | None = None,
+    ) -> list[Result]:
+        """Run each fault alone. `sites` has for each a bit of the file whose number is recorded.
+
+        A `fault_model` chooses the bits of those that strike an activation or the cache.
+        """
+        given, rows = faults, self.engine.rows_met(faults) if fault_model or self._needs_rows else {}
+        if fault_model:
+            faults = list(given)
+            for index, fault in enumerate(given):
+                if isinstance(fault, ValueFault) and fault in rows:
+                    flips = strike_row(self._shaper(), fault_model, fault, rows[fault])
+                    faults[index] = shaped = msgspec.structs.replace(fault, flips=tuple(flips.bits.tolist()))
+                    rows[shaped] = rows[fault]
+        watching = self._watch.verdicts(faults, rows) if self._watch else None
         # The numbers are read from the file while this thread waits for the lanes.
         with ThreadPoolExecutor(1) as thread:
             reading = thread.submit(lambda: list(map(self._struck_values, faults, sites or repeat(None))))
             in_lanes = self.engine.measure_in_lanes(faults)
         trials = list(map(self._trial, faults, reading.result(), in_lanes))
-        alarms = dict(zip(in_file, watching.result(), strict=True)) if watching else {}
+        verdicts = watching.result() if watching else [Verdict({}, {}) for _ in faults]
+        for metric in self._metrics:
+            if isinstance(metric, Correction):
+                self._add_defended(metric, faults, trials, verdicts)
+        order = [metric.name for metric in self._metrics]
         return [
-            Result(measured, alarms.get(index, {}), readings)
-            for index, (measured, readings) in enumerate(trials)
+            Result(
+                measured,
+                verdict.alarms,
+                {name: readings[name] for name in order if name in readings},
+                None if fault is drawn else fault.running,
+            )
+            for drawn, fault, (measured, readings), verdict in zip(
+                given, faults, trials, verdicts, strict=True
+            )
         ]
+
+    def _shaper(self) -> SideProcess:
+        self._shaping = self._shaping or self._processes.enter_context(SideProcess(self.engine.model))
+        return self._shaping
+
+    def _add_defended(
+        self,
+        metric: Correction,
+        faults: Sequence[Intervention],
+        trials: Sequence[tuple[Measurement, dict[str, Readings]]],
+        verdicts: Sequence[Verdict],
+    ) -> None:
+        """Add each trial's readings under a defence. Only one that mends can help a model that didn't run."""
+        name, clean = metric.name, self.clean_readings[metric.name]
+        mended = iter(self.engine.measure_all([each.left[name] for each in verdicts if name in each.left]))
+        for fault, (measured, readings), verdict in zip(faults, trials, verdicts, strict=True):
+            if name in verdict.left:
+                readings[name] = metric.measure(self.engine, verdict.left[name], next(mended), clean)
+            elif measured.status == "ran" or name in self._mending:
+                readings[name] = metric.measure(self.engine, fault, measured, clean)
 
     def _struck_values(self, fault: Intervention, site: int | None) -> tuple[Number, Number] | None:
         return None if site is None or fault.upsets else struck_values(self._bitmap, fault.in_file, site)
@@ -124,12 +184,15 @@ class TrialRunner:
         return measured, {
             metric.name: metric.measure(self.engine, fault, measured, clean[metric.name])
             for metric in self._metrics
+            if not isinstance(metric, Correction)
         }
 
     def abort(self) -> None:
         self.engine.abort()
         if self._watch:
             self._watch.abort()
+        if self._shaping:
+            self._shaping.abort()
 
     def close(self) -> None:
         self._processes.close()

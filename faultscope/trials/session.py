@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, Self, Unpack
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,22 +15,23 @@ from faultscope.base.files import StrPath
 from faultscope.base.functions import DEFAULT_TIMEOUT_S, UserFunction
 from faultscope.base.progress import progress_bar
 from faultscope.engine import Baseline, Continuation, NoiseFloor, Settings, server
+from faultscope.engine.built_in_defences import parse_defences
 from faultscope.engine.controls import USUAL_CONTROLS
 from faultscope.engine.lanes.width import PASSES_PER_BATCH
 from faultscope.engine.metrics.base import Metric
 from faultscope.engine.metrics.built_in import MetricFunction, metrics_of
 from faultscope.engine.metrics.tasks import Tasks
 from faultscope.engine.options import TrialOptions, trial_probe_of
-from faultscope.engine.running.ranges import parse_defence
 from faultscope.engine.types import COLLAPSE_RATIO, MAX_TOKENS
-from faultscope.faults import NO_FAULT, Fault, FaultModel, Intervention, RunningFault, parse_fault_model
+from faultscope.faults import Fault, FaultModel, Intervention, RunningFault, parse_fault_model
+from faultscope.faults.running import TimedFault, ValueFault
 from faultscope.layout.container import open_model
 from faultscope.layout.model_file import Address, ModelFile, fault_of
 from faultscope.llamacpp.builds import on_build
 from faultscope.llamacpp.settings import settings_of
-from faultscope.trials.defences import DefenceFunction, defences_of
+from faultscope.trials.defences import DefenceLike, defences_of
 from faultscope.trials.runner import TrialRunner
-from faultscope.trials.striking import FaultFunction, striking
+from faultscope.trials.striking import FaultFunction, strike_each, striking
 from faultscope.trials.trial import Trial, judged
 
 FaultLike = Address | Iterable[Address] | Fault | RunningFault
@@ -43,9 +45,10 @@ class Session:
     """One model, resident in a worker process, and one probe on which faults are measured.
 
     Every fault is undone after its trial. One that crashes llama.cpp is a result, and the session goes on.
-    `metrics` are built-in names or functions. `defences` is True for the built-in ones, or functions.
-    `tasks` and `defend` add the metrics `tasks` and `range`. `lanes` is how many faults share a pass: by
-    default 1 on the CPU, and on a GPU as many as keep it busy. Use it from one thread at a time.
+    `metrics` are built-in names or functions. `defences` is True for the checks of the file, or your own.
+    `tasks` adds the metric `tasks`, and each defence that corrects one of its name. `lanes` is how many
+    faults share a pass: by default 1 on the CPU, and on a GPU as many as keep it busy. Use it from one thread
+    at a time.
     """
 
     @checked
@@ -55,16 +58,16 @@ class Session:
         model: StrPath,
         *,
         metrics: str | MetricFunction | Iterable[str | MetricFunction] | None = None,
-        defences: bool | DefenceFunction | Iterable[DefenceFunction] | None = None,
-        defend: str | None = None,
+        defences: bool | DefenceLike | Iterable[DefenceLike] | None = None,
+        defend: str | Iterable[str] | None = None,
         function_timeout_s: float = DEFAULT_TIMEOUT_S,
         **options: Unpack[TrialOptions],
     ) -> None:
         probe, settings = trial_probe_of(options), settings_of(options, Settings(lanes=None))
         built_in: list[Metric] = [Tasks()] if probe.tasks else []
-        correcting = [] if defend is None else [parse_defence(defend)]
+        correcting = parse_defences(defend)
         own_metrics: list[Any] = as_list(metrics)
-        own_defences: list[DefenceFunction] = [] if isinstance(defences, int) else as_list(defences)
+        own_defences: list[DefenceLike] = [] if isinstance(defences, int) else as_list(defences)
         self._function_timeout_s = function_timeout_s
         self._model = open_model(model)
         self._runner = TrialRunner(
@@ -110,14 +113,20 @@ class Session:
         if seed < 0 or not collapse_ratio > 1:
             raise InputError("`seed` can't be negative, and `collapse_ratio` must be above 1.")
         runner, given = self._open(), [self._fault(each) for each in faults]
-        struck = self._struck(given, fault, seed)
+        fault_model = (
+            parse_fault_model(fault)
+            if isinstance(fault, str)
+            else UserFunction.of("fault model", fault, self._function_timeout_s)
+        )
+        function = fault_model if isinstance(fault_model, UserFunction) else None
+        struck = self._struck(given, fault_model, seed)
         trials: list[Trial] = []
         whole = self.noise_floor if len(struck) > USUAL_CONTROLS or "noise_floor" in vars(self) else None
         size = max(_BATCH_FAULTS, PASSES_PER_BATCH * self.baseline.lanes)
         with progress_bar("measuring", total=len(struck), unit="trial") as bar:
             for first in range(0, len(struck), size):
                 batch = slice(first, first + size)
-                results = runner.run(struck[batch], [_first_bit(each) for each in given[batch]])
+                results = runner.run(struck[batch], [_first_bit(each) for each in given[batch]], function)
                 for made, result in zip(struck[batch], results, strict=True):
                     floor = whole or runner.engine.floor_for(result.measured, collapse_ratio)
                     trials.append(judged(made, result, self.baseline, floor, collapse_ratio))
@@ -163,26 +172,25 @@ class Session:
         return fault_of(self._model, () if fault is None else fault)
 
     def _struck(
-        self, given: Sequence[Intervention], how: str | FaultFunction, seed: int
+        self, given: Sequence[Intervention], fault_model: FaultModel | UserFunction, seed: int
     ) -> Sequence[Intervention]:
         """The faults that a fault model makes of the given sites."""
-        fault_model = (
-            parse_fault_model(how)
-            if isinstance(how, str)
-            else UserFunction.of("fault model", how, self._function_timeout_s)
-        )
         if fault_model == FaultModel():
             return given
         struck: list[Intervention] = []
         with striking(self._model, fault_model) as strike:
             for number, sites in enumerate(given):
-                if sites.upsets:
-                    raise InputError("A fault object brings its own fault model, so leave `fault` out.")
-                parts = [
-                    strike(site, [seed, number, index]).bits
-                    for index, site in enumerate(sites.in_file.bits.tolist())
-                ]
-                struck.append(Fault.of(np.concatenate([NO_FAULT.bits, *parts])))
+                if not sites.upsets:
+                    struck.append(strike_each(strike, sites.in_file, [seed, number]))
+                elif isinstance(sites, TimedFault):
+                    bits = strike_each(strike, Fault.of(sites.bits), [seed, number]).bits
+                    struck.append(msgspec.structs.replace(sites, bits=tuple(bits.tolist())))
+                elif isinstance(sites, ValueFault) and sites.model == "flip" and sites.flips is None:
+                    # A function needs the values, which the runner gets for it.
+                    name = "flip" if isinstance(fault_model, UserFunction) else str(fault_model)
+                    struck.append(msgspec.structs.replace(sites, model=name, seed=sites.seed ^ seed ^ number))
+                else:
+                    raise InputError("This fault object brings its own fault model, so leave `fault` out.")
         return struck
 
 

@@ -55,7 +55,7 @@ def judged(
         clean_nll=baseline.nll if measured.clean_nll is None else measured.clean_nll,
         floor_kl=floor_kl,
         bits=fault.in_file.bits.tolist(),
-        running_fault=fault.running,
+        running_fault=result.shaped or fault.running,
         strikes=list(measured.strikes),
         value_before=measured.value_before,
         value_after=measured.value_after,

@@ -1,29 +1,18 @@
-"""A defence that faultscope doesn't ship, written against its seam alone."""
-
-from dataclasses import dataclass
+"""A defence that faultscope doesn't ship, written against the public interface alone."""
 
 import numpy as np
 
-from faultscope.engine.defence import Defence
+from faultscope import Defence
 
 
-class _AnyChange:
-    def __init__(self):
-        self.overhead_bytes = {"zeroing": 3}
-
-    def alarms(self, fault):
-        return {"zeroing": len(fault) > 0}
-
-
-@dataclass(frozen=True)
 class Zeroing(Defence):
-    """It notices any change to the file, and zeroes every product's values that are huge or not finite."""
+    """It notices any change, and zeroes every product's values that are huge or not finite."""
 
     name = "zeroing"
-    detects = corrects = True
+    overhead_bytes = 3
 
-    def guard(self, model):
-        return _AnyChange()
+    def alarm(self, clean, faulty, bits):
+        return clean.read(bits[0] // 8, 1) != faulty.read(bits[0] // 8, 1)
 
-    def corrector(self, resident):
-        return lambda _, values: np.where(np.abs(values) < 50, values, np.float32(0))
+    def correct(self, tensor, values, low, high):
+        return np.where(np.abs(values) < 50, values, np.float32(0))

@@ -19,7 +19,7 @@ def test_one_defence_detects_and_corrects_every_kind_of_intervention(tiny):
     with contextlib.closing(runner):
         results = runner.run(faults)
         assert runner.defence_bytes == {"zeroing": 3} and runner.clean_readings["zeroing"].identical
-    assert [result.alarms for result in results] == [{"zeroing": True}, {}, {}, {}]
+    assert [result.alarms for result in results] == [{"zeroing": True}] * 4
     for result in results:
         undefended, defended = result.measured.kl_mean, result.metrics["zeroing"]["kl_mean"]
         assert undefended is None or defended < undefended / 2

@@ -13,6 +13,7 @@ from faultscope.campaign.design.sweep import half_failure_rate
 from faultscope.campaign.store.table import TrialTable
 from faultscope.campaign.supplied import summarizing_metrics
 from faultscope.engine import saturating_exp
+from faultscope.engine.metrics.correction import CorrectionReport, summarize_correction
 from faultscope.stats.interval import Rate
 
 # Drift below 10 ** -10 nats is all one bin, as is drift above 10 ** 3.
@@ -79,6 +80,10 @@ def defence_scores(faults: FaultSet, table: TrialTable) -> dict[str, results.Def
     }
 
 
+def correction_reports(faults: FaultSet) -> dict[str, CorrectionReport]:
+    return {name: found for name in faults.defences if (found := summarize_correction(name, faults))}
+
+
 def metric_reports(faults: FaultSet, table: TrialTable) -> dict[str, results.MetricReport]:
     """A rate for each event that a metric recorded, and a mean for each value."""
     return {
@@ -111,6 +116,7 @@ def sweep_report(faults: FaultSet, table: TrialTable, n_bits: int) -> results.Sw
                 ppl_ratio_quartiles=[saturating_exp(q) if q < 1e300 else None for q in quartiles],
                 defences=defence_scores(part, table),
                 metrics=metric_reports(part, table),
+                corrections=correction_reports(part),
                 **metric_summaries(part, table, results.SweepPoint),
             )
         )

@@ -20,8 +20,8 @@ from faultscope.campaign.store.table import TrialTable
 from faultscope.engine.metrics.base import Column
 from faultscope.layout.quants import BitClass
 from faultscope.stats.estimate import Flags, Floats, Ints
-from faultscope.stats.interval import NOT_MEASURED, Mean, Rate, Ratio
-from faultscope.stats.ratio import Influences, ratio_of
+from faultscope.stats.interval import NOT_MEASURED, Interval, Mean, Rate, Ratio
+from faultscope.stats.ratio import Influences, difference_of, ratio_of
 
 T = TypeVar("T")
 
@@ -37,6 +37,8 @@ class FaultSet:
     """Those that may hold some of these faults."""
     _conditions: Mapping[str, list[Any]]
     _pooled: bool = False
+    _defended: TrialTable | None = None
+    """The trials as they came out under a defence, of which no census or screen tells."""
 
     @staticmethod
     def of(estimator: Estimator) -> "FaultSet":
@@ -54,7 +56,27 @@ class FaultSet:
 
     @property
     def _table(self) -> TrialTable:
-        return self._estimator.table
+        return self._estimator.table if self._defended is None else self._defended
+
+    @property
+    def defences(self) -> list[str]:
+        """The defences that `under` takes."""
+        return self._estimator.table.correcting
+
+    @property
+    def events(self) -> list[str]:
+        """The names that have a `rate`."""
+        return list(self._table.event_names)
+
+    @property
+    def values(self) -> list[str]:
+        """The names that have a `mean` and no rate."""
+        return [name for name in self._table.columns if name not in self._table.event_names]
+
+    def under(self, defence: str | None) -> "FaultSet":
+        """The same faults as they came out under a defence that corrects, or with None undefended."""
+        defended = None if defence is None else self._estimator.table.under(defence)
+        return dataclasses.replace(self, _defended=defended)
 
     def where(self, **conditions: Any) -> "FaultSet":
         """Keep the faults that have a value, or one of several, such as `layer=3` or `role=["attn_k"]`."""
@@ -84,7 +106,8 @@ class FaultSet:
         labels = [split.labels[code] for code in codes]
         kept = [label for label in labels if label in self._conditions.get(split.key, labels)]
         cells = self._cells & np.any([split.cells_with(code) for code in codes], axis=0)
-        return FaultSet(self._estimator, self._split_by, trials, cells, {**self._conditions, split.key: kept})
+        conditions = {**self._conditions, split.key: kept}
+        return dataclasses.replace(self, _trials=trials, _cells=cells, _conditions=conditions, _pooled=False)
 
     def pooled(self) -> "FaultSet":
         """The same faults, with figures even where those mix error rates or leave out groups yet to come."""
@@ -134,7 +157,7 @@ class FaultSet:
     def _only_class(self) -> tuple[bool, BitClass | None]:
         """Whether these are a whole model's faults or a whole class's, of which other evidence tells too."""
         classes = self._conditions.get("bit_class", [None])
-        is_whole = self._conditions.keys() <= {"bit_class"} and len(classes) == 1
+        is_whole = self._conditions.keys() <= {"bit_class"} and len(classes) == 1 and self._defended is None
         return is_whole, classes[0] if is_whole else None
 
     def rate(self, event: Column = "hard", among: Column | None = None) -> Rate:
@@ -193,10 +216,17 @@ class FaultSet:
 
         Trials that struck the same places are compared in pairs.
         """
-        if any((each.column(on)[each._trials] < 0).any() for each in (self, other)):
+        if self.has_negative(on) or other.has_negative(on):
             raise InputError(f"{on} is negative for some faults, so a ratio of its means tells nothing.")
         covariance = self.covariance(other, on)
         return ratio_of(self.estimate(on), other.estimate(on), covariance=covariance)
+
+    def has_negative(self, name: str) -> bool:
+        return bool((self.column(name)[self._trials] < 0).any())
+
+    def difference_from(self, other: "FaultSet", on: str = "hard") -> Interval:
+        """Subtract a rate or a mean of other faults from that of these, in pairs as `ratio_to` does."""
+        return difference_of(self.estimate(on), other.estimate(on), covariance=self.covariance(other, on))
 
     def covariance(self, other: "FaultSet", on: str = "hard") -> float:
         """How the errors of the two estimates go together, which they do at the places that both struck."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+import msgspec
 import numpy as np
 
 from faultscope.base.system import system
@@ -26,6 +27,7 @@ N_WORST = 10
 class MeasuredModel:
     run: str
     info: RunInfo
+    """Its spec has only this model's fault model."""
     target: Target
     facts: FileFacts
     estimator: Estimator
@@ -54,7 +56,8 @@ class MeasuredModel:
 def read_model(store: Store, target: Target, collapse_ratio: float) -> MeasuredModel:
     """Read and judge the trials of a model whose design is stored."""
     assert target.facts
-    info, estimator = store.info(), read_estimator(store, target, collapse_ratio)
+    estimator = read_estimator(store, target, collapse_ratio)
+    info = msgspec.structs.replace(store.info(), spec=estimator.table.spec)
     # A run stops by the usual threshold, whichever one is applied here.
     as_run = estimator if collapse_ratio == COLLAPSE_RATIO else read_estimator(store, target)
     return MeasuredModel(

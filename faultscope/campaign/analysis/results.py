@@ -1,11 +1,13 @@
 """What `campaign report` returns. Every rate is weighted by population."""
 
+from typing import Any
+
 import msgspec
 
 from faultscope.campaign.analysis.evidence_results import EvidenceReport
 from faultscope.campaign.spec import Spec
 from faultscope.engine import Baseline, NoiseFloor, Outcome
-from faultscope.engine.metrics.correction import CorrectionReport
+from faultscope.engine.metrics.correction import CorrectionCost, CorrectionReport
 from faultscope.engine.metrics.generation import GenerationReport
 from faultscope.engine.metrics.tasks import TasksReport
 from faultscope.llamacpp.builds import Build
@@ -118,6 +120,7 @@ class SweepPoint(msgspec.Struct, frozen=True, kw_only=True):
     defences: dict[str, DefenceScore] = {}
     generation: GenerationReport | None = None
     metrics: dict[str, MetricReport] = {}
+    corrections: dict[str, CorrectionReport] = {}
 
 
 class Sweep(msgspec.Struct, frozen=True, kw_only=True):
@@ -162,7 +165,13 @@ class ModelReport(msgspec.Struct, frozen=True, kw_only=True):
     """For faults in the activations or the cache."""
     tasks: TasksReport | None = None
     answer_changed_rate: Rate | None = None
+    corrections: dict[str, CorrectionReport] = {}
+    """For each defence that mends or corrects."""
     range_defence: CorrectionReport | None = None
+    """The one of those that is named `range`."""
+    fault: str = ""
+    drawn_from: str = ""
+    """Its fault model, and in words what its rates are rates of."""
     evidence: EvidenceReport | None = None
     """For a run with screens: what its hard-failure rates and recalls rest on besides the single trials."""
 
@@ -176,27 +185,39 @@ class ModelPair(msgspec.Struct, frozen=True, kw_only=True):
     a: str
     b: str
     per_flip: Ratio
-    """The hard-failure rate of `b` over that of `a`."""
+    """The rate or mean of `b` over that of `a`. It is not known for a value that can be negative."""
     per_device: Ratio | None
     """The same for failures in a given time, so with each one's bits. None unless a file's bits are drawn."""
     safer_per_flip: str | None
     safer_per_device: str | None
     """A name, or None for no measurable difference. The verdicts of all pairs hold together at 95%."""
     shared_draws: bool
+    difference: Interval = Interval(None, None, None)
+    """The rate or mean of `b` less that of `a`, per fault."""
 
 
 class RankedModel(msgspec.Struct, frozen=True, kw_only=True):
+    """A file under a fault model, with a defence or none."""
+
     name: str
     hard_rate: Rate
     population: int
     best_rank: int
     worst_rank: int
     """With `best_rank`, the places that the verdicts leave open. 1 is the safest."""
+    measured: Interval
+    """The rate or the mean that is compared."""
+    file: str
+    fault: str
+    defence: str | None
+    cost: CorrectionCost | None
+    position: int
+    """In the order of the runs, and of what each holds."""
 
 
 class ComparisonWarning(msgspec.Struct, frozen=True):
     kind: str
-    """What differs between the runs, or `unfinished` or `no_rate`."""
+    """What differs between the runs, or `unfinished`, `no_rate` or `partial`."""
     models: dict[str, str]
     """The models concerned, each with its value."""
 
@@ -206,6 +227,11 @@ class CampaignComparison(msgspec.Struct, frozen=True, kw_only=True):
     ranking: list[RankedModel]
     """Safest first, per device where that applies."""
     warnings: list[ComparisonWarning]
+    on: str = "hard"
+    """The event or the value that is compared. Whichever it is, less of it counts as safer."""
+    is_event: bool = True
+    where: dict[str, Any] = {}
+    """What the faults were narrowed to."""
 
 
 class CampaignReport(msgspec.Struct, frozen=True, kw_only=True):
@@ -224,3 +250,10 @@ class CampaignReport(msgspec.Struct, frozen=True, kw_only=True):
     comparison: CampaignComparison | None = None
     """With two models or more."""
     llama_cpp: Build | None = None
+
+
+class CampaignReports(msgspec.Struct, frozen=True, kw_only=True):
+    """Several runs side by side."""
+
+    runs: list[CampaignReport]
+    comparison: CampaignComparison

@@ -12,6 +12,7 @@ from faultscope.campaign.analysis.schedule import pass_limit
 from faultscope.campaign.store.records import Target
 from faultscope.campaign.store.table import TrialTable
 from faultscope.engine import Outcome
+from faultscope.engine.built_in_defences import RangeClamp
 from faultscope.stats.interval import Interval, Rate
 
 HOURS_PER_YEAR = 8766
@@ -62,12 +63,17 @@ def model_report(model: MeasuredModel, upset_rate: float | None) -> results.Mode
         notes=[*_notes(model, limit, imprecise), *model.notes],
         metrics=breakdowns.metric_reports(pooled, table),
         groups=groups,
+        fault=model.info.spec.fault_names[0],
+        drawn_from=population.description,
+        corrections=breakdowns.correction_reports(pooled),
         running=breakdowns.running_report(faults, table),
         evidence=evidence_report(model.estimator),
         **breakdowns.metric_summaries(pooled, table, results.ModelReport),
     )
     changed = report.tasks.answer_changed_rate if report.tasks else None
-    return msgspec.structs.replace(report, answer_changed_rate=changed)
+    return msgspec.structs.replace(
+        report, answer_changed_rate=changed, range_defence=report.corrections.get(RangeClamp.name)
+    )
 
 
 def _workers(table: TrialTable) -> list[results.WorkerKind]:

@@ -8,6 +8,7 @@ import msgspec
 
 from faultscope.base.errors import BuildError, FaultscopeError, FunctionError, OutputError, SourceError
 from faultscope.base.progress import log
+from faultscope.campaign.design.populations import population_of
 from faultscope.campaign.run.loop import run_model
 from faultscope.campaign.run.model_run import ModelRun
 from faultscope.campaign.run.resume import settings_for
@@ -45,7 +46,7 @@ class Campaign:
 
     @contextlib.contextmanager
     def _opened(self, target: Target) -> Iterator[ModelRun]:
-        spec, model = self.info.spec, open_target(target.source)
+        spec, model = self.info.spec.under(target.fault), open_target(target.source)
         require_runnable(model, self.info.probe.tokens)
         facts = facts_of(model)
         if target.facts and facts.sha256 != target.facts.sha256:
@@ -59,6 +60,7 @@ class Campaign:
             settings=settings_for(self.store, spec, target),
             metrics=self.supplied.metrics,
             defences=self.supplied.defences,
+            fault_model=None if population_of(spec).in_file else self.supplied.function_for(spec),
         )
         target = msgspec.structs.replace(target, path=job.path, error=None)
         self.store.put_target(target)

@@ -5,19 +5,27 @@ again, and the run goes on only if none differs. With the same digest a few are,
 depend on what no digest covers, such as a file that it reads.
 """
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NoReturn, TypeVar
 
+import msgspec
+
 from faultscope.base.errors import OutputError, option
 from faultscope.base.progress import Progress
+from faultscope.campaign.design.sampler import Draw
 from faultscope.campaign.run.campaign import Campaign
 from faultscope.campaign.run.model_run import ModelRun
 from faultscope.campaign.run.workers.worker import CampaignWorker
+from faultscope.campaign.spec import MAX_TRIALS
 from faultscope.campaign.store.evidence import LoneFlip, PoolPass, Scouting
 from faultscope.campaign.store.records import RunInfo, StoredTrial
 from faultscope.campaign.store.store import first_trial_id
-from faultscope.faults import Fault
+from faultscope.engine.metrics.correction import CorrectionCost
+from faultscope.faults import Fault, Intervention
+from faultscope.faults.running import ValueFault
 from faultscope.trials.defences import UserDefence
+from faultscope.trials.runner import Result
 from faultscope.trials.striking import striking
 
 T = TypeVar("T")
@@ -41,10 +49,12 @@ def require_same_functions(campaign: Campaign, before: RunInfo) -> None:
 
 
 def _recheck(run: ModelRun, *, everything: bool, must_prove: bool) -> None:
-    salvaged = run.store.spare_trials.get(run.facts.sha256, {})
-    trials, flips = [*run.store.trials(run.target), *salvaged.values()], list(_flips_with_alarms(run))
+    spare = run.store.spare_trials.get(run.facts.sha256, {}).values()
+    salvaged = [trial for trial in spare if trial.trial_id // MAX_TRIALS == run.target.position]
+    trials, flips = [*run.store.trials(run.target), *salvaged], list(_flips_with_alarms(run))
     if not everything:
         trials, flips = _sampled(trials), _sampled(flips)
+    _require_same_costs(run)
     _require_same_faults(run, trials)
     _require_same_readings(run, trials, must_prove=must_prove)
     _require_same_alarms(run, trials, flips)
@@ -75,53 +85,95 @@ def _flips_with_alarms(run: ModelRun) -> Iterator[LoneFlip]:
 
 
 def _require_same_faults(run: ModelRun, trials: list[StoredTrial]) -> None:
-    function = run.supplied.fault_model
-    if function is None:
+    function = run.supplied.function_for(run.spec)
+    if function is None or not run.population.in_file or not trials:
         return
-    with striking(run.model, function) as strike:
+    with contextlib.ExitStack() as stack:
+        # A trial of a sweep has no one site, and its number draws them all.
+        if run.spec.faults.error_rates:
+            design = run.store.design(run.target)
+            drawn = stack.enter_context(run.population.striker(run.model, design, run.supplied))
+        else:
+            strike = stack.enter_context(striking(run.model, function))
         for trial in trials:
-            assert trial.place.site is not None
-            number = trial.trial_id - first_trial_id(run.target)
-            if strike(trial.place.site, [run.spec.seed, number]).bits.tolist() != trial.bits:
+            site, number = trial.place.site, trial.trial_id - first_trial_id(run.target)
+            if site is None:
+                fault = drawn(Draw(trial.cell, 0), number).fault.in_file
+            else:
+                fault = strike(site, [run.spec.seed, number])
+            if fault.bits.tolist() != trial.bits:
                 _refuse(
                     run, f"the fault model {function.name} now flips other bits in trial {trial.trial_id}"
                 )
 
 
+def _own_defences(run: ModelRun) -> list[UserDefence]:
+    return [defence for defence in run.supplied.defences if isinstance(defence, UserDefence)]
+
+
+def _as_drawn(trial: StoredTrial) -> Intervention:
+    if isinstance(trial.running_fault, ValueFault):
+        return msgspec.structs.replace(trial.running_fault, flips=None)
+    return trial.running_fault or Fault.of(trial.bits)
+
+
 def _require_same_readings(run: ModelRun, trials: list[StoredTrial], *, must_prove: bool) -> None:
-    names = run.spec.functions.metrics
-    if not names:
+    """Check all that it takes the engine to work out. In the running model that is everything."""
+    functions, in_file = run.spec.functions, run.population.in_file
+    correcting = [defence.name for defence in _own_defences(run) if defence.corrects]
+    if not (functions.metrics or correcting) and (
+        in_file or not (functions.fault_model or functions.defences)
+    ):
         return
+
+    def changes(trial: StoredTrial, now: Result) -> Iterator[tuple[str, str]]:
+        if now.shaped and now.shaped != trial.running_fault:
+            yield f"the fault model {functions.fault_model}", "flips other bits"
+        for purpose, names in (("metric", functions.metrics), ("defence", correcting)):
+            for name in names:
+                if trial.metrics.get(name) != now.metrics.get(name):
+                    yield f"the {purpose} {name}", "gives other readings"
+        for name, alarm in now.alarms.items():
+            if name in functions.defences and alarm != (name in trial.alarms):
+                yield f"the defence {name}", "gives another verdict"
+
     for batches in _batches(run, trials):
-        faults = ([trial.running_fault or Fault.of(trial.bits) for trial in batch] for batch in batches)
-        tasks = [run.pool.submit(CampaignWorker.measure, each) for each in faults]
+        tasks = [run.pool.submit(CampaignWorker.measure, list(map(_as_drawn, each))) for each in batches]
         for batch, again in zip(batches, (task.result() for task in tasks), strict=True):
             for trial, now in zip(batch, again.results, strict=True):
-                changed = [name for name in names if trial.metrics.get(name) != now.metrics.get(name)]
-                if changed and trial.kind == again.kind:
-                    _refuse(
-                        run, f"the metric {changed[0]} now gives other readings in trial {trial.trial_id}"
-                    )
-                if changed and must_prove:
-                    _refuse(run, f"another kind of processor can't confirm the metric {changed[0]}")
+                for function, change in changes(trial, now):
+                    if trial.kind == again.kind:
+                        _refuse(run, f"{function} now {change} in trial {trial.trial_id}")
+                    if must_prove:
+                        _refuse(run, f"another kind of processor can't confirm {function}")
+
+
+def _require_same_costs(run: ModelRun) -> None:
+    for clean in run.store.calibrations(run.target).values():
+        for defence in _own_defences(run):
+            n_bytes, declared = defence.bytes_for(run.model.n_bytes), clean.metrics.get(defence.name)
+            same = clean.defence_bytes.get(defence.name) == (n_bytes if defence.defines("alarm") else None)
+            if defence.corrects:
+                cost = msgspec.convert(declared or {}, CorrectionCost)
+                same &= (cost.overhead_bytes, cost.overhead_share) == (
+                    defence.overhead_bytes,
+                    defence.overhead_share,
+                )
+            if not same:
+                _refuse(run, f"the defence {defence.name} now has other overhead_bytes, or other methods")
 
 
 def _require_same_alarms(run: ModelRun, trials: list[StoredTrial], flips: list[LoneFlip]) -> None:
-    own = [defence for defence in run.supplied.defences if isinstance(defence, UserDefence)]
-    costs = {defence.function.name: defence.overhead_bytes for defence in own}
-    if not costs:
+    names = [defence.name for defence in _own_defences(run) if defence.defines("alarm")]
+    if not names or not run.population.in_file:
         return
-    for clean in run.store.calibrations(run.target).values():
-        for name, cost in costs.items():
-            if clean.defence_bytes[name] != cost:
-                _refuse(run, f"the defence {name} now has other overhead_bytes")
     stored = [(Fault.of(trial.bits), set(trial.alarms)) for trial in trials]
     stored += [(Fault.of([flip.site]), set(filter(flip.alarms.get, flip.alarms))) for flip in flips]
     for batches in _batches(run, stored):
         tasks = [run.pool.submit(CampaignWorker.alarms, [fault for fault, _ in batch]) for batch in batches]
         for batch, task in zip(batches, tasks, strict=True):
             for (_, fired), now in zip(batch, task.result(), strict=True):
-                for name in costs:
+                for name in names:
                     if now[name] != (name in fired):
                         _refuse(run, f"the defence {name} now gives another verdict on a stored fault")
 

@@ -35,6 +35,7 @@ _FREE_KEYS |= {
 _OLDER_CHECK = "The first {:,} trials were scored with an earlier `check`, which found less."
 _PURPOSES = {
     "functions.fault_model": ("fault model", "fault"),
+    "functions.fault_models": ("fault models", "fault"),
     "functions.metrics": ("metrics", "metrics"),
     "functions.defences": ("defences", "defences"),
 }
@@ -195,7 +196,8 @@ def _matched(held: Sequence[Target], named: Sequence[Target], reasons: list[str]
             targets.append(target)
         elif target.facts:
             digests = digests or {other.source: _digest(other.source) for other in new}
-            moved = next((other for other in new if digests[other.source] == target.facts.sha256), None)
+            alike = (other for other in new if other.fault == target.fault)
+            moved = next((other for other in alike if digests[other.source] == target.facts.sha256), None)
             if moved:
                 new.remove(moved)
                 targets.append(msgspec.structs.replace(target, source=moved.source))

@@ -28,7 +28,7 @@ _DIGESTS: dict[object, str] = {}
 
 
 def list_targets(spec: Spec, folder: Path) -> list[Target]:
-    """Each model once, in the spec's order. Relative paths start at `folder`."""
+    """Each model once for each fault model, in the spec's order. Relative paths start at `folder`."""
     entries = [*spec.models, *(f"{_ZOO}{entry.name}/{quant}" for entry in spec.zoo for quant in entry.quants)]
     sources = list(dict.fromkeys(source for entry in entries for source in _expanded(entry, folder)))
     names = _names(sources)
@@ -36,7 +36,10 @@ def list_targets(spec: Spec, folder: Path) -> list[Target]:
         Target(name=name, source=source, position=position)
         for position, (name, source) in enumerate(zip(names, sources, strict=True))
     ]
-    return [target.numbered() if names.count(target.name) > 1 else target for target in targets]
+    targets = [target.numbered() if names.count(target.name) > 1 else target for target in targets]
+    if not (spec.faults.models or spec.functions.fault_models):
+        return targets
+    return [target.under(fault) for target in targets for fault in spec.fault_names]
 
 
 def _expanded(entry: str, folder: Path) -> list[str]:

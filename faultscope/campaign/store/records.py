@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from faultscope.base.functions import UserFunction
 from faultscope.campaign.spec import Spec
 from faultscope.engine import Baseline, Measurement, NoiseFloor, Outcome, Probe, Settings, judge
 from faultscope.engine.defence import Defence
@@ -54,7 +55,7 @@ class FileFacts(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Target(msgspec.Struct, frozen=True, kw_only=True):
-    """One model of a run."""
+    """One model of a run, under one of its fault models."""
 
     name: str
     """Unique within the run."""
@@ -68,6 +69,15 @@ class Target(msgspec.Struct, frozen=True, kw_only=True):
     error: str | None = None
     text_read: str | None = None
     """The start of the user's text, as far as its probe reaches."""
+    fault: str | None = None
+    """Its fault model, if the run has several."""
+
+    def under(self, fault: str) -> "Target":
+        return msgspec.structs.replace(self, name=f"{self.name} under {fault}", fault=fault)
+
+    @property
+    def file_name(self) -> str:
+        return self.name if self.fault is None else "".join(self.name.rsplit(f" under {self.fault}", 1))
 
     def numbered(self) -> "Target":
         """The same model, with a name that its position makes unique, and that shows no folder."""
@@ -89,6 +99,8 @@ class WorkerJob(msgspec.Struct, frozen=True, kw_only=True):
     settings: Settings
     metrics: tuple[Metric, ...] = ()
     defences: tuple[Defence, ...] = ()
+    fault_model: UserFunction | None = None
+    """One that strikes the running model, whose values only a worker has."""
 
 
 class WorkerCalibration(msgspec.Struct, frozen=True, kw_only=True):

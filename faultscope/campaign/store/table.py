@@ -1,5 +1,6 @@
 """A model's stored trials as columns, judged as they are read."""
 
+import dataclasses
 import itertools
 from collections import defaultdict
 from collections.abc import Collection
@@ -15,7 +16,9 @@ from faultscope.campaign.spec import Spec
 from faultscope.campaign.store.records import StoredTrial, Target, WorkerCalibration
 from faultscope.campaign.store.store import PAGE_ROWS, Store
 from faultscope.engine import Outcome, judge
-from faultscope.engine.types import COLLAPSE_RATIO, log_ppl_ratio
+from faultscope.engine.built_in_defences import parse_defences
+from faultscope.engine.metrics import tasks
+from faultscope.engine.types import COLLAPSE_RATIO, collapse_nats, log_ppl_ratio
 from faultscope.stats.estimate import Flags, Floats, Ints, StratifiedSample
 
 OUTCOMES = tuple(Outcome)
@@ -50,6 +53,8 @@ class TrialTable:
     values: ByMetric
     events: ByMetric
     """1 where it happened, and 0 where it didn't."""
+    defended: dict[str, Floats] = dataclasses.field(default_factory=dict)
+    """The outcome under each defence that corrects, as it was stored."""
 
     def __len__(self) -> int:
         return len(self.cell)
@@ -58,6 +63,38 @@ class TrialTable:
     def sample(self) -> StratifiedSample:
         sample = sample_of(self.cells, self.starts, self.cell)
         return StratifiedSample(sample.stratum, sample.populations, self.spec.is_deterministic)
+
+    @cached_property
+    def correcting(self) -> list[str]:
+        """The names of the defences under which each fault was run again."""
+        calibrated = {name for clean in self.calibrations.values() for name in clean.metrics}
+        own = [name for name in self.spec.functions.defences if name in calibrated]
+        # An alarm can share its name with a metric.
+        own = [name for name in own if name not in self.spec.functions.metrics]
+        return [*(defence.name for defence in parse_defences(self.spec.defend)), *own]
+
+    def under(self, defence: str) -> "TrialTable":
+        """The same trials as they came out under a defence. One that it could not help stays as it was."""
+        if defence not in self.correcting:
+            known = ", ".join(self.correcting) or "none"
+            raise InputError(f"No defence {defence!r} corrected these faults. They were run under: {known}.")
+        missing = np.full(len(self), np.nan)
+        stored, values = self.defended.get(defence, missing), self.values.get(defence, {})
+        outcome = np.where(np.isnan(stored), self.outcome, stored).astype(np.int64)
+        # A trial stores its verdict at the usual threshold. What collapsed below that is flat, at any.
+        rise = values.get("log_ppl_ratio", missing)
+        outcome[rise >= collapse_nats()] = _CODES[Outcome.DEGRADED]
+        outcome[rise >= collapse_nats(self.collapse_ratio)] = _CODES[Outcome.COLLAPSED]
+        return dataclasses.replace(
+            self,
+            outcome=outcome,
+            log_ppl_ratio=rise,
+            kl_mean=values.get("kl_mean", missing),
+            alarms={name: alarms for name, alarms in self.alarms.items() if name == defence},
+            values=_taken_under(values, self.values),
+            events=_taken_under(self.events.get(defence, {}), self.events),
+            defended={},
+        )
 
     def having(self, *outcomes: Outcome) -> Flags:
         return np.array([outcome in outcomes for outcome in OUTCOMES])[self.outcome]
@@ -104,6 +141,17 @@ def _named(by_metric: ByMetric) -> dict[str, Floats]:
         for metric, columns in by_metric.items()
         for name, column in columns.items()
     }
+
+
+def _taken_under(readings: dict[str, Floats], undefended: ByMetric) -> ByMetric:
+    """Sort a defence's readings back into the metrics that it took again."""
+    found: ByMetric = {}
+    for metric, columns in undefended.items():
+        for name in columns:
+            key = name if metric == tasks.NAME else f"{metric}.{name}"
+            if key in readings:
+                found.setdefault(metric, {})[name] = readings[key]
+    return found
 
 
 def read_table(store: Store, target: Target, collapse_ratio: float = COLLAPSE_RATIO) -> TrialTable:
@@ -156,7 +204,7 @@ def read_table(store: Store, target: Target, collapse_ratio: float = COLLAPSE_RA
         starts=stratum_starts(cuts, cells),
         calibrations=calibrations,
         collapse_ratio=collapse_ratio,
-        spec=store.info().spec,
+        spec=store.info().spec.under(target.fault),
         cell=columns["cell"].astype(np.int64),
         kind=columns["kind"].astype(np.int64),
         outcome=columns["outcome"].astype(np.int64),
@@ -169,6 +217,7 @@ def read_table(store: Store, target: Target, collapse_ratio: float = COLLAPSE_RA
         alarms=alarms,
         values=readings.by_metric(numbers=True),
         events=readings.by_metric(numbers=False),
+        defended=dict(readings.outcomes),
     )
 
 
@@ -178,6 +227,7 @@ class _Readings:
     def __init__(self, count: int) -> None:
         self._columns: defaultdict[tuple[str, str], Floats] = defaultdict(lambda: np.full(count, np.nan))
         self._numbers: set[tuple[str, str]] = set()
+        self.outcomes: defaultdict[str, Floats] = defaultdict(lambda: np.full(count, np.nan))
 
     def add(self, first: int, trials: list[StoredTrial]) -> None:
         for index, trial in enumerate(trials, first):
@@ -187,6 +237,8 @@ class _Readings:
                         self._columns[metric, name][index] = reading
                         if not isinstance(reading, bool):
                             self._numbers.add((metric, name))
+                    elif name == "outcome" and isinstance(reading, str) and reading in _CODES:
+                        self.outcomes[metric][index] = _CODES[Outcome(reading)]
 
     def by_metric(self, *, numbers: bool) -> ByMetric:
         found: ByMetric = {}

@@ -1,9 +1,7 @@
 """Scoring a defence that corrects: each fault is run again under it."""
 
-import math
 import time
 from dataclasses import dataclass
-from typing import ClassVar
 
 import msgspec
 import numpy as np
@@ -12,6 +10,7 @@ from faultscope.engine.client import Engine
 from faultscope.engine.defence import Defence
 from faultscope.engine.metrics import tasks
 from faultscope.engine.metrics.base import MeasuredFaults
+from faultscope.engine.metrics.from_passes import PassMetric
 from faultscope.engine.metrics.logits import pooled
 from faultscope.engine.metrics.tasks import AnswerChanges, AnswerPairs, answer_pairs, clean_answers
 from faultscope.engine.resident import Resident
@@ -30,15 +29,19 @@ _TIMINGS = 3
 class CorrectionCost(msgspec.Struct, frozen=True, kw_only=True):
     """What the defence does to the clean model."""
 
-    margin: float | None
-    n_products: int
-    identical: bool
+    margin: float | None = None
+    n_products: int = 0
+    """Those that go through its `correct`. Without one it costs only memory, and has none of the figures."""
+    identical: bool = True
     """No value of the probe's clean pass is corrected."""
-    ppl_ratio: float | None
-    kl_mean: float | None
-    top1_changed: int | None
-    time_ratio: float
+    ppl_ratio: float | None = None
+    kl_mean: float | None = None
+    top1_changed: int | None = None
+    time_ratio: float | None = None
     """Of a clean pass with the defence, which runs in llama.cpp's evaluation callback, to one without."""
+    overhead_bytes: int = 0
+    overhead_share: float = 0.0
+    """As the defence declares them."""
     answers: list[ItemAnswer] = []
     answer_changes: AnswerChanges | None = None
 
@@ -57,62 +60,79 @@ class CorrectionReport(msgspec.Struct, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class Correction:
-    """The metric by which a defence that corrects is scored: the failures that remain, and its cost."""
+    """Scores a defence that mends or corrects: by the failures that remain, and by its cost."""
 
     defence: Defence
     timed: bool = True
     """Whether its cost in time is measured, which takes several passes."""
-    field: ClassVar[str] = "range_defence"
+    metrics: tuple[PassMetric, ...] = ()
+    """They are taken under it too, as the readings `METRIC.READING`."""
 
     @property
     def name(self) -> str:
         return self.defence.name
 
+    @property
+    def _in_pass(self) -> Defence | None:
+        return self.defence if self.defence.defines("correct") else None
+
     def calibrate(self, engine: Engine) -> CorrectionCost:
-        cost = engine.call(_cost, self.defence, engine.baseline.nll, self.timed)
+        defence = self.defence
+        cost = (
+            engine.call(_cost, defence, engine.baseline.nll, self.timed)
+            if self._in_pass
+            else CorrectionCost()
+        )
+        cost = msgspec.structs.replace(
+            cost, overhead_bytes=defence.overhead_bytes, overhead_share=defence.overhead_share
+        )
         if engine.probe.tasks is None:
             return cost
-        answers = clean_answers(engine, self.defence)
+        answers = clean_answers(engine, self._in_pass)
         changes = AnswerPairs(clean_answers(engine), answers).changes
         return msgspec.structs.replace(cost, answers=answers, answer_changes=changes)
 
     def measure(
-        self, engine: Engine, fault: Intervention, measured: Measurement, clean: CorrectionCost
+        self, engine: Engine, left: Intervention, measured: Measurement, clean: CorrectionCost
     ) -> Readings:
-        defended = engine.measure(fault, defence=self.defence)
+        """Take the readings of the fault that its `mend` left, which has been `measured` undefended."""
+        ran = measured.status == "ran"
+        defended = engine.measure(left, defence=self._in_pass) if ran and self._in_pass else measured
         floor = engine.floor_for(msgspec.structs.replace(defended, depth=measured.depth))
         floor_kl = floor.kl_at(measured.depth) if floor else 0.0
         outcome = judge(defended, clean_nll=engine.baseline.nll, floor_kl=floor_kl)
-        rise = log_ppl_ratio(defended, engine.baseline.nll)
         readings: Readings = {
             "outcome": outcome.value,
-            "hard": outcome.hard or outcome.loud,
-            "log_ppl_ratio": rise,
+            "hard": outcome.hard or (ran and outcome.loud),
+            "log_ppl_ratio": log_ppl_ratio(defended, engine.baseline.nll),
             "kl_mean": defended.kl_mean,
         }
-        pairs = answer_pairs(engine, fault, clean.answers, self.defence) if clean.answers else None
-        if pairs:
-            readings["answer_changed"] = pairs.changes.n_changed > 0
-            readings["answer_spoiled"] = pairs.changes.n_spoiled > 0
-            readings["answers"] = [answer.text for answer in pairs.faulty]
+        if outcome.loud:
+            return readings
+        if pairs := answer_pairs(engine, left, clean.answers, self._in_pass) if clean.answers else None:
+            readings |= pairs.readings
+        for metric in self.metrics:
+            found = metric.under(self._in_pass, engine, left)
+            readings |= {f"{metric.name}.{name}": reading for name, reading in found.items()}
         return readings
 
-    def summarize(self, faults: MeasuredFaults) -> CorrectionReport | None:
-        cost = faults.clean(self.name, CorrectionCost)
-        if cost is None or not faults.has_one_rate:
-            return None
-        rise, failed = faults.reading(self.name, "log_ppl_ratio"), faults.reading(self.name, "hard") == 1
-        # A trial stores its verdict at the usual threshold. What failed without a collapse fails at any.
-        hard = (rise >= collapse_nats(faults.collapse_ratio)) | (failed & ~(rise >= collapse_nats()))
-        changed, still = (faults.reading(name, "answer_changed") for name in (tasks.NAME, self.name))
-        has_tasks = cost.answer_changes is not None
-        return CorrectionReport(
-            hard_rate=faults.rate(hard),
-            hard_removed=faults.rate(~hard, among="hard"),
-            answer_changed_rate=faults.rate(still) if has_tasks else None,
-            changes_removed=faults.rate(still == 0, among=changed) if has_tasks else None,
-            cost=msgspec.structs.replace(cost, answers=[]),
-        )
+
+def summarize_correction(name: str, faults: MeasuredFaults) -> CorrectionReport | None:
+    cost = faults.clean(name, CorrectionCost)
+    if cost is None or not faults.has_one_rate:
+        return None
+    rise, failed = faults.reading(name, "log_ppl_ratio"), faults.reading(name, "hard") == 1
+    # A trial stores its verdict at the usual threshold. What failed without a collapse fails at any.
+    hard = (rise >= collapse_nats(faults.collapse_ratio)) | (failed & ~(rise >= collapse_nats()))
+    changed, still = (faults.reading(each, "answer_changed") for each in (tasks.NAME, name))
+    has_tasks = cost.answer_changes is not None
+    return CorrectionReport(
+        hard_rate=faults.rate(hard),
+        hard_removed=faults.rate(~hard, among="hard"),
+        answer_changed_rate=faults.rate(still) if has_tasks else None,
+        changes_removed=faults.rate(still == 0, among=changed) if has_tasks else None,
+        cost=msgspec.structs.replace(cost, answers=[]),
+    )
 
 
 def _cost(resident: Resident, defence: Defence, clean_nll: float, timed: bool) -> CorrectionCost:
@@ -125,7 +145,7 @@ def _cost(resident: Resident, defence: Defence, clean_nll: float, timed: bool) -
         ppl_ratio=None if harm.nll is None else saturating_exp(harm.nll - clean_nll),
         kl_mean=harm.kl_mean,
         top1_changed=harm.top1_changed,
-        time_ratio=_time_ratio(resident, defence) if timed else math.nan,
+        time_ratio=_time_ratio(resident, defence) if timed else None,
     )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from faultscope.base.functions import UserFunction
 from faultscope.engine import server
 from faultscope.engine.client import Engine
+from faultscope.engine.defence import Defence
 from faultscope.engine.resident import Resident
 from faultscope.engine.types import Measurement, Reading, Readings, Status
 from faultscope.faults import Intervention
@@ -34,18 +35,25 @@ class PassMetric:
         return None
 
     def measure(self, engine: Engine, fault: Intervention, measured: Measurement, clean: None) -> Readings:
+        return self.under(None, engine, fault)
+
+    def under(self, defence: Defence | None, engine: Engine, fault: Intervention) -> Readings:
+        """Take the readings with a defence's `correct` on in both passes."""
+
         def died(_status: Status, detail: str) -> Readings:
             # llama.cpp has just run this fault and lived, so the function is to blame.
             raise self.function.failure(f"hung or ended its process: {detail}")
 
         extra_s = 2 * self.function.timeout_s
         return self.function.sent(
-            lambda function: engine.survived(died, _apply, fault, function, extra_s=extra_s)
+            lambda function: engine.survived(died, _apply, fault, defence, function, extra_s=extra_s)
         )
 
 
-def _apply(resident: Resident, fault: Intervention, function: UserFunction) -> Readings:
-    return function.call(*server.passes(resident, fault), convert=_readings)
+def _apply(
+    resident: Resident, fault: Intervention, defence: Defence | None, function: UserFunction
+) -> Readings:
+    return function.call(*server.passes(resident, fault, defence), convert=_readings)
 
 
 def _readings(answer: Any) -> Readings:

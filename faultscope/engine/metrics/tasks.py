@@ -60,6 +60,17 @@ class AnswerPairs(NamedTuple):
             n_spoiled=sum(before.correct and not after.correct for before, after in pairs),
         )
 
+    @property
+    def readings(self) -> Readings:
+        changes = self.changes
+        return {
+            "answer_changed": changes.n_changed > 0,
+            "answer_spoiled": changes.n_spoiled > 0,
+            "share_changed": changes.n_changed / changes.n_items,
+            "accuracy": sum(answer.correct for answer in self.faulty) / changes.n_items,
+            "answers": [answer.text for answer in self.faulty],
+        }
+
 
 class TasksReport(msgspec.Struct, frozen=True, kw_only=True):
     """What the faults did to the answers, among those with which the model ran."""
@@ -122,14 +133,7 @@ class Tasks:
         pairs = answer_pairs(engine, fault, clean.answers)
         if pairs is None:
             return {}
-        changes = pairs.changes
-        readings: Readings = {
-            "answer_changed": changes.n_changed > 0,
-            "answer_spoiled": changes.n_spoiled > 0,
-            "share_changed": changes.n_changed / changes.n_items,
-            "accuracy": sum(answer.correct for answer in pairs.faulty) / changes.n_items,
-            "answers": [answer.text for answer in pairs.faulty],
-        }
+        readings = pairs.readings
         if fault.item is not None:
             readings["clean_answer"] = pairs.clean[0].text
         return readings

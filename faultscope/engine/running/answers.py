@@ -11,6 +11,7 @@ import numpy as np
 from faultscope.engine.continuation import greedy
 from faultscope.engine.defence import Defence
 from faultscope.engine.metrics.logits import Reference
+from faultscope.engine.passes import Pass
 from faultscope.engine.resident import Resident
 from faultscope.engine.running.items import ChoiceItem, Item, PromptItem, item_of
 from faultscope.engine.running.sequence import Logits, Openings, StruckSequence
@@ -44,6 +45,8 @@ class ItemTrial(NamedTuple):
     """Scored on the tokens of the clean answer."""
     clean: ItemAnswer
     faulty: ItemAnswer
+    passes: tuple[Pass, Pass]
+    """The clean and the faulty one, along the clean answer."""
 
 
 class _Ending(NamedTuple):
@@ -98,7 +101,9 @@ def strike_item(resident: Resident, fault: Intervention, defence: Defence | None
             f"The answer ended after {faulty.answer.n_positions:,} positions, before the fault could strike."
         )
         measured = msgspec.structs.replace(measured, detail=ended)
-    return ItemTrial(measured, clean.answer, faulty.answer)
+    along = [[(item.shared if isinstance(item, ChoiceItem) else item.prompt)[-1], *tokens]]
+    passes = Pass(along, [clean_logits]), Pass(along, [logits])
+    return ItemTrial(measured, clean.answer, faulty.answer, passes)
 
 
 def _striker_for(

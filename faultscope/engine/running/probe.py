@@ -69,6 +69,23 @@ def logits(resident: Resident, fault: Intervention, struck: bool = True) -> list
     return every
 
 
+def corrected_logits(
+    resident: Resident, fault: Intervention, defence: Defence, *, struck: bool
+) -> list[Logits]:
+    """Like `logits`, under a defence that corrects values."""
+    every = [reference.logits for reference in defended_references(resident, defence)]
+    if not struck and not fault.upsets:
+        return every
+    with (
+        resident.with_fault(fault.in_file) as loaded,
+        striker_on(resident, loaded, resident.probe.tokens) as striker,
+    ):
+        for index in struck_windows(resident, fault):
+            sequence = StruckSequence(striker, fault.upsets, struck=struck, defence=defence)
+            every[index] = sequence.feed(resident.windows[index].tokens)
+    return every
+
+
 def require_in_probe(resident: Resident, fault: Intervention) -> None:
     if fault.item is not None:
         raise InputError("A fault in an item of a task set gives an answer, but no logits of the probe.")

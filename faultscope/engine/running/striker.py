@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Self
@@ -9,20 +10,27 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.engine.defence import Corrector, Defence
+from faultscope.engine.defence import Defence
 from faultscope.engine.resident import Resident
 from faultscope.engine.running.memory import Bytes, Memory, by_cell
 from faultscope.engine.running.sites import find_sites, is_product
-from faultscope.faults.models import RowMedium
-from faultscope.faults.running import ActivationFault, CacheFault, Strike, ValueFault, bit_level_model
+from faultscope.engine.types import MAX_WINDOWS, Probe, long_passage
+from faultscope.engine.windows import token_windows
+from faultscope.faults.rows import ValueRow
+from faultscope.faults.running import ActivationFault, CacheFault, Strike, ValueFault
 from faultscope.faults.running_sites import Cache, Product, bit_in_row
 from faultscope.layout.quants import type_by_name
 from faultscope.llamacpp.bindings import GgmlTensor
 from faultscope.llamacpp.codec import decode
 from faultscope.llamacpp.graph import COMPUTE_FLAG, as_array, read_array, read_bytes, write_bytes
-from faultscope.llamacpp.runtime import LoadedModel
+from faultscope.llamacpp.runtime import LoadedModel, batch_of
 from faultscope.llamacpp.spans import leaf_like
 from faultscope.llamacpp.watched import WatchedContext, Watcher
+
+_N_RANGE_WINDOWS = 8
+_RANGE_WINDOW_TOKENS = 128
+
+_recorders: list[dict[ValueFault, ValueRow]] = []
 
 
 class Striker:
@@ -53,13 +61,14 @@ class Striker:
         )
 
     def correcting(self, defence: Defence | None) -> list[Watcher]:
-        """The watchers that put every product through a defence's corrector."""
+        """The watchers that put every product through a defence's `correct`."""
         if defence is None:
             return []
-        corrector = _corrector_of(self._resident, defence)
+        ranges = _clean_ranges(self._resident)
 
         def correct(name: str, address: int) -> None:
-            corrected = corrector(name, read_bytes(address).view(np.float32))
+            values = read_bytes(address).view(np.float32)
+            corrected = defence.correct(name, values, *ranges[name]) if values.size else None
             if corrected is not None:
                 write_bytes(address, corrected)
 
@@ -110,8 +119,34 @@ def probe_striker(resident: Resident) -> Striker:
 
 
 @cache
-def _corrector_of(resident: Resident, defence: Defence) -> Corrector:
-    return defence.corrector(resident)
+def _clean_ranges(resident: Resident) -> dict[str, tuple[float, float]]:
+    """Each product's extremes, on another text than the probe's, or no clean value would ever lie outside."""
+    length = min(
+        _RANGE_WINDOW_TOKENS, resident.model.hyperparameter("context_length") or _RANGE_WINDOW_TOKENS
+    )
+    whole = Probe(text=long_passage(), tokens=length, windows=MAX_WINDOWS)
+    windows = token_windows(resident.loaded, whole, at_least=1)
+    ranges: dict[str, tuple[float, float]] = {}
+
+    def learn(name: str, address: int) -> None:
+        values, (low, high) = read_bytes(address).view(np.float32), ranges.get(name, (0.0, 0.0))
+        ranges[name] = min(low, float(values.min())), max(high, float(values.max()))
+
+    with Striker(resident, length) as striker:
+        for tokens in windows[:: math.ceil(len(windows) / _N_RANGE_WINDOWS)]:
+            striker.context.clear()
+            striker.context.decode_watched(batch_of(tokens), [striker.watch_products(learn)])
+    return ranges
+
+
+@contextlib.contextmanager
+def recorded_rows() -> Iterator[dict[ValueFault, ValueRow]]:
+    """Collect the values that each fault meets, by whichever method it is run."""
+    _recorders.append({})
+    try:
+        yield _recorders[-1]
+    finally:
+        _recorders.pop()
 
 
 def strike_cell(fault: CacheFault, cache: Cache, address: int) -> Strike:
@@ -150,11 +185,11 @@ def strike_values(
     fault: ValueFault, target: Product | Cache, row: Bytes, expert: int | None = None
 ) -> tuple[Bytes, Strike]:
     """One token's bytes with the fault in them, and what it hit."""
-    site, meaning = bit_in_row(target.type, fault)
-    flips = bit_level_model(fault.model).strike_in(
-        RowMedium(row), site, rng=np.random.default_rng(fault.seed)
-    )
-    faulty = flips.patched(row.tobytes(), 0)
+    meaning, met = bit_in_row(target.type, fault)[1], ValueRow(target.tensor, target.type, row.tobytes())
+    for recorder in _recorders:
+        recorder[fault] = met
+    flips = met.flips_of(fault)
+    faulty = flips.patched(met.data, 0)
 
     def value_in(data: NDArray[np.uint8]) -> float:
         return float(decode(type_by_name(target.type), data).ravel()[fault.element])

@@ -42,7 +42,9 @@ def regions(model: Model) -> list[Region]:
 
 
 def _of_shard(shard: Shard, index: int) -> Iterator[Region]:
-    yield Region("header", shard.start, shard.start + FIXED_HEADER_BYTES, index)
+    # A token's values are read as a file of one tensor and no header.
+    if shard.table_end > shard.start or not shard.tensors:
+        yield Region("header", shard.start, shard.start + FIXED_HEADER_BYTES, index)
     for entry in shard.entries:
         yield Region("metadata", entry.start, entry.end, index, entry=entry)
     for tensor in shard.tensors:

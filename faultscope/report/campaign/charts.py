@@ -2,16 +2,18 @@
 
 import csv
 import io
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from faultscope.base.errors import OutputError
 from faultscope.base.files import StrPath, atomic_outputs, expanded
-from faultscope.campaign.analysis.results import CampaignReport, ClassReport, ModelReport
-from faultscope.report.campaign import figures
+from faultscope.campaign.analysis.results import CampaignComparison, CampaignReport, ClassReport, ModelReport
+from faultscope.report.campaign import figures, paper_figures
 from faultscope.report.campaign.export import spreadsheet_text
 from faultscope.report.campaign.figures import Chart, HeatMap
+from faultscope.report.campaign.paper import named_models
 from faultscope.report.html import figure_bytes
 
 _MAX_NAME = 80
@@ -70,11 +72,37 @@ def heat_map(model: ModelReport, found: ClassReport, key: str) -> HeatMap | None
     )
 
 
+def _plain(name: str) -> str:
+    """A name as part of a file's."""
+    return re.sub(r"[^\w.]+", "-", name, flags=re.ASCII)[-_MAX_NAME:].strip("-.")
+
+
+def _charts_across(
+    reports: Sequence[CampaignReport], comparisons: Sequence[CampaignComparison]
+) -> Iterator[tuple[str, Chart | None]]:
+    if len(reports) > 1:
+        curves = {
+            name: model.sweep
+            for name, model in named_models(reports).items()
+            if model.sweep and len(model.sweep.points) > 1
+        }
+        yield "sweep", figures.sweeps(curves, reports[0].collapse_ratio) if curves else None
+    yield "alarms", paper_figures.alarms(named_models(reports))
+    for on, same in itertools.groupby(comparisons, lambda comparison: comparison.on):
+        first, *at_other_rates = same
+        name = f"compare-{_plain(on.removeprefix('metrics.'))}"
+        if at_other_rates:
+            yield name, paper_figures.curves([first, *at_other_rates])
+        elif first.pairs or on.startswith("metrics."):
+            yield name, paper_figures.estimates(first)
+            if on == "hard":
+                yield "compare-per-device", paper_figures.ratios(first)
+
+
 def _named_charts(report: CampaignReport) -> Iterator[tuple[str, Chart | None]]:
     yield from (("models", overview(report)), ("sweep", sweeps(report)))
     for number, model in enumerate(report.models, 1):
-        plain_name = re.sub(r"[^\w.]+", "-", model.name.removesuffix(".gguf"), flags=re.ASCII)
-        stem = plain_name[-_MAX_NAME:].strip("-.")
+        stem = _plain(model.name.replace(".gguf", ""))
         prefix = f"{number}-{stem}-" if len(report.models) > 1 else ""
         yield f"{prefix}classes", classes(model)
         yield f"{prefix}by-{report.spec.by}", groups(report, model)
@@ -86,12 +114,26 @@ def _named_charts(report: CampaignReport) -> Iterator[tuple[str, Chart | None]]:
 
 
 def write_figures(
-    report: CampaignReport, folder: StrPath, *, force: bool, inputs: Sequence[StrPath]
+    reports: Sequence[CampaignReport],
+    comparisons: Sequence[CampaignComparison],
+    folder: StrPath,
+    *,
+    force: bool,
+    inputs: Sequence[StrPath],
 ) -> list[Path]:
     """Write each chart as SVG and PDF, with its numbers as CSV."""
     if expanded(folder).exists() and not expanded(folder).is_dir():
         raise OutputError(f"{folder} is a file. Name a folder for the figures.")
-    charts = {name: chart for name, chart in _named_charts(report) if chart}
+    named = list(_charts_across(reports, comparisons))
+    for number, report in enumerate(reports, 1):
+        prefix = f"run{number}-" if len(reports) > 1 else ""
+        named += [(prefix + name, chart) for name, chart in _named_charts(report)]
+    charts: dict[str, Chart] = {}
+    for name, chart in named:
+        if chart and chart.numbers:
+            # Two readings can differ only in what a file's name can't hold, or in case.
+            taken = name.lower() in map(str.lower, charts)
+            charts[f"{name}-{len(charts)}" if taken else name] = chart
     paths = [expanded(folder) / f"{name}.{suffix}" for name in charts for suffix in ("svg", "pdf", "csv")]
     with atomic_outputs(paths, force=force, inputs=inputs) as drafts:
         contents = (content for chart in charts.values() for content in _files(chart))

@@ -1,10 +1,10 @@
 """Which model is safer, in the terminal and in the words that the page shares."""
 
-from faultscope.campaign.analysis.results import CampaignComparison, ComparisonWarning, ModelPair
-from faultscope.report.campaign.rates import interval, point
+from faultscope.campaign.analysis.results import CampaignComparison, ComparisonWarning, ModelPair, RankedModel
+from faultscope.report.campaign.rates import interval, point, with_interval
 from faultscope.report.campaign.section import Section, section_lines
 from faultscope.report.text import Line, Lines, counted, headline, number
-from faultscope.stats.interval import Ratio
+from faultscope.stats.interval import Interval, Rate, Ratio
 
 NO_DIFFERENCE = "no measurable difference"
 MAX_SHOWN_PAIRS = 15
@@ -16,6 +16,34 @@ _DIFFERING = {
     "faults": "The faults differ",
     "device": "The processors differ",
 }
+
+_QUANTITIES = {
+    "hard": "hard failures",
+    "failed": "hard or loud failures",
+    "loud": "loud failures",
+    "kl_mean": "mean KL divergence",
+    "log_ppl_ratio": "mean rise in log-loss",
+}
+
+
+def quantity(comparison: CampaignComparison) -> str:
+    """What is compared, in words."""
+    name = comparison.on.removeprefix("metrics.")
+    return _QUANTITIES.get(comparison.on, name if comparison.is_event else f"mean {name}")
+
+
+def estimate_words(found: Interval) -> str:
+    """A rate in percent, or any other estimate, with its interval."""
+    if isinstance(found, Rate):
+        return with_interval(found)
+    if found.estimate is None:
+        return "not measured"
+    span = "" if found.low is None else f" ({number(found.low)} to {number(found.high)})"
+    return number(found.estimate) + span
+
+
+def has_ratio(pair: ModelPair) -> bool:
+    return pair.per_flip.estimate is not None or bool(pair.per_flip.low)
 
 
 def ratio_words(ratio: Ratio | None) -> str:
@@ -38,6 +66,8 @@ def warning_words(warning: ComparisonWarning) -> str:
     if warning.kind == "no_rate":
         return f"With no trials, or with several error rates, there is no rate to compare: {names}."
     values = "; ".join(f"{name}: {value}" for name, value in warning.models.items())
+    if warning.kind == "partial":
+        return f"A mean leaves out the faults that gave no number, often the worst. It covers {values}."
     what = _DIFFERING.get(warning.kind, f"The setting {warning.kind} differs")
     return f"{what}, so a ratio may show that and not the files. {values}."
 
@@ -51,30 +81,41 @@ def verdict_words(comparison: CampaignComparison) -> str:
         return "There is nothing to compare: it takes two models."
     first, per = comparison.ranking[0], basis(comparison)
     if len(comparison.pairs) == 1:
-        return _pair_verdict(comparison.pairs[0], per)
+        return _pair_verdict(comparison, per)
+    # More of a user's reading may be better, so only hard failures are called safe.
+    best = "safest" if comparison.on == "hard" else f"lowest in {quantity(comparison)}"
     if first.worst_rank == 1:
-        return f"{first.name} is the safest {per}."
+        return f"{first.name} is the {best} {per}."
     contenders = [model.name for model in comparison.ranking if model.best_rank == 1]
     if len(contenders) == len(comparison.ranking):
         return f"There is {NO_DIFFERENCE} {per} among the {len(contenders)} models."
-    return f"The safest {per} is one of {', '.join(contenders)}: there is {NO_DIFFERENCE} among them."
+    return f"The {best} {per} is one of {', '.join(contenders)}: there is {NO_DIFFERENCE} among them."
 
 
-def _pair_verdict(pair: ModelPair, per: str) -> str:
+def _pair_verdict(comparison: CampaignComparison, per: str) -> str:
+    [pair], what = comparison.pairs, quantity(comparison)
     safer = pair.safer_per_device if pair.per_device else pair.safer_per_flip
-    ratio = (
-        f"{pair.b} has {ratio_words(pair.per_device or pair.per_flip)} times the hard failures of {pair.a}"
-    )
-    if pair.per_flip.estimate is None and not pair.per_flip.low:
-        ratio = "too few hard failures were seen for a ratio"
-    return f"{safer} is safer {per}: {ratio}." if safer else f"There is {NO_DIFFERENCE} {per}: {ratio}."
+    ratio = f"{pair.b} has {ratio_words(pair.per_device or pair.per_flip)} times the {what} of {pair.a}"
+    if not has_ratio(pair):
+        ratio = f"too few {what} were seen for a ratio"
+        if not comparison.is_event:
+            ratio = f"the {what} of {pair.b} less that of {pair.a} is {estimate_words(pair.difference)}"
+    better = "safer" if comparison.on == "hard" else "lower"
+    return f"{safer} is {better} {per}: {ratio}." if safer else f"There is {NO_DIFFERENCE} {per}: {ratio}."
+
+
+def _ranks(model: RankedModel) -> str:
+    return " to ".join(map(str, sorted({model.best_rank, model.worst_rank})))
 
 
 def ranking_section(comparison: CampaignComparison) -> Section:
+    if comparison.on != "hard":
+        measured = [(each.name, _ranks(each), estimate_words(each.measured)) for each in comparison.ranking]
+        return Section("", ("model", "rank", f"{quantity(comparison)} (95% interval)"), measured)
     rows = [
         (
             model.name,
-            " to ".join(map(str, sorted({model.best_rank, model.worst_rank}))),
+            _ranks(model),
             point(model.hard_rate),
             interval(model.hard_rate),
             f"{model.population:,}",
@@ -86,6 +127,18 @@ def ranking_section(comparison: CampaignComparison) -> Section:
 
 
 def pair_section(comparison: CampaignComparison) -> Section:
+    better = "safer" if comparison.on == "hard" else "lower"
+    if not comparison.is_event:
+        cells = [
+            (
+                f"{pair.b} / {pair.a}",
+                ratio_words(pair.per_flip),
+                estimate_words(pair.difference),
+                pair.safer_per_flip or NO_DIFFERENCE,
+            )
+            for pair in comparison.pairs
+        ]
+        return Section("", (quantity(comparison), "ratio", "difference", better), cells, align="lrrl")
     rows = [
         (
             f"{pair.b} / {pair.a}",
@@ -97,7 +150,10 @@ def pair_section(comparison: CampaignComparison) -> Section:
         for pair in comparison.pairs
     ]
     return Section(
-        "", ("ratio of hard failures", "per fault", "safer", "per device", "safer"), rows, align="lrlrl"
+        "",
+        (f"ratio of {quantity(comparison)}", "per fault", better, "per device", better),
+        rows,
+        align="lrlrl",
     )
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_GRID = "#e6eaef"
+GRID = "#e6eaef"
 _MAX_LABEL = 48
 # Four trials alone never give an interval as narrow as this.
 _TIGHT_WIDTH = 0.2
@@ -77,7 +77,7 @@ def cell_text(rate: Rate) -> str:
     return "<1" if rate.estimate and rate.estimate < 0.005 else f"{100 * (rate.estimate or 0):.0f}"
 
 
-def _label(text: str) -> str:
+def label_text(text: str) -> str:
     text = printable(text)
     return text if len(text) <= _MAX_LABEL else f"\u2026{text[-_MAX_LABEL:]}"
 
@@ -124,8 +124,8 @@ def forest(panels: Mapping[str, Mapping[str, Rate]], *, groups: Mapping[str, str
                 )
             axes.set_xlim(0, min(axes.get_xlim()[1], 100))
             axes.set_xlabel(f"{title} (%)")
-            axes.grid(axis="x", color=_GRID)
-        every_axes[0].set_yticks(range(len(names)), map(_label, names))
+            axes.grid(axis="x", color=GRID)
+        every_axes[0].set_yticks(range(len(names)), map(label_text, names))
         every_axes[0].set_ylim(len(names) - 0.4, -0.6)
 
     numbers = [
@@ -154,7 +154,7 @@ def heat(grid: HeatMap) -> Chart:
                     axes.add_patch(Rectangle(corner, 0.94, 0.9, fill=False, hatch="////", ec="#ccd3db", lw=0))
         axes.set(xlim=(-0.5, len(grid.columns) - 0.5), ylim=(len(grid.rows) - 0.5, -0.5), xlabel=grid.key)
         axes.set_xticks(range(len(grid.columns)), map(str, grid.columns))
-        axes.set_yticks(range(len(grid.rows)), [_label(row.role) for row in grid.rows])
+        axes.set_yticks(range(len(grid.rows)), [label_text(row.role) for row in grid.rows])
         axes.tick_params(length=0)
         axes.spines[:].set_visible(False)
         figure.suptitle(f"hard failures (%); hatched: under {THIN_TRIALS} trials", fontsize=9)
@@ -182,7 +182,7 @@ def drift(model: ModelReport) -> Chart | None:
             lefts, heights = [key / 2 + 0.02 for key in shares], [100 * share for share in shares.values()]
             axes.bar(lefts, heights, width=0.46, align="edge", color=COLOURS[0])
             for floor in floors:
-                axes.axvspan(powers[0], math.log10(floor), color=_GRID, zorder=0, lw=0)
+                axes.axvspan(powers[0], math.log10(floor), color=GRID, zorder=0, lw=0)
                 axes.axvline(math.log10(floor), color=COLOURS[1], lw=1, ls="--")
             axes.text(1.01, 0.5, name, transform=axes.transAxes, va="center")
         for floor in sorted(floors)[-1:]:
@@ -190,7 +190,7 @@ def drift(model: ModelReport) -> Chart | None:
             every_axes[0].text(
                 math.log10(floor), 1.04, "noise floor", transform=place, ha="center", color=COLOURS[1]
             )
-        every_axes[-1].set_xticks(powers, [_power(power) for power in powers])
+        every_axes[-1].set_xticks(powers, [power_of_ten(power) for power in powers])
         every_axes[-1].set_xlim(powers[0], powers[-1])
         every_axes[-1].set_xlabel("mean KL divergence from the clean model (nats)")
         figure.supylabel("faults (%)", fontsize=9)
@@ -203,7 +203,7 @@ def drift(model: ModelReport) -> Chart | None:
     return Chart(draw, 7.5, 1.0 + 0.55 * len(classes), numbers)
 
 
-def _power(power: int) -> str:
+def power_of_ten(power: int) -> str:
     return "10" + str(power).translate(str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹"))
 
 
@@ -212,7 +212,7 @@ def _logarithmic(axes: "Axes", which: str) -> None:
 
     axes.set(**{f"{which}scale": "log"})
     axis = axes.xaxis if which == "x" else axes.yaxis
-    axis.set_major_formatter(lambda value, _: _power(round(math.log10(value))))
+    axis.set_major_formatter(lambda value, _: power_of_ten(round(math.log10(value))))
     axis.set_minor_formatter(NullFormatter())
 
 
@@ -232,7 +232,7 @@ def sweeps(curves: Mapping[str, Sweep], collapse_ratio: float) -> Chart:
             left.fill_between(rates, low, high, color=colour, alpha=0.15, lw=0)
             failed, ends = _bars([point.failure_rate for point in sweep.points])
             right.errorbar(
-                rates, failed, ends, fmt="o-", ms=4, capsize=2.5, color=colour, label=f" {_label(name)}"
+                rates, failed, ends, fmt="o-", ms=4, capsize=2.5, color=colour, label=f" {label_text(name)}"
             )
             if sweep.half_failure_rate.estimate:
                 right.plot(sweep.half_failure_rate.estimate, 50, "D", ms=6, mfc="white", color=colour)

@@ -6,12 +6,12 @@ from functools import singledispatch
 from faultscope.campaign.analysis.results import MetricReport, ModelReport, SweepPoint
 from faultscope.campaign.spec import Spec
 from faultscope.campaign.supplied import summarizing_metrics
-from faultscope.engine.metrics.correction import CorrectionReport
+from faultscope.engine.metrics.correction import CorrectionCost, CorrectionReport
 from faultscope.engine.metrics.generation import GenerationReport
 from faultscope.engine.metrics.tasks import TasksReport
 from faultscope.report.campaign.rates import interval, point, rate_cells, with_interval
 from faultscope.report.campaign.section import Section
-from faultscope.report.text import counted, number, percent
+from faultscope.report.text import counted, number, percent, size
 from faultscope.stats.interval import NOT_MEASURED
 
 
@@ -30,6 +30,9 @@ def metric_sections(spec: Spec, model: ModelReport) -> Iterator[Section]:
             if summary := getattr(part, metric.field, None):
                 yield _section(summary, metric.name, where, model)
                 readings.pop(metric.name, None)
+        for name, correction in part.corrections.items():
+            yield _correction(correction, name, where, part)
+            readings.pop(name, None)
         rows += _reading_rows(readings, where)
     yield Section("Metrics", ("metric", "trials", "rate or mean", "95% interval"), rows)
 
@@ -81,24 +84,37 @@ def _answers(tasks: TasksReport, name: str, where: str, model: ModelReport) -> S
     )
 
 
-@_section.register
-def _correction(defence: CorrectionReport, name: str, where: str, model: ModelReport) -> Section:
-    rows = [
-        ("hard failures", *map(with_interval, (model.hard_rate, defence.hard_rate, defence.hard_removed)))
-    ]
-    if model.tasks:
-        rates = (model.tasks.answer_changed_rate, defence.answer_changed_rate, defence.changes_removed)
+def memory_words(cost: CorrectionCost) -> str:
+    parts = [percent(cost.overhead_share)] if cost.overhead_share else []
+    if cost.overhead_bytes:
+        parts.append(size(cost.overhead_bytes))
+    return " and ".join(parts)
+
+
+def _correction(defence: CorrectionReport, name: str, where: str, part: ModelReport | SweepPoint) -> Section:
+    rows = [("hard failures", *map(with_interval, (part.hard_rate, defence.hard_rate, defence.hard_removed)))]
+    if defence.answer_changed_rate and "tasks" in part.metrics:
+        changed = part.metrics["tasks"].events.get("answer_changed")
+        rates = (changed, defence.answer_changed_rate, defence.changes_removed)
         rows.append(("changed answers", *(with_interval(rate or NOT_MEASURED) for rate in rates)))
-    cost = defence.cost
-    harm = "leaves the probe's logits identical"
-    if not cost.identical:
-        harm = f"multiplies perplexity by {number(cost.ppl_ratio, 4)}, with KL {number(cost.kl_mean)}"
-    if changes := cost.answer_changes:
-        harm += f" and changes {changes.n_changed:,} of {counted(changes.n_items, 'answer')}"
+    headers = (f"{name} defence{where}", "without", "with", "removed")
+    return Section(f"The {name} defence", headers, rows, list(_cost_words(defence.cost)))
+
+
+def _cost_words(cost: CorrectionCost) -> Iterator[str]:
+    if memory := memory_words(cost):
+        yield f"It takes {memory} more memory."
+    if cost.time_ratio is None:
+        return
     price = f"A pass takes {number(cost.time_ratio)} times as long."
     if cost.margin is not None:
         price = (
             f"It clamps {counted(cost.n_products, 'product')} to {cost.margin:g} times their ranges. {price}"
         )
-    headers = (f"{name} defence", "without", "with", "removed")
-    return Section(f"The {name} defence", headers, rows, [price, f"Without a fault it {harm}."])
+    yield price
+    harm = "leaves the probe's logits identical"
+    if not cost.identical:
+        harm = f"multiplies perplexity by {number(cost.ppl_ratio, 4)}, with KL {number(cost.kl_mean)}"
+    if changes := cost.answer_changes:
+        harm += f" and changes {changes.n_changed:,} of {counted(changes.n_items, 'answer')}"
+    yield f"Without a fault it {harm}."

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from faultscope.campaign.analysis.results import (
     CampaignReport,
+    CampaignReports,
     FailedModel,
     ModelReport,
     WorkerKind,
@@ -83,8 +84,16 @@ def year_words(model: ModelReport, upset_rate: float | None) -> str | None:
     )
 
 
-def report_lines(report: CampaignReport) -> Lines:
-    if report.comparison:
+def reports_lines(reports: CampaignReports) -> Lines:
+    yield from comparison_lines(reports.comparison)
+    for report in reports.runs:
+        yield ""
+        yield Line(report.run, "dim")
+        yield from report_lines(report, compared=False)
+
+
+def report_lines(report: CampaignReport, *, compared: bool = True) -> Lines:
+    if report.comparison and compared:
         yield from comparison_lines(report.comparison)
         yield ""
     for index, model in enumerate(report.models):
@@ -116,7 +125,7 @@ def _model_lines(report: CampaignReport, model: ModelReport) -> Lines:
         yield headline(f"{model.name}: {half_words(model.sweep.half_failure_rate)}")
     else:
         yield headline(
-            f"{model.name}: hard failures per {report.drawn_from}: {with_interval(model.hard_rate)}"
+            f"{model.name}: hard failures per {model.drawn_from}: {with_interval(model.hard_rate)}"
         )
         # A file that never loads has no hard failures, which must not read as a safe one.
         if (model.loud_rate.estimate or 0) > max(model.hard_rate.estimate or 0, _NOTABLE_LOUD_RATE):

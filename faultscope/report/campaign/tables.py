@@ -22,6 +22,10 @@ _SHOWN_WORST = 3
 _UNINFORMATIVE_WIDTH = 0.5
 
 
+def defence_title(name: str) -> str:
+    return _DEFENCES.get(name, name)
+
+
 def model_sections(spec: Spec, model: ModelReport, *, detailed: bool = False) -> Iterator[Section]:
     """All of a model's tables, in the order in which they are read."""
     if model.evidence:
@@ -145,7 +149,7 @@ def _defences(model: ModelReport) -> Iterator[Section]:
     for title, scores in tables.items():
         rows = [
             (
-                _DEFENCES.get(name, name),
+                defence_title(name),
                 with_interval(score.recall),
                 with_interval(score.harmless_alarms),
                 size(score.overhead_bytes),

@@ -11,9 +11,10 @@ from faultscope.campaign.run.workers.local import WorkerPool
 from faultscope.campaign.spec import Spec
 from faultscope.campaign.store.records import FileFacts, Place
 from faultscope.campaign.supplied import Supplied
-from faultscope.faults import Intervention
+from faultscope.faults import Intervention, parse_fault_model
 from faultscope.layout.bitmap import select
 from faultscope.layout.container import Model
+from faultscope.trials.striking import FaultAtSite, striking
 
 
 class Drawn(NamedTuple):
@@ -62,7 +63,19 @@ class Population(abc.ABC):
         return min(self.spec.budget, sum(cell.population for cell in cells))
 
     def fault_name(self, cell: DesignCell) -> str:
-        return self.spec.functions.fault_model or self.spec.faults.model
+        return self._fault
+
+    @property
+    def _fault(self) -> str:
+        return " or ".join(self.spec.fault_names)
+
+    def _striking(self, model: Model, supplied: Supplied) -> AbstractContextManager[FaultAtSite]:
+        return striking(model, supplied.function_for(self.spec) or parse_fault_model(self._at_site))
+
+    @property
+    def _at_site(self) -> str:
+        """The built-in fault model that strikes at each site. `ber` draws sites, and flips them."""
+        return self.spec.faults.model if parse_fault_model(self.spec.faults.model).has_site else "flip"
 
     def _selected(self, everything: str) -> str:
         """The selection in words."""

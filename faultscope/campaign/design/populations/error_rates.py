@@ -1,4 +1,4 @@
-"""Runs at one or more bit-error rates. In each trial, every selected bit flips with its cell's rate."""
+"""Runs at one or more bit-error rates. In each trial, every selected bit is a site with its cell's rate."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -14,6 +14,7 @@ from faultscope.campaign.supplied import Supplied
 from faultscope.faults.models import strike_at_rate
 from faultscope.layout.bitmap import BitRun, BitSet, Selection, select
 from faultscope.layout.container import Model
+from faultscope.trials.striking import strike_each
 
 
 class ErrorRates(Population):
@@ -21,7 +22,13 @@ class ErrorRates(Population):
     def description(self) -> str:
         rates, selected = self.spec.faults.error_rates, self._selected("")
         at = f" at a bit-error rate of {rates[0]:g}" if len(rates) == 1 else ""
-        return f"run{at} in {selected}" if selected else f"run{at}"
+        run = "run" if self._only_flips else f"run of {self._fault} faults"
+        return f"{run}{at} in {selected}" if selected else f"{run}{at}"
+
+    @property
+    def _only_flips(self) -> bool:
+        functions = self.spec.functions
+        return self._at_site == "flip" and not (functions.fault_model or len(self.spec.fault_names) > 1)
 
     def design(self, model: Model, pool: WorkerPool, supplied: Supplied) -> Design:
         n_bits = self._exposed(model).size
@@ -35,9 +42,12 @@ class ErrorRates(Population):
 
         def drawn(draw: Draw, number: int) -> Drawn:
             rng = np.random.default_rng([self.spec.seed, number])
-            return Drawn(strike_at_rate(exposed, self.spec.faults.error_rates[draw.cell], rng=rng), Place())
+            sites = strike_at_rate(exposed, self.spec.faults.error_rates[draw.cell], rng=rng)
+            fault = sites if self._only_flips else strike_each(strike, sites, [self.spec.seed, number])
+            return Drawn(fault, Place())
 
-        yield drawn
+        with self._striking(model, supplied) as strike:
+            yield drawn
 
     def _exposed(self, model: Model) -> BitSet:
         selection = self.spec.faults.selection
@@ -55,4 +65,4 @@ class ErrorRates(Population):
         return self.spec.budget
 
     def fault_name(self, cell: DesignCell) -> str:
-        return f"ber:{cell.error_rate}"
+        return f"ber:{cell.error_rate}" if self._only_flips else f"{self._fault} at ber:{cell.error_rate}"

@@ -12,12 +12,10 @@ from faultscope.campaign.spec import Spec
 from faultscope.campaign.store.records import Place
 from faultscope.campaign.supplied import Supplied
 from faultscope.engine.resident import Resident
-from faultscope.faults import parse_fault_model
 from faultscope.layout.bitmap import BitGroup, BitMap, select
 from faultscope.layout.container import Model
 from faultscope.risk import Coefficients, RiskMap, load_coefficients
 from faultscope.risk.survey import survey
-from faultscope.trials.striking import striking
 
 _GROUP_NAMES: dict[str, Callable[[BitGroup], str]] = {
     "layer": lambda bits: "no layer" if bits.layer is None else str(bits.layer),
@@ -30,10 +28,8 @@ _GROUP_NAMES: dict[str, Callable[[BitGroup], str]] = {
 class FileBits(Population):
     @property
     def description(self) -> str:
-        name = self.spec.functions.fault_model or self.spec.faults.model
-        return (
-            f"random {'flip' if self.spec.single_flips else f'{name} fault'} in {self._selected('the file')}"
-        )
+        kind = "flip" if self.spec.single_flips else f"{self._fault} fault"
+        return f"random {kind} in {self._selected('the file')}"
 
     def design(self, model: Model, pool: WorkerPool, supplied: Supplied) -> Design:
         if self.spec.uses_risk:
@@ -57,7 +53,7 @@ class FileBits(Population):
             )
             return Drawn(strike(site.bit, [self.spec.seed, number]), place)
 
-        with striking(model, supplied.fault_model or parse_fault_model(self.spec.faults.model)) as strike:
+        with self._striking(model, supplied) as strike:
             yield drawn
 
 

@@ -44,7 +44,7 @@ class RunningValues(Population):
     def description(self) -> str:
         faults = self.spec.faults
         narrowed = self._selected("")
-        kind = "flip" if faults.model == "flip" else f"{faults.model} fault"
+        kind = "flip" if self._fault == "flip" else f"{self._fault} fault"
         return f"random {kind} in the {_NAMES[faults.at]}" + (f" ({narrowed})" if narrowed else "")
 
     def require_selection(self, model: Model) -> None:

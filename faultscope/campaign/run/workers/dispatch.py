@@ -38,7 +38,7 @@ class Planned(NamedTuple):
             cut=self.draw.cut,
             place=self.place,
             packed_bits=packed_bits,
-            running_fault=fault.running,
+            running_fault=result.shaped or fault.running,
             kind=kind,
             measured=result.measured,
             alarms=tuple(name for name, alarm in result.alarms.items() if alarm),

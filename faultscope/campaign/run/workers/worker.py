@@ -106,7 +106,7 @@ class CampaignWorker:
         calibration = self._calibration if calibrated else None
         runner = self._runner
         started = time.perf_counter()
-        results = runner.run(faults, sites)
+        results = runner.run(faults, sites, self.job.fault_model)
         return TrialBatch(self.kind, results, time.perf_counter() - started, calibration)
 
     def abort(self) -> None:
