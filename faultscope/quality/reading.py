@@ -117,8 +117,8 @@ def _spelled(model: Model, loaded: LoadedModel, reply: Reply, *, answered: bool)
     }
     for name in ("bos_token", "eos_token"):
         token = model.get(f"tokenizer.ggml.{name}_id")
-        is_token = isinstance(token, int) and 0 <= token < loaded.vocabulary_size
-        variables[name] = loaded.detokenize([token]) if is_token else ""
+        tokens = [token] if isinstance(token, int) and 0 <= token < loaded.vocabulary_size else []
+        variables[name] = loaded.detokenize(tokens)
     if reply.tools:
         variables["tools"] = reply.tools
     text, reason = spell(template, variables)

@@ -162,8 +162,9 @@ class _Scorer:
         self._watch = AcceleratorWatch()
         self._files: list[tuple[Model, Reading, _Extent]] = []
         self._held = contextlib.ExitStack()
-        # It has no name, so it goes with the worker however that ends.
-        self._kept = tempfile.SpooledTemporaryFile(_KEPT_BYTES, dir=cache_dir())  # noqa: SIM115
+        # It has no name, so it goes with the worker however that ends. With a size of 0 it stays in memory.
+        spill_at = _KEPT_BYTES if _scratch_room() > _KEPT_BYTES else 0
+        self._kept = tempfile.SpooledTemporaryFile(spill_at, dir=str(cache_dir()))  # noqa: SIM115
         self._saw_predictions = False
 
     def read(self, model: Model, split_as_base: bool) -> _Extent:

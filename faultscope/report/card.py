@@ -87,19 +87,15 @@ def _plot(figure: "Figure", rows: list[CardRow]) -> None:
 
     axes = figure.subplots()
     unit, scale = ("GB", 1e9) if rows[-1].file.n_bytes >= 1e9 else ("MB", 1e6)
-    kinds = (
-        (False, "not beaten", {"color": COLOURS[0], "marker": "o", "linestyle": "-"}),
-        (True, "beaten on both size and KL", {"color": COLOURS[1], "marker": "x", "linestyle": ""}),
-    )
-    for is_beaten, label, style in kinds:
+    kinds = ((False, "not beaten", "o-", COLOURS[0]), (True, "beaten on both size and KL", "x", COLOURS[1]))
+    for is_beaten, label, mark, colour in kinds:
         points = [(row.file.n_bytes / scale, row.scores) for row in rows if bool(row.beaten_by) == is_beaten]
         if points:
-            axes.plot(
-                [x for x, _ in points], [s.kl_mean or 0 for _, s in points], lw=0.8, label=label, **style
-            )
+            xs, ys = [x for x, _ in points], [scores.kl_mean or 0 for _, scores in points]
+            axes.plot(xs, ys, mark, color=colour, lw=0.8, label=label)
         for x, scores in points:
             axes.vlines(
-                x, scores.kl_low or scores.kl_mean or 0, scores.kl_high or scores.kl_mean or 0, style["color"]
+                x, scores.kl_low or scores.kl_mean or 0, scores.kl_high or scores.kl_mean or 0, colour
             )
     for row, label in zip(rows, _labels([row.file.name for row in rows]), strict=True):
         point = (row.file.n_bytes / scale, row.scores.kl_mean or 0)
