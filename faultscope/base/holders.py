@@ -29,8 +29,15 @@ def holders_of(paths: Iterable[Path]) -> tuple[Holder, ...]:
             # Whoever started this command has the model's name among its arguments too.
             by_name = process.pid not in family and any(name in wanted for name in _named_files(process))
             if process.pid != ours.pid and (by_name or any(name in wanted for name in _held_files(process))):
-                holders.append(Holder(process.pid, process.name()))
+                holders.append(Holder(process.pid, _name(process)))
     return tuple(holders)
+
+
+def _name(process: psutil.Process) -> str:
+    try:
+        return process.name()
+    except (psutil.AccessDenied, OSError):
+        return Path(process.cmdline()[0]).name
 
 
 def _held_files(process: psutil.Process) -> Iterator[str]:

@@ -125,10 +125,10 @@ def test_replacing_a_model_in_use_names_its_holder_and_loses_nothing(cli, tiny, 
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys._base_executable, "-c", hold, path], **pipes) as holder:
         holder.stdout.readline()
-        ran = cli("repair", path, "--replace")
-    assert f"(pid {holder.pid})" in ran.out + ran.err
+        ran = faultscope("repair", path, "--replace")
+    assert f"(pid {holder.pid})".encode() in ran.stdout + ran.stderr
     if WINDOWS:
-        assert (ran.status, path.read_bytes(), sorted(tmp_path.iterdir())) == (2, damaged, before)
-        ran = cli("repair", path, "--replace")
-    assert (ran.status, path.read_bytes(), path.stat().st_mode & 0o222) == (0, sound, 0)
+        assert (ran.returncode, path.read_bytes(), sorted(tmp_path.iterdir())) == (2, damaged, before)
+        ran = faultscope("repair", path, "--replace")
+    assert (ran.returncode, path.read_bytes(), path.stat().st_mode & 0o222) == (0, sound, 0)
     assert cli("repair", path, "--undo").status == 0 and path.read_bytes() == damaged
