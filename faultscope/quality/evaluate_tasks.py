@@ -20,5 +20,5 @@ def evaluate_tasks(model: Model, base: Model | None, tasks: TaskSet, settings: S
 
 def _answers_of(model: Model, tasks: TaskSet, settings: Settings) -> tuple[list[ItemAnswer], str]:
     probe = Probe(text=probe_text(None), tokens=_PROBE_TOKENS, tasks=tasks, reads_markers=True)
-    with Engine(model, probe, settings) as engine:
+    with Engine(model, probe, settings, few_faults=True) as engine:
         return clean_answers(engine), engine.baseline.backend
