@@ -23,7 +23,7 @@ test-builds: $(READY) $(BUILDS:%=.builds/b%)
 .builds/b%:
 	micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --channel conda-forge "llama.cpp=$*=cpu*"
 
-# Under Wine and qemu-user. Each sets itself up: see docs/systems.md.
+# Under Wine and qemu-user. Each sets itself up: see docs/reference/platforms.md.
 test-windows test-arm: test-%:
 	.ci/ports/python $* -m pytest -m fast -p no:cacheprovider
 	.ci/ports/python $* .ci/ports/inject.py

@@ -1,7 +1,7 @@
 """`bench` against llama-bench, and a file against itself.
 
 `python -m benchmarks.bench_vs_llama_bench [LLAMA_BENCH]` takes the program from PATH unless it is named. It
-must be built from the llama.cpp inside llama-cpp-python's source: docs/bench.md says how.
+must be built from the llama.cpp inside llama-cpp-python's source: see docs/method/benchmarks.md.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Write docs/cli.md and docs/api-reference.md from the code: python -m docs.reference"""
+"""Write docs/reference/cli.md and python.md from the code: python -m docs.reference"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,12 +8,13 @@ import click
 from docs.api_reference import api_reference
 from faultscope.cli.main import main
 
-PAGE = Path(__file__).with_name("cli.md")
-API_PAGE = PAGE.with_name("api-reference.md")
+PAGE = Path(__file__).with_name("reference") / "cli.md"
+API_PAGE = PAGE.with_name("python.md")
 _INTRODUCTION = """\
-# Command reference
+# Commands
 
 This page is generated from `--help` by `python -m docs.reference`.
+The [glossary](glossary.md) defines the terms.
 
 With `--json` a command prints one strict JSON document, in which a number that is not finite is `null`.
 Progress and messages go to standard error. Ctrl-C gives exit status 130.

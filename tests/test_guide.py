@@ -5,8 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-GUIDE = Path(__file__).parents[1] / "docs" / "python.md"
-EXAMPLES = re.findall(r"^```python\n(.*?)^```", GUIDE.read_text(), re.MULTILINE | re.DOTALL)
+GUIDE = Path(__file__).parents[1] / "docs" / "guides" / "experiment.md"
+EXAMPLES = re.findall(r"^```python\n(.*?)^```", GUIDE.read_text("utf-8"), re.MULTILINE | re.DOTALL)
 REAL_MODEL = 'faultscope.zoo_build("smollm2-135m", quant="Q4_0").files[0]'
 CHECKS = """
 assert trials[0].value_after == trials[0].value_before * 2**16 and len(trials[1].bits) == 2

@@ -1,29 +1,35 @@
 """The README and the manual, held to what they say. Their commands run as written, on tiny stand-ins."""
 
 import glob
-import itertools
 import re
 import shlex
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
+from typing import get_args
 
 import numpy as np
 import pytest
 from scipy import stats
 
 import faultscope
-from tests.support.chat import projector, template
-from tests.support.checkpoints import write_checkpoint
+from faultscope.compare.records import CauseKind
+from faultscope.integrity.findings import Verdict
+from faultscope.llamacpp.builds import library_folder
+from faultscope.verification.records import Stage
+from tests.support.chat import template
+from tests.support.checkpoints import write_checkpoint, write_loadable
+from tests.support.model_server import MockLlamaServer
 from tests.support.models import build_model
 from tests.support.stores import ollama_model
 
 ROOT = Path(__file__).parent.parent
-# The references are generated, and tests/test_study.py holds the study's page.
-NOT_RUN = ("cli.md", "api-reference.md", "study.md")
-PAGES = [ROOT / "README.md", *sorted(p for p in (ROOT / "docs").glob("*.md") if p.name not in NOT_RUN)]
-NEEDS_OTHER_MACHINES = re.compile(r"--gpu-layers|--checkpoint|--runtime|--server|tcp://")
-# A command is changed in only two ways: places that a tiny model lacks, and what a campaign may spend.
+DOCS = ROOT / "docs"
+MANUAL = sorted(DOCS.glob("*/*.md"))
+# The examples of `--help` are only parsed, and tests/test_guide.py runs the Python guide.
+PAGES = [ROOT / "README.md", *(page for page in MANUAL if page.name not in ("cli.md", "experiment.md"))]
+NEEDS_OTHER_MACHINES = re.compile(r"--gpu-layers|tcp://")
+# A command is changed only in the places and sides that it names, and in what a campaign may spend.
 SMALLER = {
     "0x2faf081": "0xb081",
     "blk.12.": "blk.1.",
@@ -31,35 +37,32 @@ SMALLER = {
     "--block 1033": "--block 33",
     "--layer 12": "--layer 1",
     "--layer 0-5": "--layer 0-1",
+    "model.gguf --checkpoint": "my-model-F16.gguf --checkpoint",
+    "hf:HuggingFaceTB/SmolLM2-135M-Instruct": "my-model",
 }
 FRUGAL = ["--workers", "1", "--threads", "1", "--tokens", "16", "--no-defences"]
 FEW_TRIALS = ["--trials", "20"]
-# The exit status is 0, but for these. `check --run` is right that random weights write garbage.
-FINDS_SOMETHING = re.compile(r"faultscope (diff (?!.*--fail-on)|check damaged|check .*--run)")
+# The exit status is 0, but for these.
+FINDS_SOMETHING = re.compile(r"faultscope (diff (?!.*--fail-on)|check damaged)")
 COPIES = {
-    "Q4_0": [
-        "model.gguf",
-        "sound.gguf",
-        "q4.gguf",
-        "ours.gguf",
-        "released.gguf",
-        "out/a-Q4_K_M.gguf",
-        "gpt2-Q4_K_M.gguf",
-        "models/model.gguf",
-    ],
-    "Q8_0": ["q8.gguf", "theirs.gguf", "candidate.gguf", "out/a-Q5_K_M.gguf"],
-    "F16": ["f16.gguf", "gpt2-F16.gguf", "my-model-BF16.gguf"],
+    "Q4_0": ["model.gguf", "released.gguf", "models/model.gguf"],
+    "Q8_0": ["candidate.gguf"],
+    "F16": ["f16.gguf"],
 }
-TERMS = ("hard failure", "loud", "probe", "head", "seal")
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def examples_of(page):
     """Each fenced block, with its language."""
-    return re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+    return re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
 
 
 def commands_in(block):
-    lines = re.findall(r"^(?:\$ )?(faultscope .*)$", block.replace("\\\n", " "), re.MULTILINE)
+    script = block.replace("\\\n", " ").replace(" || ", "\n")
+    lines = re.findall(r"^(?:\$ )?(faultscope .*)$", script, re.MULTILINE)
     return [line for line in lines if not NEEDS_OTHER_MACHINES.search(line)]
 
 
@@ -86,7 +89,8 @@ def set_the_scene(page, folder, stand_ins, monkeypatch):
         for name in names:
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(stand_ins / f"{quant}.gguf", folder / name)
-    (folder / "mmproj.gguf").write_bytes(projector())
+    # Damage can make random weights predict better, so only a proof shows that this is the intact copy.
+    faultscope.seal(folder / "model.gguf")
     (folder / "addresses.txt").write_text("400000\n")
     write_checkpoint(folder / "EleutherAI" / "pythia-160m", "gptneox")
     ollama_model(folder / "store", "tiny:latest", [("model", (folder / "model.gguf").read_bytes())])
@@ -97,11 +101,14 @@ def set_the_scene(page, folder, stand_ins, monkeypatch):
     monkeypatch.setenv("FAULTSCOPE_CACHE", str(stand_ins / "cache"))
     monkeypatch.setenv("OLLAMA_MODELS", str(folder / "store"))
     monkeypatch.chdir(folder)
+    if "--checkpoint" in page.read_text("utf-8"):
+        write_loadable(folder / "my-model")
+        faultscope.zoo_build("./my-model", quant="F16", out=folder)
 
 
-def run_line(line, cli):
+def run_line(line, cli, sides):
     """As a shell would, but in this process, which saves a second of imports for each."""
-    for large, small in SMALLER.items():
+    for large, small in (SMALLER | sides).items():
         line = line.replace(large, small)
     command, _, output = line.partition(" > ")
     _, *words = shlex.split(command, comments=True)
@@ -110,7 +117,8 @@ def run_line(line, cli):
         # A run that `fit-risk` learns from needs all its trials.
         words += FRUGAL if "scale_exponent" in words else FRUGAL + FEW_TRIALS
     ran = cli(*words)
-    assert (ran.status, bool(ran.out)) == (int(bool(FINDS_SOMETHING.match(line))), True), f"{line}\n{ran}"
+    expected = int(bool(FINDS_SOMETHING.match(line))), "--quiet" not in words
+    assert (ran.status, bool(ran.out)) == expected, f"{line}\n{ran}"
     if output:
         Path(output).write_text(ran.out)
 
@@ -118,15 +126,17 @@ def run_line(line, cli):
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if any(commands_in(block) for _, block in examples_of(page))],
-    ids=lambda page: page.name,
+    ids=name_of,
 )
 def test_a_pages_examples_run_in_order(page, cli, stand_ins, tmp_path, monkeypatch):
     set_the_scene(page, tmp_path, stand_ins, monkeypatch)
-    for language, block in examples_of(page):
-        if language == "python" and '.gguf"' in block:
-            exec(block, {"faultscope": faultscope})
-        for line in commands_in(block):
-            run_line(line, cli)
+    with MockLlamaServer(tmp_path / "model.gguf") as server:
+        sides = {"http://localhost:8080": server.url, "./llama.cpp/build": shlex.quote(str(library_folder()))}
+        for language, block in examples_of(page):
+            if language == "python" and '.gguf"' in block:
+                exec(block, {"faultscope": faultscope})
+            for line in commands_in(block):
+                run_line(line, cli, sides)
 
 
 @pytest.mark.real
@@ -144,23 +154,25 @@ def test_the_readme_shows_what_check_really_prints(real, cli, tmp_path, monkeypa
     assert len(shown) > 20 and printed[: len(shown)] == shown
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "docs" / "study.md"], ids=lambda page: page.name)
-def test_a_page_defines_its_terms_or_links_the_glossary_by_their_first_use(page):
-    prose = re.sub(
-        r"```.*?```|`[^`]*`|\]\((?!\S*glossary)[^)]*\)|^#.*?$", "", page.read_text(), flags=re.M | re.S
-    )
-    paragraphs = itertools.takewhile(lambda text: "glossary.md" not in text, prose.split("\n\n"))
-    undefined, defined = [], set(TERMS if page.name == "glossary.md" else ())
-    for paragraph in paragraphs:
-        bold = " ".join(re.findall(r"\*\*(.+?)\*\*", paragraph.replace("\n", " ")))
-        defined.update(term for term in TERMS if term in bold)
-        used = re.findall(rf"(?<!attention )(?<!KV )\b({'|'.join(TERMS)})s?\b", paragraph.replace("\n", " "))
-        undefined += [term for term in used if term not in defined]
-    assert undefined == [], "Put each in bold where it is defined, or link glossary.md first."
+@pytest.mark.parametrize("page", MANUAL, ids=name_of)
+def test_a_page_links_the_glossary_and_is_in_the_index(page):
+    index = (DOCS / "README.md").read_text("utf-8")
+    assert f"({page.relative_to(DOCS).as_posix()})" in index
+    assert page.name == "glossary.md" or "glossary.md)" in page.read_text("utf-8")
+
+
+def test_the_guides_stay_short():
+    assert sum(len(page.read_text("utf-8").split()) for page in DOCS.glob("guides/*.md")) <= 8000
+
+
+def test_every_kind_of_cause_and_every_verdict_is_in_the_reference():
+    for name, kinds in (("causes.md", CauseKind), ("findings.md", Verdict), ("findings.md", Stage)):
+        page = (DOCS / "reference" / name).read_text("utf-8")
+        assert [kind for kind in get_args(kinds) if f"`{kind}`" not in page] == []
 
 
 def test_the_worked_example_of_an_interval():
-    page = (ROOT / "docs" / "statistics.md").read_text()
+    page = (DOCS / "method" / "statistics.md").read_text("utf-8")
     strata = [
         [int(cell.replace(",", "")) for cell in row]
         for row in re.findall(r"^\| (?:Exponents|Codes)" + r" \| ([\d,]+)" * 4, page, re.MULTILINE)

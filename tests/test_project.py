@@ -20,7 +20,7 @@ from faultscope.cli import campaign
 from faultscope.cli.main import main
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "docs" / "README.md", *sorted(ROOT.glob("docs/*/*.md"))]
 
 
 @pytest.mark.fast
@@ -29,7 +29,6 @@ def test_type_checkers_and_programs_see_the_same_api():
     declared = {node.asname for node in ast.walk(tree) if isinstance(node, ast.alias) and node.asname}
     assert declared == set(faultscope.__all__)
     assert all(getattr(faultscope, name).__name__ == name for name in declared)
-    assert all(f"`{name}" in (ROOT / "docs" / "api.md").read_text() for name in declared)
 
 
 @pytest.mark.fast
@@ -43,12 +42,12 @@ def test_no_two_classes_share_a_name():
 
 
 def test_the_generated_references_are_current():
-    assert reference.API_PAGE.read_text() == reference.api_reference()
-    assert reference.PAGE.read_text() == reference.reference()
+    assert reference.API_PAGE.read_text("utf-8") == reference.api_reference()
+    assert reference.PAGE.read_text("utf-8") == reference.reference()
 
 
 @pytest.mark.fast
-def test_every_key_of_a_spec_has_an_option_and_every_option_a_line_in_the_manual():
+def test_every_key_of_a_spec_has_an_option_and_a_place_in_the_manual():
     def keys(table, prefix=""):
         for name, value in table.items():
             yield from keys(value, f"{name}.") if isinstance(value, dict) else [prefix + name]
@@ -62,10 +61,10 @@ def test_every_key_of_a_spec_has_an_option_and_every_option_a_line_in_the_manual
         *keys(spec["functions"], "functions."),
     }
     assert set(keys(spec)) - implied == set(SPEC_KEYS.values())
-    manual = (ROOT / "docs" / "campaigns.md").read_text()
     flags = [each.opts + each.secondary_opts for each in campaign.run.params if each.name in SPEC_KEYS]
     assert len(flags) == len(SPEC_KEYS.keys() - {"passage"})
-    assert [names for names in flags if not any(f"`{name}`" in manual for name in names)] == []
+    manual = (ROOT / "docs" / "reference" / "campaigns.md").read_text("utf-8")
+    assert [key for key in SPEC_KEYS.values() if f"`{key.rpartition('.')[2]}`" not in manual] == []
 
 
 @pytest.mark.fast
@@ -80,11 +79,17 @@ def test_the_help_lists_commands_under_their_jobs(cli):
     assert re.findall(r"^  (\S+)", sections["Protect and mend files"], re.M) == ["seal", "repair"]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_links_lead_somewhere_and_shown_commands_parse(page):
-    text = page.read_text()
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
+    text = page.read_text("utf-8")
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (path, anchor)
     for line in re.findall(r"^(?:\$ |  )?faultscope ([a-z].*)$", text.replace("\\\n", " "), re.MULTILINE):
         if line.split()[0] in main.list_commands(None):
             command, arguments = main, shlex.split(re.split(r" [|>]", line)[0], comments=True)

@@ -14,7 +14,7 @@ CAMPAIGNS = pytest.mark.parametrize("campaign", design.CAMPAIGNS, ids=lambda cam
 
 
 def test_the_page_and_the_rates_are_what_the_data_give():
-    assert (build.DOCS / "study.md").read_text("utf-8") == build.page()
+    assert (build.DOCS / "method" / "study.md").read_text("utf-8") == build.page()
     assert (build.HERE / "rates.json").read_text("utf-8") == build.rates()
 
 

@@ -30,6 +30,6 @@ def rates() -> str:
 
 
 if __name__ == "__main__":
-    (DOCS / "study.md").write_text(page(), "utf-8")
+    (DOCS / "method" / "study.md").write_text(page(), "utf-8")
     (DOCS / "figures" / "formats.svg").write_text(svg(draw_formats, height=4.4), "utf-8")
     (HERE / "rates.json").write_text(rates(), "utf-8")

@@ -18,7 +18,7 @@ from faultscope.trials.striking import FaultFunction
 
 
 class CampaignOptions(Selectors, TrialOptions, total=False):
-    """Each overrides a key of the spec, which docs/campaigns.md describes."""
+    """Each overrides a key of the spec, which docs/reference/campaigns.md describes."""
 
     trials: int | None
     precision: float | None

@@ -1,4 +1,4 @@
-"""Population-weighted rates and their 95% intervals. docs/statistics.md derives the formulas."""
+"""Population-weighted rates and their 95% intervals. docs/method/statistics.md derives the formulas."""
 
 from dataclasses import dataclass
 from functools import cached_property

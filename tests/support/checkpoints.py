@@ -10,6 +10,13 @@ from faultscope.layout.container import open_model
 
 WIDTH, HEADS, LAYERS, VOCABULARY = 256, 4, 2, 264
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}\n{% endfor %}"
+    "{% if tools %}{{ tools[0].function.name }} on {{ strftime_now('%Y') }}{% endif %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+MODEL_TYPES = {"gptneox": "gpt_neox"}
+FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
 _CONFIGS = {
     "llama": {
         "architectures": ["LlamaForCausalLM"],
@@ -171,6 +178,26 @@ def write_checkpoint(folder, arch="llama", *, config=None, tokenizer=None, dtype
     for home in set(homes.values()):
         write_safetensors(folder / home, {k: v for k, v in tensors.items() if homes[k] == home}, dtype)
     return config, tensors
+
+
+def write_loadable(folder, arch="llama", config=None, tokenizer=None, **options):
+    """A checkpoint that has all that transformers asks for. One of its merges joins two digits."""
+    marker = {"id": 259, "content": "<|end|>", "special": True, **FLAGS}
+    config = {
+        "model_type": MODEL_TYPES.get(arch, arch),
+        "bos_token_id": 259,
+        "eos_token_id": 259,
+        **(config or {}),
+    }
+    tokenizer = {"added_tokens": [marker], "decoder": BYTE_LEVEL, **(tokenizer or {})}
+    _, tensors = write_checkpoint(folder, arch, config=config, tokenizer=tokenizer, **options)
+    described = json.loads((folder / "tokenizer.json").read_text())
+    described["model"]["vocab"]["33"] = 258
+    described["model"]["merges"].append("3 3")
+    (folder / "tokenizer.json").write_text(json.dumps(described))
+    named = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|end|>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(named))
+    return tensors
 
 
 def _attend(queries, keys, values, scale=None):

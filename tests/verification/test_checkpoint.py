@@ -18,17 +18,14 @@ from faultscope.verification.checkpoint.folder import source_tensors
 from faultscope.verification.checkpoint.weights import compare_weights
 from faultscope.zoo.convert import convert
 from faultscope.zoo.manifest import ManifestEntry
-from tests.support.checkpoints import BYTE_LEVEL, write_checkpoint, write_safetensors
+from tests.support.checkpoints import (
+    TEMPLATE,
+    write_loadable,
+    write_safetensors,
+)
 from tests.support.requantize import requantize
 from tests.support.rewrite import rewrite
 
-TEMPLATE = (
-    "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}\n{% endfor %}"
-    "{% if tools %}{{ tools[0].function.name }} on {{ strftime_now('%Y') }}{% endif %}"
-    "{% if add_generation_prompt %}assistant:{% endif %}"
-)
-MODEL_TYPES = {"gptneox": "gpt_neox"}
-FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
 LINEAR_ROPE = {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}
 LLAMA3_ROPE = {
     "max_position_embeddings": 131072,
@@ -46,26 +43,6 @@ LLAMA3_ROPE = {
 class Converted(NamedTuple):
     folder: Path
     f16: Path
-
-
-def write_loadable(folder, arch="llama", config=None, tokenizer=None, **options):
-    """A checkpoint that has all that transformers asks for. One of its merges joins two digits."""
-    marker = {"id": 259, "content": "<|end|>", "special": True, **FLAGS}
-    config = {
-        "model_type": MODEL_TYPES.get(arch, arch),
-        "bos_token_id": 259,
-        "eos_token_id": 259,
-        **(config or {}),
-    }
-    tokenizer = {"added_tokens": [marker], "decoder": BYTE_LEVEL, **(tokenizer or {})}
-    _, tensors = write_checkpoint(folder, arch, config=config, tokenizer=tokenizer, **options)
-    described = json.loads((folder / "tokenizer.json").read_text())
-    described["model"]["vocab"]["33"] = 258
-    described["model"]["merges"].append("3 3")
-    (folder / "tokenizer.json").write_text(json.dumps(described))
-    named = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|end|>", "chat_template": TEMPLATE}
-    (folder / "tokenizer_config.json").write_text(json.dumps(named))
-    return tensors
 
 
 def converted(root, *arguments, **options):

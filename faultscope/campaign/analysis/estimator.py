@@ -3,7 +3,7 @@
 Single trials are always at hand. A run to a precision has more: some bits can't be a hard failure by
 construction, the output head is counted bit by bit, and bits that are predicted harmless are screened in
 pools, after Dorfman's group testing. Each part of the file rests on the best evidence that it has.
-Predictions only choose among these, and never enter an estimate. docs/precision.md has the method.
+Predictions only choose among these, and never enter an estimate. See docs/method/statistics.md.
 """
 
 import itertools

@@ -23,7 +23,7 @@ from faultscope.engine.types import Status, saturating_exp
 
 
 class EvidenceRow(msgspec.Struct, frozen=True, kw_only=True):
-    """A count of bits, or one pass. docs/precision.md says which columns each kind has."""
+    """A count of bits, or one pass. docs/reference/formats.md says which columns each kind has."""
 
     model: str
     kind: str

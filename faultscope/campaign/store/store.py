@@ -1,4 +1,4 @@
-"""What a results file holds, and reading and writing it. docs/results-file.md describes the format."""
+"""What a results file holds, and reading and writing it. See docs/reference/formats.md."""
 
 import contextlib
 import itertools

@@ -1,1 +1,1 @@
-"""Lanes: many faults in one pass, each in its own copy of the probe. docs/lanes.md explains how."""
+"""Lanes: many faults in one pass, each in its own copy of the probe. docs/method/engine.md explains how."""

@@ -1,1 +1,1 @@
-"""Faults while the model runs, in the worker process. docs/running.md describes the method."""
+"""Faults while the model runs, in the worker process. docs/method/engine.md describes the method."""

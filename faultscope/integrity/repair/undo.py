@@ -1,4 +1,4 @@
-"""Keeping the bytes that a repair replaces, and putting them back. docs/seal.md lays out the format."""
+"""Keeping the bytes that a repair replaces, and putting them back. See docs/reference/formats.md."""
 
 import hashlib
 import os

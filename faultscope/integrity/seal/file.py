@@ -1,4 +1,4 @@
-"""The seal's file format, which docs/seal.md lays out. Every later release must open versions 1 and 2."""
+"""The seal's file, as in docs/reference/formats.md. Every later release must open versions 1 and 2."""
 
 import hashlib
 import struct
