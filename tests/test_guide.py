@@ -27,7 +27,7 @@ def test_the_guide_runs(tiny, tmp_path):
     script = script.replace(REAL_MODEL, repr(str(tiny))) + CHECKS
     ran = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert (ran.returncode, ran.stderr) == (0, "")
-    assert "scale_exponent" in ran.stdout and "| 5 | burst:2 | ecc | " in ran.stdout
+    assert "scale_exponent" in ran.stdout and r"| 5 | burst\:2 | ecc | " in ran.stdout
     assert (tmp_path / "paper" / "compare-hard.pdf").read_bytes().startswith(b"%PDF")
 
 

@@ -57,6 +57,7 @@ def test_every_key_of_a_spec_has_an_option_and_a_place_in_the_manual():
         "models",
         "zoo",
         "probe.allow_short",
+        "faults.models",
         "engine.llama_cpp",
         "faults.models",
         *keys(spec["functions"], "functions."),

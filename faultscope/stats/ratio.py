@@ -53,12 +53,22 @@ def difference_of(a: Interval, b: Interval, *, covariance: float = 0.0, tail: fl
     if a.low is None or a.high is None or b.low is None or b.high is None:
         return Interval(difference, None, None)
 
-    def reach(own: float, other: float) -> float:
-        shared = min(max(float(ndtri(TAIL)) ** 2 * covariance, -own * other), _MAX_CORRELATION * own * other)
-        return float(ndtri(tail) / ndtri(TAIL)) * math.sqrt(own * own + other * other - 2 * shared)
+    z, stretch = -float(ndtri(tail)), float(ndtri(tail) / ndtri(TAIL))
 
-    low = difference - reach(a.estimate - a.low, b.high - b.estimate)
-    return Interval(difference, low, difference + reach(a.high - a.estimate, b.estimate - b.low))
+    def distances(estimate: float, low: float, high: float) -> tuple[float, float]:
+        if low < 0:
+            return stretch * (estimate - low), stretch * (high - estimate)
+        return estimate - _stretched(estimate, low, stretch), _stretched(estimate, high, stretch) - estimate
+
+    def reach(own: float, other: float) -> float:
+        shared = min(max(z**2 * covariance, -own * other), _MAX_CORRELATION * own * other)
+        return math.sqrt(max(own * own + other * other - 2 * shared, 0.0))
+
+    (a_fall, a_rise), (b_fall, b_rise) = (
+        distances(a.estimate, a.low, a.high),
+        distances(b.estimate, b.low, b.high),
+    )
+    return Interval(difference, difference - reach(a_fall, b_rise), difference + reach(a_rise, b_fall))
 
 
 def _lower_limit(above: Interval, below: Interval, covariance: float, tail: float) -> float:

@@ -114,7 +114,7 @@ def defences_of(file_checks: bool, given: Sequence[DefenceLike], timeout_s: floa
     return defences
 
 
-class Verdict(NamedTuple):
+class Response(NamedTuple):
     """What the defences make of one fault."""
 
     alarms: Alarms
@@ -145,13 +145,13 @@ class DefenceWatch:
             costs |= own
         return costs
 
-    def verdicts(self, faults: Sequence[Intervention], rows: Rows) -> Future[list[Verdict]]:
+    def verdicts(self, faults: Sequence[Intervention], rows: Rows) -> Future[list[Response]]:
         """`rows` has what each upset in an activation or the cache strikes."""
         return self._thread.submit(self._verdicts, faults, rows)
 
-    def _verdicts(self, faults: Sequence[Intervention], rows: Rows) -> list[Verdict]:
+    def _verdicts(self, faults: Sequence[Intervention], rows: Rows) -> list[Response]:
         self.overhead_bytes.result()
-        verdicts = [Verdict({}, {}) for _ in faults]
+        verdicts = [Response({}, {}) for _ in faults]
         for defence in self._defences:
             blamed = defence.hooks[0][1] if isinstance(defence, UserDefence) else None
             found = self._process.run(_verdicts, defence, faults, rows, blaming=blamed)
@@ -182,14 +182,14 @@ def _overhead_bytes(model: Model, defence: Defence) -> dict[str, int]:
     return {defence.name: defence.bytes_for(model.n_bytes)} if defence.defines("alarm") else {}
 
 
-def _verdicts(model: Model, defence: Defence, faults: Sequence[Intervention], rows: Rows) -> list[Verdict]:
+def _verdicts(model: Model, defence: Defence, faults: Sequence[Intervention], rows: Rows) -> list[Response]:
     if isinstance(defence, FileChecks):
         checks = _file_checks(model)
-        return [Verdict({} if fault.upsets else checks.alarms(fault.in_file), {}) for fault in faults]
+        return [Response({} if fault.upsets else checks.alarms(fault.in_file), {}) for fault in faults]
     return [_verdict_on(model, defence, fault, rows) for fault in faults]
 
 
-def _verdict_on(model: Model, defence: Defence, fault: Intervention, rows: Rows) -> Verdict:
+def _verdict_on(model: Model, defence: Defence, fault: Intervention, rows: Rows) -> Response:
     alarms: list[bool] = []
     changes: list[bool] = []
 
@@ -216,7 +216,7 @@ def _verdict_on(model: Model, defence: Defence, fault: Intervention, rows: Rows)
         left = CombinedFault(upsets) if len(upsets) > 1 else upsets[0]
     else:
         left = Fault.of(left_of(model, fault.in_file))
-    return Verdict(
+    return Response(
         {defence.name: any(alarms)} if defence.defines("alarm") else {},
         {defence.name: left} if any(changes) else {},
     )

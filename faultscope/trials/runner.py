@@ -25,7 +25,7 @@ from faultscope.faults.values import Number, struck_values
 from faultscope.layout.bitmap import BitMap
 from faultscope.layout.container import Model
 from faultscope.llamacpp.builds import using
-from faultscope.trials.defences import DefenceWatch, FileChecks, Verdict, sees_bits
+from faultscope.trials.defences import DefenceWatch, FileChecks, Response, sees_bits
 from faultscope.trials.process import SideProcess
 from faultscope.trials.striking import strike_row
 
@@ -130,7 +130,7 @@ class TrialRunner:
             reading = thread.submit(lambda: list(map(self._struck_values, faults, sites or repeat(None))))
             in_lanes = self.engine.measure_in_lanes(faults)
         trials = list(map(self._trial, faults, reading.result(), in_lanes))
-        verdicts = watching.result() if watching else [Verdict({}, {}) for _ in faults]
+        verdicts = watching.result() if watching else [Response({}, {}) for _ in faults]
         for metric in self._metrics:
             if isinstance(metric, Correction):
                 self._add_defended(metric, faults, trials, verdicts)
@@ -156,7 +156,7 @@ class TrialRunner:
         metric: Correction,
         faults: Sequence[Intervention],
         trials: Sequence[tuple[Measurement, dict[str, Readings]]],
-        verdicts: Sequence[Verdict],
+        verdicts: Sequence[Response],
     ) -> None:
         """Add each trial's readings under a defence. Only one that mends can help a model that didn't run."""
         name, clean = metric.name, self.clean_readings[metric.name]

@@ -128,6 +128,8 @@ def test_a_function_strikes_like_a_built_in_model_in_sweeps_and_the_cache(tiny, 
     assert inject(run=path, trial=worst.trial_id).kl_mean == worst.kl_mean > 0
     assert tmp_path / "figures" / "compare-hard.pdf" in run.write_figures(tmp_path / "figures")
     assert "| ecc |" in run.markdown()
+    score, n_bytes = run.report().models[0].defences["ecc"], tiny.stat().st_size
+    assert (score.overhead_bytes, score.overhead_share) == ((0, 1 / 8) if "at" in where else (n_bytes / 8, 0))
 
 
 def test_a_report_across_runs_draws_and_tabulates_them_with_names_as_text(bursts, quick, cli, tmp_path):

@@ -69,14 +69,20 @@ def group_reports(faults: FaultSet, table: TrialTable) -> dict[str, results.Grou
 
 
 def defence_scores(faults: FaultSet, table: TrialTable) -> dict[str, results.DefenceScore]:
-    overheads = next((clean.defence_bytes for clean in table.calibrations.values()), {})
+    clean = next(iter(table.calibrations.values()), None)
+    if clean is None:
+        return {}
+    overheads = {name: (n_bytes, 0.0) for name, n_bytes in clean.defence_bytes.items()}
+    if table.spec.faults.at != "weights":
+        overheads = {name: clean.defence_overheads[name] for name in overheads}
     return {
         name: results.DefenceScore(
             recall=faults.rate(f"alarms.{name}", among="hard"),
             harmless_alarms=faults.rate(f"alarms.{name}", among="harmless"),
             overhead_bytes=n_bytes,
+            overhead_share=share,
         )
-        for name, n_bytes in overheads.items()
+        for name, (n_bytes, share) in overheads.items()
     }
 
 

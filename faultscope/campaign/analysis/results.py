@@ -20,6 +20,8 @@ class DefenceScore(msgspec.Struct, frozen=True, kw_only=True):
     harmless_alarms: Rate
     """Of masked and benign faults, the share that raise its alarm."""
     overhead_bytes: int
+    overhead_share: float = 0.0
+    """Besides, of the activations or the cache. A share of the file is counted in `overhead_bytes`."""
 
 
 class MetricReport(msgspec.Struct, frozen=True, kw_only=True):

@@ -21,7 +21,6 @@ from faultscope.campaign.spec import MAX_TRIALS
 from faultscope.campaign.store.evidence import LoneFlip, PoolPass, Scouting
 from faultscope.campaign.store.records import RunInfo, StoredTrial
 from faultscope.campaign.store.store import first_trial_id
-from faultscope.engine.metrics.correction import CorrectionCost
 from faultscope.faults import Fault, Intervention
 from faultscope.faults.running import ValueFault
 from faultscope.trials.defences import UserDefence
@@ -151,15 +150,10 @@ def _require_same_readings(run: ModelRun, trials: list[StoredTrial], *, must_pro
 def _require_same_costs(run: ModelRun) -> None:
     for clean in run.store.calibrations(run.target).values():
         for defence in _own_defences(run):
-            n_bytes, declared = defence.bytes_for(run.model.n_bytes), clean.metrics.get(defence.name)
-            same = clean.defence_bytes.get(defence.name) == (n_bytes if defence.defines("alarm") else None)
-            if defence.corrects:
-                cost = msgspec.convert(declared or {}, CorrectionCost)
-                same &= (cost.overhead_bytes, cost.overhead_share) == (
-                    defence.overhead_bytes,
-                    defence.overhead_share,
-                )
-            if not same:
+            n_bytes = defence.bytes_for(run.model.n_bytes) if defence.defines("alarm") else None
+            declared = defence.overhead_bytes, defence.overhead_share
+            stored = clean.defence_overheads.get(defence.name, declared)
+            if (clean.defence_bytes.get(defence.name), stored) != (n_bytes, declared):
                 _refuse(run, f"the defence {defence.name} now has other overhead_bytes, or other methods")
 
 

@@ -111,6 +111,9 @@ class WorkerCalibration(msgspec.Struct, frozen=True, kw_only=True):
     noise_floor: NoiseFloor
     ruinous_control: Outcome
     defence_bytes: dict[str, int] = {}
+    """What each alarm adds to the file."""
+    defence_overheads: dict[str, tuple[int, float]] = {}
+    """The bytes and the share that each defence declares."""
     metrics: dict[str, Any] = {}
     """What each metric measured of the clean model, as plain data."""
 

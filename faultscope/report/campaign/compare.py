@@ -51,6 +51,8 @@ def ratio_words(ratio: Ratio | None) -> str:
         return "-"
     if ratio.estimate is None and not ratio.low:
         return "not known"
+    if ratio.high is None and not ratio.low:
+        return f"{number(ratio.estimate)} (no interval)"
     span = (
         f"at least {number(ratio.low)}"
         if ratio.high is None

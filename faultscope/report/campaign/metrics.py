@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from functools import singledispatch
 
-from faultscope.campaign.analysis.results import MetricReport, ModelReport, SweepPoint
+from faultscope.campaign.analysis.results import DefenceScore, MetricReport, ModelReport, SweepPoint
 from faultscope.campaign.spec import Spec
 from faultscope.campaign.supplied import summarizing_metrics
 from faultscope.engine.metrics.correction import CorrectionCost, CorrectionReport
@@ -84,7 +84,7 @@ def _answers(tasks: TasksReport, name: str, where: str, model: ModelReport) -> S
     )
 
 
-def memory_words(cost: CorrectionCost) -> str:
+def memory_words(cost: CorrectionCost | DefenceScore) -> str:
     parts = [percent(cost.overhead_share)] if cost.overhead_share else []
     if cost.overhead_bytes:
         parts.append(size(cost.overhead_bytes))

@@ -18,7 +18,7 @@ from faultscope.report.campaign.section import Section
 from faultscope.report.campaign.tables import defence_title
 from faultscope.report.latex import latex_table
 from faultscope.report.markdown import markdown_table, markdown_text
-from faultscope.report.text import number, size
+from faultscope.report.text import number
 
 NO_DEFENCE = "no defence"
 
@@ -167,7 +167,7 @@ def _alarms(models: Mapping[str, ModelReport]) -> Section:
             defence_title(name),
             with_interval(score.recall),
             with_interval(score.harmless_alarms),
-            size(score.overhead_bytes),
+            memory_words(score) or "none",
         )
         for model_name, model in models.items()
         for where, part in parts_by_error_rate(model).items()

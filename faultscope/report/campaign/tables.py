@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from faultscope.campaign.analysis.results import ModelReport, PartRates, WorstFault
 from faultscope.campaign.spec import Spec
 from faultscope.report.campaign.evidence import evidence_section
-from faultscope.report.campaign.metrics import metric_sections, parts_by_error_rate
+from faultscope.report.campaign.metrics import memory_words, metric_sections, parts_by_error_rate
 from faultscope.report.campaign.rates import interval, point, rate_cells, with_interval
 from faultscope.report.campaign.section import Section
 from faultscope.report.text import counted, number, percent, size
@@ -152,7 +152,7 @@ def _defences(model: ModelReport) -> Iterator[Section]:
                 defence_title(name),
                 with_interval(score.recall),
                 with_interval(score.harmless_alarms),
-                size(score.overhead_bytes),
+                memory_words(score) or size(0),
             )
             for name, score in scores.items()
             if model.trials

@@ -80,6 +80,9 @@ class CampaignWorker:
             ruinous_control=run_controls(self.engine),
             noise_floor=self.engine.noise_floor(),
             defence_bytes=self._runner.defence_bytes,
+            defence_overheads={
+                each.name: (each.overhead_bytes, each.overhead_share) for each in self.job.defences
+            },
             metrics=msgspec.to_builtins(self._runner.clean_readings),
         )
 
