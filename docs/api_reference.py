@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 import faultscope
 from faultscope.compare.records import Cause
 from faultscope.integrity.findings import Checked
+from faultscope.speed.records import ModelSpeed
 
 _INTRODUCTION = """\
 # Python API
@@ -40,7 +41,7 @@ _MEMBERS = {
 }  # fmt: skip
 _READ = (
     "Trial", "Injection", "TrialRow", "Rate", "Site", "CheckResult", Checked, "Finding", "Repaired",
-    "Verification", "Discrepancy", "Evaluation", "Ranking", "Comparison", Cause, "Blame",
+    "Verification", "Discrepancy", "Evaluation", "Ranking", "Comparison", Cause, "Blame", ModelSpeed,
 )  # fmt: skip
 
 

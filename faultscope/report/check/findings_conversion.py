@@ -218,7 +218,7 @@ def _of_run(finding: Finding) -> str | None:
             )
             if not finding.learns_from_repeat:
                 found += ", and it predicts a passage hardly better when it is repeated"
-            return f"{found}. Convert it again, or compare it with a sound build."
+            return f"{found}. Convert it again, or compare it with one that works."
         case trial_run.RunFailed():
             return f"The model loads, but fails on the probe: {finding.reason}."
         case trial_run.PoorPredictions():

@@ -215,7 +215,7 @@ def _note_costly_rounding(ledger: Ledger, operations: Sequence[Operation]) -> No
                 stage="logits",
                 kind="rounding",
                 tensor=weight.name,
-                message=f"Both sides are sound, yet their logits lie a KL of {ledger.logits.kl:.2g} "
+                message=f"Both sides are right, yet their logits lie a KL of {ledger.logits.kl:.2g} "
                 f"apart: they round the activations that meet {weight.name} ({weight.type}) differently.",
                 advice="Kernels round less for a tensor in Q8_0, and least for one in F16.",
             )

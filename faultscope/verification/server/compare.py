@@ -144,7 +144,7 @@ def _look_for_steady_change(
             Discrepancy(
                 stage="memory",
                 kind="steady_change",
-                message="The server no longer computes what it did when it was sound. The drift of "
+                message="The server no longer computes what it did when it was recorded. The drift of "
                 f"{found:.2g} is small, but it is the same each time, so other requests don't explain it.",
                 advice=f"{server.restart_advice} If its options or its hardware were changed on purpose, "
                 "record a new baseline instead.",
@@ -336,7 +336,7 @@ def _compare_predictions(
     (prompt, ours), theirs = max(pairs, key=lambda pair: distance(pair[0][1], pair[1]))
     message = f"The server doesn't compute what {source} does"
     if source == "the baseline":
-        message = "The server no longer computes what it did when it was sound"
+        message = "The server no longer computes what it did when it was recorded"
     elif not explained:
         message = "The file shows no damage, but the server doesn't compute what it computes"
     ledger.findings.append(
