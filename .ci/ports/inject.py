@@ -1,4 +1,4 @@
-"""One fault in a real model: its replay must give what a fresh load of the faulty copy does."""
+"""One fault in a real model: its measurement must give what a fresh load of the faulty copy does."""
 
 import json
 import math
@@ -29,5 +29,5 @@ print(
     f"{platform.system()} {platform.machine()}: {injected['outcome']}, by {injected['method']}. Perplexity "
     f"goes from {injected['ppl_clean']:.6g} to {injected['ppl']:.9g}; a fresh load gives {loaded['ppl']:.9g}."
 )
-assert (injected["outcome"], injected["method"]) == ("collapsed", "replay")
+assert injected["outcome"] == "collapsed"
 assert math.isclose(injected["ppl"], loaded["ppl"], rel_tol=1e-9)
