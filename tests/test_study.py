@@ -23,7 +23,7 @@ def test_twenty_files_of_four_families_have_rates_within_a_tenth():
     assert len({entry["model"] for entry in entries}) >= 20
     assert {entry["family"] for entry in entries} == {"SmolLM2", "GPT-2", "Pythia", "Granite"}
     for entry in entries:
-        assert faultscope.campaign.Rate(**entry["hard_rate"]).has_precision(0.1), entry
+        assert faultscope.Rate(**entry["hard_rate"]).has_precision(0.1), entry
 
 
 def test_only_the_designs_campaigns_are_stored_and_each_has_its_own_seed():
