@@ -59,7 +59,6 @@ def test_every_key_of_a_spec_has_an_option_and_a_place_in_the_manual():
         "probe.allow_short",
         "faults.models",
         "engine.llama_cpp",
-        "faults.models",
         *keys(spec["functions"], "functions."),
     }
     assert set(keys(spec)) - implied == set(SPEC_KEYS.values())

@@ -11,15 +11,19 @@ from faultscope.report.check.fixes import keys_set_lines
 _FLAGS = {"true": True, "false": False}
 
 
-def _values(context: click.Context, parameter: click.Parameter, settings: Sequence[str]) -> dict[str, int]:
-    values: dict[str, int] = {}
+def _number(text: str) -> float:
+    return int(text) if text.lstrip("-").isdigit() else float(text)
+
+
+def _values(context: click.Context, parameter: click.Parameter, settings: Sequence[str]) -> dict[str, float]:
+    values: dict[str, float] = {}
     for setting in settings:
         key, _, text = setting.lower().rpartition("=")
-        if not key or not re.fullmatch(r"-?[0-9]{1,20}|true|false", text):
+        if not key or not re.fullmatch(r"-?[0-9]{1,20}(\.[0-9]+)?(e-?[0-9]{1,2})?|true|false", text):
             raise click.BadParameter(
-                f"{setting!r} is not a key, an equals sign, and a whole number, true or false."
+                f"{setting!r} is not a key, an equals sign, and a number, true or false."
             )
-        values[setting.rpartition("=")[0]] = _FLAGS[text] if text in _FLAGS else int(text)
+        values[setting.rpartition("=")[0]] = _FLAGS[text] if text in _FLAGS else _number(text)
     return values
 
 
@@ -31,7 +35,7 @@ def _values(context: click.Context, parameter: click.Parameter, settings: Sequen
 def set_keys(**options: Any) -> None:
     """Write a copy with other values for some keys, as `check` advises.
 
-    A value is a whole number, true or false. A key that is absent is added, and tensors stay as they are.
+    A value is a number, true or false. A key that is absent is added, and tensors stay as they are.
     """
     result = api.set_keys(**options)
     emit(result, keys_set_lines(result.output, result.keys, result.before))

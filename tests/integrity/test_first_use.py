@@ -1,5 +1,6 @@
 """Models that llama.cpp loads and then fails on, and imports that Ollama can't use either."""
 
+import gguf
 import numpy as np
 import pytest
 
@@ -120,7 +121,8 @@ def test_the_advised_copy_is_made_of_a_type_that_gguf_py_lacks(chat, follow, key
     ("setting", "fact"),
     [
         ("llama.block_count=-1", "UINT32, which can't hold -1"),
-        ("llama.block_count=two", "whole number"),
+        ("llama.block_count=two", "a number"),
+        ("llama.block_count=1.5", "UINT32, which can't hold 1.5"),
         ("general.architecture=1", "is a STRING"),
         ("general.alignment=64", "can't be set"),
     ],
@@ -128,6 +130,13 @@ def test_the_advised_copy_is_made_of_a_type_that_gguf_py_lacks(chat, follow, key
 def test_a_value_that_does_not_fit_its_key_is_refused(cli, chat, tmp_path, setting, fact):
     ran = cli("set-keys", chat(), setting, "-o", tmp_path / "copy.gguf")
     assert (ran.status, fact in ran.err, (tmp_path / "copy.gguf").exists()) == (2, True, False)
+
+
+def test_a_float_is_set_as_gguf_py_reads_it(cli, chat, tmp_path):
+    key = "llama.attention.layer_norm_rms_epsilon"
+    cli("set-keys", chat(), f"{key}=1e-6", "llama.rope.freq_base=5e5", "-o", tmp_path / "copy.gguf")
+    fields = gguf.GGUFReader(tmp_path / "copy.gguf").fields
+    assert [fields[name].contents() for name in (key, "llama.rope.freq_base")] == pytest.approx([1e-6, 5e5])
 
 
 def test_keys_are_never_set_in_the_model_itself(cli, chat):

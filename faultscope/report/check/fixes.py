@@ -50,7 +50,7 @@ def by_setting(values: Mapping[str, int], remedies: Remedies) -> str:
     return f"With {settings} it loads. {with_keys(values, remedies) or 'Convert it again.'}"
 
 
-def keys_set_lines(output: str, keys: Mapping[str, int], before: Mapping[str, object]) -> list[str]:
+def keys_set_lines(output: str, keys: Mapping[str, float], before: Mapping[str, object]) -> list[str]:
     earlier = {key: "absent" if value is None else _spelt(value) for key, value in before.items()}
     return [
         f"wrote {output}",
