@@ -42,7 +42,7 @@ class _Entry(NamedTuple):
     scored: Scored
 
 
-class Judge:
+class RecipeJudge:
     """Holds each recipe against the model, and against the largest plain mix that fits its size."""
 
     def __init__(

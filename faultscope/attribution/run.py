@@ -1,7 +1,7 @@
 """One run of `blame`, from two opened files to the report's record."""
 
 from faultscope.attribution.client import SwapClient
-from faultscope.attribution.judge import Judge
+from faultscope.attribution.judge import RecipeJudge
 from faultscope.attribution.origin import (
     ChangedTensor,
     changed_tensors,
@@ -43,7 +43,7 @@ def attribute(
         found, n_fit_runs = search.fit(measured, client, budget) if search else ([], 0)
     judged = []
     if request and search:
-        judge = Judge(request, search, model=model, source=source, fitted_on=probe, settings=settings)
+        judge = RecipeJudge(request, search, model=model, source=source, fitted_on=probe, settings=settings)
         judged = [judge.suggestion(*each, n_fit_runs) for each in zip(request.rungs, found, strict=True)]
 
     notes = overview.text_used.notes + _notes_on_files(model, source, changed, request)

@@ -237,7 +237,7 @@ class _NearestRows:
         # A dead row rounds to zeros and is as near to any other dead one, so only its neighbours place it.
         dead = np.maximum(sizes, np.abs(self.pool[following]).max(axis=1)) <= _DEAD_WEIGHT
         if dead.all() or mean_gap(rows[~dead], self.pool[following[~dead]]) <= noise:
-            return following
+            return np.asarray(following, np.intp)
         return np.where(dead, following, self.nearest(rows))
 
 
