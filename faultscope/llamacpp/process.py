@@ -35,6 +35,9 @@ _QUIET = {
     "GGML_NO_BACKTRACE": "1",
     "OPENBLAS_NUM_THREADS": "1",
 }
+# ggml's threads meet after every operation. By default one that is early spins for milliseconds, on the
+# core that the late one needs whenever another program is running.
+_SHORT_SPINS = {"GOMP_SPINCOUNT": "2000"}
 
 
 class WorkerDiedError(EngineError):
@@ -73,22 +76,29 @@ class Worker:
     worker was last sent are still the versions that were opened; otherwise the call raises ChangedError.
 
     It runs the build that the `Settings` in a call name, or else `llama_cpp`, and proves that build first.
-    Only a comparison with a proved build may turn `proves` off.
+    Only a comparison with a proved build may turn `proves` off. Unless `gives_way` is off or the user has
+    chosen how OpenMP's threads wait, those that wait soon give up their cores.
     """
 
     def __init__(
-        self, *, env: Mapping[str, str] | None = None, llama_cpp: str | None = None, proves: bool = True
+        self,
+        *,
+        env: Mapping[str, str] | None = None,
+        llama_cpp: str | None = None,
+        proves: bool = True,
+        gives_way: bool = True,
     ) -> None:
         self._proves = proves
         self._llama_cpp, self._has_build = llama_cpp or chosen(), False
         self._files: list[LocalFile] = []
         self._connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed in close())
+        spins = _SHORT_SPINS if gives_way and "OMP_WAIT_POLICY" not in os.environ else {}
         self._process = system.start_worker(
             ["-c", _START, str(theirs.fileno()), *sys.path],
             theirs.fileno(),
             self._log,
-            {**os.environ, **_QUIET, **(env or {})},
+            {**spins, **os.environ, **_QUIET, **(env or {})},
         )
         theirs.close()
 

@@ -83,7 +83,8 @@ def measure_speeds(
     files = [
         _Timings(m, Job(m.files, frozenset(m.by_name), settings, workload, fewer_threads)) for m in models
     ]
-    with Worker() as worker:
+    # It times llama.cpp as other programs run it.
+    with Worker(gives_way=False) as worker:
         _run_rounds(worker, files, rounds)
         bandwidth = worker.call(memory_bytes_per_s, usable_cores())
         backend, device = worker.call(running_device, files[0].job, timeout_s=files[0].timeout_s)

@@ -79,3 +79,21 @@ def test_a_busy_worker_ends_when_its_parent_is_killed():
             time.sleep(0.02)
     except psutil.NoSuchProcess:
         pass
+
+
+@pytest.mark.parametrize(
+    ("own", "gives_way", "spins"),
+    [
+        ({}, True, "2000"),
+        ({}, False, None),
+        ({"GOMP_SPINCOUNT": "7"}, True, "7"),
+        ({"OMP_WAIT_POLICY": "active"}, True, None),
+    ],
+)
+def test_waiting_threads_give_way_unless_the_user_has_chosen(monkeypatch, own, gives_way, spins):
+    for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in own.items():
+        monkeypatch.setenv(name, value)
+    with Worker(gives_way=gives_way) as worker:
+        assert worker.call(os.getenv, "GOMP_SPINCOUNT") == spins
