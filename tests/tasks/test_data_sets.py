@@ -175,8 +175,8 @@ def test_the_answers_show_what_they_count_from(tmp_path, answers, indices):
         ({"question": ASKED, "passage": PASSAGE, "label": -1}, "withheld"),
         ({"question": ASKED, "choices": CHOICES, "answer": -1}, "withheld"),
         ({"sentence": ASKED, "label": 1}, "doesn't name the classes"),
-        ({"source": [PASSAGE], "question": ASKED, "answer": "well"}, "`source` holds prose"),
-        ({"Lesetext": PASSAGE, "question": ASKED, "answer": "well"}, "`lesetext` holds prose"),
+        ({"source": [PASSAGE], "question": ASKED, "answer": "well"}, "'source' holds prose"),
+        ({"Lesetext": PASSAGE, "question": ASKED, "answer": "well"}, "'lesetext' holds prose"),
     ],
 )
 def test_what_would_give_a_meaningless_accuracy_is_refused(tmp_path, row, message, form):
