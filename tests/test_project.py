@@ -20,7 +20,7 @@ from faultscope.cli import campaign
 from faultscope.cli.main import main
 
 ROOT = Path(__file__).parent.parent
-PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "docs" / "README.md", *sorted(ROOT.glob("docs/*/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 @pytest.mark.fast
