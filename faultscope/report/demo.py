@@ -11,6 +11,7 @@ from faultscope.campaign.analysis.results import CampaignReport
 from faultscope.compare.records import Comparison
 from faultscope.engine.injection import Injection
 from faultscope.integrity.findings import CheckResult
+from faultscope.llamacpp.builds import Build
 from faultscope.quality.ranking import Ranking
 from faultscope.report.campaign.summary import report_lines
 from faultscope.report.check.summary import check_lines
@@ -32,6 +33,7 @@ def demo_lines(
     cached: Injection,
     campaign: CampaignReport,
     html: str,
+    llama_cpp: Build | None,
 ) -> Lines:
     questions = {
         "1. Is it sound?": {
@@ -59,7 +61,7 @@ def demo_lines(
             yield Line(title, "cyan")
             yield from _without_folder(lines, folder)
             yield ""
-    yield f"The models are in {folder}."
+    yield f"The models are in {folder}, and ran in {llama_cpp}."
     yield f"For the whole report, open {html} or run: faultscope campaign report {system.quote(campaign.run)}"
 
 
