@@ -43,6 +43,11 @@ def main() -> None:
             verdict = prove(Path(scratch))
     except BuildError as error:
         verdict = str(error)
+    except OSError as error:
+        found = error.strerror or error
+        verdict = (
+            f"llama.cpp is first tried on a tiny model, but {tempfile.gettempdir()} may be full: {found}."
+        )
     except EngineError as error:
         verdict = str(undrivable(folder, f"on a tiny test model, {error}".rstrip(".")))
     print(f"\n{msgspec.json.encode(verdict).decode().encode('ascii', 'replace').decode()}", flush=True)
