@@ -4,19 +4,22 @@ import contextlib
 import dataclasses
 import math
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from faultscope.base.errors import FormatError
 from faultscope.integrity.findings import Finding
 from faultscope.integrity.rules.scan import Scanner
 from faultscope.integrity.rules.tiles import tiles
 from faultscope.integrity.ruling.contest import Contest, contest, only_baseline_loads
-from faultscope.integrity.ruling.header import HeaderDifference, header_difference
 from faultscope.integrity.ruling.records import Cause, RestoredBytes, Ruling
 from faultscope.integrity.ruling.tensor import tensor_difference
 from faultscope.layout.container import Array, Model, Shard, Tensor, load_model
 from faultscope.layout.container.overlay import Changes, View, ViewedFile, byte_diff
 from faultscope.llamacpp.loader import Loader
 from faultscope.llamacpp.settings import Settings
+
+if TYPE_CHECKING:
+    from faultscope.integrity.ruling.header import HeaderDifference
 
 # Among flips in this many tensors, a lone bit in a key is one more, unless keys are too small to be hit.
 _MANY_TENSORS, _LIKELY_HIT = 8, 0.005
@@ -117,7 +120,10 @@ def _under_header_of(baseline: Model, view: View) -> Model:
     return Model(view.files[0].name, tuple(shards), ())
 
 
-def _header_differences(view: View, ours: Model, theirs: Model) -> list[HeaderDifference]:
+def _header_differences(view: View, ours: Model, theirs: Model) -> "list[HeaderDifference]":
+    # It brings in much of `diff`, which a model that matches its proof has no use for.
+    from faultscope.integrity.ruling.header import header_difference
+
     found = []
     for file, shard in zip(view.files, theirs.shards, strict=True):
         end = min(shard.data_start, shard.end)
