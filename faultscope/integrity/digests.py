@@ -3,7 +3,7 @@
 import hashlib
 from pathlib import Path
 
-from faultscope.integrity.findings import Finding
+from faultscope.integrity.findings import Caution, Finding
 from faultscope.layout.container.model import CHUNK_BYTES
 from faultscope.layout.sources import Source
 
@@ -15,6 +15,12 @@ class DigestMismatch(Finding, frozen=True, kw_only=True):
     expected: str
     origin: str
     """Where the expected digest comes from."""
+
+
+class PublishedSurplus(Caution, frozen=True, kw_only=True):
+    """Bytes after the last tensor of a file that has its digest. Ollama stores and runs such a file whole."""
+
+    kind: str = "surplus_bytes"
 
 
 class MissingBlob(Finding, frozen=True, kw_only=True):

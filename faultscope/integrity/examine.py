@@ -14,7 +14,7 @@ from faultscope.base.files import StrPath
 from faultscope.engine.types import Probe
 from faultscope.integrity.copies import DifferingCopies, set_files, split_files
 from faultscope.integrity.differences import Compared, WrongLength
-from faultscope.integrity.digests import DigestMismatch, HashedSource
+from faultscope.integrity.digests import DigestMismatch, HashedSource, PublishedSurplus
 from faultscope.integrity.findings import Finding, Remedies, Severity
 from faultscope.integrity.reference import against_reference
 from faultscope.integrity.rules import builtin
@@ -199,6 +199,8 @@ def _apply_every_rule(
 
 def _add_guesses(examined: Examined, guessed: list[Finding], ignored: frozenset[str]) -> None:
     """Add the rules' findings, unless a baseline tells the same damage better."""
+    if examined.remedies.as_published:
+        guessed = [PublishedSurplus() if found.kind == "surplus_bytes" else found for found in guessed]
     has_damage = any(finding.severity == "damage" for finding in guessed)
     if examined.mendable is False and examined.remedies.ruling is None:
         # The seal can't restore the old bytes, so only the rules can tell damage from an edit.

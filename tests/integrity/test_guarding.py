@@ -117,6 +117,13 @@ def test_a_blob_that_has_its_digest_is_never_called_damaged(cli, tiny, tmp_path)
     assert (ran.status, ran.out.startswith("misbuilt"), "damaged" in ran.out) == (1, True, False)
 
 
+def test_bytes_that_were_published_after_the_last_tensor_are_no_damage(tiny, tmp_path):
+    ollama_model(tmp_path, "m:latest", [("model", tiny.read_bytes() + b"a signature" * 9)])
+    result = check(tmp_path)
+    assert (result.sound, [warning.kind for warning in result.warnings]) == (True, ["surplus_bytes"])
+    assert "published so" in result.warnings[0].message
+
+
 @pytest.fixture
 def on_a_disk(folder):
     path = folder / "a.gguf"

@@ -3,6 +3,7 @@
 from faultscope.base.errors import option
 from faultscope.base.system import system
 from faultscope.integrity.copies import CopiesDiffer
+from faultscope.integrity.digests import PublishedSurplus
 from faultscope.integrity.findings import Finding, Remedies
 from faultscope.integrity.ruling.records import Ruling
 from faultscope.integrity.sealed import ForeignSeal, MissingModel, UnusableSeal, WornSeal
@@ -73,7 +74,7 @@ def _seal_command(remedies: Remedies) -> str:
 
 
 def describe_protection(finding: Finding, remedies: Remedies) -> str | None:
-    """A sentence for a finding about a seal or about a file's two copies."""
+    """A sentence for a finding about a seal, a digest or a file's two copies."""
     again = quoted_command("faultscope", "seal", remedies.model or "MODEL", "--force")
     match finding:
         case ForeignSeal():
@@ -91,6 +92,8 @@ def describe_protection(finding: Finding, remedies: Remedies) -> str | None:
                 f"{finding.model} was sealed in {finding.seal}, and is gone. Bring it back, or if you "
                 "removed it on purpose, delete the seal too."
             )
+        case PublishedSurplus():
+            return "Extra bytes follow its last tensor. It was published so, and runtimes pass over them."
         case CopiesDiffer():
             return describe_copies(finding, remedies)
     return None
