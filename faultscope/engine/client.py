@@ -29,6 +29,7 @@ from faultscope.engine.types import (
     NoiseFloor,
     Outcome,
     Probe,
+    Sharing,
     Status,
     judge,
 )
@@ -53,7 +54,6 @@ class Engine(Hosted[Resident]):
 
     `call` runs a function on the clean resident model. `env` can give the worker one GPU, for example.
     With `few_faults`, replay is proved only once that repays its pass. The measurements are the same.
-    With `shares_weights`, engines on one file hold one copy of the weights that llama.cpp doesn't repack.
     """
 
     def __init__(
@@ -64,11 +64,11 @@ class Engine(Hosted[Resident]):
         *,
         env: Mapping[str, str] | None = None,
         few_faults: bool = False,
-        shares_weights: bool = False,
+        sharing: Sharing | None = None,
     ) -> None:
         require_runnable(model, probe.tokens)
-        mapped = shares_weights and can_share(settings)
-        require_memory(model, probe, settings)
+        if sharing is None:
+            require_memory(model, probe, settings)
         self.model, self.probe, self.settings = model, probe, settings
         # On a GPU the logits are the same whatever the host, so all that follows from them must be too.
         if settings.gpu_layers:
@@ -82,7 +82,7 @@ class Engine(Hosted[Resident]):
             probe,
             settings,
             few_faults,
-            mapped,
+            sharing if can_share(settings) else None,
             env=env,
             start_timeout_s=self._load_timeout_s,
         )

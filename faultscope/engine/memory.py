@@ -40,14 +40,17 @@ def worker_bytes(model: Model, probe: Probe, settings: Settings) -> int:
 
 
 def can_share(settings: Settings) -> bool:
-    """Whether workers can map the file, and so share the weights that llama.cpp doesn't repack."""
     return system.CAN_REMAP and not settings.gpu_layers
 
 
-def workers_in_memory(model: Model, probe: Probe, settings: Settings, n_bytes: int) -> int:
-    """How many workers fit in so much memory. No processor repacks floats, so those count only once."""
-    as_stored = (tensor for tensor in model.tensors if not (settings.repack and tensor.type.quantized))
-    shared = sum(tensor.n_bytes for tensor in as_stored) if can_share(settings) else 0
+def workers_in_memory(
+    model: Model, probe: Probe, settings: Settings, n_bytes: int, *, reloading: bool = False
+) -> int:
+    """How many workers fit in so much memory. If `reloading`, each may load the file a second time."""
+    # No processor repacks floats.
+    repacked = sum(tensor.n_bytes for tensor in model.tensors if settings.repack and tensor.type.quantized)
+    own = repacked if reloading or not system.HAS_MEMORY_FILES else 0
+    shared = sum(tensor.n_bytes for tensor in model.tensors) - own if can_share(settings) else 0
     return max(n_bytes - shared, 0) // (worker_bytes(model, probe, settings) - shared)
 
 

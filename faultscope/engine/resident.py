@@ -17,7 +17,7 @@ from faultscope.engine.methods.replay import Recording, Replay
 from faultscope.engine.metrics.device import DeviceScorer
 from faultscope.engine.metrics.logits import Reference, TokenScores, pooled
 from faultscope.engine.runnable import require_causal, require_predictions
-from faultscope.engine.types import Baseline, Method, Probe
+from faultscope.engine.types import Baseline, Method, Probe, Sharing
 from faultscope.engine.weights import Hits, Weight, Weights
 from faultscope.engine.windows import fitted_probe, probe_use, token_windows
 from faultscope.faults import Fault
@@ -28,6 +28,7 @@ from faultscope.llamacpp.graph import Node, Trace, TracedContext, as_array, read
 from faultscope.llamacpp.machine import describe_device, drop_accelerators, usable_cores
 from faultscope.llamacpp.runtime import LoadedModel
 from faultscope.llamacpp.settings import Settings
+from faultscope.llamacpp.sharing import SharedRepacking
 
 _BY_COST: tuple[Method, ...] = ("unread", "head", "replay", "full_pass")
 
@@ -42,14 +43,20 @@ class Window:
 
 class Resident:
     def __init__(
-        self, model: Model, probe: Probe, settings: Settings, few_faults: bool = False, mapped: bool = False
+        self,
+        model: Model,
+        probe: Probe,
+        settings: Settings,
+        few_faults: bool = False,
+        sharing: Sharing | None = None,
     ) -> None:
         self.model = model
         self.kept_logits: dict[bytes, list[NDArray[np.float32]]] = {}
         """The last fault's, which all its metrics share."""
         # Replay and the shortcuts compute with ggml's own kernels, so every other pass must too.
         self._set_aside = drop_accelerators()
-        self.loaded = LoadedModel(model.paths, settings, mapped=mapped)
+        repacking = SharedRepacking(sharing.repacked) if sharing and sharing.repacked else None
+        self.loaded = LoadedModel(model.paths, settings, mapped=sharing is not None, sharing=repacking)
         self.probe = probe = fitted_probe(self.loaded, probe)
         texts = token_windows(self.loaded, probe, at_least=probe.windows)
         self.context = TracedContext(self.loaded, probe.tokens)
@@ -75,7 +82,7 @@ class Resident:
                 self.replay = Replay(self.nodes, self.backend, self.context.clear, self.head_index)
             self._unrecorded.append(trace)
             self.windows.append(Window(tokens, Reference(logits, tokens[1:]), trace.inputs, None))
-        self.weights = Weights(model, self.nodes)
+        self.weights = Weights(model, self.nodes, repacking.buffers if repacking else set())
         self.replays = False
         self._head: HeadShortcut | None = None
         self._scorer: DeviceScorer | None = None

@@ -3,7 +3,8 @@
 import enum
 import math
 from importlib import resources
-from typing import Literal
+from pathlib import Path
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -71,6 +72,13 @@ def make_probe(
         windows=windows,
         allow_short=tokens is None,
     )
+
+
+class Sharing(NamedTuple):
+    """Engines that are given the same one, for one file and the same settings, hold its weights once."""
+
+    repacked: Path | None
+    """A `system.memory_file`. Without one, each has its own copy of the weights that llama.cpp repacks."""
 
 
 class TextUse(msgspec.Struct, frozen=True, kw_only=True):

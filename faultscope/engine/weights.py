@@ -1,15 +1,15 @@
 """The file's tensors as they lie in llama.cpp's memory: who reads them, and writing faults into them."""
 
 import contextlib
-import mmap
+import ctypes
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.base.errors import EngineError
 from faultscope.base.system import system
 from faultscope.faults import Fault
 from faultscope.layout.bitmap import layer_of
@@ -17,6 +17,12 @@ from faultscope.layout.bitmap.roles import unread_tensors
 from faultscope.layout.container import Model, Tensor
 from faultscope.llamacpp.bindings import GgmlTensor, ggml
 from faultscope.llamacpp.graph import Node, write_bytes
+from faultscope.llamacpp.sharing import unshareable
+
+# No processor's repacking interleaves more rows than this.
+_REPACKED_ROWS = 16
+# Changed bytes that lie closer are written in one piece, with those between them.
+_GAP_BYTES = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ _Write = Callable[[int, NDArray[np.uint8], int], None]
 
 
 class Weights:
-    def __init__(self, model: Model, nodes: Sequence[Node]) -> None:
+    def __init__(self, model: Model, nodes: Sequence[Node], shared_buffers: Collection[int]) -> None:
         self._model = model
         reads: dict[str, list[tuple[int, Node]]] = defaultdict(list)
         for index, node in enumerate(nodes):
@@ -53,10 +59,33 @@ class Weights:
         # The loader itself reads a few small tensors, so being absent from the graph is not proof enough.
         self.unread = [model.by_name[name] for name in sorted(unread_tensors(model)) if not reads[name]]
         self._unread_spans = _byte_spans(self.unread)
-        self._mapped = {copy for weight in self.all for copy in weight.copies if _is_mapped(copy.buffer)}
+        self._shared: set[Node] = set()
+        self._unit_bytes: dict[Node, int] = {}
+        """For each copy, the length of the parts that can be written alone."""
         for weight in self.all:
-            for copy in self._mapped.intersection(weight.copies):
-                self._make_writable(weight.tensor, copy)
+            for copy in weight.copies:
+                if _buffer_name(copy) == "CPU_Mapped":
+                    self._make_writable(weight.tensor, copy)
+                    self._shared.add(copy)
+                elif copy.buffer in shared_buffers:
+                    self._shared.add(copy)
+                self._unit_bytes[copy] = self._writable_unit(weight.tensor, copy)
+
+    def _writable_unit(self, tensor: Tensor, copy: Node) -> int:
+        if _keeps_file_layout(copy):
+            return 1
+        if _buffer_name(copy) != "CPU_REPACK" or tensor.shape[1] % _REPACKED_ROWS:
+            return tensor.n_bytes
+        # If rows are repacked where they lie, writing the last ones again changes nothing.
+        unit = tensor.n_bytes // tensor.n_rows * _REPACKED_ROWS
+        address = GgmlTensor.from_address(copy.address).data + tensor.n_bytes - unit
+        before = ctypes.string_at(address, unit)
+        rows = np.frombuffer(self._model.read(tensor.end - unit, unit), np.uint8)
+        _write_part(copy, rows, tensor.n_bytes - unit, write_bytes)
+        if ctypes.string_at(address, unit) == before:
+            return unit
+        ctypes.memmove(address, before, unit)
+        return tensor.n_bytes
 
     def _make_writable(self, tensor: Tensor, copy: Node) -> None:
         """llama.cpp maps a file for reading. Pages that no fault is written to stay shared."""
@@ -67,9 +96,9 @@ class Weights:
         )
         address = GgmlTensor.from_address(copy.address).data
         try:
-            system.remap_privately(address, tensor.n_bytes, path, tensor.byte_offset - shard.start)
+            system.remap(address, tensor.n_bytes, path, tensor.byte_offset - shard.start)
         except OSError as error:
-            raise EngineError(f"its weights can't be shared: {error.strerror}. Use one worker.") from error
+            raise unshareable(error) from error
 
     def hit_by(self, fault: Fault) -> Hits | None:
         """Each weight's share of a fault, less the bits in tensors that nothing reads.
@@ -96,17 +125,35 @@ class Weights:
     def _write(self, weight: Weight, fault: Fault, write: _Write, *, faulty: bool) -> None:
         tensor = weight.tensor
         for copy in weight.copies:
-            start, end = tensor.byte_offset, tensor.end
-            if _keeps_file_layout(copy.buffer):
-                start, end = int(fault.offsets[0]), int(fault.offsets[-1]) + 1
-            clean = self._model.read(start, end - start)
-            data = fault.patched(clean, start) if faulty else np.frombuffer(clean, np.uint8)
-            write(copy.address, data, start - tensor.byte_offset)
-            if copy in self._mapped and not faulty:
+            for start, end in _spans_to_write(fault.offsets - tensor.byte_offset, self._unit_bytes[copy]):
+                at = tensor.byte_offset + start
+                clean = self._model.read(at, end - start)
+                data = fault.patched(clean, at) if faulty else np.frombuffer(clean, np.uint8)
+                _write_part(copy, data, start, write)
+            if copy in self._shared and not faulty:
                 address = GgmlTensor.from_address(copy.address).data
-                first = max(start - tensor.byte_offset - mmap.PAGESIZE + 1, 0)
-                last = min(end - tensor.byte_offset + mmap.PAGESIZE - 1, tensor.n_bytes)
-                system.drop_copied_pages(address + first, address + last)
+                system.drop_copied_pages(address, address + tensor.n_bytes)
+
+
+def _spans_to_write(offsets: NDArray[np.int64], unit_bytes: int) -> list[tuple[int, int]]:
+    """Spans of whole units that hold these ascending offsets."""
+    starts = offsets - offsets % unit_bytes
+    if len(starts) == 1:
+        return [(int(starts[0]), int(starts[0]) + unit_bytes)]
+    gaps = np.flatnonzero(np.diff(starts) > unit_bytes + _GAP_BYTES)
+    firsts, lasts = starts[np.r_[0, gaps + 1]], starts[np.r_[gaps, -1]]
+    return list(zip(firsts.tolist(), (lasts + unit_bytes).tolist(), strict=True))
+
+
+def _write_part(copy: Node, data: NDArray[np.uint8], byte_offset: int, write: _Write) -> None:
+    """A repacking buffer takes only whole tensors, so some rows are written as a tensor of their own."""
+    if _keeps_file_layout(copy) or data.nbytes == ggml().nbytes(copy.address):
+        write(copy.address, data, byte_offset)
+        return
+    rows = GgmlTensor.from_buffer_copy(GgmlTensor.from_address(copy.address))
+    rows.ne[1:], rows.nb[2:] = (data.nbytes // rows.nb[1], 1, 1), (data.nbytes, data.nbytes)
+    rows.data += byte_offset
+    write(ctypes.addressof(rows), data, 0)
 
 
 def depth_of(hits: Hits) -> int | None:
@@ -119,12 +166,13 @@ def _byte_spans(tensors: Sequence[Tensor]) -> NDArray[np.int64]:
     return np.array([(tensor.byte_offset, tensor.end) for tensor in tensors], np.int64).reshape(-1, 2)
 
 
-def _is_mapped(buffer: int) -> bool:
-    name: bytes = ggml().backend_buffer_name(buffer)
-    return name == b"CPU_Mapped"
+def _buffer_name(copy: Node) -> str:
+    name: bytes = ggml().backend_buffer_name(copy.buffer)
+    return name.decode()
 
 
-def _keeps_file_layout(buffer: int) -> bool:
-    """Whether a buffer holds tensors as the file does. Others take only a write of a whole tensor."""
-    name: bytes = ggml().backend_buffer_name(buffer)
-    return bool(ggml().backend_buffer_is_host(buffer)) or name.removeprefix(b"CUDA").isdigit()
+@cache
+def _keeps_file_layout(copy: Node) -> bool:
+    return (
+        bool(ggml().backend_buffer_is_host(copy.buffer)) or _buffer_name(copy).removeprefix("CUDA").isdigit()
+    )

@@ -1,5 +1,6 @@
 """A model and a context in llama.cpp. It can abort its process, so use these only inside a worker."""
 
+import contextlib
 import ctypes
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +16,7 @@ from faultscope.llamacpp.bindings import knows_type, llama, loaded_build, take_e
 from faultscope.llamacpp.log import is_causal
 from faultscope.llamacpp.machine import require_gpu, usable_cores
 from faultscope.llamacpp.settings import Settings
+from faultscope.llamacpp.sharing import SharedRepacking
 from faultscope.llamacpp.structs import EvalCallback, KeyOverride
 
 Overrides = Mapping[str, bool | int | float | str]
@@ -76,6 +78,7 @@ class LoadedModel:
         check_tensors: bool = False,
         vocabulary_only: bool = False,
         overrides: Overrides | None = None,
+        sharing: SharedRepacking | None = None,
     ) -> None:
         self.settings = settings
         params = model_params(mapped=mapped)
@@ -93,9 +96,10 @@ class LoadedModel:
             params.devices = ctypes.addressof(no_devices)
         names = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
         take_errors()
-        self.handle = llama().llama_model_load_from_splits(names, len(paths), params)
-        if not self.handle:
-            raise RefusedError(f"llama.cpp refused the file: {take_errors()}")
+        with sharing.loading(params) if sharing else contextlib.nullcontext():
+            self.handle = llama().llama_model_load_from_splits(names, len(paths), params)
+            if not self.handle:
+                raise RefusedError(f"llama.cpp refused the file: {take_errors()}")
         self._vocabulary = llama().llama_model_get_vocab(self.handle)
         self.vocabulary_size: int = llama().llama_vocab_n_tokens(self._vocabulary)
         self.bos: int | None = None

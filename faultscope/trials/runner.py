@@ -18,7 +18,7 @@ from faultscope.engine.defence import Alarms, Defence
 from faultscope.engine.metrics.base import Metric
 from faultscope.engine.metrics.correction import Correction
 from faultscope.engine.metrics.from_passes import PassMetric
-from faultscope.engine.types import Readings
+from faultscope.engine.types import Readings, Sharing
 from faultscope.faults import Fault, Intervention, RunningFault
 from faultscope.faults.running import ValueFault
 from faultscope.faults.values import Number, struck_values
@@ -74,7 +74,7 @@ class TrialRunner:
         env: Mapping[str, str] | None = None,
         timed: bool = False,
         few_faults: bool = False,
-        shares_weights: bool = False,
+        sharing: Sharing | None = None,
     ) -> None:
         self._metrics, self._bitmap = scoring_metrics(metrics, defences, timed=timed), BitMap(model)
         watching = [defence for defence in defences if sees_bits(defence) or isinstance(defence, FileChecks)]
@@ -88,7 +88,7 @@ class TrialRunner:
             if self._watch:
                 processes.callback(self._watch.close)
             self.engine = processes.enter_context(
-                Engine(model, probe, settings, env=env, few_faults=few_faults, shares_weights=shares_weights)
+                Engine(model, probe, settings, env=env, few_faults=few_faults, sharing=sharing)
             )
             self._processes = processes.pop_all()
 

@@ -1,40 +1,76 @@
 """Workers share their weights, and a job that can't fit says so before it starts."""
 
-import mmap
+import itertools
 import re
 import shutil
 import sys
 
+import numpy as np
 import psutil
 import pytest
 
+from benchmarks.large_model import large_model
 from faultscope import Session, campaign_run, inject
 from faultscope.base.errors import FaultscopeError, InputError, OutputError
 from faultscope.base.system import system
 from faultscope.engine import Settings
 from faultscope.engine.client import Engine
-from faultscope.engine.types import make_probe
-from faultscope.faults import NO_FAULT, Fault
+from faultscope.engine.types import Sharing, make_probe
+from faultscope.faults import Fault
 from faultscope.layout.container import open_model
 from tests.support.models import build_model
 
 
 @pytest.mark.parametrize("repack", [False, True])
-def test_shared_weights_measure_as_private_ones_and_leave_the_file_alone(tmp_path, repack):
+def test_shared_weights_measure_as_private_ones_and_leave_the_file_and_each_other_alone(tmp_path, repack):
     path = build_model(tmp_path / "wide.gguf", layers=1, width=256, ffn=1024)
     model, before = open_model(path), path.read_bytes()
     faults = [Fault.of([8 * each.byte_offset + 14, 8 * each.end - 2]) for each in model.tensors]
     faults += [Fault.of([8 * each.byte_offset + 8 * (each.n_bytes // 2)]) for each in model.tensors]
     job = model, make_probe(tokens=12), Settings(threads=1, repack=repack)
-    with Engine(*job) as private, Engine(*job, shares_weights=True) as shared:
-        for fault in faults:
+    with (
+        system.memory_file() as repacked,
+        Engine(*job) as private,
+        Engine(*job, sharing=Sharing(repacked)) as first,
+        Engine(*job, sharing=Sharing(repacked)) as second,
+    ):
+        for fault, shared in itertools.product(faults, (first, second)):
             ours, theirs = shared.measure(fault), private.measure(fault)
             assert (ours.status, ours.nll, ours.kl_mean) == ("ran", theirs.nll, theirs.kl_mean)
-        assert shared.measure(NO_FAULT).identical and path.read_bytes() == before
-        if sys.platform == "linux" and not repack:
-            (mapping,) = (each for each in psutil.Process(shared.pid).memory_maps() if each.path == str(path))
-            # Only the pages on which two tensors meet stay copied.
-            assert mapping.anonymous <= mmap.PAGESIZE * (len(model.tensors) + 1) < mapping.rss / 2
+        first.call(leave_in, Fault.joined(faults[: len(model.tensors)]))
+        assert second.call(decodes_clean) and not first.call(decodes_clean)
+        first.interrupt()
+        assert first.call(decodes_clean) and path.read_bytes() == before
+
+
+def leave_in(resident, fault):
+    resident.struck = resident.weights.patched(resident.weights.hit_by(fault))
+    resident.struck.__enter__()
+
+
+def decodes_clean(resident):
+    (window,) = resident.windows
+    return np.array_equal(resident.context.decode(window.tokens), window.reference.logits)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's account of memory")
+@pytest.mark.parametrize("repack", [False, True])
+def test_a_second_worker_holds_no_weights_of_its_own(tiny, tmp_path, repack):
+    model = open_model(large_model(tiny, tmp_path / "large.gguf", 48))
+    everywhere = Fault.of(range(8 * model.tensors[0].byte_offset, 8 * model.tensors[-1].end, 99_991))
+    job = model, make_probe(tokens=4), Settings(threads=1, repack=repack)
+
+    def own_bytes(engine):
+        engine.measure(everywhere)
+        return sum(each.anonymous for each in psutil.Process(engine.pid).memory_maps())
+
+    with (
+        system.memory_file() as repacked,
+        Engine(*job) as private,
+        Engine(*job, sharing=Sharing(repacked)),
+        Engine(*job, sharing=Sharing(repacked)) as second,
+    ):
+        assert own_bytes(private) - own_bytes(second) > 0.8 * model.n_bytes
 
 
 def test_a_job_that_cannot_fit_in_memory_says_what_would(tiny, tmp_path, monkeypatch):

@@ -31,7 +31,8 @@ _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 SQLITE_VFS_WITHOUT_LOCKS = "unix-none"
 CAN_REMAP = True
-"""Whether a part of a mapped file can be replaced where it lies, by `remap_privately`."""
+"""Whether a part of a mapped file can be replaced where it lies, by `remap`."""
+HAS_MEMORY_FILES = hasattr(os, "memfd_create")
 
 
 # Files
@@ -232,15 +233,36 @@ def obtainable_memory_bytes() -> int:
     return free_memory_bytes() + psutil.swap_memory().free
 
 
-def remap_privately(address: int, n_bytes: int, path: Path, byte_offset: int) -> None:
-    """Make mapped bytes of a file writable. A page that is written is copied, so the file never changes."""
+@contextlib.contextmanager
+def memory_file() -> Iterator[Path | None]:
+    """An empty file that takes no room on a disk and ends with its users, by a path that workers can open."""
+    if sys.platform == "darwin" or not HAS_MEMORY_FILES:
+        yield None
+        return
+    with os.fdopen(os.memfd_create("faultscope"), "r+b") as file:
+        yield Path("/proc/self/fd").resolve() / str(file.fileno())
+
+
+@contextlib.contextmanager
+def locked_file(path: Path) -> Iterator[IO[bytes]]:
+    """Open a `memory_file` once no other process has it open in this way."""
+    with path.open("r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield file
+
+
+def remap(address: int, n_bytes: int, path: Path, byte_offset: int, *, shared: bool = False) -> None:
+    """Lay a file's bytes over memory. Unless `shared`, a write copies its page and spares the file."""
     lead = address % mmap.PAGESIZE
-    remap = ctypes.CDLL(None, use_errno=True).mmap
-    remap.restype = ctypes.c_void_p
-    remap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
-    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
-    with path.open("rb") as file:
-        placed = remap(address - lead, n_bytes + lead, access, flags, file.fileno(), byte_offset - lead)
+    place = ctypes.CDLL(None, use_errno=True).mmap
+    place.restype = ctypes.c_void_p
+    place.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+    access, flags = (
+        mmap.PROT_READ | mmap.PROT_WRITE,
+        (mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE) | _MAP_FIXED,
+    )
+    with path.open("r+b" if shared else "rb") as file:
+        placed = place(address - lead, n_bytes + lead, access, flags, file.fileno(), byte_offset - lead)
     if placed != address - lead:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 

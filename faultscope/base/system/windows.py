@@ -32,7 +32,7 @@ assert sys.platform == "win32"
 # Closing the console sends SIGBREAK.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
 SQLITE_VFS_WITHOUT_LOCKS = "win32-none"
-CAN_REMAP = False
+CAN_REMAP = HAS_MEMORY_FILES = False
 
 _SHARE_ALL = 7
 _READ_ATTRIBUTES, _DELETE = 0x80, 0x10000
@@ -300,7 +300,15 @@ def obtainable_memory_bytes() -> int:
     return psutil.virtual_memory().total
 
 
-def remap_privately(address: int, n_bytes: int, path: Path, byte_offset: int) -> None:
+def memory_file() -> contextlib.AbstractContextManager[Path | None]:
+    return contextlib.nullcontext()
+
+
+def locked_file(path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
+    raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP))
+
+
+def remap(address: int, n_bytes: int, path: Path, byte_offset: int, *, shared: bool = False) -> None:
     """Windows replaces only a whole view, which is llama.cpp's."""
     raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP))
 

@@ -1,5 +1,6 @@
 """Where tasks run, and the pool of workers on this machine."""
 
+import contextlib
 import os
 import queue
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from faultscope.base.system import system
 from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.store.records import WorkerJob
 from faultscope.engine.memory import require_memory, worker_gpu_bytes, workers_in_memory
+from faultscope.engine.types import Sharing
 from faultscope.layout.container import Model
 from faultscope.llamacpp.machine import free_device_bytes, gpu_devices, usable_cores
 from faultscope.llamacpp.process import Worker
@@ -82,7 +84,9 @@ def _gpu_environment(gpus: list[str], index: int, n_workers: int) -> dict[str, s
 def workers_that_fit(model: Model, job: WorkerJob) -> int:
     """Count the workers that the cores and the free memory allow, the host's and the GPUs'."""
     by_cores = usable_cores() // (job.settings.threads or 1)
-    fitting = min(by_cores, workers_in_memory(model, job.probe, job.settings, system.free_memory_bytes()))
+    # Each has room to repack the weights for itself, as it does for a fault in the header.
+    in_memory = workers_in_memory(model, job.probe, job.settings, system.free_memory_bytes(), reloading=True)
+    fitting = min(by_cores, in_memory)
     if not job.settings.gpu_layers:
         return max(fitting, 1)
     free = free_gpu_bytes(job.settings)
@@ -116,10 +120,10 @@ class LocalPool:
         require_memory(model, job.probe, job.settings, n_workers=count)
         gpus = visible_gpus(job.settings) if job.settings.gpu_layers and count > 1 else []
         self.alike = len(gpus) < 2
+        self._files = contextlib.ExitStack()
+        sharing = Sharing(self._files.enter_context(system.memory_file())) if count > 1 else None
         self._workers = [
-            CampaignWorker(
-                job, model, _gpu_environment(gpus, i, count), rough=rough, shares_weights=count > 1
-            )
+            CampaignWorker(job, model, _gpu_environment(gpus, i, count), rough=rough, sharing=sharing)
             for i in range(count)
         ]
         # Last in, first out: a worker that is never needed is never started.
@@ -148,3 +152,4 @@ class LocalPool:
         self._threads.shutdown()
         for worker in self._workers:
             worker.close()
+        self._files.close()

@@ -15,6 +15,7 @@ from faultscope.engine import Baseline
 from faultscope.engine.client import Engine
 from faultscope.engine.defence import Alarms
 from faultscope.engine.resident import Resident
+from faultscope.engine.types import Sharing
 from faultscope.engine.windows import probe_tokens
 from faultscope.faults import Fault, Intervention
 from faultscope.layout.container import Model
@@ -35,10 +36,10 @@ class CampaignWorker:
         env: Mapping[str, str],
         *,
         rough: bool = False,
-        shares_weights: bool = False,
+        sharing: Sharing | None = None,
     ) -> None:
         self.job, self.model, self._env, self.rough = job, model, env, rough
-        self._shares_weights = shares_weights
+        self._sharing = sharing
         self._started: TrialRunner | None = None
         self._aborted = False
 
@@ -55,7 +56,7 @@ class CampaignWorker:
                 env=self._env,
                 timed=True,
                 few_faults=self.rough,
-                shares_weights=self._shares_weights,
+                sharing=self._sharing,
             )
         if self._started is None or self._aborted:
             raise EngineError("The campaign was stopped.")
