@@ -1,26 +1,27 @@
 """Which of a checkpoint's files hold its weights, and the tensors in them."""
 
-import contextlib
+import itertools
 import math
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-import ml_dtypes  # noqa: F401 (it gives numpy the bfloat16 that safetensors asks for)
 import msgspec
 import numpy as np
+from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from faultscope.base.errors import FormatError, InputError, SourceError
 from faultscope.base.progress import log
 from faultscope.zoo.checkpoint import MERGE_ADAPTER, UnsupportedError, read_json
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_FLOATS = ("F32", "F16", "BF16")
+STORED_AS = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
+_LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _ADAPTER_TENSOR = re.compile(r"\.(lora_\w+|base_layer|modules_to_save|original_module)\.")
+
+_Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class _ShardIndex(msgspec.Struct):
@@ -29,23 +30,46 @@ class _ShardIndex(msgspec.Struct):
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor of a checkpoint, read when it is needed and never kept. Its shape has the row length last."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
     path: Path
+    byte_offset: int
+    n_bytes: int
+
+    @property
+    def layer(self) -> int | None:
+        match = _LAYER_NUMBER.search(self.name)
+        return int(match[0]) if match else None
+
+    def name_in(self, layer: int | None) -> str:
+        """What the same tensor of another layer is called."""
+        return _LAYER_NUMBER.sub(str(layer), self.name, count=1)
+
+    def mapped(self) -> NDArray[Any]:
+        """Its floats as they are stored, for `widened`. The memory goes back with the array."""
+        return np.asarray(np.memmap(self.path, STORED_AS[self.dtype], "c", self.byte_offset, self.shape))
 
     def load(self) -> NDArray[np.float32]:
-        with _opened(self.path) as file:
-            return np.asarray(file.get_tensor(self.name), np.float32)
+        return widened(self._read().view(STORED_AS[self.dtype]).reshape(self.shape))
+
+    def _read(self) -> NDArray[np.uint8]:
+        return np.fromfile(self.path, np.uint8, self.n_bytes, offset=self.byte_offset)
 
     def equals(self, other: "StoredTensor") -> bool:
-        return np.array_equal(self.load(), other.load())
+        if self.dtype in STORED_AS and other.dtype in STORED_AS:
+            return np.array_equal(self.load(), other.load())
+        return (self.dtype, self.shape) == (other.dtype, other.shape) and np.array_equal(
+            self._read(), other._read()
+        )
 
     def require_plain(self) -> None:
         """Refuse what a trainer or a quantizer left in place of a weight."""
         if _ADAPTER_TENSOR.search(self.name):
             raise InputError(f"{self.path} holds {self.name}, so its adapter is not merged. {MERGE_ADAPTER}")
-        if self.dtype not in _FLOATS:
+        if self.dtype not in STORED_AS:
             raise UnsupportedError(
                 f"{self.path}: {self.name} is {self.dtype}, and the zoo converts F32, F16 and BF16. "
                 "If the checkpoint is quantized, build from the one that it was made from."
@@ -55,6 +79,13 @@ class StoredTensor:
                 f"{self.path}: {self.name} has no values, as when a run with ZeRO-3 or FSDP is saved without "
                 "gathering its weights. Gather them, and save the model again."
             )
+
+
+def widened(stored: NDArray[Any]) -> NDArray[np.float32]:
+    """Stored values as contiguous float32. A BF16 is the upper half of one."""
+    if stored.dtype == np.uint16:
+        stored = np.left_shift(stored, 16, dtype=np.uint32, order="C").view(np.float32)
+    return np.ascontiguousarray(stored, np.float32)
 
 
 def stored_tensors(folder: Path) -> list[StoredTensor]:
@@ -110,20 +141,40 @@ def _alike(some: list[StoredTensor], others: list[StoredTensor]) -> bool:
 
 
 def _tensors_in(path: Path) -> list[StoredTensor]:
-    with _opened(path) as file:
-        slices = {name: file.get_slice(name) for name in sorted(file.keys())}
-        return [StoredTensor(name, s.get_dtype(), tuple(s.get_shape()), path) for name, s in slices.items()]
-
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
     try:
-        with safe_open(path, "numpy") as file:
-            yield file
+        tensors = [_stored(name, listed) for name, listed in SafetensorsLocal(path).tensors.items()]
+        _require_tiling(tensors, path.stat().st_size)
     except OSError as error:
-        raise SourceError(f"Can't read {path}: {error}. Finish downloading the checkpoint.") from error
-    except SafetensorError as error:
+        raise SourceError(
+            f"Can't read {path}: {error.strerror}. Finish downloading the checkpoint."
+        ) from error
+    # The library takes the header's form on trust.
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise FormatError(
             f"{path} is truncated, damaged or no safetensors file ({error}). "
             "Download it again, or in a Git clone run `git lfs pull`."
         ) from error
+    return tensors
+
+
+def _stored(name: str, listed: LocalTensor) -> StoredTensor:
+    span, shape = listed.data_range, msgspec.convert(listed.shape, tuple[_Size, ...])
+    if (
+        listed.dtype in STORED_AS
+        and span.size != math.prod(shape) * np.dtype(STORED_AS[listed.dtype]).itemsize
+    ):
+        raise ValueError(f"the shape of {name} doesn't fit its bytes")
+    return StoredTensor(
+        name,
+        listed.dtype,
+        shape,
+        span.filename,
+        *msgspec.convert((span.offset, span.size), tuple[_Size, _Size]),
+    )
+
+
+def _require_tiling(tensors: list[StoredTensor], n_file_bytes: int) -> None:
+    """The format has each tensor start where the last one ends, up to the end of the file."""
+    spans = sorted((tensor.byte_offset, tensor.byte_offset + tensor.n_bytes) for tensor in tensors)
+    if any(end != start for (_, end), (start, _) in itertools.pairwise([*spans, (n_file_bytes, 0)])):
+        raise ValueError("its tensors don't fill it")

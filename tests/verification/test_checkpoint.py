@@ -11,9 +11,6 @@ import gguf
 import numpy as np
 import pytest
 
-# Its library does not load under Wine 8, which would stop the collection of all tests there.
-pytest.importorskip("safetensors", exc_type=ImportError)
-
 import faultscope
 from faultscope.layout.container import open_model
 from faultscope.layout.quants.labels import label_by_name

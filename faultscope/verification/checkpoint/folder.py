@@ -2,13 +2,10 @@
 
 from pathlib import Path
 
-from gguf.utility import SafetensorsLocal
-
 from faultscope.base.errors import InputError, SourceError, option
 from faultscope.base.files import StrPath, expanded
 from faultscope.layout.sources.hub import download_snapshot, is_hub_name, parse_repository
-from faultscope.verification.checkpoint.tensors import STORED_AS, SourceTensor
-from faultscope.zoo.weights import stored_tensors
+from faultscope.zoo.weights import STORED_AS, StoredTensor, stored_tensors
 
 # No pattern matches code.
 _FILES = (
@@ -37,7 +34,7 @@ def checkpoint_folder(checkpoint: StrPath) -> Path:
     return folder
 
 
-def source_tensors(folder: Path) -> dict[str, SourceTensor]:
+def source_tensors(folder: Path) -> dict[str, StoredTensor]:
     """The tensors of floats. Others, such as a stored attention mask, are no weights."""
     stored = stored_tensors(folder)
     for tensor in stored:
@@ -46,9 +43,8 @@ def source_tensors(folder: Path) -> dict[str, SourceTensor]:
                 f"{tensor.path}: {tensor.name} is {tensor.dtype}, so the checkpoint is itself quantized. "
                 "Give the one in F32, F16 or BF16 that it was made from."
             )
-    files = {path: SafetensorsLocal(path).tensors for path in {tensor.path for tensor in stored}}
     return {
-        tensor.name: SourceTensor(tensor.name, files[tensor.path][tensor.name])
+        tensor.name: tensor
         for tensor in stored
         if tensor.dtype in STORED_AS and tensor.shape and all(tensor.shape)
     }

@@ -17,7 +17,7 @@ from faultscope.compare.sample import BF16_ERROR, Floats, read_weights, rounding
 from faultscope.layout.bitmap import layer_of
 from faultscope.layout.container import Model, Tensor
 from faultscope.layout.quants import type_by_name
-from faultscope.verification.checkpoint.tensors import SourceTensor, widened
+from faultscope.zoo.weights import StoredTensor, widened
 
 EXACT = type_by_name("F32")
 """The type that a checkpoint's values count as."""
@@ -37,7 +37,7 @@ _DEAD_WEIGHT = 2.0**-14
 class Origin:
     """The rows of some sources, one after another, then picked and shifted."""
 
-    sources: tuple[SourceTensor, ...]
+    sources: tuple[StoredTensor, ...]
     transposed: bool = False
     order: NDArray[np.intp] | None = None
     """None takes every row in its place. In a vector, it orders the values."""
@@ -73,7 +73,7 @@ class Origin:
         return names, self.transposed, None if self.order is None else self.order.tobytes(), self.shift
 
 
-def _rows_of(source: SourceTensor, transposed: bool, row_length: int) -> NDArray[Any]:
+def _rows_of(source: StoredTensor, transposed: bool, row_length: int) -> NDArray[Any]:
     values = source.mapped()
     return (values.swapaxes(-1, -2) if transposed else values).reshape(-1, row_length)
 
@@ -114,11 +114,11 @@ def sample_rows(model: Model, tensor: Tensor) -> RowSample:
 class OriginFinder:
     """It tries what served for the same tensor of earlier layers, then what names suggest, then searches."""
 
-    def __init__(self, model: Model, sources: Mapping[str, SourceTensor]) -> None:
+    def __init__(self, model: Model, sources: Mapping[str, StoredTensor]) -> None:
         self._model, self._sources = model, sources
         self._known: dict[str, list[Origin]] = defaultdict(list)
         self._bias_orders: dict[str, NDArray[np.intp]] = {}
-        self.named: dict[str, list[SourceTensor]] = defaultdict(list)
+        self.named: dict[str, list[StoredTensor]] = defaultdict(list)
         """By a GGUF's name for a tensor, the sources that gguf-py gives that name."""
         architectures = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
         if (architecture := architectures.get(model.architecture or "")) in gguf.MODEL_TENSORS:
@@ -214,7 +214,7 @@ class OriginFinder:
         return _narrowed(pool, [len(start) for start in starts], np.concatenate(runs))
 
 
-def _fits(source: SourceTensor, transposed: bool, tensor: Tensor) -> bool:
+def _fits(source: StoredTensor, transposed: bool, tensor: Tensor) -> bool:
     """Whether its rows, or equal parts of them, are as long as the tensor's."""
     return len(source.shape) > 1 and source.shape[-2 if transposed else -1] % tensor.shape[0] == 0
 

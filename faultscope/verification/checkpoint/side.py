@@ -25,8 +25,8 @@ from transformers.modeling_utils import LoadStateDictConfig
 
 from faultscope.base.errors import FaultscopeError, InputError
 from faultscope.layout.container.chat_template import dates
-from faultscope.verification.checkpoint.tensors import SourceTensor
 from faultscope.verification.sides import Activations, Conversation, Prompt, Stimulus
+from faultscope.zoo.weights import StoredTensor
 
 _OFFLINE: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
 
@@ -43,7 +43,7 @@ class _Tokenizer(NamedTuple):
 class CheckpointSide:
     name = "the checkpoint"
 
-    def __init__(self, folder: Path, tensors: Mapping[str, SourceTensor], threads: int | None) -> None:
+    def __init__(self, folder: Path, tensors: Mapping[str, StoredTensor], threads: int | None) -> None:
         self._folder, self._tensors, self._threads = folder, tensors, threads
         with self._in_transformers("read its configuration"):
             self._config = transformers.AutoConfig.from_pretrained(folder, **_OFFLINE)
@@ -178,7 +178,7 @@ def _weightless(_module: object, _name: str, parameter: torch.nn.Parameter) -> t
 class _StreamedModel:
     """transformers' own model and loader. A layer has its weights only while it runs."""
 
-    def __init__(self, config: Any, tensors: Mapping[str, SourceTensor]) -> None:
+    def __init__(self, config: Any, tensors: Mapping[str, StoredTensor]) -> None:
         self._tensors = tensors
         # Buffers, such as rope's frequencies, are computed and not stored, so only parameters are left out.
         with torch.nn.modules.module.register_module_parameter_registration_hook(_weightless):
@@ -233,9 +233,9 @@ class _StreamedModel:
         return set(report.missing_keys)
 
 
-def _as_torch(tensor: SourceTensor) -> torch.Tensor:
-    dtype = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}[tensor.stored.dtype]
-    return torch.frombuffer(tensor.stored.mmap_bytes(), dtype=dtype).view(tensor.shape)
+def _as_torch(tensor: StoredTensor) -> torch.Tensor:
+    dtype = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}[tensor.dtype]
+    return torch.from_numpy(tensor.mapped()).view(dtype)
 
 
 def _require_loaded(module: torch.nn.Module, place: str) -> None:

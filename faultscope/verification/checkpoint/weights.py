@@ -29,8 +29,8 @@ from faultscope.verification.checkpoint.origins import (
     mean_gap,
     sample_rows,
 )
-from faultscope.verification.checkpoint.tensors import SourceTensor
 from faultscope.verification.records import Discrepancy
+from faultscope.zoo.weights import StoredTensor
 
 _PIECE_WEIGHTS, _WIDEST_BLOCK = 1 << 18, 256
 # Rounding shrinks or stretches a whole tensor by less than this, plus twice its squared error.
@@ -52,7 +52,7 @@ class WeightReport:
     suspects: list[Discrepancy] = field(default_factory=list)
 
 
-def compare_weights(model: Model, sources: Mapping[str, SourceTensor]) -> WeightReport:
+def compare_weights(model: Model, sources: Mapping[str, StoredTensor]) -> WeightReport:
     """Raises InputError if most of the matrices are not the checkpoint's."""
     finder, judge, report = OriginFinder(model, sources), _Judge(model), WeightReport()
     tensors = sorted(filter(readable, model.tensors), key=lambda tensor: tensor.n_rows == 1)
