@@ -8,7 +8,8 @@ So each group of adjacent weights is held to two things that rounding keeps:
   that doubled or halved, and 1 for zeros.
 
 An importance matrix loosens the second. It fits a scale to the one weight that matters, which can halve the
-others or clip an outlier. So the misfits that it could have caused are counted apart.
+others or clip an outlier. So the misfits that it could have caused are counted apart. No type and no fit
+keeps a group's pattern and changes its size more than threefold, so that always counts.
 """
 
 from collections.abc import Callable
@@ -29,6 +30,9 @@ _LIMITS = (0.15, 0.995)
 _SPREAD = 3
 # What an importance matrix stays under: for a whole group, and where it only clips a few weights.
 _FITTED_MISFIT, _CLIPPED_MISFIT = 0.85, 0.98
+# A fitted scale is a half to three halves of the plain one, so two of them lie at most threefold apart.
+# A type that loses most of a group keeps a cosine of only 1 over that factor.
+_MULTIPLE_FACTOR, _MULTIPLE_COSINE = 3.3, 0.45
 # Sub-scales have few bits, so a group is also off by this share of the limit times the largest in its block.
 _SUB_SCALE_SHARE = 0.5
 # Smaller weights may round to anything, since their scale underflows: in Q6_K, and much sooner in NVFP4.
@@ -94,8 +98,12 @@ class StraySearch:
     def _resized(self, ours: Floats, theirs: Floats) -> tuple[NDArray[np.intp], Flags]:
         """The groups whose misfit is past the limit, and for each whether fitting could explain it."""
         in_a, in_b = _dots(ours, ours), _dots(theirs, theirs)
-        misfits = np.where(np.isfinite(in_a + in_b), 1 - _dots(ours, theirs) / np.maximum(in_a, in_b), 1)
-        groups = np.flatnonzero(misfits > self._limit)
+        shared, larger, smaller = _dots(ours, theirs), np.maximum(in_a, in_b), np.minimum(in_a, in_b)
+        misfits = np.where(np.isfinite(in_a + in_b), 1 - shared / larger, 1)
+        multiples = (larger > _MULTIPLE_FACTOR**2 * smaller) & (
+            shared > _MULTIPLE_COSINE * np.sqrt(in_a * in_b)
+        )
+        groups = np.flatnonzero((misfits > self._limit) | multiples)
         if not len(groups):
             return groups, np.zeros(0, bool)
         x, y, misfits = ours[groups], theirs[groups], misfits[groups]
@@ -107,7 +115,8 @@ class StraySearch:
             largest = sizes[groups // per_block].max(axis=1)
             slight |= np.sqrt(_dots(errors, errors)) <= _SUB_SCALE_SHARE * self._limit * largest
         clipped = (errors > errors.max(axis=1, keepdims=True) / 8).sum(axis=1) <= self._group_weights // 8
-        fitted = misfits < np.where(clipped, _CLIPPED_MISFIT, _FITTED_MISFIT)
+        slight |= clipped & (misfits <= self._limit)
+        fitted = np.where(clipped, misfits < _CLIPPED_MISFIT, (misfits < _FITTED_MISFIT) & ~multiples[groups])
         # Fitting works on whole columns, so where it rescales one group far it rescales others a little.
         self._looks_fitted |= bool((~slight & fitted & (clipped | (misfits < _SPREAD * self._limit))).any())
         return groups[~slight], fitted[~slight]

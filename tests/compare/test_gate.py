@@ -118,6 +118,19 @@ def test_one_block_of_twice_or_half_its_size_is_found(stored, quant, factor):
     assert (cause.kind, cause.evidence.first_rows) == ("unexplained", {UP: ROW})
 
 
+@pytest.mark.parametrize("route", ["Q4_0+", "Q5_0+", "Q6_K+", "Q4_K+", "IQ4_XS+", "Q3_K+", "IQ3_S"])
+@pytest.mark.parametrize("step", [-2, 2])
+def test_a_scale_changed_fourfold_fails_the_gate_though_scales_were_fitted(stored, route, step):
+    def rescale(model, block):
+        at = BitMap(model).address(UP, block, "d", 0) // 8
+        data = model.read(0, model.n_bytes)
+        scale = np.frombuffer(data, np.float16, 1, at) * np.float16(2.0**step)
+        return data[:at] + scale.tobytes() + data[at + 2 :]
+
+    result = diff(stored("F16"), damaged(stored(route), rescale), fail_on=RELEASE_GATE)
+    assert (result.failed, result.causes[-1].evidence.first_rows) == (["unexplained"], {UP: ROW})
+
+
 def test_zeros_are_laid_to_the_file_that_holds_them(stored):
     cause = diff(damaged(stored("Q4_0"), DAMAGE["zeros"]), stored("Q8_0")).causes[-1]
     assert cause.evidence.zeroed == {UP: "A"}
