@@ -16,7 +16,8 @@ from benchmarks.synthetic import big_model
 from faultscope import check
 from faultscope.integrity.examine import header_findings
 from faultscope.layout.container import open_model
-from faultscope.zoo.digests import file_sha256
+from faultscope.layout.container.model import sha256_of
+from faultscope.layout.sources.local import LocalFile
 
 TARGET_RATIO = 6
 TARGET_LOADER_S = 1
@@ -32,7 +33,7 @@ def _ask_loader(path: Path) -> None:
 
 def _into_store(path: Path) -> Path:
     """Make the file the only model of an Ollama store around it, and return its blob."""
-    digest = file_sha256(path)
+    digest = sha256_of(LocalFile.open(path))
     layer = {"mediaType": "application/vnd.ollama.image.model", "digest": f"sha256:{digest}"}
     manifest = path.parent / "manifests/registry.ollama.ai/library/big/latest"
     manifest.parent.mkdir(parents=True)

@@ -17,9 +17,10 @@ from faultscope.engine.metrics.correction import Correction
 from faultscope.engine.types import make_probe
 from faultscope.integrity.defences import Defences
 from faultscope.layout.container import open_model
+from faultscope.layout.container.model import sha256_of
+from faultscope.layout.sources.local import LocalFile
 from faultscope.llamacpp.runtime import LoadedModel
 from faultscope.zoo import build_file
-from faultscope.zoo.digests import file_sha256
 
 _ROUNDS = 9
 
@@ -40,7 +41,7 @@ def main() -> None:
     path = parser.parse_args().model or build_file("smollm2-135m", "Q4_0")
     model = open_model(path)
     hash_s, load_s, checked_s, scan_s = medians(
-        lambda: file_sha256(path),
+        lambda: sha256_of(LocalFile.open(path)),
         lambda: LoadedModel([path], Settings()).close(),
         lambda: LoadedModel([path], Settings(), check_tensors=True).close(),
         lambda: Defences(model)._maximum_exponents,

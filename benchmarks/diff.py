@@ -15,9 +15,10 @@ import numpy as np
 from benchmarks.synthetic import big_model
 from faultscope.compare.diff import diff
 from faultscope.layout.container import open_model
+from faultscope.layout.container.model import sha256_of
+from faultscope.layout.sources.local import LocalFile
 from faultscope.llamacpp.process import run_isolated
 from faultscope.zoo import build_file
-from faultscope.zoo.digests import file_sha256
 
 SIZES_MB = (100, 4000)
 FEW_FLIPS, MANY_FLIPS = 20, 1000
@@ -34,7 +35,7 @@ def _best_s(job: Callable[[], object], repeats: int) -> float:
 
 def _hash(*paths: Path) -> None:
     for path in paths:
-        file_sha256(path)
+        sha256_of(LocalFile.open(path))
 
 
 def measure(a: Path, b: Path, repeats: int) -> tuple[float, float, list[str]]:

@@ -21,8 +21,9 @@ import numpy as np
 from benchmarks.synthetic import big_model
 from faultscope import check, repair, seal
 from faultscope.base.errors import FaultscopeError
+from faultscope.layout.container.model import sha256_of
+from faultscope.layout.sources.local import LocalFile
 from faultscope.zoo import build_file
-from faultscope.zoo.digests import file_sha256
 
 MEMORY_TARGET_MB = 500
 
@@ -52,7 +53,7 @@ def _seconds(job: Callable[[Path], object], path: Path) -> float:
 def _measured(job: Callable[[Path], None], path: Path, rounds: int) -> tuple[float, float, float]:
     """The best times of the job and of SHA-256, taken in turn, and the peak memory in MB."""
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    times = [(_seconds(job, path), _seconds(file_sha256, path)) for _ in range(rounds)]
+    times = [(_seconds(job, path), _seconds(sha256_of, LocalFile.open(path))) for _ in range(rounds)]
     grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
     return *np.min(times, axis=0), grown * 1024 / 1e6
 
@@ -96,7 +97,7 @@ def _damaged(clean: bytes, *, flips: int, runs: int, run_bytes: int) -> np.ndarr
 
 def against_par2(path: Path) -> None:
     """par2 gets the most recovery blocks that fit in the seal's bytes, each as large as it can be."""
-    clean, digest, folder = path.read_bytes(), file_sha256(path), path.parent
+    clean, digest, folder = path.read_bytes(), sha256_of(LocalFile.open(path)), path.parent
     made, index = seal(path, output=_seal_of(path), force=True), folder / "model.par2"
 
     # par2 stores 20 bytes for each block and 68 for each recovery block, and repeats the former in a volume
@@ -131,7 +132,7 @@ def against_par2(path: Path) -> None:
         except FaultscopeError:
             return "fails"
         seconds = time.perf_counter() - start
-        return f"mends in {seconds:.2f} s" if file_sha256(result) == digest else "fails"
+        return f"mends in {seconds:.2f} s" if sha256_of(LocalFile.open(result)) == digest else "fails"
 
     for name, flips, runs, run_bytes in (
         ("5 flips and a page", 5, 1, 4096),

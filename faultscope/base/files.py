@@ -66,15 +66,21 @@ def expanded(path: StrPath) -> Path:
 
 
 def read_text(path: StrPath) -> str:
-    """A text file as UTF-8, or as its byte order mark says, with every line ending in a plain newline."""
+    """A text file of up to MAX_TEXT_BYTES, as `decoded_text` reads it."""
     try:
         with expanded(path).open("rb") as file:
             data = file.read(MAX_TEXT_BYTES + 1)
-        if len(data) > MAX_TEXT_BYTES:
-            raise InputError(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB, the limit for a text file.")
-        text: str = webencodings.decode(data, "utf-8", errors="strict")[0]
     except OSError as error:
         raise InputError(f"Can't read {path}: {error.strerror}.") from error
+    if len(data) > MAX_TEXT_BYTES:
+        raise InputError(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB, the limit for a text file.")
+    return decoded_text(data, path)
+
+
+def decoded_text(data: bytes, path: StrPath) -> str:
+    """Bytes as UTF-8, or as their byte order mark says, with every line ending in a plain newline."""
+    try:
+        text: str = webencodings.decode(data, "utf-8", errors="strict")[0]
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text (at byte {error.start:,}). Save it as UTF-8.") from error
     if "\0" in text:

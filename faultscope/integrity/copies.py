@@ -1,15 +1,18 @@
 """A file has two copies, the disk's and the page cache's. A proof must hold for both."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from faultscope.base.errors import SourceError
 from faultscope.base.files import shard_names
 from faultscope.base.progress import progress_bar
 from faultscope.integrity.findings import Finding
-from faultscope.layout.container.overlay import Changes, sha256_of
+from faultscope.integrity.seal.file import Seal
+from faultscope.layout.container.model import sha256_of
+from faultscope.layout.container.overlay import Changes
 from faultscope.layout.sources import LocalFile, Source
 from faultscope.layout.sources.disk import DiskCopy, cached_pieces, can_read_disk
+from faultscope.layout.sources.origin import Digest
 
 COPY_KINDS = ("bad_memory", "bad_disk", "copies_differ")
 
@@ -47,6 +50,15 @@ class DifferingCopies:
         return CopiesDiffer(
             kind=kind, file=str(self.file.path), byte_offset=self.first_byte, n_bits=self.n_bits
         )
+
+
+def right_digests(
+    expected: Iterable[Digest | None], seal: Seal | None, reference: Sequence[Source]
+) -> list[str]:
+    """What a right copy may hash to, by the best that is at hand: digests, a seal or a reference's files."""
+    if digests := [digest.sha256 for digest in expected if digest]:
+        return digests
+    return list(seal.sha256 if seal else map(sha256_of, reference))
 
 
 def set_files(source: Source) -> list[Source]:

@@ -1,7 +1,6 @@
 """Which defences would notice a fault. Each runs its real check on the faulty bytes, without a copy."""
 
 import contextlib
-import dataclasses
 import os
 import threading
 import weakref
@@ -76,11 +75,8 @@ class Defences:
         }
 
     def _with(self, changes: Changes, *, in_header: bool) -> Model:
-        model, files = self._model, self._view.changed(changes).files
-        if in_header:
-            return load_model(files[0])
-        shards = (dataclasses.replace(s, source=file) for s, file in zip(model.shards, files, strict=True))
-        return dataclasses.replace(model, shards=tuple(shards))
+        files = self._view.changed(changes).files
+        return load_model(files[0]) if in_header else self._model.over(files)
 
     def _changed_tiles(self, faulty: Model, fault: Fault) -> list[Tile]:
         """The tiles whose bytes or meaning changed, and those that a changed run of zeros could reach."""

@@ -18,7 +18,7 @@ class DigestMismatch(Finding, frozen=True, kw_only=True):
 
 
 class PublishedSurplus(Caution, frozen=True, kw_only=True):
-    """Bytes after the last tensor of a file that has its digest. Ollama stores and runs such a file whole."""
+    """Bytes after the last tensor of a file that has its proof. Ollama stores and runs such a file whole."""
 
     kind: str = "surplus_bytes"
 

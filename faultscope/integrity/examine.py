@@ -1,7 +1,5 @@
 """The whole check of one model: against each proof that is given or at hand, and by the rules."""
 
-import contextlib
-import dataclasses
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,10 +7,10 @@ from pathlib import Path
 
 import msgspec
 
-from faultscope.base.errors import FaultscopeError, FormatError, InputError, SourceError
+from faultscope.base.errors import FormatError, InputError, SourceError
 from faultscope.base.files import StrPath
 from faultscope.engine.types import Probe
-from faultscope.integrity.copies import DifferingCopies, set_files, split_files
+from faultscope.integrity.copies import DifferingCopies, right_digests, set_files, split_files
 from faultscope.integrity.differences import Compared, WrongLength
 from faultscope.integrity.digests import DigestMismatch, HashedSource, PublishedSurplus
 from faultscope.integrity.findings import Finding, Remedies, Severity
@@ -24,12 +22,11 @@ from faultscope.integrity.rules.subject import Subject, apply_rules
 from faultscope.integrity.ruling.judge import Judge
 from faultscope.integrity.ruling.records import Ruling
 from faultscope.integrity.ruling.standing import seal_at_hand
-from faultscope.integrity.seal.file import Seal, open_seal
+from faultscope.integrity.seal.file import Seal, open_seal, seal_if_readable
 from faultscope.integrity.seal.place import find_seal, is_meant_for
 from faultscope.integrity.sealed import ForeignSeal, UnusableSeal, WornSeal, against_seal
 from faultscope.integrity.trial_run import run_probe
 from faultscope.layout.container import Model, load_model, shard_names
-from faultscope.layout.container.overlay import sha256_of
 from faultscope.layout.sources import (
     ChangedError,
     Digest,
@@ -151,7 +148,8 @@ def check_model(source: Source, request: Request, loader: Loader) -> Examined:
         _compare_with_found_seal(examined, source, files, found_seal, request, judge)
     _add_guesses(examined, guessed, request.ignored)
     if splits:
-        _note_splits(examined, splits, _right_digests(expected, seal_path, request.reference))
+        copies = request.reference.sources if request.reference else ()
+        _note_splits(examined, splits, right_digests(expected, seal_if_readable(seal_path), copies))
         examined.note_remedy(proofs=request.proof_options())
 
     if unreadable and not examined.compared_with:
@@ -172,7 +170,7 @@ def check_blob(source: Source) -> Examined:
     expected, splits = [expected_digest(source)], split_files([source])
     _verify_digests(examined, files, expected, None)
     if splits:
-        _note_splits(examined, splits, _right_digests(expected, None, None))
+        _note_splits(examined, splits, right_digests(expected, None, ()))
     _note_ways_back(examined, source, files)
     return examined
 
@@ -181,7 +179,7 @@ def _apply_every_rule(
     examined: Examined, subject: Subject, hashed: Sequence[HashedSource] | None
 ) -> list[Finding]:
     """Where digests are wanted, the scan reads through the hashed files, so that each is read once."""
-    scanned = Subject(_reading_through(subject.model, hashed), subject.loader) if hashed else subject
+    scanned = Subject(subject.model.over(hashed), subject.loader) if hashed else subject
     with subject.asking_meanwhile():
         in_weights = apply_rules(builtin.SCAN_RULES, scanned)
     in_header = apply_rules(builtin.HEADER_RULES, subject)
@@ -199,7 +197,7 @@ def _apply_every_rule(
 
 def _add_guesses(examined: Examined, guessed: list[Finding], ignored: frozenset[str]) -> None:
     """Add the rules' findings, unless a baseline tells the same damage better."""
-    if examined.remedies.as_published:
+    if examined.proofs:
         guessed = [PublishedSurplus() if found.kind == "surplus_bytes" else found for found in guessed]
     has_damage = any(finding.severity == "damage" for finding in guessed)
     if examined.mendable is False and examined.remedies.ruling is None:
@@ -218,13 +216,6 @@ def _run(examined: Examined, subject: Subject, probe: Probe, settings: Settings)
         examined.unchecked.append(f"Its output on the rest of the text. {run.text_used.notes[0]}")
     if run.why_not:
         examined.unchecked.append(f"Its output. {run.why_not}")
-
-
-def _reading_through(model: Model, files: Sequence[Source]) -> Model:
-    shards = (
-        dataclasses.replace(shard, source=file) for shard, file in zip(model.shards, files, strict=True)
-    )
-    return dataclasses.replace(model, shards=tuple(shards))
 
 
 def _expected_digests(examined: Examined, source: Source, given: Sequence[str]) -> list[Digest | None]:
@@ -317,18 +308,6 @@ def _is_stale(compared: Compared, *, meant: bool) -> bool:
         return True
     cause = compared.ruling.cause if compared.ruling else None
     return cause == "baseline_damaged" or (not meant and cause != "damaged")
-
-
-def _right_digests(
-    expected: Sequence[Digest | None], seal: Path | None, reference: Model | None
-) -> list[str]:
-    digests = [digest.sha256 for digest in expected if digest]
-    if seal and not digests:
-        with contextlib.suppress(FaultscopeError):
-            digests += open_seal(seal).sha256
-    if reference and not digests:
-        digests += map(sha256_of, reference.sources)
-    return digests
 
 
 def _note_splits(examined: Examined, splits: Sequence[DifferingCopies], right_sha256: Sequence[str]) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from faultscope.integrity.seal.file import Seal
-from faultscope.layout.container.overlay import View, sha256_of
+from faultscope.layout.container.model import sha256_of
+from faultscope.layout.container.overlay import View
 from faultscope.layout.sources import Digest, expected_digest, given_digests
 
 
@@ -48,7 +49,7 @@ class Proof:
         """Whether it covers every file, and the files as they are stored pass."""
         if not self.name or any(file.differs for file in view.files):
             return False
-        return not self.failed_by([file.sha256() for file in view.files])
+        return not self.failed_by([sha256_of(file) for file in view.files])
 
     def prefers_stored(self, view: View, found: Sequence[str]) -> bool:
         """Whether a stored file passes a digest that these other bytes fail."""

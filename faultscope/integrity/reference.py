@@ -10,7 +10,8 @@ from faultscope.integrity.ruling.records import Ruling
 from faultscope.integrity.ruling.standing import reference_baseline
 from faultscope.integrity.seal.file import Seal
 from faultscope.layout.container import Model, load_model
-from faultscope.layout.container.overlay import byte_diff, same_bytes, sha256_of
+from faultscope.layout.container.model import sha256_of
+from faultscope.layout.container.overlay import byte_diff, same_bytes
 from faultscope.layout.container.shards import view_as
 from faultscope.layout.sources import Source
 

@@ -1,9 +1,7 @@
 """A model against its seal: where it has changed, why, and whether the seal can mend it."""
 
-import contextlib
 from collections.abc import Sequence
 
-from faultscope.base.errors import FormatError
 from faultscope.integrity.differences import ChangedSpan, Compared, Differences, wrong_lengths
 from faultscope.integrity.findings import Caution, Finding
 from faultscope.integrity.ruling.judge import Judge
@@ -13,7 +11,7 @@ from faultscope.integrity.seal.file import Seal
 from faultscope.integrity.seal.mending import Diagnosis, can_mend, diagnose
 from faultscope.layout.container import load_model
 from faultscope.layout.container.overlay import View
-from faultscope.layout.container.shards import view_as
+from faultscope.layout.container.shards import model_if_readable, view_as
 from faultscope.layout.sources import Source
 
 
@@ -61,10 +59,7 @@ def against_seal(source: Source, seal: Seal, judge: Judge, given: Sequence[str],
 
 
 def _changes(view: View, seal: Seal, diagnosis: Diagnosis) -> list[Finding]:
-    layout = None
-    with contextlib.suppress(FormatError):
-        layout = load_model(view.changed(diagnosis.changes).files[0])
-    differences = Differences(layout, "seal")
+    differences = Differences(model_if_readable(view.changed(diagnosis.changes).files[0]), "seal")
     findings: list[Finding] = []
     size, absent = seal.geometry.sector_bytes, view.absent()
     gap_starts, gap_ends = {start for start, _ in absent}, {end for _, end in absent}

@@ -199,6 +199,4 @@ def fault_of(model: Model, bits: Address | Iterable[Address]) -> Fault:
 
 
 def with_fault(model: Model, fault: Fault) -> Model:
-    files = View.of(model.sources).changed(fault).files
-    shards = (dataclasses.replace(s, source=file) for s, file in zip(model.shards, files, strict=True))
-    return dataclasses.replace(model, shards=tuple(shards))
+    return model.over(View.of(model.sources).changed(fault).files)

@@ -9,7 +9,7 @@ import msgspec
 
 from faultscope.base.progress import progress_bar
 from faultscope.layout.container import Model
-from faultscope.layout.container.model import sha256_of_chunks
+from faultscope.layout.container.model import sha256_of, sha256_of_chunks
 from faultscope.quality.perplexity import Evaluation
 from faultscope.quality.ranking import Verdict
 
@@ -62,7 +62,7 @@ def card_of(
                 bits_per_weight=8
                 * sum(t.n_bytes for t in each.tensors)
                 / sum(t.n_weights for t in each.tensors),
-                sha256=[sha256_of_chunks(each.chunks(shard.start, shard.end)) for shard in each.shards],
+                sha256=list(map(sha256_of, each.sources)),
             )
             bar.update(each.n_bytes)
     wins = {(pair.a, pair.b) if pair.better == "a" else (pair.b, pair.a) for pair in pairs if pair.better}

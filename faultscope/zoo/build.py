@@ -11,12 +11,13 @@ from faultscope.base.files import StrPath
 from faultscope.base.progress import log
 from faultscope.engine import Settings
 from faultscope.layout.container import Model, open_model
+from faultscope.layout.container.model import sha256_of
+from faultscope.layout.sources.local import LocalFile
 from faultscope.llamacpp.imatrix import write_imatrix
 from faultscope.llamacpp.loader import Loader
 from faultscope.llamacpp.process import run_isolated
 from faultscope.llamacpp.quantize import QuantizeJob, quantize
-from faultscope.zoo.cache import BuildRecord, Built, Input, Shelf
-from faultscope.zoo.digests import file_sha256, fingerprint
+from faultscope.zoo.cache import BuildRecord, Built, Input, Shelf, fingerprint
 from faultscope.zoo.manifest import built_in_entries
 from faultscope.zoo.origin import resolve
 from faultscope.zoo.overrides import chosen_types, confirm_types
@@ -69,7 +70,7 @@ def _converts_alike(shelf: Shelf, record: BuildRecord) -> bool:
             )
         except InputError:
             return False
-        return file_sha256(draft) == record.sha256
+        return sha256_of(LocalFile.open(draft)) == record.sha256
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Built files, each beside a record of how it was made. Any number of processes may share the cache."""
 
 import contextlib
+import hashlib
 import time
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
@@ -15,10 +16,10 @@ from faultscope.base.errors import OutputError, SourceError
 from faultscope.base.files import atomic_output, cache_dir
 from faultscope.base.progress import log
 from faultscope.base.system import system
+from faultscope.layout.container.model import sha256_of
 from faultscope.layout.sources import LocalFile
 from faultscope.llamacpp.builds import proved
 from faultscope.zoo.checkpoint import identity, local_files
-from faultscope.zoo.digests import file_sha256, fingerprint
 from faultscope.zoo.manifest import ManifestEntry
 from faultscope.zoo.recipe import Recipe
 
@@ -83,7 +84,7 @@ class Shelf:
         `is_current` judges the records in a folder of version 1.
         """
         self._sources = [LocalFile.open(path) for path in local_files(self.entry)]
-        origin = _Origin(2, {ascii(file.path.name): file_sha256(file.path) for file in self._sources})
+        origin = _Origin(2, {ascii(file.path.name): sha256_of(file) for file in self._sources})
         note, text = self.folder / "origin.json", msgspec.json.format(msgspec.json.encode(origin))
         with contextlib.suppress(OSError):
             if note.read_bytes() == text:
@@ -132,7 +133,7 @@ class Shelf:
             recipe=recipe,
             made_from={file.path.name: file.sha256 for file in inputs},
             n_bytes=draft.stat().st_size,
-            sha256=file_sha256(draft),
+            sha256=sha256_of(LocalFile.open(draft)),
             tools={tool: metadata.version(tool) for tool in _TOOLS} | proved().as_versions(),
             built_at=datetime.now(UTC).isoformat(timespec="seconds"),
         )
@@ -151,8 +152,8 @@ def _record_of(path: Path) -> BuildRecord | None:
 
 def _intact(path: Path) -> Built | None:
     record = _record_of(path)
-    with contextlib.suppress(OSError):
-        if record and file_sha256(path) == record.sha256:
+    with contextlib.suppress(SourceError):
+        if record and sha256_of(LocalFile.open(path)) == record.sha256:
             return Built(path, record)
     return None
 
@@ -177,3 +178,8 @@ def _locked(path: Path) -> Iterator[None]:
             f"Can't build {path}: {error.strerror or error}. "
             "If the disk is full, free some of it. FAULTSCOPE_CACHE chooses another folder."
         ) from error
+
+
+def fingerprint(value: object) -> str:
+    """A short digest, by which the cache names a file or a folder."""
+    return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:12]

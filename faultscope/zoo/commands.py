@@ -10,12 +10,13 @@ from faultscope.base.arguments import as_list, checked
 from faultscope.base.errors import InputError, option
 from faultscope.base.files import StrPath, atomic_output, check_output, expanded
 from faultscope.engine import Settings
+from faultscope.layout.container.model import sha256_of
+from faultscope.layout.sources.local import LocalFile
 from faultscope.llamacpp.builds import on_build
 from faultscope.zoo import read_manifests
 from faultscope.zoo.build import Builder, open_shelf
 from faultscope.zoo.cache import Built
 from faultscope.zoo.checkpoint import local_files
-from faultscope.zoo.digests import file_sha256
 from faultscope.zoo.overrides import read_tensor_type_file
 from faultscope.zoo.recipe import Calibration, make_recipe
 from faultscope.zoo.results import ZooBuild, ZooListing, list_models
@@ -81,7 +82,9 @@ def _items(given: str | Sequence[str], name: str) -> list[str]:
 def _copied(files: dict[Path, Built], inputs: Sequence[StrPath], force: bool) -> dict[str, Built]:
     """Copies and never links, so that damage done to one stays out of the cache."""
     due = {
-        to: file for to, file in files.items() if not to.is_file() or file_sha256(to) != file.record.sha256
+        to: file
+        for to, file in files.items()
+        if not to.is_file() or sha256_of(LocalFile.open(to)) != file.record.sha256
     }
     inputs = [*inputs, *(file.path for file in files.values())]
     for target in due:

@@ -9,10 +9,10 @@ import msgspec
 
 from faultscope.base.errors import InputError, option
 from faultscope.base.files import StrPath, read_text
+from faultscope.layout.container.model import sha256_of
 from faultscope.layout.quants.labels import LABELS, NEED_IMATRIX, Label, label_by_name
 from faultscope.layout.sources import LocalFile
 from faultscope.llamacpp.imatrix import read_imatrix
-from faultscope.zoo.digests import file_sha256
 
 VARIANTS = {
     "requantized": "quantized from the Q8_0 file instead of the unquantized one",
@@ -85,7 +85,7 @@ class Calibration:
             raise InputError(f"Give {option('imatrix')} or {option('imatrix_text')}, not both.")
         file = LocalFile.open(imatrix)
         read_imatrix(file.path)
-        return Calibration("", True, file, file_sha256(file.path))
+        return Calibration("", True, file, sha256_of(file))
 
 
 def make_recipe(

@@ -287,6 +287,24 @@ def test_a_zeroed_tail_names_every_tensor_in_it(tiny, saved):
     assert places(result) == [("zeroed", tensor.name, 0) for tensor in tail]
 
 
+def test_branches_that_a_merge_zeroed_are_idle_and_no_damage(tiny, saved):
+    def zeroed(*names, n_more=0):
+        data = bytearray(tiny.read_bytes())
+        for tensor in map(open_model(tiny).by_name.get, names):
+            data[tensor.byte_offset : tensor.end + n_more] = bytes(tensor.n_bytes + n_more)
+        return saved(data)
+
+    outputs = ["blk.1.attn_output.weight", "blk.1.ffn_down.weight"]
+    result = check(zeroed(*outputs))
+    assert result.sound
+    assert sorted((each.kind, each.tensor) for each in result.warnings) == [
+        ("idle_branch", n) for n in outputs
+    ]
+    assert check(zeroed(*outputs), against=tiny).models[0].verdict == "differs"
+    for lost in (zeroed(outputs[1]), zeroed(outputs[0], "blk.1.attn_q.weight"), zeroed(*outputs, n_more=64)):
+        assert "zeroed" in {finding.kind for finding in check(lost).findings}
+
+
 def test_every_problem_of_a_file_is_reported(tiny, saved):
     model = open_model(tiny)
     data = bytearray(flipped(tiny.read_bytes(), BitMap(model).address(DOWN, 5, "d", 14)))

@@ -1,12 +1,15 @@
 """A folder that is checked from cron: protection is never lost in silence."""
 
+import hashlib
 import os
 from pathlib import Path
 
 import psutil
 import pytest
 
+import faultscope
 from faultscope import SourceError, check, repair, seal
+from faultscope.base.errors import FormatError
 from faultscope.integrity.seal.file import open_seal
 from faultscope.layout.sources import LocalFile
 from faultscope.layout.sources.disk import DiskCopy, cached_pieces, can_read_disk
@@ -122,6 +125,24 @@ def test_bytes_that_were_published_after_the_last_tensor_are_no_damage(tiny, tmp
     result = check(tmp_path)
     assert (result.sound, [warning.kind for warning in result.warnings]) == (True, ["surplus_bytes"])
     assert "published so" in result.warnings[0].message
+
+
+def test_a_file_that_was_published_with_trailing_bytes_is_sealed_mended_and_run(tiny, tmp_path):
+    data = tiny.read_bytes() + b"a signature" * 9
+    digest, plain = hashlib.sha256(data).hexdigest(), tmp_path / "plain.gguf"
+    named = tmp_path / f"sha256-{digest}.gguf"
+    for path in (plain, named):
+        path.write_bytes(data)
+    with pytest.raises(FormatError, match="trailing bytes"):
+        seal(plain)
+    assert (seal(named).findings, seal(plain, sha256=digest).findings) == ((), ())
+    assert check(plain).sound
+    assert faultscope.evaluate(named, tokens=8).ppl == faultscope.evaluate(tiny, tokens=8).ppl
+    plain.write_bytes(data[:-1] + b"?")
+    assert repair(plain, replace=True).verified and plain.read_bytes() == data
+    named.write_bytes(data + b"more")
+    with pytest.raises(FormatError, match="trailing bytes"):
+        faultscope.evaluate(named, tokens=8)
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ from faultscope.layout.container import open_model
 from faultscope.llamacpp.codec import decode, encode
 from faultscope.llamacpp.imatrix import read_imatrix
 from faultscope.zoo import build_file
+from faultscope.zoo.cache import fingerprint
 from faultscope.zoo.commands import zoo_build
-from faultscope.zoo.digests import fingerprint
 from faultscope.zoo.recipe import Recipe
 from tests.support.checkpoints import WIDTH, write_checkpoint
 

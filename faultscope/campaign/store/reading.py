@@ -9,12 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
-import webencodings
 
 from faultscope.base.arguments import checked
 from faultscope.base.csv_text import csv_records
 from faultscope.base.errors import InputError
-from faultscope.base.files import StrPath, expanded
+from faultscope.base.files import StrPath, decoded_text, expanded
 from faultscope.campaign.store.rows import ROWS_VERSION, TrialRow, nested
 
 FORMULA_STARTS = "=+-@\uff1d\uff0b\uff0d\uff20"
@@ -41,9 +40,7 @@ def read_rows(path: StrPath) -> list[TrialRow]:
         data = _UNPACKERS.get(file.suffix.lower(), bytes)(file.read_bytes())
         if data.startswith(b"SQLite format"):
             raise InputError(f"{path} is a results file. `campaign_export` gives its rows.")
-        rows = _rows(webencodings.decode(data, "utf-8", errors="strict")[0].lstrip())
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text (at byte {error.start:,}). Save it as UTF-8.") from error
+        rows = _rows(decoded_text(data, path).lstrip())
     except (OSError, EOFError, ValueError, RecursionError, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"{path} can't be read as the output of `campaign export`: {error}.") from error
     if any(row.version > ROWS_VERSION for row in rows):

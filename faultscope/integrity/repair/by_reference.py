@@ -1,11 +1,10 @@
 """A repair from an intact copy, of which as little is fetched as will make each file pass its digest."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from faultscope.base.errors import FormatError, InputError
+from faultscope.base.errors import InputError
 from faultscope.base.progress import log
 from faultscope.integrity.damage import find_damage
 from faultscope.integrity.findings import Finding
@@ -18,10 +17,10 @@ from faultscope.integrity.ruling.judge import Judge
 from faultscope.integrity.ruling.records import RefusedRepairError, Ruling
 from faultscope.integrity.ruling.standing import reference_baseline
 from faultscope.integrity.seal.file import Seal
-from faultscope.integrity.seal.mending import diagnose, foreign_message
-from faultscope.layout.container import Model, Shard, load_model
+from faultscope.integrity.seal.mending import Diagnosis, diagnose, foreign_message
+from faultscope.layout.container import Model, Shard
 from faultscope.layout.container.overlay import Spans, View
-from faultscope.layout.container.shards import view_as
+from faultscope.layout.container.shards import model_if_readable, view_as
 from faultscope.layout.sources import Source, as_argument
 from faultscope.layout.sources.origin import claimed_sha256
 
@@ -43,7 +42,7 @@ def repair_from_reference(
 
     A seal that was found rather than named is passed over if it is of another file.
     """
-    model = _parsed(source)
+    model = model_if_readable(source)
     if judge and model and is_other_model(model, reference):
         raise RefusedRepairError(Ruling(cause="other_model"), reference=as_argument(reference.sources[0]))
     view = view_as(
@@ -52,30 +51,18 @@ def repair_from_reference(
     to.check(view)
     if not judge:
         return _Repair(source, reference, view, Proof.given(view, sha256)).run(to)
-    proof, sealed_damage = Proof.at_hand(view, sha256), None
+    proof, diagnosis = Proof.at_hand(view, sha256), None
     if not to.wants_sound and proof.holds_for(view):
         return Repaired(model=source.name, sha256=proof.sha256, verified=True, proof=proof.name)
     if seal:
-        sealed_damage = _sealed_damage(view, seal)
-        if sealed_damage is None and seal_named:
-            raise InputError(foreign_message(view, seal))
+        diagnosis = diagnose(view, seal) if seal.geometry.shard_bytes == view.sizes else None
+        if diagnosis is None or diagnosis.foreign:
+            if seal_named:
+                raise InputError(foreign_message(view, seal))
         # A model that matches its seal may have been damaged before it was sealed.
-        if (sealed_damage or (sealed_damage is not None and view.absent())) and not seal.of_damaged_file:
+        elif (diagnosis.damaged or view.absent()) and not seal.of_damaged_file:
             proof = proof.completed_by(Proof.of_seal(seal))
-    return _Repair(source, reference, view, proof, sealed_damage, seal, sha256, judge).run(to)
-
-
-def _parsed(source: Source) -> Model | None:
-    with contextlib.suppress(FormatError):
-        return load_model(source)
-    return None
-
-
-def _sealed_damage(view: View, seal: Seal) -> Spans | None:
-    if seal.geometry.shard_bytes != view.sizes:
-        return None
-    diagnosis = diagnose(view, seal)
-    return None if diagnosis.foreign else diagnosis.damaged
+    return _Repair(source, reference, view, proof, diagnosis, seal, sha256, judge).run(to)
 
 
 @dataclass(frozen=True)
@@ -85,7 +72,8 @@ class _Repair:
     view: View
     proof: Proof
     """What vouches for the result, apart from the reference."""
-    sealed_damage: Spans | None = None
+    diagnosis: Diagnosis | None = None
+    """What `seal` shows of the model, if it is of the same size."""
     seal: Seal | None = None
     given_sha256: Sequence[str] = ()
     judge: Judge | None = None
@@ -129,7 +117,7 @@ class _Repair:
         if self.judge:
             view, reference = self.view, self.reference
             baseline = reference_baseline(
-                view, result, reference, lambda: found, self.given_sha256, self.seal
+                view, result, reference, lambda: found, self.given_sha256, self.seal, self.diagnosis
             )
             ruling = self.judge.rule(view, baseline)
             if not ruling.allows(replacing=replacing):
@@ -148,7 +136,8 @@ class _Repair:
             graft.take(spans)
 
     def _likeliest_first(self, shard: Shard) -> Iterator[Spans]:
-        yield [*self.view.absent(), *(self.sealed_damage or ())]
+        sealed = self.diagnosis.damaged if self.diagnosis and not self.diagnosis.foreign else ()
+        yield [*self.view.absent(), *sealed]
         placed = ((each.byte_offset, each.n_bytes or 1) for each in self._damage or ())
         yield [(start, start + n_bytes) for start, n_bytes in placed if start is not None]
         yield [(shard.start, shard.data_start)]
@@ -158,5 +147,5 @@ class _Repair:
     @cached_property
     def _damage(self) -> list[Finding] | None:
         """What a check finds in the model at its proper length, or None if it can't be parsed."""
-        model = _parsed(self.view.files[0])
+        model = model_if_readable(self.view.files[0])
         return find_damage(model) if model else None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from faultscope.base.errors import FormatError, InputError, SourceError, option
 from faultscope.base.files import StrPath
-from faultscope.integrity.copies import SplitCopiesError, set_files, split_files
+from faultscope.integrity.copies import SplitCopiesError, right_digests, set_files, split_files
 from faultscope.integrity.damage import find_damage
 from faultscope.integrity.proof import Proof
 from faultscope.integrity.repair.by_guess import repair_by_guess
@@ -18,10 +18,10 @@ from faultscope.integrity.repair.records import Repaired
 from faultscope.integrity.ruling.judge import Judge
 from faultscope.integrity.seal.file import Seal, open_seal
 from faultscope.integrity.seal.place import find_seal, is_meant_for
-from faultscope.layout.container import load_model, shard_names
-from faultscope.layout.container.overlay import View, sha256_of
-from faultscope.layout.container.shards import parsed
-from faultscope.layout.sources import LocalFile, Source, expected_digest, given_digests, is_path, open_source
+from faultscope.layout.container import shard_names
+from faultscope.layout.container.overlay import View
+from faultscope.layout.container.shards import model_if_readable, parsed
+from faultscope.layout.sources import Source, expected_digest, given_digests, is_path, open_source
 from faultscope.layout.sources.origin import with_refetch_advice
 from faultscope.llamacpp.loader import Loader
 
@@ -40,7 +40,8 @@ def repair_model(source: Source, means: Means, to: Destination, loader: Loader) 
     """Mend one model. All routes read the cached copy, so the disk's is looked at first and last."""
     seal, splits = _seal_for(source, means), split_files(set_files(source))
     for split in splits:
-        finding = split.finding(_right_digests(split.file, means, seal))
+        expected = [*given_digests(means.sha256, len(means.sha256)), expected_digest(split.file)]
+        finding = split.finding(right_digests(expected, seal, _local_reference(means)))
         if finding.kind == "bad_memory":
             raise SplitCopiesError(finding)
     result = _by_some_route(source, seal, means, to, None if means.insist else Judge(loader))
@@ -51,15 +52,10 @@ def repair_model(source: Source, means: Means, to: Destination, loader: Loader) 
     return result
 
 
-def _right_digests(file: LocalFile, means: Means, seal: Seal | None) -> list[str]:
-    digests = [digest.sha256 for digest in given_digests(means.sha256, len(means.sha256))]
-    if own := expected_digest(file):
-        digests.append(own.sha256)
-    if seal and not digests:
-        digests += seal.sha256
-    if means.against is not None and not digests and is_path(os.fspath(means.against)):
-        digests += map(sha256_of, set_files(open_source(means.against)))
-    return digests
+def _local_reference(means: Means) -> list[Source]:
+    if means.against is None or not is_path(os.fspath(means.against)):
+        return []
+    return set_files(open_source(means.against))
 
 
 def _rewritten(source: Source, rotten: set[Path], proved: Repaired, to: Destination) -> Repaired:
@@ -122,9 +118,7 @@ def _seal_for(source: Source, means: Means) -> Seal | None:
 
 def _stored_view(source: Source) -> View:
     """A model's files, or the one file if it is no GGUF, as a template in a store is not."""
-    try:
-        model = load_model(source)
-    except FormatError:
+    if not (model := model_if_readable(source)):
         return View.of([source])
     if len(model.shards) < len(shard_names(source.file_name)):
         model.require_sound()

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from faultscope.faults.copy import copy_targets
 from faultscope.integrity.repair.records import Repaired
 from faultscope.integrity.repair.undo import keep_replaced
 from faultscope.layout.container import Model, load_model
+from faultscope.layout.container.model import sha256_of
 from faultscope.layout.container.overlay import View, ViewedFile
 from faultscope.layout.sources import LocalFile
 
@@ -41,10 +42,7 @@ class Drafts:
             for file, target in zip(self.view.files, self.targets, strict=True)
         }
         parsed = load_model(View(files, self.view.sizes).files[0])
-        shards = (
-            replace(shard, source=files[shard.source.file_name] or shard.source) for shard in parsed.shards
-        )
-        return replace(parsed, shards=tuple(shards))
+        return parsed.over(files[source.file_name] or source for source in parsed.sources)
 
     def result(self, **facts: Any) -> Repaired:
         return Repaired(
@@ -117,7 +115,7 @@ class Destination:
         for file, target in zip(view.files, drafts.targets, strict=True):
             if self.replaces and not file.differs and target not in anew:
                 del drafts.paths[target]
-                digests.append(file.sha256())
+                digests.append(sha256_of(file))
             else:
                 digests.append(write_file(file, drafts.paths[target]))
         return tuple(digests)

@@ -18,8 +18,8 @@ from faultscope.base.files import atomic_output, replacements, shard_names
 from faultscope.base.holders import holders_of
 from faultscope.integrity.repair.records import Repaired
 from faultscope.integrity.seal.place import first_shard
-from faultscope.layout.container.model import CHUNK_BYTES
-from faultscope.layout.container.overlay import View, sha256_of
+from faultscope.layout.container.model import CHUNK_BYTES, sha256_of
+from faultscope.layout.container.overlay import View
 from faultscope.layout.container.shards import among_siblings
 from faultscope.layout.sources import LocalFile, ollama
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.integrity.findings import Finding
+from faultscope.integrity.findings import Caution, Finding
 from faultscope.integrity.rules.floats import magnitudes
-from faultscope.layout.bitmap.roles import LOOKUP_TABLES
+from faultscope.layout.bitmap.roles import LOOKUP_TABLES, role_of
 from faultscope.layout.container import Model, Tensor
 
 MIN_RUN_BYTES = 1024
@@ -24,6 +24,7 @@ _PROBE_BYTES = MIN_RUN_BYTES // 4
 # Sound data beside a run can start or end with a few zero bytes of its own.
 _SLACK_BYTES = 4
 _BORDER_BYTES = 64
+_BRANCH_OUTPUTS = ("attn_output", "ffn_down")
 
 
 class Zeroed(Finding, frozen=True, kw_only=True):
@@ -31,6 +32,12 @@ class Zeroed(Finding, frozen=True, kw_only=True):
     whole_tensor: bool
     to_the_end: bool
     """Whether the run lasts to the end of the model."""
+
+
+class IdleBranch(Caution, frozen=True, kw_only=True):
+    """A matrix of zeros through which a layer adds nothing, as in a model that was deepened by a merge."""
+
+    kind: str = "idle_branch"
 
 
 class ByteRun(NamedTuple):
@@ -72,6 +79,10 @@ def zero_findings(model: Model, run: ByteRun, tensors: list[Tensor]) -> Iterator
     parts = [(t, ByteRun(max(run.start, t.byte_offset), min(run.end, t.end))) for t in tensors]
     if not any(_out_of_place(model, tensor, run, part) for tensor, part in parts):
         return
+    filled = [tensor for tensor, part in parts if part.end - part.start > _SLACK_BYTES]
+    if filled and all(is_idle_branch(model, tensor) for tensor in filled):
+        yield from (IdleBranch(tensor=tensor.name) for tensor in filled if tensor.n_rows > 1)
+        return
     for tensor, (start, end) in parts:
         block = (start - tensor.byte_offset) // tensor.type.layout.n_bytes if tensor.type.known else None
         yield Zeroed(
@@ -82,6 +93,23 @@ def zero_findings(model: Model, run: ByteRun, tensors: list[Tensor]) -> Iterator
             whole_tensor=end - start == tensor.n_bytes,
             to_the_end=run.end == model.n_bytes,
         )
+
+
+def is_idle_branch(model: Model, tensor: Tensor) -> bool:
+    """Whether a tensor through which a layer adds to the residual stream was zeroed on purpose.
+
+    Merges do that to several such matrices, each to the byte. No lost write has that aim.
+    """
+    if not (role_of(tensor.name).startswith(_BRANCH_OUTPUTS) and _is_all_zero(model, tensor)):
+        return False
+    others = (each for each in model.tensors if each.n_rows > 1 and each != tensor)
+    return any(
+        role_of(each.name).startswith(_BRANCH_OUTPUTS) and _is_all_zero(model, each) for each in others
+    )
+
+
+def _is_all_zero(model: Model, tensor: Tensor) -> bool:
+    return _zeros_from(model, tensor.byte_offset, 1) >= tensor.n_bytes
 
 
 def _out_of_place(model: Model, tensor: Tensor, run: ByteRun, part: ByteRun) -> bool:

@@ -1,7 +1,6 @@
 """Running a model and a baseline on one probe, where nothing in their bytes shows which is the intact one."""
 
 import contextlib
-import dataclasses
 import math
 import tempfile
 from collections.abc import Iterator
@@ -77,12 +76,12 @@ def _perplexity(subject: Subject, settings: Settings) -> float | None:
 def _as_files(model: Model) -> Iterator[Model]:
     """llama.cpp reads only files, so a shard that is a view is written out for the while."""
     with tempfile.TemporaryDirectory(prefix="faultscope-") as folder:
-        shards = []
+        files = []
         for index, shard in enumerate(model.shards):
             source = shard.source
             if not isinstance(source, LocalFile):
                 with (path := Path(folder, f"{index}.gguf")).open("wb") as file:
                     file.writelines(model.chunks(shard.start, shard.end))
                 source = LocalFile.open(path)
-            shards.append(dataclasses.replace(shard, source=source))
-        yield dataclasses.replace(model, shards=tuple(shards))
+            files.append(source)
+        yield model.over(files)

@@ -1,20 +1,20 @@
 """Weighing the evidence: the kind of difference, digests and seals, findings, and last a run."""
 
-import contextlib
 import dataclasses
 import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from faultscope.base.errors import FormatError
 from faultscope.integrity.findings import Finding
 from faultscope.integrity.rules.scan import Scanner
 from faultscope.integrity.rules.tiles import tiles
+from faultscope.integrity.rules.zeros import is_idle_branch
 from faultscope.integrity.ruling.contest import Contest, contest, only_baseline_loads
 from faultscope.integrity.ruling.records import Cause, RestoredBytes, Ruling
 from faultscope.integrity.ruling.tensor import tensor_difference
-from faultscope.layout.container import Array, Model, Shard, Tensor, load_model
+from faultscope.layout.container import Array, Model, Shard, Tensor
 from faultscope.layout.container.overlay import Changes, View, ViewedFile, byte_diff
+from faultscope.layout.container.shards import model_if_readable
 from faultscope.llamacpp.loader import Loader
 from faultscope.llamacpp.settings import Settings
 
@@ -45,7 +45,7 @@ class Judge:
         if weights.other_weights:
             return Ruling(cause="other_model", tensor=weights.other_weights)
 
-        stored = _parsed(view)
+        stored = _stored_model(view)
         slight = [key for header in headers for key in header.slightly_edited_keys]
         if slight and not (
             baseline.unwritten
@@ -90,12 +90,10 @@ def _by_run(cause: Cause, run: Contest, *, also_damaged: bool = False) -> Ruling
     )
 
 
-def _parsed(view: View) -> Model | None:
+def _stored_model(view: View) -> Model | None:
     """The model as it is stored, if it is whole."""
-    with contextlib.suppress(FormatError):
-        if (first := view.files[0].stored) and not (model := load_model(first)).problems:
-            return model
-    return None
+    model = model_if_readable(first) if (first := view.files[0].stored) else None
+    return model if model and not model.problems else None
 
 
 @dataclass(frozen=True)
@@ -145,7 +143,7 @@ def _weight_differences(ours: Model, theirs: Model) -> _WeightDifferences:
     found = _WeightDifferences()
     for tensor in sorted(theirs.tensors, key=lambda tensor: tensor.byte_offset):
         difference = tensor_difference(ours, theirs, tensor)
-        if difference.is_other_weights:
+        if difference.is_other_weights or (difference.n_bytes and is_idle_branch(ours, tensor)):
             return _WeightDifferences(other_weights=tensor.name)
         if difference.n_bytes:
             found.tensors.append(tensor)

@@ -1,14 +1,12 @@
 """What the digests and seals at hand say of the bytes that a repair would leave."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from functools import cache
 
-from faultscope.base.errors import FaultscopeError
 from faultscope.integrity.proof import Proof
 from faultscope.integrity.ruling.records import RestoredBytes, Standing
-from faultscope.integrity.seal.file import Seal, open_seal
-from faultscope.integrity.seal.mending import diagnose
+from faultscope.integrity.seal.file import Seal, seal_if_readable
+from faultscope.integrity.seal.mending import Diagnosis, diagnose
 from faultscope.integrity.seal.origin import latest_times
 from faultscope.integrity.seal.place import default_seal, is_meant_for
 from faultscope.layout.container import Model
@@ -36,14 +34,20 @@ def seal_baseline(
 
 
 def reference_baseline(
-    view: View, copy: Model, reference: Model, digests: Digests, given: Sequence[str], seal: Seal | None
+    view: View,
+    copy: Model,
+    reference: Model,
+    digests: Digests,
+    given: Sequence[str],
+    seal: Seal | None,
+    diagnosis: Diagnosis | None = None,
 ) -> RestoredBytes:
-    """`copy` has the reference's bytes, and `seal` is the model's."""
+    """`copy` has the reference's bytes, and `seal` is the model's, with its `diagnosis` if that is known."""
     digests = cache(digests)
     standing, proof = (
         _by_digests(view, given, digests)
         or _by_publisher(reference, digests)
-        or _by_models_seal(view, seal, digests)
+        or _by_models_seal(view, seal, digests, diagnosis)
         or _by_references_seal(reference, digests)
         or ("unproved", None)
     )
@@ -52,10 +56,8 @@ def reference_baseline(
 
 def seal_at_hand(source: Source) -> Seal | None:
     """The seal at a file's default place, if it opens and is meant for the file."""
-    with contextlib.suppress(FaultscopeError):
-        if (path := default_seal(source)) and is_meant_for(seal := open_seal(path), source, None):
-            return seal
-    return None
+    seal = seal_if_readable(default_seal(source))
+    return seal if seal and is_meant_for(seal, source, None) else None
 
 
 def _by_digests(view: View, given: Sequence[str], digests: Digests) -> tuple[Standing, str | None] | None:
@@ -78,13 +80,15 @@ def _by_publisher(reference: Model, digests: Digests) -> tuple[Standing, str | N
     return None
 
 
-def _by_models_seal(view: View, seal: Seal | None, digests: Digests) -> tuple[Standing, str | None] | None:
+def _by_models_seal(
+    view: View, seal: Seal | None, digests: Digests, diagnosis: Diagnosis | None
+) -> tuple[Standing, str | None] | None:
     if seal is None or seal.of_damaged_file or seal.geometry.shard_bytes != view.sizes:
         return None
     name = Proof.of_seal(seal).name
     if tuple(digests()) == seal.sha256:
         return "proved", name
-    diagnosis = diagnose(view, seal)
+    diagnosis = diagnosis or diagnose(view, seal)
     if diagnosis.intact:
         # The seal may be of a file that was damaged already, so findings and a run still count.
         return "unproved", None

@@ -1,15 +1,17 @@
 """The seal's file, as in docs/reference/formats.md. Every later release must open versions 1 and 2."""
 
+import contextlib
 import hashlib
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.base.errors import FormatError
+from faultscope.base.errors import FaultscopeError, FormatError
 from faultscope.base.files import MAX_SHARDS, StrPath
 from faultscope.base.progress import progress_bar
 from faultscope.integrity.seal.armour import ArmourWriter, open_armour
@@ -154,3 +156,10 @@ def _parsed(file: LocalFile, content: Readable, *, has_origin: bool, worn: bool)
         origin=SealOrigin.unpacked(content.read(origin_start, ORIGIN_BYTES)) if has_origin else None,
         worn=worn or (has_origin and file.n_bytes < geometry.seal_bytes),
     )
+
+
+def seal_if_readable(path: Path | None) -> Seal | None:
+    """`open_seal`, for a seal that would only help."""
+    with contextlib.suppress(FaultscopeError):
+        return open_seal(path) if path else None
+    return None

@@ -16,6 +16,7 @@ from faultscope.integrity.seal.geometry import FOLDS, PAGE_BYTES, Geometry
 from faultscope.integrity.seal.peeling import plan_for
 from faultscope.integrity.seal.strand import Strand
 from faultscope.integrity.seal.stripes import Folds, sector_batches
+from faultscope.layout.container.model import sha256_of
 from faultscope.layout.container.overlay import NO_CHANGES, Changes, Spans, View
 
 Sectors = NDArray[np.intp]
@@ -84,7 +85,7 @@ def can_mend(view: View, seal: Seal, diagnosis: Diagnosis) -> bool:
     """Whether a repair would succeed, proved by the SHA-256 of its result."""
     if diagnosis.intact or diagnosis.foreign or diagnosis.lost:
         return diagnosis.intact
-    return tuple(file.sha256() for file in view.changed(diagnosis.changes).files) == seal.sha256
+    return tuple(sha256_of(file) for file in view.changed(diagnosis.changes).files) == seal.sha256
 
 
 def foreign_message(view: View, seal: Seal) -> str:

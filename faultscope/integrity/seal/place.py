@@ -1,6 +1,5 @@
 """Where a model's seal lies, and whether a seal that lies there was made of this very file."""
 
-import contextlib
 import glob
 import itertools
 import operator
@@ -8,9 +7,8 @@ import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from faultscope.base.errors import FaultscopeError
 from faultscope.base.files import StrPath, expanded, shard_name
-from faultscope.integrity.seal.file import Seal, open_seal
+from faultscope.integrity.seal.file import Seal, seal_if_readable
 from faultscope.integrity.seal.origin import name_hash, way_to
 from faultscope.layout.sources import LocalFile, Source, ollama
 from faultscope.layout.sources.hub import HubFile
@@ -25,7 +23,7 @@ def first_shard(file: LocalFile) -> Path:
 
 def seal_name(file: LocalFile) -> str:
     """That of the first shard, with `.seal` added."""
-    return f"{file.sibling_path(shard_name(file.file_name)).name}.seal"
+    return f"{first_shard(file).name}.seal"
 
 
 def seal_folder(file: LocalFile) -> Path:
@@ -87,10 +85,8 @@ def default_seal(source: Source) -> Path | None:
 
 def sealed_file(seal_path: Path) -> Path | None:
     """Where a seal says that its model lies. None if it can't be read or doesn't say."""
-    with contextlib.suppress(FaultscopeError):
-        if origin := open_seal(seal_path).origin:
-            return origin.file(seal_path)
-    return None
+    seal = seal_if_readable(seal_path)
+    return seal.origin.file(seal_path) if seal and seal.origin else None
 
 
 def is_meant_for(seal: Seal, source: Source, named: StrPath | None) -> bool:

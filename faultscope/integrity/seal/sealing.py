@@ -1,6 +1,5 @@
 """Sealing one model, after looking whether it deserves a seal."""
 
-import contextlib
 import itertools
 import os
 import shutil
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from faultscope.base.errors import FaultscopeError, FormatError, OutputError, option
+from faultscope.base.errors import FormatError, OutputError, option
 from faultscope.base.files import atomic_output
 from faultscope.integrity.copies import SplitCopiesError, split_files
 from faultscope.integrity.damage import find_damage
@@ -19,13 +18,21 @@ from faultscope.integrity.findings import Finding
 from faultscope.integrity.proof import Proof
 from faultscope.integrity.ruling.judge import Judge
 from faultscope.integrity.ruling.standing import seal_at_hand
-from faultscope.integrity.seal.file import VERSION, NewerSealError, Seal, SealWriter, open_seal
+from faultscope.integrity.seal.file import (
+    VERSION,
+    NewerSealError,
+    Seal,
+    SealWriter,
+    open_seal,
+    seal_if_readable,
+)
 from faultscope.integrity.seal.geometry import plan
 from faultscope.integrity.seal.origin import SealOrigin
 from faultscope.integrity.seal.place import is_meant_for
 from faultscope.integrity.sealed import against_seal
 from faultscope.layout.container import Model
-from faultscope.layout.container.overlay import View, sha256_of
+from faultscope.layout.container.model import sha256_of
+from faultscope.layout.container.overlay import View
 from faultscope.layout.sources.origin import with_refetch_advice
 from faultscope.llamacpp.builds import Build
 from faultscope.llamacpp.loader import Loader
@@ -70,7 +77,8 @@ class Sealer:
     insist: bool = False
 
     def seal(self, model: Model, path: Path, *, force: bool) -> Sealed:
-        model.require_sound()
+        if not model.has_only_surplus:
+            model.require_sound()
         view = View.of(model.sources)
         geometry, proof = plan(view.sizes, self.overhead_percent), Proof.at_hand(view, self.sha256)
         with atomic_output(path, force=force, inputs=model.paths, like=model.paths[0]) as draft:
@@ -82,8 +90,11 @@ class Sealer:
                 writing = thread.submit(writer.add_model, view, geometry)
                 findings = find_damage(model, self.loader)
                 digests = writing.result()
+                failed = proof.failed_by(digests)
+                if proof.name and not failed:
+                    findings = [finding for finding in findings if finding.kind != "surplus_bytes"]
                 writer.finish(SealOrigin.of(model.files, path, was_sound=not findings))
-            old, failed = _opened(path), proof.failed_by(digests)
+            old = seal_if_readable(path)
             if failed and not self.insist:
                 message = f"{model.name} is not sealed: it fails {failed}, so it is damaged or another file."
                 raise FormatError(with_refetch_advice(message, model.sources[0]))
@@ -134,12 +145,6 @@ def is_protected(model: Model, path: Path) -> bool:
             f"and if you changed or replaced it, seal it again with {option('force')}."
         )
     return not seal.worn
-
-
-def _opened(path: Path) -> Seal | None:
-    with contextlib.suppress(FaultscopeError):
-        return open_seal(path)
-    return None
 
 
 def _set_aside(path: Path) -> Path | None:

@@ -1,6 +1,7 @@
 """A parsed GGUF. Every offset is absolute, counted through the shards in order; spans are half-open."""
 
 import bisect
+import dataclasses
 import enum
 import hashlib
 import math
@@ -18,7 +19,7 @@ from faultscope.base.errors import FormatError, SourceError
 from faultscope.layout.quants import GgmlType
 from faultscope.layout.quants.labels import LABELS, Label
 from faultscope.layout.sources import LocalFile, Source
-from faultscope.layout.sources.origin import with_refetch_advice
+from faultscope.layout.sources.origin import expected_digest, with_refetch_advice
 
 CHUNK_BYTES = 4 << 20
 EMBEDDING = "token_embd.weight"
@@ -245,10 +246,22 @@ class Model:
     def head_tied(self) -> bool | None:
         return self.head.name == EMBEDDING if self.head else None
 
+    def over(self, sources: Iterable[Source]) -> "Model":
+        """The same header over other bytes, with a source for each shard."""
+        shards = (
+            dataclasses.replace(s, source=source) for s, source in zip(self.shards, sources, strict=True)
+        )
+        return dataclasses.replace(self, shards=tuple(shards))
+
     def require_sound(self) -> None:
-        """Refuse a model whose structure is damaged."""
-        if self.problems:
+        """Refuse a model whose structure is damaged. Trailing bytes that were published with it are not."""
+        if self.problems and not (self.has_only_surplus and all(map(_is_as_published, self.sources))):
             raise FormatError(with_refetch_advice(self.problems[0].message, self.sources[0]))
+
+    @property
+    def has_only_surplus(self) -> bool:
+        """Whether nothing is amiss but bytes after the last tensor, which runtimes pass over."""
+        return all(problem.kind == "surplus_bytes" for problem in self.problems)
 
     def read(self, byte_offset: int, n_bytes: int) -> bytes:
         """Bytes as stored. Fewer come back only at the end of the model."""
@@ -275,6 +288,15 @@ class Model:
     def sha256(self) -> str:
         """The digest of all the shards in order. For a single file it is the file's own."""
         return sha256_of_chunks(self.chunks())
+
+
+def _is_as_published(source: Source) -> bool:
+    digest = expected_digest(source)
+    return digest is not None and digest.sha256 == sha256_of(source)
+
+
+def sha256_of(source: Source) -> str:
+    return sha256_of_chunks(source.read(at, CHUNK_BYTES) for at in range(0, source.n_bytes, CHUNK_BYTES))
 
 
 def sha256_of_chunks(chunks: Iterable[bytes]) -> str:

@@ -9,7 +9,7 @@ from typing import Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.layout.container.model import CHUNK_BYTES, overlapping, sha256_of_chunks
+from faultscope.layout.container.model import CHUNK_BYTES, overlapping
 from faultscope.layout.sources import Source
 
 # Both sides of a comparison stay in the processor's cache.
@@ -136,9 +136,6 @@ class ViewedFile:
     def chunks(self) -> Iterator[bytes]:
         return (self.read(at, CHUNK_BYTES) for at in range(0, self.n_bytes, CHUNK_BYTES))
 
-    def sha256(self) -> str:
-        return sha256_of_chunks(self.chunks())
-
 
 class View:
     """Shards in order, each cut or padded with zeros to the size it should have. Any may be missing."""
@@ -175,7 +172,3 @@ class View:
         """The spans that no stored file holds."""
         spans = ((file.start + file.n_bytes_stored, file.end) for file in self.files)
         return [(start, end) for start, end in spans if start < end]
-
-
-def sha256_of(source: Source) -> str:
-    return View.of([source]).files[0].sha256()

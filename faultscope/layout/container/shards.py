@@ -25,6 +25,14 @@ def parsed(source: Source) -> Model:
         raise FormatError(with_refetch_advice(str(error), source)) from error
 
 
+def model_if_readable(source: Source) -> Model | None:
+    """`load_model`, or None if the header can't be parsed."""
+    try:
+        return load_model(source)
+    except FormatError:
+        return None
+
+
 def load_model(source: Source) -> Model:
     """Parse a file and its sibling shards. Damage that leaves a header readable goes into `problems`."""
     given_name, entered = source.name, read_shard(source)

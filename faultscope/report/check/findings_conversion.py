@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from faultscope.integrity import companions, trial_run
 from faultscope.integrity.findings import Finding, Remedies
-from faultscope.integrity.rules import attachments, chat, experts, first_use, projector, special_tokens
+from faultscope.integrity.rules import attachments, chat, experts, first_use, projector, special_tokens, zeros
 from faultscope.integrity.rules.values import Overflow
 from faultscope.report.check.findings_bytes import block_place
 from faultscope.report.check.fixes import quoted_token, with_keys
@@ -121,6 +121,11 @@ def _of_weights(finding: Finding) -> str | None:
             return (
                 f"{block_place(finding, finding.type)}: {what} is not finite (infinity). That is an overflow "
                 "and no flip: F16 ends at 65,504. Convert the model again to BF16, or mend the checkpoint."
+            )
+        case zeros.IdleBranch():
+            return (
+                f"{finding.tensor} is all zeros, so that part of its layer adds nothing. A merge that "
+                "inserts layers does this on purpose, and they stay idle until they are trained."
             )
         case experts.EmptyExperts():
             return (
