@@ -1,7 +1,6 @@
 """The whole comparison of two models: gather the differences, then name their causes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Literal, get_args
 
 import numpy as np
@@ -10,12 +9,19 @@ from faultscope.compare import layout
 from faultscope.compare.assumptions import with_assumptions
 from faultscope.compare.causes import arrangement, flips, types, weights
 from faultscope.compare.causes.keys import key_causes
-from faultscope.compare.causes.rounding import Histories, rounding_causes
+from faultscope.compare.causes.records import BitFlips
+from faultscope.compare.causes.rounding import rounding_causes
+from faultscope.compare.causes.types import Histories
 from faultscope.compare.edits import header_bits
 from faultscope.compare.metadata import key_changes
 from faultscope.compare.pair import Pair, same_structure
 from faultscope.compare.provenance.history import history
-from faultscope.compare.records import CauseKind, FileOutline, Flip, KeyChange, Reason, TensorChange
+from faultscope.compare.records import (
+    Cause,
+    CauseKind,
+    Comparison,
+    Reason,
+)
 from faultscope.compare.tensors import TensorDifferences, compare_tensors
 from faultscope.layout.container import Model
 
@@ -23,27 +29,8 @@ from faultscope.layout.container import Model
 _CLEAR_LEAD = 1.001
 
 
-@dataclass(frozen=True, kw_only=True)
-class UnwordedComparison:
-    """A `Comparison` before it is worded."""
-
-    layout_only: bool
-    reasons: list[Reason]
-    a: FileOutline
-    b: FileOutline
-    histories: Histories | None
-    size_difference: dict[str, int]
-    closer_to_source: Literal["a", "b", "neither"] | None
-    identical_tensors: int | None
-    tensors: list[TensorChange]
-    keys: list[KeyChange]
-    flipped_bits: list[int]
-    flips: list[Flip]
-    may_run_differently: bool
-    """Whether two sound headers of one family differ in something that llama.cpp reads."""
-
-
-def compare(pair: Pair, *, layout_only: bool = False, source: Model | None = None) -> UnwordedComparison:
+def compare(pair: Pair, *, layout_only: bool = False, source: Model | None = None) -> Comparison:
+    """The differences and their causes, as yet without words."""
     a, b = pair.a, pair.b
     read_values = not layout_only
     identical = pair.bits is not None and not len(pair.bits) and not pair.borrower
@@ -78,28 +65,34 @@ def compare(pair: Pair, *, layout_only: bool = False, source: Model | None = Non
     if not reasons and not identical and (read_values or keys or not same_structure(a, b)):
         reasons.append(arrangement.only_bytes_differ(a, b))
 
-    sound = not (a.problems or b.problems or len(outside))
-    return UnwordedComparison(
+    reasons.sort(key=lambda reason: get_args(CauseKind).index(reason.kind))
+    ours, theirs = [each.provenance for each in histories] if histories else (None, None)
+    return Comparison(
+        same=not reasons,
         layout_only=layout_only,
-        reasons=sorted(reasons, key=lambda reason: get_args(CauseKind).index(reason.kind)),
-        a=layout.outline(a, layout.head_kind(a, read_values=read_values)),
-        b=layout.outline(b, layout.head_kind(b, read_values=read_values)),
-        histories=histories,
+        causes=[Cause(reason.kind, "", reason) for reason in reasons],
+        a=layout.outline(a, ours, read_values=read_values),
+        b=layout.outline(b, theirs, read_values=read_values),
         size_difference={} if identical else layout.size_difference(a, b),
         closer_to_source=_closer(histories) if histories else None,
         identical_tensors=None if layout_only else len(a.by_name | b.by_name) - len(found.tensors),
         tensors=found.tensors,
-        keys=keys,
+        metadata=keys,
         flipped_bits=flipped_bits,
         flips=located,
-        may_run_differently=related and sound and _headers_differ_in_use(a, keys, found),
     )
 
 
-def _headers_differ_in_use(a: Model, keys: list[KeyChange], found: TensorDifferences) -> bool:
-    used = ("tokenizer.", "general.architecture", f"{a.architecture}.")
+def may_run_differently(pair: Pair, found: Comparison) -> bool:
+    """Whether two sound headers of one family differ in something that llama.cpp reads."""
+    flipped = any(
+        isinstance(each.evidence, BitFlips) and each.evidence.outside_tensors for each in found.causes
+    )
+    if flipped or pair.a.problems or pair.b.problems or not layout.same_family(pair.a, pair.b):
+        return False
+    used = ("tokenizer.", "general.architecture", f"{pair.a.architecture}.")
     declared = any(tensor.change in ("only_a", "only_b", "reshaped") for tensor in found.tensors)
-    return declared or any(change.key.startswith(used) for change in keys)
+    return declared or any(change.key.startswith(used) for change in found.metadata)
 
 
 def _keys_are_known(pair: Pair) -> bool:
@@ -116,11 +109,11 @@ def _lacks_first_shard(model: Model) -> bool:
 def _quantizer_causes(a: Model, b: Model, found: TensorDifferences, histories: Histories) -> Iterator[Reason]:
     by_imatrix = types.chosen_by_imatrix(a, b, histories)
     yield from types.type_causes(a, b, histories, by_imatrix)
-    yield from rounding_causes(a, b, found, histories, by_imatrix)
+    yield from rounding_causes(a, b, found, (histories[0].provenance, histories[1].provenance), by_imatrix)
 
 
 def _closer(histories: Histories) -> Literal["a", "b", "neither"] | None:
-    errors = [side.trace.relative_error for side in histories if side.trace]
+    errors = [route.relative_error for side in histories if (route := side.provenance.route)]
     if len(errors) < 2 or None in errors:
         return None
     ours, theirs = np.nan_to_num(np.array(errors, float), nan=np.inf, posinf=np.inf)

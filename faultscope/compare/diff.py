@@ -9,7 +9,7 @@ import msgspec
 from faultscope.base.arguments import as_names, checked, given_among
 from faultscope.base.errors import EngineError, FormatError, InputError, option
 from faultscope.base.files import StrPath, check_output, write_text
-from faultscope.compare.comparison import UnwordedComparison, compare
+from faultscope.compare.comparison import compare, may_run_differently
 from faultscope.compare.diff_evaluation import checked_scoring, evaluate_pair, source_notes
 from faultscope.compare.gate import failed_kinds, gated_kinds
 from faultscope.compare.pair import Pair, pair_up
@@ -96,7 +96,7 @@ def diff(
         evaluation=evaluation,
         benchmark=benchmark,
         notes=notes,
-        failed=None if gate is None else failed_kinds(found.reasons, gate),
+        failed=None if gate is None else failed_kinds(found.causes, gate),
     )
     if html is not None:
         paths = [os.fspath(name) for name in inputs] + [file.name for file in files]
@@ -104,9 +104,9 @@ def diff(
     return result
 
 
-def _consequences(pair: Pair, found: UnwordedComparison) -> list[Consequence]:
+def _consequences(pair: Pair, found: Comparison) -> list[Consequence]:
     """What `check` says of one header and not of the other, such as that llama.cpp refuses it."""
-    if not found.may_run_differently:
+    if not may_run_differently(pair, found):
         return []
     try:
         # The same finding may lie at another byte in each.

@@ -12,21 +12,10 @@ from faultscope.compare.causes.records import (
     Overwritten,
     Undecoded,
 )
-from faultscope.compare.records import CauseKind, Reason
+from faultscope.compare.records import Cause, CauseKind, Reason, WeightsKind
 
 KINDS: tuple[CauseKind, ...] = get_args(CauseKind)
-# Each says more exactly how the weights differ, so a gate on `different_weights` has to stop them too.
-_KINDS_OF_DIFFERENT_WEIGHTS = (
-    "row_order",
-    "transposed",
-    "shifted",
-    "rescaled",
-    "overflow",
-    "experts",
-    "token_rows",
-    "foreign_shard",
-)
-_SHOWN_ONLY_BY_VALUES = (*_KINDS_OF_DIFFERENT_WEIGHTS, "bit_flips", "requantized")
+_SHOWN_ONLY_BY_VALUES = (*get_args(WeightsKind), "bit_flips", "requantized")
 
 
 def gated_kinds(names: Sequence[str], *, layout_only: bool) -> set[str]:
@@ -41,12 +30,12 @@ def gated_kinds(names: Sequence[str], *, layout_only: bool) -> set[str]:
             f"Headers can't show {unseen[0]}, so leave out {option('layout_only')} to fail on it."
         )
     if "different_weights" in kinds:
-        kinds.update(_KINDS_OF_DIFFERENT_WEIGHTS)
+        kinds.update(get_args(WeightsKind))
     return kinds
 
 
-def failed_kinds(reasons: list[Reason], kinds: set[str]) -> list[CauseKind]:
-    return list(dict.fromkeys(reason.kind for reason in reasons if _fails(reason, kinds)))
+def failed_kinds(causes: list[Cause], kinds: set[str]) -> list[CauseKind]:
+    return list(dict.fromkeys(cause.kind for cause in causes if _fails(cause.evidence, kinds)))
 
 
 def _fails(reason: Reason, kinds: set[str]) -> bool:

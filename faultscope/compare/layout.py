@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
-from faultscope.compare.records import FileOutline, Head, RoleInLayer
+from faultscope.compare.records import FileOutline, Head, Provenance, RoleInLayer
 from faultscope.layout.bitmap import layer_of, regions, role_of
 from faultscope.layout.bitmap.roles import streamed_bytes_per_token
 from faultscope.layout.container import Model, Tensor
@@ -54,7 +54,7 @@ def _grouped(tensors: Iterable[Tensor], key: Callable[[str], K]) -> dict[K, list
     return groups
 
 
-def outline(model: Model, head: Head | None) -> FileOutline:
+def outline(model: Model, provenance: Provenance | None, *, read_values: bool) -> FileOutline:
     tensors = [tensor for tensor in model.tensors if tensor.n_weights]
     layers = _grouped(tensors, layer_of)
     return FileOutline(
@@ -62,7 +62,7 @@ def outline(model: Model, head: Head | None) -> FileOutline:
         file_bytes=model.n_bytes,
         architecture=model.architecture,
         label=model.label.name if model.label else None,
-        head=head,
+        head=head_kind(model, read_values=read_values),
         tensor_count=len(model.tensors),
         types=dict(Counter(tensor.type.name for tensor in model.tensors).most_common()),
         bits_per_weight=_bits_per_weight(tensors) if tensors else None,
@@ -75,7 +75,7 @@ def outline(model: Model, head: Head | None) -> FileOutline:
             for role, group in _grouped(members, role_of).items()
         ],
         problems=list(model.problems),
-        provenance=None,
+        provenance=provenance,
     )
 
 

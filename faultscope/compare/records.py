@@ -1,4 +1,4 @@
-"""What a comparison and a provenance report hold. These records are the JSON."""
+"""What a comparison and a provenance report hold. These are the JSON, once report/ has worded them."""
 
 from typing import ClassVar, Literal
 
@@ -12,17 +12,15 @@ from faultscope.quality.perplexity import Evaluation
 from faultscope.quality.ranking import Ranking
 from faultscope.speed.records import Benchmark
 
+WeightsKind = Literal[
+    "row_order", "transposed", "shifted", "rescaled", "overflow", "experts", "token_rows", "foreign_shard"
+]
+"""Each says more exactly than `different_weights` how the weights differ."""
+
 CauseKind = Literal[
     "tokenizer",
     "chat_template",
-    "row_order",
-    "transposed",
-    "shifted",
-    "rescaled",
-    "overflow",
-    "experts",
-    "token_rows",
-    "foreign_shard",
+    WeightsKind,
     "different_weights",
     "bit_flips",
     "head_tying",
@@ -144,12 +142,13 @@ class Flip(msgspec.Struct, frozen=True):
     value_b: float | int | None
 
 
-class Sign(msgspec.Struct, frozen=True):
-    """What the bytes show about one question."""
+class Mark(msgspec.Struct, frozen=True, kw_only=True):
+    """What the bytes show about one question. A subclass has the facts, and `evidence` their words."""
 
     answer: Answer
-    evidence: str
+    evidence: str = ""
     tensors: list[str] = []
+    """Those that bear the mark."""
 
 
 class TypeChoice(msgspec.Struct, frozen=True):
@@ -164,7 +163,10 @@ class RecipeMatch(msgspec.Struct, frozen=True, kw_only=True):
 
     nearest: PlanName | None
     """The way of running the quantizer that explains most types; None if llama.cpp can't say."""
-    message: str
+    message: str = ""
+    label: str | None = None
+    failure: str | None = None
+    """Why llama.cpp can't say."""
     fallbacks: list[TypeChoice] = []
     departures: list[TypeChoice] = []
     """From the standard recipe, or from its form with an importance matrix if that is the nearest."""
@@ -176,9 +178,13 @@ class RouteFromSource(msgspec.Struct, frozen=True, kw_only=True):
     source: str
     route: RouteKind
     through: list[str]
-    message: str
+    message: str = ""
     tensors: dict[str, str | None]
     """For each matrix `direct`, or the type on the way that reproduces its bytes, or None."""
+    n_unrelated: int
+    """The tensors that are no rounding of the source's."""
+    n_missed: int
+    """Those that are one, but that no route reproduces."""
     relative_error: float | None
 
 
@@ -188,9 +194,9 @@ class Provenance(msgspec.Struct, frozen=True, kw_only=True):
     claims: dict[str, Scalar]
     head: Head | None
     recipe: RecipeMatch
-    imatrix: Sign
-    bf16_origin: Sign
-    quantized_up: Sign
+    imatrix: Mark
+    bf16_origin: Mark
+    quantized_up: Mark
     route: RouteFromSource | None
 
 
@@ -244,7 +250,7 @@ class PairEvaluation(Evaluation, frozen=True, kw_only=True):
 
 class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     same: bool
-    verdict: str
+    verdict: str = ""
     layout_only: bool
     causes: list[Cause]
     a: FileOutline

@@ -31,8 +31,10 @@ _SPREAD = 3
 # What an importance matrix stays under: for a whole group, and where it only clips a few weights.
 _FITTED_MISFIT, _CLIPPED_MISFIT = 0.85, 0.98
 # A fitted scale is a half to three halves of the plain one, so two of them lie at most threefold apart.
-# A type that loses most of a group keeps a cosine of only 1 over that factor.
-_MULTIPLE_FACTOR, _MULTIPLE_COSINE = 3.3, 0.45
+_MULTIPLE_FACTOR = 3.3
+# The cosine of a kept pattern. A fit can shift a small group, while a coarse type that shrinks a whole block
+# keeps a cosine of only 1 over that factor.
+_GROUP_COSINE, _BLOCK_COSINE = 0.9, 0.45
 # Sub-scales have few bits, so a group is also off by this share of the limit times the largest in its block.
 _SUB_SCALE_SHARE = 0.5
 # Smaller weights may round to anything, since their scale underflows: in Q6_K, and much sooner in NVFP4.
@@ -66,9 +68,11 @@ class StraySearch:
         usual_error, noise = _usual_error(*samples), rounding_noise(types)
         self._requantized = usual_error > noise
         if self._ordered and rounding_limit(types) <= 0.5:
-            self._group_weights, limit = _GROUP_WEIGHTS, max(noise, _SPREAD * usual_error)
+            self._group_weights, self._cosine = _GROUP_WEIGHTS, _GROUP_COSINE
+            limit = max(noise, _SPREAD * usual_error)
         else:
-            self._group_weights, limit = _WIDEST_BLOCK, 2 * rounding_limit(types)
+            self._group_weights, self._cosine = _WIDEST_BLOCK, _BLOCK_COSINE
+            limit = 2 * rounding_limit(types)
         self._limit = float(np.clip(limit, *_LIMITS))
         self._sure, self._all = Strays(), Strays()
         self._looks_fitted = False
@@ -100,9 +104,7 @@ class StraySearch:
         in_a, in_b = _dots(ours, ours), _dots(theirs, theirs)
         shared, larger, smaller = _dots(ours, theirs), np.maximum(in_a, in_b), np.minimum(in_a, in_b)
         misfits = np.where(np.isfinite(in_a + in_b), 1 - shared / larger, 1)
-        multiples = (larger > _MULTIPLE_FACTOR**2 * smaller) & (
-            shared > _MULTIPLE_COSINE * np.sqrt(in_a * in_b)
-        )
+        multiples = (larger > _MULTIPLE_FACTOR**2 * smaller) & (shared > self._cosine * np.sqrt(in_a * in_b))
         groups = np.flatnonzero((misfits > self._limit) | multiples)
         if not len(groups):
             return groups, np.zeros(0, bool)

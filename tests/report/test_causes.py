@@ -5,9 +5,9 @@ import json
 import pytest
 
 from faultscope.compare.causes import records
-from faultscope.compare.comparison import UnwordedComparison
 from faultscope.compare.conversions.records import ChangedTokenRows, Shifted
 from faultscope.compare.layout import outline
+from faultscope.compare.records import Cause, Comparison
 from faultscope.layout.container import open_model
 from faultscope.report.diff.causes import worded_comparison
 from faultscope.report.diff.page import diff_page
@@ -19,23 +19,22 @@ pytestmark = pytest.mark.fast
 @pytest.fixture(scope="module")
 def compared(tiny):
     """`compared(*reasons)` is a comparison with just those causes."""
-    side = outline(open_model(tiny), "tied")
+    side = outline(open_model(tiny), None, read_values=False)
 
     def word(*reasons):
-        found = UnwordedComparison(
+        found = Comparison(
+            same=False,
             layout_only=False,
-            reasons=list(reasons),
+            causes=[Cause(reason.kind, "", reason) for reason in reasons],
             a=side,
             b=side,
-            histories=None,
             size_difference={},
             closer_to_source=None,
             identical_tensors=0,
             tensors=[],
-            keys=[],
+            metadata=[],
             flipped_bits=[],
             flips=[],
-            may_run_differently=False,
         )
         return worded_comparison(found)
 
@@ -66,8 +65,8 @@ def test_a_cause_is_told_for_the_side_that_its_record_names(compared, reason, wo
 def test_the_evidence_of_an_arrangement_has_only_what_differs(compared):
     (cause,) = json.loads(to_json(compared(records.Rearranged(None, (32, 64), (1, 2), None, None))))["causes"]
     assert cause["evidence"] == {
-        "alignment": ["aligned to 32 bytes", "aligned to 64 bytes"],
-        "shards": ["in 1 file", "in 2 files"],
+        "alignment": [32, 64],
+        "shards": [1, 2],
     }
     assert cause["message"].endswith("A is in 1 file and B in 2 files.")
 

@@ -20,7 +20,7 @@ def rearranged(a: Model, b: Model, keys: list[KeyChange]) -> Rearranged | None:
         byte_order=_if_unequal(*orders),
         keys=[change.key for change in keys if change.kind == "order_or_alignment"] or None,
     )
-    return found if any((found.moved, found.alignment, found.shards, found.byte_order, found.keys)) else None
+    return None if found == Rearranged() else found
 
 
 def _if_unequal(ours: T, theirs: T) -> tuple[T, T] | None:

@@ -162,25 +162,14 @@ class RoundedDifferently(Reason, frozen=True):
     suspects: list[str]
 
 
-class Rearranged(Reason, frozen=True):
-    """What is the same in both files is None."""
-
-    kind = "order_or_alignment"
-    moved: list[str] | None
-    alignment: tuple[int, int] | None
-    shards: tuple[int, int] | None
-    byte_order: tuple[str, str] | None
-    keys: list[str] | None
-
-
-class RearrangedInWords(Reason, frozen=True, omit_defaults=True):
-    """`Rearranged` as a result shows it: only what differs, and a phrase for each side."""
+class Rearranged(Reason, frozen=True, omit_defaults=True):
+    """What is the same in both files is None, and left out of the JSON."""
 
     kind = "order_or_alignment"
     moved: list[str] | None = None
-    alignment: list[str] | None = None
-    shards: list[str] | None = None
-    byte_order: list[str] | None = None
+    alignment: tuple[int, int] | None = None
+    shards: tuple[int, int] | None = None
+    byte_order: tuple[str, str] | None = None
     keys: list[str] | None = None
 
 

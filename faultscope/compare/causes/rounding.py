@@ -13,9 +13,8 @@ from faultscope.compare.causes.records import (
     RoundedDifferently,
 )
 from faultscope.compare.metadata import IMATRIX_KEYS
-from faultscope.compare.provenance.history import History
 from faultscope.compare.provenance.routes import reproduced_share
-from faultscope.compare.records import Reason, Which
+from faultscope.compare.records import Provenance, Reason, Which
 from faultscope.compare.sample import sample_values
 from faultscope.compare.tensors import TensorDifferences
 from faultscope.layout.bitmap import layer_of
@@ -25,32 +24,30 @@ from faultscope.layout.container.model import EMBEDDING
 _MAX_DERIVED_TESTS = 24
 _SIDES: tuple[Which, Which] = ("a", "b")
 
-Histories = tuple[History, History]
+Provenances = tuple[Provenance, Provenance]
 
 
 def rounding_causes(
-    a: Model, b: Model, found: TensorDifferences, histories: Histories, by_imatrix: list[str]
+    a: Model, b: Model, found: TensorDifferences, provenances: Provenances, by_imatrix: list[str]
 ) -> Iterator[Reason]:
     """Why weights are rounded differently. `by_imatrix` names tensors that an importance matrix retyped."""
-    weighted = _imatrix_differs(a, found, histories, by_imatrix)
+    weighted = _imatrix_differs(a, found, provenances, by_imatrix)
     if weighted:
         yield weighted
     requantized = (
-        _other_route(found, histories) or _quantized_up(found, histories) or _made_from_other(a, b, found)
+        _other_route(found, provenances) or _quantized_up(found, provenances) or _made_from_other(a, b, found)
     )
     if requantized:
         yield requantized
     if found.named("rounded") and not weighted and not requantized:
-        yield RoundedDifferently(found.named("rounded"), _suspects(histories))
+        yield RoundedDifferently(found.named("rounded"), _suspects(provenances))
 
 
 def _imatrix_differs(
-    a: Model, found: TensorDifferences, histories: Histories, retyped: list[str]
+    a: Model, found: TensorDifferences, provenances: Provenances, retyped: list[str]
 ) -> ImatrixDiffers | None:
-    answers = [history.imatrix.answer for history in histories]
-    claims = [
-        {k: v for k, v in history.claims.items() if k.startswith(IMATRIX_KEYS)} for history in histories
-    ]
+    answers = [each.imatrix.answer for each in provenances]
+    claims = [{k: v for k, v in each.claims.items() if k.startswith(IMATRIX_KEYS)} for each in provenances]
     rounded = [name for name in found.named("rounded") if layer_of(name) is not None]
     layers_differ = any(layer_of(name) is not None for name in found.named("rounded", "retyped"))
     use: ImatrixUse
@@ -60,7 +57,7 @@ def _imatrix_differs(
         use, side = "in one only", _SIDES[answers.index("yes")]
     elif sorted(answers) == ["unknown", "yes"] and rounded:
         use, side = "shown in one", _SIDES[answers.index("yes")]
-    elif answers == ["yes", "yes"] and rounded and _one_known_route(histories):
+    elif answers == ["yes", "yes"] and rounded and _one_known_route(provenances):
         use = "different ones"
     elif rounded and claims[0] != claims[1] and "no" not in answers and _embedding_is_witness(a, found):
         use, basis = "claimed", "metadata"
@@ -68,14 +65,14 @@ def _imatrix_differs(
             side = "a" if claims[0] else "b"
     elif retyped:
         use, basis = "types", "types"
-        side = "a" if histories[0].recipe.nearest == "imatrix" else "b"
+        side = "a" if provenances[0].recipe.nearest == "imatrix" else "b"
     else:
         return None
     return ImatrixDiffers(use, side, basis, answers, claims, rounded, retyped)
 
 
-def _one_known_route(histories: Histories) -> bool:
-    ours, theirs = histories[0].trace, histories[1].trace
+def _one_known_route(provenances: Provenances) -> bool:
+    ours, theirs = provenances[0].route, provenances[1].route
     if not ours or not theirs or ours.route == "unknown":
         return False
     return (ours.route, ours.through) == (theirs.route, theirs.through)
@@ -88,8 +85,8 @@ def _embedding_is_witness(a: Model, found: TensorDifferences) -> bool:
     return unchanged and embedding is not None and embedding.type.name != "Q8_0"
 
 
-def _other_route(found: TensorDifferences, histories: Histories) -> OtherRoute | None:
-    ours, theirs = histories[0].trace, histories[1].trace
+def _other_route(found: TensorDifferences, provenances: Provenances) -> OtherRoute | None:
+    ours, theirs = provenances[0].route, provenances[1].route
     if not ours or not theirs or ours.through == theirs.through:
         return None
     if "other_weights" in (ours.route, theirs.route) or not found.named("rounded", "retyped"):
@@ -97,9 +94,9 @@ def _other_route(found: TensorDifferences, histories: Histories) -> OtherRoute |
     return OtherRoute([ours.through, theirs.through])
 
 
-def _quantized_up(found: TensorDifferences, histories: Histories) -> QuantizedUp | None:
-    for side, history, other in zip(_SIDES, histories, reversed(histories), strict=True):
-        marked = set(history.quantized_up.tensors)
+def _quantized_up(found: TensorDifferences, provenances: Provenances) -> QuantizedUp | None:
+    for side, each, other in zip(_SIDES, provenances, reversed(provenances), strict=True):
+        marked = set(each.quantized_up.tensors)
         names = [name for name in found.named("rounded", "retyped") if name in marked]
         # A model trained on few levels skips them in both files, wherever the type lets that show.
         if names and other.quantized_up.answer == "no":
@@ -133,8 +130,8 @@ def _reproduces(parent: Model, child: Model, name: str) -> bool:
     return reproduced_share(sample_values(parent, old), sample_values(child, new), new.type) > 0.98
 
 
-def _suspects(histories: Histories) -> list[str]:
-    answers = {history.imatrix.answer for history in histories}
+def _suspects(provenances: Provenances) -> list[str]:
+    answers = {each.imatrix.answer for each in provenances}
     suspects = ["requantizing", "a source of another precision", "another build of the quantizer"]
     if answers == {"no"}:
         return suspects

@@ -12,6 +12,7 @@ from faultscope.compare.values import gap_between_roundings
 from faultscope.layout.container import Model, Tensor
 from faultscope.layout.container.model import EMBEDDING, HEAD
 
+Histories = tuple[History, History]
 Retyped = list[tuple[Tensor, Tensor]]
 
 
@@ -52,13 +53,13 @@ def _head_relation(tied: Model, untied: Model) -> HeadRelation:
     return "same weights" if gap.same_origin and not strays.share else "other weights"
 
 
-def _by_recipe(histories: tuple[History, History], ours: Tensor, theirs: Tensor) -> bool:
+def _by_recipe(histories: Histories, ours: Tensor, theirs: Tensor) -> bool:
     return histories[0].asked(ours) is not None and histories[1].asked(theirs) is not None
 
 
-def chosen_by_imatrix(a: Model, b: Model, histories: tuple[History, History]) -> list[str]:
+def chosen_by_imatrix(a: Model, b: Model, histories: Histories) -> list[str]:
     """The tensors whose types differ just as the recipe does with and without an importance matrix."""
-    nearest = {history.recipe.nearest for history in histories}
+    nearest = {history.provenance.recipe.nearest for history in histories}
     if a.label != b.label or nearest != {"standard", "imatrix"}:
         return []
     plans = histories[0].plans
@@ -70,9 +71,7 @@ def chosen_by_imatrix(a: Model, b: Model, histories: tuple[History, History]) ->
     ]
 
 
-def type_causes(
-    a: Model, b: Model, histories: tuple[History, History], explained: list[str]
-) -> Iterator[Reason]:
+def type_causes(a: Model, b: Model, histories: Histories, explained: list[str]) -> Iterator[Reason]:
     """Why tensors have other types, leaving out those in `explained`, which have another cause."""
     mixed: Retyped = []
     fallen: Retyped = []
@@ -95,13 +94,13 @@ def type_causes(
             tensors=[ours.name for ours, _ in mixed],
             bytes=_added_bytes(mixed),
             labels=[model.label.name if model.label else "nothing" for model in (a, b)],
-            recipes=[history.recipe.nearest for history in histories],
+            recipes=[history.provenance.recipe.nearest for history in histories],
         )
     if fallen:
         yield ShapeFallback(tensors=[ours.name for ours, _ in fallen], bytes=_added_bytes(fallen))
 
 
-def _moved_by_tying(a: Model, b: Model, histories: tuple[History, History]) -> bool:
+def _moved_by_tying(a: Model, b: Model, histories: Histories) -> bool:
     """Whether tying explains the embeddings' types: a tied one gets the head's, an untied one its own."""
     if a.label != b.label:
         return False

@@ -6,9 +6,15 @@ from faultscope.base.errors import EngineError
 from faultscope.compare.layout import head_kind
 from faultscope.compare.metadata import LABEL_KEYS, shown
 from faultscope.compare.provenance import marks
-from faultscope.compare.provenance.records import Mark, RecipeFit, SourceTrace, Unread
+from faultscope.compare.provenance.records import Unread
 from faultscope.compare.provenance.routes import trace
-from faultscope.compare.records import Head, PlanName, Scalar, TypeChoice
+from faultscope.compare.records import (
+    Mark,
+    PlanName,
+    Provenance,
+    RecipeMatch,
+    TypeChoice,
+)
 from faultscope.layout.container import Model, Tensor
 from faultscope.llamacpp.recipe import Plan, plans
 
@@ -18,30 +24,24 @@ _LEFT_ALONE = "unquantized"
 
 @dataclass(frozen=True)
 class History:
-    claims: dict[str, Scalar]
-    head: Head | None
-    recipe: RecipeFit
+    """A file's provenance, with llama.cpp's plans for its types. There are none if llama.cpp can't say."""
+
+    provenance: Provenance
     plans: dict[str, Plan]
-    """Those behind the recipe: none if llama.cpp can't say."""
-    imatrix: Mark
-    bf16_origin: Mark
-    quantized_up: Mark
-    trace: SourceTrace | None
-    """If a source was given."""
 
     def follows(self, plan: PlanName, tensor: Tensor) -> bool:
         return plan in self.plans and _follows(self.plans[plan], tensor)
 
     def asked(self, tensor: Tensor) -> str | None:
         """The type that the recipe wanted for a tensor that got what the recipe gives it."""
-        nearest = self.recipe.nearest
+        nearest = self.provenance.recipe.nearest
         if nearest is None or not self.follows(nearest, tensor):
             return None
         return self.plans[nearest].asked.get(tensor.name)
 
 
 def history(model: Model, *, read_values: bool, source: Model | None = None) -> History:
-    imatrix: Mark = Unread("unknown")
+    imatrix: Mark = Unread(answer="unknown")
     bf16_origin = quantized_up = imatrix
     traced = None
     if read_values:
@@ -54,17 +54,17 @@ def history(model: Model, *, read_values: bool, source: Model | None = None) -> 
         known = plans(model)
         recipe = _recipe(model, known, imatrix)
     except EngineError as error:
-        known, recipe = {}, RecipeFit(nearest=None, failure=str(error))
-    return History(
+        known, recipe = {}, RecipeMatch(nearest=None, failure=str(error))
+    provenance = Provenance(
         claims={key: shown(entry.value) for key, entry in model.metadata.items() if key.startswith(_CLAIMS)},
         head=head_kind(model, read_values=read_values),
         recipe=recipe,
-        plans=known,
         imatrix=imatrix,
         bf16_origin=bf16_origin,
         quantized_up=quantized_up,
-        trace=traced,
+        route=traced,
     )
+    return History(provenance, known)
 
 
 def _follows(plan: Plan, tensor: Tensor) -> bool:
@@ -73,7 +73,7 @@ def _follows(plan: Plan, tensor: Tensor) -> bool:
     return tensor.type.known and not tensor.type.quantized
 
 
-def _recipe(model: Model, known: dict[str, Plan], imatrix: Mark) -> RecipeFit:
+def _recipe(model: Model, known: dict[str, Plan], imatrix: Mark) -> RecipeMatch:
     tensors = list(model.by_name.values())
     candidates: tuple[PlanName, ...] = (
         ("standard", "pure") if imatrix.answer == "no" else ("standard", "imatrix", "pure")
@@ -93,4 +93,4 @@ def _recipe(model: Model, known: dict[str, Plan], imatrix: Mark) -> RecipeFit:
         for t in misses[usual]
     ]
     label = model.label.name if model.label else None
-    return RecipeFit(nearest=nearest, label=label, fallbacks=fallbacks, departures=departures)
+    return RecipeMatch(nearest=nearest, label=label, fallbacks=fallbacks, departures=departures)

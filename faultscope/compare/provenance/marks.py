@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.compare.provenance import records
-from faultscope.compare.provenance.records import Mark
+from faultscope.compare.records import Mark
 from faultscope.compare.sample import in_groups, readable, sample_blocks
 from faultscope.layout.bitmap import layer_of
 from faultscope.layout.container import Model, Tensor
@@ -84,9 +84,11 @@ _ANCHORED: dict[str, Callable[[Sample], Flags]] = {
 def imatrix_mark(samples: list[Sample]) -> Mark:
     layers = [s for s in samples if layer_of(s.tensor.name) is not None and s.tensor.type.quantized]
     if needy := [s.tensor for s in layers if s.tensor.type.name in _NEEDS_IMATRIX]:
-        return records.TypeNeedsImatrix("yes", [tensor.name for tensor in needy], type=needy[0].type.name)
+        return records.TypeNeedsImatrix(
+            answer="yes", tensors=[tensor.name for tensor in needy], type=needy[0].type.name
+        )
     if all(sample.tensor.type.name == "Q8_0" for sample in layers):
-        return records.NoWeightedType("no")
+        return records.NoWeightedType(answer="no")
     n_blocks, n_off, marked = 0, 0, []
     for sample in layers:
         if anchored := _ANCHORED.get(sample.tensor.type.name):
@@ -98,9 +100,9 @@ def imatrix_mark(samples: list[Sample]) -> Mark:
             if off:
                 marked.append(sample.tensor.name)
     if n_off >= max(_MIN_UNANCHORED, _MIN_UNANCHORED_SHARE * n_blocks):
-        return records.SearchedScales("yes", marked, n_searched=n_off, n_blocks=n_blocks)
+        return records.SearchedScales(answer="yes", tensors=marked, n_searched=n_off, n_blocks=n_blocks)
     none = n_blocks >= _ENOUGH_BLOCKS and n_off <= n_blocks * _MIN_UNANCHORED_SHARE / 5
-    return records.SearchedScales("no" if none else "unknown", n_searched=n_off, n_blocks=n_blocks)
+    return records.SearchedScales(answer="no" if none else "unknown", n_searched=n_off, n_blocks=n_blocks)
 
 
 # The float that copies a weight, but for a power of two, and its bits that BF16 has no room for.
@@ -133,11 +135,11 @@ def bf16_mark(samples: list[Sample]) -> Mark:
                 unmarked.append(tensor)
     if marked:
         types = sorted({tensor.type.name for tensor in marked})
-        return records.OnlyBf16Bits("yes", [tensor.name for tensor in marked], types=types)
+        return records.OnlyBf16Bits(answer="yes", tensors=[tensor.name for tensor in marked], types=types)
     # A weighted search or a K-quant on the way wipes the mark from scales, but not from plain floats.
     if plain := [tensor for tensor in unmarked if not tensor.type.quantized]:
-        return records.MoreBitsThanBf16("no", n_tensors=len(plain))
-    return records.NothingKeepsMark("unknown")
+        return records.MoreBitsThanBf16(answer="no", n_tensors=len(plain))
+    return records.NothingKeepsMark(answer="unknown")
 
 
 def _levels(sample: Sample) -> NDArray[np.intp]:
@@ -165,7 +167,9 @@ def quantized_up_mark(samples: list[Sample]) -> Mark:
     verdicts = [(sample, _has_gaps(sample)) for sample in samples if sample.tensor.n_rows > 1]
     if gapped := [sample for sample, verdict in verdicts if verdict]:
         most = max(int(_levels(sample).max()) for sample in gapped)
-        return records.SkippedLevels("yes", [sample.tensor.name for sample in gapped], most_levels=most)
+        return records.SkippedLevels(
+            answer="yes", tensors=[sample.tensor.name for sample in gapped], most_levels=most
+        )
     if tested := sum(verdict is not None for _, verdict in verdicts):
-        return records.NoSkippedLevels("no", n_tensors=tested)
-    return records.NothingKeepsMark("unknown")
+        return records.NoSkippedLevels(answer="no", n_tensors=tested)
+    return records.NothingKeepsMark(answer="unknown")

@@ -1,16 +1,6 @@
 """What a file's bytes show of its history."""
 
-import msgspec
-
-from faultscope.compare.records import Answer, PlanName, RouteKind, TypeChoice
-
-
-class Mark(msgspec.Struct, frozen=True):
-    """The answer to one question. The subclass says what it rests on."""
-
-    answer: Answer
-    tensors: list[str] = []
-    """Those that bear the mark."""
+from faultscope.compare.records import Mark
 
 
 class Unread(Mark, frozen=True):
@@ -58,28 +48,3 @@ class SkippedLevels(Mark, frozen=True, kw_only=True):
 
 class NoSkippedLevels(Mark, frozen=True, kw_only=True):
     n_tensors: int
-
-
-class RecipeFit(msgspec.Struct, frozen=True, kw_only=True):
-    """A file's types beside those that llama.cpp chooses for its label."""
-
-    nearest: PlanName | None
-    label: str | None = None
-    failure: str | None = None
-    """Why llama.cpp can't say."""
-    fallbacks: list[TypeChoice] = []
-    departures: list[TypeChoice] = []
-
-
-class SourceTrace(msgspec.Struct, frozen=True, kw_only=True):
-    """How a file's sampled tensors follow from a source model."""
-
-    source: str
-    route: RouteKind
-    through: list[str]
-    tensors: dict[str, str | None]
-    n_unrelated: int
-    """The tensors that are no rounding of the source's."""
-    n_missed: int
-    """Those that are one, but that no route reproduces."""
-    relative_error: float | None

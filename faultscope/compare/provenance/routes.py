@@ -8,13 +8,8 @@ import numpy as np
 from faultscope.base.errors import EngineError, InputError
 from faultscope.compare.layout import same_shape
 from faultscope.compare.provenance.marks import Sample
-from faultscope.compare.provenance.records import (
-    Mark,
-    OnlyEmbeddingReproduced,
-    PlainlyReproduced,
-    SourceTrace,
-)
-from faultscope.compare.records import RouteKind
+from faultscope.compare.provenance.records import OnlyEmbeddingReproduced, PlainlyReproduced
+from faultscope.compare.records import Mark, RouteFromSource, RouteKind
 from faultscope.compare.sample import RUN, Floats, in_groups, on_grid, readable, same_origin, sample_values
 from faultscope.layout.bitmap import layer_of
 from faultscope.layout.container import Model, Tensor
@@ -120,7 +115,7 @@ def _relative_error(trials: list[_Trial]) -> float | None:
     return math.sqrt(error / size) if size else None
 
 
-def trace(model: Model, samples: list[Sample], source: Model, imatrix: Mark) -> tuple[SourceTrace, Mark]:
+def trace(model: Model, samples: list[Sample], source: Model, imatrix: Mark) -> tuple[RouteFromSource, Mark]:
     """The file's route, and the mark of an importance matrix in the light of it."""
     trials = _trials(samples, source)
     if not trials:
@@ -134,7 +129,7 @@ def trace(model: Model, samples: list[Sample], source: Model, imatrix: Mark) -> 
     if n_unrelated <= len(trials) / 2:
         imatrix = _imatrix_by_routes(trials, imatrix)
         route, through = _conclude(trials, imatrix)
-    found = SourceTrace(
+    found = RouteFromSource(
         source=source.name,
         route=route,
         through=through,
@@ -153,9 +148,9 @@ def _missed(trials: list[_Trial]) -> list[_Trial]:
 
 def _imatrix_by_routes(trials: list[_Trial], imatrix: Mark) -> Mark:
     if all(trial.route for trial in trials):
-        return PlainlyReproduced("no")
+        return PlainlyReproduced(answer="no")
     if imatrix.answer == "unknown" and _only_layers_missed(trials):
-        return OnlyEmbeddingReproduced("yes", [trial.tensor.name for trial in _missed(trials)])
+        return OnlyEmbeddingReproduced(answer="yes", tensors=[trial.tensor.name for trial in _missed(trials)])
     return imatrix
 
 

@@ -2,50 +2,36 @@
 
 from functools import singledispatch
 
-import msgspec
+from msgspec.structs import replace
 
 from faultscope.compare.causes import records
-from faultscope.compare.comparison import UnwordedComparison
 from faultscope.compare.pair import MAX_FLIPS
-from faultscope.compare.records import Cause, Comparison, FileOutline, Provenance, Reason, TensorChange, Which
+from faultscope.compare.records import Comparison, FileOutline, Provenance, Reason, TensorChange, Which
 from faultscope.report.diff.conversions import converted_message
-from faultscope.report.diff.history import worded_history
+from faultscope.report.diff.history import worded_provenance
 from faultscope.report.diff.keys import key_detail, keys_message
 from faultscope.report.lists import some, tally, tensor_list
 from faultscope.report.text import counted, percent
 
 
-def worded_comparison(found: UnwordedComparison) -> Comparison:
-    a, b = found.a, found.b
-    if found.histories:
-        a = msgspec.structs.replace(a, provenance=worded_history(found.histories[0]))
-        b = msgspec.structs.replace(b, provenance=worded_history(found.histories[1]))
-    result = Comparison(
-        same=not found.reasons,
-        verdict=_verdict(found),
-        layout_only=found.layout_only,
-        causes=[],
-        a=a,
-        b=b,
-        size_difference=found.size_difference,
-        closer_to_source=found.closer_to_source,
-        identical_tensors=found.identical_tensors,
-        tensors=found.tensors,
-        metadata=[msgspec.structs.replace(change, detail=key_detail(change)) for change in found.keys],
-        flipped_bits=found.flipped_bits,
-        flips=found.flips,
+def worded_comparison(found: Comparison) -> Comparison:
+    a, b = (
+        replace(side, provenance=side.provenance and worded_provenance(side.provenance))
+        for side in (found.a, found.b)
     )
-    reasons = [_in_words(each) if isinstance(each, records.Rearranged) else each for each in found.reasons]
-    causes = [Cause(reason.kind, _message(reason, result), reason) for reason in reasons]
-    return msgspec.structs.replace(result, causes=causes)
+    metadata = [replace(change, detail=key_detail(change)) for change in found.metadata]
+    result = replace(found, verdict=_verdict(found), a=a, b=b, metadata=metadata)
+    return replace(
+        result, causes=[replace(each, message=_message(each.evidence, result)) for each in found.causes]
+    )
 
 
-def _verdict(found: UnwordedComparison) -> str:
-    if not found.reasons:
+def _verdict(found: Comparison) -> str:
+    if found.same:
         if found.layout_only:
             return "same layout and metadata; values were not compared"
         return "identical, byte for byte"
-    kinds = ", ".join(dict.fromkeys(reason.kind.replace("_", " ") for reason in found.reasons))
+    kinds = ", ".join(dict.fromkeys(cause.kind.replace("_", " ") for cause in found.causes))
     if found.tensors or found.layout_only:
         return f"different: {kinds}"
     return f"same tensors, but different: {kinds}"
@@ -291,20 +277,13 @@ def _rounded_differently(reason: records.RoundedDifferently, result: Comparison)
     return " ".join(sentences)
 
 
-def _in_words(reason: records.Rearranged) -> records.RearrangedInWords:
-    alignment, shards = reason.alignment, reason.shards
-    return records.RearrangedInWords(
-        moved=reason.moved,
-        alignment=[f"aligned to {counted(n_bytes, 'byte')}" for n_bytes in alignment] if alignment else None,
-        shards=[f"in {counted(n_files, 'file')}" for n_files in shards] if shards else None,
-        byte_order=list(reason.byte_order) if reason.byte_order else None,
-        keys=reason.keys,
-    )
-
-
 @_message.register
-def _rearranged(reason: records.RearrangedInWords, result: Comparison) -> str:
-    respects = (reason.alignment, reason.shards, reason.byte_order)
+def _rearranged(reason: records.Rearranged, result: Comparison) -> str:
+    respects = (
+        [f"aligned to {counted(n_bytes, 'byte')}" for n_bytes in reason.alignment or ()],
+        [f"in {counted(n_files, 'file')}" for n_files in reason.shards or ()],
+        list(reason.byte_order or ()),
+    )
     parts = [f"A is {ours} and B {theirs}" for ours, theirs in filter(None, respects)]
     if reason.moved:
         parts.insert(0, f"the tensors are in another order ({len(reason.moved):,} moved)")

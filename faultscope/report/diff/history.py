@@ -1,33 +1,25 @@
 """A file's history, from facts to the sentences of a `Provenance`."""
 
+from msgspec.structs import replace
+
 from faultscope.compare.provenance import records
-from faultscope.compare.provenance.history import History
-from faultscope.compare.provenance.records import Mark, RecipeFit, SourceTrace
 from faultscope.compare.provenance.routes import DIRECT
-from faultscope.compare.records import Provenance, RecipeMatch, RouteFromSource, Sign
+from faultscope.compare.records import Mark, Provenance, RecipeMatch, RouteFromSource
 from faultscope.report.lists import tally
 from faultscope.report.text import counted
 
 
-def worded_history(history: History) -> Provenance:
-    fit = history.recipe
-    return Provenance(
-        claims=history.claims,
-        head=history.head,
-        recipe=RecipeMatch(
-            nearest=fit.nearest,
-            message=_recipe_phrase(fit),
-            fallbacks=fit.fallbacks,
-            departures=fit.departures,
-        ),
-        imatrix=_sign(history.imatrix),
-        bf16_origin=_sign(history.bf16_origin),
-        quantized_up=_sign(history.quantized_up),
-        route=_route(history.trace) if history.trace else None,
+def worded_provenance(found: Provenance) -> Provenance:
+    marks = {"imatrix": found.imatrix, "bf16_origin": found.bf16_origin, "quantized_up": found.quantized_up}
+    return replace(
+        found,
+        recipe=replace(found.recipe, message=_recipe_phrase(found.recipe)),
+        route=found.route and replace(found.route, message=_route_phrase(found.route)),
+        **{name: replace(mark, evidence=_evidence(mark)) for name, mark in marks.items()},
     )
 
 
-def _recipe_phrase(fit: RecipeFit) -> str:
+def _recipe_phrase(fit: RecipeMatch) -> str:
     if fit.failure:
         return f"can't tell llama.cpp's recipe: {fit.failure}"
     departing = counted(len(fit.departures), "tensor")
@@ -40,10 +32,6 @@ def _recipe_phrase(fit: RecipeFit) -> str:
         return f"follows {recipe}"
     swaps = tally(f"{choice.type} for {choice.expected}" for choice in fit.departures)
     return f"departs from {recipe} in {departing}: {swaps}"
-
-
-def _sign(mark: Mark) -> Sign:
-    return Sign(mark.answer, _evidence(mark), mark.tensors)
 
 
 def _evidence(mark: Mark) -> str:
@@ -79,18 +67,7 @@ def _evidence(mark: Mark) -> str:
     return "no tensor would keep the mark"
 
 
-def _route(trace: SourceTrace) -> RouteFromSource:
-    return RouteFromSource(
-        source=trace.source,
-        route=trace.route,
-        through=trace.through,
-        message=_route_phrase(trace),
-        tensors=trace.tensors,
-        relative_error=trace.relative_error,
-    )
-
-
-def _route_phrase(trace: SourceTrace) -> str:
+def _route_phrase(trace: RouteFromSource) -> str:
     sampled = counted(len(trace.tensors), "sampled tensor")
     if trace.route == "other_weights":
         return f"{trace.n_unrelated:,} of {sampled} are no rounding of the source's"

@@ -8,7 +8,7 @@ from faultscope.report.text import Lines, counted, headline, percent, table
 
 # Plain `inspect` imports this module, and should not pay for the comparison's.
 if TYPE_CHECKING:
-    from faultscope.compare.records import Provenance, Sign
+    from faultscope.compare.records import Mark, Provenance
 
 HEADS = {
     "tied": "tied to the embedding",
@@ -24,9 +24,9 @@ _ROUTES = {
 }
 
 
-def _sign(sign: "Sign") -> str:
-    answer = "can't tell" if sign.answer == "unknown" else sign.answer
-    return f"{answer}: {sign.evidence}"
+def _answer(mark: "Mark") -> str:
+    answer = "can't tell" if mark.answer == "unknown" else mark.answer
+    return f"{answer}: {mark.evidence}"
 
 
 def shown_facts(provenance: "Provenance") -> dict[str, str]:
@@ -42,9 +42,9 @@ def shown_facts(provenance: "Provenance") -> dict[str, str]:
         "recipe": provenance.recipe.message,
         "shape fallback": fell_back or ("none" if provenance.recipe.nearest else "can't tell"),
         "head": HEADS[provenance.head],
-        "importance matrix": _sign(provenance.imatrix),
-        "BF16 origin": _sign(provenance.bf16_origin),
-        "quantized up": _sign(provenance.quantized_up),
+        "importance matrix": _answer(provenance.imatrix),
+        "BF16 origin": _answer(provenance.bf16_origin),
+        "quantized up": _answer(provenance.quantized_up),
     }
     if route := provenance.route:
         through = f" through {' and '.join(route.through)}" if route.route == "requantized" else ""
