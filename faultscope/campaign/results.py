@@ -175,7 +175,7 @@ class CampaignResults:
         return as_markdown(paper_tables(self._comparisons(others), [run.report() for run in (self, *others)]))
 
     def latex(self, *others: "CampaignResults") -> str:
-        """The same tables for LaTeX, where they need the package booktabs."""
+        """The same tables for LaTeX, where they need booktabs and graphicx."""
         from faultscope.report.campaign.paper import as_latex, paper_tables
 
         return as_latex(paper_tables(self._comparisons(others), [run.report() for run in (self, *others)]))

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -162,3 +163,13 @@ def test_no_name_becomes_a_latex_command():
     table = latex_table(["a"], [["\\input{x}%^^5c~--\n"]], align="l", caption="#}")
     assert r"\textbackslash{}input\{x\}\%\textasciicircum{}\textasciicircum{}5c\textasciitilde{}-{}-" in table
     assert r"\caption{\#\}}" in table
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not on PATH")
+def test_a_wide_table_with_any_name_compiles_and_fits_the_page(tmp_path):
+    name = "".join(map(chr, range(32, 0x180))) + "\u03a9\u6a21\U0001f600"
+    table = latex_table(["a", "b"], [["[x]", name]], align="lr", caption="#\u6a21")
+    preamble = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
+    (tmp_path / "d.tex").write_text(rf"{preamble}{table}\end{{document}}", "utf-8")
+    ran = subprocess.run(["pdflatex", "-halt-on-error", "d"], cwd=tmp_path, capture_output=True)
+    assert ran.returncode == 0 and b"Overfull" not in ran.stdout, ran.stdout

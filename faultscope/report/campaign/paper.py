@@ -195,4 +195,4 @@ def as_latex(sections: Sequence[Section]) -> str:
         latex_table(each.headers, each.rows, align=each.align, caption=f"{each.title}. {_caption(each)}")
         for each in sections
     )
-    return "\n".join(("% These tables need \\usepackage{booktabs}.", *tables))
+    return "\n".join(("% These tables need \\usepackage{booktabs,graphicx}.", *tables))
