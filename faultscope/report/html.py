@@ -71,5 +71,8 @@ def figure_bytes(
         figure = Figure((width, height), layout="constrained")
         draw(figure)
         out = io.BytesIO()
+        for axes in figure.axes:
+            # Long names at the left would otherwise push an axis's title off the figure.
+            axes.xaxis.label.set_wrap(True)
         figure.savefig(out, format=format, metadata=dict.fromkeys(_METADATA_LEFT_OUT[format]))
     return out.getvalue()

@@ -74,6 +74,7 @@ def _dot_chart(
     rows, series = (list(dict.fromkeys(names)) for names in zip(*(dot[:2] for dot in dots), strict=True))
     scale = 100 if percent else 1
     points = [dot.found.estimate for dot in dots if dot.found.estimate is not None]
+    ends = [end for dot in dots for end in _ends(dot.found).values() if end is not None]
 
     def draw(figure: "Figure") -> None:
         axes, step = figure.subplots(), 0.75 / len(series)
@@ -84,7 +85,14 @@ def _dot_chart(
             _draw_dot(axes, dot.found.times(scale), y, _style(series.index(dot.series)))
         if even is not None:
             axes.axvline(even, color=COLOURS[5], lw=1, ls="--")
-        _scale(axes, "x", points, percent=percent)
+        if even is not None and min(ends, default=0) > 0:
+            # Half and double then lie equally far from the line.
+            axes.set_xscale("log")
+            axes.locator_params(axis="x", subs=(1, 2, 5) if max(ends) < _LOG_SPAN * min(ends) else (1,))
+            axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}")
+            axes.minorticks_off()
+        else:
+            _scale(axes, "x", points, percent=percent)
         for between in range(1, len(rows) if len(series) > 1 else 0):
             axes.axhline(between - 0.5, color=GRID, lw=1)
         axes.set_yticks(range(len(rows)), map(label_text, rows))
