@@ -1,6 +1,7 @@
 """How one file reads what is scored: its windows of tokens. Use it only inside a worker."""
 
 import array
+import contextlib
 import itertools
 import sys
 from collections.abc import Sequence
@@ -15,6 +16,14 @@ from faultscope.layout.container.jinja.values import TODAY
 from faultscope.llamacpp.runtime import LoadedModel
 from faultscope.quality.conversations import Reply, built_in_conversations
 from faultscope.quality.protocol import Protocol
+
+# A conversation in which each turn says what it is.
+_TURNS = {
+    "the system turn": "system",
+    "an earlier question": "user",
+    "an earlier reply": "assistant",
+    "the last question": "user",
+}
 
 
 class ScoredWindow(NamedTuple):
@@ -34,6 +43,8 @@ class Reading(NamedTuple):
     plain_tokens: Sequence[int]
     """The text's own, without any template. Files can be compared only if these are equal."""
     text_used: TextUse
+    prompt_parts: tuple[str, ...] = ()
+    """What its template puts in a prompt, whether or not the text has such a conversation."""
 
 
 class RejectedError(InputError):
@@ -79,7 +90,25 @@ def read_replies(model: Model, loaded: LoadedModel, protocol: Protocol, base: Re
         built_in=protocol.text == built_in_conversations().rstrip(),
         markers=None,
     )
-    return Reading(windows, [token for text in contents for token in _following(loaded, text)], used)
+    parts = _prompt_parts(model, loaded)
+    if base and (lost := [part for part in base.prompt_parts if part not in parts]):
+        raise RejectedError(
+            f"The chat template of {model.name} leaves out {' and '.join(lost)}, which the base's keeps."
+        )
+    return Reading(windows, [token for text in contents for token in _following(loaded, text)], used, parts)
+
+
+def _prompt_parts(model: Model, loaded: LoadedModel) -> tuple[str, ...]:
+    """Which parts of a conversation reach the prompt. Losing one moves too few tokens for a mean to show."""
+    turns = [{"role": role, "content": part} for part, role in _TURNS.items()]
+    # Some templates take no system turn.
+    for history in (turns, turns[1:]):
+        with contextlib.suppress(RejectedError):
+            prompt = _spelled(model, loaded, Reply("", history, {}, None), answered=False)
+            unprompted = _spelled(model, loaded, Reply("", history[:-1], history[-1], None), answered=True)
+            parts = [part for part in _TURNS if part in prompt]
+            return tuple(parts if prompt == unprompted else [*parts, "the generation prompt"])
+    return ()
 
 
 def _reply_tokens(

@@ -70,6 +70,26 @@ def test_a_broken_template_fails_the_gate_that_the_same_weights_pass(cli, base, 
     assert "has no chat template" in none["template_error"]
 
 
+@pytest.mark.parametrize(
+    ("lost", "text"),
+    [
+        (
+            "the system turn",
+            "{% set messages = messages | rejectattr('role', 'eq', 'system') | list %}" + CHATML,
+        ),
+        ("the system turn", NO_SYSTEM + CHATML),
+        ("the generation prompt", "{% set add_generation_prompt = false %}" + CHATML),
+        ("an earlier question", "{% set messages = messages[-2:] %}" + CHATML),
+    ],
+)
+def test_a_template_that_drops_a_part_of_the_prompt_fails_any_gate(base, tmp_path, lost, text):
+    lossy = model(tmp_path / "lossy.gguf", text)
+    options = {"chat": True, "windows": 2, "max_kl": 100, "threads": 1}
+    found = evaluate(lossy, against=base, **options)
+    assert not found.passed and lost in found.template_error
+    assert evaluate(lossy, against=lossy, **options).passed
+
+
 def test_a_conversation_that_a_template_rejects_gets_its_line_and_the_cause(cli, base, tmp_path):
     strict = model(tmp_path / "strict.gguf", NO_SYSTEM + CHATML)
     (tmp_path / "c.jsonl").write_text(lines(MESSAGES * 3, [{"role": "system", "content": "Hi"}, *MESSAGES]))
