@@ -5,6 +5,7 @@ against them. A text with more logits than there is room for is taken in several
 """
 
 import contextlib
+import itertools
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -88,47 +89,73 @@ def score_models(
 
     A model that splits the text otherwise than the base is refused, unless it is to be `split_as_base`.
     """
-    files = [base, *models] if base else list(models)
-    protocol = protocol.within_context_of(files[0])
-    for each in files:
-        require_runnable(each, protocol.length)
-    timeout_s = sum(start_timeout_s(each, protocol.length) for each in files) + len(protocol.text) / 1e4
-    with Hosted(_Scorer, protocol, settings, bool(base), start_timeout_s=timeout_s) as scorer:
-        extents = [scorer.call(_Scorer.read, each, split_as_base, timeout_s=timeout_s) for each in files]
+    with Scoring(base or models[0], protocol, settings, is_base=bool(base)) as scoring:
+        return scoring.scores(models if base else [], split_as_base=split_as_base)
+
+
+class Scoring(Hosted["_Scorer"]):
+    """Scores candidates against a base, which is run only once if all its logits can be kept.
+
+    Unless it `is_base`, the first file is scored alone and takes no candidates.
+    """
+
+    def __init__(self, first: Model, protocol: Protocol, settings: Settings, *, is_base: bool = True) -> None:
+        self._first, self._settings, self._is_base = first, settings, is_base
+        self._protocol = protocol = protocol.within_context_of(first)
+        self._kept_parts: list[Floats] = []
+        """The base's scores, while the worker holds its logits for the whole text."""
+        start_s = start_timeout_s(first, protocol.length) + len(protocol.text) / 1e4
+        super().__init__(_Scorer, protocol, settings, is_base, start_timeout_s=start_s)
+
+    def scores(self, candidates: Sequence[Model], *, split_as_base: bool = False) -> list[Scored]:
+        files, protocol = [self._first, *candidates], self._protocol
+        for each in files:
+            require_runnable(each, protocol.length)
+        timeout_s = sum(start_timeout_s(each, protocol.length) for each in files) + len(protocol.text) / 1e4
+        extents = [self.call(_Scorer.read, each, split_as_base, timeout_s=timeout_s) for each in files]
         first, length = extents[0], max(extent.length for extent in extents)
         for each in files:
             require_runnable(each, length)
         timeout_s += start_timeout_s(files[0], length)
-        n_windows = len(first.n_targets)
-        parts: dict[int, list[Floats]] = {i: [] for i, each in enumerate(extents) if not each.template_error}
-        with Progress("evaluating", "window") as progress:
-            for turn in _turns(first) if base else [range(n_windows)]:
-                for index, own_parts in parts.items():
-                    scorer.call(_Scorer.load, index, files[index], timeout_s=timeout_s)
-                    for window in turn:
-                        own_parts.append(scorer.call(_Scorer.score, window, timeout_s=timeout_s))
-                        progress.show(sum(map(len, parts.values())), n_windows * len(parts))
-        backend = scorer.call(_Scorer.backend_name, timeout_s=timeout_s)
-    base_nll = np.hstack(parts[0])[0] if base else np.full(sum(first.n_targets), np.nan)
-    results = []
-    for index in range(len(files) - len(models), len(files)):
-        nll, kl, top_changed = (
-            np.hstack(parts[index]) if index in parts else np.full((3, len(base_nll)), np.nan)
-        )
-        results.append(
-            Scored(
-                tokens=ScoredTokens(nll, base_nll, kl, top_changed),
-                n_windows=n_windows,
-                n_text_bytes=first.n_text_bytes,
-                text_used=first.text_used,
-                chat=bool(protocol.replies),
-                template_error=extents[index].template_error,
-                backend=backend,
-                llama_cpp=proved(settings.llama_cpp),
-                notes=list(dict.fromkeys(extents[index].notes + first.notes)),
+        parts = self._run(files, extents, timeout_s)
+        backend = self.call(_Scorer.backend_name, timeout_s=timeout_s)
+        self.call(_Scorer.forget_files, timeout_s=timeout_s)
+        base_nll = np.hstack(parts[0])[0] if self._is_base else np.full(sum(first.n_targets), np.nan)
+        results = []
+        for index in range(int(self._is_base), len(files)):
+            nll, kl, top_changed = (
+                np.hstack(parts[index]) if index in parts else np.full((3, len(base_nll)), np.nan)
             )
-        )
-    return results
+            results.append(
+                Scored(
+                    tokens=ScoredTokens(nll, base_nll, kl, top_changed),
+                    n_windows=len(first.n_targets),
+                    n_text_bytes=first.n_text_bytes,
+                    text_used=first.text_used,
+                    chat=bool(protocol.replies),
+                    template_error=extents[index].template_error,
+                    backend=backend,
+                    llama_cpp=proved(self._settings.llama_cpp),
+                    notes=list(dict.fromkeys(extents[index].notes + first.notes)),
+                )
+            )
+        return results
+
+    def _run(self, files: list[Model], extents: list[_Extent], timeout_s: float) -> dict[int, list[Floats]]:
+        """Each window's scores, by the index of each file that can be run."""
+        n_windows = len(extents[0].n_targets)
+        turns = list(_turns(extents[0])) if self._is_base and not self._kept_parts else [range(n_windows)]
+        parts: dict[int, list[Floats]] = {i: [] for i, each in enumerate(extents) if not each.template_error}
+        parts[0] += self._kept_parts
+        pending = [index for index in parts if not parts[index]]
+        with Progress("evaluating", "window") as progress:
+            for turn, index in itertools.product(turns, pending):
+                self.call(_Scorer.load, index, files[index], timeout_s=timeout_s)
+                for window in turn:
+                    parts[index].append(self.call(_Scorer.score, window, timeout_s=timeout_s))
+                    progress.show(sum(len(parts[each]) for each in pending), n_windows * len(pending))
+        self._kept_parts = parts[0] if len(turns) == 1 else []
+        return parts
 
 
 def _turns(base: _Extent) -> Iterator[range]:
@@ -217,6 +244,11 @@ class _Scorer:
         self._context = self._held.enter_context(context)
         require_causal(model, context)
         self._kept.seek(0)
+
+    def forget_files(self) -> None:
+        """Let go of every file, and keep only the base's logits."""
+        self._held.close()
+        self._files.clear()
 
     def score(self, window: int) -> Floats:
         """Each token's loss, KL and whether its top token changed. Every file takes the windows in order."""

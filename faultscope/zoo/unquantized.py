@@ -1,13 +1,12 @@
 """A GGUF in F16, BF16 or F32 as what a model is built from. It is only ever read."""
 
-import struct
 from collections import Counter
 from pathlib import Path
 
 from faultscope.base.errors import InputError
 from faultscope.layout.container import Model, open_model
-from faultscope.layout.container.header import DEFAULT_ALIGNMENT
 from faultscope.layout.container.model import HEAD
+from faultscope.layout.container.write import write_model
 from faultscope.layout.sources.hub import is_hub_name
 
 # Integers are tables, such as fixed routes to experts, that the quantizer copies.
@@ -52,20 +51,4 @@ def write_untied(model: Model, output: Path) -> None:
     if not model.head or not model.head_tied:
         raise InputError(f"{model.name} has no tied head to untie. Leave out that variant.")
     tensors = model.by_name | {HEAD: model.head}
-    kept = [
-        entry for key, entry in model.metadata.items() if not key.startswith(("split.", "general.alignment"))
-    ]
-    with output.open("wb") as file:
-        file.write(b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(kept)))
-        for entry in kept:
-            file.writelines(model.chunks(entry.start, entry.end))
-        offset = 0
-        for name, tensor in tensors.items():
-            n_dims = len(tensor.shape)
-            file.write(struct.pack("<Q", len(name.encode())) + name.encode())
-            file.write(struct.pack(f"<I{n_dims}QIQ", n_dims, *tensor.shape, tensor.type.id, offset))
-            offset += tensor.n_bytes + -tensor.n_bytes % DEFAULT_ALIGNMENT
-        for tensor in tensors.values():
-            file.write(bytes(-file.tell() % DEFAULT_ALIGNMENT))
-            file.writelines(model.chunks(tensor.byte_offset, tensor.end))
-        file.write(bytes(-file.tell() % DEFAULT_ALIGNMENT))
+    write_model(output, model, tensors, lambda tensor: model.chunks(tensor.byte_offset, tensor.end))
