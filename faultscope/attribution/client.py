@@ -1,12 +1,12 @@
 """A worker that holds the source and the model, as its parent sees it."""
 
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
-from faultscope.attribution.kept import KeptRuns
+from faultscope.attribution.kept import KeptRuns, versions
 from faultscope.attribution.rounding import Importance, RoundingErrors, rounding_errors
+from faultscope.attribution.shelf import Shelf
 from faultscope.attribution.swap import Overview, Swapper
 from faultscope.engine.metrics.logits import Floats
 from faultscope.engine.runnable import start_timeout_s
@@ -31,37 +31,28 @@ class SwapClient(Hosted[Swapper]):
         self.overview: Overview = self.call(attrgetter("overview"))
         # The floor is itself a measurement, so it tells apart machines that share a cache.
         machine = (proved(settings.llama_cpp).sha256, settings.gpu_layers, self.overview.kl_floor)
-        self._kept = KeptRuns((_versions(source), probe, machine)) if keeps else None
+        self._kept = KeptRuns((versions(source), probe, machine)) if keeps else None
 
-    def _kl(self, key: object, measure: Callable[[], Floats]) -> Floats:
+    def kl(self, key: object, measure: Callable[[], Floats]) -> Floats:
+        """What was kept under a key, or else what `measure` gives. It needs no worker."""
         return self._kept.kl(key, measure) if self._kept else measure()
 
     def kl_swapped(self, names: Sequence[str]) -> Floats:
-        key = (tuple(names), _versions(self._model))
-        return self._kl(key, lambda: self.call(Swapper.kl_swapped, names, timeout_s=self._timeout_s))
+        key = (tuple(names), versions(self._model))
+        return self.kl(key, lambda: self.call(Swapper.kl_swapped, names, timeout_s=self._timeout_s))
 
-    def kl_requantized(self, names: Sequence[str], ggml_type: GgmlType, importance: Importance) -> Floats:
+    def kl_requantized(self, names: Sequence[str], ggml_type: GgmlType, shelf: Shelf) -> Floats:
         n_weights = sum(self._source.by_name[name].n_weights for name in names)
-        own = {name: importance[name] for name in names if name in importance}
         timeout_s = self._timeout_s + n_weights / _MIN_WEIGHTS_PER_S
-        key = (
-            tuple(names),
-            ggml_type.name,
-            {name: hashlib.sha256(own[name].tobytes()).hexdigest() for name in own},
-        )
-        return self._kl(
-            key, lambda: self.call(Swapper.kl_requantized, names, ggml_type, own, timeout_s=timeout_s)
+        return self.kl(
+            (tuple(names), ggml_type.name, shelf.folder.name),
+            lambda: self.call(Swapper.kl_requantized, names, ggml_type, shelf, timeout_s=timeout_s),
         )
 
     def rounding_errors(
         self, types: Mapping[str, Sequence[GgmlType]], importance: Importance
     ) -> dict[str, RoundingErrors]:
         return self.call(_rounding_errors, self._source, self._model, types, importance)
-
-
-def _versions(model: Model) -> list[tuple[int, ...]]:
-    """What any write to the model's files changes."""
-    return [tuple(file.version) for file in model.files]
 
 
 def _rounding_errors(_: Swapper, *arguments: Any) -> dict[str, RoundingErrors]:

@@ -1,16 +1,19 @@
-"""Building recipes with llama.cpp's quantizer, and judging them on a text that they were not fitted to."""
+"""Building recipes, and judging them on a text that they were not fitted to."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import numpy as np
+
+from faultscope.attribution.client import SwapClient
 from faultscope.attribution.recipe import (
     Recipe,
     RecipeRequest,
     Rung,
     as_typed,
-    patterns,
     quantize_command,
     stored_bytes,
     type_in,
@@ -20,19 +23,23 @@ from faultscope.attribution.suggest import RecipeSearch
 from faultscope.base.errors import OutputError
 from faultscope.base.files import scratch_file
 from faultscope.base.progress import log
+from faultscope.engine.metrics.logits import Floats
 from faultscope.engine.types import Probe, long_passage, probe_text
 from faultscope.layout.container import Model, open_model
+from faultscope.layout.container.header import DEFAULT_ALIGNMENT
 from faultscope.layout.quants.labels import Label
 from faultscope.llamacpp.process import run_isolated
-from faultscope.llamacpp.quantize import QuantizeJob, quantize
 from faultscope.llamacpp.settings import Settings
 from faultscope.quality.perplexity import Evaluation, summarize
 from faultscope.quality.protocol import Protocol
 from faultscope.quality.ranking import paired_verdict
-from faultscope.quality.scoring import Scored, score_models
+from faultscope.quality.scoring import Scored, ScoredTokens, Scoring
 
 _OPENING_CHARACTERS = 200
 _WINNERS: dict[str | None, Literal["model", "recipe"]] = {"a": "model", "b": "recipe"}
+_QUANTIZATION_VERSION = 2
+# A verdict on the text's first windows stands if the difference is this many times its interval's margin.
+_FIRST_WINDOWS, _CLEAR_MARGINS = 4, 1.25
 
 
 class _Entry(NamedTuple):
@@ -42,35 +49,39 @@ class _Entry(NamedTuple):
     scored: Scored
 
 
-class RecipeJudge:
+class RecipeJudge(contextlib.ExitStack):
     """Holds each recipe against the model, and against the largest plain mix that fits its size."""
 
     def __init__(
         self,
         request: RecipeRequest,
         search: RecipeSearch,
+        client: SwapClient,
         *,
-        model: Model,
-        source: Model,
         fitted_on: Probe,
         settings: Settings,
     ) -> None:
-        self._search, self._model, self._source, self._settings = search, model, source, settings
+        super().__init__()
+        self._search, self._client = search, client
+        self._model, self._source = search.shelf.model, search.shelf.source
         self._imatrix = imatrix = request.imatrix
         self._imatrix_path = as_typed(imatrix.name, imatrix.path) if imatrix else None
-        self._protocol = _unseen_text(fitted_on)
-        self._of_model: _Entry | None = None
+        whole = _unseen_text(fitted_on)
+        self._scorings = {
+            protocol: self.enter_context(Scoring(self._source, protocol, settings))
+            for protocol in (replace(whole, count=_FIRST_WINDOWS), whole)
+        }
+        self._of_model: dict[Protocol, _Entry] = {}
 
     def suggestion(self, rung: Rung, found: Recipe, n_runs: int) -> tuple[Suggestion, Recipe]:
         """The verdict, and the types to write: the plain mix's, unless those found are measurably better."""
         log.info("building the recipe for %s bytes, to judge it on another text", f"{rung.size_limit:,}")
         mix = self._search.plain.largest_within(rung.size_limit)
         recipe, label = found, self._search.plain.label_for(found)
-        rivals = [(mix.label, mix.recipe)] if mix and not self._search.gives_the_model(mix.recipe) else []
-        old, new, *others = self._scored([(label, found), *rivals], rung.path)
+        old, new, *others = self._contest([(label, found), *([(mix.label, mix.recipe)] if mix else [])], rung)
         plain = None
         if mix:
-            rival = others[0] if others else old
+            (rival,) = others
             verdict = paired_verdict("plain", "found", rival.scored.tokens.kl, new.scored.tokens.kl)
             plain = PlainMix(
                 label=mix.label.name,
@@ -101,31 +112,37 @@ class RecipeJudge:
     def _summary(self, name: str, entry: _Entry) -> Evaluation:
         return summarize(name, self._source.name, entry.scored._replace(notes=[]))
 
-    def _scored(self, recipes: Sequence[tuple[Label, Recipe]], beside: Path) -> list[_Entry]:
-        """The model, which is run only the first time, and then a file built from each recipe."""
-        with contextlib.ExitStack() as stack:
-            files = [stack.enter_context(self._built(*each, beside)) for each in recipes]
-            if self._of_model is None:
-                files.append(self._model)
-            scores = score_models(files, self._source, self._protocol, self._settings, split_as_base=True)
-        entries = [_Entry(file.n_bytes, scored) for file, scored in zip(files, scores, strict=True)]
-        self._of_model = self._of_model or entries.pop()
-        return [self._of_model, *entries]
+    def _contest(self, recipes: Sequence[tuple[Label, Recipe]], rung: Rung) -> list[_Entry]:
+        """The model and each recipe, scored on as much text as it takes to tell the first from its rivals."""
+        for protocol, scoring in self._scorings.items():
+            if protocol not in self._of_model:
+                (scored,) = scoring.scores([self._model], split_as_base=True)
+                self._of_model[protocol] = _Entry(self._model.n_bytes, scored)
+            old = self._of_model[protocol]
+            new, *plain = (self._entry(protocol, *each, rung.path) for each in recipes)
+            rivals = plain if plain and rung.size_limit < old.n_bytes else [old, *plain]
+            if all(_is_clear(rival, new) for rival in rivals):
+                break
+        return [old, new, *plain]
+
+    def _entry(self, protocol: Protocol, label: Label, recipe: Recipe, beside: Path) -> _Entry:
+        def measure() -> Floats:
+            (scored,) = self._scorings[protocol].scores([file], split_as_base=True)
+            return np.concatenate(scored.tokens)
+
+        key = (protocol, self._search.shelf.folder.name, sorted((name, t.name) for name, t in recipe.items()))
+        with self._built(label, recipe, beside) as file:
+            tokens = ScoredTokens(*self._client.kl(key, measure).reshape(len(ScoredTokens._fields), -1))
+        return _Entry(file.n_bytes, self._of_model[protocol].scored._replace(tokens=tokens))
 
     @contextlib.contextmanager
     def _built(self, label: Label, recipe: Recipe, beside: Path) -> Iterator[Model]:
+        keys = {"general.quantization_version": _QUANTIZATION_VERSION, "general.file_type": label.id}
+        if "general.alignment" in self._source.metadata:
+            keys["general.alignment"] = DEFAULT_ALIGNMENT
         with scratch_file(beside) as scratch:
-            job = QuantizeJob(
-                source=self._source.paths[0],
-                output=scratch,
-                label=label,
-                pure=False,
-                tensor_types=patterns(recipe),
-                imatrix=self._imatrix_path,
-                threads=self._settings.threads,
-            )
             try:
-                run_isolated(quantize, job)
+                run_isolated(self._search.shelf.build, scratch, recipe, keys | self._search.imatrix_keys)
             except OutputError as error:
                 # It names the scratch file, which the user has never seen.
                 raise OutputError(
@@ -135,6 +152,13 @@ class RecipeJudge:
             if self._imatrix:
                 self._imatrix.require_unchanged()
             yield open_model(scratch)
+
+
+def _is_clear(one: _Entry, other: _Entry) -> bool:
+    difference = paired_verdict("", "", one.scored.tokens.kl, other.scored.tokens.kl).kl_difference
+    if difference is None or difference.estimate is None or difference.high is None:
+        return difference is None
+    return abs(difference.estimate) > _CLEAR_MARGINS * (difference.high - difference.estimate)
 
 
 def _changes(recipe: Recipe, model: Model, source: Model) -> list[TypeChange]:

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import zlib
 from collections.abc import Callable
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from faultscope.base.files import cache_dir
 from faultscope.base.progress import log
 from faultscope.engine.metrics.logits import Floats
+from faultscope.layout.container import Model
 
 VERSION = 1
 """Of the lines, and of what a run measures."""
@@ -29,7 +31,7 @@ class KeptRuns:
     """
 
     def __init__(self, conditions: object) -> None:
-        self._path = cache_dir() / "blame" / f"v{VERSION}-{_digest(conditions)}.jsonl"
+        self._path = kept_path(conditions, ".jsonl")
         self._kls: dict[str, Floats] = {}
         with contextlib.suppress(OSError):
             for text in self._path.read_bytes().splitlines():
@@ -41,7 +43,7 @@ class KeptRuns:
             log.info("%s runs of an earlier search are kept, and are not repeated", f"{len(self._kls):,}")
 
     def kl(self, key: object, measure: Callable[[], Floats]) -> Floats:
-        run = _digest(key)
+        run = digest(key)
         if run not in self._kls:
             self._kls[run] = measure()
             data = self._kls[run].astype("<f8").tobytes()
@@ -53,5 +55,14 @@ class KeptRuns:
         return self._kls[run]
 
 
-def _digest(value: object) -> str:
+def kept_path(conditions: object, suffix: str) -> Path:
+    return cache_dir() / "blame" / f"v{VERSION}-{digest(conditions)}{suffix}"
+
+
+def versions(model: Model) -> list[tuple[int, ...]]:
+    """What any write to the model's files changes."""
+    return [tuple(file.version) for file in model.files]
+
+
+def digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]

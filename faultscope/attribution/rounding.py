@@ -1,5 +1,6 @@
 """Quantizing one tensor of the source as llama-quantize would, and how far each type moves its weights."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from faultscope.compare.sample import readable
 from faultscope.layout.container import Model, Tensor
 from faultscope.layout.quants import GgmlType
+from faultscope.layout.quants.labels import NEED_IMATRIX
 from faultscope.llamacpp.codec import decode, encode
 
 Importance = Mapping[str, NDArray[np.float32]]
@@ -17,6 +19,8 @@ Importance = Mapping[str, NDArray[np.float32]]
 
 _SLAB_WEIGHTS = 1 << 17
 _SAMPLE_ROWS = 12
+# A block whose squared error is this share of its squared weights may be damaged. 3 bits give 2%.
+_FAR_OFF = 0.05
 
 
 class RoundingErrors(NamedTuple):
@@ -27,21 +31,47 @@ class RoundingErrors(NamedTuple):
     """Of the model's own tensor. It is 0 if there is none, or its weights are not finite."""
 
 
-def requantized_slabs(
+def requantized(
     source: Model, tensor: Tensor, ggml_type: GgmlType, importance: Importance, threads: int
-) -> Iterator[NDArray[np.uint8]]:
-    """A tensor's blocks in another type, in order, a few rows at a time."""
-    expert_rows, step = tensor.shape[1], max(_SLAB_WEIGHTS // tensor.shape[0], 1)
+) -> NDArray[np.uint8]:
+    """A tensor's bytes in another type."""
 
-    def slab(place: tuple[int, int]) -> NDArray[np.uint8]:
-        expert, first = place
-        rows = _rows(source, tensor, expert * expert_rows + first, min(step, expert_rows - first))
-        return encode(ggml_type, rows, _of_expert(importance, tensor, expert))
+    def slab(rows: range) -> NDArray[np.uint8]:
+        return encode(ggml_type, _rows(source, tensor, rows), _of_row(importance, tensor, rows[0]))
 
-    n_experts = tensor.n_rows // expert_rows
-    places = [(expert, first) for expert in range(n_experts) for first in range(0, expert_rows, step)]
     with ThreadPoolExecutor(threads) as pool:
-        yield from pool.map(slab, places)
+        return np.concatenate(list(pool.map(slab, _slabs(tensor)))).ravel()
+
+
+def is_remade(source: Model, model: Model, name: str, importance: Importance) -> bool:
+    """Whether the model's tensor is what quantizing the source's would give again.
+
+    Sampled rows must come out byte for byte, and so must every row with a block that could be damaged.
+    """
+    tensor, own = source.by_name[name], model.by_name[name]
+    if not own.type.quantized or (own.type.name in NEED_IMATRIX and name not in importance):
+        return False
+
+    def comes_out_again(row: int) -> bool:
+        made = encode(own.type, _rows(source, tensor, range(row, row + 1)), _of_row(importance, tensor, row))
+        return np.array_equal(made, model.read_blocks(own, row * len(made), len(made)))
+
+    def far_off() -> Iterator[int]:
+        for rows in _slabs(tensor):
+            exact = _rows(source, tensor, rows).reshape(len(rows), -1, own.type.layout.n_weights)
+            error = _rows(model, own, rows).reshape(exact.shape) - exact
+            is_near = np.vecdot(error, error) <= _FAR_OFF * np.vecdot(exact, exact)
+            yield from itertools.compress(rows, ~is_near.all(axis=1))
+
+    with np.errstate(all="ignore"):
+        return all(map(comes_out_again, itertools.chain(_sampled_rows(tensor), far_off())))
+
+
+def _slabs(tensor: Tensor) -> list[range]:
+    """Cut a tensor into runs of a few rows, each within one expert."""
+    expert_rows, step = tensor.shape[1], max(_SLAB_WEIGHTS // tensor.shape[0], 1)
+    experts = [range(first, first + expert_rows) for first in range(0, tensor.n_rows, expert_rows)]
+    return [rows[first : first + step] for rows in experts for first in range(0, expert_rows, step)]
 
 
 def rounding_errors(
@@ -57,11 +87,13 @@ def rounding_errors(
 def _errors(
     source: Model, model: Model, tensor: Tensor, types: Sequence[GgmlType], importance: Importance
 ) -> RoundingErrors:
-    exact, weighting = _sample(source, tensor), _of_expert(importance, tensor, 0)
+    exact = _sample(source, tensor)
+    by_row = [_of_row(importance, tensor, row) for row in _sampled_rows(tensor)]
+    weighting = None if by_row[0] is None else np.array(by_row)
 
     def error(rounded: NDArray[np.float32]) -> float:
         squares = np.square(rounded.reshape(exact.shape) - exact, dtype=np.float64)
-        return float(squares.sum() if weighting is None else (squares @ weighting).sum())
+        return float(squares.sum() if weighting is None else (squares * weighting).sum())
 
     own = model.by_name.get(tensor.name)
     with np.errstate(all="ignore"):
@@ -72,18 +104,21 @@ def _errors(
     return RoundingErrors(by_type | {tensor.type: 0.0}, of_model if np.isfinite(of_model) else 0.0)
 
 
+def _sampled_rows(tensor: Tensor) -> list[int]:
+    return sorted(set(np.linspace(0, tensor.n_rows - 1, _SAMPLE_ROWS).astype(np.int64).tolist()))
+
+
 def _sample(model: Model, tensor: Tensor) -> NDArray[np.float32]:
-    """Rows from all over the first expert."""
-    places = np.unique(np.linspace(0, tensor.shape[1] - 1, _SAMPLE_ROWS).astype(np.int64))
-    return np.concatenate([_rows(model, tensor, row, 1) for row in places.tolist()])
+    return np.concatenate([_rows(model, tensor, range(row, row + 1)) for row in _sampled_rows(tensor)])
 
 
-def _rows(model: Model, tensor: Tensor, first: int, count: int) -> NDArray[np.float32]:
+def _rows(model: Model, tensor: Tensor, rows: range) -> NDArray[np.float32]:
     row_blocks = tensor.shape[0] // tensor.type.layout.n_weights
-    blocks = model.read_blocks(tensor, first * row_blocks, count * row_blocks)
-    return decode(tensor.type, blocks).reshape(count, tensor.shape[0])
+    blocks = model.read_blocks(tensor, rows[0] * row_blocks, len(rows) * row_blocks)
+    return decode(tensor.type, blocks).reshape(len(rows), tensor.shape[0])
 
 
-def _of_expert(importance: Importance, tensor: Tensor, expert: int) -> NDArray[np.float32] | None:
-    values = importance.get(tensor.name)
+def _of_row(importance: Importance, tensor: Tensor, row: int) -> NDArray[np.float32] | None:
+    """The importances of the expert that a row belongs to."""
+    values, expert = importance.get(tensor.name), row // tensor.shape[1]
     return None if values is None else values[expert * tensor.shape[0] : (expert + 1) * tensor.shape[0]]

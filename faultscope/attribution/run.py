@@ -36,15 +36,16 @@ def attribute(
     changed = changed_tensors(model, source)
     with SwapClient(model, source, probe, settings, keeps=bool(request)) as client:
         overview = client.overview
-        search = RecipeSearch(model, source, request, overview.retypable_names) if request else None
+        search = RecipeSearch(model, source, request, overview.retypable_names, settings) if request else None
         names = [name for name in changed if name in overview.read_names]
         all_swapped = client.kl_swapped(names)
         measured, n_runs = coarse_to_fine(names, budget, client.kl_swapped)
         found, n_fit_runs = search.fit(measured, client, budget) if search else ([], 0)
     judged = []
     if request and search:
-        judge = RecipeJudge(request, search, model=model, source=source, fitted_on=probe, settings=settings)
-        judged = [judge.suggestion(*each, n_fit_runs) for each in zip(request.rungs, found, strict=True)]
+        with RecipeJudge(request, search, client, fitted_on=probe, settings=settings) as judge:
+            judged = [judge.suggestion(*each, n_fit_runs) for each in zip(request.rungs, found, strict=True)]
+        search.shelf.clear()
 
     notes = overview.text_used.notes + _notes_on_files(model, source, changed, request)
     if unread := [name for name in changed if name not in overview.read_names]:

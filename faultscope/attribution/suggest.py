@@ -1,10 +1,8 @@
 """From the blame of a model's tensors to a recipe."""
 
 import math
-import shutil
 from collections import defaultdict
 from collections.abc import Mapping
-from pathlib import Path
 
 from faultscope.attribution.client import SwapClient
 from faultscope.attribution.fit import Observation, Unit, fit_types
@@ -19,27 +17,35 @@ from faultscope.attribution.recipe import (
 )
 from faultscope.attribution.rounding import Importance, RoundingErrors
 from faultscope.attribution.search import Group, badness, by_role
-from faultscope.base.errors import InputError, OutputError, option
+from faultscope.attribution.shelf import Shelf
+from faultscope.base.errors import InputError, option
+from faultscope.base.files import require_room
 from faultscope.engine.metrics.logits import Floats
 from faultscope.layout.container import Model
 from faultscope.layout.quants import GgmlType
 from faultscope.llamacpp.imatrix import read_imatrix
+from faultscope.llamacpp.quantize import imatrix_keys
 from faultscope.llamacpp.recipe import quantizable_names
+from faultscope.llamacpp.settings import Settings
 
 # The model's tensor is what llama-quantize would make again if their errors are this close.
 _SAME_ERROR = 0.005
 # The floor is only typical, so this share of a tensor's KL counts as its own even below the floor.
 _LEAST_HARM = 0.25
+# No tensor gets less than this share of the bytes that an even spread would give it.
+_LEAST_SHARE = 0.55
 
 
 class RecipeSearch:
     """Searches for the recipes. It is made before any measurement, to refuse one out of reach at once."""
 
-    def __init__(self, model: Model, source: Model, request: RecipeRequest, retypable: set[str]) -> None:
+    def __init__(
+        self, model: Model, source: Model, request: RecipeRequest, retypable: set[str], settings: Settings
+    ) -> None:
         self._model, self._source, self._request = model, source, request
-        self._importance: Importance = (
-            read_imatrix(request.imatrix.path, source).importance if request.imatrix else {}
-        )
+        imatrix = read_imatrix(request.imatrix.path, source) if request.imatrix else None
+        self._importance: Importance = imatrix.importance if imatrix else {}
+        self.imatrix_keys = imatrix_keys(request.imatrix.path, imatrix) if request.imatrix and imatrix else {}
         quantizable = quantizable_names(source)
         self._types = {
             t.name: self._types_of(t.name, retypable) for t in source.tensors if t.name in quantizable
@@ -60,19 +66,14 @@ class RecipeSearch:
                 f"No recipe for {source.name} fits in {min(limits):,} bytes. The smallest takes "
                 f"{self._least_bytes:,}, so set {option('size')} to {self._least_bytes} or more.{smaller}"
             )
-        # A recipe and the plain mix that it must beat lie there together.
-        _require_room(request.rungs[0].path, 2 * min(max(limits), source.n_bytes))
-        self.plain = PlainMixes(source, quantizable, self._importance)
-        self._errors: dict[str, RoundingErrors] = {}
-
-    def gives_the_model(self, recipe: Recipe) -> bool:
-        """Whether building a recipe would only make the model again, going by the rows that `fit` sampled."""
-        return all(
-            name in self._errors
-            and kind == type_in(self._model, name)
-            and self._errors[name].by_type.get(kind) == self._errors[name].of_model
-            for name, kind in recipe.items()
+        require_room(
+            request.rungs[0].path.parent,
+            min(max(limits), source.n_bytes),
+            f"The recipe is judged by building it beside {request.rungs[0].path}, which",
+            "Make room, or write it to another disk.",
         )
+        self.plain = PlainMixes(source, quantizable, self._importance)
+        self.shelf = Shelf.of(source, model, self._importance, settings)
 
     def _types_of(self, name: str, retypable: set[str]) -> list[GgmlType]:
         original, own = self._source.by_name[name], type_in(self._model, name)
@@ -87,8 +88,8 @@ class RecipeSearch:
         self, blamed: Mapping[Group, Floats], client: SwapClient, budget: int
     ) -> tuple[list[Recipe], int]:
         """A recipe for each size, and the runs that they took."""
-        free = {name: types for name, types in self._types.items() if len(types) > 1}
-        self._errors = errors = client.rounding_errors(free, self._importance)
+        free = {name: self._worth_trying(name) for name, types in self._types.items() if len(types) > 1}
+        errors = client.rounding_errors(free, self._importance)
         if broken := [name for name in free if not all(map(math.isfinite, errors[name].by_type.values()))]:
             raise InputError(f"{broken[0]} of {self._source.name} has weights that can't be quantized.")
 
@@ -104,23 +105,34 @@ class RecipeSearch:
             units += self._units(group, None, errors)
 
         def measure(names: Group, ggml_type: GgmlType) -> float:
-            return harm(client.kl_requantized(names, ggml_type, self._importance))
+            return harm(client.kl_requantized(names, ggml_type, self.shelf))
 
-        least_in_units = sum(min(unit.n_bytes.values()) for unit in units)
-        rooms = [rung.size_limit - self._least_bytes + least_in_units for rung in self._request.rungs]
+        fixed = {name: kind for name, kind in self._smallest.items() if name not in free}
+        free_bytes = sum(stored_bytes(self._source.by_name[name], self._smallest[name]) for name in free)
+        rooms = [rung.size_limit - self._least_bytes + free_bytes for rung in self._request.rungs]
         ladder, n_runs = fit_types(units, rooms, budget, measure)
         return [
-            self._smallest
-            | {name: kind for unit, kind in zip(units, chosen, strict=True) for name in unit.names}
+            fixed | {name: kind for unit, kind in zip(units, chosen, strict=True) for name in unit.names}
             for chosen in ladder
         ], n_runs
+
+    def _worth_trying(self, name: str) -> list[GgmlType]:
+        """A tensor's types, less those far below what the smallest size can afford. They are the slowest."""
+        tensor, types = self._source.by_name[name], self._types[name]
+        n_weights = sum(self._source.by_name[each].n_weights for each in self._types)
+        spare_bytes = min(rung.size_limit for rung in self._request.rungs) - self._least_bytes
+        # Every tensor can have its share of the spare bytes at once, so what is left fits each size.
+        share = stored_bytes(tensor, self._smallest[name]) + spare_bytes * tensor.n_weights / n_weights
+        sizes = {kind: stored_bytes(tensor, kind) for kind in types}
+        affordable = max(n_bytes for n_bytes in sizes.values() if n_bytes <= share)
+        return [kind for kind in types if sizes[kind] >= min(_LEAST_SHARE * share, affordable)]
 
     def _units(self, group: Group, kl: float | None, errors: Mapping[str, RoundingErrors]) -> list[Unit]:
         """A group's tensors, parted where they can't take the same types. `kl` is the group's, if known."""
         alike: dict[tuple[GgmlType, ...], list[str]] = defaultdict(list)
         for name in group:
             if name in errors:
-                alike[tuple(self._types[name])].append(name)
+                alike[tuple(errors[name].by_type)].append(name)
         model_errors = {name: errors[name].of_model for name in group if name in errors}
         units = []
         for types, names in alike.items():
@@ -139,12 +151,3 @@ class RecipeSearch:
                     unit.measured[own_type] = kl
             units.append(unit)
         return units
-
-
-def _require_room(path: Path, n_bytes: int) -> None:
-    free_bytes = shutil.disk_usage(path.parent).free
-    if free_bytes < n_bytes:
-        raise OutputError(
-            f"The recipe is judged by building it beside {path}, which takes up to {n_bytes:,} bytes, and "
-            f"{free_bytes:,} are free there. Make room, or write it to another disk."
-        )

@@ -16,9 +16,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.attribution.rounding import Importance, requantized_slabs
+from faultscope.attribution.shelf import Shelf
 from faultscope.base.errors import EngineError, InputError, option
 from faultscope.engine.controls import control_faults
+from faultscope.engine.memory import can_share
 from faultscope.engine.methods.head import find_head
 from faultscope.engine.metrics.logits import Floats, TokenScores, pooled
 from faultscope.engine.resident import Resident, Window
@@ -29,7 +30,7 @@ from faultscope.layout.container.model import HEAD
 from faultscope.layout.quants import GgmlType
 from faultscope.llamacpp.bindings import GgmlTensor, InitParams, ggml
 from faultscope.llamacpp.graph import WEIGHTS_USAGE, Node, TracedContext, write_bytes
-from faultscope.llamacpp.machine import CPU_DEVICE, usable_cores
+from faultscope.llamacpp.machine import CPU_DEVICE
 from faultscope.llamacpp.runtime import LoadedModel
 from faultscope.llamacpp.settings import Settings
 
@@ -75,14 +76,15 @@ class Swapper:
         self, model: Model, source: Model, probe: Probe, settings: Settings, *, on_device: bool = False
     ) -> None:
         self._model, self._source = model, source
-        self._threads = settings.threads or usable_cores()
+        # The pages of a mapped file can be dropped and read again, so neither file has to fit in memory.
+        mapped = can_share(settings)
         with _named(source):
-            self._resident = Resident(source, probe, settings)
+            self._resident = Resident(source, probe, settings, mapped=mapped)
         probe, windows = self._resident.probe, self._resident.windows
         on_device = self._resident.replays and (on_device or not self._resident.backend.on_host)
         self._scorer = self._resident.device_scorer() if on_device else None
         with _named(model):
-            loaded = LoadedModel(model.paths, settings)
+            loaded = LoadedModel(model.paths, settings, mapped=mapped)
             # Views of the model's weights live in this context's graph, so it is kept, and not run again.
             self._context = TracedContext(loaded, probe.tokens)
             kls = []
@@ -116,7 +118,7 @@ class Swapper:
         uses = [use for use, reads in self._model_reads.items() if reads[0].operand.base.name in wanted]
         return self._run([swap for use in uses for swap in self._swaps(use)])
 
-    def kl_requantized(self, names: Sequence[str], ggml_type: GgmlType, importance: Importance) -> Floats:
+    def kl_requantized(self, names: Sequence[str], ggml_type: GgmlType, shelf: Shelf) -> Floats:
         """The KL at each token with these tensors of the source quantized to a type."""
         swaps = []
         with contextlib.ExitStack() as stack:
@@ -124,11 +126,9 @@ class Swapper:
                 tensor, reads = self._source.by_name[name], self._own_reads[name]
                 devices = set(map(_device, reads))
                 copies = {at: stack.enter_context(_weight(tensor, ggml_type, at)) for at in devices}
-                byte_offset = 0
-                for slab in requantized_slabs(self._source, tensor, ggml_type, importance, self._threads):
-                    for copy in copies.values():
-                        write_bytes(copy, slab, byte_offset)
-                    byte_offset += slab.nbytes
+                blocks = shelf.blocks(name, ggml_type)
+                for copy in copies.values():
+                    write_bytes(copy, blocks)
                 swaps += [_Swap(read, copies[_device(read)]) for read in reads]
             return self._run(swaps)
 

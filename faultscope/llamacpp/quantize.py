@@ -60,7 +60,7 @@ def quantize(job: QuantizeJob) -> None:
         floats = ctypes.POINTER(ctypes.c_float)
         rows = [(name.encode(), w.ctypes.data_as(floats), w.size) for name, w in weights.items()]
         arrays["imatrix"] = _terminated(ImatrixEntry, rows)
-        keys |= _imatrix_keys(job.imatrix, imatrix)
+        keys |= imatrix_keys(job.imatrix, imatrix)
     if keys:
         arrays["kv_overrides"] = override_array(keys)
     for member, array in arrays.items():
@@ -113,7 +113,7 @@ def _even_weights(job: QuantizeJob, source: Model) -> dict[str, NDArray[np.float
     return even
 
 
-def _imatrix_keys(path: Path, imatrix: Imatrix) -> dict[str, str | int]:
+def imatrix_keys(path: Path, imatrix: Imatrix) -> dict[str, str | int]:
     """The keys by which llama-quantize says that it had an importance matrix."""
     values: dict[str, str | int] = {
         "file": _shortened(path.name),

@@ -11,7 +11,7 @@ import pytest
 from faultscope import InputError, OutputError, evaluate, zoo_build
 from faultscope.attribution.blame import blame
 from faultscope.attribution.recipe import patterns, possible_types, quantize_command
-from faultscope.attribution.rounding import requantized_slabs
+from faultscope.attribution.rounding import requantized
 from faultscope.engine import probe_text
 from faultscope.layout.container import open_model
 from faultscope.layout.quants import type_by_name
@@ -207,7 +207,7 @@ def test_the_recipe_builds_to_what_was_promised(suggested, tmp_path):
     matrices = [tensor for tensor in open_model(built).tensors if tensor.type.name != "F32"]
     assert {tensor.name: tensor.type.name for tensor in matrices} == suggestion.types
     assert built.stat().st_size == suggestion.n_bytes <= model.stat().st_size
-    ranking = evaluate([model, built], against=source, long=True, **ENGINE)
+    ranking = evaluate([model, built], against=source, long=True, windows=suggestion.recipe.chunks, **ENGINE)
     assert [each.kl_mean for each in ranking.models] == [suggestion.model.kl_mean, suggestion.recipe.kl_mean]
     assert suggestion.better == "recipe" and suggestion.recipe.kl_mean < 0.7 * suggestion.model.kl_mean
     assert "The recipe is better" in blame_page(found)
@@ -261,8 +261,8 @@ def test_types_are_tried_and_built_with_the_importance_matrix(tmp_path):
     built, original = open_model(next(options["out"].glob("*.gguf"))), open_model(source)
     name = "blk.0.ffn_up_exps.weight"
     importance = read_imatrix(imatrix).importance
-    slabs = requantized_slabs(original, original.by_name[name], built.by_name[name].type, importance, 2)
-    assert np.array_equal(np.concatenate(list(slabs)), built.read_blocks(built.by_name[name]))
+    made = requantized(original, original.by_name[name], built.by_name[name].type, importance, 2)
+    assert np.array_equal(made, built.read_blocks(built.by_name[name]).ravel())
 
 
 def test_a_recipe_from_nothing_but_the_source_keeps_to_its_budget_and_size(suggested, tmp_path):

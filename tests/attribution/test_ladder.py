@@ -36,8 +36,8 @@ def test_each_size_gets_a_recipe_and_a_label_that_fit_it(cli, files, tmp_path):
     options = ["--suggest", tmp_path / "r.txt", *(f"--size={size}" for size in sizes), "--threads=1"]
     found = cli("blame", plain["Q4_K_M"], "--source", source, *options, "--json").json
     assert {path.name for path in tmp_path.iterdir()} == {f"r-{size}.txt" for size in sizes}
-    rivals = evaluate(list(plain.values()), against=source, long=True, threads=1).models
-    for label, size, rival, each in zip(plain, sizes, rivals, found["suggestions"], strict=True):
+    for label, size, each in zip(plain, sizes, found["suggestions"], strict=True):
+        rival = evaluate(plain[label], against=source, long=True, windows=each["recipe"]["chunks"], threads=1)
         assert shlex.split(each["command"])[-1] == each["plain"]["label"] == label
         assert (each["plain"]["n_bytes"], each["plain"]["scores"]["kl_mean"]) == (size, rival.kl_mean)
         assert each["recipe"]["kl_mean"] <= rival.kl_mean

@@ -3,6 +3,7 @@
 import contextlib
 from unittest.mock import patch
 
+from faultscope.attribution.shelf import Shelf
 from faultscope.attribution.swap import Swapper
 from faultscope.engine.metrics.logits import Reference
 from faultscope.engine.types import make_probe
@@ -27,7 +28,8 @@ def requantized_and_real(source, files, name):
     """The same for one tensor of the source, tried in turn in the type that each real file has it in."""
     swapper = Swapper(open_model(source), open_model(source), PROBE, SETTINGS)
     kinds, clean = [open_model(path).by_name[name].type for path in files], _logits(source)
-    tried = [swapper.kl_requantized([name], kind, {}) for kind in kinds]
+    shelf = Shelf.of(open_model(source), open_model(source), {}, SETTINGS)
+    tried = [swapper.kl_requantized([name], kind, shelf) for kind in kinds]
     return [(kl, _real_kl(path, clean)) for kl, path in zip(tried, files, strict=True)]
 
 
