@@ -142,8 +142,8 @@ def test_running_faults_and_their_defence_do_what_the_page_says():
         assert 2.5 < findings.ratio(name, f"{design.STRUCK.name}-matrices").estimate < 3.5
     for name in (weights, activations, cache):
         assert 0.03 < findings.answers_changed(f"{name}-tasks").estimate < 0.05
-        assert stored.report(name).range_defence.cost.identical
-    assert stored.report(f"{cache}-tasks").range_defence.cost.answer_changes.n_changed == 0
+        assert stored.report(name).corrections["range"].cost.identical
+    assert stored.report(f"{cache}-tasks").corrections["range"].cost.answer_changes.n_changed == 0
     assert findings.rate(activations, findings.HARD.undefended, findings.mantissa_bit).events == 0
     assert findings.removed(activations, findings.HARD).estimate == 1
     assert findings.removed(f"{activations}-tasks", findings.SPOILED).high < 0.929

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Unpack, overload
+from typing import TypedDict, Unpack, overload
 
 from faultscope.base.arguments import as_list, checked
 from faultscope.base.errors import InputError, OutputError, option
@@ -94,41 +94,27 @@ def _is_campaign_page(path: StrPath) -> bool:
     return is_campaign_page(expanded(path))
 
 
+class ReportOptions(TypedDict, total=False):
+    """How runs are judged, and which files are written of them."""
+
+    html: StrPath | None
+    figures: StrPath | None
+    markdown: StrPath | None
+    latex: StrPath | None
+    collapse_ratio: float
+    upset_rate: float | None
+    force: bool
+
+
+@overload
+def campaign_report(run: StrPath, **options: Unpack[ReportOptions]) -> CampaignReport: ...
 @overload
 def campaign_report(
-    run: StrPath,
-    *,
-    html: StrPath | None = None,
-    figures: StrPath | None = None,
-    markdown: StrPath | None = None,
-    latex: StrPath | None = None,
-    collapse_ratio: float = COLLAPSE_RATIO,
-    upset_rate: float | None = None,
-    force: bool = False,
-) -> CampaignReport: ...
-@overload
-def campaign_report(
-    run: Sequence[StrPath],
-    *,
-    html: StrPath | None = None,
-    figures: StrPath | None = None,
-    markdown: StrPath | None = None,
-    latex: StrPath | None = None,
-    collapse_ratio: float = COLLAPSE_RATIO,
-    upset_rate: float | None = None,
-    force: bool = False,
+    run: Sequence[StrPath], **options: Unpack[ReportOptions]
 ) -> CampaignReport | CampaignReports: ...
 @checked
 def campaign_report(
-    run: StrPath | Sequence[StrPath],
-    *,
-    html: StrPath | None = None,
-    figures: StrPath | None = None,
-    markdown: StrPath | None = None,
-    latex: StrPath | None = None,
-    collapse_ratio: float = COLLAPSE_RATIO,
-    upset_rate: float | None = None,
-    force: bool = False,
+    run: StrPath | Sequence[StrPath], **options: Unpack[ReportOptions]
 ) -> CampaignReport | CampaignReports:
     """Estimate a run's rates, finished or not. Several runs give `CampaignReports`.
 
@@ -136,7 +122,13 @@ def campaign_report(
     `latex` are files for the tables that compare files, fault models and defences. `upset_rate` is in FIT
     per Mbit.
     """
-    first, *others = runs = _open_runs(run, collapse_ratio)
+    html, markdown, latex = options.get("html"), options.get("markdown"), options.get("latex")
+    figures, upset_rate, force = (
+        options.get("figures"),
+        options.get("upset_rate"),
+        options.get("force", False),
+    )
+    first, *others = runs = _open_runs(run, options.get("collapse_ratio", COLLAPSE_RATIO))
     if html is not None and others:
         raise InputError(f"{option('html')} writes the page of one run. Report each by itself for that.")
     reports = [each.report(upset_rate=upset_rate) for each in runs]

@@ -145,7 +145,7 @@ class CampaignResults:
                 pending=[target.name for target in self._targets if not target.facts and not target.error],
                 collapse_ratio=self.collapse_ratio,
                 upset_rate=upset_rate,
-                spec=spec.without_passage(),
+                spec=spec.without_passage().without_folders(),
                 environment=self._info.environment,
                 llama_cpp=self._info.llama_cpp,
                 drawn_from=population_of(spec).description,

@@ -13,6 +13,7 @@ import msgspec
 from faultscope.base.arguments import as_list, as_names, as_numbers
 from faultscope.base.errors import InputError, option
 from faultscope.base.files import StrPath, expanded, read_text
+from faultscope.base.paths import shared_path
 from faultscope.engine.built_in_defences import parse_defences
 from faultscope.engine.metrics.built_in import require_built_in
 from faultscope.engine.types import DEFAULT_TOKENS, Probe, make_probe
@@ -302,6 +303,14 @@ class Spec(_Table, frozen=True):
         probe = msgspec.structs.replace(self.probe, passage=self.probe.passage and "")
         engine = msgspec.structs.replace(self.engine, llama_cpp=None)
         return msgspec.structs.replace(self, probe=probe, engine=engine)
+
+    def without_folders(self) -> "Spec":
+        """The spec as reports and plans show it, which are shared: with names in place of absolute paths."""
+        paths = (self.probe.text, self.probe.tasks, self.coefficients)
+        text, tasks, coefficients = (path and shared_path(path) for path in paths)
+        probe = msgspec.structs.replace(self.probe, text=text, tasks=tasks)
+        models = tuple(map(shared_path, self.models))
+        return msgspec.structs.replace(self, models=models, probe=probe, coefficients=coefficients)
 
     @property
     def has_own_probe(self) -> bool:

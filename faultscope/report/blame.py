@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from faultscope.attribution.records import Blame, Drift, GroupBlame, Part, Suggestion, TensorBlame
 from faultscope.attribution.summary import same_kl
+from faultscope.base.paths import by_file_name, file_name
 from faultscope.base.system import system
 from faultscope.layout.bitmap.roles import layer_of
 from faultscope.report.evaluate import kl_with_interval, with_error
 from faultscope.report.html import render
-from faultscope.report.paths import by_file_name, file_name
 from faultscope.report.text import (
     Lines,
     counted,

@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
+from faultscope.base.paths import without_folders
 from faultscope.quality.card import Card, CardRow
 from faultscope.report.evaluate import kl_with_interval, scored_phrase, with_error
 from faultscope.report.html import COLOURS, render, svg
 from faultscope.report.markdown import markdown_table, markdown_text
-from faultscope.report.paths import without_folders
 from faultscope.report.text import number, percent, printable, shortened, size
 
 if TYPE_CHECKING:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from faultscope.base.paths import by_file_name
 from faultscope.base.system import system
 from faultscope.campaign.analysis.results import CampaignReport
 from faultscope.compare.records import Comparison
@@ -18,7 +19,6 @@ from faultscope.report.check.summary import check_lines
 from faultscope.report.diff.summary import verdict_lines
 from faultscope.report.evaluate import ranking_lines
 from faultscope.report.inject import injection_lines
-from faultscope.report.paths import by_file_name
 from faultscope.report.text import Line, Lines
 
 

@@ -1,14 +1,13 @@
 """`risk` in the terminal and as a page."""
 
 from collections.abc import Callable, Sequence
-from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec.structs import replace
 
+from faultscope.base.paths import by_file_name, shared_path
 from faultscope.report.html import render, svg
-from faultscope.report.paths import by_file_name, file_name
 from faultscope.report.text import (
     Lines,
     headline,
@@ -72,8 +71,7 @@ def coefficient_lines(fitted: Coefficients) -> Lines:
 
 
 def risk_page(risk: Risk) -> str:
-    fitted_on = [file_name(name) if PurePath(name).is_absolute() else name for name in risk.fitted_on]
-    risk = replace(by_file_name(risk, "model"), fitted_on=fitted_on)
+    risk = replace(by_file_name(risk, "model"), fitted_on=list(map(shared_path, risk.fitted_on)))
     layered = [cell for cell in risk.by_layer if cell.layer is not None]
     floats = [
         cell for cell in risk.by_bit if cell.bit_class and cell.bit_class.endswith(("exponent", "sign"))

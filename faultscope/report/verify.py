@@ -1,9 +1,9 @@
 """The result of `verify`, for the terminal and as a page."""
 
 import math
-from pathlib import PurePath
 from typing import TYPE_CHECKING
 
+from faultscope.base.paths import file_name, without_folders
 from faultscope.report.html import COLOURS, render, svg
 from faultscope.report.text import Line, Lines, counted, headline, number, table
 from faultscope.verification.records import STAGES, Discrepancy, Stage, Verification
@@ -74,8 +74,9 @@ def _figures(result: Verification, stage: Stage) -> str:
 
 def verify_page(result: Verification) -> str:
     """Files go by their names alone, since a page travels and their folders are private."""
-    model = PurePath(result.model).name
-    against = result.against if result.against.startswith(("hf:", "http")) else PurePath(result.against).name
+    model = file_name(result.model)
+    against = result.against if result.against.startswith(("hf:", "http")) else file_name(result.against)
+    result = without_folders(result, [result.model, result.against])
     return render(
         "verify.html",
         result=result,

@@ -164,7 +164,9 @@ def test_a_sweep_strikes_only_the_selection_and_scores_each_rate(tiny, quick, tm
     assert {bit for row in rows for bit in row.bits} <= exposed and model.population == len(exposed)
     for point in model.sweep.points:
         own = grouped(rows, "fault")[f"ber:{point.error_rate}"]
-        assert figures(point.generation.diverged) == by_hand(own, lambda row: row.diverged_at is not None)
+        assert figures(point.generation.diverged) == by_hand(
+            own, lambda row: row.metrics["generation"]["diverged"]
+        )
         hard = [row for row in own if row.outcome.hard]
         assert figures(point.defences["check"].recall) == by_hand(hard, lambda row: row.alarms["check"])
     assert sum(len(row.bits) for row in own) / len(own) == pytest.approx(0.02 * len(exposed), rel=0.1)

@@ -40,7 +40,9 @@ def test_a_run_on_the_built_in_passage_is_as_readable_as_any_file(unbroken, tmp_
 
 
 @pytest.mark.parametrize("given", ["text", "passage"])
-def test_pages_and_exports_show_no_folder_and_no_passage(tiny, quick, cli, tmp_path, given):
+def test_pages_reports_and_exports_show_no_folder_and_no_passage(
+    tiny, quick, cli, tmp_path, monkeypatch, given
+):
     home = tmp_path / "my hideout"
     for folder in ("a", "b"):
         (home / folder).mkdir(parents=True)
@@ -56,8 +58,9 @@ def test_pages_and_exports_show_no_folder_and_no_passage(tiny, quick, cli, tmp_p
     assert len(report.models) == 2 and report.failed and any(model.worst for model in report.models)
     shared = [(home / "page.html").read_text()]
     shared += [cli("campaign", "export", run, "--format", format).out for format in ("csv", "jsonl")]
+    monkeypatch.chdir(home)
+    shared.append(cli("campaign", "report", "run.db", "--json").out)
     for text in shared:
         assert "tiny.gguf (2)" in text
         assert not [word for word in ("hideout", tmp_path.name, "raven") if word in text]
     assert "built-in passage" not in shared[0]
-    assert "raven" not in cli("campaign", "report", run, "--json").out

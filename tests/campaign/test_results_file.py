@@ -37,7 +37,14 @@ def released(name):
 
 
 def released_rows(name):
-    return [json.loads(line) for line in released(name).splitlines()]
+    """With generation's columns where they now lie."""
+    rows = [json.loads(line) for line in released(name).splitlines()]
+    for row in rows:
+        row.pop("version", None)
+        readings = {name: row.pop(name) for name in ("diverged_at", "empty", "loops")}
+        if readings["empty"] is not None and "metrics" not in row:
+            row["metrics"] = {"generation": readings}
+    return rows
 
 
 @pytest.fixture
@@ -45,6 +52,16 @@ def old(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("run.db").write_bytes(released("40-trials.db"))
     return Path("run.db")
+
+
+def released_report(name):
+    """Without the folders and the repeated key that reports no longer have."""
+    report = json.loads(released(name))
+    report["spec"]["models"] = [Path(model).name for model in report["spec"]["models"]]
+    for model in report["models"]:
+        model["source"] = Path(model["source"]).name
+        assert model.pop("range_defence", None) is None
+    return report
 
 
 def narrowed(new, old):
@@ -61,7 +78,7 @@ def rows_of(run):
 
 
 def test_version_1_reports_and_exports_as_its_release_did_and_stays_as_it_is(old, cli):
-    report, rows = json.loads(released("40-trials-report.json")), released_rows("40-trials.jsonl")
+    report, rows = released_report("40-trials-report.json"), released_rows("40-trials.jsonl")
     assert narrowed(cli("campaign", "report", old, "--json", "--html", "page.html").json, report) == report
     assert narrowed(rows_of(old), rows) == rows
     assert old.read_bytes() == released("40-trials.db")
@@ -70,6 +87,8 @@ def test_version_1_reports_and_exports_as_its_release_did_and_stays_as_it_is(old
 def test_version_1_exports_read_back_from_either_format():
     rows = read_rows(RELEASE / "40-trials.jsonl.xz")
     assert read_rows(RELEASE / "40-trials.csv.xz") == rows and len(rows) == 40
+    stored = released_rows("40-trials.jsonl")
+    assert narrowed(msgspec.to_builtins(rows), stored) == stored and any(row.metrics for row in rows)
 
 
 def test_version_1_resumes_to_the_rows_of_its_release_and_keeps_its_floor(old, tiny):
@@ -207,13 +226,14 @@ def version_2(old):
 
 
 def test_version_2_reports_and_exports_as_its_release_did_and_stays_as_it_is(version_2, cli):
-    report, rows = json.loads(released("v2-30-trials-report.json")), released_rows("v2-30-trials.jsonl")
+    report, rows = released_report("v2-30-trials-report.json"), released_rows("v2-30-trials.jsonl")
     report["spec"]["probe"]["passage"] = ""
     found = cli("campaign", "report", version_2, "--json", "--html", "page.html").json
     assert narrowed(found, report) == report and "ferry" not in Path("page.html").read_text()
     assert narrowed(rows_of(version_2), rows) == rows
     for format in ("jsonl", "csv"):
-        assert read_rows(RELEASE / f"v2-30-trials.{format}.xz") == list(campaign_export(version_2))
+        stored = read_rows(RELEASE / f"v2-30-trials.{format}.xz")
+        assert [msgspec.structs.replace(row, version=3) for row in stored] == list(campaign_export(version_2))
     assert version_2.read_bytes() == released("v2-30-trials.db")
 
 

@@ -302,8 +302,8 @@ def test_a_fault_model_strikes_at_each_drawn_site(tiny, quick, tmp_path):
     rows = rows_of(tmp_path / "run.db")
     assert all(row.bits == list(range(row.site, row.site + 5)) and row.layer == 0 for row in rows)
     diverged = report.models[0].generation.diverged
-    assert 0 < diverged.events == sum(row.diverged_at is not None for row in rows) < 40
-    texts = {row.diverged_at is None: row.metrics["generation"]["texts"] for row in rows}
+    assert 0 < diverged.events == sum(row.metrics["generation"]["diverged"] for row in rows) < 40
+    texts = {not row.metrics["generation"]["diverged"]: row.metrics["generation"]["texts"] for row in rows}
     assert len(texts[True]) == len(texts[False]) == 3 and texts[True] != texts[False]
 
 

@@ -5,8 +5,8 @@ from xml.etree import ElementTree
 import msgspec
 import pytest
 
+from faultscope.base.paths import by_file_name, without_folders
 from faultscope.report.html import svg
-from faultscope.report.paths import by_file_name, without_folders
 
 pytestmark = pytest.mark.fast
 

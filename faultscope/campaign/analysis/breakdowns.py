@@ -29,10 +29,7 @@ def class_reports(faults: FaultSet, table: TrialTable) -> dict[str, results.Clas
         part = faults.where(bit_class=name)
         roles = part.by("role")
         reports[name.value] = results.ClassReport(
-            population=population,
-            hard_rate=part.rate("hard"),
-            loud_rate=part.rate("loud"),
-            degraded_rate=part.rate("degraded"),
+            **msgspec.structs.asdict(_group_report(part, table, population)),
             by_bit=_hard_rates(part, "rank"),
             by_role=_hard_rates(part, "role"),
             by_layer=_hard_rates(part, "layer"),
@@ -40,7 +37,6 @@ def class_reports(faults: FaultSet, table: TrialTable) -> dict[str, results.Clas
             by_role_and_layer=_hard_rates_in_each(roles, "layer"),
             defences=defence_scores(part, table),
             drift=part.histogram(drift_bins),
-            metrics=metric_reports(part, table),
         )
     return reports
 
@@ -54,18 +50,21 @@ def _hard_rates_in_each(parts: dict[str, FaultSet], key: str) -> dict[str, dict[
 
 
 def group_reports(faults: FaultSet, table: TrialTable) -> dict[str, results.GroupReport]:
-    reports = {}
-    for name, span in group_spans(table.cells).items():
-        if name is not None:
-            part = faults.where(group=name)
-            reports[name] = results.GroupReport(
-                population=sum(table.cells[index].population for index in span),
-                hard_rate=part.rate("hard"),
-                loud_rate=part.rate("loud"),
-                degraded_rate=part.rate("degraded"),
-                metrics=metric_reports(part, table),
-            )
-    return reports
+    return {
+        name: _group_report(faults.where(group=name), table, sum(table.cells[i].population for i in span))
+        for name, span in group_spans(table.cells).items()
+        if name is not None
+    }
+
+
+def _group_report(part: FaultSet, table: TrialTable, population: int) -> results.GroupReport:
+    return results.GroupReport(
+        population=population,
+        hard_rate=part.rate("hard"),
+        loud_rate=part.rate("loud"),
+        degraded_rate=part.rate("degraded"),
+        metrics=metric_reports(part, table),
+    )
 
 
 def defence_scores(faults: FaultSet, table: TrialTable) -> dict[str, results.DefenceScore]:

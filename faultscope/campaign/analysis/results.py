@@ -32,22 +32,18 @@ class MetricReport(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class GroupReport(msgspec.Struct, frozen=True, kw_only=True):
-    """One of the layers, roles, tensors or bits among which the trials were shared."""
+    """A part of the faults, such as one of the layers, roles, tensors or bits that shared the trials."""
 
     population: int
     hard_rate: Rate
     loud_rate: Rate
     degraded_rate: Rate
-    metrics: dict[str, MetricReport]
+    metrics: dict[str, MetricReport] = {}
 
 
-class ClassReport(msgspec.Struct, frozen=True, kw_only=True):
+class ClassReport(GroupReport, frozen=True, kw_only=True):
     """One class of bits. Its breakdowns are hard-failure rates, and hold only what was sampled."""
 
-    population: int
-    hard_rate: Rate
-    loud_rate: Rate
-    degraded_rate: Rate
     by_bit: dict[int, Rate]
     by_role: dict[str, Rate]
     by_layer: dict[int, Rate]
@@ -56,7 +52,6 @@ class ClassReport(msgspec.Struct, frozen=True, kw_only=True):
     defences: dict[str, DefenceScore]
     drift: dict[int, float]
     """The share of its faults whose `kl_mean` lies from `10 ** (key / 2)` up to the next key's."""
-    metrics: dict[str, MetricReport] = {}
 
 
 class WorkerKind(msgspec.Struct, frozen=True, kw_only=True):
@@ -169,8 +164,6 @@ class ModelReport(msgspec.Struct, frozen=True, kw_only=True):
     answer_changed_rate: Rate | None = None
     corrections: dict[str, CorrectionReport] = {}
     """For each defence that mends or corrects."""
-    range_defence: CorrectionReport | None = None
-    """The one of those that is named `range`."""
     fault: str = ""
     drawn_from: str = ""
     """Its fault model, and in words what its rates are rates of."""

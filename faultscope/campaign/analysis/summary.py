@@ -1,10 +1,12 @@
 """One model's part of a campaign's report."""
 
+import re
 from collections.abc import Iterator
 
 import msgspec
 import numpy as np
 
+from faultscope.base.paths import shared_path, without_folders
 from faultscope.campaign.analysis import breakdowns, results
 from faultscope.campaign.analysis.evidence import evidence_report
 from faultscope.campaign.analysis.measured import MeasuredModel
@@ -12,16 +14,21 @@ from faultscope.campaign.analysis.schedule import pass_limit
 from faultscope.campaign.store.records import Target
 from faultscope.campaign.store.table import TrialTable
 from faultscope.engine import Outcome
-from faultscope.engine.built_in_defences import RangeClamp
 from faultscope.stats.interval import Interval, Rate
 
 HOURS_PER_YEAR = 8766
+# An error may name folders that the report doesn't know. They may have spaces, but none before a slash.
+_FOLDERS = re.compile(r"""(?<![^\s'"`(=])/(?:[^/\n]*[^/\s]/)+""")
 
 
 def failed_models(targets: list[Target]) -> list[results.FailedModel]:
     """The models that could not be run. Errors name no folder, since reports are shared."""
+    sources = [target.source for target in targets]
     return [
-        results.FailedModel(target.name, target.error.replace(target.source, target.name))
+        results.FailedModel(
+            target.name,
+            _FOLDERS.sub("", without_folders(target.error.replace(target.source, target.name), sources)),
+        )
         for target in targets
         if target.error
     ]
@@ -40,7 +47,7 @@ def model_report(model: MeasuredModel, upset_rate: float | None) -> results.Mode
         per_year = Interval(hard_rate.estimate, hard_rate.low, hard_rate.high).times(upsets)
     report = results.ModelReport(
         name=model.target.name,
-        source=model.target.source,
+        source=shared_path(model.target.source),
         **msgspec.structs.asdict(facts),
         trials=len(table),
         trial_limit=limit,
@@ -71,9 +78,7 @@ def model_report(model: MeasuredModel, upset_rate: float | None) -> results.Mode
         **breakdowns.metric_summaries(pooled, table, results.ModelReport),
     )
     changed = report.tasks.answer_changed_rate if report.tasks else None
-    return msgspec.structs.replace(
-        report, answer_changed_rate=changed, range_defence=report.corrections.get(RangeClamp.name)
-    )
+    return msgspec.structs.replace(report, answer_changed_rate=changed)
 
 
 def _workers(table: TrialTable) -> list[results.WorkerKind]:

@@ -80,7 +80,7 @@ def plan_campaign(campaign: Campaign) -> CampaignPlan:
         models=models,
         failed=failed_models(campaign.store.targets()),
         expected_seconds=sum(model.expected_seconds for model in models),
-        spec=campaign.info.spec,
+        spec=campaign.info.spec.without_folders(),
     )
 
 

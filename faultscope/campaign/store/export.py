@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 
@@ -17,7 +16,6 @@ from faultscope.campaign.store.rows import ROWS_VERSION, TrialRow
 from faultscope.campaign.store.store import Store
 from faultscope.campaign.store.table import OUTCOMES, TrialTable
 from faultscope.engine import Measurement, NoiseFloor, Outcome, Probe, Settings, saturating_exp
-from faultscope.engine.metrics import generation
 from faultscope.engine.types import log_ppl_ratio
 from faultscope.faults import Fault, Intervention, RunningFault
 from faultscope.llamacpp.builds import chosen
@@ -116,7 +114,6 @@ def model_rows(store: Store, target: Target, table: TrialTable) -> Iterator[Tria
         cell, clean = cells[trial.cell], calibrations[trial.kind]
         place, measured = trial.place, trial.measured
         rise = log_ppl_ratio(measured, clean.baseline.nll)
-        generated: dict[str, Any] = trial.metrics.get(generation.NAME, {}) if spec.generation else {}
         yield TrialRow(
             trial_id=trial.trial_id,
             model=target.name,
@@ -149,9 +146,6 @@ def model_rows(store: Store, target: Target, table: TrialTable) -> Iterator[Tria
             clean_nll=clean.baseline.nll if measured.clean_nll is None else measured.clean_nll,
             floor_kl=clean.noise_floor.kl_at(measured.depth),
             alarms={name: name in trial.alarms for name in clean.defence_bytes},
-            diverged_at=generated.get("diverged_at"),
-            empty=generated.get("empty"),
-            loops=generated.get("loops"),
             version=ROWS_VERSION,
             sha256=target.facts.sha256,
             seed=spec.seed,

@@ -15,6 +15,7 @@ from faultscope.base.csv_text import csv_records
 from faultscope.base.errors import InputError
 from faultscope.base.files import StrPath, decoded_text, expanded
 from faultscope.campaign.store.rows import ROWS_VERSION, TrialRow, nested
+from faultscope.engine.metrics import generation
 
 FORMULA_STARTS = "=+-@\uff1d\uff0b\uff0d\uff20"
 """In CSV, text that starts with one of these gets an apostrophe."""
@@ -50,9 +51,9 @@ def read_rows(path: StrPath) -> list[TrialRow]:
 
 def _rows(text: str) -> list[TrialRow]:
     if text.startswith("["):
-        return msgspec.json.decode(text, type=list[TrialRow])
+        return list(map(_row, msgspec.json.decode(text, type=list[dict[str, Any]])))
     if text.startswith("{") or not text:
-        return msgspec.json.Decoder(TrialRow).decode_lines(text)
+        return list(map(_row, msgspec.json.Decoder(dict[str, Any]).decode_lines(text)))
     delimiter = max(",;\t", key=text.partition("\n")[0].count)
     records = csv_records(text, delimiter)
     names = [name.strip() for name in next(records)[1]]
@@ -79,7 +80,21 @@ def _csv_row(names: list[str], cells: list[str]) -> TrialRow:
     # This number is never whole, so it shows the decimal mark that a spreadsheet has written.
     decimal_comma = "," in columns.get("clean_nll", "")
     row = nested({name: _value(name, cell, decimal_comma) for name, cell in columns.items()})
-    return msgspec.convert(row | {"bits": (row.get("bits") or "").split()}, TrialRow, strict=False)
+    return _row(row | {"bits": (row.get("bits") or "").split()}, strict=False)
+
+
+def _row(fields: dict[str, Any], *, strict: bool = True) -> TrialRow:
+    """Version 1 has no metrics, and three of generation's readings as columns."""
+    if "version" not in fields and fields.get("empty") is not None:
+        at = msgspec.convert(fields.get("diverged_at"), int | None, strict=strict)
+        readings = {
+            "diverged": at is not None,
+            "diverged_at": at,
+            "empty": fields["empty"],
+            "loops": fields.get("loops"),
+        }
+        fields = fields | {"metrics": {generation.NAME: readings}}
+    return msgspec.convert(fields, TrialRow, strict=strict)
 
 
 def _value(column: str, cell: str, decimal_comma: bool) -> Any:

@@ -10,7 +10,7 @@ from faultscope.engine.types import Readings
 from faultscope.faults import RunningFault
 from faultscope.layout.quants import BitClass
 
-ROWS_VERSION = 2
+ROWS_VERSION = 3
 
 
 class TrialRow(msgspec.Struct, frozen=True, kw_only=True):
@@ -49,9 +49,6 @@ class TrialRow(msgspec.Struct, frozen=True, kw_only=True):
     clean_nll: float
     floor_kl: float
     alarms: dict[str, bool]
-    diverged_at: int | None
-    empty: bool | None
-    loops: bool | None
     version: int = 1
     """Of the rows' format. Version 1 has none of the fields from here on."""
     sha256: str | None = None

@@ -1,11 +1,11 @@
 """A campaign as one HTML page."""
 
-import re
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
+from faultscope.base.paths import by_file_name, file_name
 from faultscope.campaign.analysis.measured import replay_command
 from faultscope.campaign.analysis.results import CampaignReport
 from faultscope.campaign.run.plan import THIN_TRIALS
@@ -18,12 +18,9 @@ from faultscope.report.campaign import (
 )
 from faultscope.report.campaign.tables import model_sections
 from faultscope.report.html import render
-from faultscope.report.paths import by_file_name, file_name, without_folders
 
 # Beyond this many models, each one's section starts folded.
 _OPEN_MODELS = 3
-# An error may name folders that the report doesn't know. They may have spaces, but none before a slash.
-_FOLDERS = re.compile(r"""(?<![^\s'"`(=])/(?:[^/\n]*[^/\s]/)+""")
 _MARK = "<!-- A campaign's page, written by faultscope. -->\n"
 
 
@@ -36,7 +33,7 @@ def is_campaign_page(path: Path) -> bool:
 
 
 def _shareable(report: CampaignReport) -> CampaignReport:
-    """The report with files by their names alone, since a page travels and their folders are private."""
+    """The report without even the folders that were typed, since a page travels."""
     run, spec = file_name(report.run), report.spec
     names = [model.name for model in report.models] + [each.name for each in report.failed] + report.pending
     spec = replace(
@@ -48,9 +45,7 @@ def _shareable(report: CampaignReport) -> CampaignReport:
         replace(model, worst=[replace(w, command=replay_command(run, w.trial_id)) for w in model.worst])
         for model in report.models
     ]
-    failed = [replace(each, error=_FOLDERS.sub("", each.error)) for each in report.failed]
-    failed = without_folders(failed, report.spec.models)
-    return replace(report, run=run, spec=spec, models=models, failed=failed)
+    return replace(report, run=run, spec=spec, models=models)
 
 
 def campaign_page(report: CampaignReport) -> str:

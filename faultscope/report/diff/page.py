@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from faultscope.base.paths import is_absolute_path, without_folders
 from faultscope.compare.records import Comparison, FileOutline
 from faultscope.report.diff import summary as diff
 from faultscope.report.diff.provenance import shown_facts
 from faultscope.report.html import COLOURS, render
-from faultscope.report.paths import is_absolute_path, without_folders
 from faultscope.report.text import Line, number, percent
 
 _MAX_ROWS = 5000

@@ -76,14 +76,14 @@ def test_answers_breakdowns_and_the_defence_follow_from_the_rows(cli, model, tas
             assert found.answer_changed_rate.estimate == weighted(own, changed)
     top = [row for row in rows if row.field_bit == 30]
     assert breakdowns.by_bit["float_exponent 7"].answer_changed_rate.estimate == weighted(top, changed)
-    defence, hard = report.range_defence, [row for row in rows if row.outcome.hard]
+    defence, hard = report.corrections["range"], [row for row in rows if row.outcome.hard]
     assert 0.5 < defence.hard_removed.estimate == weighted(hard, lambda row: not row.metrics["range"]["hard"])
     assert defence.answer_changed_rate.estimate == weighted(rows, lambda row: changed(row, "range"))
     assert defence.answer_changed_rate.estimate < report.answer_changed_rate.estimate
     assert defence.cost.identical and defence.cost.time_ratio > 0
     assert "range defence" in cli("campaign", "report", run).out
     assert "The range defence" in (tmp_path / "run.html").read_text()
-    stricter = campaign_report(run, collapse_ratio=1.001).models[0].range_defence
+    stricter = campaign_report(run, collapse_ratio=1.001).models[0].corrections["range"]
     assert stricter.hard_rate.estimate > defence.hard_rate.estimate
 
     row = next(row for row in rows if changed(row))
@@ -102,7 +102,7 @@ def test_weight_faults_meet_every_task_and_a_tight_range_does_harm(model, tasks,
     (report,) = campaign_run(model, out=tmp_path / "run.db", trials=8, **options, **QUICK).models
     assert {len(row.metrics["tasks"]["answers"]) for row in campaign_export(tmp_path / "run.db")} == {5}
     assert report.answer_changed_rate.events and report.running is None
-    assert not report.range_defence.cost.identical and report.range_defence.cost.kl_mean > 0.01
+    assert not report.corrections["range"].cost.identical and report.corrections["range"].cost.kl_mean > 0.01
 
 
 @pytest.mark.parametrize(

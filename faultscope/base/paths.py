@@ -26,6 +26,11 @@ def file_name(path: str) -> str:
     return PureWindowsPath(path).name
 
 
+def shared_path(path: str) -> str:
+    """A path as a result may show it: an absolute one is cut to its file's name."""
+    return file_name(path) if is_absolute_path(path) else path
+
+
 def by_file_name(record: S, *fields: str) -> S:
     """A copy in which these fields, if they are set, hold a file's name instead of its path."""
     paths = {field: getattr(record, field) for field in fields}
