@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from faultscope.cli.options import FILE, command, emit, force_option, html_option, llama_cpp_option
-from faultscope.report.verify import verify_lines
+from faultscope.report.verify.summary import verify_lines
 from faultscope.verification import verify as api
 
 

@@ -7,9 +7,8 @@ from typing import TypeVar
 from faultscope.integrity.batch import Batch
 from faultscope.integrity.repair import Repaired
 from faultscope.integrity.seal.sealing import Sealed
-from faultscope.report.check.fixes import quoted_command
 from faultscope.report.check.summary import SHOWN_OF_A_KIND, finding_lines, skipped_lines
-from faultscope.report.text import Line, Lines, counted, headline, percent, size
+from faultscope.report.text import Line, Lines, counted, headline, percent, quoted_command, size
 
 T = TypeVar("T")
 

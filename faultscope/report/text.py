@@ -121,3 +121,7 @@ def shortened(text: str, n_characters: int) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def quoted_command(*words: str) -> str:
+    return f"`{system.command_line(words)}`"

@@ -6,7 +6,7 @@ from typing import Any, Self, TypeVar
 
 from faultscope.layout.container import Model
 from faultscope.layout.container.chat_template import TEMPLATE_KEY, spell
-from faultscope.layout.container.vocabulary import Vocabulary
+from faultscope.layout.container.vocabulary import Token, Vocabulary
 from faultscope.llamacpp.builds import Build, proved
 from faultscope.llamacpp.process import Worker
 from faultscope.llamacpp.settings import Settings
@@ -48,6 +48,9 @@ class GgufSide:
     @cached_property
     def special(self) -> SpecialTokens:
         return self.call(special_tokens)
+
+    def tokens(self, ids: Sequence[int]) -> list[Token]:
+        return list(map(self.vocabulary.token, ids))
 
     def piece(self, token: int | None) -> str:
         """A token's text as the vocabulary stores it."""

@@ -1,8 +1,5 @@
 """The stages that compute: how far each layer's output, and the logits, lie apart on one input."""
 
-import itertools
-from collections.abc import Sequence
-
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import log_softmax
@@ -44,15 +41,6 @@ def logit_error(leader: Activations, follower: Activations, tolerance: float) ->
         ours, theirs = log_softmax(ours, axis=1), log_softmax(theirs, axis=1)
         kl = float(np.mean(np.sum(np.exp(theirs) * (theirs - ours), axis=1, dtype=np.float64)))
     return LogitError(error=error, tolerance=tolerance, kl=max(kl, 0.0))
-
-
-def layer_ranges(layers: Sequence[int]) -> str:
-    """Such as `layer 3` or `layers 0-5, 9`."""
-    runs = [
-        [layer for _, layer in run] for _, run in itertools.groupby(enumerate(layers), lambda p: p[1] - p[0])
-    ]
-    spans = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
-    return f"layer{'s' if layers[1:] else ''} {spans}"
 
 
 def _centred(logits: NDArray[np.float32]) -> NDArray[np.float32]:

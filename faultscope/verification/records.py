@@ -13,12 +13,13 @@ STAGES: tuple[Stage, ...] = typing.get_args(Stage)
 
 
 class Discrepancy(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One place where the two sides part."""
+    """One place where the two sides part. A subclass adds the facts of its kind."""
 
     stage: Stage
     kind: str
     """What sort of difference it is, such as `prompt`, `split` or `other_tensor`."""
-    message: str
+    message: str = ""
+    """Written from the facts, as `advice` and `details` are."""
     advice: str | None = None
     layer: int | None = None
     tensor: str | None = None

@@ -53,8 +53,3 @@ class TemplateSide(Side, Protocol):
 class TokenSide(Side, Protocol):
     def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
         """Markers are read as their control tokens, and neither BOS nor EOS is added."""
-
-
-class LayerSide(Side, Protocol):
-    def run(self, stimulus: Stimulus, fed: Activations | None = None) -> Activations:
-        """With `fed`, each layer's output is noted and then replaced, so that errors don't add up."""

@@ -1,14 +1,12 @@
 """The stages that need no weights: what the sides make of conversations, and how they split texts."""
 
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from faultscope.layout.container.chat_template import TEMPLATE_KEY
-from faultscope.verification.records import Discrepancy
-from faultscope.verification.sides import Conversation, Prompt, TemplateSide, TokenSide
-
-_SHOWN_BEFORE, _SHOWN_AFTER = 30, 50
+from faultscope.verification.findings import PromptsDiffer, TokensDiffer
+from faultscope.verification.gguf_side import GgufSide
+from faultscope.verification.sides import Conversation, TemplateSide, TokenSide
 
 
 class Split(NamedTuple):
@@ -21,32 +19,24 @@ class Split(NamedTuple):
 
 def compare_prompts(
     ours: TemplateSide, theirs: TemplateSide, conversations: Sequence[Conversation]
-) -> Discrepancy | None:
+) -> PromptsDiffer | None:
     """The first conversation that the sides spell differently. One that both refuse is no difference."""
     spelt = zip(conversations, ours.prompts(conversations), theirs.prompts(conversations), strict=True)
     differing = [(conversation, a, b) for conversation, a, b in spelt if a.text != b.text]
     if not differing:
         return None
     conversation, our_prompt, their_prompt = differing[0]
-    n_alike = len(os.path.commonprefix([our_prompt.text or "", their_prompt.text or ""]))  # noqa: RUF071
-    return Discrepancy(
+    return PromptsDiffer(
         stage="template",
         kind="prompt",
         key=TEMPLATE_KEY,
-        message=f"{ours.name.capitalize()} and {theirs.name} make different prompts of {len(differing)} of "
-        f"{len(conversations)} conversations, first of {conversation.name}.",
-        details=(
-            f"{ours.name}: {_excerpt(our_prompt, n_alike)}",
-            f"{theirs.name}: {_excerpt(their_prompt, n_alike)}",
-        ),
+        sides=(ours.name, theirs.name),
+        n_differing=len(differing),
+        n_conversations=len(conversations),
+        conversation=conversation.name,
+        prompts=(our_prompt.text, their_prompt.text),
+        refusals=(our_prompt.refusal, their_prompt.refusal),
     )
-
-
-def _excerpt(prompt: Prompt, index: int) -> str:
-    if prompt.text is None:
-        return f"no prompt, since {prompt.refusal}"
-    start, end = max(index - _SHOWN_BEFORE, 0), index + _SHOWN_AFTER
-    return f"{'...' if start else ''}{prompt.text[start:end]!r}{'...' if end < len(prompt.text) else ''}"
 
 
 def splits(ours: TokenSide, theirs: TokenSide, texts: Sequence[str]) -> Iterator[Split]:
@@ -72,18 +62,17 @@ def shortest_split(ours: TokenSide, theirs: TokenSide, split: Split) -> Split:
     return split
 
 
-def split_finding(
-    ours: TokenSide, theirs: TokenSide, split: Split, piece: Callable[[int], str]
-) -> Discrepancy:
-    """`piece` gives a token's text."""
-
-    def listed(tokens: list[int]) -> str:
-        return " ".join(f"{token} {piece(token)!r}" for token in tokens) or "no tokens"
-
-    return Discrepancy(
+def split_finding(ours: GgufSide, theirs: TokenSide, split: Split) -> TokensDiffer:
+    return TokensDiffer(
         stage="tokens",
         kind="split",
         text=split.text,
-        message=f"{ours.name.capitalize()} and {theirs.name} tokenize {split.text!r} differently.",
-        details=(f"{ours.name}: {listed(split.ours)}", f"{theirs.name}: {listed(split.theirs)}"),
+        sides=(ours.name, theirs.name),
+        tokens=(ours.tokens(split.ours), ours.tokens(split.theirs)),
     )
+
+
+def first_split(ours: GgufSide, theirs: TokenSide, texts: Sequence[str]) -> TokensDiffer | None:
+    """The finding for the first of the texts that the sides tokenize differently, cut as short as can be."""
+    split = next(splits(ours, theirs, texts), None)
+    return split_finding(ours, theirs, shortest_split(ours, theirs, split)) if split else None

@@ -11,7 +11,8 @@ from faultscope.base.progress import log
 from faultscope.layout.container import open_model
 from faultscope.llamacpp.builds import named_folder, on_build
 from faultscope.llamacpp.settings import Settings
-from faultscope.report.verify import verify_page
+from faultscope.report.verify.findings import worded_verification
+from faultscope.report.verify.summary import verify_page
 from faultscope.verification.choices import no_side, require_extra
 from faultscope.verification.records import Verification
 from faultscope.verification.runtime.compare import against_runtime
@@ -97,6 +98,7 @@ def verify(
             if runtime is not None:
                 theirs = replace(theirs, llama_cpp=str(named_folder(runtime, option("runtime"))))
             result = against_runtime(opened, ours, theirs, tokens)
+        result = worded_verification(result)
         for draft in drafts:
             draft.write_text(verify_page(result), "utf-8", errors="backslashreplace")
     return result

@@ -10,8 +10,9 @@ from faultscope.integrity.rules.structure import HeaderProblem
 from faultscope.report.check.findings_bytes import BAD_BYTES, describe_damage
 from faultscope.report.check.findings_conversion import describe_conversion
 from faultscope.report.check.findings_loading import describe_loading
-from faultscope.report.check.fixes import copy_path, quoted_command
+from faultscope.report.check.fixes import copy_path
 from faultscope.report.check.rulings import describe_protection, explain_ruling
+from faultscope.report.text import quoted_command
 
 _AGAIN = "Download the file again"
 _NO_REMEDIES = Remedies()

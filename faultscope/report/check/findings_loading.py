@@ -4,9 +4,9 @@ from faultscope.integrity.findings import Finding, Remedies
 from faultscope.integrity.reference import ForeignReference
 from faultscope.integrity.rules import loading
 from faultscope.integrity.rules.structure import HeaderProblem, HollowAdapter, MissingLayer, NoTensors
-from faultscope.report.check.fixes import by_setting, quoted_command, quoted_token, with_keys
+from faultscope.report.check.fixes import by_setting, quoted_token, with_keys
 from faultscope.report.lists import first_of
-from faultscope.report.text import counted, dimensions
+from faultscope.report.text import counted, dimensions, quoted_command
 
 _AGAIN = "Download or convert it again."
 _REFUSES = "llama.cpp refuses the file:"

@@ -5,9 +5,9 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from faultscope.base.system import system
 from faultscope.integrity.findings import Remedies
 from faultscope.layout.container.vocabulary import Token
+from faultscope.report.text import quoted_command
 
 _LONGEST_TOKEN_SHOWN = 80
 
@@ -16,10 +16,6 @@ def quoted_token(token: Token) -> str:
     if token.text is None:
         return f"token {token.id}"
     return f"token {token.id} {token.text[:_LONGEST_TOKEN_SHOWN]!r}"
-
-
-def quoted_command(*words: str) -> str:
-    return f"`{system.command_line(words)}`"
 
 
 def copy_path(path: str, label: str) -> str:

@@ -7,8 +7,7 @@ from faultscope.integrity.digests import PublishedSurplus
 from faultscope.integrity.findings import Finding, Remedies
 from faultscope.integrity.ruling.records import Ruling
 from faultscope.integrity.sealed import ForeignSeal, MissingModel, UnusableSeal, WornSeal
-from faultscope.report.check.fixes import quoted_command
-from faultscope.report.text import counted, number
+from faultscope.report.text import counted, number, quoted_command
 
 _KEYS_SHOWN = 5
 

@@ -4,6 +4,7 @@ The head counts as one more place after the layers, so that one rule serves both
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,14 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from faultscope.base.errors import EngineError, InputError, option
-from faultscope.base.system import system
 from faultscope.layout.container import Model
 from faultscope.verification.checkpoint.remedies import Remedy, remedies, settings_of
 from faultscope.verification.checkpoint.side import CheckpointSide
 from faultscope.verification.checkpoint.unrounded import LoadPlan, compute_unrounded
 from faultscope.verification.checkpoint.weights import WeightReport
+from faultscope.verification.findings import Explained, Parting, UntestedWindow
 from faultscope.verification.gguf_side import GgufSide
-from faultscope.verification.layers import STRETCH_TOKENS, layer_errors, layer_ranges, logit_error
+from faultscope.verification.layers import STRETCH_TOKENS, layer_errors, logit_error
 from faultscope.verification.records import Discrepancy, Ledger
 from faultscope.verification.samples import DEFAULT_TOKENS, passage_tokens
 from faultscope.verification.sides import Activations, Stimulus
@@ -32,10 +33,6 @@ _FARTHEST_POSITION = 5000
 _MENDS, _HELPS = 3.0, 1.1
 _LEAST_FELT_ERROR = 1e-5
 _ERROR_OF_NAN = 1e6
-_REPORT_IT = (
-    "Convert the checkpoint again with a current converter. If that changes nothing, llama.cpp computes this "
-    "architecture otherwise than transformers does: report this output to it."
-)
 
 Errors = NDArray[np.float64]
 """Each layer's, then the head's."""
@@ -70,9 +67,8 @@ def compare_graphs(
         if after is not None and (helped := _helped(remedy, errors, after, tolerance)):
             ledger.findings.append(_explained(remedy, helped, errors, after))
             plan, errors = trial, after
-        elif remedy.evident and remedy.key and np.all(errors <= tolerance):
-            message = f"{remedy.cause}. That changes nothing on this text."
-            ledger.warnings.append(Discrepancy(stage="layer", kind="key", key=remedy.key, message=message))
+        elif remedy.evident and np.all(errors <= tolerance):
+            ledger.warnings.append(_explained(remedy, [], errors, errors))
     _settle(ours.model, weights, errors, tolerance, ledger)
 
 
@@ -88,12 +84,12 @@ def _stimulus(
         n_tokens = min(max(DEFAULT_TOKENS, past_window), n_context)
     elif n_tokens > n_context:
         raise InputError(f"{option('tokens')} is {n_tokens:,}, and the model takes {n_context:,} at most.")
-    if window and n_tokens < min(window + 2 * STRETCH_TOKENS, n_context):
-        message = (
-            f"{n_tokens:,} tokens don't get far past the sliding window of {window:,}, so it is untested."
+    if window and n_tokens < min(needed := window + 2 * STRETCH_TOKENS, n_context):
+        ledger.warnings.append(
+            UntestedWindow(
+                stage="layer", kind="window", window=window, n_tokens=n_tokens, n_tokens_needed=needed
+            )
         )
-        advice = f"To test it, give {option('tokens')} {window + 2 * STRETCH_TOKENS}."
-        ledger.warnings.append(Discrepancy(stage="layer", kind="window", message=message, advice=advice))
     tokens = (theirs.opening + passage_tokens(theirs, n_tokens))[:n_tokens]
     # Tokens that the file lacks are the finding of another stage.
     tokens = [token % len(ours.vocabulary) for token in tokens]
@@ -142,37 +138,27 @@ def _places(finding: Discrepancy, model: Model, n_layers: int) -> list[int]:
     return list(range(n_layers))
 
 
-def _named(places: Sequence[int], n_layers: int) -> str:
-    layers = [place for place in places if place < n_layers]
-    names = [layer_ranges(layers)] if layers else []
-    return " and ".join([*names, "the logits"] if n_layers in places else names)
+def _at(places: Sequence[int], errors: Errors) -> dict[str, Any]:
+    """Some places and their largest error, as the fields of a `Parting`."""
+    layers = [place for place in places if place < len(errors) - 1]
+    return {
+        "stage": "logits" if places and not layers else "layer",
+        "layer": next(iter(layers), None),
+        "layers": layers,
+        "in_logits": len(layers) < len(places),
+        "error": float(errors[places].max()) if places else None,
+    }
 
 
-def _at(places: Sequence[int], n_layers: int, **facts: Any) -> Discrepancy:
-    if places[0] == n_layers:
-        return Discrepancy(stage="logits", **facts)
-    return Discrepancy(stage="layer", layer=places[0], **facts)
-
-
-def _explained(remedy: Remedy, places: Sequence[int], before: Errors, after: Errors) -> Discrepancy:
-    n_layers = len(before) - 1
-    worst = max(places, key=before.__getitem__)
-    advice = "Convert the checkpoint again, with a current converter."
-    if remedy.overrides:
-        settings = [
-            f"{key}={type(value).__name__}:{str(value).lower()}" for key, value in remedy.overrides.items()
-        ]
-        flags = system.command_line(word for setting in settings for word in ("--override-kv", setting))
-        advice = f"Convert the checkpoint again, or run llama.cpp with: {flags}"
-    return _at(
-        places,
-        n_layers,
-        kind="key" if remedy.key else "conversion",
-        key=remedy.key,
+def _explained(remedy: Remedy, places: Sequence[int], before: Errors, after: Errors) -> Explained:
+    return Explained(
+        kind="key" if remedy.mismatches else "conversion",
+        key=next(iter(remedy.overrides), None),
         tensor=next(iter(remedy.origins), None) if len(remedy.origins) == 1 else None,
-        message=f"{remedy.cause}. That changes {_named(places, n_layers)}: put right, the largest "
-        f"error falls from {before[worst]:.2g} to {after[worst]:.2g}.",
-        advice=advice,
+        mismatches=remedy.mismatches,
+        step=remedy.step,
+        error_after=float(after[max(places, key=before.__getitem__)]) if places else None,
+        **_at(places, before),
     )
 
 
@@ -185,19 +171,10 @@ def _settle(model: Model, weights: WeightReport, errors: Errors, tolerance: floa
     named = weights.findings + confirmed
     ledger.findings += sorted(named, key=lambda finding: _places(finding, model, n_layers)[0])
     if odd := [each for each in cleared if each.kind in ("other_tensor", "unrelated", "scaled")]:
-        more = f" and {len(odd) - 1:,} more like it" if odd[1:] else ""
-        message = f"{odd[0].message} The sides agree all the same where this tensor{more} is used."
-        ledger.warnings.append(replace(odd[0], message=message, advice=None))
-
-    def parting(places: list[int], cause: str, **facts: str | None) -> Discrepancy:
-        message = (
-            f"The sides part in {_named(places, n_layers)}, by up to {errors[places].max():.2g} against a "
-            f"tolerance of {tolerance:g}, {cause}."
-        )
-        return _at(places, n_layers, kind="parts", message=message, **facts)
-
+        ledger.warnings.append(replace(odd[0], n_harmless=len(odd)))
+    parting = partial(Parting, kind="parts", tolerance=tolerance)
     blamed = {place: each.tensor for each in reversed(named) for place in _places(each, model, n_layers)}
     if places := [place for place in parted if place in blamed]:
-        ledger.findings.append(parting(places, "where the named tensors are used", tensor=blamed[places[0]]))
+        ledger.findings.append(parting(tensor=blamed[places[0]], **_at(places, errors)))
     if places := [place for place in parted if place not in blamed]:
-        ledger.findings.append(parting(places, "and no tensor or key explains it", advice=_REPORT_IT))
+        ledger.findings.append(parting(**_at(places, errors)))

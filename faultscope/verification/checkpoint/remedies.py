@@ -13,6 +13,7 @@ import numpy as np
 from faultscope.layout.container import Array, Model
 from faultscope.llamacpp.runtime import Overrides
 from faultscope.verification.checkpoint.origins import Origin
+from faultscope.verification.findings import ConverterStep, KeyMismatch
 
 _EPSILONS = ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps", "norm_epsilon")
 # Each key's type, and what transformers calls it in one architecture or another.
@@ -41,16 +42,17 @@ _KEYS: Mapping[str, tuple[type, tuple[str, ...]]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Remedy:
-    cause: str
-    """What is wrong, if this mends it."""
+    """Other values for some keys, or the tensors as they would be without a converter's wrong step."""
+
     evident: bool = False
     """Whether the file plainly contradicts the checkpoint. If not, it is tried only where something parts."""
-    overrides: Overrides = field(default_factory=dict)
+    mismatches: tuple[KeyMismatch, ...] = ()
+    step: ConverterStep | None = None
     origins: Mapping[str, Origin] = field(default_factory=dict)
 
     @property
-    def key(self) -> str | None:
-        return next(iter(self.overrides), None)
+    def overrides(self) -> Overrides:
+        return {each.key: each.expected for each in self.mismatches}
 
 
 def settings_of(config: Any) -> dict[str, Any]:
@@ -97,26 +99,22 @@ def _rope_scaling(model: Model, settings: Mapping[str, Any]) -> Iterator[Remedy]
 
 def _key_remedy(model: Model, wanted: Overrides) -> Iterator[Remedy]:
     """The remedy that gives keys these values, unless they have them."""
-    overrides, differences = {}, []
+    mismatches = []
     for suffix, value in wanted.items():
         key = f"{model.architecture}.{suffix}"
         stored = model.get(key)
         if not isinstance(stored, Array) and not _same(stored, value):
-            overrides[key] = value
-            differences.append(f"{key} is {_shown(stored)} where the checkpoint has {_shown(value)}")
-    if overrides:
-        evident = any(key in model.metadata for key in overrides)
-        yield Remedy(cause=", and ".join(differences), evident=evident, overrides=overrides)
+            mismatches.append(KeyMismatch(key, stored, value))
+    if mismatches:
+        yield Remedy(
+            evident=any(each.stored is not None for each in mismatches), mismatches=tuple(mismatches)
+        )
 
 
 def _same(stored: object, value: object) -> bool:
     if isinstance(stored, int | float) and isinstance(value, float):
         return math.isclose(stored, value, rel_tol=1e-6)
     return stored == value
-
-
-def _shown(value: object) -> str:
-    return "absent" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def _conversions(settings: Mapping[str, Any], origins: Mapping[str, Origin]) -> Iterator[Remedy]:
@@ -133,12 +131,12 @@ def _conversions(settings: Mapping[str, Any], origins: Mapping[str, Origin]) -> 
     norms = {name: origin for name, origin in origins.items() if name.endswith("norm.weight")}
     unshifted = {name: replace(origin, shift=0.0) for name, origin in norms.items()}
     shifted = {name: replace(origin, shift=1.0) for name, origin in norms.items()}
-    causes = {
-        "The rows of attn_q and attn_k are not in the pairs that llama.cpp's rope turns": paired,
-        "The rows of attn_q and attn_k were reordered, which this architecture's rope doesn't want": in_place,
-        "The norms' weights were shifted by 1, which this architecture doesn't want": unshifted,
-        "The norms' weights lack the 1 that a converter adds for this architecture": shifted,
+    steps: dict[ConverterStep, dict[str, Origin]] = {
+        "pairing_left_out": paired,
+        "paired": in_place,
+        "shifted": unshifted,
+        "shift_left_out": shifted,
     }
-    for cause, changed in causes.items():
+    for step, changed in steps.items():
         if any(origin.arrangement != origins[name].arrangement for name, origin in changed.items()):
-            yield Remedy(cause=cause, origins=changed)
+            yield Remedy(step=step, origins=changed)

@@ -3,21 +3,30 @@
 import itertools
 import unicodedata
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from faultscope.layout.container import Array, read_array
 from faultscope.layout.container.chat_template import TEMPLATE_KEY
-from faultscope.layout.container.vocabulary import TOKENS_KEY, TokenType
+from faultscope.layout.container.vocabulary import TOKENS_KEY, Token, TokenType
 from faultscope.llamacpp.runtime import RefusedError
 from faultscope.verification.checkpoint.side import CheckpointSide
+from faultscope.verification.findings import OtherTokens
 from faultscope.verification.gguf_pass import tokenize_with
 from faultscope.verification.gguf_side import GgufSide
 from faultscope.verification.records import Discrepancy, Ledger
 from faultscope.verification.samples import COMMON_TEXTS, CONVERSATIONS, TEXTS
 from faultscope.verification.sides import Conversation, Prompt
-from faultscope.verification.texts import Split, compare_prompts, shortest_split, split_finding, splits
+from faultscope.verification.texts import (
+    Split,
+    compare_prompts,
+    first_split,
+    shortest_split,
+    split_finding,
+    splits,
+)
 
 _PRE_KEY, _MERGES_KEY = "tokenizer.ggml.pre", "tokenizer.ggml.merges"
 _TYPES_KEY = "tokenizer.ggml.token_type"
@@ -27,7 +36,6 @@ _SPLITTERS = (
     *("deepseek-v3", "deepseek-llm", "deepseek-coder", "falcon", "bloom", "default"),
 )
 _MAX_MERGES_TRIED = 512
-_CONVERT = "Convert the checkpoint again, with a current converter."
 
 
 class _BorrowedTemplate(NamedTuple):
@@ -48,42 +56,26 @@ def compare_templates(ours: GgufSide, theirs: CheckpointSide, ledger: Ledger) ->
     if not theirs.tokenizer.chat_template:
         ledger.compared["template"] = "the tokens that end generation; the checkpoint has no chat template"
         if ours.template():
-            message = "The file has a chat template, and the checkpoint has none to compare it with."
-            ledger.warnings.append(
-                Discrepancy(stage="template", kind="added", key=TEMPLATE_KEY, message=message)
-            )
+            ledger.warnings.append(Discrepancy(stage="template", kind="added", key=TEMPLATE_KEY))
         return
     ledger.compared["template"] = f"{len(CONVERSATIONS)} conversations, and the tokens that end generation"
     if not (difference := compare_prompts(ours, theirs, CONVERSATIONS)):
         return
     if ours.template() and not compare_prompts(_BorrowedTemplate(ours, theirs), theirs, CONVERSATIONS):
-        cause = " The templates are alike, but llama.cpp and transformers render them differently."
-        ledger.warnings.append(replace(difference, kind="rendering", message=difference.message + cause))
+        ledger.warnings.append(replace(difference, kind="rendering"))
     else:
-        advice = "Convert again, or give llama.cpp the checkpoint's template with --chat-template-file."
-        ledger.findings.append(replace(difference, advice=advice))
+        ledger.findings.append(difference)
 
 
 def _wrong_ends(ours: GgufSide, theirs: CheckpointSide) -> Iterator[Discrepancy]:
     """llama.cpp also stops at some markers by their text, which is no mistake."""
-
-    def finding(message: str) -> Discrepancy:
-        key = "tokenizer.ggml.eos_token_id"
-        return Discrepancy(stage="template", kind="end", key=key, message=message, advice=_CONVERT)
-
+    finding = partial(OtherTokens, stage="template", kind="end", key="tokenizer.ggml.eos_token_id")
     eos, own_eos = ours.special.eos, theirs.tokenizer.eos_token_id
     listed = {token for token in theirs.ending if 0 <= token < len(ours.vocabulary)}
     if missed := sorted(listed - ours.special.ending):
-        tokens = ", ".join(_shown(ours, token) for token in missed)
-        yield finding(f"The checkpoint ends generation at {tokens}, and llama.cpp goes on.")
+        yield finding(job="ending", ours=[], theirs=ours.tokens(missed))
     elif eos is not None and own_eos is not None and eos not in {*listed, own_eos}:
-        yield finding(
-            f"The file's EOS is {_shown(ours, eos)}, and the checkpoint's is {_shown(ours, own_eos)}."
-        )
-
-
-def _shown(ours: GgufSide, token: int) -> str:
-    return f"{token} {ours.piece(token)!r}"
+        yield finding(job="eos", ours=ours.tokens([eos]), theirs=ours.tokens([own_eos]))
 
 
 def compare_tokens(ours: GgufSide, theirs: CheckpointSide, ledger: Ledger) -> None:
@@ -101,33 +93,24 @@ def compare_tokens(ours: GgufSide, theirs: CheckpointSide, ledger: Ledger) -> No
     unnormalized = [split for split in differing if _only_unnormalized(ours, split)]
     others = [split for split in differing if split not in unnormalized]
     if unnormalized:
-        cause = "llama.cpp doesn't normalize Unicode, as the checkpoint's tokenizer does."
-        ledger.warnings.append(_shortest(ours, theirs, unnormalized, cause, kind="normalization"))
+        ledger.warnings.append(_shortest(ours, theirs, unnormalized, kind="normalization"))
     if others and (splitter := _better_splitter(ours, theirs, texts, len(differing))):
-        cause = f"{_PRE_KEY} is {ours.model.get(_PRE_KEY) or 'absent'}, where {splitter} fits the checkpoint."
-        advice = (
-            f"Convert the checkpoint again, or run llama.cpp with: --override-kv {_PRE_KEY}=str:{splitter}"
-        )
-        ledger.findings.append(_shortest(ours, theirs, others, cause, key=_PRE_KEY, advice=advice))
+        stored = ours.model.get(_PRE_KEY)
+        splitters = str(stored) if stored else None, splitter
+        ledger.findings.append(_shortest(ours, theirs, others, key=_PRE_KEY, splitters=splitters))
     elif common := [split for split in others if split.text in COMMON_TEXTS]:
-        cause = "The vocabularies are alike, so they split text by different rules."
         key = _PRE_KEY if _MERGES_KEY in ours.model.metadata else None
-        ledger.findings.append(_shortest(ours, theirs, common, cause, key=key, advice=_CONVERT))
+        ledger.findings.append(_shortest(ours, theirs, common, key=key, by_rules=True))
     elif others:
-        cause = "No key mends that: llama.cpp's own tokenizer departs from transformers' on such rare text."
-        ledger.warnings.append(_shortest(ours, theirs, others, cause, kind="rare_text"))
-    elif overruled := next(splits(ours, theirs.by_class, COMMON_TEXTS), None):
-        overruled = shortest_split(ours, theirs.by_class, overruled)
-        cause = " The file follows tokenizer.json, which that class overrules."
-        found = split_finding(ours, theirs.by_class, overruled, ours.piece)
-        ledger.warnings.append(replace(found, kind="overruled", message=found.message + cause))
+        ledger.warnings.append(_shortest(ours, theirs, others, kind="rare_text"))
+    elif overruled := first_split(ours, theirs.by_class, COMMON_TEXTS):
+        ledger.warnings.append(replace(overruled, kind="overruled"))
 
 
 def _shortest(
-    ours: GgufSide, theirs: CheckpointSide, differing: Sequence[Split], cause: str, **facts: str | None
+    ours: GgufSide, theirs: CheckpointSide, differing: Sequence[Split], **facts: object
 ) -> Discrepancy:
-    found = split_finding(ours, theirs, shortest_split(ours, theirs, differing[0]), ours.piece)
-    return replace(found, message=f"{found.message} {cause}", **facts)
+    return replace(split_finding(ours, theirs, shortest_split(ours, theirs, differing[0])), **facts)
 
 
 def _only_unnormalized(ours: GgufSide, split: Split) -> bool:
@@ -155,24 +138,15 @@ def _better_splitter(
 
 
 def _wrong_opening(ours: GgufSide, theirs: CheckpointSide) -> Iterator[Discrepancy]:
-    def listed(tokens: Sequence[int]) -> str:
-        return ", ".join(_shown(ours, token) for token in tokens) or "nothing"
-
-    our_opening, their_opening = ours.special.opening, theirs.opening
+    finding = partial(OtherTokens, stage="tokens", kind="opening")
+    our_opening, their_opening = ours.tokens(ours.special.opening), ours.tokens(theirs.opening)
     bos, their_bos = ours.special.bos, theirs.tokenizer.bos_token_id
     key = "tokenizer.ggml.bos_token_id"
     if our_opening != their_opening:
         key = key if our_opening and their_opening else "tokenizer.ggml.add_bos_token"
-        message = (
-            f"The file puts {listed(our_opening)} before a text, and the checkpoint {listed(their_opening)}."
-        )
-    elif None not in (bos, their_bos) and bos != their_bos and "bos_token" in (ours.template() or ""):
-        message = (
-            f"The file's BOS, which its template writes, is {listed([bos or 0])}, not {listed([their_bos])}."
-        )
-    else:
-        return
-    yield Discrepancy(stage="tokens", kind="opening", key=key, message=message, advice=_CONVERT)
+        yield finding(key=key, job="opening", ours=our_opening, theirs=their_opening)
+    elif bos is not None and their_bos not in (None, bos) and "bos_token" in (ours.template() or ""):
+        yield finding(key=key, job="bos", ours=ours.tokens([bos]), theirs=ours.tokens([their_bos]))
 
 
 def _wrong_tokens(ours: GgufSide, theirs: CheckpointSide) -> list[int]:
@@ -191,12 +165,15 @@ def _wrong_tokens(ours: GgufSide, theirs: CheckpointSide) -> list[int]:
 
 def _wrong_vocabulary(ours: GgufSide, theirs: CheckpointSide) -> Iterator[Discrepancy]:
     if wrong := _wrong_tokens(ours, theirs):
-        expected = theirs.tokenizer.convert_ids_to_tokens(wrong[0])
-        message = (
-            f"The vocabularies differ in {len(wrong):,} of their tokens. The first is "
-            f"{_shown(ours, wrong[0])} in the file, and {expected!r} in the checkpoint."
+        yield OtherTokens(
+            stage="tokens",
+            kind="vocabulary",
+            key=TOKENS_KEY,
+            job="id",
+            ours=ours.tokens(wrong[:1]),
+            theirs=[Token(wrong[0], theirs.tokenizer.convert_ids_to_tokens(wrong[0]))],
+            n_differing=len(wrong),
         )
-        yield Discrepancy(stage="tokens", kind="vocabulary", key=TOKENS_KEY, message=message, advice=_CONVERT)
 
 
 def _wrong_merges(ours: GgufSide, theirs: CheckpointSide) -> Iterator[Discrepancy]:
@@ -218,15 +195,13 @@ def _wrong_merges(ours: GgufSide, theirs: CheckpointSide) -> Iterator[Discrepanc
     texts = [theirs.decode(token) for token in made if token is not None]
     differing = splits(ours, theirs, [*texts, *COMMON_TEXTS])
     if felt := [split for split in differing if not _only_unnormalized(ours, split)]:
-        cause = f"The file lacks {len(lost):,} of the checkpoint's {len(their_merges):,} merges."
-        cause = cause if lost else "The file has other merges, or has them in another order."
-        yield _shortest(ours, theirs, felt, cause, kind="merges", key=_MERGES_KEY, advice=_CONVERT)
+        counts = {"n_merges": len(their_merges), "n_merges_lost": len(lost)}
+        yield _shortest(ours, theirs, felt, kind="merges", key=_MERGES_KEY, **counts)
 
 
 def _unread_marker(ours: GgufSide, theirs: CheckpointSide, split: Split) -> Discrepancy:
-    found = replace(split_finding(ours, theirs, split, ours.piece), kind="marker", advice=_CONVERT)
+    found = replace(split_finding(ours, theirs, split), kind="marker")
     kind = ours.vocabulary.type_of(split.theirs[-1])
     if kind in (TokenType.CONTROL, TokenType.USER_DEFINED):
         return found
-    cause = f" The file types that marker as {kind.name}, so llama.cpp doesn't look for it."
-    return replace(found, key=_TYPES_KEY, message=found.message + cause)
+    return replace(found, key=_TYPES_KEY, marker_type=kind.name)

@@ -9,6 +9,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +30,7 @@ from faultscope.verification.checkpoint.origins import (
     mean_gap,
     sample_rows,
 )
-from faultscope.verification.records import Discrepancy
+from faultscope.verification.findings import WrongTensor
 from faultscope.zoo.weights import StoredTensor
 
 _PIECE_WEIGHTS, _WIDEST_BLOCK = 1 << 18, 256
@@ -39,17 +40,14 @@ _SCALE_TOLERANCE = 0.01
 _FEW_WEIGHTS, _TRAINED_GAP = 512, 0.3
 # Damage and a converter's mistakes leave most matrices alone. Training doesn't.
 _MATRICES_TO_JUDGE_BY = 16
-_NO_ROUNDING = "is no rounding of any of the checkpoint's tensors"
-_CONVERT = "Convert the checkpoint again, with a current converter."
-_REPLACE = "If the file was not changed on purpose, download or convert it again."
 
 
 @dataclass
 class WeightReport:
     origins: dict[str, Origin] = field(default_factory=dict)
     """Of the tensors that are roundings, by name."""
-    findings: list[Discrepancy] = field(default_factory=list)
-    suspects: list[Discrepancy] = field(default_factory=list)
+    findings: list[WrongTensor] = field(default_factory=list)
+    suspects: list[WrongTensor] = field(default_factory=list)
 
 
 def compare_weights(model: Model, sources: Mapping[str, StoredTensor]) -> WeightReport:
@@ -68,9 +66,9 @@ def compare_weights(model: Model, sources: Mapping[str, StoredTensor]) -> Weight
             elif change and change.kind not in ("unrelated", "scaled"):
                 report.findings.append(change)
             elif change or tensor.name in finder.named:
-                report.suspects.append(change or _unrelated(tensor))
+                report.suspects.append(change or _about(tensor.name, "unrelated"))
             else:
-                report.suspects.append(_about(tensor.name, "derived", _NO_ROUNDING))
+                report.suspects.append(_about(tensor.name, "derived"))
             if tensor.n_rows > 1:
                 foreign.append(not origin or bool(change and change.kind in ("retrained", "unrelated")))
                 _require_same_model(model, foreign, n_matrices)
@@ -89,24 +87,11 @@ def _require_same_model(model: Model, foreign: list[bool], n_matrices: int) -> N
         )
 
 
-def _about(tensor: str, kind: str, predicate: str, advice: str = _CONVERT) -> Discrepancy:
-    return Discrepancy(
-        stage="weights",
-        kind=kind,
-        tensor=tensor,
-        layer=layer_of(tensor),
-        message=f"{tensor} {predicate}.",
-        advice=advice,
+def _about(tensor: str, kind: str, origin: Origin | None = None, **facts: Any) -> WrongTensor:
+    sources = tuple(source.name for source in origin.sources) if origin else ()
+    return WrongTensor(
+        stage="weights", kind=kind, tensor=tensor, layer=layer_of(tensor), sources=sources, **facts
     )
-
-
-def _unrelated(tensor: Tensor) -> Discrepancy:
-    return _about(tensor.name, "unrelated", _NO_ROUNDING, _REPLACE)
-
-
-def _source_name(origin: Origin) -> str:
-    more = f" and {len(origin.sources) - 1:,} more" if origin.sources[1:] else ""
-    return f"the checkpoint's {origin.sources[0].name}{more}"
 
 
 class _Judge:
@@ -116,31 +101,26 @@ class _Judge:
         self._model = model
         self._may_be_weighted = functools.cache(lambda: may_be_weighted(model))
 
-    def change(self, tensor: Tensor, sample: RowSample, origin: Origin) -> Discrepancy | None:
+    def change(self, tensor: Tensor, sample: RowSample, origin: Origin) -> WrongTensor | None:
         """How a tensor differs from a rounding of its origin, if it does."""
         ours, theirs = sample.values, origin.rows(tensor.shape[0], sample.picked)
-        name = _source_name(origin)
         if tensor.type.quantized:
             strays = self._strays(tensor, origin, (ours.ravel(), theirs.ravel()))
         else:
             strays = self._float_strays(tensor, origin)
         gap, noise = mean_gap(ours, theirs), rounding_noise((tensor.type, EXACT))
         if scale := _scale(ours, theirs, noise):
-            return _about(tensor.name, "scaled", f"is {scale:.3g} times {name}")
+            return _about(tensor.name, "scaled", origin, scale=scale)
         if strays.first_row is None:
             if gap <= noise:
                 return None
-            coarser = f"is {gap:.1%} from {name}, more than {tensor.type.name} rounds by"
-            return _about(
-                tensor.name, "coarser", coarser, "Quantize from the checkpoint, not from a quantized file."
-            )
+            return _about(tensor.name, "coarser", origin, gap=gap, type=tensor.type.name)
         is_spread = not strays.resized and strays.share * tensor.n_weights > _FEW_WEIGHTS
         if strays.share < 0.5 and not is_spread:
-            extent = f"{100 * strays.share:.2g}% of its weights, first in row {strays.first_row:,}"
-            return _about(tensor.name, "damaged", f"differs from {name} in {extent}", _REPLACE)
+            return _about(tensor.name, "damaged", origin, share=strays.share, first_row=strays.first_row)
         if gap > max(0.5, 2 * noise):
-            return _unrelated(tensor)
-        return _about(tensor.name, "retrained", f"is near {name}, but no rounding of it", _REPLACE)
+            return _about(tensor.name, "unrelated")
+        return _about(tensor.name, "retrained", origin)
 
     def _pieces(self, tensor: Tensor, origin: Origin) -> Iterator[tuple[int, Floats, Floats]]:
         """Each piece's first weight and both sides' values. A piece holds whole rows and whole blocks."""
@@ -180,7 +160,7 @@ def _scale(ours: Floats, theirs: Floats, noise: float) -> float | None:
     return scale if rest <= noise and abs(scale - 1) > _SCALE_TOLERANCE + 2 * rest**2 else None
 
 
-def _misplaced(model: Model, finder: OriginFinder, origins: Mapping[str, Origin]) -> Iterator[Discrepancy]:
+def _misplaced(model: Model, finder: OriginFinder, origins: Mapping[str, Origin]) -> Iterator[WrongTensor]:
     """Tensors that hold another's values, or whose rows are not arranged as in most layers."""
     usual: dict[str, Counter[object]] = defaultdict(Counter)
     for name, origin in origins.items():
@@ -189,14 +169,13 @@ def _misplaced(model: Model, finder: OriginFinder, origins: Mapping[str, Origin]
         named, layer = finder.named.get(name), layer_of(name)
         counts = usual[kind_of(model.by_name[name])]
         if (named and origin.sources[0] not in named) or origin.sources[0].layer != layer:
-            instead = f", not {named[0].name}" if named else ""
-            yield _about(name, "other_tensor", f"holds {_source_name(origin)}{instead}")
+            yield _about(name, "other_tensor", origin, named_source=named[0].name if named else None)
         elif 2 * counts[origin.arrangement] <= counts.total():
-            yield _about(name, "rearranged", f"holds {_source_name(origin)}, but not as other layers do")
+            yield _about(name, "rearranged", origin)
 
 
-def _left_out(model: Model, finder: OriginFinder, origins: Mapping[str, Origin]) -> Iterator[Discrepancy]:
+def _left_out(model: Model, finder: OriginFinder, origins: Mapping[str, Origin]) -> Iterator[WrongTensor]:
     used = {source.name for origin in origins.values() for source in origin.sources}
     for name, (source, *_) in finder.named.items():
         if name not in model.by_name and source.name not in used and name.endswith((".weight", ".bias")):
-            yield _about(name, "left_out", f"is not in the file, though the checkpoint has {source.name}")
+            yield _about(name, "left_out", named_source=source.name)

@@ -6,20 +6,21 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from faultscope.base.errors import BuildError, EngineError, InputError, option
 from faultscope.layout.container import Model
 from faultscope.llamacpp.builds import proved
 from faultscope.llamacpp.settings import Settings
+from faultscope.verification.findings import CostlyRounding, Parting, Unrepeatable, WrongKernel
 from faultscope.verification.gguf_side import GgufSide
-from faultscope.verification.layers import layer_errors, layer_ranges, logit_error
-from faultscope.verification.records import Discrepancy, Ledger, Operand, Operation, Verification
+from faultscope.verification.layers import layer_errors, logit_error
+from faultscope.verification.records import Discrepancy, Ledger, Operation, Verification
 from faultscope.verification.runtime.operations import Following, Lead, follow, lead
 from faultscope.verification.samples import TEXTS, passage_tokens
 from faultscope.verification.sides import Activations, Stimulus
-from faultscope.verification.texts import shortest_split, split_finding, splits
+from faultscope.verification.texts import first_split
 
 # ggml turns to its kernels for large batches at 32 rows, and for attention at 64.
 DEFAULT_TOKENS = 64
@@ -53,23 +54,21 @@ def against_runtime(model: Model, ours: Settings, theirs: Settings, n_tokens: in
         except EngineError as error:
             raise EngineError(f"{model.name} runs with our build, but not {name}. {error}") from None
         ledger.compared["tokens"] = f"{len(TEXTS)} texts"
-        if split := next(splits(leader, follower, TEXTS), None):
-            shortest = shortest_split(leader, follower, split)
-            ledger.findings.append(split_finding(leader, follower, shortest, leader.piece))
+        if split := first_split(leader, follower, TEXTS):
+            ledger.findings.append(split)
     n_judged = len(following.operations)
     n_run = n_judged + following.n_passed_over
     ledger.compared["layer"] = f"{n_judged:,} of {n_run:,} operations, on {n_tokens} tokens and on one"
     ledger.compared["logits"] = f"{len(led.activations.logits)} tokens"
-    _compare_repeats(ledger, name, following.passes)
-    _compare_operations(ledger, model, name, following.operations)
-    _compare_layers(ledger, model, ours, name, stimulus, led, following)
+    _compare_repeats(ledger, following.passes)
+    _compare_operations(ledger, model, following.operations)
+    _compare_layers(ledger, model, ours, stimulus, led, following)
     if not ledger.findings:
         _note_costly_rounding(ledger, following.operations)
     if failed_proof and not ledger.findings:
         raise failed_proof
     if failed_proof:
-        message = f"{name.capitalize()} also fails on the tiny model with which every build is tested."
-        ledger.warnings.append(Discrepancy(stage="layer", kind="unproved", message=message))
+        ledger.warnings.append(Discrepancy(stage="layer", kind="unproved"))
     return ledger.result(model.name, name)
 
 
@@ -85,7 +84,7 @@ def _name(theirs: Settings, ours: Settings) -> tuple[str, BuildError | None]:
     return "the GPU" if theirs.llama_cpp == ours.llama_cpp else f"{build} on the GPU", failure
 
 
-def _compare_repeats(ledger: Ledger, name: str, passes: Sequence[Activations]) -> None:
+def _compare_repeats(ledger: Ledger, passes: Sequence[Activations]) -> None:
     first, second = ([*each.layers, each.logits] for each in passes)
     differing = [
         index for index, pair in enumerate(zip(first, second, strict=True)) if not np.array_equal(*pair, True)
@@ -96,21 +95,18 @@ def _compare_repeats(ledger: Ledger, name: str, passes: Sequence[Activations]) -
         layer = index if index < len(first) - 1 else None
         one, other = first[index], second[index]
         ledger.findings.append(
-            Discrepancy(
+            Unrepeatable(
                 stage="memory",
                 kind="unrepeatable",
                 layer=layer,
-                message=f"The same input gives two answers with {name}, first in "
-                f"{'the logits' if layer is None else f'layer {layer}'}, where "
-                f"{np.count_nonzero(one != other):,} of {one.size:,} numbers differ "
-                f"by up to {np.abs(one - other).max():.2g}.",
-                advice="Run this again. If the place moves, suspect the hardware: its memory, heat, power or "
-                "clock. If it stays, suspect a race in a kernel.",
+                n_differing=int(np.count_nonzero(one != other)),
+                n_numbers=one.size,
+                largest_difference=float(np.abs(one - other).max()),
             )
         )
 
 
-def _compare_operations(ledger: Ledger, model: Model, name: str, operations: Sequence[Operation]) -> None:
+def _compare_operations(ledger: Ledger, model: Model, operations: Sequence[Operation]) -> None:
     """One finding for each kernel: the first time that it is wrong."""
     by_kernel, n_runs = defaultdict(list), Counter(map(_kernel, operations))
     for each in operations:
@@ -123,17 +119,17 @@ def _compare_operations(ledger: Ledger, model: Model, name: str, operations: Seq
         ledger.compared["layer"] += f"; {closest.op} comes closest to its tolerance, at {share:.0%}"
     for first, *later in by_kernel.values():
         weight = next((source for source in first.sources if source.is_weight), first.result)
-        place = "after the last layer" if first.layer is None else f"in layer {first.layer}"
         ledger.findings.append(
-            Discrepancy(
+            WrongKernel(
                 stage="logits" if first.layer is None else "layer",
                 kind="operation",
                 layer=first.layer,
                 tensor=weight.name,
-                message=f"{first.op} is wrong with {name}, first at {weight.name} {place}. "
-                f"That kernel is wrong in {1 + len(later):,} of its {n_runs[_kernel(first)]:,} operations.",
-                details=_bug_report(ledger, model, name, first),
-                advice="Paste these lines into a bug report, and meanwhile use another build or device.",
+                operation=first,
+                n_wrong=1 + len(later),
+                n_runs=n_runs[_kernel(first)],
+                architecture=model.architecture,
+                label=model.label.name if model.label else None,
             )
         )
 
@@ -142,33 +138,15 @@ def _kernel(operation: Operation) -> tuple[str, str, str]:
     return operation.op, operation.backend, operation.sources[0].type
 
 
-def _bug_report(ledger: Ledger, model: Model, name: str, operation: Operation) -> tuple[str, ...]:
-    def shown(operand: Operand) -> str:
-        return f"{operand.name}: {operand.type} {list(operand.shape)}"
-
-    assert ledger.llama_cpp
-    return (
-        f"op:        {operation.op} on {operation.backend}, with {name}",
-        *(f"src{index}:      {shown(source)}" for index, source in enumerate(operation.sources)),
-        f"dst:       {shown(operation.result)}",
-        f"model:     {model.architecture} {model.label.name if model.label else ''}".rstrip(),
-        f"batch:     {operation.n_tokens}",
-        f"error:     {operation.error:.3g} of a row's norm; rounding explains {operation.tolerance:.3g}",
-        f"reference: the same inputs on the CPU of {ledger.llama_cpp.build} (ggml {ledger.llama_cpp.ggml})",
-    )
-
-
 def _compare_layers(
     ledger: Ledger,
     model: Model,
     ours: Settings,
-    name: str,
     stimulus: Stimulus,
     led: Lead,
     following: Following,
 ) -> None:
     """This finds what no single operation shows: a fused kernel, or a graph that is built wrongly."""
-    replace = msgspec.structs.replace
     # Some builds give the last layer's output another name. It then counts as part of the head.
     n_layers = min(len(led.activations.layers), len(following.passes[0].layers))
     expected, found = (
@@ -193,14 +171,12 @@ def _compare_layers(
     parting = [each.layer for each in ledger.layers if each.parts]
     if parting or ledger.logits.parts:
         ledger.findings.append(
-            Discrepancy(
+            Parting(
                 stage="layer" if parting else "logits",
                 kind="graph",
                 layer=parting[0] if parting else None,
-                message=f"With {name}, more than rounding differs in "
-                f"{layer_ranges(parting) if parting else 'the logits'}, but no single operation is wrong.",
-                advice="A kernel that fuses several operations is wrong, or the builds' graphs differ. "
-                "Report it with this output, and meanwhile use another build.",
+                layers=parting,
+                in_logits=not parting,
             )
         )
 
@@ -211,12 +187,7 @@ def _note_costly_rounding(ledger: Ledger, operations: Sequence[Operation]) -> No
     if heads and ledger.logits and ledger.logits.kl > _NOTICEABLE_KL:
         weight = heads[0].sources[0]
         ledger.warnings.append(
-            Discrepancy(
-                stage="logits",
-                kind="rounding",
-                tensor=weight.name,
-                message=f"Both sides are right, yet their logits lie a KL of {ledger.logits.kl:.2g} "
-                f"apart: they round the activations that meet {weight.name} ({weight.type}) differently.",
-                advice="Kernels round less for a tensor in Q8_0, and least for one in F16.",
+            CostlyRounding(
+                stage="logits", kind="rounding", tensor=weight.name, type=weight.type, kl=ledger.logits.kl
             )
         )

@@ -1,18 +1,16 @@
 """Is a server serving this file, with its template, and does it compute what the file computes?"""
 
 import contextlib
-import math
 import re
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from faultscope.base.errors import SourceError, option
 from faultscope.base.files import StrPath
 from faultscope.base.progress import progress_bar
-from faultscope.base.system import system
 from faultscope.integrity.examine import Request, check_model
 from faultscope.layout.container import Model
 from faultscope.layout.container.vocabulary import TokenType
@@ -20,6 +18,7 @@ from faultscope.layout.sources import as_argument
 from faultscope.llamacpp.loader import Loader
 from faultscope.llamacpp.runtime import RefusedError
 from faultscope.llamacpp.settings import Settings
+from faultscope.verification.findings import DamagedFile, ServerDiffers, ServerDrifts
 from faultscope.verification.gguf_side import GgufSide
 from faultscope.verification.records import Discrepancy, Ledger, ServerDrift, Stage, Verification
 from faultscope.verification.samples import CONVERSATIONS, TEXTS
@@ -35,7 +34,7 @@ from faultscope.verification.server.llama_server import LlamaServer
 from faultscope.verification.server.ollama import Ollama
 from faultscope.verification.server.predictions import PROMPTS, Prediction, candidates, distance, drift
 from faultscope.verification.sides import Conversation, Prompt, TemplateSide
-from faultscope.verification.texts import compare_prompts, shortest_split, split_finding, splits
+from faultscope.verification.texts import compare_prompts, first_split
 
 Server = LlamaServer | Ollama
 
@@ -50,7 +49,6 @@ _DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d? [A-Z][a-z]+ \d{4}|[A-Z][a-z]+ \d\d?,?
 _MOST_FOR_A_CACHE = 0.05
 _STEADY_SHARE = 0.05
 """Of the tolerance. A change of one kernel in the last layer stays below this."""
-_N_SHOWN = 3
 
 
 def against_server(
@@ -62,7 +60,7 @@ def against_server(
         server = _identify(connection, model, served)
         with GgufSide(model, settings) as file:
             ledger.llama_cpp = file.build()
-            _compare_identities(ledger, server, server.identity_of(model), "the file")
+            _compare_identities(ledger, server, server.identity_of(model), by_baseline=False)
             _look_for_damage(ledger, model)
             answers = _ask(server, PROMPTS)
             _compare_templates(ledger, file, server)
@@ -104,26 +102,19 @@ def against_baseline(model: Model, url: str, served: str | None, path: StrPath) 
                 f"{path} is of {baseline.software}, and {connection.url} is {server.software}. "
                 f"Make a baseline of this server with {option('record')}."
             )
-        _compare_identities(ledger, server, baseline.identity, "the baseline")
+        _compare_identities(ledger, server, baseline.identity, by_baseline=True)
         ledger.compared["template"] = "its text, with the baseline's"
         if template_sha256(server.template) != baseline.template_sha256:
-            message = "The server has another chat template than when the baseline was recorded."
-            advice = "If that is meant, record a new baseline."
-            ledger.findings.append(
-                Discrepancy(stage="template", kind="changed", message=message, advice=advice)
-            )
+            ledger.findings.append(Discrepancy(stage="template", kind="changed"))
         answers = _ask(server, baseline.predictions)
         _compare_predictions(
-            ledger, server, baseline.predictions, answers, baseline.tolerance, "the baseline"
+            ledger, server, baseline.predictions, answers, baseline.tolerance, by_baseline=True
         )
         if server.software == baseline.software and not ledger.findings:
             _look_for_steady_change(ledger, server, baseline, answers)
         if server.software != baseline.software:
-            message = f"The baseline is of {baseline.software}, and the server is now {server.software}."
-            advice = "Record a new baseline."
-            ledger.warnings.append(
-                Discrepancy(stage="memory", kind="other_build", message=message, advice=advice)
-            )
+            builds = {"expected": baseline.software, "found": server.software}
+            ledger.warnings.append(_differing(server, "memory", "other_build", by_baseline=True, **builds))
         return ledger.result(model.name, connection.url)
 
 
@@ -140,16 +131,38 @@ def _look_for_steady_change(
             return
         again.append(server.predict(prompt))
     if drift(answers, again) < found / MARGIN and not server.may_be_disturbed():
-        ledger.findings.append(
-            Discrepancy(
-                stage="memory",
-                kind="steady_change",
-                message="The server no longer computes what it did when it was recorded. The drift of "
-                f"{found:.2g} is small, but it is the same each time, so other requests don't explain it.",
-                advice=f"{server.restart_advice} If its options or its hardware were changed on purpose, "
-                "record a new baseline instead.",
-            )
+        finding = _drifting(
+            server, "memory", baseline.predictions, answers, baseline.tolerance, by_baseline=True
         )
+        ledger.findings.append(msgspec.structs.replace(finding, kind="steady_change"))
+
+
+def _differing(server: Server, stage: Stage, kind: str, **facts: Any) -> ServerDiffers:
+    return ServerDiffers(stage=stage, kind=kind, software=server.software, served=server.served, **facts)
+
+
+def _drifting(
+    server: Server,
+    stage: Stage,
+    expected: dict[str, Prediction],
+    answers: Sequence[Prediction],
+    tolerance: float,
+    *,
+    by_baseline: bool,
+) -> ServerDrifts:
+    pairs = zip(expected.items(), answers, strict=True)
+    (prompt, ours), theirs = max(pairs, key=lambda pair: distance(pair[0][1], pair[1]))
+    return ServerDrifts(
+        stage=stage,
+        kind="drift",
+        software=server.software,
+        served=server.served,
+        by_baseline=by_baseline,
+        drift=drift(list(expected.values()), answers),
+        tolerance=tolerance,
+        prompt=prompt,
+        predictions=(ours, theirs),
+    )
 
 
 def _identify(connection: Connection, model: Model, served: str | None) -> Server:
@@ -166,7 +179,7 @@ def _identify(connection: Connection, model: Model, served: str | None) -> Serve
     raise SourceError(f"{connection.url} is neither llama-server nor Ollama: it has no /props and no /api.")
 
 
-def _compare_identities(ledger: Ledger, server: Server, expected: str | None, source: str) -> None:
+def _compare_identities(ledger: Ledger, server: Server, expected: str | None, *, by_baseline: bool) -> None:
     found = server.identity()
     if found is None or expected is None:
         ledger.not_compared["file"] = "the server doesn't tell what it loaded"
@@ -174,13 +187,7 @@ def _compare_identities(ledger: Ledger, server: Server, expected: str | None, so
     ledger.compared["file"] = f"{server.software} has {server.served or 'a model'} with {found}"
     if found != expected:
         ledger.findings.append(
-            Discrepancy(
-                stage="file",
-                kind="other_file",
-                message=f"The server is serving another file than {source} describes.",
-                details=(f"{source}: {expected}", f"the server: {found}"),
-                advice=server.other_file_advice,
-            )
+            _differing(server, "file", "other_file", by_baseline=by_baseline, expected=expected, found=found)
         )
 
 
@@ -189,15 +196,9 @@ def _look_for_damage(ledger: Ledger, model: Model) -> None:
     with Loader() as loader:
         findings = check_model(model.sources[0], Request(), loader).findings
     if damage := [finding for finding in findings if finding.severity == "damage"]:
-        check = system.command_line(["faultscope", "check", as_argument(model.sources[0])])
+        argument = as_argument(model.sources[0])
         ledger.findings.append(
-            Discrepancy(
-                stage="file",
-                kind="damaged",
-                tensor=damage[0].tensor,
-                message="The file itself is damaged, so a server that loads it will be too.",
-                advice=f"Mend it before any restart: `{check}` says where and how.",
-            )
+            DamagedFile(stage="file", kind="damaged", tensor=damage[0].tensor, argument=argument)
         )
 
 
@@ -237,13 +238,10 @@ def _compare_templates(ledger: Ledger, file: GgufSide, server: Server) -> None:
     if difference is None:
         return
     # Ollama never runs the file's template, and its own for a family seldom spell every turn alike.
-    if isinstance(server, Ollama) and _markers(file, ours.prompts(_CONVERSATIONS)) <= _markers(
-        file, their_prompts
-    ):
-        advice = "Ollama uses a template of its own, which has all of the file's markers."
-        ledger.warnings.append(msgspec.structs.replace(difference, advice=advice))
-    else:
-        ledger.findings.append(msgspec.structs.replace(difference, advice=server.other_template_advice))
+    needed = _markers(file, ours.prompts(_CONVERSATIONS)) if isinstance(server, Ollama) else None
+    has_markers = needed is not None and needed <= _markers(file, their_prompts)
+    difference = msgspec.structs.replace(difference, software=server.software, has_markers=has_markers)
+    (ledger.warnings if has_markers else ledger.findings).append(difference)
 
 
 def _markers(file: GgufSide, prompts: Sequence[Prompt]) -> set[int]:
@@ -256,8 +254,8 @@ def _markers(file: GgufSide, prompts: Sequence[Prompt]) -> set[int]:
 
 def _compare_tokens(ledger: Ledger, file: GgufSide, server: LlamaServer) -> None:
     ledger.compared["tokens"] = f"{len(TEXTS)} texts"
-    if split := next(splits(file, server, TEXTS), None):
-        ledger.findings.append(split_finding(file, server, shortest_split(file, server, split), file.piece))
+    if split := first_split(file, server, TEXTS):
+        ledger.findings.append(split)
 
 
 def _compare_token_counts(ledger: Ledger, file: GgufSide, server: Ollama, *, matters: bool) -> None:
@@ -268,12 +266,8 @@ def _compare_token_counts(ledger: Ledger, file: GgufSide, server: Ollama, *, mat
     ledger.compared["tokens"] = f"how many there are in {len(counts)} prompts"
     for (prompt, theirs), tokens in zip(counts.items(), file.tokenize(list(counts)), strict=True):
         if (ours := len(file.special.opening) + len(tokens)) != theirs:
-            difference = Discrepancy(
-                stage="tokens",
-                kind="count",
-                text=prompt,
-                message=f"llama.cpp makes {ours} tokens of {prompt!r}, and the server makes {theirs}.",
-                advice="Ollama has tokenizers of its own, which may take a missing key otherwise.",
+            difference = _differing(
+                server, "tokens", "count", by_baseline=False, text=prompt, expected=ours, found=theirs
             )
             (ledger.findings if matters else ledger.warnings).append(difference)
             return
@@ -313,7 +307,8 @@ def _compare_predictions(
     expected: dict[str, Prediction],
     answers: Sequence[Prediction],
     tolerance: float,
-    source: str = "the file",
+    *,
+    by_baseline: bool = False,
 ) -> None:
     if not any([*expected.values(), *answers]):
         raise SourceError(
@@ -329,37 +324,9 @@ def _compare_predictions(
     )
     explained = any(finding.stage in ("file", "tokens") for finding in ledger.findings)
     stage: Stage = "logits" if explained else "memory"
+    source = "the baseline" if by_baseline else "the file"
     ledger.compared[stage] = f"what it expects after {len(answers)} prompts, with {source}"
-    if not ledger.drift.parts:
-        return
-    pairs = zip(expected.items(), answers, strict=True)
-    (prompt, ours), theirs = max(pairs, key=lambda pair: distance(pair[0][1], pair[1]))
-    message = f"The server doesn't compute what {source} does"
-    if source == "the baseline":
-        message = "The server no longer computes what it did when it was recorded"
-    elif not explained:
-        message = "The file shows no damage, but the server doesn't compute what it computes"
-    ledger.findings.append(
-        Discrepancy(
-            stage=stage,
-            kind="drift",
-            message=f"{message}: the drift is {ledger.drift.error:.2g}, "
-            f"and rounding explains {tolerance:.2g}.",
-            details=(
-                f"after {prompt!r}",
-                f"{source}: {_likeliest(ours)}",
-                f"the server: {_likeliest(theirs)}",
-            ),
-            advice=None
-            if explained
-            else f"{server.restart_advice} If that doesn't help, check its own copy of the file, and whether "
-            "it applies an adapter or quantizes its cache.",
+    if ledger.drift.parts:
+        ledger.findings.append(
+            _drifting(server, stage, expected, answers, tolerance, by_baseline=by_baseline)
         )
-    )
-
-
-def _likeliest(prediction: Prediction) -> str:
-    if not all(map(math.isfinite, prediction.values())):
-        return "numbers that are not finite"
-    shown = list(prediction.items())[:_N_SHOWN]
-    return ", ".join(f"{name!r} {probability:.3f}" for name, probability in shown) or "no text"

@@ -78,9 +78,6 @@ class LlamaServer:
     name = "the server"
     n_at_once = 1
     """How many requests test whether it repeats itself. One will do, since it shows when it has no others."""
-    restart_advice = "Restart the server."
-    other_file_advice = "Restart the server with this file as its --model."
-    other_template_advice = "Unless that is meant, restart the server without a template of its own."
 
     def __init__(self, connection: Connection, model: Model, served: str | None) -> None:
         self._connection, self._vocabulary, self.served = connection, Vocabulary(model), served

@@ -79,8 +79,6 @@ class Ollama:
 
     name = "the server"
     n_at_once = 4
-    other_file_advice = "Ollama keeps a copy of its own. Replace it with `ollama create`, and restart Ollama."
-    other_template_advice = "Give the model a TEMPLATE in its Modelfile that spells turns as the file's does."
 
     def __init__(self, connection: Connection, model: Model, served: str | None) -> None:
         self._connection = connection
@@ -91,8 +89,6 @@ class Ollama:
         self._show = cache(lambda name: connection.ask("/api/show", _Shown, {"model": name}))
         loaded = {each.name: each for each in connection.ask("/api/ps", _OllamaModels).models or ()}
         self.served = self._choose(model, served, list(loaded))
-        stop = system.command_line(["ollama", "stop", self.served])
-        self.restart_advice = f"Restart Ollama, or have it load the model anew with `{stop}`."
         if loaded and self.served not in loaded:
             load = system.command_line(["ollama", "run", self.served, ""])
             raise SourceError(

@@ -1,0 +1,1 @@
+"""Where two sides part, in words and as a page."""
