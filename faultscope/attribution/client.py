@@ -8,7 +8,7 @@ from faultscope.attribution.kept import KeptRuns, versions
 from faultscope.attribution.rounding import Importance, RoundingErrors, rounding_errors
 from faultscope.attribution.shelf import Shelf
 from faultscope.attribution.swap import Overview, Swapper
-from faultscope.engine.metrics.logits import Floats
+from faultscope.base.arrays import Floats
 from faultscope.engine.runnable import start_timeout_s
 from faultscope.engine.types import Probe
 from faultscope.layout.container import Model

@@ -20,10 +20,10 @@ from faultscope.attribution.recipe import (
 )
 from faultscope.attribution.records import PlainMix, Suggestion, TypeChange
 from faultscope.attribution.suggest import RecipeSearch
+from faultscope.base.arrays import Floats
 from faultscope.base.errors import OutputError
 from faultscope.base.files import scratch_file
 from faultscope.base.progress import log
-from faultscope.engine.metrics.logits import Floats
 from faultscope.engine.types import Probe, long_passage, probe_text
 from faultscope.layout.container import Model, open_model
 from faultscope.layout.container.header import DEFAULT_ALIGNMENT

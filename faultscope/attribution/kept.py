@@ -9,9 +9,9 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from faultscope.base.arrays import Floats
 from faultscope.base.files import cache_dir
 from faultscope.base.progress import log
-from faultscope.engine.metrics.logits import Floats
 from faultscope.layout.container import Model
 
 VERSION = 1

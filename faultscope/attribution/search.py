@@ -4,9 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
+from faultscope.base.arrays import Floats
 from faultscope.base.errors import InputError, option
 from faultscope.base.progress import progress_bar
-from faultscope.engine.metrics.logits import Floats
 from faultscope.layout.bitmap.roles import layer_of, role_of
 
 Group = tuple[str, ...]

@@ -18,9 +18,9 @@ from faultscope.attribution.recipe import (
 from faultscope.attribution.rounding import Importance, RoundingErrors
 from faultscope.attribution.search import Group, badness, by_role
 from faultscope.attribution.shelf import Shelf
+from faultscope.base.arrays import Floats
 from faultscope.base.errors import InputError, option
 from faultscope.base.files import require_room
-from faultscope.engine.metrics.logits import Floats
 from faultscope.layout.container import Model
 from faultscope.layout.quants import GgmlType
 from faultscope.llamacpp.imatrix import read_imatrix

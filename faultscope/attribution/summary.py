@@ -10,7 +10,7 @@ import numpy as np
 from faultscope.attribution.origin import ChangedTensor
 from faultscope.attribution.records import Drift, GroupBlame, LayerSum, RoleSum, TensorBlame
 from faultscope.attribution.search import Group, badness
-from faultscope.engine.metrics.logits import Floats
+from faultscope.base.arrays import Floats
 from faultscope.layout.bitmap.roles import layer_of, role_of
 from faultscope.stats.serial import standard_error
 

@@ -17,11 +17,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.attribution.shelf import Shelf
+from faultscope.base.arrays import Floats
 from faultscope.base.errors import EngineError, InputError, option
 from faultscope.engine.controls import control_faults
 from faultscope.engine.memory import can_share
 from faultscope.engine.methods.head import find_head
-from faultscope.engine.metrics.logits import Floats, TokenScores, pooled
+from faultscope.engine.metrics.logits import TokenScores, pooled
 from faultscope.engine.resident import Resident, Window
 from faultscope.engine.types import Probe, TextUse
 from faultscope.engine.windows import probe_use, token_windows

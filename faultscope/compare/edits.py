@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from faultscope.base.arrays import Ints
 from faultscope.compare.metadata import TOKEN_TYPES_KEY, listable
-from faultscope.compare.pair import Bits, Pair, same_structure, scattered
+from faultscope.compare.pair import Pair, same_structure, scattered
 from faultscope.layout.bitmap import regions
 from faultscope.layout.container import Array, Entry, Model, ValueType, read_array
 from faultscope.layout.container.vocabulary import TokenType, Vocabulary
@@ -28,7 +29,7 @@ _LIKELY_HIT = 0.05
 class HeaderBits:
     """The differing bits outside tensor data, in files whose keys and tensors lie at the same places."""
 
-    unexplained: Bits
+    unexplained: Ints
     """Those that are part of no edit."""
     lone_edits: dict[str, int] = field(default_factory=dict)
     """By key, the address of the one bit in which its values differ."""
@@ -57,7 +58,7 @@ def header_bits(pair: Pair) -> HeaderBits:
     return HeaderBits(np.concatenate(unexplained), lone_edits)
 
 
-def _flips_in_value(pair: Pair, entry: Entry, bits: Bits, flips_per_byte: float) -> Bits:
+def _flips_in_value(pair: Pair, entry: Entry, bits: Ints, flips_per_byte: float) -> Ints:
     if len(bits) > _MAX_JUDGED_BITS or not scattered(bits):
         return bits[:0]
     expected = flips_per_byte * (entry.end - entry.value_start)
@@ -69,7 +70,7 @@ def _flips_in_value(pair: Pair, entry: Entry, bits: Bits, flips_per_byte: float)
     return _flips_in_numbers(pair, entry, bits)
 
 
-def _flips_in_numbers(pair: Pair, entry: Entry, bits: Bits) -> Bits:
+def _flips_in_numbers(pair: Pair, entry: Entry, bits: Ints) -> Ints:
     """The bits of a value that no plausible edit explains. Outside numbers, every lone bit is a flip."""
     twin = next(other for shard in pair.b.shards for other in shard.entries if other.start == entry.start)
     old: list[Any] = [entry.value]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 
+from faultscope.base.arrays import Ints
 from faultscope.base.errors import FormatError, InputError
 from faultscope.base.progress import progress_bar
 from faultscope.compare.metadata import IMATRIX_KEYS
@@ -24,8 +24,6 @@ FEW_BITS = 64
 LONE_BITS_PER_BYTE = 1.15
 _APART_BITS = 16
 
-Bits = NDArray[np.int64]
-
 
 @dataclass(frozen=True)
 class Pair:
@@ -33,7 +31,7 @@ class Pair:
 
     a: Model
     b: Model
-    bits: Bits | None = None
+    bits: Ints | None = None
     """Every address at which they differ, if they are equally long and at most MAX_FLIPS do."""
     borrower: Model | None = None
     """The side that is read so."""
@@ -49,7 +47,7 @@ def may_be_weighted(model: Model) -> bool:
     return claimed or imatrix_mark(take_samples(model)).answer != "no"
 
 
-def differing_bits(a: Model, b: Model) -> Bits | None:
+def differing_bits(a: Model, b: Model) -> Ints | None:
     """The addresses at which two models differ. None for other lengths, or more than MAX_FLIPS bits."""
     if [shard.end for shard in a.shards] != [shard.end for shard in b.shards]:
         return None
@@ -66,7 +64,7 @@ def differing_bits(a: Model, b: Model) -> Bits | None:
     return np.concatenate(found)
 
 
-def scattered(bits: Bits) -> bool:
+def scattered(bits: Ints) -> bool:
     """Whether ascending bits lie apart, as independent flips do and edits don't."""
     n_close = int(np.count_nonzero(np.diff(bits) < _APART_BITS))
     return len(bits) <= LONE_BITS_PER_BYTE * (len(bits) - n_close)

@@ -49,7 +49,7 @@ Change = Literal[
 Head = Literal["tied", "copy", "separate"]
 RouteKind = Literal["direct", "requantized", "other_weights", "unknown"]
 PlanName = Literal["standard", "imatrix", "pure"]
-Answer = Literal["yes", "no", "unknown"]
+YesOrNo = Literal["yes", "no", "unknown"]
 Which = Literal["a", "b"]
 Scalar = int | float | bool | str
 
@@ -145,7 +145,7 @@ class Flip(msgspec.Struct, frozen=True):
 class Mark(msgspec.Struct, frozen=True, kw_only=True):
     """What the bytes show about one question. A subclass has the facts, and `evidence` their words."""
 
-    answer: Answer
+    answer: YesOrNo
     evidence: str = ""
     tensors: list[str] = []
     """Those that bear the mark."""

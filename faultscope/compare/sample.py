@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.base.arrays import Singles
 from faultscope.layout.container import Model, Tensor
 from faultscope.layout.quants import GgmlType
 from faultscope.llamacpp.codec import can_decode, decode
@@ -23,7 +24,6 @@ BF16_ERROR = 2.0**-8
 # A type of n bits a weight rounds Gaussian weights with a relative error of about 2 / 2**n. Tails add to it.
 _NOISE_PER_STEP = 6
 
-Floats = NDArray[np.float32]
 S = TypeVar("S", bound=np.generic)
 
 
@@ -59,11 +59,11 @@ def sample_blocks(model: Model, tensor: Tensor) -> NDArray[np.uint8]:
     return np.concatenate([model.read_blocks(tensor, first, per_run) for first in firsts])
 
 
-def sample_values(model: Model, tensor: Tensor) -> Floats:
+def sample_values(model: Model, tensor: Tensor) -> Singles:
     return decode(tensor.type, sample_blocks(model, tensor)).ravel()
 
 
-def read_weights(model: Model, tensor: Tensor, first: int, count: int) -> Floats:
+def read_weights(model: Model, tensor: Tensor, first: int, count: int) -> Singles:
     """A run of weights, counted through the whole tensor."""
     per_block = tensor.type.layout.n_weights
     first_block, skipped = divmod(first, per_block)
@@ -93,13 +93,13 @@ def rounding_noise(types: tuple[GgmlType, GgmlType]) -> float:
     return min(math.hypot(*errors), rounding_limit(types))
 
 
-def relative_gap(ours: Floats, theirs: Floats) -> float:
+def relative_gap(ours: Singles, theirs: Singles) -> float:
     """The norm of the difference over the larger of the two norms. NaN if both are zero or one overflows."""
     with np.errstate(all="ignore"):
         return float(np.linalg.norm(ours - theirs) / max(np.linalg.norm(ours), np.linalg.norm(theirs)))
 
 
-def same_origin(ours: Floats, theirs: Floats, types: tuple[GgmlType, GgmlType]) -> bool:
+def same_origin(ours: Singles, theirs: Singles, types: tuple[GgmlType, GgmlType]) -> bool:
     """Whether both can be roundings of the same weights.
 
     Rounding, however often and with whatever importance, never swaps the order of two weights that share a

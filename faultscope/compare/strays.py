@@ -18,7 +18,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.compare.sample import GROUP, Floats, on_grid, rounding_limit, rounding_noise
+from faultscope.base.arrays import Flags, Singles
+from faultscope.compare.sample import GROUP, on_grid, rounding_limit, rounding_noise
 from faultscope.layout.container import Tensor
 from faultscope.layout.quants import GgmlType
 
@@ -40,8 +41,6 @@ _SUB_SCALE_SHARE = 0.5
 # Smaller weights may round to anything, since their scale underflows: in Q6_K, and much sooner in NVFP4.
 _LEAST_ERROR, _LEAST_NVFP4_ERROR = 2.0**-12, 2.0**-6
 
-Flags = NDArray[np.bool_]
-
 
 @dataclass
 class Strays:
@@ -59,7 +58,7 @@ class Strays:
 class StraySearch:
     """Finds the stray groups of two tensors, which it takes piece by piece, in order."""
 
-    def __init__(self, tensor: Tensor, other_type: GgmlType, samples: tuple[Floats, Floats]) -> None:
+    def __init__(self, tensor: Tensor, other_type: GgmlType, samples: tuple[Singles, Singles]) -> None:
         self._tensor, self._n_weights_seen = tensor, 0
         types = tensor.type, other_type
         self._ordered = not any(map(on_grid, types))
@@ -77,7 +76,7 @@ class StraySearch:
         self._sure, self._all = Strays(), Strays()
         self._looks_fitted = False
 
-    def add(self, piece_a: Floats, piece_b: Floats) -> None:
+    def add(self, piece_a: Singles, piece_b: Singles) -> None:
         ours, theirs = _grouped(piece_a, self._group_weights), _grouped(piece_b, self._group_weights)
         with np.errstate(all="ignore"):
             resized, fitted = self._resized(ours, theirs)
@@ -99,7 +98,7 @@ class StraySearch:
             return self._sure
         return self._all
 
-    def _resized(self, ours: Floats, theirs: Floats) -> tuple[NDArray[np.intp], Flags]:
+    def _resized(self, ours: Singles, theirs: Singles) -> tuple[NDArray[np.intp], Flags]:
         """The groups whose misfit is past the limit, and for each whether fitting could explain it."""
         in_a, in_b = _dots(ours, ours), _dots(theirs, theirs)
         shared, larger, smaller = _dots(ours, theirs), np.maximum(in_a, in_b), np.minimum(in_a, in_b)
@@ -124,7 +123,7 @@ class StraySearch:
         return groups[~slight], fitted[~slight]
 
 
-def _usual_error(sample_a: Floats, sample_b: Floats) -> float:
+def _usual_error(sample_a: Singles, sample_b: Singles) -> float:
     ours, theirs = _grouped(sample_a, _GROUP_WEIGHTS), _grouped(sample_b, _GROUP_WEIGHTS)
     with np.errstate(all="ignore"):
         errors = np.sqrt(_dots(ours - theirs, ours - theirs) / _dots(ours, ours))
@@ -132,7 +131,7 @@ def _usual_error(sample_a: Floats, sample_b: Floats) -> float:
     return float(np.median(errors)) if len(errors) else 0.0
 
 
-def _swapped(ours: Floats, theirs: Floats) -> NDArray[np.intp]:
+def _swapped(ours: Singles, theirs: Singles) -> NDArray[np.intp]:
     """The groups in which neighbours changed their order. All pairs would take eight times as long."""
     steps = np.diff(ours.ravel())
     steps *= np.diff(theirs.ravel())
@@ -140,7 +139,7 @@ def _swapped(ours: Floats, theirs: Floats) -> NDArray[np.intp]:
     return np.flatnonzero(steps < 0) // len(ours[0])
 
 
-def _grouped(weights: Floats, n_weights: int) -> Floats:
+def _grouped(weights: Singles, n_weights: int) -> Singles:
     """The weights in groups of `n_weights`. Zeros fill the last block."""
     flat = weights.ravel()
     if n_missing := -flat.size % _WIDEST_BLOCK:
@@ -148,6 +147,6 @@ def _grouped(weights: Floats, n_weights: int) -> Floats:
     return flat.reshape(-1, n_weights)
 
 
-def _dots(left: Floats, right: Floats) -> Floats:
-    dots: Floats = np.einsum("ij,ij->i", left, right)
+def _dots(left: Singles, right: Singles) -> Singles:
+    dots: Singles = np.einsum("ij,ij->i", left, right)
     return dots

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 import msgspec
 import numpy as np
 
+from faultscope.base.arrays import Ints
 from faultscope.base.progress import progress_bar
 from faultscope.compare.conversions.records import ConversionStep
 from faultscope.compare.conversions.search import steps_between_shapes, steps_between_values
 from faultscope.compare.layout import is_copy, same_shape
-from faultscope.compare.pair import LONE_BITS_PER_BYTE, Bits, Pair
+from faultscope.compare.pair import LONE_BITS_PER_BYTE, Pair
 from faultscope.compare.records import Change, TensorChange
 from faultscope.compare.sample import BF16_ERROR, TensorPair
 from faultscope.compare.strays import Strays
@@ -28,7 +29,7 @@ _MOST_DAMAGED_SHARE = 0.25
 @dataclass
 class TensorDifferences:
     tensors: list[TensorChange] = field(default_factory=list)
-    flips: list[tuple[Bits, Bits]] = field(default_factory=list)
+    flips: list[tuple[Ints, Ints]] = field(default_factory=list)
     """Addresses in A and in B."""
     numbers: dict[int, tuple[float | int, float | int]] = field(default_factory=dict)
     """By a flip's address in B, the number that it is part of in A and in B, where that was read anyway."""
@@ -242,7 +243,7 @@ def _counted_record(pair: TensorPair, gap: Gap, change: Change, size: float | No
     return _with_errors(record, pair, gap, size) if gap.n_decoded else record
 
 
-def _known_bits(files: Pair, pair: TensorPair) -> Bits | None:
+def _known_bits(files: Pair, pair: TensorPair) -> Ints | None:
     """What the scan of both files found within a tensor's whole blocks, counted from its start."""
     ours, theirs = pair.ours, pair.theirs
     if files.bits is None or (ours.byte_offset, ours.big_endian) != (theirs.byte_offset, theirs.big_endian):
@@ -298,7 +299,7 @@ def _flipped(gaps: list[tuple[Tensor, Gap]]) -> set[str]:
     return flipped | slight
 
 
-def _addresses(tensor: Tensor, positions: Bits) -> Bits:
+def _addresses(tensor: Tensor, positions: Ints) -> Ints:
     if tensor.big_endian:
         layout = tensor.type.layout
         byte = positions // 8 % layout.n_bytes

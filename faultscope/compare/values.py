@@ -8,8 +8,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.compare.pair import LONE_BITS_PER_BYTE, MAX_FLIPS, MAX_LOCATED, Bits, Pair
-from faultscope.compare.sample import GROUP, Floats, TensorPair, same_origin, sample_values
+from faultscope.base.arrays import Bytes, Ints, Singles
+from faultscope.compare.pair import LONE_BITS_PER_BYTE, MAX_FLIPS, MAX_LOCATED, Pair
+from faultscope.compare.sample import GROUP, TensorPair, same_origin, sample_values
 from faultscope.compare.strays import Strays, StraySearch
 from faultscope.layout.container import Model, Tensor
 from faultscope.layout.container.overlay import Changes
@@ -24,8 +25,7 @@ _LEAST_SAMPLE_WEIGHTS = 512
 # Fetching one group costs about as much as comparing this many bytes.
 _BYTES_A_FETCH = 8192
 
-Blocks = NDArray[np.uint8]
-Samples = tuple[Floats, Floats]
+Samples = tuple[Singles, Singles]
 """The same weights in A and in B."""
 
 
@@ -47,7 +47,7 @@ class Gap:
     n_decoded: int = 0
     samples: Samples | None = None
     """Of the differing weights, until `drop_samples`."""
-    positions: list[Bits] = field(default_factory=list)
+    positions: list[Ints] = field(default_factory=list)
     """The differing bits, counted through little-endian blocks, unless there are too many."""
     numbers: list[tuple[float | int, float | int]] = field(default_factory=list)
     """For the first of those, the stored number that the bit is part of, in A and in B."""
@@ -66,7 +66,7 @@ class Gap:
         """Whether the differing bits seldom share a byte, as flips do."""
         return 0 < self.n_bits <= LONE_BITS_PER_BYTE * self.n_bytes
 
-    def add_error(self, ours: Floats, theirs: Floats) -> None:
+    def add_error(self, ours: Singles, theirs: Singles) -> None:
         """Add the differences of decoded blocks to the totals. It overwrites `theirs`."""
         with np.errstate(all="ignore"):
             error = np.subtract(theirs.ravel(), ours.ravel(), out=theirs.ravel())
@@ -75,14 +75,14 @@ class Gap:
         self.n_decoded += len(ours)
         self.max_error = float(np.max([self.max_error, error.max(initial=0), abs(error.min(initial=0))]))
 
-    def add_bytes(self, ours: Blocks, theirs: Blocks, changed: Blocks) -> None:
+    def add_bytes(self, ours: Bytes, theirs: Bytes, changed: Bytes) -> None:
         self.n_bytes += int(np.count_nonzero(changed))
         self.n_bits += int(np.bitwise_count(changed).sum(dtype=np.uint32))
         self.zero_in_a = self.zero_in_a and not np.logical_and(changed, ours).any()
         self.zero_in_b = self.zero_in_b and not np.logical_and(changed, theirs).any()
 
 
-def _sum_of_squares(values: Floats) -> float:
+def _sum_of_squares(values: Singles) -> float:
     """Sum the squares in short runs of single precision, which is much faster, unless that overflows."""
     runs = values.reshape(-1, math.gcd(values.size, _RUN_WEIGHTS))
     with np.errstate(all="ignore"):
@@ -97,12 +97,12 @@ def _pieces(tensor: Tensor, n_weights: int) -> Iterator[tuple[int, int]]:
         yield first // per_block, min(PIECE_WEIGHTS, n_weights - first) // per_block
 
 
-def _decoded(model: Model, tensor: Tensor) -> Iterator[Floats]:
+def _decoded(model: Model, tensor: Tensor) -> Iterator[Singles]:
     for first, count in _pieces(tensor, tensor.n_weights):
         yield decode(tensor.type, model.read_blocks(tensor, first, count))
 
 
-def decoded_pieces(pair: TensorPair) -> Iterator[tuple[Floats, Floats]]:
+def decoded_pieces(pair: TensorPair) -> Iterator[tuple[Singles, Singles]]:
     return zip(_decoded(pair.a, pair.ours), _decoded(pair.b, pair.theirs), strict=True)
 
 
@@ -123,8 +123,8 @@ def gap_between_roundings(files: Pair, pair: TensorPair) -> tuple[Gap, Strays]:
 
 
 def _unequal_pieces(
-    pair: TensorPair, known_bits: Bits | None, group_blocks: int
-) -> Iterator[tuple[NDArray[np.int64], Blocks, Blocks]]:
+    pair: TensorPair, known_bits: Ints | None, group_blocks: int
+) -> Iterator[tuple[NDArray[np.int64], Bytes, Bytes]]:
     """Block indices and both sides' blocks, of at least every group that differs."""
     a, ours, b, theirs = pair
     layout = ours.type.layout
@@ -147,7 +147,7 @@ def _unequal_pieces(
             yield np.arange(first, first + count), left, right
 
 
-def gap_within_type(pair: TensorPair, known_bits: Bits | None, n_listed: int) -> Gap:
+def gap_within_type(pair: TensorPair, known_bits: Ints | None, n_listed: int) -> Gap:
     """Measure the gap between tensors of one type, decoding only what differs.
 
     `known_bits` count from the tensor's start. `n_listed` bits of other tensors have positions already.

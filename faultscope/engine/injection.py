@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from faultscope.engine.types import Continuation, NoiseFloor, Outcome, Readings, TextUse
 from faultscope.faults import Fault, RunningFault
 from faultscope.faults.running import Strike
+from faultscope.faults.values import StoredValue
 from faultscope.layout.bitmap import BitMap, Site
 from faultscope.layout.container import Model, Tensor
 from faultscope.llamacpp.builds import Build
@@ -17,13 +18,11 @@ from faultscope.llamacpp.builds import Build
 # The values of flipped bits are read this many blocks at a time.
 _STRETCH_BLOCKS = 1 << 15
 
-Value = float | int | None
-
 
 class Hit(Site, frozen=True, kw_only=True):
     """A flipped bit. `value` is its number before the fault."""
 
-    value_after: Value = None
+    value_after: StoredValue = None
     """None outside blocks. In JSON, a value that is not finite is null too."""
 
 
@@ -109,7 +108,7 @@ def _stretches(bitmap: BitMap, sites: Sequence[Site]) -> Iterator[tuple[Tensor |
     return ((tensor, list(stretch)) for (tensor, _), stretch in itertools.groupby(sites, place))
 
 
-def _values(model: Model, tensor: Tensor, sites: Sequence[Site], fault: Fault) -> list[list[Value]]:
+def _values(model: Model, tensor: Tensor, sites: Sequence[Site], fault: Fault) -> list[list[StoredValue]]:
     """The sites' numbers in the clean blocks, and in the faulty ones."""
     layout = tensor.type.layout
     blocks, stored = np.divmod([site.bit - 8 * tensor.byte_offset for site in sites], 8 * layout.n_bytes)
@@ -124,5 +123,5 @@ def _values(model: Model, tensor: Tensor, sites: Sequence[Site], fault: Fault) -
         number = layout.bits[layout.position(position, big_endian=tensor.big_endian)].number
         raw = number.raw(np.ascontiguousarray(both[:, stored == position]))
         values[:, stored == position] = number.float_format.decode(raw) if number.float_format else raw
-    listed: list[list[Value]] = values.tolist()
+    listed: list[list[StoredValue]] = values.tolist()
     return listed

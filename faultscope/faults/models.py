@@ -8,14 +8,13 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.base.arrays import Ints
 from faultscope.base.errors import InputError
 from faultscope.faults.fault import Fault
 from faultscope.layout.bitmap import BitSet
 from faultscope.layout.container import Model
 
 MAX_FAULT_BITS = 1 << 24
-
-Bits = NDArray[np.int64]
 
 
 class Medium(Protocol):
@@ -29,7 +28,7 @@ class Medium(Protocol):
     def extent_at(self, byte_offset: int) -> tuple[int, int]:
         """The start and the end of the part in which words and pages around that byte are counted."""
 
-    def pick(self, bits: Bits, n: int, rng: np.random.Generator) -> Bits:
+    def pick(self, bits: Ints, n: int, rng: np.random.Generator) -> Ints:
         """Draw `n` of some bits. Each medium keeps its way, since stored runs resume by it."""
 
 
@@ -40,7 +39,7 @@ class _FileMedium:
     def extent_at(self, byte_offset: int) -> tuple[int, int]:
         return next((shard.start, shard.end) for shard in self._shards if byte_offset < shard.end)
 
-    def pick(self, bits: Bits, n: int, rng: np.random.Generator) -> Bits:
+    def pick(self, bits: Ints, n: int, rng: np.random.Generator) -> Ints:
         return rng.choice(bits, n, replace=False)
 
 
@@ -56,7 +55,7 @@ class RowMedium:
     def extent_at(self, byte_offset: int) -> tuple[int, int]:
         return 0, self.n_bytes
 
-    def pick(self, bits: Bits, n: int, rng: np.random.Generator) -> Bits:
+    def pick(self, bits: Ints, n: int, rng: np.random.Generator) -> Ints:
         return rng.permutation(bits)[:n]
 
 
@@ -65,50 +64,50 @@ class _Impact(NamedTuple):
     site: int
     rng: np.random.Generator
 
-    def clipped(self, bits: Bits) -> Bits:
+    def clipped(self, bits: Ints) -> Ints:
         return bits[bits < 8 * self.medium.n_bytes]
 
-    def aligned(self, n_bytes: int) -> Bits:
+    def aligned(self, n_bytes: int) -> Ints:
         """The bits of the aligned span around the site."""
         first, end = self.medium.extent_at(self.site // 8)
         start = self.site // 8 - (self.site // 8 - first) % n_bytes
         return np.arange(8 * start, 8 * min(start + n_bytes, end))
 
-    def holding(self, value: int, bits: Bits) -> Bits:
+    def holding(self, value: int, bits: Ints) -> Ints:
         """Those of some consecutive bits that hold a value."""
         first = int(bits[0]) // 8
         data = np.frombuffer(self.medium.read(first, int(bits[-1]) // 8 - first + 1), np.uint8)
         return np.extract(np.unpackbits(data, bitorder="little")[bits - 8 * first] == value, bits)
 
 
-def _burst(impact: _Impact, n_bits: int) -> Bits:
+def _burst(impact: _Impact, n_bits: int) -> Ints:
     return impact.clipped(impact.site + np.arange(n_bits))
 
 
-def _multi(impact: _Impact, n_bits: int, n_bytes: int) -> Bits:
+def _multi(impact: _Impact, n_bits: int, n_bytes: int) -> Ints:
     others = np.setdiff1d(impact.aligned(n_bytes), impact.site)
     return np.append(impact.medium.pick(others, min(n_bits - 1, len(others)), impact.rng), impact.site)
 
 
-def _garble(impact: _Impact, n_bytes: int) -> Bits:
+def _garble(impact: _Impact, n_bytes: int) -> Ints:
     page = impact.aligned(n_bytes)
     return page[impact.rng.random(len(page)) < 0.5]
 
 
-def _row(impact: _Impact, n_bytes: int, stride_bytes: int) -> Bits:
+def _row(impact: _Impact, n_bytes: int, stride_bytes: int) -> Ints:
     row = impact.aligned(n_bytes)
     return row[(impact.site - row[0]) % (8 * stride_bytes) :: 8 * stride_bytes]
 
 
-def _column(impact: _Impact, n_rows: int, stride_bytes: int) -> Bits:
+def _column(impact: _Impact, n_rows: int, stride_bytes: int) -> Ints:
     return impact.clipped(impact.site + 8 * stride_bytes * np.arange(n_rows))
 
 
-def _error_rate(impact: _Impact, rate: float) -> Bits:
+def _error_rate(impact: _Impact, rate: float) -> Ints:
     return _places_at_rate(8 * impact.medium.n_bytes, rate, impact.rng)
 
 
-def _places_at_rate(n_bits: int, rate: float, rng: np.random.Generator) -> Bits:
+def _places_at_rate(n_bits: int, rate: float, rng: np.random.Generator) -> Ints:
     if rate * n_bits > MAX_FAULT_BITS:
         raise InputError(
             f"A rate of {rate:g} flips about {rate * n_bits:,.0f} bits, "
@@ -123,7 +122,7 @@ def strike_at_rate(exposed: BitSet, rate: float, *, rng: np.random.Generator) ->
 
 
 class _FaultKind(NamedTuple):
-    bits: Callable[..., Bits]
+    bits: Callable[..., Ints]
     defaults: dict[str, int]
     meaning: str
 

@@ -5,10 +5,10 @@ import numpy as np
 from faultscope.faults.fault import Fault
 from faultscope.layout.bitmap import BitMap
 
-Number = float | int | None
+StoredValue = float | int | None
 
 
-def struck_values(bitmap: BitMap, fault: Fault, site: int) -> tuple[Number, Number]:
+def struck_values(bitmap: BitMap, fault: Fault, site: int) -> tuple[StoredValue, StoredValue]:
     """The number that holds a site, before and after: a float's value or a code. None outside blocks."""
     region = bitmap.region_at(site)
     tensor = region.tensor

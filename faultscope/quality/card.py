@@ -11,7 +11,7 @@ from faultscope.base.progress import progress_bar
 from faultscope.layout.container import Model
 from faultscope.layout.container.model import sha256_of, sha256_of_chunks
 from faultscope.quality.perplexity import Evaluation
-from faultscope.quality.ranking import Verdict
+from faultscope.quality.ranking import PairVerdict
 
 
 class CardFile(msgspec.Struct, frozen=True, kw_only=True):
@@ -45,7 +45,7 @@ def card_of(
     models: Sequence[Model],
     base: Model | None,
     results: Sequence[Evaluation],
-    pairs: Sequence[Verdict],
+    pairs: Sequence[PairVerdict],
     *,
     text_name: str,
     text: str,

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from faultscope.engine.metrics.logits import Floats
+from faultscope.base.arrays import Floats
 from faultscope.engine.types import TextUse, saturating_exp
 from faultscope.llamacpp.builds import Build
 from faultscope.quality.scoring import Scored

@@ -11,7 +11,7 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from faultscope.engine.metrics.logits import Floats
+from faultscope.base.arrays import Floats
 from faultscope.llamacpp.builds import Build
 from faultscope.quality.perplexity import Evaluation
 from faultscope.stats.interval import Interval
@@ -21,7 +21,7 @@ TIE_SHARE = 0.02
 """KLs this close are a tie, however long the text: another text would move them as much."""
 
 
-class Verdict(msgspec.Struct, frozen=True, kw_only=True):
+class PairVerdict(msgspec.Struct, frozen=True, kw_only=True):
     a: str
     b: str
     better: Literal["a", "b"] | None
@@ -36,27 +36,27 @@ class Ranking(msgspec.Struct, frozen=True, kw_only=True):
     """The model that is measurably better than each of the others, if one is."""
     models: list[Evaluation]
     """In the order given."""
-    pairs: list[Verdict]
+    pairs: list[PairVerdict]
     passed: bool
     """False if any model failed a gate."""
     llama_cpp: Build | None = None
 
 
-def paired_verdict(a: str, b: str, kl_a: Floats, kl_b: Floats) -> Verdict:
+def paired_verdict(a: str, b: str, kl_a: Floats, kl_b: Floats) -> PairVerdict:
     """Say which file is closer to the base, from their KL at the same tokens."""
     finite_a, finite_b = np.isfinite(kl_a).all(), np.isfinite(kl_b).all()
     better: Literal["a", "b"] | None = None
     if not (finite_a and finite_b):
         if finite_a or finite_b:
             better = "a" if finite_a else "b"
-        return Verdict(a=a, b=b, better=better, kl_difference=None)
+        return PairVerdict(a=a, b=b, better=better, kl_difference=None)
     difference = mean_interval(kl_b - kl_a)
     if not is_tie(float(kl_a.mean()), float(kl_b.mean())):
         if difference.low is not None and difference.low > 0:
             better = "a"
         elif difference.high is not None and difference.high < 0:
             better = "b"
-    return Verdict(a=a, b=b, better=better, kl_difference=difference)
+    return PairVerdict(a=a, b=b, better=better, kl_difference=difference)
 
 
 def is_tie(kl_a: float, kl_b: float) -> bool:

@@ -38,7 +38,7 @@ class ScoredWindow(NamedTuple):
         return self.tokens[self.n_given :]
 
 
-class Reading(NamedTuple):
+class TokenizedText(NamedTuple):
     windows: list[ScoredWindow]
     plain_tokens: Sequence[int]
     """The text's own, without any template. Files can be compared only if these are equal."""
@@ -51,7 +51,7 @@ class RejectedError(InputError):
     """A file's chat template gives no prompt for a conversation."""
 
 
-def read_text_windows(loaded: LoadedModel, protocol: Protocol) -> Reading:
+def read_text_windows(loaded: LoadedModel, protocol: Protocol) -> TokenizedText:
     overlap = int(protocol.gapless)
     stream = token_stream(loaded, protocol.text, reads_markers=protocol.reads_markers)
     # One token more than is wanted tells whether the text goes on.
@@ -68,10 +68,14 @@ def read_text_windows(loaded: LoadedModel, protocol: Protocol) -> Reading:
         # As in llama-perplexity, it takes the place of a window's first token.
         for part in parts:
             part[0] = loaded.bos
-    return Reading([ScoredWindow(part, protocol.first_scored + 1) for part in parts], tokens[:n_used], used)
+    return TokenizedText(
+        [ScoredWindow(part, protocol.first_scored + 1) for part in parts], tokens[:n_used], used
+    )
 
 
-def read_replies(model: Model, loaded: LoadedModel, protocol: Protocol, base: Reading | None) -> Reading:
+def read_replies(
+    model: Model, loaded: LoadedModel, protocol: Protocol, base: TokenizedText | None
+) -> TokenizedText:
     """A window for each reply: the prompt that a server would make for this file, and then the reply.
 
     A reply keeps the tokens that it has for the `base`, so both predict the same ones whatever their prompts.
@@ -95,7 +99,9 @@ def read_replies(model: Model, loaded: LoadedModel, protocol: Protocol, base: Re
         raise RejectedError(
             f"The chat template of {model.name} leaves out {' and '.join(lost)}, which the base's keeps."
         )
-    return Reading(windows, [token for text in contents for token in _following(loaded, text)], used, parts)
+    return TokenizedText(
+        windows, [token for text in contents for token in _following(loaded, text)], used, parts
+    )
 
 
 def _prompt_parts(model: Model, loaded: LoadedModel) -> tuple[str, ...]:

@@ -14,11 +14,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.base.arrays import Floats
 from faultscope.base.errors import EngineError, InputError, OutputError
 from faultscope.base.files import cache_dir
 from faultscope.base.progress import Progress
 from faultscope.base.system import system
-from faultscope.engine.metrics.logits import Floats, Reference
+from faultscope.engine.metrics.logits import Reference
 from faultscope.engine.runnable import require_causal, require_predictions, require_runnable, start_timeout_s
 from faultscope.engine.types import TextUse
 from faultscope.layout.container import Model
@@ -30,7 +31,7 @@ from faultscope.llamacpp.machine import CPU_DEVICE, gpu_devices
 from faultscope.llamacpp.runtime import Context, LoadedModel, RefusedError
 from faultscope.llamacpp.settings import Settings
 from faultscope.quality.protocol import Protocol
-from faultscope.quality.reading import Reading, RejectedError, read_replies, read_text_windows
+from faultscope.quality.reading import RejectedError, TokenizedText, read_replies, read_text_windows
 
 # The base's logits stay in memory up to the first size, and go to a scratch file up to the second.
 _KEPT_BYTES = 128 << 20
@@ -187,7 +188,7 @@ class _Scorer:
     def __init__(self, protocol: Protocol, settings: Settings, has_base: bool) -> None:
         self._protocol, self._settings, self._has_base = protocol, settings, has_base
         self._watch = AcceleratorWatch()
-        self._files: list[tuple[Model, Reading, _Extent]] = []
+        self._files: list[tuple[Model, TokenizedText, _Extent]] = []
         self._held = contextlib.ExitStack()
         # It has no name, so it goes with the worker however that ends. With a size of 0 it stays in memory.
         spill_at = _KEPT_BYTES if _scratch_room() > _KEPT_BYTES else 0
@@ -209,14 +210,14 @@ class _Scorer:
         self._files.append((model, reading, extent))
         return extent
 
-    def _read(self, model: Model, loaded: LoadedModel, base: Reading | None) -> Reading:
+    def _read(self, model: Model, loaded: LoadedModel, base: TokenizedText | None) -> TokenizedText:
         if self._protocol.replies:
             return read_replies(model, loaded, self._protocol, base)
         return read_text_windows(loaded, self._protocol)
 
     def _read_candidate(
         self, model: Model, loaded: LoadedModel, notes: list[str], split_as_base: bool
-    ) -> tuple[Reading, _Extent]:
+    ) -> tuple[TokenizedText, _Extent]:
         base, theirs, extent = self._files[0]
         if loaded.vocabulary_size != extent.vocabulary_size:
             sizes = f"of {loaded.vocabulary_size:,} and {extent.vocabulary_size:,} tokens"
@@ -308,7 +309,7 @@ def _named(model: Model) -> Iterator[None]:
         raise EngineError(f"{model.name} can't be run: {error}") from None
 
 
-def _extent(loaded: LoadedModel, reading: Reading, notes: list[str]) -> _Extent:
+def _extent(loaded: LoadedModel, reading: TokenizedText, notes: list[str]) -> _Extent:
     return _Extent(
         n_targets=[len(window.targets) for window in reading.windows],
         length=max(len(window.tokens) for window in reading.windows),
@@ -329,7 +330,7 @@ def _load_notes(model: Model) -> list[str]:
     ]
 
 
-def _other_prompts(loaded: LoadedModel, ours: Reading, theirs: Reading) -> str:
+def _other_prompts(loaded: LoadedModel, ours: TokenizedText, theirs: TokenizedText) -> str:
     """Say how many prompts differ from the base's, and where the first one does."""
     pairs = [(a.tokens, b.tokens) for a, b in zip(ours.windows, theirs.windows, strict=True) if a != b]
     n_shared = next((at for at, (a, b) in enumerate(zip(*pairs[0], strict=False)) if a != b), 0)

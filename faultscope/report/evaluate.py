@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from faultscope.quality.accuracy import TaskEvaluation
 from faultscope.quality.perplexity import Evaluation, Gate
-from faultscope.quality.ranking import TIE_SHARE, Ranking, Verdict, is_tie
+from faultscope.quality.ranking import TIE_SHARE, PairVerdict, Ranking, is_tie
 from faultscope.report.text import (
     Lines,
     counted,
@@ -80,7 +80,7 @@ def ranking_lines(ranking: Ranking) -> Lines:
     yield from note_lines(dict.fromkeys(notes))
 
 
-def _answer(ranking: Ranking, first: Evaluation, second: Evaluation, verdict: Verdict) -> str:
+def _answer(ranking: Ranking, first: Evaluation, second: Evaluation, verdict: PairVerdict) -> str:
     figures = f"KL from {ranking.base} is {kl_with_interval(first)}, against {kl_with_interval(second)}"
     if verdict.better is None:
         return f"no measurable difference between {first.model} and {second.model}: {figures}"
@@ -89,7 +89,7 @@ def _answer(ranking: Ranking, first: Evaluation, second: Evaluation, verdict: Ve
     return f"{first.model} is {'best' if ranking.best else 'ahead'}: {figures} for {second.model}"
 
 
-def _margin_sentence(first: Evaluation, second: Evaluation, verdict: Verdict) -> str:
+def _margin_sentence(first: Evaluation, second: Evaluation, verdict: PairVerdict) -> str:
     """Say by how much `first`, which has the lower KL, leads."""
     difference = verdict.kl_difference
     if difference is None or difference.estimate is None or first.kl_mean is None or second.kl_mean is None:

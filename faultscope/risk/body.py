@@ -5,12 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from faultscope.base.arrays import Bytes, Ints
 from faultscope.engine.head import Values
 from faultscope.layout.container import Tensor
 from faultscope.layout.quants import Number
 from faultscope.risk.changes import (
-    Blocks,
-    Indices,
     by_columns,
     output_changes,
     pieces,
@@ -45,7 +44,7 @@ class BodyRisk:
     def _inputs(self, sheet: Sheet) -> Values | None:
         return None if sheet.inputs is None else by_columns(sheet.inputs[sheet.reads], self._type)
 
-    def of_bits(self, blocks: Blocks, indices: Indices, positions: Indices) -> Values:
+    def of_bits(self, blocks: Bytes, indices: Ints, positions: Ints) -> Values:
         features = np.zeros((len(FEATURES), len(indices)), np.float32)
         for sheet in self._sheets:
             inside = np.flatnonzero(
@@ -68,7 +67,7 @@ class BodyRisk:
                 ]
         return features
 
-    def of_scale(self, blocks: Blocks, scale: Number, positions: list[int], weights: Values) -> Values:
+    def of_scale(self, blocks: Bytes, scale: Number, positions: list[int], weights: Values) -> Values:
         """Positions x blocks: the features of every flip, times `weights`. -inf for a block never read."""
         scores = np.full((len(positions), len(blocks)), -np.inf, np.float32)
         for sheet in self._sheets:
@@ -92,7 +91,7 @@ def _lengths(changes: Values) -> Values:
     return changes if changes.shape[1] == 1 else np.linalg.norm(changes, axis=1, keepdims=True)
 
 
-def _features(sheet: Sheet, rows: Indices, outputs: Values, sizes: Values) -> Values:
+def _features(sheet: Sheet, rows: Ints, outputs: Values, sizes: Values) -> Values:
     """The features of `sizes` (n x rows x columns) times `outputs` (rows x columns x reads; used up)."""
     overflows = _overflows(sheet, rows, outputs, sizes)
     unit_moves = np.multiply(outputs, np.sqrt(sheet.gain2[rows, None]), out=outputs)
@@ -118,7 +117,7 @@ def _features(sheet: Sheet, rows: Indices, outputs: Values, sizes: Values) -> Va
     return features
 
 
-def _total_move2(sheet: Sheet, rows: Indices, unit_moves: Values, sizes: Values) -> Values:
+def _total_move2(sheet: Sheet, rows: Ints, unit_moves: Values, sizes: Values) -> Values:
     """The squared moves of all the reads together. A unit move has the sign of its change."""
     rise_cap2, fall_cap2 = sheet.rise_cap2[rows, None], sheet.fall_cap2[rows, None]
 
@@ -132,9 +131,7 @@ def _total_move2(sheet: Sheet, rows: Indices, unit_moves: Values, sizes: Values)
     return capped(rises2, rise_cap2) + capped(np.maximum(both2 - rises2, 0), fall_cap2)
 
 
-def _spread(
-    sheet: Sheet, rows: Indices, unit_moves: Values, sizes: Values, chosen: NDArray[np.bool_]
-) -> Values:
+def _spread(sheet: Sheet, rows: Ints, unit_moves: Values, sizes: Values, chosen: NDArray[np.bool_]) -> Values:
     """The move of some changes when no token counts for more than a ruinous one."""
     which, row, column = np.nonzero(chosen)
     moves = unit_moves[row, column]
@@ -148,7 +145,7 @@ def _spread(
     return spread
 
 
-def _overflows(sheet: Sheet, rows: Indices, outputs: Values, sizes: Values) -> NDArray[np.bool_]:
+def _overflows(sheet: Sheet, rows: Ints, outputs: Values, sizes: Values) -> NDArray[np.bool_]:
     limits = sheet.limit[rows, None]
     # Finding each block's own peak is slow, and few pieces come near a limit.
     if max(outputs.max(), -outputs.min()) * np.abs(sizes).max() < limits.min():

@@ -3,14 +3,11 @@
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
+from faultscope.base.arrays import Bytes, Ints
 from faultscope.engine.head import Values
 from faultscope.layout.quants import FloatFormat, GgmlType, Number
 from faultscope.llamacpp.codec import decode
-
-Blocks = NDArray[np.uint8]
-Indices = NDArray[np.int64]
 
 # Work proceeds in pieces of about this many values, which stay in the processor's cache.
 PIECE_VALUES = 1 << 19
@@ -21,7 +18,7 @@ def pieces(n_items: int, values_each: int) -> Iterator[slice]:
     return (slice(first, min(first + step, n_items)) for first in range(0, n_items, step))
 
 
-def weight_changes(ggml_type: GgmlType, blocks: Blocks, positions: Indices) -> Values:
+def weight_changes(ggml_type: GgmlType, blocks: Bytes, positions: Ints) -> Values:
     """For each block, the change in its weights when the bit at its position flips, by ggml's decoder."""
     faulty = blocks.copy()
     faulty[np.arange(len(blocks)), positions // 8] ^= (1 << positions % 8).astype(np.uint8)
@@ -33,7 +30,7 @@ def by_columns(inputs: Values, ggml_type: GgmlType) -> Values:
     return np.ascontiguousarray(inputs.T).reshape(-1, ggml_type.layout.n_weights, len(inputs))
 
 
-def output_changes(changes: Values, columns: Indices, inputs: Values) -> Values:
+def output_changes(changes: Values, columns: Ints, inputs: Values) -> Values:
     """Changes x tokens: each change times the inputs of its block's column."""
     if changes.shape[1] == 1:
         single: Values = changes * inputs[columns, 0]
@@ -49,7 +46,7 @@ def code_of_one(form: FloatFormat) -> int:
     return ((1 << form.exponent_bits - 1) - 1) << form.mantissa_bits
 
 
-def with_code(blocks: Blocks, positions: Indices, code: int) -> Blocks:
+def with_code(blocks: Bytes, positions: Ints, code: int) -> Bytes:
     """A copy of blocks in which the numbers at some positions (numbers x ranks) all hold one code."""
     kept, given = np.ones(8 * blocks.shape[1], np.bool_), np.zeros(8 * blocks.shape[1], np.bool_)
     kept[positions] = False
@@ -57,7 +54,7 @@ def with_code(blocks: Blocks, positions: Indices, code: int) -> Blocks:
     return blocks & np.packbits(kept, bitorder="little") | np.packbits(given, bitorder="little")
 
 
-def unit_outputs(ggml_type: GgmlType, blocks: Blocks, scale: Number, inputs: Values) -> Values:
+def unit_outputs(ggml_type: GgmlType, blocks: Bytes, scale: Number, inputs: Values) -> Values:
     """Rows x columns x tokens: what each block adds to its row's output for each unit of one of its scales.
 
     Weights are linear in every scale, so this one product serves all the bits of that scale.
@@ -73,7 +70,7 @@ def unit_outputs(ggml_type: GgmlType, blocks: Blocks, scale: Number, inputs: Val
     return outputs
 
 
-def scale_steps(blocks: Blocks, scale: Number, positions: list[int]) -> Values:
+def scale_steps(blocks: Bytes, scale: Number, positions: list[int]) -> Values:
     """Positions x blocks: how much the scale changes when the bit at each position flips."""
     assert scale.float_format is not None
     raw = scale.raw(blocks)

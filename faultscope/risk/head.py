@@ -5,14 +5,13 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.base.arrays import Bytes, Ints
 from faultscope.engine.activations import WatchedHead
 from faultscope.engine.head import Values, loss_rises
 from faultscope.engine.types import collapse_nats
 from faultscope.layout.container import Tensor
 from faultscope.layout.quants import Number
 from faultscope.risk.changes import (
-    Blocks,
-    Indices,
     by_columns,
     output_changes,
     pieces,
@@ -36,7 +35,7 @@ class HeadRisk:
         self._is_target = np.zeros(head.logits.shape[1], bool)
         self._is_target[head.targets] = True
 
-    def of_bits(self, blocks: Blocks, indices: Indices, positions: Indices) -> NDArray[np.bool_]:
+    def of_bits(self, blocks: Bytes, indices: Ints, positions: Ints) -> NDArray[np.bool_]:
         """Whether each flip is a hard failure."""
         hard = np.zeros(len(indices), bool)
         for part in pieces(len(indices), max(len(self._mean), self._type.layout.n_weights)):
@@ -50,7 +49,7 @@ class HeadRisk:
             )
         return hard
 
-    def of_scale(self, blocks: Blocks, scale: Number, positions: list[int]) -> NDArray[np.bool_]:
+    def of_scale(self, blocks: Bytes, scale: Number, positions: list[int]) -> NDArray[np.bool_]:
         """Whether each flip of a scale is a hard failure.
 
         Positions x blocks. Two bounds settle most flips, and the loss is computed for the rest.
@@ -77,7 +76,7 @@ class HeadRisk:
             hard[which, rows.start + row, column] = self._collapses(rows.start + row, logits[row], moves)
         return hard.reshape(len(positions), -1)
 
-    def _collapses(self, rows: Indices, logits: Values, moves: Values) -> NDArray[np.bool_]:
+    def _collapses(self, rows: Ints, logits: Values, moves: Values) -> NDArray[np.bool_]:
         cap = self._head.tail.cap
         if cap is not None:
             moves = (

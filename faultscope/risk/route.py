@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Array = NDArray[Any]
+AnyArray = NDArray[Any]
 
 # Past this move the stream holds nothing but the fault, so a larger one is no worse.
 FULL_MOVE = 300.0
@@ -42,48 +42,48 @@ class Route:
     Each array broadcasts to the tensor's shape: the windows, then ggml's four dimensions reversed.
     """
 
-    gain2: Array
+    gain2: AnyArray
     """The squared move at the next norm for a unit change."""
-    last_gain2: Array
-    rise_cap2: Array
+    last_gain2: AnyArray
+    rise_cap2: AnyArray
     """The largest squared move at the next norm that any rise can make."""
-    fall_cap2: Array
-    limit: Array
+    fall_cap2: AnyArray
+    limit: AnyArray
     """The change that overflows."""
-    kind: Array
+    kind: AnyArray
     hides_nan: bool = False
     """It passes a K or IQ product, whose rounding of its inputs turns NaN into zero."""
 
     @staticmethod
-    def direct(gain2: Array, last_gain2: Array, kind: Kind = Kind.TRACED) -> "Route":
+    def direct(gain2: AnyArray, last_gain2: AnyArray, kind: Kind = Kind.TRACED) -> "Route":
         cap2 = uniform(FULL_MOVE**2)
         return Route(gain2, last_gain2, cap2, cap2, uniform(FLOAT_LIMIT), uniform(kind))
 
     @property
-    def cap2(self) -> Array:
+    def cap2(self) -> AnyArray:
         """The squared bound on a move, for a change of unknown direction."""
         if self.rise_cap2 is self.fall_cap2:
             return self.rise_cap2
-        either: Array = np.maximum(self.rise_cap2, self.fall_cap2)
+        either: AnyArray = np.maximum(self.rise_cap2, self.fall_cap2)
         return either
 
-    def scaled(self, factor2: Array | float) -> "Route":
+    def scaled(self, factor2: AnyArray | float) -> "Route":
         return replace(self, gain2=self.gain2 * factor2, last_gain2=self.last_gain2 * factor2)
 
-    def capped(self, cap2: Array) -> "Route":
+    def capped(self, cap2: AnyArray) -> "Route":
         return replace(self, rise_cap2=cap2, fall_cap2=cap2)
 
     def limited(self, limit: float) -> "Route":
         return replace(self, limit=uniform(limit))
 
-    def bounded(self, rise: Array | float | None, fall: Array | float) -> "Route":
+    def bounded(self, rise: AnyArray | float | None, fall: AnyArray | float) -> "Route":
         """The route before an operation whose output can rise and fall only so far."""
         rise_cap2 = self.cap2 if rise is None else np.minimum(self.cap2, self.gain2 * np.square(rise))
         return replace(
             self, rise_cap2=rise_cap2, fall_cap2=np.minimum(self.cap2, self.gain2 * np.square(fall))
         )
 
-    def mapped(self, function: Callable[[Array, float], Array]) -> "Route":
+    def mapped(self, function: Callable[[AnyArray, float], AnyArray]) -> "Route":
         """The same rearrangement of every array. It is told the value for an element that has no route."""
         rise_cap2 = function(self.rise_cap2, 0)
         return Route(
@@ -97,7 +97,7 @@ class Route:
         )
 
     def reshaped(self, shape: tuple[int, ...], new_shape: tuple[int, ...]) -> "Route":
-        def reshape(array: Array, _: float) -> Array:
+        def reshape(array: AnyArray, _: float) -> AnyArray:
             if array.size == 1:
                 return array.reshape([1] * len(new_shape))
             return np.broadcast_to(array, shape).reshape(new_shape)
@@ -107,9 +107,9 @@ class Route:
     def reduced(self, shape: tuple[int, ...], axes: tuple[int, ...]) -> "Route":
         """The route of an element that is used all along some axes of a tensor of this shape."""
 
-        def total(array: Array) -> Array:
+        def total(array: AnyArray) -> AnyArray:
             repeats = np.prod([shape[axis] // array.shape[axis] for axis in axes], dtype=np.float32)
-            summed: Array = array.sum(axes, keepdims=True) * repeats
+            summed: AnyArray = array.sum(axes, keepdims=True) * repeats
             return summed
 
         return Route(
@@ -136,10 +136,10 @@ class Route:
         )
 
 
-def _counts(kind: Array, beside: Array) -> Array:
-    counts: Array = (kind != Kind.SCORES) | (beside >= Kind.SCORES)
+def _counts(kind: AnyArray, beside: AnyArray) -> AnyArray:
+    counts: AnyArray = (kind != Kind.SCORES) | (beside >= Kind.SCORES)
     return counts
 
 
-def uniform(value: float) -> Array:
+def uniform(value: float) -> AnyArray:
     return np.full((1, 1, 1, 1, 1), value, np.int8 if isinstance(value, Kind) else np.float32)

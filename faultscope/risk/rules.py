@@ -12,10 +12,10 @@ import numpy as np
 from faultscope.engine.activations import ATTENTION, Dataflow, FlowStep, parameter
 from faultscope.llamacpp.bindings import GgmlTensor
 from faultscope.llamacpp.graph import Node
-from faultscope.risk.route import FLOAT_LIMIT, TINY, WHOLE_STREAM_MOVE2, Array, Kind, Route, uniform
+from faultscope.risk.route import FLOAT_LIMIT, TINY, WHOLE_STREAM_MOVE2, AnyArray, Kind, Route, uniform
 
 Routes = Iterator[tuple[Node, Route]]
-Rule = Callable[[Dataflow, FlowStep, Route], Routes]
+FlowRule = Callable[[Dataflow, FlowStep, Route], Routes]
 
 _HALF_MAX = 65504.0
 # A change of this much in its scores is enough for a head to attend elsewhere.
@@ -149,7 +149,7 @@ def _gated(flow: Dataflow, step: FlowStep, route: Route) -> Routes:
 def _placed(route: Route, shape: tuple[int, ...], start: int, width: int) -> Route:
     """A route for some consecutive channels, as one for all of a wider tensor."""
 
-    def place(array: Array, none: float) -> Array:
+    def place(array: AnyArray, none: float) -> AnyArray:
         wide = np.full(shape, none, array.dtype)
         wide[..., start : start + width] = array
         return wide
@@ -166,11 +166,11 @@ def _attend(flow: Dataflow, step: FlowStep, route: Route) -> Routes:
     n_windows, n_tokens, n_kv = flow.n_windows, flow.n_tokens, step.n_kv_heads
     n_heads, shape = queries.shape[2], flow.shape(step.node)
 
-    def by_head(array: Array, tokens_first: bool) -> Array:
+    def by_head(array: AnyArray, tokens_first: bool) -> AnyArray:
         array = array if tokens_first else array.swapaxes(2, 3)
         return array.reshape(n_windows, n_tokens, n_kv, n_heads // n_kv, -1)
 
-    def cached(node: Node, width: int) -> Array:
+    def cached(node: Node, width: int) -> AnyArray:
         written = flow.values(node).reshape(n_windows, n_tokens, -1)
         return written[..., : n_kv * width].reshape(n_windows, n_tokens, n_kv, 1, width)
 
@@ -186,7 +186,7 @@ def _attend(flow: Dataflow, step: FlowStep, route: Route) -> Routes:
     q, k, v = by_head(flow.values(queries), False), cached(keys, queries.shape[0]), cached(values, shape[-1])
     grouped = (*q.shape[:-1], shape[-1])
     # Without a softmax to watch, every token is taken to be given the same attention.
-    attended: Array = np.ones(q.shape[:-1], np.float32)
+    attended: AnyArray = np.ones(q.shape[:-1], np.float32)
     if step.shares:
         attended = flow.attended[step.shares].swapaxes(1, 2).reshape(q.shape[:-1])
 
@@ -220,14 +220,14 @@ def fallback(flow: Dataflow, step: FlowStep, route: Route, source: Node) -> Rout
     return replace(moved.capped(moved.cap2 / (reached + TINY)).limited(FLOAT_LIMIT), kind=kind)
 
 
-BLIND_RULES: dict[str, Rule] = {
+BLIND_RULES: dict[str, FlowRule] = {
     **dict.fromkeys(("CONT", "DUP", "CPY", "ROPE"), _same),
     **dict.fromkeys(("ADD", "SUB"), _add),
     **dict.fromkeys(("CONCAT", "PAD"), _parts),
     "SCALE": _scale,
 }
 """These need no values."""
-RULES: dict[str, Rule] = {
+RULES: dict[str, FlowRule] = {
     **BLIND_RULES,
     **dict.fromkeys(("NORM", "RMS_NORM", "L2_NORM"), _norm),
     **dict.fromkeys(("RELU", "LEAKY_RELU", "SILU", "GELU", "GELU_ERF", "GELU_QUICK", "SOFTPLUS"), _rectify),

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from faultscope.base.arrays import Ints
 from faultscope.engine.client import Engine
 from faultscope.engine.head import Values
 from faultscope.layout.bitmap import BitGroup, BitMap
@@ -15,7 +16,6 @@ from faultscope.layout.container import Model, Tensor
 from faultscope.layout.quants import BitClass, GgmlType, Number
 from faultscope.llamacpp.codec import can_decode
 from faultscope.risk.body import FEATURES, BodyRisk
-from faultscope.risk.changes import Indices
 from faultscope.risk.coefficients import Coefficients, Examples, floor_share, load_coefficients, probability
 from faultscope.risk.head import HeadRisk
 from faultscope.risk.route import Kind
@@ -60,22 +60,22 @@ class _TensorRisk:
         self._rough = seen.rough and tensor.n_blocks > _ROUGH_SAMPLE
         self._scales: dict[tuple[tuple[int, ...], BitClass], dict[int, Values]] = {}
 
-    def places(self, bits: Indices) -> tuple[Indices, Indices]:
+    def places(self, bits: Ints) -> tuple[Ints, Ints]:
         """The block of each address, and its position there."""
         return np.divmod(bits - 8 * self.tensor.byte_offset, 8 * self.tensor.type.layout.n_bytes)
 
-    def floor_shares(self, positions: Indices) -> Values:
+    def floor_shares(self, positions: Ints) -> Values:
         """Each position's share of the floor. The head is computed, so its exponents get no extra."""
         bits = self.tensor.type.layout.bits
         return np.array(
             [floor_share(None if self.head else bits[p].bit_class) for p in positions], np.float32
         )
 
-    def features(self, indices: Indices, positions: Indices) -> Values:
+    def features(self, indices: Ints, positions: Ints) -> Values:
         with np.errstate(all="ignore"):
             return self._body.of_bits(self._blocks, indices, positions)
 
-    def log_odds(self, indices: Indices, positions: Indices) -> Values:
+    def log_odds(self, indices: Ints, positions: Ints) -> Values:
         features = self.features(indices, positions)
         log_odds: Values = np.where(features[0], self._weights @ features, np.float32(-np.inf))
         if self.head:
@@ -116,7 +116,7 @@ class _TensorRisk:
         return self._scales[scale.positions, bit_class]
 
     @cached_property
-    def _sample(self) -> tuple[Indices, Values, float]:
+    def _sample(self) -> tuple[Ints, Values, float]:
         """Positions, the log-odds of their flips in blocks that are read, and the share of such blocks."""
         spans = [(0, len(self._blocks))] if self.head else [(s.first_block, s.n_blocks) for s in self._sheets]
         firsts, lengths = np.array(spans).T
@@ -140,7 +140,7 @@ def _with_head(log_odds: Values, hard: NDArray[np.bool_]) -> Values:
 
 
 @cache
-def _samples_by_position(ggml_type: GgmlType, n_of_a_kind: int) -> Indices:
+def _samples_by_position(ggml_type: GgmlType, n_of_a_kind: int) -> Ints:
     kinds = [(bit.bit_class, bit.field, bit.rank) for bit in ggml_type.layout.bits]
     n_alike = Counter(kinds)
     return np.array([-(-n_of_a_kind // n_alike[kind]) for kind in kinds])
@@ -207,7 +207,7 @@ class RiskMap:
     def _bitmap(self) -> BitMap:
         return BitMap(self.model)
 
-    def _by_tensor(self, addresses: Indices) -> Iterator[tuple[_TensorRisk, NDArray[np.intp]]]:
+    def _by_tensor(self, addresses: Ints) -> Iterator[tuple[_TensorRisk, NDArray[np.intp]]]:
         order = np.argsort(addresses)
         ordered = addresses[order]
         for region in self._bitmap.regions:

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.base.arrays import Ints
 from faultscope.engine.activations import Dataflow, FlowStep
 from faultscope.engine.head import Values
 from faultscope.layout.container import Tensor
 from faultscope.llamacpp.codec import decode
-from faultscope.risk.changes import Indices, pieces
-from faultscope.risk.route import FLOAT_LIMIT, FULL_MOVE, TINY, Array, Kind, Route, uniform
+from faultscope.risk.changes import pieces
+from faultscope.risk.route import FLOAT_LIMIT, FULL_MOVE, TINY, AnyArray, Kind, Route, uniform
 
 # Ruining a token adds several nats, so about a tenth of the tokens must be reached to double perplexity.
 _DECISIVE_SHARE = 0.1
@@ -31,7 +32,7 @@ class Sheet:
     n_blocks: int
     inputs: Values | None
     """The inputs of the whole product, one a row. None where weights are not summed."""
-    reads: Indices
+    reads: Ints
     """The rows of `inputs` that this sheet is multiplied by. Each is usually a token's."""
     read_share: float
     """The share of the probe's tokens that each read stands for."""
@@ -59,12 +60,12 @@ class Sheet:
 
 
 def _sheet(
-    route: Route, blocks: range, n_rows: int, reads: Indices, *, read_share: float, starts_window: bool
+    route: Route, blocks: range, n_rows: int, reads: Ints, *, read_share: float, starts_window: bool
 ) -> Sheet:
     """Make a sheet from a route of reads x rows."""
     shape = (len(reads), n_rows)
 
-    def by_row(array: Array) -> Array:
+    def by_row(array: AnyArray) -> AnyArray:
         return np.broadcast_to(array[0], n_rows)
 
     rows = route.reduced(shape, (0,))
@@ -85,7 +86,7 @@ def _sheet(
     )
 
 
-def _of_reads(route: Route, reads: Indices) -> Route:
+def _of_reads(route: Route, reads: Ints) -> Route:
     return route.mapped(lambda array, _: array if len(array) == 1 else array[reads])
 
 

@@ -24,7 +24,7 @@ from faultscope.engine.resident import Resident
 from faultscope.layout.container import Tensor
 from faultscope.llamacpp.codec import can_decode
 from faultscope.llamacpp.graph import Node
-from faultscope.risk.route import TINY, WHOLE_STREAM_MOVE2, Array, Kind, Route, uniform
+from faultscope.risk.route import TINY, WHOLE_STREAM_MOVE2, AnyArray, Kind, Route, uniform
 from faultscope.risk.rules import BLIND_RULES, PARTIAL_RULES, RULES, Routes, fallback
 from faultscope.risk.sheets import Sheet, is_whole, product_sheets, table_sheets, vector_sheet
 
@@ -125,7 +125,7 @@ class _Sweep:
                 self._sheets[tensor.name] = [vector_sheet(self._flow, tensor, route)]
         return self._sheets
 
-    def _gain2_at(self, site: Node) -> Array:
+    def _gain2_at(self, site: Node) -> AnyArray:
         """The squared gain of a move, against the stream as it is and again as its norm's gains weigh it."""
         values, gains2 = self._flow.values(site), uniform(1)
         if norm := next((step for step in self._users[site] if step.op in _NORMS), None):
@@ -136,7 +136,7 @@ class _Sweep:
                     gains2 = np.square(self._flow.values(step.sources[1]))
         squares = np.square(values)
         plain, weighed = ((squares * each).sum(axis=-1, keepdims=True) + TINY for each in (1, gains2))
-        gain2: Array = 1 / plain + gains2 / weighed
+        gain2: AnyArray = 1 / plain + gains2 / weighed
         return gain2
 
     def _back(self, step: FlowStep, route: Route) -> Routes:
@@ -173,7 +173,7 @@ class _Sweep:
         self._routes[target] = known.merged(route) if known else route
 
 
-def _in_owner(flow: Dataflow, view: Node, array: Array, none: float) -> Array:
+def _in_owner(flow: Dataflow, view: Node, array: AnyArray, none: float) -> AnyArray:
     whole = owner(view)
     if array.size == 1 and math.prod(view.shape) == math.prod(whole.shape):
         return array

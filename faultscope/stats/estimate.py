@@ -5,13 +5,9 @@ from functools import cached_property
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
+from faultscope.base.arrays import Flags, Floats, Ints
 from faultscope.stats.interval import NOT_MEASURED, TAIL, Mean, Rate
-
-Floats = NDArray[np.float64]
-Flags = NDArray[np.bool_]
-Ints = NDArray[np.int64]
 
 
 def stratified_rate(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from faultscope.stats.estimate import Floats, Ints
+from faultscope.base.arrays import Floats, Ints
 from faultscope.stats.interval import TAIL, Interval, Ratio
 
 # Two files that failed alike on every shared draw may still differ on a few that were not drawn.

@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from faultscope.stats.estimate import Floats
+from faultscope.base.arrays import Floats
 from faultscope.stats.interval import TAIL, Interval, clopper_pearson
 
 # With more segments the error is hardly better known, and shorter segments would resemble each other again.

@@ -21,7 +21,7 @@ from faultscope.engine.metrics.from_passes import PassMetric
 from faultscope.engine.types import Readings, Sharing
 from faultscope.faults import Fault, Intervention, RunningFault
 from faultscope.faults.running import ValueFault
-from faultscope.faults.values import Number, struck_values
+from faultscope.faults.values import StoredValue, struck_values
 from faultscope.layout.bitmap import BitMap
 from faultscope.layout.container import Model
 from faultscope.llamacpp.builds import using
@@ -167,11 +167,11 @@ class TrialRunner:
             elif measured.status == "ran" or name in self._mending:
                 readings[name] = metric.measure(self.engine, fault, measured, clean)
 
-    def _struck_values(self, fault: Intervention, site: int | None) -> tuple[Number, Number] | None:
+    def _struck_values(self, fault: Intervention, site: int | None) -> tuple[StoredValue, StoredValue] | None:
         return None if site is None or fault.upsets else struck_values(self._bitmap, fault.in_file, site)
 
     def _trial(
-        self, fault: Intervention, values: tuple[Number, Number] | None, in_lane: Measurement | None
+        self, fault: Intervention, values: tuple[StoredValue, StoredValue] | None, in_lane: Measurement | None
     ) -> tuple[Measurement, dict[str, Readings]]:
         clean = self.clean_readings
         keep_logits = any(isinstance(metric, PassMetric) for metric in self._metrics)

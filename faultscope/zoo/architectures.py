@@ -10,12 +10,11 @@ from typing import Annotated, ClassVar, Literal
 import gguf
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
+from faultscope.base.arrays import Singles
 from faultscope.base.errors import InputError
-from faultscope.zoo.checkpoint import Count, UnsupportedError, read_json
+from faultscope.zoo.checkpoint import ConfigCount, UnsupportedError, read_json
 
-Weights = NDArray[np.float32]
 Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e30)]
 Share = Annotated[float, msgspec.Meta(gt=0, le=1)]
 Layers = Annotated[int, msgspec.Meta(ge=1, le=512)]
@@ -30,7 +29,7 @@ class _Rope(msgspec.Struct):
     factor: Positive = 1.0
     low_freq_factor: Positive = 1.0
     high_freq_factor: Positive = 4.0
-    original_max_position_embeddings: Count = 8192
+    original_max_position_embeddings: ConfigCount = 8192
     partial_rotary_factor: Share | None = None
 
     @property
@@ -52,7 +51,7 @@ class Architecture(msgspec.Struct, kw_only=True):
     needs_head: ClassVar = False
     """Whether llama.cpp wants `output.weight` even where it equals the embedding."""
 
-    vocab_size: Count
+    vocab_size: ConfigCount
     n_layers: Layers = msgspec.field(name="num_hidden_layers")
     tie_word_embeddings: bool = False
 
@@ -63,13 +62,13 @@ class Architecture(msgspec.Struct, kw_only=True):
         """The tensors into which a fused one is cut. Empty for any other."""
         return []
 
-    def arrange(self, name: str, values: Weights) -> Weights:
+    def arrange(self, name: str, values: Singles) -> Singles:
         return values
 
     def shape_of(self, name: str, stored: tuple[int, ...]) -> tuple[int, ...]:
         return stored
 
-    def derived_tensors(self) -> dict[str, Weights]:
+    def derived_tensors(self) -> dict[str, Singles]:
         return {}
 
 
@@ -77,12 +76,12 @@ class Llama(Architecture, kw_only=True):
     arch: ClassVar = gguf.MODEL_ARCH.LLAMA
     buffers: ClassVar = (".rotary_emb.inv_freq",)
 
-    hidden_size: Count
-    intermediate_size: Count
-    num_attention_heads: Count
-    num_key_value_heads: Count | None = None
-    head_dim: Count | None = None
-    max_position_embeddings: Count = 2048
+    hidden_size: ConfigCount
+    intermediate_size: ConfigCount
+    num_attention_heads: ConfigCount
+    num_key_value_heads: ConfigCount | None = None
+    head_dim: ConfigCount | None = None
+    max_position_embeddings: ConfigCount = 2048
     rms_norm_eps: Positive = 1e-6
     rope_theta: Positive = 10000.0
     rope_scaling: _Rope | None = None
@@ -121,14 +120,14 @@ class Llama(Architecture, kw_only=True):
         writer.add_rope_dimension_count(self._head_width)
         self._rope.describe(writer)
 
-    def arrange(self, name: str, values: Weights) -> Weights:
+    def arrange(self, name: str, values: Singles) -> Singles:
         """Rotary pairs are a head's two halves in the checkpoint, and neighbours in llama.cpp."""
         if ".attn_q." not in name and ".attn_k." not in name:
             return values
         halves = values.reshape(-1, 2, self._head_width // 2, *values.shape[1:])
         return halves.swapaxes(1, 2).reshape(values.shape)
 
-    def derived_tensors(self) -> dict[str, Weights]:
+    def derived_tensors(self) -> dict[str, Singles]:
         """Llama 3 slows each rotary frequency by a factor that depends on its turns in the first context."""
         rope = self._rope
         if rope.kind != "llama3":
@@ -160,8 +159,8 @@ class Granite(Llama, kw_only=True):
 class GraniteMoe(Granite, kw_only=True):
     arch: ClassVar = gguf.MODEL_ARCH.GRANITE_MOE
 
-    num_local_experts: Count = 8
-    num_experts_per_tok: Count = 2
+    num_local_experts: ConfigCount = 8
+    num_experts_per_tok: ConfigCount = 2
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
         super().describe(writer)
@@ -172,7 +171,7 @@ class GraniteMoe(Granite, kw_only=True):
         fused = re.fullmatch(r"model\.layers\.(\d+)\.block_sparse_moe\.input_linear\.weight", stored_name)
         return [f"blk.{fused[1]}.ffn_{part}_exps.weight" for part in ("gate", "up")] if fused else []
 
-    def arrange(self, name: str, values: Weights) -> Weights:
+    def arrange(self, name: str, values: Singles) -> Singles:
         """Each expert's gate and up matrices are stored as one, the gate's rows first."""
         if not name.endswith(_FUSED_EXPERTS):
             return super().arrange(name, values)
@@ -190,10 +189,10 @@ class GptNeoX(Architecture, kw_only=True):
     buffers: ClassVar = (".attention.bias", ".attention.masked_bias", ".rotary_emb.inv_freq")
     needs_head: ClassVar = True
 
-    hidden_size: Count
-    intermediate_size: Count
-    num_attention_heads: Count
-    max_position_embeddings: Count = 2048
+    hidden_size: ConfigCount
+    intermediate_size: ConfigCount
+    num_attention_heads: ConfigCount
+    max_position_embeddings: ConfigCount = 2048
     layer_norm_eps: Positive = 1e-5
     rotary_pct: Share = 0.25
     rotary_emb_base: Positive = 10000.0
@@ -224,7 +223,7 @@ class GptNeoX(Architecture, kw_only=True):
         writer.add_rope_freq_base(self._rope.rope_theta or self.rotary_emb_base)
         self._rope.describe(writer)
 
-    def arrange(self, name: str, values: Weights) -> Weights:
+    def arrange(self, name: str, values: Singles) -> Singles:
         """The checkpoint has each head's query, key and value together; llama.cpp has all queries first."""
         if ".attn_qkv." not in name:
             return values
@@ -236,12 +235,12 @@ class Gpt2(Architecture, kw_only=True):
     arch: ClassVar = gguf.MODEL_ARCH.GPT2
     buffers: ClassVar = (".attn.bias", ".attn.masked_bias")
 
-    vocab_size: Count = 50257
-    n_embd: Count = 768
-    n_inner: Count | None = None
+    vocab_size: ConfigCount = 50257
+    n_embd: ConfigCount = 768
+    n_inner: ConfigCount | None = None
     n_layers: Layers = msgspec.field(name="n_layer", default=12)
-    n_head: Count = 12
-    n_positions: Count = 1024
+    n_head: ConfigCount = 12
+    n_positions: ConfigCount = 1024
     layer_norm_epsilon: Positive = 1e-5
     activation_function: Literal["gelu_new", "gelu_pytorch_tanh", "gelu_fast"] = "gelu_new"
     scale_attn_weights: bool = True
@@ -259,7 +258,7 @@ class Gpt2(Architecture, kw_only=True):
         writer.add_head_count(self.n_head)
         writer.add_layer_norm_eps(self.layer_norm_epsilon)
 
-    def arrange(self, name: str, values: Weights) -> Weights:
+    def arrange(self, name: str, values: Singles) -> Singles:
         """The layers are stored as convolutions, inputs first."""
         return values.T if name.startswith("blk.") else values
 

@@ -17,7 +17,7 @@ from faultscope.llamacpp.imatrix import write_imatrix
 from faultscope.llamacpp.loader import Loader
 from faultscope.llamacpp.process import run_isolated
 from faultscope.llamacpp.quantize import QuantizeJob, quantize
-from faultscope.zoo.cache import BuildRecord, Built, Input, Shelf, fingerprint
+from faultscope.zoo.cache import BuildRecord, Built, Input, ZooShelf, fingerprint
 from faultscope.zoo.manifest import built_in_entries
 from faultscope.zoo.origin import resolve
 from faultscope.zoo.overrides import chosen_types, confirm_types
@@ -34,9 +34,9 @@ def build_file(
     return Builder(open_shelf(name, manifest), calibration, Settings()).build(recipe).path
 
 
-def open_shelf(name: StrPath, manifest: StrPath | None) -> Shelf:
+def open_shelf(name: StrPath, manifest: StrPath | None) -> ZooShelf:
     """A model's folder in the cache, with no file in it that its source would no longer give."""
-    shelf = Shelf(*resolve(name, manifest))
+    shelf = ZooShelf(*resolve(name, manifest))
     if shelf.entry.file or shelf.entry in built_in_entries().values():
         # These never change, and every release has given them the same weights.
         return shelf
@@ -49,7 +49,7 @@ def open_shelf(name: StrPath, manifest: StrPath | None) -> Shelf:
     return shelf
 
 
-def _would_be_made_again(shelf: Shelf, records: list[BuildRecord]) -> bool:
+def _would_be_made_again(shelf: ZooShelf, records: list[BuildRecord]) -> bool:
     """Whether files of version 1, which have no licence, are otherwise what their source gives now."""
     if shelf.entry.is_gguf:
         source = open_model(shelf.entry.source)
@@ -59,7 +59,7 @@ def _would_be_made_again(shelf: Shelf, records: list[BuildRecord]) -> bool:
     return bool(converted) and all(_converts_alike(shelf, record) for record in converted)
 
 
-def _converts_alike(shelf: Shelf, record: BuildRecord) -> bool:
+def _converts_alike(shelf: ZooShelf, record: BuildRecord) -> bool:
     from faultscope.zoo.convert import convert
 
     with tempfile.TemporaryDirectory(dir=shelf.folder) as folder:
@@ -75,7 +75,7 @@ def _converts_alike(shelf: Shelf, record: BuildRecord) -> bool:
 
 @dataclass(frozen=True)
 class Builder:
-    shelf: Shelf
+    shelf: ZooShelf
     calibration: Calibration
     settings: Settings
 

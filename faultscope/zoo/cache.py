@@ -68,7 +68,7 @@ class Built(msgspec.Struct, frozen=True):
         return Input(self.path, self.record.sha256)
 
 
-class Shelf:
+class ZooShelf:
     """The cache's folder for one checkpoint or GGUF."""
 
     def __init__(self, name: str, entry: ManifestEntry) -> None:

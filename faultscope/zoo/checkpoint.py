@@ -15,7 +15,7 @@ from faultscope.layout.sources.hub import HubName, download_file, download_snaps
 from faultscope.zoo.manifest import ManifestEntry
 
 T = TypeVar("T")
-Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
+ConfigCount = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
 
 MERGE_ADAPTER = "Merge it into its base model with PEFT's merge_and_unload(), and save that in a new folder."
 

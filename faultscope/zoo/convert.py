@@ -8,12 +8,13 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from faultscope.base.arrays import Singles
 from faultscope.base.errors import InputError
 from faultscope.base.progress import log, progress_bar
 from faultscope.base.system import system
 from faultscope.layout.container.model import EMBEDDING, HEAD
 from faultscope.layout.quants.labels import Label
-from faultscope.zoo.architectures import Architecture, Weights, read_architecture
+from faultscope.zoo.architectures import Architecture, read_architecture
 from faultscope.zoo.checkpoint import UnsupportedError, fetch, fetch_file, require_no_adapter
 from faultscope.zoo.licence import licence_keys
 from faultscope.zoo.manifest import ManifestEntry
@@ -123,7 +124,7 @@ def _named(model: Architecture, folder: Path, untie: bool) -> dict[str, StoredTe
     return tensors | {HEAD: tensors[EMBEDDING]} if untie else tensors
 
 
-def _weights(model: Architecture, key: str, stored: StoredTensor, kind: _Type) -> Weights:
+def _weights(model: Architecture, key: str, stored: StoredTensor, kind: _Type) -> Singles:
     values = stored.load()
     largest = float(np.finfo(np.float16 if kind is _Type.F16 else np.float32).max)
     if not -largest <= values.min(initial=0) <= values.max(initial=0) <= largest:

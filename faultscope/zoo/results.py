@@ -5,7 +5,7 @@ import contextlib
 import msgspec
 
 from faultscope.base.errors import SourceError
-from faultscope.zoo.cache import BuildRecord, Shelf, stored_records
+from faultscope.zoo.cache import BuildRecord, ZooShelf, stored_records
 from faultscope.zoo.manifest import ManifestEntry
 from faultscope.zoo.recipe import QUANTS, VARIANTS
 
@@ -45,5 +45,5 @@ def list_models(entries: dict[str, ManifestEntry]) -> ZooListing:
 def _cached(name: str, entry: ManifestEntry) -> list[str]:
     # A checkpoint folder that is gone should not hide the other models.
     with contextlib.suppress(SourceError):
-        return [str(path) for path in sorted(Shelf(name, entry).folder.glob(f"{name}-*.gguf"))]
+        return [str(path) for path in sorted(ZooShelf(name, entry).folder.glob(f"{name}-*.gguf"))]
     return []

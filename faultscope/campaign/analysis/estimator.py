@@ -12,16 +12,24 @@ from collections.abc import Mapping, Sequence
 import msgspec
 import numpy as np
 
+from faultscope.base.arrays import Flags
 from faultscope.campaign.analysis.interval import Count, Strata, sampled_count, screened_count, total
 from faultscope.campaign.analysis.screens import Screen
 from faultscope.campaign.store import evidence as records
-from faultscope.campaign.store.evidence import CENSUS, CONSTRUCTION, SCREENS, LoneFlip, ModelSurvey, Record
+from faultscope.campaign.store.evidence import (
+    CENSUS,
+    CONSTRUCTION,
+    SCREENS,
+    EvidenceRecord,
+    LoneFlip,
+    ModelSurvey,
+)
 from faultscope.campaign.store.records import Target
 from faultscope.campaign.store.store import Store
 from faultscope.campaign.store.table import TrialTable, read_table
 from faultscope.engine.types import COLLAPSE_RATIO
 from faultscope.layout.quants import BitClass
-from faultscope.stats.estimate import Flags, stratified_rate
+from faultscope.stats.estimate import stratified_rate
 from faultscope.stats.interval import Rate
 from faultscope.stats.ratio import Influences
 
@@ -61,7 +69,7 @@ class Estimator:
         self.combines = separable and self.survey is not None
         """Whether other evidence counts. It can't while a stratum spans several classes or kinds of it."""
 
-    def add(self, record: Record) -> None:
+    def add(self, record: EvidenceRecord) -> None:
         match record:
             case records.PoolPass():
                 (self.unpooled if record.unpooled else self.pooled)[record.screen].add(record)

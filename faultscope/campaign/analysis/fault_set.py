@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
+from faultscope.base.arrays import Flags, Floats, Ints
 from faultscope.base.errors import InputError
 from faultscope.campaign.analysis.estimator import Estimator
 from faultscope.campaign.analysis.splits import STRATIFIED_KEYS, TrialSplit, split_by
@@ -19,7 +20,6 @@ from faultscope.campaign.spec import MAX_TRIALS
 from faultscope.campaign.store.table import TrialTable
 from faultscope.engine.metrics.base import Column
 from faultscope.layout.quants import BitClass
-from faultscope.stats.estimate import Flags, Floats, Ints
 from faultscope.stats.interval import NOT_MEASURED, Interval, Mean, Rate, Ratio
 from faultscope.stats.ratio import Influences, difference_of, ratio_of
 

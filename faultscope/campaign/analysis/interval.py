@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from faultscope.stats.estimate import Flags, Floats, stratified_rate
+from faultscope.base.arrays import Flags, Floats
+from faultscope.stats.estimate import stratified_rate
 
 
 class Count(NamedTuple):

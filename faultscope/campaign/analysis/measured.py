@@ -7,6 +7,7 @@ from functools import cached_property
 import msgspec
 import numpy as np
 
+from faultscope.base.arrays import Ints
 from faultscope.base.system import system
 from faultscope.campaign.analysis.estimator import Estimator, read_estimator
 from faultscope.campaign.analysis.fault_set import FaultSet
@@ -18,7 +19,6 @@ from faultscope.campaign.store.store import Store, first_trial_id
 from faultscope.campaign.store.table import OUTCOMES, TrialTable
 from faultscope.engine import Outcome, saturating_exp
 from faultscope.engine.types import COLLAPSE_RATIO
-from faultscope.stats.estimate import Ints
 
 N_WORST = 10
 

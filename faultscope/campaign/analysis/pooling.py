@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from faultscope.base.arrays import Flags
 from faultscope.base.errors import InputError
 from faultscope.campaign.analysis.frames import frame_rows, is_frame
 from faultscope.campaign.store.rows import TrialRow
-from faultscope.stats.estimate import Flags, StratifiedSample
+from faultscope.stats.estimate import StratifiedSample
 from faultscope.stats.interval import NOT_MEASURED, Rate
 
 Condition = Callable[[TrialRow], bool] | str | Iterable[bool]

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from faultscope.base.arrays import Flags, Floats
 from faultscope.base.errors import InputError
 from faultscope.campaign.design.populations import population_of
 from faultscope.campaign.design.strata import DesignCell
 from faultscope.campaign.store.table import TrialTable
 from faultscope.layout.bitmap import layer_of
-from faultscope.stats.estimate import Flags, Floats
 
 STRATIFIED_KEYS = {"bit_class", "group", "error_rate", "fault"}
 """The design keeps their values apart from its first trials on."""

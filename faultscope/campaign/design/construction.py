@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from faultscope.base.arrays import Ints
 from faultscope.campaign.design.header_walk import unsettled_lengths
 from faultscope.engine.methods.vocabulary import items_start, length_offsets, vocabulary_arrays
 from faultscope.engine.resident import Resident
@@ -17,7 +18,6 @@ from faultscope.engine.weights import Weight
 from faultscope.layout.bitmap import BitRun, regions
 from faultscope.layout.container import Model
 from faultscope.llamacpp.graph import as_array
-from faultscope.stats.estimate import Ints
 
 
 class Spans:

@@ -8,9 +8,9 @@ only text has changed. Neither is a hard failure. Any other flip is left to sing
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.base.arrays import Flags, Ints
 from faultscope.engine.methods.vocabulary import LENGTH_BYTES, length_offsets
 from faultscope.layout.container import Entry, Model
-from faultscope.stats.estimate import Flags, Ints
 
 # ggml refuses a string of more than 2 ** 30 bytes, so a flip of any higher bit needs no walk.
 _MAX_LENGTH_BIT = 30

@@ -6,7 +6,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from faultscope.stats.estimate import Ints
+from faultscope.base.arrays import Ints
 
 _FEISTEL_ROUNDS = 6
 

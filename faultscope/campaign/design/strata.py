@@ -16,7 +16,7 @@ from faultscope.layout.bitmap import BitGroup, BitRun
 from faultscope.layout.container import Model
 from faultscope.layout.quants import BitClass
 
-Scores = Callable[[BitGroup], NDArray[np.float32] | float]
+GroupScorer = Callable[[BitGroup], NDArray[np.float32] | float]
 
 BAND_EDGES = (0.005, 0.05, 0.3, 0.7, 0.95)
 
@@ -115,7 +115,7 @@ class CellPiece(NamedTuple):
 
 
 def draw_up(
-    model: Model, groups: Sequence[BitGroup], scores: Scores | None, *, focused: bool, cheap_head: bool
+    model: Model, groups: Sequence[BitGroup], scores: GroupScorer | None, *, focused: bool, cheap_head: bool
 ) -> Design:
     """Sort groups of bits into cells, with their shares of the trials.
 
@@ -180,7 +180,7 @@ def group_spans(cells: Sequence[DesignCell]) -> dict[str | None, range]:
 
 
 def banded(
-    group: BitGroup, scores: Scores | None, edges: Sequence[float] = BAND_EDGES
+    group: BitGroup, scores: GroupScorer | None, edges: Sequence[float] = BAND_EDGES
 ) -> Iterator[tuple[int | None, CellPart, float]]:
     """A group's bits in parts, each with its risk band and its mean score.
 

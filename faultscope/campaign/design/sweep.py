@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from faultscope.stats.estimate import Floats
+from faultscope.base.arrays import Floats
 from faultscope.stats.interval import Rate
 
 

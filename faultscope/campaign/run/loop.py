@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from faultscope.base.arrays import Ints
 from faultscope.base.progress import Progress
 from faultscope.campaign.analysis.estimator import Estimator, read_estimator
 from faultscope.campaign.analysis.schedule import RunTrials, next_step, pass_limit
@@ -13,10 +14,17 @@ from faultscope.campaign.run.forecast import forecast_passes
 from faultscope.campaign.run.model_run import ModelRun
 from faultscope.campaign.run.steps import Steps
 from faultscope.campaign.run.survey import survey_model
-from faultscope.campaign.store.evidence import KINDS, SURVEY, Abandonment, Effect, Goal, LoneFlip, Record
+from faultscope.campaign.store.evidence import (
+    KINDS,
+    SURVEY,
+    Abandonment,
+    Effect,
+    EvidenceRecord,
+    Goal,
+    LoneFlip,
+)
 from faultscope.campaign.store.table import read_table
 from faultscope.faults import Fault
-from faultscope.stats.estimate import Ints
 
 
 class _PassProgress(Progress):
@@ -81,7 +89,7 @@ def run_model(run: ModelRun) -> None:
                 estimator.set_trials(read_table(run.store, run.target))
                 continue
             progress.show(estimator.n_trials, estimator.goal)
-            records: list[Record]
+            records: list[EvidenceRecord]
             if isinstance(step, Goal | Abandonment):
                 records = [step]
             else:

@@ -11,7 +11,7 @@ import msgspec
 from faultscope.base.errors import EngineError, InputError, option
 from faultscope.base.progress import Progress
 from faultscope.campaign.design.populations import population_of
-from faultscope.campaign.design.populations.base import Striker
+from faultscope.campaign.design.populations.base import FaultMaker
 from faultscope.campaign.design.sampler import Draw
 from faultscope.campaign.design.strata import Design, group_spans
 from faultscope.campaign.run.resume import settings_for
@@ -91,7 +91,7 @@ class ModelRun:
         return Writer(self.store, self.target)
 
     @cached_property
-    def _striker(self) -> Striker:
+    def _striker(self) -> FaultMaker:
         design = self.store.design(self.target)
         return self._strikers.enter_context(self.population.striker(self.model, design, self.supplied))
 

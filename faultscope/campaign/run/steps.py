@@ -5,12 +5,20 @@ from typing import Protocol
 
 import numpy as np
 
+from faultscope.base.arrays import Ints
 from faultscope.campaign.analysis.schedule import Plant, RunPools, Scout
 from faultscope.campaign.analysis.screens import BitPool, Screen, planting_sizes
 from faultscope.campaign.design.shuffle import shuffled
 from faultscope.campaign.design.strata import DesignCell
-from faultscope.campaign.store.evidence import SCREENS, Effect, LoneFlip, Planting, PoolPass, Record, Scouting
-from faultscope.stats.estimate import Ints
+from faultscope.campaign.store.evidence import (
+    SCREENS,
+    Effect,
+    EvidenceRecord,
+    LoneFlip,
+    Planting,
+    PoolPass,
+    Scouting,
+)
 
 
 class ScreenPasses(Protocol):
@@ -34,8 +42,8 @@ class Steps:
             own = np.array([cell.evidence == name for cell in cells])
             self._ends[name] = sizes[own].cumsum(), sizes.cumsum()[own]
 
-    def carry_out(self, step: RunPools | Plant | Scout) -> list[Record]:
-        started: list[Callable[[], Record]]
+    def carry_out(self, step: RunPools | Plant | Scout) -> list[EvidenceRecord]:
+        started: list[Callable[[], EvidenceRecord]]
         match step:
             case RunPools(pools):
                 started = [self._pool(screen, pool) for screen, pool in pools]

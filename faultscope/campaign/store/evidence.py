@@ -124,9 +124,9 @@ class Goal(msgspec.Struct, frozen=True):
     trials: int
 
 
-Record = PoolPass | Planting | Scouting | Abandonment | Goal
+EvidenceRecord = PoolPass | Planting | Scouting | Abandonment | Goal
 
-KINDS: dict[type[Record], str] = {
+KINDS: dict[type[EvidenceRecord], str] = {
     Goal: "goal",
     Scouting: "scouting",
     PoolPass: "pool",

@@ -11,7 +11,7 @@ from zlib_ng.zlib_ng import crc32
 from faultscope.campaign.design.strata import CellPart, Design, DesignCell
 from faultscope.campaign.spec import MAX_TRIALS
 from faultscope.campaign.store.database import SCHEMA, SCHEMA_VERSION, Database
-from faultscope.campaign.store.evidence import KINDS, SURVEY, ModelSurvey, Record
+from faultscope.campaign.store.evidence import KINDS, SURVEY, EvidenceRecord, ModelSurvey
 from faultscope.campaign.store.records import RunInfo, StoredTrial, Target, WorkerCalibration
 
 T = TypeVar("T")
@@ -106,7 +106,7 @@ class Store:
         surveys = self._records(f"evidence.{SURVEY}", target.position, ModelSurvey)
         return surveys[-1] if surveys else None
 
-    def steps(self, target: Target) -> list[Record]:
+    def steps(self, target: Target) -> list[EvidenceRecord]:
         """What followed the survey besides single trials. Those of one kind are in the order of making."""
         return [
             record

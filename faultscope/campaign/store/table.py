@@ -9,6 +9,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
+from faultscope.base.arrays import Flags, Floats, Ints
 from faultscope.base.errors import InputError
 from faultscope.campaign.design.sampler import sample_of, stratum_starts
 from faultscope.campaign.design.strata import DesignCell
@@ -19,7 +20,7 @@ from faultscope.engine import Outcome, judge
 from faultscope.engine.built_in_defences import parse_defences
 from faultscope.engine.metrics import tasks
 from faultscope.engine.types import COLLAPSE_RATIO, collapse_nats, log_ppl_ratio
-from faultscope.stats.estimate import Flags, Floats, Ints, StratifiedSample
+from faultscope.stats.estimate import StratifiedSample
 
 OUTCOMES = tuple(Outcome)
 

@@ -5,15 +5,16 @@ from collections import Counter
 import msgspec
 import numpy as np
 
+from faultscope.base.arrays import Ints
 from faultscope.compare.causes.records import BitFlips
 from faultscope.compare.edits import HeaderBits
-from faultscope.compare.pair import FEW_BITS, MAX_LOCATED, Bits, Pair, scattered
+from faultscope.compare.pair import FEW_BITS, MAX_LOCATED, Pair, scattered
 from faultscope.compare.records import Flip, Which
 from faultscope.compare.tensors import TensorDifferences
 from faultscope.layout.bitmap import BitMap
 
 
-def flips_outside_tensors(pair: Pair, header: HeaderBits, found: TensorDifferences) -> Bits:
+def flips_outside_tensors(pair: Pair, header: HeaderBits, found: TensorDifferences) -> Ints:
     """The flipped bits of the header and the padding.
 
     Lone ones don't count if other changes come with them.
@@ -25,7 +26,7 @@ def flips_outside_tensors(pair: Pair, header: HeaderBits, found: TensorDifferenc
     return np.empty(0, np.int64)
 
 
-def locate_flips(pair: Pair, found: TensorDifferences, outside: Bits) -> tuple[list[int], list[Flip]]:
+def locate_flips(pair: Pair, found: TensorDifferences, outside: Ints) -> tuple[list[int], list[Flip]]:
     """The addresses in B, in order, and the sites too unless there are more than MAX_LOCATED."""
     in_a = np.concatenate([outside, *(bits for bits, _ in found.flips)])
     in_b = np.concatenate([outside, *(bits for _, bits in found.flips)])
@@ -45,7 +46,7 @@ def locate_flips(pair: Pair, found: TensorDifferences, outside: Bits) -> tuple[l
     return in_b.tolist(), flips
 
 
-def bit_flips(pair: Pair, found: TensorDifferences, outside: Bits, flips: list[Flip]) -> BitFlips | None:
+def bit_flips(pair: Pair, found: TensorDifferences, outside: Ints, flips: list[Flip]) -> BitFlips | None:
     tensors = found.having("flipped")
     n_bits = len(outside) + sum(tensor.differing_bits or 0 for tensor in tensors)
     if not n_bits:

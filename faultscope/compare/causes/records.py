@@ -3,7 +3,7 @@
 from typing import Literal
 
 from faultscope.compare.conversions.records import ConversionStep
-from faultscope.compare.records import Answer, CauseKind, PlanName, Reason, Scalar, Which
+from faultscope.compare.records import CauseKind, PlanName, Reason, Scalar, Which, YesOrNo
 from faultscope.layout.container import Problem
 
 HeadRelation = Literal[
@@ -110,7 +110,7 @@ class ImatrixDiffers(Reason, frozen=True):
     side: Which | None
     """The one that has an importance matrix, unless both do."""
     basis: Literal["bytes", "metadata", "types"]
-    bytes_show: list[Answer]
+    bytes_show: list[YesOrNo]
     metadata_claims: list[dict[str, Scalar]]
     tensors: list[str]
     retyped: list[str]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from faultscope.compare.sample import Floats, TensorPair, read_weights
+from faultscope.base.arrays import Singles
+from faultscope.compare.sample import TensorPair, read_weights
 from faultscope.compare.values import PIECE_WEIGHTS
 from faultscope.layout.container import Model, Tensor
 from faultscope.llamacpp.codec import decode
@@ -26,7 +27,7 @@ class Ends:
     def slice_weights(self) -> int:
         return self.tensor.n_weights // self.n_slices
 
-    def at(self, indices: Iterable[int]) -> Floats:
+    def at(self, indices: Iterable[int]) -> Singles:
         offsets = 0, self.slice_weights - self.end_weights
         runs = [
             read_weights(self.model, self.tensor, int(index) * self.slice_weights + offset, self.end_weights)
@@ -35,7 +36,7 @@ class Ends:
         ]
         return np.array(runs, np.float32).reshape(-1, 2, self.end_weights)
 
-    def pieces(self) -> Iterator[Floats]:
+    def pieces(self) -> Iterator[Singles]:
         """The ends of all slices in order, a bounded number at a time."""
         if self.slice_weights > PIECE_WEIGHTS:
             yield self.at(range(self.n_slices))
@@ -60,10 +61,10 @@ def ends_of(pair: TensorPair, n_slices: int) -> tuple[Ends, Ends]:
     return Ends(pair.a, pair.ours, n_slices, end_weights), Ends(pair.b, pair.theirs, n_slices, end_weights)
 
 
-def squared_distances(ours: Floats, theirs: Floats) -> Floats:
+def squared_distances(ours: Singles, theirs: Singles) -> Singles:
     """The squared distance from each slice of the first array to each of the second."""
     left, right = ours.reshape(len(ours), -1), theirs.reshape(len(theirs), -1)
     with np.errstate(all="ignore"):
         sizes = np.add.outer(np.einsum("ij,ij->i", left, left), np.einsum("ij,ij->i", right, right))
-        distances: Floats = sizes - 2 * (left @ right.T)
+        distances: Singles = sizes - 2 * (left @ right.T)
     return distances

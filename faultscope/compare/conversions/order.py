@@ -1,15 +1,14 @@
 """Steps that move weights without changing them: transposing a matrix, and permuting its rows."""
 
 import numpy as np
-from numpy.typing import NDArray
 
+from faultscope.base.arrays import Indices, Singles
 from faultscope.compare.conversions.ends import Ends, ends_of, squared_distances
 from faultscope.compare.conversions.records import Permuted, Transposed
 from faultscope.compare.layout import same_shape
 from faultscope.compare.records import Which
 from faultscope.compare.sample import (
     GROUP,
-    Floats,
     TensorPair,
     read_weights,
     relative_gap,
@@ -24,8 +23,6 @@ _CORNER = 8
 _FIRST_ROWS, _PROBED_ROWS = 3, 48
 # Moving even one row in a hundred leaves a larger relative error than this; most fine-tunes don't.
 _LEAST_MOVED_GAP = 0.1
-
-Indices = NDArray[np.intp]
 
 
 def transposed(pair: TensorPair) -> Transposed | None:
@@ -49,7 +46,7 @@ def transposed(pair: TensorPair) -> Transposed | None:
     return None
 
 
-def _corner(model: Model, tensor: Tensor, row_length: int, size: int) -> Floats:
+def _corner(model: Model, tensor: Tensor, row_length: int, size: int) -> Singles:
     return read_weights(model, tensor, 0, size * row_length).reshape(size, row_length)[:, :size]
 
 
@@ -112,7 +109,7 @@ def _find_rows(pair: TensorPair, rows: Indices, here: Ends, there: Ends) -> Indi
     return found if same_origin(wanted, nearest, pair.types) and _all_near(pair, wanted, nearest) else None
 
 
-def _all_near(pair: TensorPair, wanted: Floats, nearest: Floats) -> bool:
+def _all_near(pair: TensorPair, wanted: Singles, nearest: Singles) -> bool:
     """Whether all the rows lie near their matches.
 
     A row of zeros keeps the order of any other, so the test of order alone would let it stand for one.

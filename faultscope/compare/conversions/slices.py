@@ -4,12 +4,12 @@ import math
 from collections import defaultdict
 
 import numpy as np
-from numpy.typing import NDArray
 
+from faultscope.base.arrays import Flags, Indices, Singles
 from faultscope.compare.conversions.ends import Ends, ends_of, squared_distances
 from faultscope.compare.conversions.records import ChangedExperts, ChangedSlices, ChangedTokenRows, SliceState
 from faultscope.compare.records import Which
-from faultscope.compare.sample import GROUP, Floats, TensorPair, rounding_limit, rounding_noise, same_origin
+from faultscope.compare.sample import GROUP, TensorPair, rounding_limit, rounding_noise, same_origin
 from faultscope.compare.values import Gap
 from faultscope.layout.bitmap.roles import holds_experts
 from faultscope.layout.container.model import EMBEDDING, HEAD
@@ -19,8 +19,6 @@ _SLICES_SAMPLED = 32
 # Rows this much smaller than the usual one, as untrained ones are, may round to anything.
 _NEGLIGIBLE_SIZE = 0.05
 
-Indices = NDArray[np.intp]
-Flags = NDArray[np.bool_]
 State = tuple[SliceState, Which | None, int | None]
 """With the side that it describes, and the slice that is copied."""
 
@@ -52,11 +50,11 @@ def changed_slices(pair: TensorPair, gap: Gap, *, widespread: bool) -> list[Chan
     return [record(tensor.name, indices, *state) for state, indices in groups.items()]
 
 
-def _distances_and_sizes(ours: Ends, theirs: Ends) -> tuple[Floats, Floats]:
+def _distances_and_sizes(ours: Ends, theirs: Ends) -> tuple[Singles, Singles]:
     """For each end of each slice: the norm of the difference, and the larger of the two norms."""
 
-    def norms(ends: Floats) -> Floats:
-        squares: Floats = np.einsum("ijk,ijk->ij", ends, ends)
+    def norms(ends: Singles) -> Singles:
+        squares: Singles = np.einsum("ijk,ijk->ij", ends, ends)
         return np.sqrt(squares)
 
     distances, sizes = [], []
@@ -73,7 +71,7 @@ def _whole_slices(flagged_ends: Flags) -> Indices | None:
     return np.flatnonzero(first) if first.any() and np.array_equal(first, last) else None
 
 
-def _rewritten(pair: TensorPair, gap: Gap, distances: Floats) -> Indices | None:
+def _rewritten(pair: TensorPair, gap: Gap, distances: Singles) -> Indices | None:
     """The slices that hold every differing block, if all others are the same bytes."""
     changed = _whole_slices(distances > 0)
     if (
@@ -89,7 +87,7 @@ def _rewritten(pair: TensorPair, gap: Gap, distances: Floats) -> Indices | None:
 
 
 def _beyond_rounding(
-    pair: TensorPair, ours: Ends, theirs: Ends, distances: Floats, sizes: Floats
+    pair: TensorPair, ours: Ends, theirs: Ends, distances: Singles, sizes: Singles
 ) -> Indices | None:
     """The slices that are far apart, if the others are roundings of the same weights."""
     floor = _NEGLIGIBLE_SIZE * np.median(sizes)
@@ -117,8 +115,8 @@ def _by_state(
     in_a, in_b = ours.at(candidates), theirs.at(candidates)
     noise = rounding_noise(pair.types)
 
-    def alike(left: Floats, right: Floats) -> Flags:
-        squared_sizes: Floats = np.einsum("ijk,ijk->i", left, left)
+    def alike(left: Singles, right: Singles) -> Flags:
+        squared_sizes: Singles = np.einsum("ijk,ijk->i", left, left)
         return squared_distances(left, right) <= noise**2 * squared_sizes[:, None]
 
     within_a, within_b, b_to_a = alike(in_a, in_a), alike(in_b, in_b), alike(in_b, in_a)

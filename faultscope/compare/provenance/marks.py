@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.base.arrays import Bytes, Flags
 from faultscope.compare.provenance import records
 from faultscope.compare.records import Mark
 from faultscope.compare.sample import in_groups, readable, sample_blocks
@@ -14,9 +15,6 @@ from faultscope.layout.bitmap import layer_of
 from faultscope.layout.container import Model, Tensor
 from faultscope.layout.quants import BitClass, GgmlType, Number
 from faultscope.llamacpp.codec import decode
-
-Blocks = NDArray[np.uint8]
-Flags = NDArray[np.bool_]
 
 MAX_SAMPLED_TENSORS = 1024
 # Today's llama.cpp also demands one for IQ3_XXS, but older ones made that type without.
@@ -32,7 +30,7 @@ _ENOUGH_STEPS = 400
 @dataclass(frozen=True)
 class Sample:
     tensor: Tensor
-    blocks: Blocks
+    blocks: Bytes
 
 
 def take_samples(model: Model) -> list[Sample]:

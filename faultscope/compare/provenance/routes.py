@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from faultscope.base.arrays import Singles
 from faultscope.base.errors import EngineError, InputError
 from faultscope.compare.layout import same_shape
 from faultscope.compare.provenance.marks import Sample
 from faultscope.compare.provenance.records import OnlyEmbeddingReproduced, PlainlyReproduced
 from faultscope.compare.records import Mark, RouteFromSource, RouteKind
-from faultscope.compare.sample import RUN, Floats, in_groups, on_grid, readable, same_origin, sample_values
+from faultscope.compare.sample import RUN, in_groups, on_grid, readable, same_origin, sample_values
 from faultscope.layout.bitmap import layer_of
 from faultscope.layout.container import Model, Tensor
 from faultscope.layout.container.model import EMBEDDING, HEAD
@@ -31,18 +32,18 @@ _MAX_TIE_TESTS = 24
 @dataclass(frozen=True)
 class _Trial:
     tensor: Tensor
-    original: Floats
-    values: Floats
+    original: Singles
+    values: Singles
     route: str | None
     related: bool
 
 
-def _requantized(values: Floats, ggml_type: GgmlType) -> Floats:
+def _requantized(values: Singles, ggml_type: GgmlType) -> Singles:
     """Quantize and decode a sample as one row. Without an importance matrix, blocks don't depend on rows."""
     return decode(ggml_type, encode(ggml_type, values[None])).ravel()
 
 
-def reproduced_share(original: Floats, values: Floats, ggml_type: GgmlType) -> float:
+def reproduced_share(original: Singles, values: Singles, ggml_type: GgmlType) -> float:
     """The share of blocks for which quantizing `original` gives exactly `values`."""
     if not np.isfinite(original).all():
         return 0.0
@@ -53,7 +54,7 @@ def reproduced_share(original: Floats, values: Floats, ggml_type: GgmlType) -> f
     return float((made == values).reshape(-1, ggml_type.layout.n_weights).all(axis=1).mean())
 
 
-def _route_of(tensor: Tensor, original: Floats, values: Floats) -> str | None:
+def _route_of(tensor: Tensor, original: Singles, values: Singles) -> str | None:
     def share(stop: GgmlType | None, n_weights: int | None) -> float:
         start = original[:n_weights]
         return reproduced_share(_requantized(start, stop) if stop else start, values[:n_weights], tensor.type)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.engine.metrics.logits import Floats
+from faultscope.base.arrays import Floats
 from faultscope.faults import NO_FAULT, Fault
 from faultscope.layout.container import Model, Tensor
 from faultscope.llamacpp.backend import F32, Backend, Workspace

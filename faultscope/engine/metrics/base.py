@@ -2,10 +2,10 @@
 
 from typing import Any, ClassVar, Protocol, TypeVar
 
+from faultscope.base.arrays import Flags, Floats
 from faultscope.engine.client import Engine
 from faultscope.engine.types import Measurement, Readings
 from faultscope.faults import Intervention
-from faultscope.stats.estimate import Flags, Floats
 from faultscope.stats.interval import Rate
 
 T = TypeVar("T")

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.engine.metrics.logits import Floats, Reference, TokenScores
+from faultscope.base.arrays import Floats
+from faultscope.engine.metrics.logits import Reference, TokenScores
 from faultscope.llamacpp.backend import F32, I32, Backend, Workspace
 from faultscope.llamacpp.bindings import ggml
 from faultscope.llamacpp.spans import Span, allocate_parts, leaf_like

@@ -7,14 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.base.arrays import Floats
 from faultscope.engine.types import Measurement, Method
 
 # Logits are scored in pieces that stay in the processor's cache through all the passes over them.
 _PIECE_VALUES = 1 << 16
 # KL is a sum of two terms. Where they are this much larger than it, float32 has too few digits for them.
 _CANCELLATION = 32
-
-Floats = NDArray[np.float64]
 
 
 class TokenScores(NamedTuple):

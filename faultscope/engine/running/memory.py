@@ -6,14 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.base.arrays import Bytes
 from faultscope.engine.running.sites import find_caches
 from faultscope.faults.running_sites import Cache
 from faultscope.llamacpp.bindings import GgmlTensor, ggml
 from faultscope.llamacpp.graph import read_bytes, write_bytes
 from faultscope.llamacpp.runtime import batch_of
 from faultscope.llamacpp.watched import WatchedContext
-
-Bytes = NDArray[np.uint8]
 
 
 class Snapshot(NamedTuple):

@@ -8,9 +8,10 @@ from functools import cache
 
 import numpy as np
 
+from faultscope.base.arrays import Floats
 from faultscope.base.errors import InputError
 from faultscope.engine.defence import Defence
-from faultscope.engine.metrics.logits import Floats, Reference, TokenScores
+from faultscope.engine.metrics.logits import Reference, TokenScores
 from faultscope.engine.resident import Resident
 from faultscope.engine.running.sequence import Logits, Openings, StruckSequence
 from faultscope.engine.running.sites import find_sites

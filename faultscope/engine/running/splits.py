@@ -20,11 +20,12 @@ import numpy as np
 from cachetools import LRUCache, cached
 from numpy.typing import NDArray
 
+from faultscope.base.arrays import Bytes, Floats
 from faultscope.engine.defence import Defence
 from faultscope.engine.methods.replay import live_at_cuts
 from faultscope.engine.methods.trimming import attention_trims
-from faultscope.engine.metrics.logits import Floats, Reference
-from faultscope.engine.running.memory import Bytes, Snapshot
+from faultscope.engine.metrics.logits import Reference
+from faultscope.engine.running.memory import Snapshot
 from faultscope.engine.running.sequence import Logits
 from faultscope.engine.running.sites import is_product
 from faultscope.engine.running.striker import Striker, strike_values

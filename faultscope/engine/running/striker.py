@@ -10,9 +10,10 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.base.arrays import Bytes
 from faultscope.engine.defence import Defence
 from faultscope.engine.resident import Resident
-from faultscope.engine.running.memory import Bytes, Memory, by_cell
+from faultscope.engine.running.memory import Memory, by_cell
 from faultscope.engine.running.sites import find_sites, is_product
 from faultscope.engine.types import MAX_WINDOWS, Probe, long_passage
 from faultscope.engine.windows import token_windows

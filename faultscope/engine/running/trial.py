@@ -6,7 +6,8 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from faultscope.engine.metrics.logits import Floats, TokenScores, pooled
+from faultscope.base.arrays import Floats
+from faultscope.engine.metrics.logits import TokenScores, pooled
 from faultscope.engine.resident import Resident
 from faultscope.engine.running.sequence import hits_in_weights
 from faultscope.engine.running.sites import find_sites

@@ -19,7 +19,7 @@ from faultscope.integrity.ruling.standing import reference_baseline
 from faultscope.integrity.seal.file import Seal
 from faultscope.integrity.seal.mending import Diagnosis, diagnose, foreign_message
 from faultscope.layout.container import Model, Shard
-from faultscope.layout.container.overlay import Spans, View
+from faultscope.layout.container.overlay import ByteSpans, View
 from faultscope.layout.container.shards import model_if_readable, view_as
 from faultscope.layout.sources import Source, as_argument
 from faultscope.layout.sources.origin import claimed_sha256
@@ -135,7 +135,7 @@ class _Repair:
         while graft.sha256 != sha256 and (spans := next(stages, None)) is not None:
             graft.take(spans)
 
-    def _likeliest_first(self, shard: Shard) -> Iterator[Spans]:
+    def _likeliest_first(self, shard: Shard) -> Iterator[ByteSpans]:
         sealed = self.diagnosis.damaged if self.diagnosis and not self.diagnosis.foreign else ()
         yield [*self.view.absent(), *sealed]
         placed = ((each.byte_offset, each.n_bytes or 1) for each in self._damage or ())

@@ -8,7 +8,7 @@ import numpy as np
 from faultscope.base.progress import progress_bar
 from faultscope.integrity.repair.destination import write_file
 from faultscope.integrity.seal.geometry import PAGE_BYTES
-from faultscope.layout.container.overlay import Spans, ViewedFile
+from faultscope.layout.container.overlay import ByteSpans, ViewedFile
 from faultscope.layout.sources import Source
 
 _REQUEST_PAGES = 4096
@@ -27,7 +27,7 @@ class Graft:
     def differs(self) -> bool:
         return self.file.differs or self.n_bytes_changed > 0
 
-    def take(self, spans: Spans) -> None:
+    def take(self, spans: ByteSpans) -> None:
         """The spans are of the whole model."""
         wanted = np.zeros_like(self._taken)
         for start, end in spans:

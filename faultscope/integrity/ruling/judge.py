@@ -10,7 +10,7 @@ from faultscope.integrity.rules.scan import Scanner
 from faultscope.integrity.rules.tiles import tiles
 from faultscope.integrity.rules.zeros import is_idle_branch
 from faultscope.integrity.ruling.contest import Contest, contest, only_baseline_loads
-from faultscope.integrity.ruling.records import Cause, RestoredBytes, Ruling
+from faultscope.integrity.ruling.records import RestoredBytes, Ruling, RulingCause
 from faultscope.integrity.ruling.tensor import tensor_difference
 from faultscope.layout.container import Array, Model, Shard, Tensor
 from faultscope.layout.container.overlay import Changes, View, ViewedFile, byte_diff
@@ -83,7 +83,7 @@ class Judge:
         return Ruling(cause="damaged" if proved or broken else "undecided")
 
 
-def _by_run(cause: Cause, run: Contest, *, also_damaged: bool = False) -> Ruling:
+def _by_run(cause: RulingCause, run: Contest, *, also_damaged: bool = False) -> Ruling:
     ppl, baseline_ppl = (value if math.isfinite(value) else None for value in run)
     return Ruling(
         cause=cause, ppl=ppl, baseline_ppl=baseline_ppl, decided_by_run=True, also_damaged=also_damaged

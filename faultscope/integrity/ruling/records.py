@@ -12,7 +12,7 @@ Standing = Literal["own_digest", "proved", "unproved", "disproved", "model_prove
 """What digests and seals say of a baseline. It has the digest that the model's own name gives; or another
 digest or a seal vouches for it; or nothing does; or it fails one; or it fails one that the model passes."""
 
-Cause = Literal["damaged", "baseline_damaged", "edited", "other_model", "undecided"]
+RulingCause = Literal["damaged", "baseline_damaged", "edited", "other_model", "undecided"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class RestoredBytes:
 class Ruling(msgspec.Struct, frozen=True, kw_only=True):
     """Why a model differs from a seal or a reference."""
 
-    cause: Cause
+    cause: RulingCause
     keys: tuple[str, ...] = ()
     """Those that were edited."""
     tensor: str | None = None

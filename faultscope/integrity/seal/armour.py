@@ -10,7 +10,7 @@ from typing import IO
 
 import numpy as np
 
-from faultscope.integrity.seal.cauchy import Bytes
+from faultscope.base.arrays import Bytes
 from faultscope.integrity.seal.crc import checksums, single_flips
 from faultscope.layout.container.overlay import Changes, View
 from faultscope.layout.sources import Source

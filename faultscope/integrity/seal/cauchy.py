@@ -6,9 +6,8 @@ Parity row i is the sum over j of row j / ((n_rows + i) XOR j). Each column of b
 from functools import cache
 
 import numpy as np
-from numpy.typing import NDArray
 
-Bytes = NDArray[np.uint8]
+from faultscope.base.arrays import Bytes
 
 
 @cache

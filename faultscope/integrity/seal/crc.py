@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
-from faultscope.integrity.seal.cauchy import Bytes
+from faultscope.base.arrays import Bytes
 
 
 def checksums(sectors: Bytes) -> NDArray[np.uint32]:

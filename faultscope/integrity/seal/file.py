@@ -11,11 +11,11 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.base.arrays import Bytes
 from faultscope.base.errors import FaultscopeError, FormatError
 from faultscope.base.files import MAX_SHARDS, StrPath
 from faultscope.base.progress import progress_bar
 from faultscope.integrity.seal.armour import ArmourWriter, open_armour
-from faultscope.integrity.seal.cauchy import Bytes
 from faultscope.integrity.seal.crc import checksums
 from faultscope.integrity.seal.geometry import CHECKSUM_BYTES, FOLDS, ORIGIN_BYTES, Geometry
 from faultscope.integrity.seal.origin import SealOrigin

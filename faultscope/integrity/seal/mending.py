@@ -17,7 +17,7 @@ from faultscope.integrity.seal.peeling import plan_for
 from faultscope.integrity.seal.strand import Strand
 from faultscope.integrity.seal.stripes import Folds, sector_batches
 from faultscope.layout.container.model import sha256_of
-from faultscope.layout.container.overlay import NO_CHANGES, Changes, Spans, View
+from faultscope.layout.container.overlay import NO_CHANGES, ByteSpans, Changes, View
 
 Sectors = NDArray[np.intp]
 
@@ -30,9 +30,9 @@ class Diagnosis:
     """Most of the model is other data, neither zeroed nor flipped here and there."""
     changes: Changes = NO_CHANGES
     """What the seal would undo. Checksums and parity agree on it; the result's SHA-256 is the proof."""
-    lost: Spans = ()
+    lost: ByteSpans = ()
     """Spans of damaged sectors that the seal can't restore."""
-    damaged: Spans = ()
+    damaged: ByteSpans = ()
     """Spans of all the sectors that fail their checksums."""
 
 
@@ -113,7 +113,7 @@ def _replaces_the_file(view: View, geometry: Geometry, changes: Changes) -> bool
     return int(np.count_nonzero(found[changes.offsets])) > most
 
 
-def _spans(parts: list[Sectors], geometry: Geometry) -> Spans:
+def _spans(parts: list[Sectors], geometry: Geometry) -> ByteSpans:
     if not parts:
         return ()
     sectors = np.sort(np.concatenate(parts))

@@ -10,7 +10,8 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from faultscope.integrity.seal.cauchy import Bytes, eliminated, errors_of, factors, product
+from faultscope.base.arrays import Bytes
+from faultscope.integrity.seal.cauchy import eliminated, errors_of, factors, product
 from faultscope.integrity.seal.crc import syndromes_of
 from faultscope.integrity.seal.geometry import FOLDS, MAX_PARITY
 from faultscope.integrity.seal.peeling import plan_for

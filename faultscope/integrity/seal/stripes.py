@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from faultscope.integrity.seal.cauchy import Bytes, parity_of
+from faultscope.base.arrays import Bytes
+from faultscope.integrity.seal.cauchy import parity_of
 from faultscope.integrity.seal.geometry import FOLDS, Geometry
 from faultscope.layout.container.overlay import View
 

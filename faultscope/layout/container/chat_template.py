@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from faultscope.base.system import system
 from faultscope.layout.container.jinja.runtime import UnknownFunctionError, run
-from faultscope.layout.container.jinja.syntax import Node, TemplateError, parse
+from faultscope.layout.container.jinja.syntax import SyntaxNode, TemplateError, parse
 from faultscope.layout.container.jinja.values import TODAY, DeclinedError, decoded
 
 TEMPLATE_KEY = "tokenizer.chat_template"
@@ -83,7 +83,7 @@ def spell(template: str, variables: Mapping[str, object]) -> tuple[str | None, s
 
 
 def _conversations(
-    template: Sequence[Node], variables: Mapping[str, object], in_parts: Sequence[str]
+    template: Sequence[SyntaxNode], variables: Mapping[str, object], in_parts: Sequence[str]
 ) -> Rendered:
     refusals: list[DeclinedError] = []
 

@@ -15,7 +15,7 @@ from faultscope.layout.sources import Source
 # Both sides of a comparison stay in the processor's cache.
 _PIECE_BYTES = 1 << 18
 
-Spans = Sequence[tuple[int, int]]
+ByteSpans = Sequence[tuple[int, int]]
 """Each a start and an end, in bytes."""
 
 

@@ -28,12 +28,12 @@ _CHANGES = {
     "only_b": "#8ab833",
 }
 
-Place = tuple[str, int | None]
+_Place = tuple[str, int | None]
 
 
 class _Map(NamedTuple):
     title: str
-    cells: dict[Place, tuple[str, str]]
+    cells: dict[_Place, tuple[str, str]]
     """A colour and a tooltip."""
     legend: dict[str, str]
 

@@ -13,7 +13,8 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.compare.sample import BF16_ERROR, Floats, read_weights, rounding_limit, rounding_noise
+from faultscope.base.arrays import Singles
+from faultscope.compare.sample import BF16_ERROR, read_weights, rounding_limit, rounding_noise
 from faultscope.layout.bitmap import layer_of
 from faultscope.layout.container import Model, Tensor
 from faultscope.layout.quants import type_by_name
@@ -44,10 +45,10 @@ class Origin:
     shift: float = 0.0
     """What the converter added: 1 where a checkpoint stores a norm's weights less 1."""
 
-    def rows(self, row_length: int, picked: NDArray[np.intp] | slice = slice(None)) -> Floats:
+    def rows(self, row_length: int, picked: NDArray[np.intp] | slice = slice(None)) -> Singles:
         return self._taken(self._pool(row_length), picked)
 
-    def bands(self, tensor: Tensor, n_rows: int) -> Iterator[Floats]:
+    def bands(self, tensor: Tensor, n_rows: int) -> Iterator[Singles]:
         """All of a tensor's rows, that many at a time."""
         pool = self._pool(tensor.shape[0])
         return (self._taken(pool, slice(first, first + n_rows)) for first in range(0, tensor.n_rows, n_rows))
@@ -58,7 +59,7 @@ class Origin:
             parts = [widened(part) for part in parts]
         return np.concatenate(parts) if parts[1:] else parts[0]
 
-    def _taken(self, pool: NDArray[Any], picked: NDArray[np.intp] | slice) -> Floats:
+    def _taken(self, pool: NDArray[Any], picked: NDArray[np.intp] | slice) -> Singles:
         if self.order is None:
             stored = pool[picked]
         else:
@@ -83,14 +84,14 @@ def kind_of(tensor: Tensor) -> str:
     return tensor.name.removeprefix(f"blk.{layer_of(tensor.name)}.")
 
 
-def floats_match(stored: Floats, source: Floats) -> NDArray[np.bool_]:
+def floats_match(stored: Singles, source: Singles) -> NDArray[np.bool_]:
     """Where a float is the source's, after a pass through F16 or BF16 at worst."""
     with np.errstate(all="ignore"):
         near = np.abs(stored - source) <= BF16_ERROR * np.abs(source) + _LEAST_FLOAT_ERROR
     return np.asarray(near | (stored == source))
 
 
-def mean_gap(ours: Floats, theirs: Floats) -> float:
+def mean_gap(ours: Singles, theirs: Singles) -> float:
     """The mean of the rows' relative distances: about 1.4 for unrelated rows, and 1 against zeros."""
     with np.errstate(all="ignore"):
         sizes = np.maximum(np.linalg.norm(ours, axis=1), np.linalg.norm(theirs, axis=1))
@@ -100,7 +101,7 @@ def mean_gap(ours: Floats, theirs: Floats) -> float:
 
 class RowSample(NamedTuple):
     picked: NDArray[np.intp]
-    values: Floats
+    values: Singles
 
 
 def sample_rows(model: Model, tensor: Tensor) -> RowSample:
@@ -137,7 +138,7 @@ class OriginFinder:
             self._bias_orders[tensor.name.removesuffix("weight") + "bias"] = origin.order
         return origin
 
-    def _find_vector(self, tensor: Tensor, values: Floats) -> Origin | None:
+    def _find_vector(self, tensor: Tensor, values: Singles) -> Origin | None:
         named = [each for each in self.named.get(tensor.name, ()) if np.prod(each.shape) == len(values)]
         guesses = [Origin((source,), shift=shift) for source in named for shift in (0.0, 1.0, -1.0)]
         order = self._bias_orders.get(tensor.name)
@@ -150,7 +151,7 @@ class OriginFinder:
                 return origin
         return min(guesses, key=lambda each: mean_gap(values[None], each.rows(len(values))), default=None)
 
-    def _find_matrix(self, tensor: Tensor, picked: NDArray[np.intp], sample: Floats) -> Origin | None:
+    def _find_matrix(self, tensor: Tensor, picked: NDArray[np.intp], sample: Singles) -> Origin | None:
         types = tensor.type, EXACT
         best, least = None, 1.0
         for origin in self._guesses(tensor):
@@ -198,7 +199,7 @@ class OriginFinder:
                 if fitting := tuple(source for source in group if _fits(source, transposed, tensor)):
                     yield Origin(fitting, transposed)
 
-    def _search(self, tensor: Tensor, pool: Origin, sample: Floats, limit: float) -> Origin | None:
+    def _search(self, tensor: Tensor, pool: Origin, sample: Singles, limit: float) -> Origin | None:
         """Give each row the pool's nearest, judged by their first columns."""
         length = tensor.shape[0]
         starts = [_rows_of(source, pool.transposed, length)[:, :_SEARCHED_COLUMNS] for source in pool.sources]
@@ -220,15 +221,15 @@ def _fits(source: StoredTensor, transposed: bool, tensor: Tensor) -> bool:
 
 
 class _NearestRows:
-    def __init__(self, pool: Floats) -> None:
+    def __init__(self, pool: Singles) -> None:
         self.pool = pool
         self._half_squares = np.einsum("ij,ij->i", pool, pool) / 2
 
-    def nearest(self, rows: Floats) -> NDArray[np.intp]:
+    def nearest(self, rows: Singles) -> NDArray[np.intp]:
         with np.errstate(all="ignore"):
             return np.asarray(np.argmax(rows @ self.pool.T - self._half_squares, axis=1))
 
-    def matches(self, rows: Floats, noise: float) -> NDArray[np.intp]:
+    def matches(self, rows: Singles, noise: float) -> NDArray[np.intp]:
         """Rows mostly follow one another, which spares the search for all but the largest."""
         sizes = np.abs(rows).max(axis=1)
         anchor = int(sizes.argmax())

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from faultscope.compare.sample import Floats, read_weights, readable
+from faultscope.base.arrays import Singles
+from faultscope.compare.sample import read_weights, readable
 from faultscope.layout.container import Model
 from faultscope.layout.sources import LocalFile
 from faultscope.llamacpp.bindings import GgmlTensor, ggml
@@ -76,7 +77,7 @@ class FloatWeights:
 
     def __init__(self, model: Model, origins: Mapping[str, Origin]) -> None:
         self._model, self._origins = model, origins
-        self._replaced: list[tuple[GgmlTensor, int, int, list[int], Floats]] = []
+        self._replaced: list[tuple[GgmlTensor, int, int, list[int], Singles]] = []
 
     def put_in(self, _: int, address: int) -> bool:
         if ggml().op_desc(address) in _VIEWS:
@@ -95,7 +96,7 @@ class FloatWeights:
             weight, type_id, data, strides, _values = self._replaced.pop()
             weight.type, weight.data, weight.nb[:] = type_id, data, strides
 
-    def _values(self, name: str) -> Floats | None:
+    def _values(self, name: str) -> Singles | None:
         tensor = self._model.by_name.get(name)
         if tensor is None or not readable(tensor) or tensor.type.name.startswith(("I8", "I16", "I32", "I64")):
             return None

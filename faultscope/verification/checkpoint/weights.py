@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from faultscope.base.arrays import Singles
 from faultscope.base.errors import InputError
 from faultscope.base.progress import progress_bar
 from faultscope.compare.pair import may_be_weighted
-from faultscope.compare.sample import Floats, read_weights, readable, rounding_noise
+from faultscope.compare.sample import read_weights, readable, rounding_noise
 from faultscope.compare.strays import Strays, StraySearch
 from faultscope.layout.bitmap import layer_of
 from faultscope.layout.container import Model, Tensor
@@ -122,7 +123,7 @@ class _Judge:
             return _about(tensor.name, "unrelated")
         return _about(tensor.name, "retrained", origin)
 
-    def _pieces(self, tensor: Tensor, origin: Origin) -> Iterator[tuple[int, Floats, Floats]]:
+    def _pieces(self, tensor: Tensor, origin: Origin) -> Iterator[tuple[int, Singles, Singles]]:
         """Each piece's first weight and both sides' values. A piece holds whole rows and whole blocks."""
         length = tensor.shape[0]
         least_rows = _WIDEST_BLOCK // math.gcd(_WIDEST_BLOCK, length)
@@ -131,7 +132,7 @@ class _Judge:
             first = index * n_rows * length
             yield first, read_weights(self._model, tensor, first, theirs.size), theirs.ravel()
 
-    def _strays(self, tensor: Tensor, origin: Origin, samples: tuple[Floats, Floats]) -> Strays:
+    def _strays(self, tensor: Tensor, origin: Origin, samples: tuple[Singles, Singles]) -> Strays:
         search = StraySearch(tensor, EXACT, samples)
         for _, ours, theirs in self._pieces(tensor, origin):
             search.add(ours, theirs)
@@ -150,7 +151,7 @@ class _Judge:
         return strays
 
 
-def _scale(ours: Floats, theirs: Floats, noise: float) -> float | None:
+def _scale(ours: Singles, theirs: Singles, noise: float) -> float | None:
     """The factor by which a tensor is a rounding of the source's multiple, unless that is 1."""
     x, y = ours.ravel().astype(np.float64), theirs.ravel().astype(np.float64)
     with np.errstate(all="ignore"):

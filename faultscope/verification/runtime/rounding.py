@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.compare.sample import Floats, read_weights, readable
+from faultscope.base.arrays import Singles
+from faultscope.compare.sample import read_weights, readable
 from faultscope.layout.container import Model, Tensor
 from faultscope.llamacpp.bindings import GgmlTensor
 from faultscope.llamacpp.graph import Node, read_array
@@ -27,7 +28,7 @@ _WIDEST_BLOCK, _SAMPLED_ROWS = 256, 128
 _HALF_PRECISION = 2.0**-11
 
 
-def allowances(model: Model, node: Node, values: NDArray[Any]) -> Floats:
+def allowances(model: Model, node: Node, values: NDArray[Any]) -> Singles:
     """For each row of an operation's result, the distance that rounding explains."""
     sizes = row_sizes(values)
     if node.op == ATTENTION:
@@ -39,11 +40,11 @@ def allowances(model: Model, node: Node, values: NDArray[Any]) -> Floats:
         return _SUMMED_SHARE * sizes
     of_one_output = _activation_rounding(model, weight, read_array(node.sources[1].address))
     of_rows = np.broadcast_to(of_one_output, values.shape[:-1]).ravel() * math.sqrt(values.shape[-1])
-    allowed: Floats = _SUMMED_SHARE * sizes + _MARGIN * np.resize(of_rows, len(sizes))
+    allowed: Singles = _SUMMED_SHARE * sizes + _MARGIN * np.resize(of_rows, len(sizes))
     return allowed
 
 
-def judged(ours: NDArray[Any], theirs: NDArray[Any], allowed: Floats) -> tuple[float, float]:
+def judged(ours: NDArray[Any], theirs: NDArray[Any], allowed: Singles) -> tuple[float, float]:
     """The error and its tolerance, relative to a row's size, in the typical row or the worst."""
     distances = _norms(ours - theirs)
     if not np.isfinite(distances).all():
@@ -58,24 +59,24 @@ def judged(ours: NDArray[Any], theirs: NDArray[Any], allowed: Floats) -> tuple[f
     return float(distances[row] / size), float(margin * allowed[row] / size)
 
 
-def row_sizes(values: NDArray[Any]) -> Floats:
+def row_sizes(values: NDArray[Any]) -> Singles:
     """A row that happens to be small counts as a typical one."""
     norms = _norms(values)
     if not np.isfinite(norms).all():
         norms = _norms(np.where(np.isfinite(values), values, 0))
-    sizes: Floats = np.maximum(norms, max(np.sort(norms)[len(norms) // 2], 1e-20))
+    sizes: Singles = np.maximum(norms, max(np.sort(norms)[len(norms) // 2], 1e-20))
     return sizes
 
 
-def _norms(values: NDArray[Any]) -> Floats:
+def _norms(values: NDArray[Any]) -> Singles:
     """A column of single numbers counts as one row."""
     rows = values.reshape(-1, values.shape[-1]) if values.shape[-1] > 1 else values.reshape(1, -1)
     rows = rows.astype(np.float32, copy=False)
-    norms: Floats = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+    norms: Singles = np.sqrt(np.einsum("ij,ij->i", rows, rows))
     return norms
 
 
-def _activation_rounding(model: Model, weight: Tensor, activations: NDArray[Any]) -> Floats:
+def _activation_rounding(model: Model, weight: Tensor, activations: NDArray[Any]) -> Singles:
     """For each row of activations, what rounding it to eight bits is expected to add to one output."""
     width = weight.shape[0]
     n_rows = min(weight.n_rows, _SAMPLED_ROWS)
@@ -84,7 +85,7 @@ def _activation_rounding(model: Model, weight: Tensor, activations: NDArray[Any]
     block = _WIDEST_BLOCK if width % _WIDEST_BLOCK == 0 else weight.type.layout.n_weights
     blocks = activations.reshape(*activations.shape[:-1], -1, block)
     steps = np.abs(blocks).max(axis=-1) / 127
-    rounding: Floats = np.sqrt(steps**2 / 12 @ energies.reshape(-1, block).sum(axis=1))
+    rounding: Singles = np.sqrt(steps**2 / 12 @ energies.reshape(-1, block).sum(axis=1))
     return np.nan_to_num(rounding)
 
 

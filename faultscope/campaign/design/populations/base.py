@@ -22,7 +22,7 @@ class Drawn(NamedTuple):
     place: Place
 
 
-Striker = Callable[[Draw, int], Drawn]
+FaultMaker = Callable[[Draw, int], Drawn]
 """From a draw and its trial's number. With the spec's seed, that number seeds whatever else is random."""
 
 
@@ -45,7 +45,7 @@ class Population(abc.ABC):
     @abc.abstractmethod
     def striker(
         self, model: Model, design: Design, supplied: Supplied
-    ) -> AbstractContextManager[Striker]: ...
+    ) -> AbstractContextManager[FaultMaker]: ...
 
     def require_selection(self, model: Model) -> None:
         """Refuse selectors that match nothing, as far as the header can tell."""

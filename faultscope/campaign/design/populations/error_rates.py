@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from faultscope.campaign.design.populations.base import Drawn, Population, Striker
+from faultscope.campaign.design.populations.base import Drawn, FaultMaker, Population
 from faultscope.campaign.design.sampler import Draw, draws_in_turn
 from faultscope.campaign.design.strata import Design, DesignCell
 from faultscope.campaign.run.workers.local import WorkerPool
@@ -37,7 +37,7 @@ class ErrorRates(Population):
         )
 
     @contextlib.contextmanager
-    def striker(self, model: Model, design: Design, supplied: Supplied) -> Iterator[Striker]:
+    def striker(self, model: Model, design: Design, supplied: Supplied) -> Iterator[FaultMaker]:
         exposed = self._exposed(model)
 
         def drawn(draw: Draw, number: int) -> Drawn:

@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-from faultscope.campaign.design.populations.base import Drawn, Population, Striker
+from faultscope.campaign.design.populations.base import Drawn, FaultMaker, Population
 from faultscope.campaign.design.sampler import Draw
-from faultscope.campaign.design.strata import Design, Scores, draw_up, joined
+from faultscope.campaign.design.strata import Design, GroupScorer, draw_up, joined
 from faultscope.campaign.run.workers.local import WorkerPool
 from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.spec import Spec
@@ -37,7 +37,7 @@ class FileBits(Population):
         return _design(model, self.spec, None)
 
     @contextlib.contextmanager
-    def striker(self, model: Model, design: Design, supplied: Supplied) -> Iterator[Striker]:
+    def striker(self, model: Model, design: Design, supplied: Supplied) -> Iterator[FaultMaker]:
         bitmap, address = BitMap(model), design.addresses()
 
         def drawn(draw: Draw, number: int) -> Drawn:
@@ -70,7 +70,7 @@ def _scored_design(resident: Resident, spec: Spec, coefficients: Coefficients | 
     return _design(resident.model, spec, risk.probabilities)
 
 
-def _design(model: Model, spec: Spec, scores: Scores | None) -> Design:
+def _design(model: Model, spec: Spec, scores: GroupScorer | None) -> Design:
     selected = select(model, spec.faults.selection)
     focused = spec.precision is not None
     cheap_head = focused and spec.single_flips and not (spec.engine.gpu_layers or spec.generation)

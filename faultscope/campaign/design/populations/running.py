@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from faultscope.campaign.design.populations.base import Drawn, Population, Striker
+from faultscope.campaign.design.populations.base import Drawn, FaultMaker, Population
 from faultscope.campaign.design.sampler import Draw
 from faultscope.campaign.design.strata import Design, DesignCell, joined, with_shares
 from faultscope.campaign.run.workers.local import WorkerPool
@@ -69,7 +69,7 @@ class RunningValues(Population):
         return design._replace(facts=msgspec.json.encode(extent))
 
     @contextlib.contextmanager
-    def striker(self, model: Model, design: Design, supplied: Supplied) -> Iterator[Striker]:
+    def striker(self, model: Model, design: Design, supplied: Supplied) -> Iterator[FaultMaker]:
         space = self._space(msgspec.json.decode(design.facts, type=RunningExtent))
         kinds = {(kind.group, kind.key): groups for kind, groups in self._kinds(space).items()}
         groups = [group for cell in design.cells for group in kinds[cell.group, cell.key]]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from faultscope.base.arrays import Ints
 from faultscope.campaign.run.census.tally import FAILURES_SAMPLED, Scope, Tally, tally_rows
 from faultscope.campaign.run.flips import effect_of, try_alone
 from faultscope.campaign.run.workers.local import WorkerPool
@@ -12,7 +13,6 @@ from faultscope.campaign.store.evidence import Census, CensusCount, Obstacle
 from faultscope.faults import Fault
 from faultscope.layout.bitmap import BitGroup
 from faultscope.layout.container import Tensor
-from faultscope.stats.estimate import Ints
 
 _TASK_WEIGHTS = 1 << 22
 _TASK_TRIALS = 128

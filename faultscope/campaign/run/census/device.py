@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from faultscope.base.arrays import Ints
 from faultscope.base.errors import EngineError
 from faultscope.campaign.run.census.logits import Columns, ProvenHead
 from faultscope.campaign.run.census.moves import Extent, Losses, Moves, inputs_reached
@@ -18,7 +19,6 @@ from faultscope.engine.head import Values
 from faultscope.llamacpp.backend import F32, I32, Backend, Workspace
 from faultscope.llamacpp.bindings import GgmlGraph, ggml
 from faultscope.llamacpp.graph import read_bytes, write_bytes
-from faultscope.stats.estimate import Ints
 
 _PIECE_VALUES = 1 << 19
 _POOL_MAX = 0

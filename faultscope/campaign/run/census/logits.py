@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.base.arrays import Ints
 from faultscope.campaign.store.evidence import Obstacle
 from faultscope.engine.head import HeadTail, Values, loss_rises
 from faultscope.engine.methods.head import Slab
@@ -13,7 +14,6 @@ from faultscope.engine.metrics.logits import Reference
 from faultscope.engine.resident import Resident
 from faultscope.layout.container import Tensor
 from faultscope.llamacpp.codec import can_decode, decode, encode
-from faultscope.stats.estimate import Ints
 
 # How far the logits may be from the engine's, as a share of the largest, and how far they always count as.
 # CUDA's kernels for types with a minimum round scales and sums to half precision, and are off by about 1e-3.

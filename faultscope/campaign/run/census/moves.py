@@ -8,10 +8,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from faultscope.base.arrays import Ints
 from faultscope.campaign.run.census.logits import Columns, ProvenHead
 from faultscope.campaign.run.census.numbers import Family
 from faultscope.engine.head import Values
-from faultscope.stats.estimate import Ints
 
 _PIECE_VALUES = 1 << 16
 

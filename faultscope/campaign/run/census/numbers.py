@@ -12,13 +12,12 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.base.arrays import Bytes, Ints
 from faultscope.engine.head import Values
 from faultscope.layout.quants import BitClass, GgmlType, Number
 from faultscope.llamacpp.codec import decode
 from faultscope.risk.changes import code_of_one, with_code
-from faultscope.stats.estimate import Ints
 
-Blocks = NDArray[np.uint8]
 Codes = NDArray[np.uint32]
 
 _MAX_TABLE_BITS = 16
@@ -46,7 +45,7 @@ class Family:
             with np.errstate(over="ignore", invalid="ignore"):
                 self._levels = form.decode(np.arange(1 << self.n_bits)).astype(np.float32)
 
-    def directions(self, blocks: Blocks) -> Values:
+    def directions(self, blocks: Bytes) -> Values:
         """Blocks x numbers x reach: how the weights move when each number's level rises by 1."""
         moved = self._decoded_with(blocks, self._unit_code)
         moved -= self._decoded_with(blocks, 0)
@@ -54,7 +53,7 @@ class Family:
             return moved.reshape(len(blocks), *self.reach.shape)
         return moved.take(self.reach, axis=1)
 
-    def codes(self, blocks: Blocks, which_block: Ints, which_number: Ints) -> Codes:
+    def codes(self, blocks: Bytes, which_block: Ints, which_number: Ints) -> Codes:
         if len(self._numbers) == 1:
             return self._numbers[0].raw(blocks).astype(np.uint32)[which_block]
         codes = np.zeros(len(which_block), np.uint32)
@@ -66,7 +65,7 @@ class Family:
     def levels(self, codes: Codes) -> Values:
         return codes.view(np.float32) if self._levels is None else self._levels.take(codes)
 
-    def _decoded_with(self, blocks: Blocks, code: int) -> Values:
+    def _decoded_with(self, blocks: Bytes, code: int) -> Values:
         return decode(self._type, with_code(blocks, self.positions, code))
 
     def _measure_levels(self) -> Values:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from faultscope.base.arrays import Flags, Ints
 from faultscope.base.errors import EngineError
 from faultscope.campaign.design.shuffle import hashed, lottery
 from faultscope.campaign.run.census.device import DeviceArithmetic
@@ -18,7 +19,6 @@ from faultscope.campaign.store.evidence import Obstacle
 from faultscope.engine.resident import Resident
 from faultscope.layout.container import Tensor
 from faultscope.layout.quants import BitClass
-from faultscope.stats.estimate import Flags, Ints
 
 FAILURES_SAMPLED = 256
 """In each class."""

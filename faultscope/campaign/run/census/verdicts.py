@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from faultscope.base.arrays import Bytes, Flags, Ints
 from faultscope.campaign.run.census.logits import Columns, ProvenHead
 from faultscope.campaign.run.census.moves import Arithmetic, Extent
-from faultscope.campaign.run.census.numbers import Blocks, Family, families
+from faultscope.campaign.run.census.numbers import Family, families
 from faultscope.engine.head import Values
 from faultscope.engine.types import collapse_nats
 from faultscope.llamacpp.codec import decode
-from faultscope.stats.estimate import Flags, Ints
 
 _COLLAPSE_NATS = collapse_nats()
 # A bound settles a flip only if it holds with this much to spare, beyond the kernel's measured rounding.
@@ -78,7 +78,7 @@ class _Open(NamedTuple):
 
 
 def judge_rows(
-    head: ProvenHead, arithmetic: Arithmetic, rows: Ints, blocks: Blocks, selected: Flags
+    head: ProvenHead, arithmetic: Arithmetic, rows: Ints, blocks: Bytes, selected: Flags
 ) -> Verdicts:
     """Judge every flip of some rows.
 
@@ -102,7 +102,7 @@ def _judge_family(
     columns: Columns,
     bounds: _Bounds,
     family: Family,
-    blocks: Blocks,
+    blocks: Bytes,
     selected: Flags,
 ) -> Verdicts:
     directions = family.directions(blocks).reshape(len(columns.rows), -1, family.reach.shape[1])
@@ -129,7 +129,7 @@ def _open_flips(
     columns: Columns,
     bounds: _Bounds,
     family: Family,
-    blocks: Blocks,
+    blocks: Bytes,
     selected: Flags,
     extent: Extent,
     factor: Values,

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from faultscope.layout.container.jinja import values
-from faultscope.layout.container.jinja.syntax import Node, TemplateError
+from faultscope.layout.container.jinja.syntax import SyntaxNode, TemplateError
 from faultscope.layout.container.jinja.values import UNDEFINED, Namespace, is_true, printed, type_of
 
-Scope = ChainMap[str, Any]
+Variables = ChainMap[str, Any]
 
 
 class UnknownFunctionError(TemplateError):
@@ -24,12 +24,12 @@ class _JumpError(TemplateError):
 
 @dataclass(frozen=True)
 class _Macro:
-    parameters: Sequence[Node]
-    body: Node
-    home: Scope | None = None
+    parameters: Sequence[SyntaxNode]
+    body: SyntaxNode
+    home: Variables | None = None
     """Without one, it sees the variables of whoever calls it."""
 
-    def run(self, scope: Scope, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    def run(self, scope: Variables, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         """A default applies only to the parameters past the number of arguments, named or not."""
         inner = (self.home or scope).new_child()
         for at, (kind, name, *default) in enumerate(self.parameters):
@@ -42,11 +42,11 @@ class _Macro:
         return _evaluate(self.body, inner)
 
 
-def run(template: Sequence[Node], variables: Mapping[str, Any]) -> str:
+def run(template: Sequence[SyntaxNode], variables: Mapping[str, Any]) -> str:
     return printed(_evaluate(("block", template), ChainMap(dict(variables), values.GLOBALS)))
 
 
-def _evaluate(node: Node, scope: Scope) -> Any:
+def _evaluate(node: SyntaxNode, scope: Variables) -> Any:
     match node:
         case ("constant", value):
             return value
@@ -111,7 +111,7 @@ def _item(whole: Any, key: Any) -> Any:
     return whole[key] if (0 if isinstance(whole, str) else -len(whole)) <= key < len(whole) else UNDEFINED
 
 
-def _slice(whole: Any, bounds: Sequence[Node | None], scope: Scope) -> Any:
+def _slice(whole: Any, bounds: Sequence[SyntaxNode | None], scope: Variables) -> Any:
     size = len(whole) if isinstance(whole, list | tuple | str) else 0
     step = _evaluate(bounds[2], scope) if bounds[2] else 1
     defaults = (size - 1, -1) if step < 0 else (0, size)
@@ -119,7 +119,7 @@ def _slice(whole: Any, bounds: Sequence[Node | None], scope: Scope) -> Any:
     return values.filtered(whole, "slice", *ends, step)
 
 
-def _arguments(nodes: Sequence[Node], scope: Scope) -> tuple[list[Any], dict[str, Any]]:
+def _arguments(nodes: Sequence[SyntaxNode], scope: Variables) -> tuple[list[Any], dict[str, Any]]:
     arguments: list[Any] = []
     keywords: dict[str, Any] = {}
     for node in nodes:
@@ -135,7 +135,7 @@ def _arguments(nodes: Sequence[Node], scope: Scope) -> tuple[list[Any], dict[str
     return arguments, keywords
 
 
-def _call(callee: Node, given: Sequence[Node], scope: Scope) -> Any:
+def _call(callee: SyntaxNode, given: Sequence[SyntaxNode], scope: Variables) -> Any:
     (arguments, keywords), function = _arguments(given, scope), _evaluate(callee, scope)
     if isinstance(function, _Macro):
         return function.run(scope, arguments, keywords)
@@ -150,7 +150,7 @@ def _call(callee: Node, given: Sequence[Node], scope: Scope) -> Any:
     raise TemplateError("it calls a value")
 
 
-def _assign(target: Node, value: Any, scope: Scope) -> None:
+def _assign(target: SyntaxNode, value: Any, scope: Variables) -> None:
     match target:
         case ("name", name):
             scope[name] = value
@@ -165,7 +165,7 @@ def _assign(target: Node, value: Any, scope: Scope) -> None:
             raise TemplateError(f"it can't set this {target[0]} to a value that is {type_of(value)}")
 
 
-def _items(target: Node, node: Node, scope: Scope) -> list[Any]:
+def _items(target: SyntaxNode, node: SyntaxNode, scope: Variables) -> list[Any]:
     """What a loop goes through, after its `if`."""
     test, node = node[1:] if node[0] == "only if" else (("constant", True), node)
     whole = _evaluate(node, scope)
@@ -181,7 +181,13 @@ def _items(target: Node, node: Node, scope: Scope) -> list[Any]:
     return kept
 
 
-def _loop(target: Node, items: Sequence[Any], body: Sequence[Node], otherwise: Node, scope: Scope) -> str:
+def _loop(
+    target: SyntaxNode,
+    items: Sequence[Any],
+    body: Sequence[SyntaxNode],
+    otherwise: SyntaxNode,
+    scope: Variables,
+) -> str:
     """A jump drops what the blocks around it had written. `else` runs unless a pass reached its end."""
     written, finished_one, n = [], False, len(items)
     around = [UNDEFINED, *items, UNDEFINED]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-Node = tuple[Any, ...]
+SyntaxNode = tuple[Any, ...]
 
 SPACE = " \t\n\r\f\v"
 _OPENING = re.compile(r"\{[{%#]-?")
@@ -26,7 +26,7 @@ class _Lexeme(NamedTuple):
     at: int
 
 
-def parse(source: str) -> list[Node]:
+def parse(source: str) -> list[SyntaxNode]:
     source = re.sub(r"\r\n?", "\n", source).removesuffix("\n")
     parser = _Parser(source)
     try:
@@ -111,9 +111,9 @@ class _Parser:
             raise TemplateError(f"expected a name, found '{self.next.text}'")
         return self._take().text
 
-    def body(self, *enders: str) -> list[Node]:
+    def body(self, *enders: str) -> list[SyntaxNode]:
         """Parse up to a statement of one of these names, which is then the next lexeme."""
-        nodes: list[Node] = []
+        nodes: list[SyntaxNode] = []
         while enders or self.next is not self._end:
             if self.next.kind == "output":
                 nodes.append(("constant", self._take().text))
@@ -129,19 +129,19 @@ class _Parser:
                 self._expect("%}")
         return nodes
 
-    def _block(self, *enders: str) -> list[Node]:
+    def _block(self, *enders: str) -> list[SyntaxNode]:
         self._expect("%}")
         return self.body(*enders)
 
-    def _closed_block(self, ender: str) -> list[Node]:
+    def _closed_block(self, ender: str) -> list[SyntaxNode]:
         nodes = self._block(ender)
         self._take()
         return nodes
 
-    def _else_block(self, ender: str) -> list[Node]:
+    def _else_block(self, ender: str) -> list[SyntaxNode]:
         return self._closed_block(ender) if self._take().text == "else" else []
 
-    def _statement(self, name: str) -> Node:
+    def _statement(self, name: str) -> SyntaxNode:
         match name:
             case "set":
                 target = self._sequence(self._expression)
@@ -173,29 +173,29 @@ class _Parser:
                 return ("constant", "")
         raise TemplateError(f"there is no statement '{name}'")
 
-    def _sequence(self, item: Callable[[], Node]) -> Node:
+    def _sequence(self, item: Callable[[], SyntaxNode]) -> SyntaxNode:
         items = [item()]
         while self._skips(","):
             items.append(item())
         return ("tuple", items) if len(items) > 1 else items[0]
 
-    def _expression(self) -> Node:
+    def _expression(self) -> SyntaxNode:
         value = self._joined(self._conjunction, "or")
         if not self._skips("if"):
             return value
         test = self._joined(self._conjunction, "or")
         return ("if", test, value, self._expression()) if self._skips("else") else ("only if", test, value)
 
-    def _joined(self, operand: Callable[[], Node], *signs: str) -> Node:
+    def _joined(self, operand: Callable[[], SyntaxNode], *signs: str) -> SyntaxNode:
         left = operand()
         while self._sees(*signs):
             left = ("binary", self._take().text, left, operand())
         return left
 
-    def _conjunction(self) -> Node:
+    def _conjunction(self) -> SyntaxNode:
         return self._joined(self._comparison, "and")
 
-    def _comparison(self) -> Node:
+    def _comparison(self) -> SyntaxNode:
         if self._skips("not"):
             return ("unary", "not", self._comparison())
         chain = left = self._sum()
@@ -207,10 +207,10 @@ class _Parser:
             chain, left = link if chain is left else ("binary", "and", chain, link), right
         return chain
 
-    def _sum(self) -> Node:
+    def _sum(self) -> SyntaxNode:
         return self._joined(lambda: self._joined(self._tested, "*", "/", "//", "%"), "+", "-", "~")
 
-    def _tested(self) -> Node:
+    def _tested(self) -> SyntaxNode:
         value = self._signed()
         while self._skips("|"):
             value = ("filter", value, self._name(), self._arguments() if self._sees("(") else [])
@@ -225,7 +225,7 @@ class _Parser:
             value = ("unary", "not", value) if negated else value
         return value
 
-    def _signed(self) -> Node:
+    def _signed(self) -> SyntaxNode:
         if self._sees("+", "-"):
             return ("unary", self._take().text, self._signed())
         value = self._primary()
@@ -240,8 +240,8 @@ class _Parser:
                 value = ("item", value, self._primary())
         return value
 
-    def _subscript(self, value: Node) -> Node:
-        bounds: list[Node | None] = [None]
+    def _subscript(self, value: SyntaxNode) -> SyntaxNode:
+        bounds: list[SyntaxNode | None] = [None]
         while not self._skips("]"):
             if self._skips(":"):
                 bounds.append(None)
@@ -251,17 +251,17 @@ class _Parser:
             return ("slice", value, [*bounds, None][:3])
         return ("item", value, bounds[0] or ("name", ""))
 
-    def _arguments(self) -> list[Node]:
+    def _arguments(self) -> list[SyntaxNode]:
         self._expect("(")
         return self._listed(self._argument, ")")
 
-    def _argument(self) -> Node:
+    def _argument(self) -> SyntaxNode:
         if self._sees("*", "**"):
             return (self._take().text, self._expression())
         value = self._expression()
         return ("keyword", value[1], self._expression()) if value[0] == "name" and self._skips("=") else value
 
-    def _listed(self, item: Callable[[], Node], closer: str) -> list[Node]:
+    def _listed(self, item: Callable[[], SyntaxNode], closer: str) -> list[SyntaxNode]:
         """Parse the items of a list, whose commas are optional."""
         items = []
         while not self._skips(closer):
@@ -269,12 +269,12 @@ class _Parser:
             self._skips(",")
         return items
 
-    def _pair(self) -> Node:
+    def _pair(self) -> SyntaxNode:
         key = self._expression()
         self._expect(":")
         return ("tuple", [key, self._expression()])
 
-    def _primary(self) -> Node:
+    def _primary(self) -> SyntaxNode:
         if self.next.kind == "name":
             return ("name", self._name())
         if self.next.kind == "number":
