@@ -13,12 +13,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
+from faultscope.base.system import system
+
 _NAME = re.compile(r"\.faultscope-(?P<token>[0-9a-f]{12})(\.lock|(-\d+)?\.part)")
 
 
 @contextlib.contextmanager
-def drafts_in(folders: Sequence[Path], *, mode: int = 0o666) -> Iterator[list[Path]]:
-    """An empty draft for each entry of `folders`. Whatever still has a draft's name at the end is removed."""
+def drafts_in(folders: Sequence[Path], *, like: Path | None = None) -> Iterator[list[Path]]:
+    """An empty draft for each entry of `folders`. Whatever still has a draft's name at the end is removed.
+
+    They are open to no more users than the file `like`.
+    """
     with contextlib.ExitStack() as cleanup:
         tokens = {}
         for folder in dict.fromkeys(folders):
@@ -28,7 +33,10 @@ def drafts_in(folders: Sequence[Path], *, mode: int = 0o666) -> Iterator[list[Pa
         drafts = [folder / f".faultscope-{tokens[folder]}-{i}.part" for i, folder in enumerate(folders)]
         for draft in drafts:
             cleanup.callback(_remove, draft)
-            draft.touch(mode, exist_ok=False)
+            if like:
+                system.create_like(draft, like)
+            else:
+                draft.touch(exist_ok=False)
         yield drafts
 
 

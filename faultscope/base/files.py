@@ -67,14 +67,17 @@ def expanded(path: StrPath) -> Path:
 
 def read_text(path: StrPath) -> str:
     """A text file of up to MAX_TEXT_BYTES, as `decoded_text` reads it."""
+    data = bytearray()
     try:
         with expanded(path).open("rb") as file:
-            data = file.read(MAX_TEXT_BYTES + 1)
+            # One read of the limit would allocate all of it, which Windows takes from the memory at once.
+            while len(data) <= MAX_TEXT_BYTES and (piece := file.read(1 << 16)):
+                data += piece
     except OSError as error:
         raise InputError(f"Can't read {path}: {error.strerror}.") from error
     if len(data) > MAX_TEXT_BYTES:
         raise InputError(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB, the limit for a text file.")
-    return decoded_text(data, path)
+    return decoded_text(bytes(data), path)
 
 
 def decoded_text(data: bytes, path: StrPath) -> str:
@@ -187,8 +190,7 @@ def atomic_outputs(
         return
     check_outputs(paths, force=force, inputs=inputs)
     targets = [_place(path) for path in paths]
-    mode = like.stat().st_mode & 0o066 | 0o600 if like else 0o666
-    with _writing(paths[0]), drafts_in([target.parent for target in targets], mode=mode) as drafts:
+    with _writing(paths[0]), drafts_in([target.parent for target in targets], like=like) as drafts:
         yield drafts
         _flush(drafts)
         with contextlib.ExitStack() as undo:
@@ -233,7 +235,7 @@ def replacements(paths: Sequence[Path], *, like: Path) -> Iterator[dict[Path, Pa
     """
     targets = {path: Path(os.path.realpath(path)) for path in paths}
     folders = [target.parent for target in targets.values()]
-    with _writing(paths[0]), drafts_in(folders, mode=0o600) as drafts:
+    with _writing(paths[0]), drafts_in(folders, like=like) as drafts:
         swaps = dict(zip(targets, drafts, strict=True))
         yield swaps
         _flush(swaps.values())

@@ -59,4 +59,4 @@ def evict(paths: Sequence[Path]) -> None:
     """Ask the system to drop files from its cache. Only `disk_bytes_read` tells whether it did."""
     for path in paths:
         with contextlib.suppress(OSError):
-            system.evict(path)
+            system.evict(path, 0, path.stat().st_size)

@@ -1,6 +1,7 @@
 """What differs between operating systems does the same job on each of them."""
 
 import ast
+import contextlib
 import json
 import mmap
 import os
@@ -14,8 +15,10 @@ import pytest
 
 from faultscope.base.drafts import drafts_in
 from faultscope.base.errors import FunctionError
+from faultscope.base.files import atomic_output
 from faultscope.base.functions import UserFunction
 from faultscope.base.system import system
+from faultscope.campaign.store.database import SCHEMA, Database
 from faultscope.layout.sources import LocalFile
 from faultscope.layout.sources.base import ChangedError
 from faultscope.layout.sources.disk import DiskCopy, can_read_disk
@@ -70,14 +73,65 @@ def test_a_write_shows_though_its_time_was_set_back(tmp_path):
         file.read(0, 6)
 
 
-def test_the_disks_copy_is_read_from_any_byte_to_the_last(tmp_path):
+@pytest.mark.parametrize("platform", ["linux", "darwin"] if sys.platform == "linux" else [sys.platform])
+def test_the_disks_copy_is_read_from_any_byte_to_the_last(tmp_path, monkeypatch, platform):
+    # Linux takes macOS's calls too, though they drop nothing from its cache.
+    monkeypatch.setattr(sys, "platform", platform)
     data = bytes(range(251)) * 1000
     (tmp_path / "file").write_bytes(data)
     file = LocalFile.open(tmp_path / "file")
     if not can_read_disk(file):
+        assert platform != "darwin"
         pytest.skip("files are served only through the cache")
     for start, n_bytes in [(0, 10), (65_530, 20), (70_001, 1 << 20)]:
         assert DiskCopy.of(file).read(start, n_bytes) == data[start : start + n_bytes]
+
+
+def is_open_to_all(path):
+    if WINDOWS:
+        return any(entry["user"] == "WD" for entry in system._entries(path))
+    return bool(path.stat().st_mode & 0o004)
+
+
+@pytest.fixture
+def public_folder(tmp_path):
+    if WINDOWS:
+        subprocess.run(["icacls", tmp_path, "/grant", "*S-1-1-0:(OI)(CI)R"], capture_output=True)
+    (tmp_path / "original").touch()
+    if not is_open_to_all(tmp_path / "original"):
+        pytest.skip("new files are private here")
+    return tmp_path
+
+
+@pytest.mark.parametrize("private", [False, True])
+def test_a_copy_is_open_to_no_more_users_than_its_original(public_folder, private):
+    original, copy = public_folder / "original", public_folder / "copy"
+    if private:
+        system.make_private(original)
+    with atomic_output(copy, force=False, like=original) as draft:
+        draft.write_bytes(b"weights")
+    assert (is_open_to_all(copy), copy.read_bytes()) == (not private, b"weights")
+
+
+@pytest.mark.skipif(WINDOWS or os.getuid() != 0, reason="only root can give a file to any group")
+def test_what_one_group_may_read_is_not_copied_for_another(public_folder):
+    (original := public_folder / "original").chmod(0o640)
+    os.chown(original, -1, 54321)
+    system.create_like(public_folder / "copy", original)
+    assert not (public_folder / "copy").stat().st_mode & 0o077
+
+
+def test_a_private_results_files_journal_is_private_and_goes(public_folder):
+    journal = public_folder / "run.db-journal"
+    with contextlib.closing(Database(public_folder / "run.db", "rwc")) as database:
+        database.query(SCHEMA[0])
+        database.make_private()
+        with database.transaction(writing=True):
+            database.put("info", 0, 0, ["a user's text"])
+            assert journal.stat().st_size and not is_open_to_all(journal)
+        with database.transaction(writing=True):
+            pass
+        assert not journal.exists() and not is_open_to_all(public_folder / "run.db")
 
 
 def test_only_dead_drafts_are_swept(tmp_path):

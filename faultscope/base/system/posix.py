@@ -25,7 +25,7 @@ assert sys.platform != "win32"
 _MACOS = sys.platform == "darwin"
 _EFFICIENCY_CPUS = Path("/sys/devices/cpu_atom/cpus")
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
-_MAP_FIXED = 0x10
+_MAP_FIXED, _MS_INVALIDATE = 0x10, 2
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -52,6 +52,26 @@ def user_id() -> str:
 def others_can_write(temporary_folder: Path) -> bool:
     status = temporary_folder.lstat()
     return status.st_uid != os.getuid() or bool(status.st_mode & 0o022)
+
+
+def create_like(path: Path, original: Path) -> None:
+    """Make an empty file that is open to this user, and to no others than may use the original."""
+    status = original.stat()
+    path.touch(status.st_mode & 0o066 | 0o600, exist_ok=False)
+    if path.stat().st_gid != status.st_gid and not status.st_mode & 0o004:
+        make_private(path)
+
+
+def make_private(path: Path) -> None:
+    """Leave a file to its owner alone, on a file system that has permissions."""
+    with contextlib.suppress(OSError):
+        path.chmod(path.stat().st_mode & 0o700)
+
+
+@contextlib.contextmanager
+def guarded_journal(database: Path) -> Iterator[None]:
+    """Within a transaction, open its journal to no more users than the database. Here SQLite sees to it."""
+    yield
 
 
 def copy_access(original: Path, draft: Path) -> None:
@@ -114,11 +134,12 @@ def mapped_paths(process: psutil.Process) -> list[str]:
 # The page cache
 
 
-def open_uncached(path: Path) -> int:
-    """A descriptor that reads from the disk, in aligned blocks. Raises EINVAL or ENOTSUP if there is none."""
+def open_uncached(path: Path, byte_offset: int, n_bytes: int) -> int:
+    """A descriptor that reads aligned blocks from the disk. Raises EINVAL or ENOTSUP if there is none."""
     if sys.platform == "darwin":
-        # F_NOCACHE keeps new pages out of the cache, but still serves those that are in it.
-        raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP))
+        # F_NOCACHE would still serve the pages that are in the cache, so they have to go.
+        evict(path, byte_offset, n_bytes)
+        return os.open(path, os.O_RDONLY)
     return os.open(path, os.O_RDONLY | os.O_DIRECT)
 
 
@@ -129,14 +150,39 @@ def mark_cached_pages(address: int, n_bytes: int, flags_address: int) -> None:
     )
 
 
-def evict(path: Path) -> None:
-    """Ask the system to drop a file from its cache."""
+def evict(path: Path, byte_offset: int, n_bytes: int) -> None:
+    """Ask the system to drop a stretch of a file from its cache."""
     with path.open("rb") as file:
         # The pages of a file that was just written stay until they are on the disk.
         with contextlib.suppress(OSError):
             os.fsync(file)
-        if sys.platform != "darwin":
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        if sys.platform == "darwin":
+            _invalidate(file, byte_offset, n_bytes)
+        else:
+            os.posix_fadvise(file.fileno(), byte_offset, n_bytes, os.POSIX_FADV_DONTNEED)
+
+
+def _invalidate(file: IO[bytes], byte_offset: int, n_bytes: int) -> None:
+    try:
+        address = _map(None, n_bytes, mmap.PROT_READ, mmap.MAP_SHARED, file, byte_offset)
+    except OSError as error:
+        raise OSError(errno.ENOTSUP, error.strerror) from error
+    pages = ctypes.c_void_p(address), ctypes.c_size_t(n_bytes)
+    ctypes.CDLL(None).msync(*pages, _MS_INVALIDATE)
+    ctypes.CDLL(None).munmap(*pages)
+
+
+def _map(
+    address: int | None, n_bytes: int, access: int, flags: int, file: IO[bytes], byte_offset: int
+) -> int:
+    """C's mmap, since Python's neither takes an address nor tells one."""
+    call = ctypes.CDLL(None, use_errno=True).mmap
+    call.restype = ctypes.c_ssize_t
+    call.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+    placed: int = call(address, n_bytes, access, flags, file.fileno(), byte_offset)
+    if placed == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return placed
 
 
 def evict_command(path: str) -> str | None:
@@ -254,17 +300,11 @@ def locked_file(path: Path) -> Iterator[IO[bytes]]:
 def remap(address: int, n_bytes: int, path: Path, byte_offset: int, *, shared: bool = False) -> None:
     """Lay a file's bytes over memory. Unless `shared`, a write copies its page and spares the file."""
     lead = address % mmap.PAGESIZE
-    place = ctypes.CDLL(None, use_errno=True).mmap
-    place.restype = ctypes.c_void_p
-    place.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
-    access, flags = (
-        mmap.PROT_READ | mmap.PROT_WRITE,
-        (mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE) | _MAP_FIXED,
-    )
+    flags = (mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE) | _MAP_FIXED
     with path.open("r+b" if shared else "rb") as file:
-        placed = place(address - lead, n_bytes + lead, access, flags, file.fileno(), byte_offset - lead)
-    if placed != address - lead:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        _map(
+            address - lead, n_bytes + lead, mmap.PROT_READ | mmap.PROT_WRITE, flags, file, byte_offset - lead
+        )
 
 
 def drop_copied_pages(start: int, end: int) -> None:

@@ -32,13 +32,17 @@ assert sys.platform == "win32"
 # Closing the console sends SIGBREAK.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
 SQLITE_VFS_WITHOUT_LOCKS = "win32-none"
-CAN_REMAP = HAS_MEMORY_FILES = False
+CAN_REMAP = False
+HAS_MEMORY_FILES = False
 
 _SHARE_ALL = 7
 _READ_ATTRIBUTES, _DELETE = 0x80, 0x10000
 _NO_BUFFERING, _ALSO_FOLDERS = 0x20000000, 0x02000000
 _SET_SPARSE = 0x900C4
-_ACCESS_LIST = 4
+_ACCESS_LIST, _TOKEN_USER, _SDDL_REVISION = 4, 1, 1
+# An entry of an access list as text: its kind, such as A for allowed, and whom it is for.
+_ENTRY = re.compile(r"\((?P<kind>\w+);(?:[^;]*;){4}(?P<user>[\w-]+)\)?")
+_EVERYONE = "WD"
 _NO_CRASH_DIALOGS = 0x8003
 _EXTENDED_LIMITS, _LIMIT_PROCESS_MEMORY = 9, 0x100
 _SHARING_VIOLATION = 32
@@ -58,12 +62,13 @@ _KILLS = (1, signal.SIGTERM, 0xFFFFFFFF)
 _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
 _kernel.CreateFileW.restype = _kernel.CreateJobObjectW.restype = ctypes.c_ssize_t
 _security = ctypes.WinDLL("advapi32", use_last_error=True)
-_THIS_PROCESS = wintypes.HANDLE(-1)
+_THIS_PROCESS, _THIS_TOKEN = wintypes.HANDLE(-1), wintypes.HANDLE(-4)
 
 
 def _require(succeeded: object) -> None:
     if not succeeded:
-        raise ctypes.WinError(ctypes.get_last_error())
+        code = ctypes.get_last_error()
+        raise ctypes.WinError(code, ctypes.FormatError(code).rstrip("."))
 
 
 def _handle(descriptor: int) -> wintypes.HANDLE:
@@ -103,11 +108,87 @@ def others_can_write(temporary_folder: Path) -> bool:
     return False
 
 
+def create_like(path: Path, original: Path) -> None:
+    """Of those whom the folder admits, it keeps whom the original admits too."""
+    path.touch(exist_ok=False)
+    theirs, ours = _entries(original), _entries(path)
+    if theirs is None or ours is None:
+        return
+    # Whoever is denied may belong to any of the groups that are allowed.
+    is_plain = all(entry["kind"] == "A" for entry in (*theirs, *ours))
+    admitted = {entry["user"] for entry in theirs} if is_plain else set()
+    kept = [entry[0] for entry in ours if admitted & {entry["user"], _EVERYONE}]
+    if len(kept) < len(ours):
+        _admit_only(path, kept)
+
+
+def make_private(path: Path) -> None:
+    _admit_only(path, [])
+
+
+@contextlib.contextmanager
+def guarded_journal(database: Path) -> Iterator[None]:
+    """SQLite's own would take the folder's access list, but it uses an empty one that it finds."""
+    journal = database.with_name(f"{database.name}-journal")
+    with contextlib.suppress(OSError):
+        create_like(journal, database)
+    try:
+        yield
+    finally:
+        # Once SQLite has opened it, this fails.
+        with contextlib.suppress(OSError):
+            if not journal.stat().st_size:
+                journal.unlink()
+
+
 def copy_access(original: Path, draft: Path) -> None:
-    access_list, n_bytes = ctypes.create_string_buffer(1 << 17), wintypes.DWORD()
-    # FAT has no access lists.
-    if _security.GetFileSecurityW(str(original), _ACCESS_LIST, access_list, 1 << 17, ctypes.byref(n_bytes)):
+    if access_list := _access_list(original):
         _require(_security.SetFileSecurityW(str(draft), _ACCESS_LIST, access_list))
+
+
+def _access_list(path: Path) -> "ctypes.Array[ctypes.c_char] | None":
+    found, n_bytes = ctypes.create_string_buffer(1 << 17), wintypes.DWORD()
+    has_one = _security.GetFileSecurityW(str(path), _ACCESS_LIST, found, len(found), ctypes.byref(n_bytes))
+    return found if has_one else None
+
+
+def _entries(path: Path) -> list[re.Match[str]] | None:
+    """Those of a file's access list, or None where there are no such lists, as on FAT."""
+    if not (access_list := _access_list(path)):
+        return None
+    convert, text = _security.ConvertSecurityDescriptorToStringSecurityDescriptorW, wintypes.LPWSTR()
+    _require(convert(access_list, _SDDL_REVISION, _ACCESS_LIST, ctypes.byref(text), None))
+    listed = _taken(text)
+    return None if "NO_ACCESS_CONTROL" in listed else list(_ENTRY.finditer(listed))
+
+
+def _admit_only(path: Path, entries: Sequence[str]) -> None:
+    """Besides this user, who on a network drive may be known only as the owner. The folder has no say."""
+    listed = f"D:P(A;;FA;;;{_own_sid()})(A;;FA;;;OW){''.join(entries)}"
+    convert, access_list = _security.ConvertStringSecurityDescriptorToSecurityDescriptorW, wintypes.LPVOID()
+    _require(convert(listed, _SDDL_REVISION, ctypes.byref(access_list), None))
+    # Some file systems have no lists, and some shares let nobody set them.
+    _security.SetFileSecurityW(str(path), _ACCESS_LIST, access_list)
+    _kernel.LocalFree(access_list)
+
+
+@cache
+def _own_sid() -> str:
+    user, n_bytes, text = (wintypes.LPVOID * 32)(), wintypes.DWORD(), wintypes.LPWSTR()
+    _require(
+        _security.GetTokenInformation(
+            _THIS_TOKEN, _TOKEN_USER, user, ctypes.sizeof(user), ctypes.byref(n_bytes)
+        )
+    )
+    _require(_security.ConvertSidToStringSidW(wintypes.LPVOID(user[0]), ctypes.byref(text)))
+    return _taken(text)
+
+
+def _taken(text: wintypes.LPWSTR) -> str:
+    """A string that the system has allocated, which is then freed."""
+    value = text.value or ""
+    _kernel.LocalFree(text)
+    return value
 
 
 def flush(path: Path) -> None:
@@ -180,7 +261,7 @@ def mapped_paths(process: psutil.Process) -> list[str]:
 # The page cache
 
 
-def open_uncached(path: Path) -> int:
+def open_uncached(path: Path, byte_offset: int, n_bytes: int) -> int:
     return _open(path, _winapi.GENERIC_READ, _NO_BUFFERING)
 
 
@@ -188,9 +269,9 @@ def mark_cached_pages(address: int, n_bytes: int, flags_address: int) -> None:
     """Windows won't tell."""
 
 
-def evict(path: Path) -> None:
+def evict(path: Path, byte_offset: int, n_bytes: int) -> None:
     """Opening a file past the cache drops it from there, unless it is mapped."""
-    os.close(open_uncached(path))
+    os.close(open_uncached(path, byte_offset, n_bytes))
 
 
 def evict_command(path: str) -> str | None:

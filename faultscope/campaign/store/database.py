@@ -9,7 +9,6 @@ import itertools
 import os
 import shutil
 import sqlite3
-import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -103,8 +102,7 @@ class Database:
 
     def make_private(self) -> None:
         """Leave it to its owner alone, on a file system that has permissions. Its journals follow it."""
-        with contextlib.suppress(OSError):
-            self._file.chmod(stat.S_IMODE(self._file.stat().st_mode) & stat.S_IRWXU)
+        system.make_private(self._file)
 
     def damaged(self, found: str) -> DamagedError:
         return DamagedError(self.name, found, version=self.version)
@@ -138,7 +136,8 @@ class Database:
             return
         with self._translated(), self._connection:
             self._connection.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
-            yield
+            with system.guarded_journal(self._file) if writing else contextlib.nullcontext():
+                yield
 
     def is_blank(self) -> bool:
         return not self.query("SELECT 1 FROM sqlite_master")

@@ -45,14 +45,17 @@ class DiskCopy(LocalFile):
 
 def _read_uncached(file: LocalFile, byte_offset: int, n_bytes: int) -> bytes:
     # An anonymous mapping starts at a page, as the buffer of a direct read must.
-    with io.FileIO(system.open_uncached(file.path)) as disk, mmap.mmap(-1, n_bytes) as buffer:
+    with (
+        io.FileIO(system.open_uncached(file.path, byte_offset, n_bytes)) as disk,
+        mmap.mmap(-1, n_bytes) as buffer,
+    ):
         disk.seek(byte_offset)
         disk.readinto(buffer)
         return buffer[:]
 
 
 def can_read_disk(file: LocalFile) -> bool:
-    """Whether a file can be read past the page cache, which macOS and some file systems don't allow."""
+    """Whether a file can be read past the page cache, which some file systems don't allow."""
     try:
         _read_uncached(file, 0, _ALIGNMENT)
     except OSError as error:
