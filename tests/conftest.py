@@ -25,6 +25,26 @@ def pytest_runtest_setup(item):
         pytest.skip("needs POSIX")
 
 
+@pytest.fixture(scope="session")
+def has_links(tmp_path_factory):
+    """Windows lets only some users make symbolic links, and Wine only pretends to."""
+    link = tmp_path_factory.mktemp("links") / "link"
+    with contextlib.suppress(OSError):
+        link.symlink_to("target")
+    return link.is_symlink()
+
+
+@pytest.fixture(autouse=True)
+def skip_without_links(has_links, monkeypatch):
+    def symlink(target, link, *_, **__):
+        # pytest links to each temporary folder by such a name, and can do without.
+        if not os.fspath(link).endswith("current"):
+            pytest.skip("needs symbolic links")
+
+    if not has_links:
+        monkeypatch.setattr(os, "symlink", symlink)
+
+
 class Ran(NamedTuple):
     status: int
     out: str

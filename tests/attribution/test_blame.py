@@ -50,7 +50,7 @@ def source(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def spoiled(source):
-    return requantize(source, source.with_name("spoiled<b>.gguf"), "Q4_0", edit={SPOILED: noisy})
+    return requantize(source, source.with_name("spoiled&b.gguf"), "Q4_0", edit={SPOILED: noisy})
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +89,7 @@ def test_roles_or_layers_and_the_remainder_make_the_whole(result):
 def test_the_page_has_a_square_for_each_tensor_of_a_layer_and_escapes_names(result):
     page = blame_page(result)
     assert len(re.findall(r'<td title="blk\.', page)) == 21
-    assert "spoiled&lt;b&gt;" in page and "spoiled<b>" not in page
+    assert "spoiled&amp;b" in page and "spoiled&b" not in page
 
 
 def test_a_short_budget_still_finds_the_worst_tensor(cli, result, source, spoiled, tmp_path):

@@ -1,10 +1,10 @@
 """Findings are worded from their facts, and advice follows from what is at hand."""
 
 import re
-import shlex
 
 import pytest
 
+from faultscope.base.system import system
 from faultscope.integrity.findings import Checked, CheckResult, Finding, Remedies
 from faultscope.integrity.rules.loading import ShapeMismatch, StrayTensors
 from faultscope.integrity.rules.structure import HeaderProblem
@@ -55,7 +55,7 @@ def test_an_advised_command_runs_as_printed_and_writes_a_new_file(tmp_path):
     finding = ShapeMismatch(tensor="t", shape=(8, 4), expected=(8, 2), fix={key: 4}, stored={key: 2})
     (command,) = re.findall("`(.*)`", message(finding, path=str(path)))
     copy = path.with_stem(f"{path.stem}-fixed-2")
-    assert shlex.split(command) == ["faultscope", "set-keys", str(path), f"{key}=4", "-o", str(copy)]
+    assert system.command_words(command) == ["faultscope", "set-keys", str(path), f"{key}=4", "-o", str(copy)]
 
 
 def test_a_finding_without_a_sentence_is_told_by_its_docstring_and_facts():
