@@ -24,7 +24,7 @@ from faultscope.engine.memory import can_share
 from faultscope.engine.methods.head import find_head
 from faultscope.engine.metrics.logits import TokenScores, pooled
 from faultscope.engine.resident import Resident, Window
-from faultscope.engine.types import Probe, TextUse
+from faultscope.engine.types import Probe, Sharing, TextUse
 from faultscope.engine.windows import probe_use, token_windows
 from faultscope.layout.container import Model, Tensor
 from faultscope.layout.container.model import HEAD
@@ -80,7 +80,7 @@ class Swapper:
         # The pages of a mapped file can be dropped and read again, so neither file has to fit in memory.
         mapped = can_share(settings)
         with _named(source):
-            self._resident = Resident(source, probe, settings, mapped=mapped)
+            self._resident = Resident(source, probe, settings, sharing=Sharing(None) if mapped else None)
         probe, windows = self._resident.probe, self._resident.windows
         on_device = self._resident.replays and (on_device or not self._resident.backend.on_host)
         self._scorer = self._resident.device_scorer() if on_device else None
