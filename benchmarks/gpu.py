@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks.random_qwen import SHAPES, random_qwen
 from benchmarks.reload_loop import TOKENS, mean_seconds, reload_loop
-from benchmarks.throughput import is_borderline
+from benchmarks.throughput import is_borderline, run_campaign
 from faultscope import Session
 from faultscope.base.errors import EngineError
 from faultscope.engine.running.sites import find_sites
@@ -73,6 +73,21 @@ def compare_verdicts(label: str, lanes: Session, single: Session, faults: Sequen
         print(f"    {ours.running_fault or ours.bits}: {ours.ppl_ratio} in a lane, {theirs.ppl_ratio} alone")
 
 
+def race_campaign(model: Path, options: argparse.Namespace, lanes: int, trial_s: float) -> None:
+    """The same trials as a campaign with the default defences. Its start-up is a run of one pass."""
+    last = open_model(model).hyperparameter("block_count") - 1
+    flags = ("--sampling", "uniform", "--layer", f"0-{last}", "--gpu-layers", options.gpu_layers)
+    start_s, whole_s = (
+        run_campaign(model, *flags, "--lanes", lanes, "--workers", 1, "--trials", count)[0].seconds
+        for count in (lanes, options.trials)
+    )
+    lanes_s = options.trials * trial_s
+    print(
+        f"  a campaign on one worker: {whole_s:.1f} s, of which {start_s:.1f} s are start-up; the rest is "
+        f"{(whole_s - start_s) / lanes_s:.2f} times the lanes' own {lanes_s:.1f} s (target: 1.3)"
+    )
+
+
 def race(model: Path, options: argparse.Namespace) -> None:
     faults = in_layers(model, options.trials)
     session, start_s = opened_session(model, options.gpu_layers, options.lanes)
@@ -80,6 +95,9 @@ def race(model: Path, options: argparse.Namespace) -> None:
         baseline = session.baseline
         print(f"{model.name}, {TOKENS} tokens, {baseline.lanes} lanes, on {baseline.device}", *baseline.notes)
         _, trial_s = timed_trials(session, faults)
+        race_campaign(model, options, baseline.lanes, trial_s)
+        if not options.reloads:
+            return
         started = time.perf_counter()
         first = [fault.bits.tolist() for fault in faults[: options.reloads]]
         reloads = reload_loop(model, first, gpu_layers=options.gpu_layers)

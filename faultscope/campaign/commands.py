@@ -230,7 +230,8 @@ def _opened(
     load = force and cluster is None and out is not None and expanded(out).exists()
     require_one_model(targets, spec, probe, check=population.require_selection, load=load)
     with contextlib.ExitStack() as stack:
-        make_pool: MakePool = partial(LocalPool, workers=spec.workers, rough=planning and out is None)
+        rough = planning and out is None and cluster is None
+        make_pool: MakePool = partial(LocalPool, workers=spec.workers, rough=rough)
         if cluster is not None:
             from faultscope.campaign.run.workers.dask import connect
 
@@ -244,7 +245,7 @@ def _opened(
         # A run that is refused for its functions stays as it was.
         with store.database.transaction(writing=True):
             store, info = begin(store, spec, probe, targets, functions.sha256)
-            campaign = Campaign(store, info, supplied, make_pool)
+            campaign = Campaign(store, info, supplied, make_pool, rough)
             if before and info.functions_sha256 and not planning:
                 require_same_functions(campaign, before)
         yield campaign

@@ -21,6 +21,7 @@ from faultscope.faults import parse_fault_model
 from faultscope.faults.running import bit_level_model
 from faultscope.layout.bitmap import Selection
 from faultscope.layout.bitmap.selectors import selected_values
+from faultscope.layout.container import Model
 from faultscope.layout.quants import BitClass
 from faultscope.layout.quants.labels import label_by_name
 from faultscope.llamacpp.settings import Settings, uses_flash_attention
@@ -351,6 +352,9 @@ class Spec(_Table, frozen=True):
     @property
     def _can_screen(self) -> bool:
         return bool(self.precision) and self.single_flips and self.uses_risk and not self.by
+
+    def has_costly_passes(self, model: Model) -> bool:
+        return model.is_large and not self.engine.gpu_layers
 
     @property
     def uses_screens(self) -> bool:

@@ -17,6 +17,7 @@ from faultscope.engine.defence import Defence
 from faultscope.engine.lanes.plan import NoLanesError
 from faultscope.engine.lanes.width import MAX_LANES, lane_width
 from faultscope.engine.memory import can_share, require_memory
+from faultscope.engine.methods.early_drift import drift_past
 from faultscope.engine.portable import portable_numpy
 from faultscope.engine.resident import Resident, tensors_read
 from faultscope.engine.runnable import expected_start_s, require_runnable, start_timeout_s
@@ -33,7 +34,7 @@ from faultscope.engine.types import (
     Status,
     judge,
 )
-from faultscope.faults import Intervention
+from faultscope.faults import Fault, Intervention
 from faultscope.faults.rows import ValueRow
 from faultscope.faults.running import Upset
 from faultscope.layout.container import Model
@@ -104,6 +105,12 @@ class Engine(Hosted[Resident]):
         extra_s = start_timeout_s(self.model, MAX_TOKENS) if defence or fault.item is not None else 0.0
         measured = self.survived(_stopped, server.measure, fault, defence, keep_logits, extra_s=extra_s)
         return msgspec.structs.replace(measured, seconds=time.perf_counter() - started)
+
+    def drift_past(self, fault: Fault, enough_kl: float) -> float | None:
+        """A lower bound on a fault's drift, as soon as that is so high. None if the tokens don't show it."""
+        with contextlib.suppress(WorkerDiedError):
+            return self.call(drift_past, fault, enough_kl, timeout_s=self._timeout_s)
+        return None
 
     def measure_all(self, faults: Sequence[Intervention]) -> list[Measurement]:
         """Each fault alone: in a lane where the engine has lanes and the fault can take one."""

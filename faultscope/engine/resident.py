@@ -69,7 +69,7 @@ class Resident:
         for tokens in texts:
             started = time.perf_counter()
             trace, logits = self.context.trace(tokens)
-            self._pass_s += time.perf_counter() - started
+            self._pass_s += time.perf_counter() - started - trace.seconds
             if not np.isfinite(logits).all():
                 raise EngineError(
                     "its logits are not finite even without a fault. Run `faultscope check` on it."

@@ -1,5 +1,6 @@
 """llama.cpp's compute graph, as its evaluation callback shows it."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -83,10 +84,14 @@ class Trace:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.inputs: dict[int, NDArray[np.uint8]] = {}
+        self.seconds = 0.0
+        """What noting all that has added to the decode."""
         self._known: dict[int, Node] = {}
 
     def add(self, address: int) -> bool:
+        started = time.perf_counter()
         self.nodes.append(self._node(address))
+        self.seconds += time.perf_counter() - started
         return False
 
     def _node(self, address: int) -> Node:

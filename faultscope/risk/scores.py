@@ -1,5 +1,6 @@
 """The predicted probability of a hard failure for any bit of a model, worked out one tensor at a time."""
 
+import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cache, cached_property
@@ -147,11 +148,15 @@ def _samples_by_position(ggml_type: GgmlType, n_of_a_kind: int) -> Ints:
 
 
 class RiskMap:
-    """Predictions for one model and probe. It keeps one tensor's workings, so ask in the file's order."""
+    """Predictions for one model and probe.
+
+    For each thread it keeps one tensor's workings, so ask in the file's order, or through `tensorwise`.
+    """
 
     def __init__(self, model: Model, seen: Survey, coefficients: Coefficients) -> None:
         self.model, self.coefficients, self._seen = model, coefficients, seen
-        self._current: _TensorRisk | None = None
+        self.threads = seen.threads
+        self._kept = threading.local()
 
     @property
     def fallback_tensors(self) -> list[str]:
@@ -224,10 +229,11 @@ class RiskMap:
     def _of(self, tensor: Tensor | None) -> _TensorRisk | None:
         if tensor is None or not self._is_read(tensor):
             return None
-        if self._current is None or self._current.tensor.name != tensor.name:
+        current: _TensorRisk | None = getattr(self._kept, "risk", None)
+        if current is None or current.tensor.name != tensor.name:
             own = self.model.by_name[tensor.name]
-            self._current = _TensorRisk(self.model, own, self._seen, self.coefficients)
-        return self._current
+            self._kept.risk = current = _TensorRisk(self.model, own, self._seen, self.coefficients)
+        return current
 
 
 def score_bits(engine: Engine, *, coefficients: Coefficients | None = None) -> RiskMap:

@@ -13,6 +13,7 @@ from faultscope.layout.container import Tensor
 from faultscope.llamacpp.codec import decode
 from faultscope.risk.changes import pieces
 from faultscope.risk.route import FLOAT_LIMIT, FULL_MOVE, TINY, AnyArray, Kind, Route, uniform
+from faultscope.risk.threads import in_threads
 
 # Ruining a token adds several nats, so about a tenth of the tokens must be reached to double perplexity.
 _DECISIVE_SHARE = 0.1
@@ -128,7 +129,7 @@ def table_sheets(flow: Dataflow, step: FlowStep, tensor: Tensor, route: Route) -
 
 
 def product_sheets(
-    flow: Dataflow, step: FlowStep, tensor: Tensor, route: Route, *, rough: bool
+    flow: Dataflow, step: FlowStep, tensor: Tensor, route: Route, *, rough: bool, threads: int
 ) -> tuple[list[Sheet], Route]:
     """A sheet for each used matrix of a stack, be it an expert's or a head's, and the inputs' route.
 
@@ -159,7 +160,7 @@ def product_sheets(
             starts_window=not per_token or reads[0] < per_token,
         )
         sheets.append(replace(sheet, inputs=flow.rows(source)))
-        back[:, reads] = _through(flow, tensor, sheet, rough)
+        back[:, reads] = _through(flow, tensor, sheet, rough, threads)
     gain2, last_gain2, cap2 = back.reshape(3, *shape[:-1], n_columns)
     rounds = tensor.type.quantized and tensor.type.layout.n_weights != 256
     hides_nan = route.hides_nan or (tensor.type.quantized and not rounds)
@@ -169,7 +170,7 @@ def product_sheets(
     return sheets, routed.reduced(gain2.shape, shared) if shared else routed
 
 
-def _through(flow: Dataflow, tensor: Tensor, sheet: Sheet, rough: bool) -> Values:
+def _through(flow: Dataflow, tensor: Tensor, sheet: Sheet, rough: bool, threads: int) -> Values:
     """Both gains and the cap of a product's inputs, each as reads x columns.
 
     A gain is taken to be a row's factor times a read's, which spares a product with the whole matrix.
@@ -182,10 +183,16 @@ def _through(flow: Dataflow, tensor: Tensor, sheet: Sheet, rough: bool) -> Value
     sums = np.zeros((3, per_row * tensor.type.layout.n_weights), np.float32)
     parts = list(pieces(sheet.n_rows, sums.shape[1]))
     sampled = parts[:: math.ceil(len(parts) / _ROUGH_PIECES)] if rough else parts
-    for rows in sampled:
+
+    @np.errstate(all="ignore")
+    def sum_over(rows: slice) -> Values:
         first, count = sheet.first_block + rows.start * per_row, (rows.stop - rows.start) * per_row
         weights = decode(tensor.type, flow.model.read_blocks(tensor, first, count))
-        sums += vectors[:, rows] @ np.square(weights, out=weights).reshape(-1, sums.shape[1])
+        part: Values = vectors[:, rows] @ np.square(weights, out=weights).reshape(-1, sums.shape[1])
+        return part
+
+    for part in in_threads(sum_over, sampled, threads):
+        sums += part
     if len(sampled) < len(parts):
         in_sample = np.sum([vectors[:, rows].sum(axis=1, dtype=np.float64) for rows in sampled], axis=0)
         sums *= (vectors.sum(axis=1, dtype=np.float64) / (in_sample + TINY**1.5))[:, None]

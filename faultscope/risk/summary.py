@@ -13,6 +13,7 @@ from faultscope.engine.types import Baseline, TextUse
 from faultscope.layout.bitmap import BitGroup, bit_groups, role_of
 from faultscope.llamacpp.builds import Build
 from faultscope.risk.scores import RiskMap
+from faultscope.risk.threads import tensorwise
 from faultscope.stats.interval import Interval
 
 K = TypeVar("K", bound=Hashable)
@@ -116,12 +117,16 @@ def summarize_risk(risks: RiskMap, baseline: Baseline) -> Risk:
 
 def _score_groups(risks: RiskMap) -> Iterator[_Scored]:
     doubling = risks.coefficients.doubling
+
+    def scored(group: BitGroup) -> Iterator[_Scored]:
+        scores = risks.group_scores(group)
+        means = [scores.mean(shift) for shift in (0.0, -doubling, doubling)]
+        yield _Scored(group, np.array(means) * group.run.size)
+
     with progress_bar("scoring bits", total=risks.model.n_bytes, unit="B") as bar:
-        for group in bit_groups(risks.model):
-            scores = risks.group_scores(group)
-            means = [scores.mean(shift) for shift in (0.0, -doubling, doubling)]
-            yield _Scored(group, np.array(means) * group.run.size)
-            bar.update(group.run.size / 8)
+        for each in tensorwise(scored, bit_groups(risks.model), lambda group: group.tensor, risks.threads):
+            yield each
+            bar.update(each.group.run.size / 8)
 
 
 def _split(scored: Sequence[_Scored], key: Callable[[BitGroup], K]) -> dict[K, list[_Scored]]:

@@ -27,6 +27,7 @@ from faultscope.llamacpp.graph import Node
 from faultscope.risk.route import TINY, WHOLE_STREAM_MOVE2, AnyArray, Kind, Route, uniform
 from faultscope.risk.rules import BLIND_RULES, PARTIAL_RULES, RULES, Routes, fallback
 from faultscope.risk.sheets import Sheet, is_whole, product_sheets, table_sheets, vector_sheet
+from faultscope.risk.threads import scoring_threads
 
 _NORMS = ("NORM", "RMS_NORM")
 _PRODUCTS = ("MUL_MAT", "MUL_MAT_ID")
@@ -38,12 +39,15 @@ class Survey:
     """For every tensor that is read other than by the head. Rows that the probe never uses are in none."""
     head: WatchedHead | None
     rough: bool
+    threads: int
+    """How many its scores are worked out on."""
 
 
 def survey(resident: Resident, *, rough: bool = False) -> Survey:
     """Watch the clean pass. A `rough` survey reads only a sample of each large matrix."""
     flow = Dataflow(resident)
-    sweep = _Sweep(flow, rough)
+    threads = scoring_threads(resident.model, resident.loaded.settings)
+    sweep = _Sweep(flow, rough, threads)
     flow.watch(sweep.needed())
     head = flow.head()
     with np.errstate(all="ignore"):
@@ -52,7 +56,7 @@ def survey(resident: Resident, *, rough: bool = False) -> Survey:
             tensor, only_head = weight.tensor, weight.readers == (resident.head_index,)
             if tensor.name not in sheets and not only_head and can_decode(tensor.type):
                 sheets[tensor.name] = [_unrouted(flow, tensor, weight.copies[0])]
-    return Survey(sheets, head, rough)
+    return Survey(sheets, head, rough, threads)
 
 
 def _unrouted(flow: Dataflow, tensor: Tensor, leaf: Node) -> Sheet:
@@ -62,8 +66,8 @@ def _unrouted(flow: Dataflow, tensor: Tensor, leaf: Node) -> Sheet:
 
 
 class _Sweep:
-    def __init__(self, flow: Dataflow, rough: bool) -> None:
-        self._flow, self._rough = flow, rough
+    def __init__(self, flow: Dataflow, rough: bool, threads: int) -> None:
+        self._flow, self._rough, self._threads = flow, rough, threads
         self._users: dict[Node, list[FlowStep]] = defaultdict(list)
         for step in flow.steps:
             for source in step.sources:
@@ -145,7 +149,7 @@ class _Sweep:
                 self._sheets[tensor.name] = table_sheets(self._flow, step, tensor, route)
             else:
                 self._sheets[tensor.name], inputs = product_sheets(
-                    self._flow, step, tensor, route, rough=self._rough
+                    self._flow, step, tensor, route, rough=self._rough, threads=self._threads
                 )
                 yield step.sources[1], inputs
             return

@@ -127,23 +127,33 @@ def sees_bits(defence: Defence) -> bool:
 
 
 class DefenceWatch:
-    """Runs the defences' `alarm` and `mend` in a process of its own, in the background."""
+    """Runs the defences' `alarm` and `mend` in the background, in a process of their own.
 
-    def __init__(self, model: Model, defences: Sequence[Defence]) -> None:
+    The built-in checks keep nothing from one fault to the next, so they are dealt among `n_processes`.
+    """
+
+    def __init__(self, model: Model, defences: Sequence[Defence], n_processes: int = 1) -> None:
         self._defences = defences
-        self._process = SideProcess(model)
-        self._thread = ThreadPoolExecutor(1)
+        self._processes = [SideProcess(model) for _ in range(n_processes if FileChecks() in defences else 1)]
+        self._thread, self._dealer = ThreadPoolExecutor(1), ThreadPoolExecutor(n_processes)
         self.overhead_bytes: Future[dict[str, int]] = self._thread.submit(self._costs)
         """Of each alarm."""
 
     def _costs(self) -> dict[str, int]:
         costs: dict[str, int] = {}
         for defence in self._defences:
-            own = self._process.run(_overhead_bytes, defence, blaming=None)
+            asked = [
+                self._dealer.submit(process.run, _overhead_bytes, defence, blaming=None)
+                for process in self._processes_of(defence)
+            ]
+            own, *_ = (each.result() for each in asked)
             if twice := own.keys() & costs.keys():
                 raise InputError(f"Two defences are named {min(twice)}. Give the function another name.")
             costs |= own
         return costs
+
+    def _processes_of(self, defence: Defence) -> list[SideProcess]:
+        return self._processes if isinstance(defence, FileChecks) else self._processes[:1]
 
     def verdicts(self, faults: Sequence[Intervention], rows: Rows) -> Future[list[Response]]:
         """`rows` has what each upset in an activation or the cache strikes."""
@@ -154,19 +164,28 @@ class DefenceWatch:
         verdicts = [Response({}, {}) for _ in faults]
         for defence in self._defences:
             blamed = defence.hooks[0][1] if isinstance(defence, UserDefence) else None
-            found = self._process.run(_verdicts, defence, faults, rows, blaming=blamed)
-            for known, new in zip(verdicts, found, strict=True):
-                known.alarms.update(new.alarms)
-                known.left.update(new.left)
+            processes = self._processes_of(defence)[: len(faults)]
+            hands = [slice(first, None, len(processes)) for first in range(len(processes))]
+            asked = [
+                self._dealer.submit(process.run, _verdicts, defence, faults[hand], rows, blaming=blamed)
+                for process, hand in zip(processes, hands, strict=True)
+            ]
+            for hand, found in zip(hands, asked, strict=True):
+                for known, new in zip(verdicts[hand], found.result(), strict=True):
+                    known.alarms.update(new.alarms)
+                    known.left.update(new.left)
         return verdicts
 
     def abort(self) -> None:
-        self._process.abort()
+        for process in self._processes:
+            process.abort()
 
     def close(self) -> None:
         self.abort()
         self._thread.shutdown()
-        self._process.close()
+        self._dealer.shutdown()
+        for process in self._processes:
+            process.close()
 
 
 @cache

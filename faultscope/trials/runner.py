@@ -15,6 +15,7 @@ from faultscope.base.functions import UserFunction
 from faultscope.engine import Measurement, Probe, Settings
 from faultscope.engine.client import Engine
 from faultscope.engine.defence import Alarms, Defence
+from faultscope.engine.lanes.width import lane_width
 from faultscope.engine.metrics.base import Metric
 from faultscope.engine.metrics.correction import Correction
 from faultscope.engine.metrics.from_passes import PassMetric
@@ -25,9 +26,12 @@ from faultscope.faults.values import StoredValue, struck_values
 from faultscope.layout.bitmap import BitMap
 from faultscope.layout.container import Model
 from faultscope.llamacpp.builds import using
+from faultscope.llamacpp.machine import usable_cores
 from faultscope.trials.defences import DefenceWatch, FileChecks, Response, sees_bits
 from faultscope.trials.process import SideProcess
 from faultscope.trials.striking import strike_row
+
+_LANES_A_CHECKER = 10
 
 
 class Result(msgspec.Struct, frozen=True):
@@ -57,6 +61,14 @@ def scoring_metrics(
     return every
 
 
+def _checkers(model: Model, probe: Probe, settings: Settings) -> int:
+    """How many processes run the built-in checks. One can't keep up with a GPU's lanes."""
+    if not settings.gpu_layers:
+        return 1
+    idle_cores = (settings.threads or usable_cores()) // 2
+    return max(min(lane_width(model, probe.tokens, settings) // _LANES_A_CHECKER, idle_cores), 1)
+
+
 class TrialRunner:
     """Runs faults with their metrics and defences. Only `abort` may be called while another method runs.
 
@@ -82,9 +94,11 @@ class TrialRunner:
         self._mending = {defence.name for defence in defences if defence.defines("mend")}
         self._shaping: SideProcess | None = None
         with contextlib.ExitStack() as processes:
-            # The defences' process starts while the model loads.
+            # The defences' processes start while the model loads.
             with using(settings.llama_cpp):
-                self._watch = DefenceWatch(model, watching) if watching else None
+                self._watch = (
+                    DefenceWatch(model, watching, _checkers(model, probe, settings)) if watching else None
+                )
             if self._watch:
                 processes.callback(self._watch.close)
             self.engine = processes.enter_context(

@@ -94,16 +94,15 @@ def test_a_worker_finds_its_copy_by_digest_and_not_by_name(tiny, tmp_path, monke
     job = WorkerJob(
         source=impostor,
         path=impostor,
-        sha256=open_model(tiny).sha256(),
-        n_bytes=tiny.stat().st_size,
         probe=Probe(text="text"),
         settings=Settings(),
     )
+    wanted = open_model(tiny).sha256(), tiny.stat().st_size
     monkeypatch.setenv(MODEL_FOLDERS, str(tmp_path))
-    with pytest.raises(SourceError, match=job.sha256):
-        find_by_digest(job)
+    with pytest.raises(SourceError, match=wanted[0]):
+        find_by_digest(job, *wanted)
     copy = shutil.copy(tiny, tmp_path / "blob")
-    assert find_by_digest(job).paths == (copy,)
+    assert find_by_digest(job, *wanted).paths == (copy,)
 
 
 def test_workers_that_see_the_same_gpus_take_one_each(tmp_path, monkeypatch):

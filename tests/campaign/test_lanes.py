@@ -120,5 +120,5 @@ def test_the_number_of_gpu_workers_follows_from_free_gpu_memory(tiny, monkeypatc
     monkeypatch.setattr(local, "free_gpu_bytes", lambda _: [int(share * each) for share in room])
     monkeypatch.setattr(local, "usable_cores", lambda: 64)
     monkeypatch.setattr(local, "workers_in_memory", lambda *_: 1000)
-    job = WorkerJob(source="", path="", sha256="", n_bytes=0, probe=probe, settings=settings)
+    job = WorkerJob(source="", path="", probe=probe, settings=settings)
     assert local.workers_that_fit(model, job) == workers

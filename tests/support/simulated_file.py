@@ -123,7 +123,7 @@ class SimulatedFile:
     def sites(self, places):
         return places
 
-    def together(self, sites):
+    def together(self, sites, planted=False):
         effect = HARD if self.is_hard(sites).any() and self._chance.random() >= self.case.hides else QUIET
         return lambda: effect
 

@@ -22,16 +22,18 @@ _LEAST_DRAWN = 3
 # Bits that are thought safe, or sure to fail, get trials as if they varied this much.
 _LEAST_VARIANCE = 0.04
 # Of the single trials, for bits that other evidence covers: they give the drift and the loud rates.
-_COVERED_SHARE = 0.25
+_COVERED_SHARE, _COSTLY_COVERED_SHARE = 0.25, 0.1
 
 
 def screen_for(expected: float) -> str | None:
     return next((name for name, edge in zip(SCREENS, SCREEN_EDGES, strict=True) if expected < edge), None)
 
 
-def assemble(pieces: Sequence[CellPiece], precision: float) -> Design:
+def assemble(pieces: Sequence[CellPiece], precision: float, *, costly: bool = False) -> Design:
     design = gathered(_screened_where_it_pays(pieces, precision))
-    return design._replace(cells=_with_shares(design.cells))
+    return design._replace(
+        cells=_with_shares(design.cells, _COSTLY_COVERED_SHARE if costly else _COVERED_SHARE)
+    )
 
 
 def bits_a_trial(expected_failures: float, precision: float) -> float:
@@ -61,7 +63,7 @@ def _screened_where_it_pays(pieces: Sequence[CellPiece], precision: float) -> li
     ]
 
 
-def _with_shares(cells: Sequence[DesignCell]) -> list[DesignCell]:
+def _with_shares(cells: Sequence[DesignCell], covered_share: float) -> list[DesignCell]:
     """Give each cell its share of the single trials.
 
     Neyman's allocation where only trials can tell. Elsewhere half by population, half evenly by class.
@@ -73,9 +75,9 @@ def _with_shares(cells: Sequence[DesignCell]) -> list[DesignCell]:
     classes = np.unique([str(cell.bit_class) for cell in cells], return_inverse=True)[1]
     in_class = covered * population / np.maximum(np.bincount(classes, covered * population), 1)[classes]
     portions = (
-        (1 - _COVERED_SHARE, doubt),
-        (_COVERED_SHARE / 2, covered * population),
-        (_COVERED_SHARE / 2, in_class),
+        (1 - covered_share, doubt),
+        (covered_share / 2, covered * population),
+        (covered_share / 2, in_class),
     )
     shares = np.sum([portion * by / by.sum() for portion, by in portions if by.any()], axis=0)
     shares /= shares.sum()

@@ -5,7 +5,7 @@ There numpy has one thread, so no score near the edge of a band can differ with 
 
 import bisect
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -22,6 +22,7 @@ from faultscope.layout.container import Model
 from faultscope.layout.quants import BitClass
 from faultscope.risk import Coefficients, RiskMap, load_coefficients
 from faultscope.risk.survey import survey
+from faultscope.risk.threads import tensorwise
 
 # In the layers these are screened whatever their score, so no time goes into scoring them.
 _SLIGHT_CLASSES = (BitClass.PAYLOAD, BitClass.SCALE_MANTISSA, BitClass.FLOAT_MANTISSA)
@@ -41,6 +42,7 @@ class GroupBits(NamedTuple):
     may_screen: bool = False
     in_census: bool = False
     """Whether a prediction stands in for its census."""
+    looked_up: bool = False
 
 
 def predict(
@@ -53,21 +55,26 @@ def predict(
     """The bits in cells by their risk scores, and the suspects. If `rough`, the cells only count."""
     # The fit's floor is the same for every exponent, and would hide which of them are safest.
     floorless = msgspec.structs.replace(coefficients or load_coefficients(), floor=0.0)
-    model, pieces = resident.model, []
+    model = resident.model
     risk = RiskMap(model, survey(resident, rough=rough), floorless)
-    for sent in todo:
+
+    def pieces_of(sent: GroupBits) -> Iterator[CellPiece]:
         # The head is known by identity, and these groups have been copied.
         tensor = model.by_name[sent.group.tensor.name] if sent.group.tensor else None
         bits = sent._replace(group=dataclasses.replace(sent.group, tensor=tensor))
         if bits.in_census:
             kind = msgspec.structs.replace(cell_of(model, bits.group, None), evidence=CENSUS)
             expected = risk.group_scores(bits.group).mean()
-            pieces += [CellPiece(kind, CellPart(run, run.size), expected) for run in bits.runs]
-            continue
+            yield from (CellPiece(kind, CellPart(run, run.size), expected) for run in bits.runs)
+            return
         for part, expected in _scored(risk, bits, seed):
             kind = cell_of(model, bits.group, bisect.bisect_right(BAND_EDGES, expected))
             evidence = screen_for(expected) if bits.may_screen else None
-            pieces.append(CellPiece(msgspec.structs.replace(kind, evidence=evidence), part, expected))
+            yield CellPiece(
+                msgspec.structs.replace(kind, evidence=evidence, looked_up=bits.looked_up), part, expected
+            )
+
+    pieces = list(tensorwise(pieces_of, todo, lambda bits: bits.group.tensor, risk.threads))
     return pieces, [] if rough else _suspects(model, risk, seed)
 
 

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from faultscope.layout.bitmap import BitGroup, BitRun
 from faultscope.layout.container import Model
 from faultscope.layout.quants import BitClass
+from faultscope.risk.threads import tensorwise
 
 GroupScorer = Callable[[BitGroup], NDArray[np.float32] | float]
 
@@ -45,6 +46,8 @@ class DesignCell(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     evidence: str | None = None
     """What speaks for its bits besides single trials."""
     in_head: bool = False
+    looked_up: bool = False
+    """Rows of a tied head that the probe reads as embeddings, where a census counts the others."""
     band: int | None = None
     """How many of `BAND_EDGES` lie at or below the bits' risk score."""
     rank: int | None = None
@@ -62,6 +65,11 @@ class DesignCell(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     share: float = 1.0
 
     @property
+    def only_in_head(self) -> bool:
+        """Rows that are looked up go with the layers. Apart, so few would keep a stratum from being split."""
+        return self.in_head and not self.looked_up
+
+    @property
     def key(self) -> tuple[Any, ...]:
         """What cells are sorted by.
 
@@ -70,7 +78,15 @@ class DesignCell(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         place = _CLASS_ORDER[self.bit_class] if self.bit_class else 0
         names = (self.role or "", self.type or "", self.field or "")
         where = (self.layer or 0, self.tensor or "")
-        return (place, self.evidence or "", self.in_head, self.band or 0, -(self.rank or 0), *names, *where)
+        return (
+            place,
+            self.evidence or "",
+            self.only_in_head,
+            self.band or 0,
+            -(self.rank or 0),
+            *names,
+            *where,
+        )
 
 
 class CellPart(msgspec.Struct, frozen=True, array_like=True):
@@ -115,17 +131,24 @@ class CellPiece(NamedTuple):
 
 
 def draw_up(
-    model: Model, groups: Sequence[BitGroup], scores: GroupScorer | None, *, focused: bool, cheap_head: bool
+    model: Model,
+    groups: Sequence[BitGroup],
+    scores: GroupScorer | None,
+    *,
+    focused: bool,
+    cheap_head: bool,
+    threads: int = 1,
 ) -> Design:
     """Sort groups of bits into cells, with their shares of the trials.
 
     `focused` spends nearly everything on the overall rate; otherwise half goes to the tables.
     """
-    design = gathered(
-        CellPiece(cell_of(model, group, band), part, expected)
-        for group in groups
-        for band, part, expected in banded(group, scores)
-    )
+
+    def pieces_of(group: BitGroup) -> Iterator[CellPiece]:
+        for band, part, expected in banded(group, scores):
+            yield CellPiece(cell_of(model, group, band), part, expected)
+
+    design = gathered(tensorwise(pieces_of, groups, lambda group: group.tensor, threads))
     return design._replace(cells=with_shares(design.cells, focused=focused, cheap_head=cheap_head))
 
 
@@ -270,7 +293,7 @@ def _labels(cell: DesignCell) -> tuple[str | None, ...]:
         cell.group,
         cell.bit_class,
         cell.evidence,
-        ("head" if cell.in_head else "body") if cell.type else None,
+        ("head" if cell.only_in_head else "body") if cell.type else None,
         None if cell.band is None else f"risk:{edges[cell.band]:g}-{edges[cell.band + 1]:g}",
         None if cell.rank is None else f"bit:{cell.rank}",
         cell.role,

@@ -14,15 +14,21 @@ from faultscope.campaign.run.model_run import ModelRun
 from faultscope.campaign.run.resume import settings_for
 from faultscope.campaign.run.targets import facts_of, open_target
 from faultscope.campaign.run.workers.local import ClusterError, MakePool
+from faultscope.campaign.run.workers.worker import CampaignWorker
+from faultscope.campaign.spec import Spec
 from faultscope.campaign.store.database import DamagedError
 from faultscope.campaign.store.records import RunInfo, Target, WorkerJob
 from faultscope.campaign.store.store import Store
 from faultscope.campaign.supplied import Supplied
+from faultscope.engine import Probe
+from faultscope.engine.memory import require_memory
 from faultscope.engine.runnable import require_runnable
+from faultscope.layout.container import Model
 from faultscope.layout.sources import ChangedError
 
 # None of these is a failure of the model at hand, so they end the whole campaign.
 _FATAL = (BuildError, OutputError, ClusterError, FunctionError, DamagedError, ChangedError)
+_ROUGH_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,8 @@ class Campaign:
     info: RunInfo
     supplied: Supplied
     make_pool: MakePool
+    rough: bool = False
+    """Whether it serves a plan that isn't kept. Its pool is then rough too."""
 
     def each_model(self, work: Callable[[ModelRun], None]) -> None:
         """A model that can't be run has its error recorded, and the others go on."""
@@ -48,28 +56,36 @@ class Campaign:
     def _opened(self, target: Target) -> Iterator[ModelRun]:
         spec, model = self.info.spec.under(target.fault), open_target(target.source)
         require_runnable(model, self.info.probe.tokens)
-        facts = facts_of(model)
-        if target.facts and facts.sha256 != target.facts.sha256:
-            raise SourceError(f"{target.source} has changed since its trials were planned.")
         job = WorkerJob(
             source=target.source,
             path=str(model.paths[0]),
-            sha256=facts.sha256,
-            n_bytes=facts.n_bytes,
-            probe=self.info.probe,
+            probe=self._probe_for(model, spec),
             settings=settings_for(self.store, spec, target),
             metrics=self.supplied.metrics,
             defences=self.supplied.defences,
             fault_model=None if population_of(spec).in_file else self.supplied.function_for(spec),
         )
-        target = msgspec.structs.replace(target, path=job.path, error=None)
-        self.store.put_target(target)
-        with (
-            contextlib.closing(self.make_pool(model, job)) as pool,
-            contextlib.closing(ModelRun(self.store, spec, self.supplied, target, model, facts, pool)) as run,
-        ):
-            run.population.require_selection(model)
-            yield run
+        with contextlib.closing(self.make_pool(model, job)) as pool:
+            if self.rough:
+                # The model loads while it is hashed.
+                pool.submit(CampaignWorker.baseline)
+            facts = facts_of(model)
+            if target.facts and facts.sha256 != target.facts.sha256:
+                raise SourceError(f"{target.source} has changed since its trials were planned.")
+            target = msgspec.structs.replace(target, path=job.path, error=None)
+            self.store.put_target(target)
+            run = ModelRun(self.store, spec, self.supplied, target, model, facts, pool)
+            with contextlib.closing(run):
+                run.population.require_selection(model)
+                yield run
+
+    def _probe_for(self, model: Model, spec: Spec) -> Probe:
+        """Where a pass is costly, a rough plan goes by the probe's first tokens."""
+        probe = self.info.probe
+        if not (self.rough and spec.has_costly_passes(model) and population_of(spec).in_file):
+            return probe
+        require_memory(model, probe, spec.engine)
+        return msgspec.structs.replace(probe, tokens=min(probe.tokens, _ROUGH_TOKENS), windows=1)
 
 
 def run_campaign(campaign: Campaign) -> None:

@@ -9,7 +9,7 @@ from faultscope.base.arrays import Ints
 from faultscope.base.progress import Progress
 from faultscope.campaign.analysis.estimator import Estimator, read_estimator
 from faultscope.campaign.analysis.schedule import RunTrials, next_step, pass_limit
-from faultscope.campaign.run.flips import effect_of, try_alone
+from faultscope.campaign.run.flips import effect_of, planted_effect, try_alone
 from faultscope.campaign.run.forecast import forecast_passes
 from faultscope.campaign.run.model_run import ModelRun
 from faultscope.campaign.run.steps import Steps
@@ -54,8 +54,9 @@ class _WorkerPasses:
     def sites(self, places: Ints) -> Ints:
         return np.array([self._address(place) for place in places.tolist()], np.int64)
 
-    def together(self, sites: Ints) -> Callable[[], Effect]:
-        return self._pool.submit(effect_of, Fault.of(sites)).result
+    def together(self, sites: Ints, *, planted: bool = False) -> Callable[[], Effect]:
+        stops_early = planted and self._run.spec.has_costly_passes(self._run.model)
+        return self._pool.submit(planted_effect if stops_early else effect_of, Fault.of(sites)).result
 
     def alone(self, site: int) -> Callable[[], LoneFlip]:
         task = self._pool.submit(try_alone, [site])
@@ -66,7 +67,8 @@ def design_model(run: ModelRun) -> None:
     """Draw up the model's cells, after a survey if it gets screens, unless they are stored already."""
     # A salvaged file may have its design and not its survey.
     if run.spec.uses_screens and not (run.designed and run.store.survey(run.target)):
-        design, survey = survey_model(run.model, run.spec, run.pool, run.supplied.coefficients)
+        with run.drawing_up():
+            design, survey = survey_model(run.model, run.spec, run.pool, run.supplied.coefficients)
         run.store.add_evidence(run.target, SURVEY, [survey])
         if not run.designed:
             run.freeze(design)

@@ -9,7 +9,7 @@ from functools import cached_property
 import msgspec
 
 from faultscope.base.errors import EngineError, InputError, option
-from faultscope.base.progress import Progress
+from faultscope.base.progress import Progress, waiting
 from faultscope.campaign.design.populations import population_of
 from faultscope.campaign.design.populations.base import FaultMaker
 from faultscope.campaign.design.sampler import Draw
@@ -24,7 +24,9 @@ from faultscope.campaign.store.store import Store, first_trial_id
 from faultscope.campaign.store.writer import Writer
 from faultscope.campaign.supplied import Supplied
 from faultscope.engine.lanes.width import lane_width
+from faultscope.engine.runnable import expected_start_s
 from faultscope.layout.container import Model
+from faultscope.risk.threads import expected_scoring_s
 
 _TRIALS_WORTH_A_WORKER = 8
 
@@ -54,10 +56,19 @@ class ModelRun:
         """Have the population draw up its cells, unless they are stored already."""
         if not self.designed:
             loading = self.pool.submit(CampaignWorker.baseline)
-            design = self.population.design(self.model, self.pool, self.supplied)
+            with self.drawing_up():
+                design = self.population.design(self.model, self.pool, self.supplied)
             # A model that llama.cpp refuses must fail before anything about it is frozen.
             loading.result()
             self.freeze(design)
+
+    def drawing_up(self) -> contextlib.AbstractContextManager[None]:
+        """Shows the time left while bits are scored by their risk, which takes minutes on a large model."""
+        if not self.spec.uses_risk or self.pool.rough:
+            return contextlib.nullcontext()
+        probe, settings = self.store.info().probe, self.spec.engine
+        start_s = expected_start_s(self.model, probe, settings, n_passes=3)
+        return waiting("scoring bits", start_s + expected_scoring_s(self.model, probe, settings))
 
     def freeze(self, design: Design) -> None:
         if (n_groups := len(group_spans(design.cells))) > self.spec.budget:

@@ -19,9 +19,11 @@ from faultscope.campaign.run.model_run import ModelRun
 from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.spec import Spec
 from faultscope.campaign.store.evidence import CENSUS
-from faultscope.engine import Baseline
+from faultscope.engine import Baseline, Probe
 from faultscope.engine.controls import USUAL_CONTROLS
+from faultscope.engine.resident import Resident
 from faultscope.engine.runnable import LOAD_BYTES_PER_S
+from faultscope.engine.windows import fitted_probe, token_windows
 from faultscope.layout.quants import BitClass
 from faultscope.llamacpp.builds import Build
 from faultscope.stats.estimate import stratified_rate
@@ -92,7 +94,7 @@ def _plan(run: ModelRun) -> ModelPlan:
     limit = ahead.trials if ahead else run.population.trial_limit(cells)
     starts, counts = _rehearse(run.population, cells, limit)
     trials, other_passes = sum(counts), ahead.other_passes if ahead else 0
-    baseline = pool.submit(CampaignWorker.baseline).result()
+    baseline = pool.submit(_baseline_on, run.store.info().probe).result()
     if pool.rough and not spec.engine.gpu_layers:
         # Their proofs are left to the run, and they hold on nearly every graph.
         baseline = msgspec.structs.replace(baseline, replay=True, head_shortcut=True)
@@ -124,6 +126,18 @@ def _plan(run: ModelRun) -> ModelPlan:
         ],
         thin_cells=_thin(cells, counts),
     )
+
+
+def _baseline_on(worker: CampaignWorker, probe: Probe) -> Baseline:
+    """The worker's baseline, scaled up if it runs only the start of this probe."""
+    baseline, n_scored = worker.baseline(), worker.engine.call(_tokens_scored, probe)
+    scale = (n_scored + probe.windows) / (baseline.tokens_scored + worker.engine.probe.windows)
+    return msgspec.structs.replace(baseline, tokens_scored=n_scored, pass_s=scale * baseline.pass_s)
+
+
+def _tokens_scored(resident: Resident, probe: Probe) -> int:
+    windows = token_windows(resident.loaded, fitted_probe(resident.loaded, probe), at_least=probe.windows)
+    return sum(len(window) - 1 for window in windows)
 
 
 def _design_seconds(run: ModelRun, cells: list[DesignCell], baseline: Baseline) -> float:
@@ -170,7 +184,7 @@ def _file_seconds(spec: Spec, cell: DesignCell, baseline: Baseline, n_bytes: int
     generating_s = generated * _TOKEN_PASSES * baseline.pass_s / spec.probe.windows
     if cell.type is None and not cell.error_rate:
         return baseline.pass_s + n_bytes / LOAD_BYTES_PER_S + generating_s
-    if cell.in_head and baseline.head_shortcut and spec.single_flips:
+    if cell.only_in_head and baseline.head_shortcut and spec.single_flips:
         return _HEAD_PASSES * baseline.pass_s + generating_s
     return (_REPLAY_PASSES if baseline.replay else 1) * _pass_s(baseline) + generating_s
 

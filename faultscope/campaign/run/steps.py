@@ -27,7 +27,7 @@ class ScreenPasses(Protocol):
     def sites(self, places: Ints) -> Ints:
         """The addresses at some places among the bits of all the cells."""
 
-    def together(self, sites: Ints) -> Callable[[], Effect]: ...
+    def together(self, sites: Ints, *, planted: bool = False) -> Callable[[], Effect]: ...
 
     def alone(self, site: int) -> Callable[[], LoneFlip]: ...
 
@@ -82,7 +82,7 @@ class Steps:
         """Plant a failure in a fresh pool, as large as any that the screen has used."""
         size = screen.largest_pool
         sites = np.append(site, self._draw(screen, 0, size - 1, site))
-        effects = [self._passes.together(sites[:part]) for part in planting_sizes(size)]
+        effects = [self._passes.together(sites[:part], planted=True) for part in planting_sizes(size)]
         return lambda: Planting(
             screen=screen.name, site=site, size=size, effects=[each() for each in effects]
         )

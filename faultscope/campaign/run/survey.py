@@ -13,7 +13,7 @@ from faultscope.campaign.run.workers.local import WorkerPool
 from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.spec import Spec
 from faultscope.campaign.store.evidence import CENSUS, CONSTRUCTION, Census, ModelSurvey, Obstacle
-from faultscope.layout.bitmap import BitGroup, select
+from faultscope.layout.bitmap import BitGroup, BitRun, select
 from faultscope.layout.container import Model
 from faultscope.risk import Coefficients
 
@@ -47,7 +47,7 @@ def survey_model(
         obstacle=counted if isinstance(counted, str) else None,
         suspects=suspects,
     )
-    return assemble(pieces + predicted, spec.precision), survey
+    return assemble(pieces + predicted, spec.precision, costly=spec.has_costly_passes(model)), survey
 
 
 def _map_bytes(worker: CampaignWorker) -> ByteMap:
@@ -61,15 +61,16 @@ def _sorted_out(
     harmless, countable, others = [], [], []
     for group in groups:
         inside, rest = byte_map.harmless.split(group.run)
+        counted: list[BitRun] = []
         if inside:
             harmless.append(GroupBits(group, inside))
         else:
-            inside, rest = byte_map.head_only.split(group.run)
-            if inside:
-                countable.append(GroupBits(group, inside))
+            counted, rest = byte_map.head_only.split(group.run)
+            if counted:
+                countable.append(GroupBits(group, counted))
         if rest:
             may_screen = group.tensor is not None and group.tensor.name in byte_map.poolable
-            others.append(GroupBits(group, rest, may_screen))
+            others.append(GroupBits(group, rest, may_screen, looked_up=bool(counted)))
     return harmless, countable, others
 
 

@@ -178,18 +178,18 @@ def facts_of(model: Model) -> FileFacts:
     )
 
 
-def find_by_digest(job: WorkerJob) -> Model:
+def find_by_digest(job: WorkerJob, sha256: str, n_bytes: int) -> Model:
     """A worker's own copy of the job's model, wherever it keeps it and whatever it calls it."""
     last_error = ""
     for candidate in _candidates(job):
         try:
             model = open_target(candidate)
-            if model.n_bytes == job.n_bytes and digest_of(model) == job.sha256:
+            if model.n_bytes == n_bytes and digest_of(model) == sha256:
                 return model
         except FaultscopeError as error:
             last_error = f" ({error})"
     raise SourceError(
-        f"A worker has no copy of {job.source} with SHA-256 {job.sha256}{last_error}. Put one at {job.path}, "
+        f"A worker has no copy of {job.source} with SHA-256 {sha256}{last_error}. Put one at {job.path}, "
         f"or in a folder that the worker's {MODEL_FOLDERS} names."
     )
 

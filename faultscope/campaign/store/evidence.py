@@ -23,7 +23,8 @@ class Effect(msgspec.Struct, frozen=True, omit_defaults=True):
 
     log_ppl_ratio: float | None
     kl_mean: float | None
-    """Both are None unless it ran and its logits are finite."""
+    """Both are None unless it ran and its logits are finite. A planting that was stopped as soon as it could
+    not be quiet has only this, as a lower bound."""
     status: Status = "ran"
     flat: bool = False
 

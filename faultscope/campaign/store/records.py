@@ -93,8 +93,6 @@ class WorkerJob(msgspec.Struct, frozen=True, kw_only=True):
 
     source: str
     path: str
-    sha256: str
-    n_bytes: int
     probe: Probe
     settings: Settings
     metrics: tuple[Metric, ...] = ()

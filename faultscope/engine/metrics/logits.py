@@ -44,9 +44,9 @@ class Reference:
         nll = self.log_total[self.scored] - logits[self.scored, self.targets]
         self.clean = TokenScores(nll, np.zeros(len(nll)), np.zeros(len(nll), bool), identical=True)
 
-    def tail(self, first_row: int) -> "Reference":
-        """The rows from one on, in this reference's memory."""
-        part, rows = copy.copy(self), slice(first_row, None)
+    def rows(self, first: int, end: int | None = None) -> "Reference":
+        """Some consecutive rows, in this reference's memory."""
+        part, rows = copy.copy(self), slice(first, end)
         part.logits, part.probabilities = self.logits[rows], self.probabilities[rows]
         part.targets, part.top, part.log_total = self.targets[rows], self.top[rows], self.log_total[rows]
         part.scored = np.arange(len(part.targets))

@@ -129,7 +129,7 @@ def _decoded(
         clean = Reference(baseline.feed(tokens), tokens[1:])
     sequence = StruckSequence(striker, fault.upsets, defence=defence, openings=openings)
     step = min((upset.step for upset in fault.upsets), default=0)
-    later = clean.tail(step).score(sequence.feed(tokens)[step:])
+    later = clean.rows(step).score(sequence.feed(tokens)[step:])
     return StruckScores(
         _joined(clean.clean.nll[:step], later, np.zeros(0)), clean.clean.nll, sequence.strikes
     )

@@ -161,7 +161,7 @@ class Splits:
         for index in recorded.keys() & whole.recorded.keys():
             recorded[index] = _shared(recorded[index], whole.recorded[index][-len(recorded[index]) :])
         if as_unsplit:
-            return Suffix(whole.reference.tail(step), plan, recorded)
+            return Suffix(whole.reference.rows(step), plan, recorded)
         return Suffix(Reference(logits.copy(), self._windows[window][step + 1 :]), plan, recorded)
 
     def _record(

@@ -21,6 +21,7 @@ from faultscope.layout.quants.labels import LABELS, Label
 from faultscope.layout.sources import LocalFile, Source
 from faultscope.layout.sources.origin import expected_digest, with_refetch_advice
 
+LARGE_WEIGHTS = 10**9
 CHUNK_BYTES = 4 << 20
 EMBEDDING = "token_embd.weight"
 HEAD = "output.weight"
@@ -284,6 +285,11 @@ class Model:
         data = self.read(tensor.byte_offset + first * layout.n_bytes, count * layout.n_bytes)
         blocks = np.frombuffer(data, np.uint8).reshape(count, layout.n_bytes)
         return np.ascontiguousarray(blocks[:, layout.byte_swap]) if tensor.big_endian else blocks
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it has a billion weights, from where a pass on the CPU takes seconds."""
+        return sum(tensor.n_weights for tensor in self.tensors) >= LARGE_WEIGHTS
 
     def sha256(self) -> str:
         """The digest of all the shards in order. For a single file it is the file's own."""

@@ -67,18 +67,21 @@ def _scored_design(resident: Resident, spec: Spec, coefficients: Coefficients | 
     It runs in the engine's process, where numpy has one thread, so no score differs with the cores.
     """
     risk = RiskMap(resident.model, survey(resident, rough=rough), coefficients or load_coefficients())
-    return _design(resident.model, spec, risk.probabilities)
+    return _design(resident.model, spec, risk.probabilities, risk.threads)
 
 
-def _design(model: Model, spec: Spec, scores: GroupScorer | None) -> Design:
+def _design(model: Model, spec: Spec, scores: GroupScorer | None, threads: int = 1) -> Design:
     selected = select(model, spec.faults.selection)
     focused = spec.precision is not None
     cheap_head = focused and spec.single_flips and not (spec.engine.gpu_layers or spec.generation)
     if spec.by is None:
-        return draw_up(model, selected, scores, focused=focused, cheap_head=cheap_head)
+        return draw_up(model, selected, scores, focused=focused, cheap_head=cheap_head, threads=threads)
     groups: dict[str, list[BitGroup]] = {}
     for bits in selected:
         groups.setdefault(_GROUP_NAMES[spec.by](bits), []).append(bits)
     return joined(
-        {name: draw_up(model, own, scores, focused=True, cheap_head=False) for name, own in groups.items()}
+        {
+            name: draw_up(model, own, scores, focused=True, cheap_head=False, threads=threads)
+            for name, own in groups.items()
+        }
     )

@@ -11,6 +11,7 @@ from typing import Any, Concatenate, TypeVar
 from faultscope.base.errors import InputError, option
 from faultscope.base.files import cache_dir
 from faultscope.base.progress import log
+from faultscope.campaign.run.targets import digest_of
 from faultscope.campaign.run.workers.local import ClusterError, MakePool, sharing_cores, workers_that_fit
 from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.store.records import WorkerJob
@@ -30,14 +31,15 @@ class ClusterPool:
     alike = rough = False
     batch_s = 1.0
 
-    def __init__(self, client: Any, job: WorkerJob) -> None:
+    def __init__(self, client: Any, model: Model, job: WorkerJob) -> None:
         from faultscope.campaign.run.workers.dask_plugin import ResidentModel
 
         self._client, self._plugin_name = client, f"faultscope-{uuid.uuid4().hex}"
         self._executor = client.get_executor(pure=False)
         self._size, self._recount_at = 1, 0.0
+        plugin = ResidentModel(job, digest_of(model), model.n_bytes)
         with self._reachable():
-            client.register_plugin(ResidentModel(job), name=self._plugin_name)
+            client.register_plugin(plugin, name=self._plugin_name)
 
     def size(self) -> int:
         if time.monotonic() > self._recount_at:
@@ -114,11 +116,11 @@ def connect(address: str, *, workers: int | None) -> Iterator[MakePool]:
 
         def make_pool(model: Model, job: WorkerJob) -> ClusterPool:
             if cluster is None:
-                return ClusterPool(client, job)
+                return ClusterPool(client, model, job)
             count = workers or workers_that_fit(model, job)
             cluster.scale(count)
             client.wait_for_workers(count)
-            return ClusterPool(client, sharing_cores(job, count))
+            return ClusterPool(client, model, sharing_cores(job, count))
 
         yield make_pool
 

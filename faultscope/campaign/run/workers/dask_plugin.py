@@ -29,8 +29,8 @@ _IDLE_S = 120.0
 class ResidentModel(WorkerPlugin):
     """Dask sends it to every worker, also to those that join later. The model loads with the first task."""
 
-    def __init__(self, job: WorkerJob) -> None:
-        self._job = job
+    def __init__(self, job: WorkerJob, sha256: str, n_bytes: int) -> None:
+        self._job, self._sha256, self._n_bytes = job, sha256, n_bytes
 
     def setup(self, worker: Any) -> None:
         self._dask_worker = worker
@@ -70,9 +70,8 @@ class ResidentModel(WorkerPlugin):
         env: dict[str, str] = {}
         if settings.gpu_layers:
             env, self._gpu = claim_gpu(settings)
-        return CampaignWorker(
-            msgspec.structs.replace(self._job, settings=settings), find_by_digest(self._job), env
-        )
+        model = find_by_digest(self._job, self._sha256, self._n_bytes)
+        return CampaignWorker(msgspec.structs.replace(self._job, settings=settings), model, env)
 
     def unload(self, *, wait: bool = True) -> None:
         if not self._lock.acquire(blocking=wait):
