@@ -21,8 +21,9 @@ def main() -> None:
         model = sized_model(size, folder)
         plan = timed("campaign", "plan", model, "--tokens", TOKENS, *options)
         (planned,) = plan.json["models"]
+        print(model.name, *options)
         print(
-            f"{model.name} {' '.join(options)}\n  plan, in {plan.seconds:.1f} s: {planned['trials']:,} trials "
+            f"  plan, in {plan.seconds:.1f} s: {planned['trials']:,} trials "
             f"and {planned['other_passes']:,} other passes in {planned['expected_seconds']:,.1f} s "
             f"on {planned['workers']} workers",
             flush=True,

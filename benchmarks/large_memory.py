@@ -47,7 +47,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         base, other = sized_model(options, folder), Path(folder) / "other.gguf"
-        inject(base, tensors="blk.9.*", only="payload", random=1, tokens=2, output=other)
+        inject(base, tensor="blk.9.*", only="payload", random=1, tokens=2, output=other)
         print(f"files of {base.stat().st_size / 1e9:.2f} GB (target: under that plus 1 GB)")
         for name, command in {
             "eval --against": ("eval", other, "--against", base),
