@@ -46,7 +46,7 @@ from .integrity.batch import Batch as Batch
 from .integrity.check import check as check
 from .integrity.findings import CheckResult as CheckResult, Finding as Finding
 from .integrity.protect import repair as repair, seal as seal
-from .integrity.repair import Repaired as Repaired
+from .integrity.repair.records import Repaired as Repaired
 from .integrity.seal.sealing import Sealed as Sealed
 from .layout.bitmap.locate import Site as Site
 from .layout.bitmap.summary import Summary as Summary
@@ -71,5 +71,9 @@ from .trials.session import Session as Session
 from .trials.trial import Trial as Trial
 from .verification.records import Discrepancy as Discrepancy, Verification as Verification
 from .verification.verify import verify as verify
-from .zoo.commands import zoo_build as zoo_build, zoo_list as zoo_list
-from .zoo.results import ZooBuild as ZooBuild, ZooListing as ZooListing
+from .zoo.commands import (
+    ZooBuild as ZooBuild,
+    ZooListing as ZooListing,
+    zoo_build as zoo_build,
+    zoo_list as zoo_list,
+)

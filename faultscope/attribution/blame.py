@@ -11,7 +11,7 @@ from faultscope.attribution.records import Blame
 from faultscope.attribution.run import attribute
 from faultscope.base.arguments import checked
 from faultscope.base.errors import InputError, option
-from faultscope.base.files import StrPath, atomic_outputs, expanded
+from faultscope.base.files import StrPath, atomic_outputs, expanded, write_draft
 from faultscope.engine.options import RunOptions, probe_of
 from faultscope.engine.types import DEFAULT_TOKENS
 from faultscope.layout.container import open_model
@@ -68,8 +68,6 @@ def blame(
     outputs: list[StrPath] = [rung.path for rung in request.rungs] if request else []
     if html is not None:
         outputs.append(html)
-    if len({expanded(path).resolve() for path in outputs}) < len(outputs):
-        raise InputError(f"{option('suggest')} and {option('html')} name one file. Give each its own.")
     inputs = [*quantized.paths, *original.paths, *filter(None, (options.get("text"), imatrix))]
 
     # The drafts are made first, so that an output which can't be written stops the work before it starts.
@@ -78,7 +76,7 @@ def blame(
         for draft, recipe in zip(drafts, recipes, strict=False):
             draft.write_text(recipe, "ascii")
         if html is not None:
-            drafts[-1].write_text(blame_page(result), "utf-8", errors="backslashreplace")
+            write_draft(drafts[-1], blame_page(result))
     return result
 
 

@@ -6,17 +6,20 @@ from collections.abc import Iterator
 from functools import cache
 from types import ModuleType
 
+from faultscope.base.errors import InputError
+
 _MAX_CELL_CHARACTERS = (1 << 31) - 1
 
 
-class CsvError(ValueError):
+class LineError(InputError):
+    """A problem in one line of a file, which the caller names."""
+
     def __init__(self, line: int, problem: str) -> None:
         super().__init__(f"line {line:,}: {problem}")
-        self.line, self.problem = line, problem
 
 
 def csv_records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """The cells of each record, with the line on which it begins. Raises CsvError where quotes are amiss."""
+    """The cells of each record, with the line on which it begins. Raises LineError where quotes are amiss."""
     reader = _parser().reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
     line = 1
     try:
@@ -24,7 +27,7 @@ def csv_records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
             yield line, cells
             line = reader.line_num + 1
     except _parser().Error as error:
-        raise CsvError(line, f"this is not CSV ({error}). Check its quotes") from None
+        raise LineError(line, f"this is not CSV ({error}). Check its quotes.") from None
 
 
 @cache

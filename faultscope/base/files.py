@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -129,6 +130,8 @@ def _place(path: StrPath) -> Path:
 
 def check_outputs(paths: Sequence[StrPath], *, force: bool, inputs: Iterable[StrPath] = ()) -> None:
     """Refuse an output that is an input or its sibling shard by any name, or exists without `force`."""
+    if twice := [place for place, count in Counter(map(_place, paths)).items() if count > 1]:
+        raise InputError(f"Two outputs name one file, {twice[0]}. Give each its own.")
     protected = {_identity(source): source for source in _with_siblings(inputs)}
     for path in paths:
         target = Path(os.path.realpath(_place(path)))
@@ -274,6 +277,11 @@ def atomic_output(
 
 
 def write_text(path: StrPath, text: str, *, force: bool, inputs: Iterable[StrPath] = ()) -> None:
-    """An atomic output in UTF-8. A file name in the text that is no Unicode shows as escapes."""
+    """An atomic output of text."""
     with atomic_output(path, force=force, inputs=inputs) as draft:
-        draft.write_text(text, "utf-8", errors="backslashreplace", newline="\n")
+        write_draft(draft, text)
+
+
+def write_draft(draft: Path, text: str) -> None:
+    """Fill a draft with text in UTF-8. A file name in the text that is no Unicode shows as escapes."""
+    draft.write_text(text, "utf-8", errors="backslashreplace", newline="\n")

@@ -10,7 +10,7 @@ from typing import TypedDict, Unpack, overload
 
 from faultscope.base.arguments import as_list, checked
 from faultscope.base.errors import InputError, OutputError, option
-from faultscope.base.files import StrPath, check_output, expanded, write_text
+from faultscope.base.files import StrPath, check_output, check_outputs, expanded, write_text
 from faultscope.base.progress import log
 from faultscope.campaign.analysis.results import CampaignComparison, CampaignReport, CampaignReports
 from faultscope.campaign.design.populations import population_of
@@ -135,10 +135,7 @@ def campaign_report(
     result = CampaignReports(runs=reports, comparison=first.compare(*others)) if others else reports[0]
     files = [path for path in (html, markdown, latex) if path is not None]
     inputs = [path for each in runs for path in each.inputs]
-    if len({os.path.realpath(expanded(path)) for path in files}) < len(files):
-        raise InputError(f"{option('html')}, {option('markdown')} and {option('latex')} each need a file.")
-    for path in files:
-        check_output(path, force=force, inputs=inputs)
+    check_outputs(files, force=force, inputs=inputs)
     if figures is not None:
         log.info("Wrote %d files to %s.", len(first.write_figures(figures, *others, force=force)), figures)
     if markdown is not None:

@@ -6,6 +6,7 @@ import logging
 import pkgutil
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +17,6 @@ from faultscope.base.progress import log
 from faultscope.base.system import system
 from faultscope.cli.flags import use_flags_of, with_flags
 from faultscope.cli.options import llama_cpp_option
-from faultscope.cli.signals import interrupting
 from faultscope.layout.sources.base import without_secrets
 from faultscope.llamacpp.builds import library_folder, proved
 from faultscope.report.text import Line, discard, printable, show
@@ -49,6 +49,23 @@ _JOBS = {
 _COMMANDS = {name: place for commands in _JOBS.values() for name, place in commands.items()}
 _FAILED = 2
 _SIGNALLED = 128
+
+
+@contextlib.contextmanager
+def _interrupting(received: list[int]) -> Iterator[None]:
+    """Have Ctrl-C, `kill` and a closed terminal all raise KeyboardInterrupt, and add to `received`."""
+
+    def interrupt(number: int, _: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    with contextlib.ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            for number in system.STOP_SIGNALS:
+                # A signal that is ignored, as under nohup, stays so.
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    restore.callback(signal.signal, number, signal.signal(number, interrupt))
+        yield
 
 
 class _Commands(click.Group):
@@ -86,7 +103,7 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         received: list[int] = []
         try:
-            with _safe_usage_errors(), interrupting(received):
+            with _safe_usage_errors(), _interrupting(received):
                 return super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit, click.Abort):
             raise

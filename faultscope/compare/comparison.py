@@ -6,14 +6,13 @@ from typing import Literal, get_args
 import numpy as np
 
 from faultscope.compare import layout
-from faultscope.compare.assumptions import with_assumptions
 from faultscope.compare.causes import arrangement, flips, types, weights
 from faultscope.compare.causes.keys import key_causes
 from faultscope.compare.causes.records import BitFlips
 from faultscope.compare.causes.rounding import rounding_causes
 from faultscope.compare.causes.types import Histories
 from faultscope.compare.edits import header_bits
-from faultscope.compare.metadata import key_changes
+from faultscope.compare.metadata import key_changes, with_assumptions
 from faultscope.compare.pair import Pair, same_structure
 from faultscope.compare.provenance.history import history
 from faultscope.compare.records import (

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from faultscope.base.arrays import Ints
-from faultscope.compare.metadata import TOKEN_TYPES_KEY, listable
+from faultscope.compare.metadata import listable
 from faultscope.compare.pair import Pair, same_structure, scattered
 from faultscope.layout.bitmap import regions
 from faultscope.layout.container import Array, Entry, Model, ValueType, read_array
-from faultscope.layout.container.vocabulary import TokenType, Vocabulary
+from faultscope.layout.container.vocabulary import TOKEN_TYPES_KEY, TokenType, Vocabulary
 
 _MAX_JUDGED_BITS = 4096
 _LARGEST_SETTING = 1 << 24

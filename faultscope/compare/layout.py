@@ -8,7 +8,7 @@ from faultscope.compare.records import FileOutline, Head, Provenance, RoleInLaye
 from faultscope.layout.bitmap import layer_of, regions, role_of
 from faultscope.layout.bitmap.roles import streamed_bytes_per_token
 from faultscope.layout.container import Model, Tensor
-from faultscope.layout.container.model import EMBEDDING
+from faultscope.layout.container.model import EMBEDDING, bits_per_weight
 from faultscope.layout.container.overlay import same_bytes
 
 K = TypeVar("K", bound=Hashable)
@@ -43,10 +43,6 @@ def head_kind(model: Model, *, read_values: bool) -> Head | None:
     return "copy" if read_values and embedding and is_copy(model, head, model, embedding) else "separate"
 
 
-def _bits_per_weight(tensors: list[Tensor]) -> float:
-    return 8 * sum(tensor.n_bytes for tensor in tensors) / sum(tensor.n_weights for tensor in tensors)
-
-
 def _grouped(tensors: Iterable[Tensor], key: Callable[[str], K]) -> dict[K, list[Tensor]]:
     groups = defaultdict(list)
     for tensor in tensors:
@@ -65,12 +61,12 @@ def outline(model: Model, provenance: Provenance | None, *, read_values: bool) -
         head=head_kind(model, read_values=read_values),
         tensor_count=len(model.tensors),
         types=dict(Counter(tensor.type.name for tensor in model.tensors).most_common()),
-        bits_per_weight=_bits_per_weight(tensors) if tensors else None,
-        bits_by_role={role: _bits_per_weight(group) for role, group in _grouped(tensors, role_of).items()},
-        bits_by_layer={i: _bits_per_weight(layers[i]) for i in sorted(i for i in layers if i is not None)},
+        bits_per_weight=bits_per_weight(tensors) if tensors else None,
+        bits_by_role={role: bits_per_weight(group) for role, group in _grouped(tensors, role_of).items()},
+        bits_by_layer={i: bits_per_weight(layers[i]) for i in sorted(i for i in layers if i is not None)},
         streamed_bytes_per_token=streamed_bytes_per_token(model),
         cells=[
-            RoleInLayer(role, layer, "+".join(sorted({t.type.name for t in group})), _bits_per_weight(group))
+            RoleInLayer(role, layer, "+".join(sorted({t.type.name for t in group})), bits_per_weight(group))
             for layer, members in layers.items()
             for role, group in _grouped(members, role_of).items()
         ],

@@ -1,14 +1,26 @@
 """Which metadata keys differ, and in what: values, items of arrays, tokens and lines of templates."""
 
+import contextlib
 import difflib
 import re
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
+import msgspec
+
+from faultscope.base.errors import EngineError
 from faultscope.compare.records import ArrayChange, CauseKind, ItemChange, KeyChange, Scalar
 from faultscope.layout.container import Array, Entry, Model, Value, read_array
 from faultscope.layout.container.overlay import same_bytes
-from faultscope.layout.container.vocabulary import TokenType, Vocabulary
+from faultscope.layout.container.vocabulary import (
+    ADD_BOS_KEY,
+    ADD_EOS_KEY,
+    TOKEN_TYPES_KEY,
+    TokenType,
+    Vocabulary,
+)
+from faultscope.llamacpp.loader import Answer, Loader
+from faultscope.llamacpp.log import logged_keys
 
 IMATRIX_KEYS = "quantize.imatrix."
 LABEL_KEYS = ("general.file_type", "general.quantization_version")
@@ -19,7 +31,6 @@ MAX_ARRAY_ITEMS = 1 << 20
 MAX_TEXT_LINES = 5000
 MAX_LISTED_ITEMS = 512
 
-TOKEN_TYPES_KEY = "tokenizer.ggml.token_type"
 _ONE_FOR_EACH_TOKEN = (TOKEN_TYPES_KEY, "tokenizer.ggml.scores")
 _TYPE_NAMES = {token_type.value: token_type.name for token_type in TokenType}
 _AFTER_TAG = re.compile(r"(?<=%\})(?!\n)")
@@ -136,3 +147,27 @@ def _text_diff(ours: Value | None, theirs: Value | None) -> list[str]:
     if max(len(left), len(right)) > MAX_TEXT_LINES:
         return []
     return list(difflib.unified_diff(left, right, "A", "B", n=2, lineterm=""))
+
+
+def with_assumptions(a: Model, b: Model, changes: list[KeyChange]) -> list[KeyChange]:
+    """The changes with `assumed` filled in: what llama.cpp takes for a key that a file lacks.
+
+    That depends on the architecture, so llama.cpp is asked, but only if it may have something to tell.
+    """
+    assumed: dict[str, str] = {}
+    with Loader() as loader:
+        for model, other_has_it in ((a, "only_b"), (b, "only_a")):
+            askable = {*logged_keys(model.architecture), ADD_BOS_KEY, ADD_EOS_KEY}
+            absent = [c.key for c in changes if c.change == other_has_it and c.key in askable]
+            if absent and not model.problems:
+                with contextlib.suppress(EngineError):
+                    values = _settled_values(model, loader.ask(model))
+                    assumed |= {key: values[key] for key in absent if key in values}
+    return [msgspec.structs.replace(change, assumed=assumed.get(change.key)) for change in changes]
+
+
+def _settled_values(model: Model, answer: Answer) -> dict[str, str]:
+    values = answer.log.settled_values(model.architecture)
+    if answer.tokenizer:
+        values |= {ADD_BOS_KEY: str(answer.tokenizer.adds_bos), ADD_EOS_KEY: str(answer.tokenizer.adds_eos)}
+    return values

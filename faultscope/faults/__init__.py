@@ -9,6 +9,7 @@ Intervention = Fault | RunningFault
 """What one trial does to a model. The engine asks every kind the same things:
 
 - `in_file`, the bits that are wrong from the load on;
+- `flipped`, those or the bits of the file that come and go;
 - `upsets`, what strikes while it runs. Each has a place, a first `step`, and what it does to the bits there;
 - `window` and `item`, the one sequence that is struck. None stands for all of them;
 - `running`, the form in which the upsets are stored, if there are any.

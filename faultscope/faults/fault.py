@@ -32,6 +32,10 @@ class Fault(Changes):
     def in_file(self) -> "Fault":
         return self
 
+    @property
+    def flipped(self) -> "Fault":
+        return self
+
     def __len__(self) -> int:
         return self.n_bits
 

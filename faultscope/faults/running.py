@@ -29,6 +29,10 @@ class _Running(msgspec.Struct, frozen=True, tag_field="kind"):
     in_file: ClassVar[Fault] = NO_FAULT
 
     @property
+    def flipped(self) -> Fault:
+        return NO_FAULT
+
+    @property
     def running(self) -> "RunningFault":
         return cast("RunningFault", self)
 
@@ -134,6 +138,10 @@ class TimedFault(_Upset, frozen=True, tag="timed"):
         self._set("bits", tuple(sorted(addresses)))
         if self.duration is not None and self.duration < 1:
             raise InputError(f"{option('duration')} must be at least 1, not {self.duration:,}.")
+
+    @property
+    def flipped(self) -> Fault:
+        return Fault.of(self.bits)
 
     @property
     def end(self) -> int | None:

@@ -1,16 +1,22 @@
-"""From a model's answers to its accuracy."""
+"""A model's accuracy on questions with known answers."""
 
 import statistics
 from collections.abc import Sequence
 
 import msgspec
 
-from faultscope.engine.metrics.tasks import AnswerPairs
+from faultscope.engine import Probe, Settings, probe_text
+from faultscope.engine.client import Engine
+from faultscope.engine.metrics.tasks import AnswerPairs, clean_answers
 from faultscope.engine.running.answers import ItemAnswer
+from faultscope.layout.container import Model
 from faultscope.llamacpp.builds import Build
 from faultscope.quality.perplexity import Gate
 from faultscope.stats.interval import Interval, clopper_pearson
 from faultscope.tasks import ChoiceTask, TaskSet
+
+# An engine needs a probe, though only its tasks are used here.
+_PROBE_TOKENS = 4
 
 
 class TaskAnswer(msgspec.Struct, frozen=True, kw_only=True):
@@ -105,3 +111,15 @@ def gated_on_accuracy(result: TaskEvaluation, least: float) -> TaskEvaluation:
 def exact_interval(n_events: int, n_trials: int) -> Interval:
     """Clopper and Pearson's, at 95%."""
     return Interval(n_events / n_trials, *clopper_pearson(n_events, n_trials - n_events))
+
+
+def evaluate_tasks(model: Model, base: Model | None, tasks: TaskSet, settings: Settings) -> TaskEvaluation:
+    answers, backend = _answers_of(model, tasks, settings)
+    against = None if base is None else (base.name, _answers_of(base, tasks, settings)[0])
+    return summarize_answers(model.name, tasks, answers, against, backend)
+
+
+def _answers_of(model: Model, tasks: TaskSet, settings: Settings) -> tuple[list[ItemAnswer], str]:
+    probe = Probe(text=probe_text(None), tokens=_PROBE_TOKENS, tasks=tasks, reads_markers=True)
+    with Engine(model, probe, settings, few_faults=True) as engine:
+        return clean_answers(engine), engine.baseline.backend

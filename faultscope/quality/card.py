@@ -9,7 +9,7 @@ import msgspec
 
 from faultscope.base.progress import progress_bar
 from faultscope.layout.container import Model
-from faultscope.layout.container.model import sha256_of, sha256_of_chunks
+from faultscope.layout.container.model import bits_per_weight, sha256_of, sha256_of_chunks
 from faultscope.quality.perplexity import Evaluation
 from faultscope.quality.ranking import PairVerdict
 
@@ -59,9 +59,7 @@ def card_of(
             files[name] = CardFile(
                 name=Path(name).name if n_named[path.name] == 1 else f"{path.parent.name}/{path.name}",
                 n_bytes=each.n_bytes,
-                bits_per_weight=8
-                * sum(t.n_bytes for t in each.tensors)
-                / sum(t.n_weights for t in each.tensors),
+                bits_per_weight=bits_per_weight(each.tensors),
                 sha256=list(map(sha256_of, each.sources)),
             )
             bar.update(each.n_bytes)

@@ -4,8 +4,9 @@ import re
 from importlib import resources
 from typing import Any, NamedTuple
 
+from faultscope.base.csv_text import LineError
 from faultscope.base.errors import InputError, option
-from faultscope.tasks.columns import LineError, Record
+from faultscope.tasks.columns import Record
 from faultscope.tasks.records import records_of
 
 _EXAMPLE = '{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello."}]}'

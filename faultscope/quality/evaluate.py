@@ -9,15 +9,14 @@ from typing import Any, Unpack, overload
 
 from faultscope.base.arguments import as_list, checked, given_among
 from faultscope.base.errors import EngineError, InputError, option
-from faultscope.base.files import StrPath, atomic_outputs, expanded
+from faultscope.base.files import StrPath, atomic_outputs, write_draft
 from faultscope.base.system import system
 from faultscope.engine.options import ProbeOptions, TaskOptions
 from faultscope.layout.container import open_model
 from faultscope.llamacpp.builds import on_build
 from faultscope.llamacpp.settings import Settings, settings_of
-from faultscope.quality.accuracy import TaskEvaluation, gated_on_accuracy
+from faultscope.quality.accuracy import TaskEvaluation, evaluate_tasks, gated_on_accuracy
 from faultscope.quality.card import card_of
-from faultscope.quality.evaluate_tasks import evaluate_tasks
 from faultscope.quality.perplexity import Evaluation, GatedKey, gated, summarize
 from faultscope.quality.protocol import Protocol, ScoringOptions, text_name
 from faultscope.quality.ranking import Ranking, rank
@@ -90,8 +89,6 @@ def evaluate(
     models = [open_model(name) for name in names]
     inputs = [path for each in (*models, base) if each for path in each.paths]
     outputs = [path for path, _ in writers]
-    if len({expanded(path).resolve() for path in outputs}) < len(outputs):
-        raise InputError(f"{option('markdown')} and {option('html')} name one file. Give each its own.")
     # The drafts are made first, so that an output which can't be written stops the work before it starts.
     with atomic_outputs(
         outputs, force=force, inputs=[*inputs, *filter(None, [options.get("text")])]
@@ -115,7 +112,7 @@ def evaluate(
             pairs, called = ranking.pairs if ranking else [], text_name(options, long=long, chat=chat)
             card = card_of(models, base, results, pairs, text_name=called, text=protocol.text)
             for draft, (_, write) in zip(drafts, writers, strict=True):
-                draft.write_text(write(card), "utf-8", errors="backslashreplace", newline="\n")
+                write_draft(draft, write(card))
     return ranking or results[0]
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from faultscope.base.paths import without_folders
 from faultscope.quality.card import Card, CardRow
 from faultscope.report.evaluate import kl_with_interval, scored_phrase, with_error
-from faultscope.report.html import COLOURS, render, svg
+from faultscope.report.html import COLOURS, logarithmic, render, svg
 from faultscope.report.markdown import markdown_table, markdown_text
 from faultscope.report.text import number, percent, printable, shortened, size
 
@@ -83,7 +83,7 @@ def _notes(card: Card) -> list[str]:
 
 
 def _plot(figure: "Figure", rows: list[CardRow]) -> None:
-    from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+    from matplotlib.ticker import LogLocator
 
     axes = figure.subplots()
     unit, scale = ("GB", 1e9) if rows[-1].file.n_bytes >= 1e9 else ("MB", 1e6)
@@ -102,10 +102,8 @@ def _plot(figure: "Figure", rows: list[CardRow]) -> None:
         axes.annotate(label, point, xytext=(6, 3), textcoords="offset points", fontsize=8)
     kls = [row.scores.kl_mean or 0 for row in rows]
     if 0 < 5 * min(kls) < max(kls):
-        axes.set_yscale("log")
+        logarithmic(axes, "y")
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(kls) < 1e3 * min(kls) else (1,)))
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-        axes.yaxis.set_minor_formatter(NullFormatter())
     axes.margins(x=0.1, y=0.08)
     axes.set(xlabel=f"File size ({unit})", ylabel="KL from the base (nats a token)")
     axes.legend(loc="lower left")

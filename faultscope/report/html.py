@@ -9,6 +9,7 @@ from faultscope.report import text
 
 if TYPE_CHECKING:
     from markupsafe import Markup
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 COLOURS = ("#2563a8", "#d1495b", "#2a9d8f", "#e9a03b", "#7b5ea7", "#66727f", "#8c5a3c", "#d46fb0")
@@ -60,7 +61,7 @@ def svg(draw: "Callable[[Figure], None]", *, width: float = 7.5, height: float =
 def figure_bytes(
     draw: "Callable[[Figure], None]", format: Literal["svg", "pdf"], *, width: float, height: float
 ) -> bytes:
-    """A figure's file, the same on every run. Mathtext is off, so a log axis needs a plain tick formatter."""
+    """A figure's file, the same on every run."""
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -76,3 +77,13 @@ def figure_bytes(
             axes.xaxis.label.set_wrap(True)
         figure.savefig(out, format=format, metadata=dict.fromkeys(_METADATA_LEFT_OUT[format]))
     return out.getvalue()
+
+
+def logarithmic(
+    axes: "Axes", which: Literal["x", "y"], label: "Callable[[float], str]" = "{:g}".format
+) -> None:
+    """Give an axis a log scale with plain labels, since mathtext is off."""
+    axes.set(**{f"{which}scale": "log"})
+    axis = axes.xaxis if which == "x" else axes.yaxis
+    axis.set_major_formatter(lambda value, _: label(value))
+    axis.set_minor_formatter(lambda *_: "")

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from faultscope.integrity.batch import Batch
-from faultscope.integrity.repair import Repaired
+from faultscope.integrity.repair.records import Repaired
 from faultscope.integrity.seal.sealing import Sealed
 from faultscope.report.check.summary import SHOWN_OF_A_KIND, finding_lines, skipped_lines
-from faultscope.report.text import Line, Lines, counted, headline, percent, quoted_command, size
+from faultscope.report.text import Line, Lines, counted, headline, more_line, percent, quoted_command, size
 
 T = TypeVar("T")
 
@@ -114,8 +114,7 @@ def _guess_lines(result: Repaired, everything: bool) -> Lines:
         yield "  This is a guess. Only a seal, a digest or a reference can prove the copy right."
     shown = result.guesses if everything else result.guesses[:SHOWN_OF_A_KIND]
     yield from (f"  {guess.tensor} block {guess.block:,}: bit {guess.likely_bit}" for guess in shown)
-    if len(shown) < len(result.guesses):
-        yield Line(f"  and {len(result.guesses) - len(shown):,} more; --all or --json lists them", "dim")
+    yield from more_line(len(result.guesses) - len(shown), "--all or --json")
 
 
 def _work(result: Repaired) -> str:

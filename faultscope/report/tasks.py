@@ -2,7 +2,7 @@
 
 from faultscope.quality.accuracy import TaskEvaluation
 from faultscope.report.evaluate import gate_lines
-from faultscope.report.text import Lines, counted, headline, percent, shortened, table
+from faultscope.report.text import Lines, counted, headline, more_line, percent, shortened, table
 from faultscope.stats.interval import Interval
 
 _SHOWN_ANSWERS = 5
@@ -33,8 +33,7 @@ def task_evaluation_lines(result: TaskEvaluation) -> Lines:
             for each in wrong[:_SHOWN_ANSWERS]
         )
         yield from table(("line", "prompt", "expected", "wrong answer"), rows, align="rlll")
-    if len(wrong) > _SHOWN_ANSWERS:
-        yield f"  and {len(wrong) - _SHOWN_ANSWERS:,} more; --json lists every answer"
+    yield from more_line(len(wrong) - _SHOWN_ANSWERS, "--json")
 
 
 def shown_answer(text: str | None) -> str:

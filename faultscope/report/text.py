@@ -68,6 +68,12 @@ def note_lines(notes: Iterable[str]) -> Lines:
     return (Line(f"note: {note}", "yellow") for note in notes)
 
 
+def more_line(n_left_out: int, options: str) -> Lines:
+    """Say that a list goes on, if it does, and which options show all of it."""
+    if n_left_out > 0:
+        yield Line(f"  and {n_left_out:,} more, which {options} lists", "dim")
+
+
 def table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, align: str = "") -> Lines:
     """Aligned columns. `align` has an `l` or `r` for each; by default only the first is on the left."""
     cells = [[printable(cell) for cell in row] for row in (headers, *rows)]
@@ -125,3 +131,26 @@ def counted(count: int, noun: str) -> str:
 
 def quoted_command(*words: str) -> str:
     return f"`{system.command_line(words)}`"
+
+
+class Section(NamedTuple):
+    """A table with its words, which the terminal and a page both show."""
+
+    title: str
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    notes: Sequence[str] = ()
+    """Findings that go with the table."""
+    caption: str = ""
+    """How to read it, where there is room to say so."""
+    align: str = ""
+    """An `l` or `r` for each column. By default only the first is on the left."""
+
+
+def section_lines(sections: Iterable[Section]) -> Lines:
+    """Each section that has rows, after an empty line."""
+    for section in sections:
+        if section.rows:
+            yield ""
+            yield from table(section.headers, section.rows, align=section.align)
+            yield from (f"  {note}" for note in section.notes)

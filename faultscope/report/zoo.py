@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from faultscope.report.text import Lines, counted, headline, size, table
-from faultscope.zoo.results import ZooBuild, ZooListing
+from faultscope.zoo.commands import ZooBuild, ZooListing
 
 
 def listing_lines(listing: ZooListing) -> Lines:

@@ -6,7 +6,7 @@ import string
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-from faultscope.base.errors import InputError
+from faultscope.base.csv_text import LineError
 from faultscope.tasks.cells import unpacked
 
 # Names are compared in lower case, with only their letters and digits.
@@ -35,11 +35,6 @@ _ASIDE = re.compile(
     r"|categor|topic|meta|revis|valid|fact|equation|formula|decomposition"
 )
 _COPA_QUESTIONS = {"cause": "What was the cause?", "effect": "What was the effect?"}
-
-
-class LineError(InputError):
-    def __init__(self, line: int, problem: str) -> None:
-        super().__init__(f"line {line:,}: {problem}")
 
 
 class Record(NamedTuple):

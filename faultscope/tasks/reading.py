@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from faultscope.base.csv_text import LineError
 from faultscope.base.errors import InputError, option
 from faultscope.base.files import StrPath, read_text
 from faultscope.base.progress import log
 from faultscope.tasks.built_in import built_in_tasks
 from faultscope.tasks.cells import unpacked
-from faultscope.tasks.columns import LineError, Row, row_of
+from faultscope.tasks.columns import Row, row_of
 from faultscope.tasks.items import DEFAULT_ANSWER_TOKENS, ChoiceTask, PromptTask, Task, TaskSet, final_number
 from faultscope.tasks.records import records_of
 

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from faultscope.base.csv_text import CsvError, csv_records
-from faultscope.tasks.columns import LineError, Record, is_header
+from faultscope.base.csv_text import LineError, csv_records
+from faultscope.tasks.columns import Record, is_header
 
 _HELLASWAG_LINES = 6
 # A spreadsheet may put a title, or `sep=;`, above the header.
@@ -101,18 +101,15 @@ def _nested_records(value: Any, line: int, above: dict[str, Any]) -> Iterator[Re
 
 def _table(text: str, filled: list[tuple[int, str]]) -> Iterator[Record]:
     n_skipped, delimiter, header = _find_header(text, filled)
-    try:
-        for line, cells in csv_records("\n" * n_skipped + _after_lines(text, n_skipped), delimiter):
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise LineError(
-                    line,
-                    f"it has {len(cells)} cells and the header has {len(header)}. "
-                    f"Put quotes around text that holds {delimiter!r}.",
-                )
-            if any(cell.strip() for cell in cells) and cells != header:
-                yield Record(line, list(zip(header, map(str.strip, cells), strict=False)), in_table=True)
-    except CsvError as error:
-        raise LineError(error.line, f"{error.problem}.") from None
+    for line, cells in csv_records("\n" * n_skipped + _after_lines(text, n_skipped), delimiter):
+        if any(cell.strip() for cell in cells[len(header) :]):
+            raise LineError(
+                line,
+                f"it has {len(cells)} cells and the header has {len(header)}. "
+                f"Put quotes around text that holds {delimiter!r}.",
+            )
+        if any(cell.strip() for cell in cells) and cells != header:
+            yield Record(line, list(zip(header, map(str.strip, cells), strict=False)), in_table=True)
 
 
 def _after_lines(text: str, n_lines: int) -> str:
@@ -150,5 +147,5 @@ def _is_mmlu_item(cells: list[str]) -> bool:
 def _first_cells(text: str, delimiter: str) -> list[str]:
     try:
         return next(csv_records(text, delimiter))[1]
-    except CsvError:
+    except LineError:
         return []

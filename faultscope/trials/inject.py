@@ -16,7 +16,6 @@ from faultscope.engine.running.sites import find_sites
 from faultscope.engine.types import MAX_TOKENS
 from faultscope.faults import Fault, Intervention, copy_targets, write_copy
 from faultscope.faults.copy import require_room_for_copy
-from faultscope.faults.running import TimedFault
 from faultscope.layout.container import open_model
 from faultscope.llamacpp.builds import on_build
 from faultscope.llamacpp.settings import TuningOptions, settings_of
@@ -96,7 +95,8 @@ def inject(
         raise InputError(
             f"llama.cpp keeps values in {settings.kv_type} only with flash attention, so leave that on."
         )
-    if not isinstance(chosen, Fault) and (output is not None or not evaluate):
+    while_running = not isinstance(chosen, Fault)
+    if while_running and (output is not None or not evaluate):
         raise InputError(
             "This fault exists only while the model runs, so it can't go with "
             f"{option('output') if evaluate else option('evaluate')}."
@@ -105,7 +105,7 @@ def inject(
     for name, given in (("generate", generate), ("tasks", tasks), ("defend", defend)):
         if given is not None and not evaluate:
             raise InputError(f"{option(name)} runs the model, so it can't go with {option('evaluate')}.")
-    if not isinstance(chosen, Fault) and (chosen.item is None) != (probe.tasks is None):
+    if while_running and (chosen.item is None) != (probe.tasks is None):
         raise InputError(
             f"A fault while running strikes one {option('item')} of the {option('tasks')}. Give both."
         )
@@ -127,11 +127,9 @@ def inject(
     if model is None:
         # The path is the one that the campaign stored, which its user may not want to show.
         result = msgspec.structs.replace(result, model=opened.paths[0].name)
-    flipped = Fault.of(chosen.bits) if isinstance(chosen, TimedFault) else chosen
-    if isinstance(flipped, Fault):
-        sites = describe_bits(opened, flipped, max_sites)
-        result = msgspec.structs.replace(result, bits=flipped.bits.tolist(), sites=sites)
-        if output is not None:
-            files = write_copy(opened, flipped, output, force=force, protect=inputs)
-            result = msgspec.structs.replace(result, files=[str(file) for file in files])
-    return result
+    flipped = chosen.flipped
+    files = [] if output is None else write_copy(opened, flipped, output, force=force, protect=inputs)
+    sites = describe_bits(opened, flipped, max_sites)
+    return msgspec.structs.replace(
+        result, bits=flipped.bits.tolist(), sites=sites, files=list(map(str, files))
+    )

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import msgspec
 import numpy as np
@@ -17,6 +17,7 @@ from faultscope.base.files import StrPath
 from faultscope.base.progress import log
 from faultscope.engine import NoiseFloor, Probe, Settings
 from faultscope.faults import Fault, FaultModel, Intervention, parse_fault_model
+from faultscope.faults.fault import NO_FAULT
 from faultscope.faults.models import strike_at_rate
 from faultscope.faults.running import (
     MAX_COMBINED,
@@ -128,6 +129,7 @@ class RunningChoice:
     model: str
     item: int | None
     random: int | None
+    flipped: ClassVar[Fault] = NO_FAULT
 
     def __post_init__(self) -> None:
         if self.where == "activation" and self.narrowing.steps:

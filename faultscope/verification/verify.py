@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from faultscope.base.arguments import checked
 from faultscope.base.errors import InputError, option
-from faultscope.base.files import StrPath, atomic_outputs, check_outputs, write_text
+from faultscope.base.files import StrPath, atomic_outputs, check_outputs, write_draft, write_text
 from faultscope.base.progress import log
 from faultscope.layout.container import open_model
 from faultscope.llamacpp.builds import named_folder, on_build
@@ -100,5 +100,5 @@ def verify(
             result = against_runtime(opened, ours, theirs, tokens)
         result = worded_verification(result)
         for draft in drafts:
-            draft.write_text(verify_page(result), "utf-8", errors="backslashreplace")
+            write_draft(draft, verify_page(result))
     return result

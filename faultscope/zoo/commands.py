@@ -1,13 +1,14 @@
-"""Real models of known history."""
+"""Listing and building real models of known history."""
 
+import contextlib
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import msgspec
 
-from faultscope.base.arguments import as_list, checked
-from faultscope.base.errors import InputError, option
+from faultscope.base.arguments import as_names, checked
+from faultscope.base.errors import InputError, SourceError, option
 from faultscope.base.files import StrPath, atomic_output, check_output, expanded
 from faultscope.engine import Settings
 from faultscope.layout.container.model import sha256_of
@@ -15,17 +16,56 @@ from faultscope.layout.sources.local import LocalFile
 from faultscope.llamacpp.builds import on_build
 from faultscope.zoo import read_manifests
 from faultscope.zoo.build import Builder, open_shelf
-from faultscope.zoo.cache import Built
+from faultscope.zoo.cache import BuildRecord, Built, ZooShelf, stored_records
 from faultscope.zoo.checkpoint import local_files
+from faultscope.zoo.manifest import ManifestEntry
 from faultscope.zoo.overrides import read_tensor_type_file
-from faultscope.zoo.recipe import Calibration, make_recipe
-from faultscope.zoo.results import ZooBuild, ZooListing, list_models
+from faultscope.zoo.recipe import QUANTS, VARIANTS, Calibration, make_recipe
+
+
+class ZooModel(msgspec.Struct, frozen=True):
+    name: str
+    checkpoint: ManifestEntry
+    files: list[str]
+    """Those in the cache."""
+
+
+class ZooListing(msgspec.Struct, frozen=True):
+    models: list[ZooModel]
+    files: list[str]
+    """Every model's cached files."""
+    quants: list[str]
+    variants: dict[str, str]
+
+
+class ZooBuild(msgspec.Struct, frozen=True):
+    files: list[str]
+    records: list[BuildRecord]
+    """How each of `files` was made."""
+
+
+def _listing(entries: dict[str, ManifestEntry]) -> ZooListing:
+    """The manifests' models, then any other that has files in the cache, under the name that builds it."""
+    models = [ZooModel(name, entry, _cached(name, entry)) for name, entry in entries.items()]
+    shown = {file for model in models for file in model.files}
+    for name, entry in dict.fromkeys((record.model, record.checkpoint) for record in stored_records()):
+        if files := [file for file in _cached(name, entry) if file not in shown]:
+            models.append(ZooModel(entry.source, entry, files))
+            shown.update(files)
+    return ZooListing(models, [file for m in models for file in m.files], list(QUANTS), dict(VARIANTS))
+
+
+def _cached(name: str, entry: ManifestEntry) -> list[str]:
+    # A checkpoint folder that is gone should not hide the other models.
+    with contextlib.suppress(SourceError):
+        return [str(path) for path in sorted(ZooShelf(name, entry).folder.glob(f"{name}-*.gguf"))]
+    return []
 
 
 @checked
 def zoo_list(*, manifest: StrPath | None = None) -> ZooListing:
     """The models that the zoo can build, and their cached files. It needs no network."""
-    return list_models(read_manifests(manifest))
+    return _listing(read_manifests(manifest))
 
 
 @checked
@@ -73,8 +113,7 @@ def zoo_build(
 
 
 def _items(given: str | Sequence[str], name: str) -> list[str]:
-    parts: list[str] = as_list(given)
-    if items := [item for part in parts for item in part.split(",") if item.strip()]:
+    if items := [item for item in as_names(given) if item.strip(" ,")]:
         return items
     raise InputError(f"{option(name)} needs at least one name.")
 

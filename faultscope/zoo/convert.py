@@ -7,16 +7,17 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+from huggingface_hub import ModelCard
 
 from faultscope.base.arrays import Singles
 from faultscope.base.errors import InputError
+from faultscope.base.files import read_text
 from faultscope.base.progress import log, progress_bar
 from faultscope.base.system import system
 from faultscope.layout.container.model import EMBEDDING, HEAD
 from faultscope.layout.quants.labels import Label
 from faultscope.zoo.architectures import Architecture, read_architecture
 from faultscope.zoo.checkpoint import UnsupportedError, fetch, fetch_file, require_no_adapter
-from faultscope.zoo.licence import licence_keys
 from faultscope.zoo.manifest import ManifestEntry
 from faultscope.zoo.vocabulary import add_vocabulary, read_tokenizer
 from faultscope.zoo.weights import StoredTensor, stored_tensors
@@ -24,6 +25,11 @@ from faultscope.zoo.weights import StoredTensor, stored_tensors
 _Type = gguf.GGMLQuantizationType
 # llama.cpp adds the positions element-wise, which it does only in F32, and keeps routers exact.
 _ALWAYS_F32 = ("position_embd.weight", ".ffn_gate_inp.weight")
+_LICENCE_KEYS = {
+    "license": gguf.Keys.General.LICENSE,
+    "license_name": gguf.Keys.General.LICENSE_NAME,
+    "license_link": gguf.Keys.General.LICENSE_LINK,
+}
 
 
 def convert(
@@ -67,7 +73,7 @@ def _convert(entry: ManifestEntry, output: Path, name: str, label: Label, untie:
         writer.add_type("model")
         writer.add_name(name)
         if licence:
-            for key, text in licence_keys(folder).items():
+            for key, text in _licence_keys(folder).items():
                 writer.add_string(key, text)
         writer.add_block_count(model.n_layers)
         model.describe(writer)
@@ -138,3 +144,22 @@ def _weights(model: Architecture, key: str, stored: StoredTensor, kind: _Type) -
         return model.arrange(key, values)
     except (ValueError, IndexError) as error:
         raise InputError(f"{stored.path}: the shape of {stored.name} doesn't fit config.json.") from error
+
+
+def _licence_keys(folder: Path) -> dict[str, str]:
+    """The GGUF keys that llama.cpp's converter fills from the head of README.md."""
+    path = folder / "README.md"
+    if not path.is_file():
+        return {}
+    try:
+        card = ModelCard(read_text(path), ignore_metadata_errors=True).data
+    # The client lets through the errors of its YAML library.
+    except Exception as error:
+        log.warning("The licence in %s can't be read: %s", path, " ".join(str(error).split()))
+        return {}
+    given = {key: card.get(field) for field, key in _LICENCE_KEYS.items()}
+    return {
+        key: ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        for key, value in given.items()
+        if value
+    }

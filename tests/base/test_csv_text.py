@@ -2,7 +2,7 @@ import csv
 
 import pytest
 
-from faultscope.base.csv_text import CsvError, csv_records
+from faultscope.base.csv_text import LineError, csv_records
 
 pytestmark = pytest.mark.fast
 
@@ -17,5 +17,5 @@ def test_a_long_cell_is_read_and_other_readers_keep_their_limit():
 
 
 def test_an_open_quote_is_named_with_its_line():
-    with pytest.raises(CsvError, match="line 2: this is not CSV"):
+    with pytest.raises(LineError, match="line 2: this is not CSV"):
         list(csv_records('a,b\n"c,d\ne,f\n', ","))

@@ -11,8 +11,8 @@ from faultscope import Rate, Ratio, open_run
 from faultscope.report.campaign.compare import ratio_words
 from faultscope.report.campaign.page import campaign_page
 from faultscope.report.campaign.rates import with_interval
-from faultscope.report.campaign.section import Section, section_lines
 from faultscope.report.campaign.tables import model_sections
+from faultscope.report.text import Section, section_lines
 
 pytestmark = pytest.mark.fast
 

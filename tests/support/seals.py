@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from faultscope.integrity.damage import find_damage
+from faultscope.integrity.rules.builtin import find_damage
 from faultscope.integrity.seal import sealing
 from faultscope.integrity.seal.file import open_seal
 

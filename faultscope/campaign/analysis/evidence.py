@@ -1,6 +1,6 @@
 """The part of a model's report that says what its hard-failure rate rests on."""
 
-from faultscope.campaign.analysis import evidence_results as results
+from faultscope.campaign.analysis import results
 from faultscope.campaign.analysis.estimator import SINGLE_TRIALS, Estimator
 from faultscope.campaign.analysis.screens import Screen
 from faultscope.campaign.store.evidence import CENSUS, CONSTRUCTION, Census, Obstacle

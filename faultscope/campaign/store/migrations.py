@@ -68,7 +68,6 @@ class Version1Store(Store):
     def __init__(self, database: Database) -> None:
         super().__init__(database)
         self._trials_table = "trials"
-        self._counts: dict[int, int] = {}
         self._clean: dict[int, dict[str, _Calibration]] = {}
 
     def verify(self) -> None:
@@ -77,9 +76,9 @@ class Version1Store(Store):
             found = self.database.decoded(record, _Calibration)
             self._clean.setdefault(position, {})[found.kind] = found
         query = f"SELECT trial_id / {MAX_TRIALS}, max(trial_id % {MAX_TRIALS}) + 1 FROM trials GROUP BY 1"
-        self._counts = dict(self.database.query(query))
+        self._contents = {"trial": dict(self.database.query(query))}
         planned = {target.position for target in self.targets() if target.facts}
-        if not self._counts.keys() <= planned:
+        if not self._contents["trial"].keys() <= planned:
             raise self.database.damaged("it has trials of a model that it doesn't list")
 
     def _decoded(self, shape: type[T], query: str, *arguments: object) -> list[T]:
@@ -89,7 +88,7 @@ class Version1Store(Store):
         return False
 
     def has_results(self) -> bool:
-        return bool(self._counts)
+        return bool(self._contents["trial"])
 
     def info(self) -> RunInfo:
         info = self._decoded(RunInfo, "SELECT info FROM run")[0]
@@ -120,13 +119,6 @@ class Version1Store(Store):
                 fields["metrics"] = {generation.NAME: msgspec.to_builtins(generation.CleanText(texts))}
             calibrations[kind] = WorkerCalibration(**fields)
         return calibrations
-
-    def count(self, target: Target) -> int:
-        return self._counts.get(target.position, 0)
-
-    def trial(self, trial_id: int) -> StoredTrial | None:
-        position, number = divmod(trial_id, MAX_TRIALS)
-        return self._page(trial_id, trial_id + 1)[0] if number < self._counts.get(position, 0) else None
 
     def _page(self, start: int, end: int) -> list[StoredTrial]:
         rows = self.database.query(

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from faultscope.base.arguments import checked
-from faultscope.base.csv_text import csv_records
+from faultscope.base.csv_text import LineError, csv_records
 from faultscope.base.errors import InputError
 from faultscope.base.files import StrPath, decoded_text, expanded
 from faultscope.campaign.store.rows import ROWS_VERSION, TrialRow, nested
@@ -42,8 +42,10 @@ def read_rows(path: StrPath) -> list[TrialRow]:
         if data.startswith(b"SQLite format"):
             raise InputError(f"{path} is a results file. `campaign_export` gives its rows.")
         rows = _rows(decoded_text(data, path).lstrip())
-    except (OSError, EOFError, ValueError, RecursionError, zlib.error, lzma.LZMAError) as error:
-        raise InputError(f"{path} can't be read as the output of `campaign export`: {error}.") from error
+    except (OSError, EOFError, ValueError, LineError, RecursionError, zlib.error, lzma.LZMAError) as error:
+        raise InputError(
+            f"{path} can't be read as the output of `campaign export`: {str(error).rstrip('.')}."
+        ) from error
     if any(row.version > ROWS_VERSION for row in rows):
         raise InputError(f"{path} was exported by a later faultscope. Upgrade this one.")
     return rows
@@ -65,7 +67,7 @@ def _rows(text: str) -> list[TrialRow]:
             try:
                 rows.append(_csv_row(names, cells))
             except ValueError as error:
-                raise ValueError(f"line {line:,}: {error}") from None
+                raise LineError(line, str(error)) from None
     if "version" not in names and any(row.alarms for row in rows):
         # Version 1 lists only the defences that fired.
         silent = dict.fromkeys(_VERSION_1_DEFENCES, False)

@@ -3,11 +3,11 @@
 import numpy as np
 
 from faultscope.base.errors import FormatError, InputError, option
-from faultscope.integrity.damage import find_damage
 from faultscope.integrity.findings import Finding
 from faultscope.integrity.proof import Proof
 from faultscope.integrity.repair.destination import Destination
 from faultscope.integrity.repair.records import Repaired
+from faultscope.integrity.rules.builtin import find_damage
 from faultscope.layout.container import Model, load_model
 from faultscope.layout.container.overlay import Changes, View
 from faultscope.layout.sources.origin import with_refetch_advice

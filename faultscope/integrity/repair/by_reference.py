@@ -6,13 +6,13 @@ from functools import cached_property
 
 from faultscope.base.errors import InputError
 from faultscope.base.progress import log
-from faultscope.integrity.damage import find_damage
 from faultscope.integrity.findings import Finding
 from faultscope.integrity.proof import Proof
 from faultscope.integrity.reference import is_other_model
 from faultscope.integrity.repair.destination import Destination, length_changes
 from faultscope.integrity.repair.graft import Graft
 from faultscope.integrity.repair.records import Repaired
+from faultscope.integrity.rules.builtin import find_damage
 from faultscope.integrity.ruling.judge import Judge
 from faultscope.integrity.ruling.records import RefusedRepairError, Ruling
 from faultscope.integrity.ruling.standing import reference_baseline

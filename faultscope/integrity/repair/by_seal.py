@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from faultscope.base.errors import FormatError, InputError, option
-from faultscope.integrity.damage import find_damage
 from faultscope.integrity.proof import Proof
 from faultscope.integrity.repair.destination import Destination, Drafts, length_changes
 from faultscope.integrity.repair.records import Repaired
+from faultscope.integrity.rules.builtin import find_damage
 from faultscope.integrity.ruling.judge import Judge
 from faultscope.integrity.ruling.records import RefusedRepairError
 from faultscope.integrity.ruling.standing import seal_baseline

@@ -8,13 +8,13 @@ from pathlib import Path
 from faultscope.base.errors import FormatError, InputError, SourceError, option
 from faultscope.base.files import StrPath
 from faultscope.integrity.copies import SplitCopiesError, right_digests, set_files, split_files
-from faultscope.integrity.damage import find_damage
 from faultscope.integrity.proof import Proof
 from faultscope.integrity.repair.by_guess import repair_by_guess
 from faultscope.integrity.repair.by_reference import repair_from_reference
 from faultscope.integrity.repair.by_seal import repair_from_seal
 from faultscope.integrity.repair.destination import Destination, Drafts
 from faultscope.integrity.repair.records import Repaired
+from faultscope.integrity.rules.builtin import find_damage
 from faultscope.integrity.ruling.judge import Judge
 from faultscope.integrity.seal.file import Seal, open_seal
 from faultscope.integrity.seal.place import find_seal, is_meant_for

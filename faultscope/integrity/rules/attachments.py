@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from faultscope.integrity.findings import Caution, Finding
 from faultscope.integrity.rules.subject import Subject
+from faultscope.integrity.rules.zeros import is_all_zero
 from faultscope.layout.container import Model, Tensor, ValueType
 from faultscope.layout.container.model import EMBEDDING
 from faultscope.llamacpp.log import reason_in
@@ -85,12 +86,10 @@ def idle_adapter(subject: Subject) -> Iterator[Finding]:
     if subject.attachment != "adapter" or not subject.opens or not model.tensors:
         return
     pairs = _pairs(model).values()
-    if len(pairs) == len(_targets(model)) and all(_is_zero(model, b) or _is_zero(model, a) for a, b in pairs):
+    if len(pairs) == len(_targets(model)) and all(
+        is_all_zero(model, b) or is_all_zero(model, a) for a, b in pairs
+    ):
         yield AdapterIdle(n_pairs=len(pairs))
-
-
-def _is_zero(model: Model, tensor: Tensor) -> bool:
-    return not any(chunk.strip(b"\0") for chunk in model.chunks(tensor.byte_offset, tensor.end))
 
 
 def _targets(model: Model) -> list[str]:

@@ -4,6 +4,9 @@ A rule is a function from a `Subject` to findings. To add one, write its file an
 A finding that `report` has no sentence for is told by its docstring and its facts.
 """
 
+import contextlib
+
+from faultscope.integrity.findings import Finding
 from faultscope.integrity.rules import (
     attachments,
     chat,
@@ -15,7 +18,9 @@ from faultscope.integrity.rules import (
     special_tokens,
     structure,
 )
-from faultscope.integrity.rules.subject import Rule
+from faultscope.integrity.rules.subject import Rule, Subject, apply_rules
+from faultscope.layout.container import Model
+from faultscope.llamacpp.loader import Loader
 
 # These read only the header, and may find damage.
 STRUCTURE_RULES: tuple[Rule, ...] = (
@@ -50,3 +55,12 @@ ROW_RULES: tuple[Rule, ...] = (
     attachments.idle_adapter,
     first_use.failed_decode,
 )
+
+
+def find_damage(model: Model, loader: Loader | None = None) -> list[Finding]:
+    """What `check` finds in a model by itself, without warnings. llama.cpp is asked only with a `loader`."""
+    subject = Subject(model, loader or Loader())
+    with subject.asking_meanwhile() if loader else contextlib.nullcontext():
+        in_weights = apply_rules(SCAN_RULES, subject)
+    in_header = apply_rules([*STRUCTURE_RULES, *(LOADER_RULES if loader else ())], subject)
+    return [finding for finding in (*in_header, *in_weights) if finding.severity == "damage"]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from faultscope.integrity.findings import Caution, Finding
 from faultscope.integrity.rules.subject import Subject
 from faultscope.layout.container import Model
-from faultscope.layout.container.vocabulary import Token, TokenType
+from faultscope.layout.container.vocabulary import ADD_BOS_KEY, Token, TokenType
 
 _BOS_KEY, _EOS_KEY = "tokenizer.ggml.bos_token_id", "tokenizer.ggml.eos_token_id"
 _BOUNDARY_KEYS = (_BOS_KEY, _EOS_KEY, "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
@@ -95,7 +95,7 @@ def wrong_flags(subject: Subject) -> Iterator[Finding]:
     if tokenizer.adds_bos and tokenizer.bos is None:
         yield BosUndefined()
     if not tokenizer.adds_bos and tokenizer.bos is not None and _NEEDS_BOS in str(model.architecture):
-        declared = "tokenizer.ggml.add_bos_token" in model.metadata
+        declared = ADD_BOS_KEY in model.metadata
         yield BosNotAdded(architecture=str(model.architecture), token=token(tokenizer.bos), declared=declared)
     if tokenizer.adds_eos:
         yield EosAdded(token=None if tokenizer.eos is None else token(tokenizer.eos))

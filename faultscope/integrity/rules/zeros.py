@@ -100,15 +100,13 @@ def is_idle_branch(model: Model, tensor: Tensor) -> bool:
 
     Merges do that to several such matrices, each to the byte. No lost write has that aim.
     """
-    if not (role_of(tensor.name).startswith(_BRANCH_OUTPUTS) and _is_all_zero(model, tensor)):
+    if not (role_of(tensor.name).startswith(_BRANCH_OUTPUTS) and is_all_zero(model, tensor)):
         return False
     others = (each for each in model.tensors if each.n_rows > 1 and each != tensor)
-    return any(
-        role_of(each.name).startswith(_BRANCH_OUTPUTS) and _is_all_zero(model, each) for each in others
-    )
+    return any(role_of(each.name).startswith(_BRANCH_OUTPUTS) and is_all_zero(model, each) for each in others)
 
 
-def _is_all_zero(model: Model, tensor: Tensor) -> bool:
+def is_all_zero(model: Model, tensor: Tensor) -> bool:
     return _zeros_from(model, tensor.byte_offset, 1) >= tensor.n_bytes
 
 

@@ -13,9 +13,9 @@ import msgspec
 from faultscope.base.errors import FormatError, OutputError, option
 from faultscope.base.files import atomic_output
 from faultscope.integrity.copies import SplitCopiesError, split_files
-from faultscope.integrity.damage import find_damage
 from faultscope.integrity.findings import Finding
 from faultscope.integrity.proof import Proof
+from faultscope.integrity.rules.builtin import find_damage
 from faultscope.integrity.ruling.judge import Judge
 from faultscope.integrity.ruling.standing import seal_at_hand
 from faultscope.integrity.seal.file import (

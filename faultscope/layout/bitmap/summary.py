@@ -8,6 +8,7 @@ import msgspec
 from faultscope.layout.bitmap.groups import bits_by_class
 from faultscope.layout.bitmap.roles import layer_of, role_of, streamed_bytes_per_token, unread_tensors
 from faultscope.layout.container import Model, Problem, Tensor
+from faultscope.layout.container.model import bits_per_weight
 from faultscope.layout.container.oddities import find_oddities
 from faultscope.layout.container.vocabulary import Token, Vocabulary
 from faultscope.layout.quants import type_by_name
@@ -77,7 +78,7 @@ def summarize(model: Model) -> Summary:
         tensor_count=len(model.tensors),
         tensor_bytes=type_bytes.total(),
         weight_count=n_weights,
-        bits_per_weight=8 * type_bytes.total() / n_weights if n_weights else None,
+        bits_per_weight=bits_per_weight(model.tensors) if n_weights else None,
         types={name: types[name] for name, _ in type_bytes.most_common()},
         type_bytes=dict(type_bytes.most_common()),
         bits=bits_by_class(model),

@@ -296,6 +296,10 @@ class Model:
         return sha256_of_chunks(self.chunks())
 
 
+def bits_per_weight(tensors: Sequence[Tensor]) -> float:
+    return 8 * sum(tensor.n_bytes for tensor in tensors) / sum(tensor.n_weights for tensor in tensors)
+
+
 def _is_as_published(source: Source) -> bool:
     digest = expected_digest(source)
     return digest is not None and digest.sha256 == sha256_of(source)

@@ -10,6 +10,8 @@ from faultscope.layout.container.header import read_array
 from faultscope.layout.container.model import Array, Model, ValueType
 
 TOKENS_KEY = "tokenizer.ggml.tokens"
+TOKEN_TYPES_KEY = "tokenizer.ggml.token_type"
+ADD_BOS_KEY, ADD_EOS_KEY = "tokenizer.ggml.add_bos_token", "tokenizer.ggml.add_eos_token"
 
 
 class TokenType(enum.IntEnum):
@@ -43,7 +45,7 @@ class Vocabulary:
 
     @cached_property
     def _types(self) -> list[int]:
-        return self._items("tokenizer.ggml.token_type", ValueType.INT32, ValueType.UINT32)
+        return self._items(TOKEN_TYPES_KEY, ValueType.INT32, ValueType.UINT32)
 
     def _items(self, key: str, *item_types: ValueType) -> list[Any]:
         array = self._model.get(key)

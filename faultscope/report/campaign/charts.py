@@ -30,11 +30,10 @@ def overview(report: CampaignReport) -> Chart | None:
     return figures.forest(panels, groups={model.name: model.label or "" for model in models})
 
 
-def sweeps(report: CampaignReport) -> Chart | None:
-    curves = {
-        model.name: model.sweep for model in report.models if model.sweep and len(model.sweep.points) > 1
-    }
-    return figures.sweeps(curves, report.collapse_ratio) if curves else None
+def sweeps(*reports: CampaignReport) -> Chart | None:
+    models = named_models(reports)
+    curves = {name: each.sweep for name, each in models.items() if each.sweep and len(each.sweep.points) > 1}
+    return figures.sweeps(curves, reports[0].collapse_ratio) if curves else None
 
 
 def classes(model: ModelReport) -> Chart | None:
@@ -81,12 +80,7 @@ def _charts_across(
     reports: Sequence[CampaignReport], comparisons: Sequence[CampaignComparison]
 ) -> Iterator[tuple[str, Chart | None]]:
     if len(reports) > 1:
-        curves = {
-            name: model.sweep
-            for name, model in named_models(reports).items()
-            if model.sweep and len(model.sweep.points) > 1
-        }
-        yield "sweep", figures.sweeps(curves, reports[0].collapse_ratio) if curves else None
+        yield "sweep", sweeps(*reports)
     yield "alarms", paper_figures.alarms(named_models(reports))
     for on, same in itertools.groupby(comparisons, lambda comparison: comparison.on):
         first, *at_other_rates = same

@@ -2,8 +2,7 @@
 
 from faultscope.campaign.analysis.results import CampaignComparison, ComparisonWarning, ModelPair, RankedModel
 from faultscope.report.campaign.rates import interval, point, with_interval
-from faultscope.report.campaign.section import Section, section_lines
-from faultscope.report.text import Line, Lines, counted, headline, number
+from faultscope.report.text import Line, Lines, Section, counted, headline, number, section_lines
 from faultscope.stats.interval import Interval, Rate, Ratio
 
 NO_DIFFERENCE = "no measurable difference"

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-from faultscope.campaign.analysis.evidence_results import CensusReport, EvidenceReport, Fallback, ScreenReport
+from faultscope.campaign.analysis.results import CensusReport, EvidenceReport, Fallback, ScreenReport
 from faultscope.engine.types import COLLAPSE_RATIO
-from faultscope.report.campaign.section import Section
-from faultscope.report.text import counted, percent
+from faultscope.report.text import Section, counted, percent
 
 _KINDS = {
     "construction": "harmless by construction",

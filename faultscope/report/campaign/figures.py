@@ -9,13 +9,12 @@ import msgspec
 from faultscope.campaign.analysis.breakdowns import DRIFT_BINS
 from faultscope.campaign.analysis.results import ModelReport, Sweep
 from faultscope.campaign.run.plan import THIN_TRIALS
-from faultscope.report.html import COLOURS, svg
+from faultscope.report.html import COLOURS, logarithmic, svg
 from faultscope.report.text import printable
 from faultscope.stats.interval import Rate
 
 if TYPE_CHECKING:
     from markupsafe import Markup
-    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 GRID = "#e6eaef"
@@ -207,15 +206,6 @@ def power_of_ten(power: int) -> str:
     return "10" + str(power).translate(str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹"))
 
 
-def _logarithmic(axes: "Axes", which: str) -> None:
-    from matplotlib.ticker import NullFormatter
-
-    axes.set(**{f"{which}scale": "log"})
-    axis = axes.xaxis if which == "x" else axes.yaxis
-    axis.set_major_formatter(lambda value, _: power_of_ten(round(math.log10(value))))
-    axis.set_minor_formatter(NullFormatter())
-
-
 def sweeps(curves: Mapping[str, Sweep], collapse_ratio: float) -> Chart:
     """Perplexity and the share of failed runs against the bit-error rate."""
     ceiling = 1e6
@@ -238,8 +228,8 @@ def sweeps(curves: Mapping[str, Sweep], collapse_ratio: float) -> Chart:
                 right.plot(sweep.half_failure_rate.estimate, 50, "D", ms=6, mfc="white", color=colour)
         left.axhline(collapse_ratio, color=COLOURS[5], lw=1, ls="--")
         right.axhline(50, color=COLOURS[5], lw=1, ls="--")
-        _logarithmic(left, "x")
-        _logarithmic(left, "y")
+        for which in ("x", "y"):
+            logarithmic(left, which, lambda value: power_of_ten(round(math.log10(value))))
         left.set(xlabel="bit-error rate", ylabel="perplexity, faulty over clean")
         right.set(xlabel="bit-error rate", ylabel="failed runs (%)", ylim=(-3, 103))
         if len(curves) > 1:

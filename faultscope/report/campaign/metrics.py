@@ -10,8 +10,7 @@ from faultscope.engine.metrics.correction import CorrectionCost, CorrectionRepor
 from faultscope.engine.metrics.generation import GenerationReport
 from faultscope.engine.metrics.tasks import TasksReport
 from faultscope.report.campaign.rates import interval, point, rate_cells, with_interval
-from faultscope.report.campaign.section import Section
-from faultscope.report.text import counted, number, percent, size
+from faultscope.report.text import Section, counted, number, percent, size
 from faultscope.stats.interval import NOT_MEASURED
 
 

@@ -14,11 +14,10 @@ from faultscope.campaign.analysis.results import (
 from faultscope.report.campaign.compare import estimate_words, has_ratio, quantity, ratio_words, warning_words
 from faultscope.report.campaign.metrics import memory_words, parts_by_error_rate
 from faultscope.report.campaign.rates import with_interval
-from faultscope.report.campaign.section import Section
 from faultscope.report.campaign.tables import defence_title
 from faultscope.report.latex import latex_table
 from faultscope.report.markdown import markdown_table, markdown_text
-from faultscope.report.text import number
+from faultscope.report.text import Section, number
 
 NO_DEFENCE = "no defence"
 

@@ -12,9 +12,8 @@ from faultscope.campaign.analysis.results import (
 from faultscope.report.campaign.compare import comparison_lines
 from faultscope.report.campaign.evidence import evidence_notes
 from faultscope.report.campaign.rates import with_interval
-from faultscope.report.campaign.section import section_lines
 from faultscope.report.campaign.tables import model_sections
-from faultscope.report.text import Line, Lines, counted, headline, number, percent
+from faultscope.report.text import Line, Lines, counted, headline, number, percent, section_lines
 from faultscope.report.version import ran_on
 from faultscope.stats.interval import Rate
 

@@ -7,8 +7,7 @@ from faultscope.campaign.spec import Spec
 from faultscope.report.campaign.evidence import evidence_section
 from faultscope.report.campaign.metrics import memory_words, metric_sections, parts_by_error_rate
 from faultscope.report.campaign.rates import interval, point, rate_cells, with_interval
-from faultscope.report.campaign.section import Section
-from faultscope.report.text import counted, number, percent, size
+from faultscope.report.text import Section, counted, number, percent, size
 from faultscope.stats.interval import NOT_MEASURED
 
 _DEFENCES = {

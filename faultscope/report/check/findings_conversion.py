@@ -6,12 +6,12 @@ from faultscope.integrity import companions, trial_run
 from faultscope.integrity.findings import Finding, Remedies
 from faultscope.integrity.rules import attachments, chat, experts, first_use, projector, special_tokens, zeros
 from faultscope.integrity.rules.values import Overflow
+from faultscope.layout.container.vocabulary import ADD_BOS_KEY, ADD_EOS_KEY
 from faultscope.report.check.findings_bytes import block_place
 from faultscope.report.check.fixes import quoted_token, with_keys
 from faultscope.report.lists import first_of
 from faultscope.report.text import counted, dimensions, number
 
-_ADD_BOS, _ADD_EOS = "tokenizer.ggml.add_bos_token", "tokenizer.ggml.add_eos_token"
 _EXPERTS_SHOWN = 8
 _CHARACTERS_SHOWN = 80
 
@@ -43,21 +43,21 @@ def _of_tokens(finding: Finding, remedies: Remedies) -> str | None:
                 "the checkpoint, and convert it again."
             )
         case special_tokens.BosNotAdded():
-            fix = with_keys({_ADD_BOS: True}, remedies)
+            fix = with_keys({ADD_BOS_KEY: True}, remedies)
             return (
                 f"A {finding.architecture} model needs its BOS, {quoted_token(finding.token)}, before every "
-                f"text, but {_ADD_BOS} is not true. {fix or 'Convert it again.'}"
+                f"text, but {ADD_BOS_KEY} is not true. {fix or 'Convert it again.'}"
             )
         case special_tokens.BosUndefined():
             return (
-                f"{_ADD_BOS} asks for a BOS before every text, but no token is the BOS, so llama.cpp aborts "
-                "when it tokenizes. Convert it again."
+                f"{ADD_BOS_KEY} asks for a BOS before every text, but no token is the BOS, so llama.cpp "
+                "aborts when it tokenizes. Convert it again."
             )
         case special_tokens.EosAdded():
             token = quoted_token(finding.token) if finding.token else "the EOS"
             return (
-                f"{_ADD_EOS} is true, so every prompt ends with {token}, and the model takes it as finished. "
-                f"{with_keys({_ADD_EOS: False}, remedies)}"
+                f"{ADD_EOS_KEY} is true, so every prompt ends with {token}, and the model takes it as "
+                f"finished. {with_keys({ADD_EOS_KEY: False}, remedies)}"
             )
     return None
 
@@ -234,7 +234,7 @@ def _of_run(finding: Finding) -> str | None:
         case trial_run.BosCostly():
             return (
                 f"Its perplexity on the probe would be {number(finding.ppl_otherwise)} instead of "
-                f"{number(finding.ppl)} {'without' if finding.adds_bos else 'with'} a BOS, so {_ADD_BOS} "
+                f"{number(finding.ppl)} {'without' if finding.adds_bos else 'with'} a BOS, so {ADD_BOS_KEY} "
                 f"should be {'false' if finding.adds_bos else 'true'}."
             )
     return None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from faultscope.integrity.findings import Checked, CheckResult, Finding
 from faultscope.layout.container.discover import Skipped
-from faultscope.report.text import Line, Lines, counted, headline, number
+from faultscope.report.text import Line, Lines, counted, headline, more_line, number
 
 SHOWN_OF_A_KIND = 20
 
@@ -109,5 +109,4 @@ def skipped_lines(skipped: Sequence[Skipped], *, everything: bool = False) -> Li
     yield Line(f"skipped: {counted(len(skipped), 'file')}", "dim")
     shown = skipped if everything else skipped[:SHOWN_OF_A_KIND]
     yield from (Line(f"  {entry.name} ({entry.reason})", "dim") for entry in shown)
-    if len(shown) < len(skipped):
-        yield Line(f"  and {len(skipped) - len(shown):,} more; --all or --json lists them", "dim")
+    yield from more_line(len(skipped) - len(shown), "--all or --json")

@@ -1,8 +1,9 @@
 """Differing metadata keys in words."""
 
 from faultscope.compare.causes.records import KeysDiffer, MetadataDiffers
-from faultscope.compare.metadata import IMATRIX_KEYS, TOKEN_TYPES_KEY
+from faultscope.compare.metadata import IMATRIX_KEYS
 from faultscope.compare.records import ArrayChange, Comparison, ItemChange, KeyChange, Scalar
+from faultscope.layout.container.vocabulary import TOKEN_TYPES_KEY
 from faultscope.report.lists import some
 from faultscope.report.text import counted, shortened
 
@@ -16,7 +17,7 @@ _LEADS = {
 # What the loader's log doesn't tell.
 _FALLBACKS = {
     "tokenizer.ggml.pre": "llama.cpp splits a BPE model's text by a default pre-tokenizer",
-    "tokenizer.ggml.token_type": "llama.cpp takes the tokens for NORMAL",
+    TOKEN_TYPES_KEY: "llama.cpp takes the tokens for NORMAL",
     "tokenizer.chat_template": "llama.cpp's chat programs assume ChatML",
 }
 

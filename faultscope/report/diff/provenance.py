@@ -4,7 +4,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from faultscope.layout.bitmap.summary import Summary
-from faultscope.report.text import Lines, counted, headline, percent, table
+from faultscope.report.text import Lines, counted, headline, more_line, percent, table
 
 # Plain `inspect` imports this module, and should not pay for the comparison's.
 if TYPE_CHECKING:
@@ -80,5 +80,4 @@ def provenance_section(summary: Summary, *, tensors: bool) -> Lines:
             ((c.tensor, c.type, c.expected, f"{c.row_length:,}", why) for c, why in listed),
             align="lllrl",
         )
-        if len(listed) < len(choices):
-            yield f"  and {len(choices) - len(listed):,} more, which --tensors lists"
+        yield from more_line(len(choices) - len(listed), "--tensors")

@@ -2,7 +2,6 @@
 
 import textwrap
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from faultscope.base.system import system
 from faultscope.compare.records import Comparison, FileOutline, Flip, KeyChange, TensorChange
@@ -14,9 +13,11 @@ from faultscope.report.layout import describe_site, stored_value
 from faultscope.report.text import (
     Line,
     Lines,
+    Section,
     counted,
     dimensions,
     headline,
+    more_line,
     note_lines,
     number,
     percent,
@@ -30,13 +31,6 @@ _TEXT_LINES = 30
 _WIDTH = 110
 # Files whose weights were off by 4.7% and 4.9% have had KLs of 0.08 and 0.45.
 _TELLING_LEAD = 1.1
-
-
-class Table(NamedTuple):
-    title: str
-    headers: tuple[str, ...]
-    align: str
-    rows: list[tuple[str, ...]]
 
 
 def verdict_lines(result: Comparison) -> Lines:
@@ -81,12 +75,12 @@ def diff_lines(result: Comparison, *, everything: bool = False) -> Lines:
     yield from note_lines(notes(result))
     yield from cost_lines(result)
     if not result.same:
-        for title, headers, align, rows in (outline_table(result), *detail_tables(result)):
+        for section in (outline_table(result), *detail_tables(result)):
             yield ""
-            yield headline(title)
-            shown = rows if everything else rows[:_ROWS]
-            yield from table(headers, shown, align=align)
-            yield from _more(len(rows) - len(shown))
+            yield headline(section.title)
+            shown = section.rows if everything else section.rows[:_ROWS]
+            yield from table(section.headers, shown, align=section.align)
+            yield from more_line(len(section.rows) - len(shown), "--all")
     for change in result.metadata:
         if change.text_diff:
             yield ""
@@ -95,15 +89,10 @@ def diff_lines(result: Comparison, *, everything: bool = False) -> Lines:
                 change.text_diff if everything else [line[:200] for line in change.text_diff[:_TEXT_LINES]]
             )
             yield from (Line(f"  {line}", {"+": "green", "-": "red"}.get(line[:1], "")) for line in lines)
-            yield from _more(len(change.text_diff) - len(lines))
+            yield from more_line(len(change.text_diff) - len(lines), "--all")
     for owner, side in (("A's", result.a), ("B's", result.b)):
         if side.provenance:
             yield from provenance_lines(side.provenance, owner)
-
-
-def _more(count: int) -> Lines:
-    if count:
-        yield Line(f"  and {count:,} more, which --all lists", "dim")
 
 
 def notes(result: Comparison) -> list[str]:
@@ -160,7 +149,7 @@ def closer_sentence(result: Comparison) -> str | None:
     return f"{sentence} Add --eval to measure which file is better."
 
 
-def outline_table(result: Comparison) -> Table:
+def outline_table(result: Comparison) -> Section:
     def facts(side: FileOutline) -> dict[str, str]:
         return {
             "architecture": side.architecture or "-",
@@ -173,44 +162,49 @@ def outline_table(result: Comparison) -> Table:
         }
 
     ours, theirs = facts(result.a), facts(result.b)
-    return Table("The files", ("", "A", "B"), "lll", [(key, ours[key], theirs[key]) for key in ours])
+    return Section("The files", ("", "A", "B"), [(key, ours[key], theirs[key]) for key in ours], align="lll")
 
 
-def detail_tables(result: Comparison) -> Iterator[Table]:
+def detail_tables(result: Comparison) -> Iterator[Section]:
     """Those that have any rows."""
     a, b = result.a, result.b
     gap = b.file_bytes - a.file_bytes
     same = "" if result.identical_tensors is None else f", {result.identical_tensors:,} identical"
     by_error = sorted(result.tensors, key=lambda t: (t.change == "rounded", -(t.relative_error or 0)))
     tables = (
-        Table(
-            "Flipped bits", ("address in B", "where", "A", "B"), "rlrr", list(map(_flip_row, result.flips))
+        Section(
+            "Flipped bits",
+            ("address in B", "where", "A", "B"),
+            list(map(_flip_row, result.flips)),
+            align="rlrr",
         ),
-        Table("Metadata", ("key", "A", "B", ""), "llll", list(map(_key_row, result.metadata))),
-        Table("Items of arrays", ("key", "index", "token", "A", "B"), "lrlll", _item_rows(result.metadata)),
-        Table(
+        Section("Metadata", ("key", "A", "B", ""), list(map(_key_row, result.metadata)), align="llll"),
+        Section(
+            "Items of arrays", ("key", "index", "token", "A", "B"), _item_rows(result.metadata), align="lrlll"
+        ),
+        Section(
             f"Size: B has {counted(abs(gap), 'byte')} {'more' if gap >= 0 else 'less'}",
             ("part", "bytes"),
-            "lr",
             [(part, f"{n:+,}") for part, n in result.size_difference.items()],
+            align="lr",
         ),
-        Table(
+        Section(
             "Bits per weight, where roles differ",
             ("role", "A", "B"),
-            "lrr",
             _bits_rows(a.bits_by_role, b.bits_by_role),
+            align="lrr",
         ),
-        Table(
+        Section(
             "Bits per weight, where layers differ",
             ("layer", "A", "B"),
-            "lrr",
             _bits_rows(*({str(i): bits for i, bits in side.bits_by_layer.items()} for side in (a, b))),
+            align="lrr",
         ),
-        Table(
+        Section(
             f"Tensors: {len(result.tensors):,} not the same{same}",
             ("tensor", "change", "A", "B", "differing blocks", "relative error", "largest error"),
-            "llllrrr",
             list(map(_tensor_row, by_error)),
+            align="llllrrr",
         ),
     )
     return (found for found in tables if found.rows)

@@ -4,7 +4,7 @@ import math
 from typing import TYPE_CHECKING
 
 from faultscope.base.paths import file_name, without_folders
-from faultscope.report.html import COLOURS, render, svg
+from faultscope.report.html import COLOURS, logarithmic, render, svg
 from faultscope.report.text import Line, Lines, counted, headline, number, table
 from faultscope.verification.records import STAGES, Discrepancy, Stage, Verification
 
@@ -98,9 +98,8 @@ def _draw_layers(figure: "Figure", result: Verification) -> None:
     tolerances = [each.tolerance for each in result.layers]
     edges = [layer - 0.5 for layer in (*layers, layers[-1] + 1)]
     axes.stairs(tolerances, edges, baseline=None, color=COLOURS[5], linestyle="--", label="tolerance")
-    axes.set(yscale="log", xlabel="Layer", ylabel="Error, relative to what the layer adds")
+    logarithmic(axes, "y")
+    axes.set(xlabel="Layer", ylabel="Error, relative to what the layer adds")
     axes.set_ylim(min([*heights, *filter(None, tolerances)]) / 10, top or 1)
-    axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}")
-    axes.yaxis.set_minor_formatter(lambda *_: "")
     axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     axes.legend(loc="upper right")

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from faultscope.layout.container import Array, read_array
 from faultscope.layout.container.chat_template import TEMPLATE_KEY
-from faultscope.layout.container.vocabulary import TOKENS_KEY, Token, TokenType
+from faultscope.layout.container.vocabulary import ADD_BOS_KEY, TOKEN_TYPES_KEY, TOKENS_KEY, Token, TokenType
 from faultscope.llamacpp.runtime import RefusedError
 from faultscope.verification.checkpoint.side import CheckpointSide
 from faultscope.verification.findings import OtherTokens
@@ -29,7 +29,6 @@ from faultscope.verification.texts import (
 )
 
 _PRE_KEY, _MERGES_KEY = "tokenizer.ggml.pre", "tokenizer.ggml.merges"
-_TYPES_KEY = "tokenizer.ggml.token_type"
 # One name for each of llama.cpp's widely used ways of splitting text.
 _SPLITTERS = (
     *("gpt-2", "smollm", "llama-bpe", "qwen2", "gpt-4o", "tekken"),
@@ -143,7 +142,7 @@ def _wrong_opening(ours: GgufSide, theirs: CheckpointSide) -> Iterator[Discrepan
     bos, their_bos = ours.special.bos, theirs.tokenizer.bos_token_id
     key = "tokenizer.ggml.bos_token_id"
     if our_opening != their_opening:
-        key = key if our_opening and their_opening else "tokenizer.ggml.add_bos_token"
+        key = key if our_opening and their_opening else ADD_BOS_KEY
         yield finding(key=key, job="opening", ours=our_opening, theirs=their_opening)
     elif bos is not None and their_bos not in (None, bos) and "bos_token" in (ours.template() or ""):
         yield finding(key=key, job="bos", ours=ours.tokens([bos]), theirs=ours.tokens([their_bos]))
@@ -204,4 +203,4 @@ def _unread_marker(ours: GgufSide, theirs: CheckpointSide, split: Split) -> Disc
     kind = ours.vocabulary.type_of(split.theirs[-1])
     if kind in (TokenType.CONTROL, TokenType.USER_DEFINED):
         return found
-    return replace(found, key=_TYPES_KEY, marker_type=kind.name)
+    return replace(found, key=TOKEN_TYPES_KEY, marker_type=kind.name)
