@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
@@ -44,12 +45,12 @@ class Timed(NamedTuple):
         return json.loads(self.output)
 
 
-def timed_python(*arguments: object, check: bool = True) -> Timed:
-    """Run Python with an empty faultscope cache, so that no run profits from an earlier one."""
-    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as output:
+def timed_python(*arguments: object, check: bool = True, cache: Path | None = None) -> Timed:
+    """Run Python, by default with an empty faultscope cache, so that no run profits from an earlier one."""
+    with tempfile.TemporaryDirectory() as empty, tempfile.TemporaryFile("w+") as output:
         command = [sys.executable, "-c", _LAUNCH, *map(str, arguments)]
-        samples = []
-        with psutil.Popen(command, stdout=output, env=os.environ | {"FAULTSCOPE_CACHE": cache}) as process:
+        samples, env = [], os.environ | {"FAULTSCOPE_CACHE": str(cache or empty)}
+        with psutil.Popen(command, stdout=output, env=env) as process:
             while process.poll() is None:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     samples.append([each.memory_info().rss for each in process.children(recursive=True)])
@@ -63,6 +64,6 @@ def timed_python(*arguments: object, check: bool = True) -> Timed:
     return Timed(float(seconds), peak_bytes, samples, text, float(cpu_seconds), process.returncode)
 
 
-def timed(*arguments: object) -> Timed:
+def timed(*arguments: object, cache: Path | None = None) -> Timed:
     """Run a faultscope command with `--json`."""
-    return timed_python("-m", "faultscope", *arguments, "--json")
+    return timed_python("-m", "faultscope", *arguments, "--json", cache=cache)

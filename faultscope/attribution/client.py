@@ -55,5 +55,5 @@ class SwapClient(Hosted[Swapper]):
         return self.call(_rounding_errors, self._source, self._model, types, importance)
 
 
-def _rounding_errors(_: Swapper, *arguments: Any) -> dict[str, RoundingErrors]:
-    return rounding_errors(*arguments)
+def _rounding_errors(swapper: Swapper, *arguments: Any) -> dict[str, RoundingErrors]:
+    return rounding_errors(swapper.inputs(), *arguments)

@@ -1,8 +1,8 @@
 """Choosing a type for each tensor, so that the sum of their KLs is least within a size.
 
-A tensor's KL grows about as the squared error of its weights, so one measurement predicts it for every type.
-That is only a guess: a type also decides how activations are rounded, which can do most of the harm. So the
-choices that the guesses lead to are measured, and the choice is made again, a few times.
+A tensor's KL grows about as the squared error of its products, so one measurement predicts it for every type.
+The choices on which much depends, or which lie far from any measurement, are measured, and the choice is made
+again, a few times.
 """
 
 import math
@@ -21,6 +21,8 @@ from faultscope.layout.quants import GgmlType
 _ROUNDS = 4
 # A choice that is predicted to cause less of the recipe's KL than this isn't worth a run.
 _NEGLIGIBLE_SHARE = 0.001
+# Above that, it is if this share is at stake, or its error is this many times the one that was observed.
+_LARGE_SHARE, _FAR_RATIO = 0.03, 8
 # The KL that stands for logits that are not finite. No model that works comes near it.
 _RUINOUS_KL = 100.0
 # The solver's tolerance could overstep its limit by this share.
@@ -40,27 +42,28 @@ class Unit:
     names: Group
     n_bytes: dict[GgmlType, int]
     errors: dict[GgmlType, float]
-    """The squared error of the weights, for each type that it may take."""
+    """The squared error of the products, for each type that it may take."""
     in_model: Observation | None = None
     """Of the model's own tensors, which may have been made in another way."""
     measured: dict[GgmlType, float] = field(default_factory=dict)
 
-    def predicted_kl(self, ggml_type: GgmlType) -> float:
-        """Scaled from the observation that is most like it."""
+    def nearest(self, ggml_type: GgmlType) -> Observation | None:
+        """The observation that is most like a type. One without error needs none."""
         error = self.errors[ggml_type]
         known = [Observation(kind, self.errors[kind], kl) for kind, kl in self.measured.items()]
         if self.in_model:
             known.append(self.in_model)
-        if not (error and known):
-            return 0.0
 
         def distance(seen: Observation) -> tuple[bool, float]:
             # ggml rounds activations in blocks as long as the weights' own.
             other_blocks = seen.type.layout.n_weights != ggml_type.layout.n_weights
             return other_blocks, abs(math.log(seen.error / error))
 
-        nearest = min(known, key=distance)
-        return min(nearest.kl * error / nearest.error, _RUINOUS_KL)
+        return min(known, key=distance) if error and known else None
+
+    def predicted_kl(self, ggml_type: GgmlType) -> float:
+        seen = self.nearest(ggml_type)
+        return min(seen.kl * self.errors[ggml_type] / seen.error, _RUINOUS_KL) if seen else 0.0
 
 
 def fit_types(
@@ -84,7 +87,10 @@ def fit_types(
         try_out([(unit, _middle_type(unit)) for unit in unknown])
         for _ in range(_ROUNDS):
             ladder = [_cheapest(units, [list(unit.errors) for unit in units], n_bytes) for n_bytes in sizes]
-            try_out(_doubtful(units, ladder)[: max(budget - n_runs + 1, 0) // 2])
+            doubtful = _doubtful(units, ladder)[: max(budget - n_runs + 1, 0) // 2]
+            if not doubtful:
+                return ladder, n_runs
+            try_out(doubtful)
     # A fresh guess could no longer be checked, so the last choice is among those that have been made.
     known = [
         [kind for kind in unit.errors if kind in own or kind in unit.measured]
@@ -99,14 +105,17 @@ def _middle_type(unit: Unit) -> GgmlType:
 
 
 def _doubtful(units: Sequence[Unit], ladder: Sequence[Sequence[GgmlType]]) -> list[tuple[Unit, GgmlType]]:
-    """The choices that rest on a guess. First come those with the largest shares of their recipes' KLs."""
+    """The guesses that are worth a run. First come those with the largest shares of their recipes' KLs."""
     shares: dict[tuple[int, GgmlType], float] = defaultdict(float)
     for chosen in ladder:
         kls = [unit.predicted_kl(kind) for unit, kind in zip(units, chosen, strict=True)]
         total = sum(kls)
-        for index, kind in enumerate(chosen):
-            if kind not in units[index].measured and kls[index] > _NEGLIGIBLE_SHARE * total:
-                shares[index, kind] += kls[index] / total
+        for index, (unit, kind, kl) in enumerate(zip(units, chosen, kls, strict=True)):
+            seen = unit.nearest(kind)
+            if kind in unit.measured or not seen or kl <= _NEGLIGIBLE_SHARE * total:
+                continue
+            if max(kl, seen.kl) > _LARGE_SHARE * total or unit.errors[kind] > _FAR_RATIO * seen.error:
+                shares[index, kind] += kl / total
     return [(units[index], kind) for index, kind in sorted(shares, key=shares.__getitem__, reverse=True)]
 
 

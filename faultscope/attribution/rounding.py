@@ -1,4 +1,4 @@
-"""Quantizing one tensor of the source as llama-quantize would, and how far each type moves its weights."""
+"""Quantizing one tensor of the source as llama-quantize would, and how far each type moves its products."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.attribution.inputs import Inputs
 from faultscope.compare.sample import readable
 from faultscope.layout.container import Model, Tensor
 from faultscope.layout.quants import GgmlType
@@ -24,7 +25,7 @@ _FAR_OFF = 0.05
 
 
 class RoundingErrors(NamedTuple):
-    """Squared errors of a sample of rows, weighted by importance. Only their ratios mean anything."""
+    """Squared errors of the products of a sample of rows. Only their ratios mean anything."""
 
     by_type: dict[GgmlType, float]
     of_model: float
@@ -75,32 +76,46 @@ def _slabs(tensor: Tensor) -> list[range]:
 
 
 def rounding_errors(
-    source: Model, model: Model, types: Mapping[str, Sequence[GgmlType]], importance: Importance
+    inputs: Mapping[str, Inputs],
+    source: Model,
+    model: Model,
+    types: Mapping[str, Sequence[GgmlType]],
+    importance: Importance,
 ) -> dict[str, RoundingErrors]:
     """Measure the rounding of each named tensor in its types. ggml can abort, so use it in a worker."""
     return {
-        name: _errors(source, model, source.by_name[name], own_types, importance)
+        name: _errors(source, model, source.by_name[name], own_types, importance, inputs.get(name))
         for name, own_types in types.items()
     }
 
 
 def _errors(
-    source: Model, model: Model, tensor: Tensor, types: Sequence[GgmlType], importance: Importance
+    source: Model,
+    model: Model,
+    tensor: Tensor,
+    types: Sequence[GgmlType],
+    importance: Importance,
+    inputs: Inputs | None,
 ) -> RoundingErrors:
     exact = _sample(source, tensor)
     by_row = [_of_row(importance, tensor, row) for row in _sampled_rows(tensor)]
     weighting = None if by_row[0] is None else np.array(by_row)
+    # A table is only looked up.
+    inputs = inputs or Inputs(np.ones(tensor.shape[0]), {})
 
-    def error(rounded: NDArray[np.float32]) -> float:
-        squares = np.square(rounded.reshape(exact.shape) - exact, dtype=np.float64)
-        return float(squares.sum() if weighting is None else (squares * weighting).sum())
+    def error(kind: GgmlType, rounded: NDArray[np.float32]) -> float:
+        squares = np.square(rounded.reshape(exact.shape) - exact, dtype=np.float64) * inputs.squares
+        of_inputs = np.square(exact, dtype=np.float64) * inputs.errors.get(kind.layout.n_weights, 0.0)
+        return float((squares + of_inputs).sum())
 
     own = model.by_name.get(tensor.name)
     with np.errstate(all="ignore"):
         by_type = {
-            kind: error(decode(kind, encode(kind, exact, weighting))) for kind in types if kind != tensor.type
+            kind: error(kind, decode(kind, encode(kind, exact, weighting)))
+            for kind in types
+            if kind != tensor.type
         }
-        of_model = error(_sample(model, own)) if own and readable(own) else 0.0
+        of_model = error(own.type, _sample(model, own)) if own and readable(own) else 0.0
     return RoundingErrors(by_type | {tensor.type: 0.0}, of_model if np.isfinite(of_model) else 0.0)
 
 

@@ -4,6 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 
+import numpy as np
+
 from faultscope.attribution.client import SwapClient
 from faultscope.attribution.fit import Observation, Unit, fit_types
 from faultscope.attribution.plain import PlainMixes
@@ -34,6 +36,8 @@ _SAME_ERROR = 0.005
 _LEAST_HARM = 0.25
 # No tensor gets less than this share of the bytes that an even spread would give it.
 _LEAST_SHARE = 0.55
+# A token at which one tensor causes this many times the whole model's mean KL is no accident.
+_SPIKE = 3
 
 
 class RecipeSearch:
@@ -95,7 +99,8 @@ class RecipeSearch:
 
         def harm(kl: Floats) -> float:
             # A file pays the floor once, and not once for each tensor.
-            return max(badness(kl) - client.overview.kl_floor, _LEAST_HARM * badness(kl))
+            steady = _steady_mean(kl, client.overview.kl)
+            return max(steady - client.overview.kl_floor, _LEAST_HARM * steady)
 
         units = [unit for group, kl in blamed.items() for unit in self._units(group, harm(kl), errors)]
         unblamed = sorted(free.keys() - {name for group in blamed for name in group})
@@ -151,3 +156,14 @@ class RecipeSearch:
                     unit.measured[own_type] = kl
             units.append(unit)
         return units
+
+
+def _steady_mean(kl: Floats, of_model: Floats) -> float:
+    """A mean that a few tokens sway less, unless they would stand out in a whole file too.
+
+    The least change sends some token to another expert. A whole file pays for that once, not for each tensor.
+    """
+    if not np.isfinite(kl).all():
+        return math.inf
+    is_spike = kl > _SPIKE * badness(of_model)
+    return float(np.sqrt(np.where(is_spike, 0, kl)).mean() ** 2 + np.where(is_spike, kl, 0).mean())

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.attribution.inputs import Inputs, inputs_of
 from faultscope.attribution.shelf import Shelf
 from faultscope.base.arrays import Floats
 from faultscope.base.errors import EngineError, InputError, option
@@ -30,7 +31,7 @@ from faultscope.layout.container import Model, Tensor
 from faultscope.layout.container.model import HEAD
 from faultscope.layout.quants import GgmlType
 from faultscope.llamacpp.bindings import GgmlTensor, InitParams, ggml
-from faultscope.llamacpp.graph import WEIGHTS_USAGE, Node, TracedContext, write_bytes
+from faultscope.llamacpp.graph import WEIGHTS_USAGE, Node, TracedContext, read_array, write_bytes
 from faultscope.llamacpp.machine import CPU_DEVICE
 from faultscope.llamacpp.runtime import LoadedModel
 from faultscope.llamacpp.settings import Settings
@@ -132,6 +133,24 @@ class Swapper:
                     write_bytes(copy, blocks)
                 swaps += [_Swap(read, copies[_device(read)]) for read in reads]
             return self._run(swaps)
+
+    def inputs(self) -> dict[str, Inputs]:
+        """What each of the source's matrices is multiplied with in the first window. Experts are pooled."""
+        products = {
+            read.node: name
+            for name, reads in self._own_reads.items()
+            for read in reads
+            if _retypable(read) and read.node.op != "GET_ROWS"
+        }
+        found = {}
+
+        def see(node: Node) -> None:
+            values = read_array(node.sources[1].address).astype(np.float32)
+            on_host = node.device is None
+            found[products[node]] = inputs_of(values.reshape(-1, values.shape[-1]), on_host=on_host)
+
+        self._resident.context.observe(self._resident.windows[0].tokens, list(products), see)
+        return found
 
     def _swaps(self, use: str) -> list[_Swap]:
         ours, theirs = self._source_reads.get(use, []), self._model_reads[use]

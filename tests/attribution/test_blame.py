@@ -11,12 +11,11 @@ import pytest
 from faultscope import InputError, OutputError, evaluate, zoo_build
 from faultscope.attribution.blame import blame
 from faultscope.attribution.recipe import patterns, possible_types, quantize_command
-from faultscope.attribution.rounding import requantized
 from faultscope.engine import probe_text
 from faultscope.layout.container import open_model
 from faultscope.layout.quants import type_by_name
 from faultscope.layout.quants.labels import label_by_name
-from faultscope.llamacpp.imatrix import read_imatrix, write_imatrix
+from faultscope.llamacpp.imatrix import write_imatrix
 from faultscope.llamacpp.process import run_isolated
 from faultscope.report.blame import blame_lines, blame_page
 from faultscope.report.jsonout import to_json
@@ -258,11 +257,9 @@ def test_types_are_tried_and_built_with_the_importance_matrix(tmp_path):
     assert suggestion.n_bytes <= model.stat().st_size and f"--imatrix {imatrix}" in suggestion.command
     options = {"tensor_type_file": tmp_path / "r", "imatrix": imatrix, "out": tmp_path / "built"}
     zoo_build(source, quant="Q5_0", threads=1, **options)
-    built, original = open_model(next(options["out"].glob("*.gguf"))), open_model(source)
-    name = "blk.0.ffn_up_exps.weight"
-    importance = read_imatrix(imatrix).importance
-    made = requantized(original, original.by_name[name], built.by_name[name].type, importance, 2)
-    assert np.array_equal(made, built.read_blocks(built.by_name[name]).ravel())
+    (built,) = options["out"].glob("*.gguf")
+    real = evaluate(built, against=source, long=True, windows=suggestion.recipe.chunks, **ENGINE)
+    assert (built.stat().st_size, real.kl_mean) == (suggestion.n_bytes, suggestion.recipe.kl_mean)
 
 
 def test_a_recipe_from_nothing_but_the_source_keeps_to_its_budget_and_size(suggested, tmp_path):

@@ -11,6 +11,7 @@ from faultscope.attribution.client import SwapClient
 from faultscope.attribution.kept import KeptRuns
 from faultscope.attribution.swap import Swapper
 from faultscope.layout.container import open_model
+from faultscope.quality.scoring import Scoring
 from faultscope.report.blame import blame_page
 from tests.support.models import build_model
 
@@ -87,6 +88,40 @@ def test_a_stopped_search_resumes_and_other_conditions_start_afresh(files, tmp_p
     with pytest.raises(KeyboardInterrupt):
         search("b", tokens=33)
     assert runs == all_runs[:1]
+
+
+def test_files_that_were_judged_are_not_run_again_and_no_tensors_stay_in_the_cache(
+    files, tmp_path, monkeypatch
+):
+    source, plain = files
+    scored, scores = [], Scoring.scores
+
+    def counted(self, candidates, **options):
+        scored.extend(each.name for each in candidates)
+        return scores(self, candidates, **options)
+
+    monkeypatch.setenv("FAULTSCOPE_CACHE", str(tmp_path))
+    monkeypatch.setattr(Scoring, "scores", counted)
+    options = {"source": source, "suggest": tmp_path / "r", "force": True, **QUICK}
+    first = blame(plain["Q4_K_M"], **options)
+    assert len(set(scored)) > 1 and not list(tmp_path.glob("blame/*.tensors"))
+    scored.clear()
+    assert blame(plain["Q4_K_M"], **options) == first and set(scored) == {first.model}
+
+
+def test_a_close_contest_takes_the_whole_text_and_a_clear_one_does_not(files, tmp_path, monkeypatch):
+    source, plain = files
+    options = {"source": source, "suggest": tmp_path / "r", "force": True, **QUICK}
+    types = {each.name: each.type for each in open_model(plain["Q4_K_M"]).tensors}
+    for choose, n_windows in [
+        (lambda unit: types[unit.names[0]], 16),
+        (lambda unit: min(unit.n_bytes, key=unit.n_bytes.get), 4),
+    ]:
+        monkeypatch.setattr(
+            suggest, "fit_types", lambda units, *_, choose=choose: ([list(map(choose, units))], 0)
+        )
+        found = blame(plain["Q4_K_M"], **options).suggestion
+        assert found.recipe.chunks == found.model.chunks == n_windows and not found.plain.beaten
 
 
 @pytest.mark.fast

@@ -63,3 +63,9 @@ def test_a_type_that_does_more_harm_than_its_error_suggests_is_found_out():
     limit = unit("a", 1000, 1.0).n_bytes[Q6] + 10
     assert fit_types([unit("a", 1000, 1.0)], [limit], 0, kl) == ([[Q6]], 0)
     assert fit_types([unit("a", 1000, 1.0)], [limit], 10, kl) == ([[Q5]], 2)
+
+
+def test_guesses_on_which_little_depends_take_no_runs():
+    units = [unit(str(index), 1000, 1.0) for index in range(200)]
+    limit = sum(each.n_bytes[Q5] for each in units) + 10
+    assert fit_types(units, [limit], 300, None) == ([[Q5] * 200], 0)
