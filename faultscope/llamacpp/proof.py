@@ -4,13 +4,13 @@ Each parameter that faultscope sets is set here, and its effect is looked for.
 """
 
 import ctypes
+import json
 import os
 import sys
 import tempfile
 from pathlib import Path
 
 import gguf
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,6 +22,7 @@ from faultscope.llamacpp.backend import Backend, Workspace
 from faultscope.llamacpp.bindings import GgmlTensor, adopt, ggml, knows_type, llama
 from faultscope.llamacpp.builds import undrivable
 from faultscope.llamacpp.graph import Node, TracedContext, read_array, write_bytes
+from faultscope.llamacpp.quantize import run_quantizer
 from faultscope.llamacpp.runtime import Context, LoadedModel, batch_of
 from faultscope.llamacpp.settings import Settings
 from faultscope.llamacpp.watched import WatchedContext, Watcher
@@ -50,7 +51,7 @@ def main() -> None:
         )
     except EngineError as error:
         verdict = str(undrivable(folder, f"on a tiny test model, {error}".rstrip(".")))
-    print(f"\n{msgspec.json.encode(verdict).decode().encode('ascii', 'replace').decode()}", flush=True)
+    print(f"\n{json.dumps(verdict)}", flush=True)
     # Some back ends crash while they are taken down.
     os._exit(0)
 
@@ -139,8 +140,7 @@ def _quantizer_takes_arrays(path: Path, output: Path) -> bool:
     params = llama().llama_model_quantize_default_params()
     layers = (ctypes.c_int32 * 6)(1, -1, 1, -1, 1, -1)
     params.nthread, params.ftype, params.prune_layers = 1, label_by_name("Q8_0").id, ctypes.addressof(layers)
-    failed = llama().llama_model_quantize(os.fsencode(path), os.fsencode(output), ctypes.byref(params))
-    _require(not failed, "its quantizer failed")
+    _require(run_quantizer(path, output, params), "its quantizer failed")
     return "blk.1.attn_q.weight" not in open_model(output).by_name
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.base.errors import EngineError, OutputError
+from faultscope.base.system import system
 from faultscope.layout.container import Model, open_model
 from faultscope.layout.container.header import DEFAULT_ALIGNMENT
 from faultscope.layout.quants import type_by_name
@@ -66,9 +67,7 @@ def quantize(job: QuantizeJob) -> None:
     for member, array in arrays.items():
         setattr(params, member, ctypes.addressof(array))
     take_errors()
-    if llama().llama_model_quantize(
-        os.fsencode(source.paths[0]), os.fsencode(job.output), ctypes.byref(params)
-    ):
+    if not run_quantizer(source.paths[0], job.output, params):
         reason = take_errors()
         # Of a failed write, llama.cpp says only that its stream failed.
         if "iostream" in reason:
@@ -76,6 +75,12 @@ def quantize(job: QuantizeJob) -> None:
                 f"Can't write {job.output}. Its disk or your quota may be full: free some space."
             )
         raise EngineError(f"llama.cpp could not quantize it: {reason}")
+
+
+def run_quantizer(source: Path, output: Path, params: Any) -> bool:
+    """Call llama.cpp's quantizer on an absolute path, and say whether it succeeded."""
+    with system.stream_path(output) as name:
+        return not llama().llama_model_quantize(os.fsencode(source), name, ctypes.byref(params))
 
 
 def require_quantizer_options(wanted: str) -> None:

@@ -24,6 +24,7 @@ from faultscope.layout.sources.base import ChangedError
 from faultscope.layout.sources.disk import DiskCopy, can_read_disk
 from faultscope.llamacpp.process import Worker
 from tests.support import workers
+from tests.support.models import build_model
 
 pytestmark = pytest.mark.fast
 
@@ -164,6 +165,16 @@ def test_a_pipe_gets_names_whole_and_a_pattern_reaches_the_files(tiny, tmp_path)
     shutil.copy(tiny, tmp_path / "猫 é.gguf")
     ran = faultscope("inspect", "*.gguf" if WINDOWS else "猫 é.gguf", cwd=tmp_path)
     assert ran.returncode == 0 and "猫 é.gguf".encode() in ran.stdout and b"\r" not in ran.stdout
+
+
+@pytest.mark.skipif(not WINDOWS, reason="elsewhere a path is only bytes")
+def test_a_user_whose_name_is_not_ascii_can_prove_a_build_and_quantize(tmp_path):
+    (home := tmp_path / "José 猫").mkdir()
+    source = build_model(home / "猫.gguf", quant="F16", head_quant="F16")
+    env = os.environ | dict.fromkeys(("TMPDIR", "TEMP", "FAULTSCOPE_CACHE"), str(home))
+    ran = faultscope("zoo", "build", source, "--quant", "Q8_0", "--json", env=env)
+    assert ran.returncode == 0, ran.stderr
+    assert Path(json.loads(ran.stdout)["files"][0]).stat().st_size < 0.6 * source.stat().st_size
 
 
 def test_replacing_a_model_in_use_names_its_holder_and_loses_nothing(cli, tiny, tmp_path):

@@ -126,6 +126,12 @@ def extend_sparsely(file: IO[bytes], n_bytes: int) -> None:
     file.truncate(n_bytes)
 
 
+@contextlib.contextmanager
+def stream_path(path: Path) -> Iterator[bytes]:
+    """What a worker's C++ stream opens a file by, whatever its folder is called. Its own name is ASCII."""
+    yield os.fsencode(path)
+
+
 def mapped_paths(process: psutil.Process) -> list[str]:
     """The files that a process has mapped. macOS doesn't tell."""
     return [] if _MACOS else [mapping.path for mapping in process.memory_maps()]

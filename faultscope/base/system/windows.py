@@ -6,7 +6,6 @@ import ctypes
 import errno
 import glob
 import io
-import locale
 import msvcrt
 import os
 import re
@@ -254,6 +253,13 @@ def extend_sparsely(file: IO[bytes], n_bytes: int) -> None:
     _require(_kernel.SetEndOfFile(handle))
 
 
+@contextlib.contextmanager
+def stream_path(path: Path) -> Iterator[bytes]:
+    """A stream reads a path in an old code page, which may not even have the folder's letters."""
+    with contextlib.chdir(path.parent):
+        yield os.fsencode(path.name)
+
+
 def mapped_paths(process: psutil.Process) -> list[str]:
     return [mapping.path for mapping in process.memory_maps()]
 
@@ -305,8 +311,6 @@ def start_worker(
 
 def become_worker(pipe: int) -> "connection.PipeConnection[Any, Any]":
     _kernel.SetErrorMode(_NO_CRASH_DIALOGS)
-    # llama.cpp gives the C library some paths in UTF-8, which would be read in an old code page.
-    locale.setlocale(locale.LC_CTYPE, ".UTF-8")
     os.set_handle_inheritable(pipe, False)
     return connection.PipeConnection(pipe)
 
