@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.engine.metrics.logits import Floats
+from faultscope.stats.estimate import Floats
 
 SHORT_BLOCK, LONG_BLOCK = 32, 256
 
