@@ -94,7 +94,8 @@ class Engine(Hosted[Resident]):
             self.baseline = self._first_start()
         n_tokens = self.baseline.tokens_scored // probe.windows + 1
         self.probe = msgspec.structs.replace(probe, tokens=n_tokens, allow_short=False)
-        self._timeout_s = _MIN_TIMEOUT_S + _TIMEOUT_FACTOR * (time.perf_counter() - started)
+        self.start_s = time.perf_counter() - started
+        self._timeout_s = _MIN_TIMEOUT_S + _TIMEOUT_FACTOR * self.start_s
 
     def measure(
         self, fault: Intervention, *, defence: Defence | None = None, keep_logits: bool = False

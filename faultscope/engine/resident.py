@@ -82,7 +82,7 @@ class Resident:
                 self.replay = Replay(self.nodes, self.backend, self.context.clear, self.head_index)
             self._unrecorded.append(trace)
             self.windows.append(Window(tokens, Reference(logits, tokens[1:]), trace.inputs, None))
-        self.weights = Weights(model, self.nodes, repacking.buffers if repacking else set())
+        self.weights = Weights(model, self.nodes, self.backend, repacking.buffers if repacking else set())
         self.replays = False
         self._head: HeadShortcut | None = None
         self._scorer: DeviceScorer | None = None

@@ -14,9 +14,9 @@ from faultscope.llamacpp.machine import usable_cores
 from faultscope.llamacpp.runtime import Context
 from faultscope.llamacpp.settings import Settings
 
-LOAD_BYTES_PER_S = 3e8
+_LOAD_BYTES_PER_S = 6e8
 # Weights times tokens, on one core.
-_PRODUCTS_PER_S = 3.5e10
+_PRODUCTS_PER_S = 4.5e10
 
 _NO_PERPLEXITY = (
     "It has no perplexity, so nothing can be scored. inspect, check, diff and seal still work on it."
@@ -68,7 +68,7 @@ def expected_start_s(model: Model, probe: Probe, settings: Settings, *, n_passes
     """About how long a load and some passes take, before any has been timed."""
     n_products = sum(tensor.n_weights for tensor in model.tensors) * probe.tokens * probe.windows
     pass_s = 0 if settings.gpu_layers else n_products / _PRODUCTS_PER_S / (settings.threads or usable_cores())
-    return model.n_bytes / LOAD_BYTES_PER_S + n_passes * pass_s
+    return model.n_bytes / _LOAD_BYTES_PER_S + n_passes * pass_s
 
 
 def start_timeout_s(model: Model, n_tokens: int) -> float:

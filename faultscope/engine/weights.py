@@ -15,6 +15,7 @@ from faultscope.faults import Fault
 from faultscope.layout.bitmap import layer_of
 from faultscope.layout.bitmap.roles import unread_tensors
 from faultscope.layout.container import Model, Tensor
+from faultscope.llamacpp.backend import Backend
 from faultscope.llamacpp.bindings import GgmlTensor, ggml
 from faultscope.llamacpp.graph import Node, write_bytes
 from faultscope.llamacpp.sharing import unshareable
@@ -43,8 +44,10 @@ _Write = Callable[[int, NDArray[np.uint8], int], None]
 
 
 class Weights:
-    def __init__(self, model: Model, nodes: Sequence[Node], shared_buffers: Collection[int]) -> None:
-        self._model = model
+    def __init__(
+        self, model: Model, nodes: Sequence[Node], backend: Backend, shared_buffers: Collection[int]
+    ) -> None:
+        self._model, self._backend = model, backend
         reads: dict[str, list[tuple[int, Node]]] = defaultdict(list)
         for index, node in enumerate(nodes):
             for source in node.sources:
@@ -113,18 +116,26 @@ class Weights:
         return [(self.all[i], fault.within(*self._spans[i])) for i in np.flatnonzero(counts)]
 
     @contextlib.contextmanager
-    def patched(self, hits: Hits, write: _Write = write_bytes) -> Iterator[None]:
+    def patched(self, hits: Hits, *, queued: bool = False) -> Iterator[None]:
+        """If `queued`, the fault is there only for what is queued on the back end meanwhile."""
         try:
-            for weight, fault in hits:
-                self._write(weight, fault, write, faulty=True)
+            self._write_all(hits, queued, faulty=True)
             yield
         finally:
-            for weight, fault in hits:
-                self._write(weight, fault, write, faulty=False)
+            self._write_all(hits, queued, faulty=False)
 
-    def _write(self, weight: Weight, fault: Fault, write: _Write, *, faulty: bool) -> None:
+    def _write_all(self, hits: Hits, queued: bool, *, faulty: bool) -> None:
+        for weight, fault in hits:
+            self._write(weight, fault, queued, faulty=faulty)
+        if hits and not queued:
+            self._backend.wait()
+
+    def _write(self, weight: Weight, fault: Fault, queued: bool, *, faulty: bool) -> None:
         tensor = weight.tensor
         for copy in weight.copies:
+            # On a GPU that workers share, waiting for each of a pool's writes takes far longer than its pass.
+            queues = queued or (_keeps_file_layout(copy) and copy.device == self._backend.device)
+            write = self._backend.queue_write if queues else write_bytes
             for start, end in _spans_to_write(fault.offsets - tensor.byte_offset, self._unit_bytes[copy]):
                 at = tensor.byte_offset + start
                 clean = self._model.read(at, end - start)

@@ -30,6 +30,7 @@ FEATURES = (
     "overflow_hidden",
     "log_spread",
 )
+_LARGE_TENSOR_WEIGHTS = 1 << 22
 _NO_MOVE = 1e-12
 # A token whose stream moves this far is lost, however much further it goes. `log_spread` stops there.
 _RUINOUS_MOVE = 3.0
@@ -40,6 +41,8 @@ class BodyRisk:
 
     def __init__(self, tensor: Tensor, sheets: Sequence[Sheet]) -> None:
         self._type, self._sheets = tensor.type, sheets
+        # Threads that work on small pieces would mostly wait for the interpreter.
+        self._coarseness = 8 if tensor.n_weights >= _LARGE_TENSOR_WEIGHTS else 1
 
     def _inputs(self, sheet: Sheet) -> Values | None:
         return None if sheet.inputs is None else by_columns(sheet.inputs[sheet.reads], self._type)
@@ -73,7 +76,8 @@ class BodyRisk:
         for sheet in self._sheets:
             per_row = sheet.n_blocks // sheet.n_rows
             inputs = self._inputs(sheet)
-            for rows in pieces(sheet.n_rows, per_row * max(len(sheet.reads), self._type.layout.n_weights)):
+            row_values = per_row * max(len(sheet.reads), self._type.layout.n_weights)
+            for rows in pieces(sheet.n_rows, max(row_values // self._coarseness, 1)):
                 own = slice(sheet.first_block + rows.start * per_row, sheet.first_block + rows.stop * per_row)
                 if inputs is None:
                     indices, flips = np.meshgrid(np.r_[own], positions)

@@ -14,8 +14,9 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 # More would mostly wait for the interpreter.
-_MOST_THREADS = 12
-_GAIN_BY_THREADS = 0.75
+_MOST_THREADS = 16
+# So many threads are quicker by their number to this power.
+_GAIN_BY_THREADS = 0.55
 # Weights times tokens, on one core.
 _PRODUCTS_PER_S = 4e9
 

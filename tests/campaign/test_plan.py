@@ -34,3 +34,10 @@ def test_a_rough_plan_takes_one_load_and_no_trial_and_is_near_the_exact_one(
     ]
     assert expected[0] == pytest.approx(expected[1], rel=0.1) and expected[0] != expected[1]
     assert rough.trials == pytest.approx(exact.trials, rel=0.3)
+
+
+@pytest.mark.real
+def test_the_rows_that_a_tied_head_looks_up_do_not_keep_the_risk_bands_in_one_stratum(real):
+    (plan,) = campaign_plan(real("smollm2-135m", "Q4_0"), precision=0.05, tokens=32).models
+    busiest = max(plan.strata, key=lambda stratum: stratum.trials).name
+    assert "risk:" in busiest and "|risk:0.95" not in busiest

@@ -12,9 +12,8 @@ from faultscope.campaign.design.populations import population_of
 from faultscope.campaign.run.loop import run_model
 from faultscope.campaign.run.model_run import ModelRun
 from faultscope.campaign.run.resume import settings_for
-from faultscope.campaign.run.targets import facts_of, open_target
+from faultscope.campaign.run.targets import open_target
 from faultscope.campaign.run.workers.local import ClusterError, MakePool
-from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.spec import Spec
 from faultscope.campaign.store.database import DamagedError
 from faultscope.campaign.store.records import RunInfo, Target, WorkerJob
@@ -65,19 +64,16 @@ class Campaign:
             defences=self.supplied.defences,
             fault_model=None if population_of(spec).in_file else self.supplied.function_for(spec),
         )
-        with contextlib.closing(self.make_pool(model, job)) as pool:
-            if self.rough:
-                # The model loads while it is hashed.
-                pool.submit(CampaignWorker.baseline)
-            facts = facts_of(model)
-            if target.facts and facts.sha256 != target.facts.sha256:
+        target = msgspec.structs.replace(target, path=job.path, error=None)
+        with (
+            contextlib.closing(self.make_pool(model, job)) as pool,
+            contextlib.closing(ModelRun(self.store, spec, self.supplied, target, model, pool)) as run,
+        ):
+            if target.facts and run.facts.sha256 != target.facts.sha256:
                 raise SourceError(f"{target.source} has changed since its trials were planned.")
-            target = msgspec.structs.replace(target, path=job.path, error=None)
             self.store.put_target(target)
-            run = ModelRun(self.store, spec, self.supplied, target, model, facts, pool)
-            with contextlib.closing(run):
-                run.population.require_selection(model)
-                yield run
+            run.population.require_selection(model)
+            yield run
 
     def _probe_for(self, model: Model, spec: Spec) -> Probe:
         """Where a pass is costly, a rough plan goes by the probe's first tokens."""

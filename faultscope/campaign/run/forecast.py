@@ -27,6 +27,8 @@ _SCOUTS = 12
 class Forecast(NamedTuple):
     trials: int
     other_passes: int
+    plantings: int
+    """How many of those hold a planted fault."""
 
 
 def forecast_passes(cells: Sequence[DesignCell], spec: Spec) -> Forecast:
@@ -35,13 +37,14 @@ def forecast_passes(cells: Sequence[DesignCell], spec: Spec) -> Forecast:
     population = np.array([cell.population for cell in cells], np.float64)
     failures = population * [cell.expected for cell in cells]
     weight = bits_a_trial(float(failures.sum()), precision)
-    other_passes = 0
+    other_passes = plantings = 0
     for name in SCREENS:
         if n_bits := sum(cell.population for cell in cells if cell.evidence == name):
             # The miss rate's bound about doubles the bits that a screen must clear.
             n_pools = FIRST_POOLS + math.ceil(min(2 * n_bits / weight, n_bits) / _BITS_A_PASS[name])
-            other_passes += n_pools + FIRST_PLANTINGS * len(planting_sizes(_POOL_SIZES[name])) + _SCOUTS // 2
-    other_passes = min(other_passes, max(max_passes - FIRST_TRIALS, 0))
+            other_passes += n_pools + _SCOUTS // 2
+            plantings += FIRST_PLANTINGS * len(planting_sizes(_POOL_SIZES[name]))
+    other_passes = min(other_passes + plantings, max(max_passes - FIRST_TRIALS, 0))
 
     limit = min(max_passes - other_passes, int(population.sum()))
     order, drawn, cuts = stratified_draws(cells, spec.seed), np.zeros(len(cells)), set()
@@ -58,4 +61,4 @@ def forecast_passes(cells: Sequence[DesignCell], spec: Spec) -> Forecast:
         count = sampled_count(Strata(size, n_drawn, n_drawn * n_hard / size).only(uncovered))
         if count.width <= _TRIALS_WIDTH * 2 * precision * failures.sum():
             break
-    return Forecast(n_trials, other_passes)
+    return Forecast(n_trials, other_passes, min(plantings, other_passes))

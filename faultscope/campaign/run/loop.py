@@ -32,11 +32,9 @@ class _PassProgress(Progress):
 
     def __init__(self, run: ModelRun, estimator: Estimator) -> None:
         super().__init__(run.target.name, "pass")
-        self._estimator, self._n_expected, self._budget = (
-            estimator,
-            sum(forecast_passes(estimator.cells, run.spec)),
-            run.spec.budget,
-        )
+        ahead = forecast_passes(estimator.cells, run.spec)
+        self._estimator, self._budget = estimator, run.spec.budget
+        self._n_expected = ahead.trials + ahead.other_passes
 
     def show(self, done: int, total: int) -> None:
         n_passes = self._estimator.n_passes - self._estimator.n_trials + done
@@ -65,6 +63,8 @@ class _WorkerPasses:
 
 def design_model(run: ModelRun) -> None:
     """Draw up the model's cells, after a survey if it gets screens, unless they are stored already."""
+    if not run.designed:
+        run.load()
     # A salvaged file may have its design and not its survey.
     if run.spec.uses_screens and not (run.designed and run.store.survey(run.target)):
         with run.drawing_up():

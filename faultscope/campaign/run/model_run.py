@@ -15,6 +15,7 @@ from faultscope.campaign.design.populations.base import FaultMaker
 from faultscope.campaign.design.sampler import Draw
 from faultscope.campaign.design.strata import Design, group_spans
 from faultscope.campaign.run.resume import settings_for
+from faultscope.campaign.run.targets import digest_of, facts_of
 from faultscope.campaign.run.workers.dispatch import Dispatch, Planned
 from faultscope.campaign.run.workers.local import WorkerPool
 from faultscope.campaign.run.workers.worker import CampaignWorker
@@ -39,14 +40,23 @@ class ModelRun:
         supplied: Supplied,
         target: Target,
         model: Model,
-        facts: FileFacts,
         pool: WorkerPool,
     ) -> None:
         self.store, self.spec, self.supplied = store, spec, supplied
         self.target, self.model, self.pool = target, model, pool
-        self.facts, self.population = facts, population_of(spec)
+        self.population = population_of(spec)
         self._calibrating: Future[WorkerCalibration] | None = None
         self._strikers = contextlib.ExitStack()
+
+    @cached_property
+    def facts(self) -> FileFacts:
+        return facts_of(self.model)
+
+    def load(self) -> None:
+        """Have a worker load the model, and hash it meanwhile. One that llama.cpp refuses fails here."""
+        loading = self.pool.submit(CampaignWorker.baseline)
+        digest_of(self.model)
+        loading.result()
 
     @property
     def designed(self) -> bool:
@@ -55,11 +65,8 @@ class ModelRun:
     def design(self) -> None:
         """Have the population draw up its cells, unless they are stored already."""
         if not self.designed:
-            loading = self.pool.submit(CampaignWorker.baseline)
             with self.drawing_up():
                 design = self.population.design(self.model, self.pool, self.supplied)
-            # A model that llama.cpp refuses must fail before anything about it is frozen.
-            loading.result()
             self.freeze(design)
 
     def drawing_up(self) -> contextlib.AbstractContextManager[None]:

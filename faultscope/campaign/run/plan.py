@@ -13,34 +13,16 @@ from faultscope.campaign.design.sampler import checkpoints, sample_of, stratum_s
 from faultscope.campaign.design.stopping import StoppingRule
 from faultscope.campaign.design.strata import DesignCell, class_populations, describe
 from faultscope.campaign.run.campaign import Campaign
+from faultscope.campaign.run.duration import Duration
 from faultscope.campaign.run.forecast import forecast_passes
 from faultscope.campaign.run.loop import design_model
 from faultscope.campaign.run.model_run import ModelRun
-from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.spec import Spec
-from faultscope.campaign.store.evidence import CENSUS
-from faultscope.engine import Baseline, Probe
-from faultscope.engine.controls import USUAL_CONTROLS
-from faultscope.engine.resident import Resident
-from faultscope.engine.runnable import LOAD_BYTES_PER_S
-from faultscope.engine.windows import fitted_probe, token_windows
 from faultscope.layout.quants import BitClass
 from faultscope.llamacpp.builds import Build
 from faultscope.stats.estimate import stratified_rate
 
 THIN_TRIALS = 5
-
-# What a trial costs, in full passes over the probe. A load also takes time by the file's size.
-_REPLAY_PASSES = 0.6
-_HEAD_PASSES = 0.01
-_RUNNING_PASSES = 0.3
-_TASK_TOKENS = 50
-_TOKEN_PASSES = 0.04
-# Before the first trial: the clean pass, replay's proof, and the controls, which are replayed.
-_START_PASSES = 2 + _REPLAY_PASSES * USUAL_CONTROLS
-# On one core, for each of the probe's tokens.
-_SCALE_BITS_SCORED_PER_S = 5e8
-_HEAD_BITS_COUNTED_PER_S = 7e9
 
 
 class PlannedStratum(msgspec.Struct, frozen=True):
@@ -88,22 +70,13 @@ def plan_campaign(campaign: Campaign) -> CampaignPlan:
 
 def _plan(run: ModelRun) -> ModelPlan:
     design_model(run)
-    spec, target, model, pool = run.spec, run.target, run.model, run.pool
+    spec, target = run.spec, run.target
     cells, done = run.store.cells(target), run.store.count(target)
     ahead = forecast_passes(cells, spec) if spec.uses_screens else None
     limit = ahead.trials if ahead else run.population.trial_limit(cells)
     starts, counts = _rehearse(run.population, cells, limit)
     trials, other_passes = sum(counts), ahead.other_passes if ahead else 0
-    baseline = pool.submit(_baseline_on, run.store.info().probe).result()
-    if pool.rough and not spec.engine.gpu_layers:
-        # Their proofs are left to the run, and they hold on nearly every graph.
-        baseline = msgspec.structs.replace(baseline, replay=True, head_shortcut=True)
-    tasks = run.store.info().probe.tasks
-    n_tasks = len(tasks.items) if tasks else 0
-    costs = [_seconds(spec, cell, baseline, model.n_bytes, n_tasks) for cell in cells]
-    left = (float(np.dot(counts, costs)) + other_passes * baseline.pass_s) * max(1 - done / trials, 0)
-    passes_s = (left + _START_PASSES * baseline.pass_s) / (1 if pool.rough else pool.size())
-    start_s = model.n_bytes / LOAD_BYTES_PER_S + (_design_seconds(run, cells, baseline) if pool.rough else 0)
+    share_left = max(1 - done / trials, 0)
     by_class: Counter[BitClass | None] = Counter()
     for cell, count in zip(cells, counts, strict=True):
         by_class[cell.bit_class] += count
@@ -115,8 +88,8 @@ def _plan(run: ModelRun) -> ModelPlan:
         trials=trials,
         other_passes=other_passes,
         trials_done=done,
-        workers=pool.size(),
-        expected_seconds=start_s + passes_s if left else 0.0,
+        workers=run.pool.size(),
+        expected_seconds=Duration(run).expected_s(cells, counts, ahead, share_left) if share_left else 0.0,
         classes=[PlannedStratum(name, size, by_class[name]) for name, size in populations.items()],
         strata=[
             PlannedStratum(
@@ -126,27 +99,6 @@ def _plan(run: ModelRun) -> ModelPlan:
         ],
         thin_cells=_thin(cells, counts),
     )
-
-
-def _baseline_on(worker: CampaignWorker, probe: Probe) -> Baseline:
-    """The worker's baseline, scaled up if it runs only the start of this probe."""
-    baseline, n_scored = worker.baseline(), worker.engine.call(_tokens_scored, probe)
-    scale = (n_scored + probe.windows) / (baseline.tokens_scored + worker.engine.probe.windows)
-    return msgspec.structs.replace(baseline, tokens_scored=n_scored, pass_s=scale * baseline.pass_s)
-
-
-def _tokens_scored(resident: Resident, probe: Probe) -> int:
-    windows = token_windows(resident.loaded, fitted_probe(resident.loaded, probe), at_least=probe.windows)
-    return sum(len(window) - 1 for window in windows)
-
-
-def _design_seconds(run: ModelRun, cells: list[DesignCell], baseline: Baseline) -> float:
-    """How long the run takes over what a rough plan leaves out. One worker scores, while the others count."""
-    scored = (cell for cell in cells if cell.band is not None and cell.bit_class is BitClass.SCALE_EXPONENT)
-    scoring_s = sum(cell.population for cell in scored) / _SCALE_BITS_SCORED_PER_S
-    counted = (cell for cell in cells if cell.evidence == CENSUS and not run.spec.engine.gpu_layers)
-    counting_s = sum(cell.population for cell in counted) / _HEAD_BITS_COUNTED_PER_S
-    return baseline.tokens_scored * max(scoring_s, (scoring_s + counting_s) / run.pool.size())
 
 
 def _rehearse(population: Population, cells: list[DesignCell], limit: int) -> tuple[list[int], list[int]]:
@@ -168,30 +120,6 @@ def _rehearse(population: Population, cells: list[DesignCell], limit: int) -> tu
             if stratified_rate(weights, n, n, failures).has_precision(spec.precision):
                 break
     return starts, counts
-
-
-def _seconds(spec: Spec, cell: DesignCell, baseline: Baseline, n_bytes: int, n_tasks: int) -> float:
-    task_s = _TASK_TOKENS * baseline.pass_s / baseline.tokens_scored
-    if spec.faults.at == "weights":
-        once_s = _file_seconds(spec, cell, baseline, n_bytes) + n_tasks * task_s
-    else:
-        once_s = 2 * task_s if n_tasks else _RUNNING_PASSES * _pass_s(baseline) / spec.probe.windows
-    return 2 * once_s if spec.defend else once_s
-
-
-def _file_seconds(spec: Spec, cell: DesignCell, baseline: Baseline, n_bytes: int) -> float:
-    generated = len(spec.generation.prompts) * spec.generation.tokens if spec.generation else 0
-    generating_s = generated * _TOKEN_PASSES * baseline.pass_s / spec.probe.windows
-    if cell.type is None and not cell.error_rate:
-        return baseline.pass_s + n_bytes / LOAD_BYTES_PER_S + generating_s
-    if cell.only_in_head and baseline.head_shortcut and spec.single_flips:
-        return _HEAD_PASSES * baseline.pass_s + generating_s
-    return (_REPLAY_PASSES if baseline.replay else 1) * _pass_s(baseline) + generating_s
-
-
-def _pass_s(baseline: Baseline) -> float:
-    """The time of a pass for a fault in the layers, which takes a lane if there are any."""
-    return baseline.lane_pass_s or baseline.pass_s
 
 
 def _thin(cells: list[DesignCell], counts: list[int]) -> list[PlannedStratum]:

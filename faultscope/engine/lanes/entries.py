@@ -94,7 +94,7 @@ class LaneEntries:
         return LaneEntry(stretch, functools.partial(self._run_patched, hits, stretch))
 
     def _run_patched(self, hits: Hits, stretch: int) -> None:
-        with self._resident.weights.patched(hits, self._plan.backend.queue_write):
+        with self._resident.weights.patched(hits, queued=True):
             self._passes.alone.queue(stretch)
 
     def _split(self, stretch: int, place: int) -> tuple[Program, Program]:
