@@ -29,7 +29,9 @@ def plain_file(options: argparse.Namespace, folder: Path) -> tuple[Path, Path]:
     model, imatrix = folder / f"{options.labels[0]}.gguf", folder / "imatrix.gguf"
     if model.exists():
         return model, imatrix
-    text = "\n".join([Calibration.of().text, "", *dict.fromkeys(topics.values())])[: options.imatrix_characters]
+    text = "\n".join([Calibration.of().text, "", *dict.fromkeys(topics.values())])[
+        : options.imatrix_characters
+    ]
     settings = Settings(threads=options.threads, gpu_layers=options.gpu_layers)
     run_isolated(write_imatrix, options.source, imatrix, text, "help", settings)
     with atomic_output(model, force=False) as draft:

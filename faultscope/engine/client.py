@@ -76,7 +76,7 @@ class Engine(Hosted[Resident]):
             env = {**portable_numpy(), **(env or {})}
         self._load_timeout_s = start_timeout_s(model, probe.tokens * probe.windows)
         # Lanes and a GPU's scorer are built on replay, and they round in their own way.
-        few_faults = few_faults and not settings.gpu_layers and settings.lanes in (1, None)
+        self._few_faults = few_faults = few_faults and not settings.gpu_layers and settings.lanes in (1, None)
         super().__init__(
             Resident,
             model,
@@ -96,6 +96,10 @@ class Engine(Hosted[Resident]):
         self.probe = msgspec.structs.replace(probe, tokens=n_tokens, allow_short=False)
         self.start_s = time.perf_counter() - started
         self._timeout_s = _MIN_TIMEOUT_S + _TIMEOUT_FACTOR * self.start_s
+
+    def proved_baseline(self) -> Baseline:
+        """The baseline once it is known whether replay works, which with `few_faults` may take a pass."""
+        return self.call(server.proved_baseline) if self._few_faults else self.baseline
 
     def measure(
         self, fault: Intervention, *, defence: Defence | None = None, keep_logits: bool = False

@@ -37,6 +37,11 @@ from faultscope.llamacpp.runtime import Context, LoadedModel, RefusedError
 _lanes = cache(Lanes)
 
 
+def proved_baseline(resident: Resident) -> Baseline:
+    resident.prove_replay()
+    return resident.baseline()
+
+
 def start_lanes(resident: Resident, baseline: Baseline, width: int) -> Baseline:
     lanes = _lanes(resident, width)
     digest = hashlib.sha256(f"{baseline.logits_sha256} {lanes.digest()}".encode())

@@ -76,12 +76,17 @@ class Session:
             settings,
             metrics=[*built_in, *metrics_of(own_metrics, function_timeout_s)],
             defences=[*defences_of(bool(defences), own_defences, function_timeout_s), *correcting],
+            few_faults=self._model.is_large,
         )
         # A notebook's cell that is run again drops its session without closing it.
         self._close = weakref.finalize(self, self._runner.close)
         self.model = ModelFile(self._model)
-        self.baseline: Baseline = self._runner.engine.baseline
+
+    @cached_property
+    def baseline(self) -> Baseline:
         """The clean model on the probe, and what it ran on."""
+        engine = self._runner.engine
+        return engine.proved_baseline() if self._close.alive else engine.baseline
 
     @cached_property
     def noise_floor(self) -> NoiseFloor:
@@ -122,14 +127,15 @@ class Session:
         struck = self._struck(given, fault_model, seed)
         trials: list[Trial] = []
         whole = self.noise_floor if len(struck) > USUAL_CONTROLS or "noise_floor" in vars(self) else None
-        size = max(_BATCH_FAULTS, PASSES_PER_BATCH * self.baseline.lanes)
+        baseline = runner.engine.baseline
+        size = max(_BATCH_FAULTS, PASSES_PER_BATCH * baseline.lanes)
         with progress_bar("measuring", total=len(struck), unit="trial") as bar:
             for first in range(0, len(struck), size):
                 batch = slice(first, first + size)
                 results = runner.run(struck[batch], [_first_bit(each) for each in given[batch]], function)
                 for made, result in zip(struck[batch], results, strict=True):
                     floor = whole or runner.engine.floor_for(result.measured, collapse_ratio)
-                    trials.append(judged(made, result, self.baseline, floor, collapse_ratio))
+                    trials.append(judged(made, result, baseline, floor, collapse_ratio))
                 bar.update(len(results))
         return trials
 

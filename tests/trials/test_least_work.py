@@ -99,3 +99,14 @@ def test_replay_is_proved_once_it_repays_its_pass_and_changes_no_number(deep, tr
             measured = [engine.measure(Fault.of(trial.bits)) for trial in trials]
         assert [(each.nll, each.kl_mean) for each in measured] == [(t.nll, t.kl_mean) for t in trials]
         assert (measured[0].method, measured[-1].method) == (first, last)
+
+
+def test_a_session_on_a_large_model_proves_replay_only_when_it_repays_or_is_asked(deep, truth, monkeypatch):
+    monkeypatch.setattr("faultscope.layout.container.model.LARGE_WEIGHTS", 0)
+    ruinous = next(trial for trial in truth if trial.outcome.hard and trial.method == "replay")
+    with Session(deep, **QUICK) as session:
+        (before,) = session.measure([ruinous.bits])
+        assert session.baseline.replay
+        (after,) = session.measure([ruinous.bits])
+    assert (before.method, after.method) == ("full_pass", "replay")
+    assert before.kl_mean == after.kl_mean == ruinous.kl_mean
