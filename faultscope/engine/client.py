@@ -9,7 +9,7 @@ from typing import Any, Concatenate, TypeVar
 
 import msgspec
 
-from faultscope.base.errors import EngineError
+from faultscope.base.errors import EngineError, option
 from faultscope.base.progress import waiting
 from faultscope.engine import server
 from faultscope.engine.controls import Controls, FloorGauge, control_faults
@@ -214,7 +214,19 @@ class Engine(Hosted[Resident]):
         try:
             return self.call_twice(function, *arguments, timeout_s=self._timeout_s + extra_s)
         except WorkerDiedError as death:
+            if death.killed:
+                self._require_room_to_reload()
             return loud("timeout" if death.timed_out else "crashed", str(death))
+
+    def _require_room_to_reload(self) -> None:
+        """The system kills for lack of memory. That is a fault's doing only if a clean copy has room."""
+        try:
+            self.call(server.prove_reloading, timeout_s=self._load_timeout_s)
+        except WorkerDiedError as death:
+            raise EngineError(
+                f"Even a clean copy can't be loaded beside the resident model: {death}. Close other "
+                f"programs, use fewer workers, or keep to the weights with {option('tensor')} '*'."
+            ) from None
 
     def _require_worker(self) -> None:
         """Start again if the worker is gone, even unnoticed, and prove that it computes what it did."""

@@ -14,6 +14,8 @@ from faultscope.llamacpp.settings import Settings
 
 _PROCESS_BYTES = 400 << 20
 _FLOAT_BYTES = 4
+# On x86 and Arm alike. Each repacks some more.
+_REPACKED = ("Q4_0", "Q4_K", "IQ4_NL", "MXFP4")
 _FEWEST_USEFUL_TOKENS = 16
 # The clean logits, the faulty ones and the clean distribution.
 _COPIES_OF_LOGITS = 3
@@ -78,15 +80,29 @@ def require_memory(model: Model, probe: Probe, settings: Settings, *, n_workers:
     elif n_tokens >= _FEWEST_USEFUL_TOKENS:
         advice = f"One window would fit with {option('tokens')} up to {n_tokens:,}."
     else:
-        largest = max(free - each + model.n_bytes - on_gpu, 0)
-        advice = (
-            f"Close other programs, or take a smaller quantization: about {largest / 1e9:.2f} GB would fit."
-        )
+        advice = _smaller_file_advice(max(free - each + model.n_bytes - on_gpu, 0))
     workers = f" for each of {n_workers} workers" if n_workers > 1 else ""
     raise InputError(
         f"{model.name} needs about {each / 1e9:.2f} GB of memory{workers}, and {free / 1e9:.2f} GB is free. "
         + advice
     )
+
+
+def require_memory_to_map(model: Model, settings: Settings) -> None:
+    """Refuse to run a mapped file if the weights that llama.cpp repacks, and so copies, can't fit."""
+    n_layers = 1 + (model.hyperparameter("block_count") or 0)
+    repacked = sum(each.n_bytes for each in model.tensors if settings.repack and each.type.name in _REPACKED)
+    needed = repacked * (n_layers - _offloaded_layers(settings, n_layers)) // n_layers
+    if needed > (free := system.obtainable_memory_bytes()):
+        largest = model.n_bytes * free / needed
+        raise InputError(
+            f"{model.name} needs about {needed / 1e9:.2f} GB of memory, and {free / 1e9:.2f} GB is free. "
+            + _smaller_file_advice(largest)
+        )
+
+
+def _smaller_file_advice(n_bytes: float) -> str:
+    return f"Close other programs, or take a smaller quantization: about {n_bytes / 1e9:.2f} GB would fit."
 
 
 def _offloaded_layers(settings: Settings, n_layers: int) -> int:

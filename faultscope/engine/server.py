@@ -73,7 +73,7 @@ def measure(
     except RefusedError as error:
         if hits is not None:
             raise
-        _prove_reloading(resident)
+        prove_reloading(resident)
         return Measurement(status="rejected", method="reload", detail=str(error))
     scores, method = resident.trial(hits)
     if keep_logits and method == "replay" and len(scores) == 1:
@@ -141,7 +141,7 @@ def generate(
     except (RefusedError, InputError):
         if resident.weights.hit_by(in_file) is not None:
             raise
-        _prove_reloading(resident)
+        prove_reloading(resident)
         return [Continuation(status="rejected")] * len(prompts)
 
 
@@ -187,7 +187,7 @@ def _retokenizes(resident: Resident, model: LoadedModel) -> bool:
 
 
 @cache
-def _prove_reloading(resident: Resident) -> None:
+def prove_reloading(resident: Resident) -> None:
     """Load the clean copy: a refusal is the fault's doing only if a second model fits at all."""
     try:
         _measure_reloaded(resident, NO_FAULT)

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from faultscope.base.errors import InputError
+from faultscope.base.errors import EngineError, InputError
+from faultscope.engine.memory import require_memory_to_map
 from faultscope.engine.metrics.logits import Reference
 from faultscope.engine.runnable import require_causal, require_runnable, start_timeout_s
 from faultscope.engine.types import Probe, TextUse, saturating_exp
@@ -92,12 +93,15 @@ def run_probe(subject: Subject, probe: Probe, settings: Settings) -> Run:
         return Run([], why_not=str(error))
     if not answer or answer.refusal or answer.graph_failure or not tokenizer:
         return Run([], why_not=f"llama.cpp does not load {model.name}, so it was not run.")
+    require_memory_to_map(model, settings)
     chat = subject.chats.get(TEMPLATE_KEY)
     prompt = [piece.token_id for piece in subject.tokenize(chat.asked or "")] if chat else []
     timeout_s = start_timeout_s(model, (3 * probe.tokens + len(prompt)) * probe.windows)
     try:
         scores = run_isolated(_scores, model, probe, settings, tokenizer.bos, prompt, timeout_s=timeout_s)
     except (WorkerDiedError, RefusedError) as error:
+        if isinstance(error, WorkerDiedError) and error.killed:
+            raise EngineError(f"{model.name} could not be run, perhaps for lack of memory: {error}") from None
         return Run([RunFailed(reason=str(error))])
     if isinstance(scores, str):
         return Run([], why_not=scores)

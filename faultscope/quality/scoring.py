@@ -19,6 +19,7 @@ from faultscope.base.errors import EngineError, InputError, OutputError
 from faultscope.base.files import cache_dir
 from faultscope.base.progress import Progress
 from faultscope.base.system import system
+from faultscope.engine.memory import require_memory_to_map
 from faultscope.engine.metrics.logits import Reference
 from faultscope.engine.runnable import require_causal, require_predictions, require_runnable, start_timeout_s
 from faultscope.engine.types import TextUse
@@ -112,6 +113,7 @@ class Scoring(Hosted["_Scorer"]):
         files, protocol = [self._first, *candidates], self._protocol
         for each in files:
             require_runnable(each, protocol.length)
+            require_memory_to_map(each, self._settings)
         timeout_s = sum(start_timeout_s(each, protocol.length) for each in files) + len(protocol.text) / 1e4
         extents = [self.call(_Scorer.read, each, split_as_base, timeout_s=timeout_s) for each in files]
         first, length = extents[0], max(extent.length for extent in extents)

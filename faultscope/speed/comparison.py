@@ -12,6 +12,7 @@ import msgspec
 from faultscope.base.errors import EngineError, InputError, option
 from faultscope.base.progress import progress_bar
 from faultscope.engine import Settings
+from faultscope.engine.memory import require_memory_to_map
 from faultscope.engine.runnable import require_loadable, start_timeout_s
 from faultscope.layout.bitmap.roles import role_of, streamed_by_tensor, streamed_bytes_per_token
 from faultscope.layout.container import Model, Tensor
@@ -78,6 +79,7 @@ def measure_speeds(
         raise InputError(f"{option('rounds')} must be from 2 to {MAX_ROUNDS:,}, not {rounds}.")
     for model in models:
         require_loadable(model, workload.positions)
+        require_memory_to_map(model, settings)
     threads = settings.threads or usable_cores()
     fewer_threads = tuple(2**power for power in range((threads - 1).bit_length())) if sweep else ()
     files = [

@@ -1,8 +1,10 @@
 """Workers share their weights, and a job that can't fit says so before it starts."""
 
 import itertools
+import os
 import re
 import shutil
+import signal
 import sys
 
 import numpy as np
@@ -10,8 +12,8 @@ import psutil
 import pytest
 
 from benchmarks.large_model import large_model
-from faultscope import Session, campaign_run, inject
-from faultscope.base.errors import FaultscopeError, InputError, OutputError
+from faultscope import Session, campaign_run, evaluate, inject
+from faultscope.base.errors import EngineError, FaultscopeError, InputError, OutputError
 from faultscope.base.system import system
 from faultscope.engine import Settings
 from faultscope.engine.client import Engine
@@ -91,8 +93,36 @@ def test_a_job_that_cannot_fit_in_memory_says_what_would(tiny, tmp_path, monkeyp
         campaign_run(tiny, out=tmp_path / "run.db", tokens=n_tokens, workers=3, trials=5)
 
 
+@pytest.mark.parametrize("command", [("eval",), ("bench",), ("check", "--run")], ids=str)
+def test_a_mapped_model_must_fit_only_where_it_is_repacked(tiny, tmp_path, monkeypatch, cli, command):
+    monkeypatch.setattr(system, "obtainable_memory_bytes", lambda: tiny.stat().st_size // 4)
+    refused = cli(*command, tiny)
+    assert refused.status == 2 and "would fit" in refused.err
+    assert evaluate(build_model(tmp_path / "f16.gguf", quant="F16"), tokens=8).ppl > 1
+
+
 def test_a_copy_that_cannot_fit_on_its_disk_is_refused_before_the_model_runs(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: (10**9, 10**9 - 1000, 1000))
     monkeypatch.delattr(Engine, "_first_start")
     with pytest.raises(OutputError, match="1,000 are free"):
         inject(tiny, bits=[0], output=tmp_path / "copy.gguf")
+
+
+def die(*_, **__):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.posix
+def test_a_kill_is_a_faults_doing_only_if_a_clean_copy_survives(tiny, monkeypatch):
+    with Engine(open_model(tiny), make_probe(tokens=8), Settings(threads=1)) as engine:
+        assert engine.survived(lambda status, _: status, die) == "crashed"
+        monkeypatch.setattr("faultscope.engine.server.prove_reloading", die)
+        with pytest.raises(EngineError, match="Even a clean copy"):
+            engine.survived(lambda status, _: status, die)
+
+
+@pytest.mark.posix
+def test_a_run_that_is_killed_is_no_verdict_on_the_file(tiny, monkeypatch, cli):
+    monkeypatch.setattr("faultscope.integrity.trial_run._scores", die)
+    ran = cli("check", tiny, "--run")
+    assert ran.status == 2 and "lack of memory" in ran.err
