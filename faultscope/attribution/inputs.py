@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.stats.estimate import Floats
+from faultscope.base.arrays import Floats
 
 SHORT_BLOCK, LONG_BLOCK = 32, 256
 
