@@ -1,6 +1,5 @@
 """Which of a checkpoint's files hold its weights, and the tensors in them."""
 
-import itertools
 import math
 import re
 from dataclasses import dataclass
@@ -85,7 +84,7 @@ def widened(stored: NDArray[Any]) -> NDArray[np.float32]:
     """Stored values as contiguous float32. A BF16 is the upper half of one."""
     if stored.dtype == np.uint16:
         stored = np.left_shift(stored, 16, dtype=np.uint32, order="C").view(np.float32)
-    return np.ascontiguousarray(stored, np.float32)
+    return np.asarray(stored, np.float32, order="C")
 
 
 def stored_tensors(folder: Path) -> list[StoredTensor]:
@@ -143,7 +142,7 @@ def _alike(some: list[StoredTensor], others: list[StoredTensor]) -> bool:
 def _tensors_in(path: Path) -> list[StoredTensor]:
     try:
         tensors = [_stored(name, listed) for name, listed in SafetensorsLocal(path).tensors.items()]
-        _require_tiling(tensors, path.stat().st_size)
+        _require_tiling(tensors, path)
     except OSError as error:
         raise SourceError(
             f"Can't read {path}: {error.strerror}. Finish downloading the checkpoint."
@@ -173,8 +172,10 @@ def _stored(name: str, listed: LocalTensor) -> StoredTensor:
     )
 
 
-def _require_tiling(tensors: list[StoredTensor], n_file_bytes: int) -> None:
-    """The format has each tensor start where the last one ends, up to the end of the file."""
+def _require_tiling(tensors: list[StoredTensor], path: Path) -> None:
+    """The format leaves no byte between the header, the tensors and the end of the file."""
+    header_end = 8 + int(np.fromfile(path, "<u8", 1)[0])
     spans = sorted((tensor.byte_offset, tensor.byte_offset + tensor.n_bytes) for tensor in tensors)
-    if any(end != start for (_, end), (start, _) in itertools.pairwise([*spans, (n_file_bytes, 0)])):
+    starts, ends = [start for start, _ in spans], [end for _, end in spans]
+    if [*starts, path.stat().st_size] != [header_end, *ends]:
         raise ValueError("its tensors don't fill it")

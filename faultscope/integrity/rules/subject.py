@@ -55,7 +55,7 @@ class Subject:
     @property
     def opens(self) -> bool:
         """Whether llama.cpp may open the file, for all that the header shows."""
-        return not self.model.problems and all(oddity.kind == "garbled_name" for oddity in self.oddities)
+        return self.model.has_only_surplus and all(oddity.kind == "garbled_name" for oddity in self.oddities)
 
     @property
     def is_main_model(self) -> bool:
