@@ -13,16 +13,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from faultscope.attribution.harm import Harm
 from faultscope.attribution.search import Group
 from faultscope.base.errors import EngineError
 from faultscope.base.progress import progress_bar
 from faultscope.layout.quants import GgmlType
 
-_ROUNDS = 4
+_ROUNDS = 6
 # A choice that is predicted to cause less of the recipe's KL than this isn't worth a run.
 _NEGLIGIBLE_SHARE = 0.001
 # Above that, it is if this share is at stake, or its error is this many times the one that was observed.
 _LARGE_SHARE, _FAR_RATIO = 0.03, 8
+# The harm at the first token is hard to predict, so a far smaller share of that is worth a run.
+_LARGE_SHARE_AT_FIRST = 0.003
+# That harm often comes from rounding a huge activation in a long block. This hope gets short blocks tried.
+_LEFT_IN_SHORT_BLOCKS = 0.1
 # The KL that stands for logits that are not finite. No model that works comes near it.
 _RUINOUS_KL = 100.0
 # The solver's tolerance could overstep its limit by this share.
@@ -32,7 +37,7 @@ _SIZE_TOLERANCE = 2e-6
 class Observation(NamedTuple):
     type: GgmlType
     error: float
-    kl: float
+    harm: Harm
 
 
 @dataclass
@@ -45,12 +50,12 @@ class Unit:
     """The squared error of the products, for each type that it may take."""
     in_model: Observation | None = None
     """Of the model's own tensors, which may have been made in another way."""
-    measured: dict[GgmlType, float] = field(default_factory=dict)
+    measured: dict[GgmlType, Harm] = field(default_factory=dict)
 
     def nearest(self, ggml_type: GgmlType) -> Observation | None:
         """The observation that is most like a type. One without error needs none."""
         error = self.errors[ggml_type]
-        known = [Observation(kind, self.errors[kind], kl) for kind, kl in self.measured.items()]
+        known = [Observation(kind, self.errors[kind], harm) for kind, harm in self.measured.items()]
         if self.in_model:
             known.append(self.in_model)
 
@@ -61,13 +66,18 @@ class Unit:
 
         return min(known, key=distance) if error and known else None
 
-    def predicted_kl(self, ggml_type: GgmlType) -> float:
+    def predicted(self, ggml_type: GgmlType) -> Harm:
         seen = self.nearest(ggml_type)
-        return min(seen.kl * self.errors[ggml_type] / seen.error, _RUINOUS_KL) if seen else 0.0
+        if not seen:
+            return Harm(0.0)
+        kl, at_first = seen.harm.times(self.errors[ggml_type] / seen.error)
+        if ggml_type.layout.n_weights < seen.type.layout.n_weights:
+            kl, at_first = kl - at_first * (1 - _LEFT_IN_SHORT_BLOCKS), at_first * _LEFT_IN_SHORT_BLOCKS
+        return Harm(min(kl, _RUINOUS_KL), at_first)
 
 
 def fit_types(
-    units: Sequence[Unit], sizes: Sequence[int], budget: int, measure: Callable[[Group, GgmlType], float]
+    units: Sequence[Unit], sizes: Sequence[int], budget: int, measure: Callable[[Group, GgmlType], Harm]
 ) -> tuple[list[list[GgmlType]], int]:
     """For each size in bytes, each unit's type; and the runs taken, which all the sizes share.
 
@@ -108,14 +118,18 @@ def _doubtful(units: Sequence[Unit], ladder: Sequence[Sequence[GgmlType]]) -> li
     """The guesses that are worth a run. First come those with the largest shares of their recipes' KLs."""
     shares: dict[tuple[int, GgmlType], float] = defaultdict(float)
     for chosen in ladder:
-        kls = [unit.predicted_kl(kind) for unit, kind in zip(units, chosen, strict=True)]
-        total = sum(kls)
-        for index, (unit, kind, kl) in enumerate(zip(units, chosen, kls, strict=True)):
+        harms = [unit.predicted(kind) for unit, kind in zip(units, chosen, strict=True)]
+        total = sum(harm.kl for harm in harms)
+        for index, (unit, kind, harm) in enumerate(zip(units, chosen, harms, strict=True)):
             seen = unit.nearest(kind)
-            if kind in unit.measured or not seen or kl <= _NEGLIGIBLE_SHARE * total:
+            if kind in unit.measured or not seen or harm.kl <= _NEGLIGIBLE_SHARE * total:
                 continue
-            if max(kl, seen.kl) > _LARGE_SHARE * total or unit.errors[kind] > _FAR_RATIO * seen.error:
-                shares[index, kind] += kl / total
+            if (
+                max(harm.kl, seen.harm.kl) > _LARGE_SHARE * total
+                or max(harm.at_first, seen.harm.at_first) > _LARGE_SHARE_AT_FIRST * total
+                or unit.errors[kind] > _FAR_RATIO * seen.error
+            ):
+                shares[index, kind] += harm.kl / total
     return [(units[index], kind) for index, kind in sorted(shares, key=shares.__getitem__, reverse=True)]
 
 
@@ -129,7 +143,7 @@ def _cheapest(units: Sequence[Unit], options: Sequence[Sequence[GgmlType]], n_by
     if not units or spare_bytes <= 0:
         return smallest
     choices = [(index, kind) for index, kinds in enumerate(options) for kind in kinds]
-    kls = np.array([units[index].predicted_kl(kind) for index, kind in choices])
+    kls = np.array([units[index].predicted(kind).kl for index, kind in choices])
     added = np.array(
         [units[index].n_bytes[kind] - units[index].n_bytes[smallest[index]] for index, kind in choices]
     )

@@ -4,10 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 
-import numpy as np
-
 from faultscope.attribution.client import SwapClient
 from faultscope.attribution.fit import Observation, Unit, fit_types
+from faultscope.attribution.harm import Harm, harm_of
 from faultscope.attribution.plain import PlainMixes
 from faultscope.attribution.recipe import (
     Recipe,
@@ -18,7 +17,7 @@ from faultscope.attribution.recipe import (
     type_in,
 )
 from faultscope.attribution.rounding import Importance, RoundingErrors
-from faultscope.attribution.search import Group, badness, by_role
+from faultscope.attribution.search import Group, by_role
 from faultscope.attribution.shelf import Shelf
 from faultscope.base.arrays import Floats
 from faultscope.base.errors import InputError, option
@@ -32,12 +31,8 @@ from faultscope.llamacpp.settings import Settings
 
 # The model's tensor is what llama-quantize would make again if their errors are this close.
 _SAME_ERROR = 0.005
-# The floor is only typical, so this share of a tensor's KL counts as its own even below the floor.
-_LEAST_HARM = 0.25
 # No tensor gets less than this share of the bytes that an even spread would give it.
 _LEAST_SHARE = 0.55
-# A token at which one tensor causes this many times the whole model's mean KL is no accident.
-_SPIKE = 3
 
 
 class RecipeSearch:
@@ -97,20 +92,19 @@ class RecipeSearch:
         if broken := [name for name in free if not all(map(math.isfinite, errors[name].by_type.values()))]:
             raise InputError(f"{broken[0]} of {self._source.name} has weights that can't be quantized.")
 
-        def harm(kl: Floats) -> float:
-            # A file pays the floor once, and not once for each tensor.
-            steady = _steady_mean(kl, client.overview.kl)
-            return max(steady - client.overview.kl_floor, _LEAST_HARM * steady)
-
-        units = [unit for group, kl in blamed.items() for unit in self._units(group, harm(kl), errors)]
+        units = [
+            unit
+            for group, kl in blamed.items()
+            for unit in self._units(group, harm_of(kl, client.overview), errors)
+        ]
         unblamed = sorted(free.keys() - {name for group in blamed for name in group})
         # Each of these takes a run before anything can be predicted for it.
         groups = [(name,) for name in unblamed] if 2 * len(unblamed) <= budget else by_role(unblamed)
         for group in groups:
             units += self._units(group, None, errors)
 
-        def measure(names: Group, ggml_type: GgmlType) -> float:
-            return harm(client.kl_requantized(names, ggml_type, self.shelf))
+        def measure(names: Group, ggml_type: GgmlType) -> Harm:
+            return harm_of(client.kl_requantized(names, ggml_type, self.shelf), client.overview)
 
         fixed = {name: kind for name, kind in self._smallest.items() if name not in free}
         free_bytes = sum(stored_bytes(self._source.by_name[name], self._smallest[name]) for name in free)
@@ -132,8 +126,8 @@ class RecipeSearch:
         affordable = max(n_bytes for n_bytes in sizes.values() if n_bytes <= share)
         return [kind for kind in types if sizes[kind] >= min(_LEAST_SHARE * share, affordable)]
 
-    def _units(self, group: Group, kl: float | None, errors: Mapping[str, RoundingErrors]) -> list[Unit]:
-        """A group's tensors, parted where they can't take the same types. `kl` is the group's, if known."""
+    def _units(self, group: Group, harm: Harm | None, errors: Mapping[str, RoundingErrors]) -> list[Unit]:
+        """A group's tensors, parted where they can't take the same types. `harm` is the group's, if known."""
         alike: dict[tuple[GgmlType, ...], list[str]] = defaultdict(list)
         for name in group:
             if name in errors:
@@ -148,22 +142,11 @@ class RecipeSearch:
                 errors={kind: sum(errors[name].by_type[kind] for name in names) for kind in types},
             )
             own_type, own_error = type_in(self._model, names[0]), sum(model_errors[name] for name in names)
-            if kl is not None and math.isfinite(kl) and own_error and own_type.quantized:
-                own_kl = kl * own_error / sum(model_errors.values())
-                unit.in_model = Observation(own_type, own_error, own_kl)
+            if harm and math.isfinite(harm.kl) and own_error and own_type.quantized:
+                own_harm = harm.times(own_error / sum(model_errors.values()))
+                unit.in_model = Observation(own_type, own_error, own_harm)
                 is_remade = math.isclose(unit.errors.get(own_type, 0), own_error, rel_tol=_SAME_ERROR)
                 if is_remade and unit.names == group:
-                    unit.measured[own_type] = kl
+                    unit.measured[own_type] = harm
             units.append(unit)
         return units
-
-
-def _steady_mean(kl: Floats, of_model: Floats) -> float:
-    """A mean that a few tokens sway less, unless they would stand out in a whole file too.
-
-    The least change sends some token to another expert. A whole file pays for that once, not for each tensor.
-    """
-    if not np.isfinite(kl).all():
-        return math.inf
-    is_spike = kl > _SPIKE * badness(of_model)
-    return float(np.sqrt(np.where(is_spike, 0, kl)).mean() ** 2 + np.where(is_spike, kl, 0).mean())

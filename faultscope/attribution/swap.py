@@ -60,6 +60,7 @@ class Overview:
 
     kl: Floats
     """Of the model itself, at each token."""
+    n_windows: int
     kl_floor: float
     """What the least possible change of a weight typically does to the source."""
     read_names: set[str]
@@ -100,6 +101,7 @@ class Swapper:
             self._own_reads[reads[0].operand.base.name] += reads
         self.overview = Overview(
             kl=np.concatenate(kls),
+            n_windows=len(windows),
             kl_floor=self._kl_floor(),
             read_names={reads[0].operand.base.name for reads in self._model_reads.values()},
             retypable_names={name for name, reads in self._own_reads.items() if all(map(_retypable, reads))},

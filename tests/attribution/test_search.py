@@ -1,11 +1,13 @@
 """Spending a budget of runs: on finding the worst tensor, and on choosing types."""
 
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from faultscope.attribution.fit import Observation, Unit, fit_types
+from faultscope.attribution.harm import Harm, harm_of
 from faultscope.attribution.search import coarse_to_fine
 from faultscope.layout.quants import type_by_name
 
@@ -33,7 +35,7 @@ def test_one_bad_tensor_among_400_is_found_in_25_runs(harm):
 def unit(name, n_weights, kl_per_error):
     n_bytes = {kind: int(n_weights * bits / 8) for kind, bits in BITS.items()}
     errors = {kind: 4.0**-bits for kind, bits in BITS.items()}
-    return Unit((name,), n_bytes, errors, Observation(Q4, errors[Q4], kl_per_error * errors[Q4]))
+    return Unit((name,), n_bytes, errors, Observation(Q4, errors[Q4], Harm(kl_per_error * errors[Q4])))
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -43,12 +45,12 @@ def test_the_choice_is_the_best_of_all_that_fit(seed):
     limit = sum(each.n_bytes[Q5] for each in units.values()) + 1000
 
     def kl(names, kind):
-        return units[names[0]].in_model.kl * 4.0 ** (BITS[Q4] - BITS[kind])
+        return units[names[0]].in_model.harm.times(4.0 ** (BITS[Q4] - BITS[kind]))
 
     def totals(kinds):
         pairs = list(zip(units.values(), kinds, strict=True))
         return sum(each.n_bytes[kind] for each, kind in pairs), sum(
-            kl(each.names, kind) for each, kind in pairs
+            kl(each.names, kind).kl for each, kind in pairs
         )
 
     n_bytes, found = totals(fit_types(list(units.values()), [limit], 50, kl)[0][0])
@@ -58,7 +60,7 @@ def test_the_choice_is_the_best_of_all_that_fit(seed):
 
 def test_a_type_that_does_more_harm_than_its_error_suggests_is_found_out():
     def kl(names, kind):
-        return 1.0 if kind == Q6 else 4.0 ** -BITS[kind]
+        return Harm(1.0 if kind == Q6 else 4.0 ** -BITS[kind])
 
     limit = unit("a", 1000, 1.0).n_bytes[Q6] + 10
     assert fit_types([unit("a", 1000, 1.0)], [limit], 0, kl) == ([[Q6]], 0)
@@ -69,3 +71,22 @@ def test_guesses_on_which_little_depends_take_no_runs():
     units = [unit(str(index), 1000, 1.0) for index in range(200)]
     limit = sum(each.n_bytes[Q5] for each in units) + 10
     assert fit_types(units, [limit], 300, None) == ([[Q5] * 200], 0)
+
+
+def test_short_blocks_are_tried_for_a_tensor_that_harms_the_first_token():
+    def harm(_, kind):
+        at_first = 0.002 if kind == Q6 else 0.0
+        return Harm(4.0 ** -BITS[kind] + at_first, at_first)
+
+    spiky = unit("a", 1000, 1.0)
+    spiky.in_model = Observation(Q6, spiky.errors[Q6], harm(None, Q6))
+    spiky.errors[Q5] = 4 * spiky.errors[Q6]
+    assert fit_types([spiky], [spiky.n_bytes[Q6] + 10], 10, harm)[0] == [[Q5]]
+
+
+def test_a_stray_token_counts_little_and_each_windows_first_in_full():
+    overview = SimpleNamespace(kl=np.full(200, 0.03), n_windows=2, kl_floor=0.0)
+    stray, first = np.full((2, 200), 1e-4)
+    stray[50] = first[100] = 0.05
+    assert harm_of(stray, overview).kl < 0.4 * stray.mean()
+    assert harm_of(first, overview) == pytest.approx((first.mean(), 0.0501 / 200), rel=0.01)
