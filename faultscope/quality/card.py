@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from faultscope.base.progress import progress_bar
 from faultscope.layout.container import Model
 from faultscope.layout.container.model import bits_per_weight, sha256_of, sha256_of_chunks
 from faultscope.quality.perplexity import Evaluation
@@ -53,16 +52,14 @@ def card_of(
     everyone = {each.name: each for each in (*models, base) if each}
     n_named = Counter(each.paths[0].name for each in everyone.values())
     files = {}
-    with progress_bar("hashing", total=sum(each.n_bytes for each in everyone.values()), unit="B") as bar:
-        for name, each in everyone.items():
-            path = each.paths[0]
-            files[name] = CardFile(
-                name=Path(name).name if n_named[path.name] == 1 else f"{path.parent.name}/{path.name}",
-                n_bytes=each.n_bytes,
-                bits_per_weight=bits_per_weight(each.tensors),
-                sha256=list(map(sha256_of, each.sources)),
-            )
-            bar.update(each.n_bytes)
+    for name, each in everyone.items():
+        path = each.paths[0]
+        files[name] = CardFile(
+            name=Path(name).name if n_named[path.name] == 1 else f"{path.parent.name}/{path.name}",
+            n_bytes=each.n_bytes,
+            bits_per_weight=bits_per_weight(each.tensors),
+            sha256=list(map(sha256_of, each.sources)),
+        )
     wins = {(pair.a, pair.b) if pair.better == "a" else (pair.b, pair.a) for pair in pairs if pair.better}
     ordered = sorted(results, key=lambda result: files[result.model].n_bytes)
     rows = []

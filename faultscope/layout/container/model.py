@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.base.errors import FormatError, SourceError
+from faultscope.base.progress import progress_bar
 from faultscope.layout.quants import GgmlType
 from faultscope.layout.quants.labels import LABELS, Label
 from faultscope.layout.sources import LocalFile, Source
@@ -293,7 +294,7 @@ class Model:
 
     def sha256(self) -> str:
         """The digest of all the shards in order. For a single file it is the file's own."""
-        return sha256_of_chunks(self.chunks())
+        return sha256_of_chunks(_with_progress(self.chunks(), self.n_bytes))
 
 
 def bits_per_weight(tensors: Sequence[Tensor]) -> float:
@@ -306,7 +307,15 @@ def _is_as_published(source: Source) -> bool:
 
 
 def sha256_of(source: Source) -> str:
-    return sha256_of_chunks(source.read(at, CHUNK_BYTES) for at in range(0, source.n_bytes, CHUNK_BYTES))
+    chunks = (source.read(at, CHUNK_BYTES) for at in range(0, source.n_bytes, CHUNK_BYTES))
+    return sha256_of_chunks(_with_progress(chunks, source.n_bytes))
+
+
+def _with_progress(chunks: Iterable[bytes], n_bytes: int) -> Iterator[bytes]:
+    with progress_bar("hashing", total=n_bytes, unit="B") as bar:
+        for chunk in chunks:
+            yield chunk
+            bar.update(len(chunk))
 
 
 def sha256_of_chunks(chunks: Iterable[bytes]) -> str:
