@@ -55,6 +55,7 @@ class Engine(Hosted[Resident]):
 
     `call` runs a function on the clean resident model. `env` can give the worker one GPU, for example.
     With `few_faults`, replay is proved only once that repays its pass. The measurements are the same.
+    `before_loading` gets the engine in time for another thread to `abort` its first load.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class Engine(Hosted[Resident]):
         env: Mapping[str, str] | None = None,
         few_faults: bool = False,
         sharing: Sharing | None = None,
+        before_loading: Callable[["Engine"], None] | None = None,
     ) -> None:
         require_runnable(model, probe.tokens)
         if sharing is None:
@@ -89,6 +91,8 @@ class Engine(Hosted[Resident]):
         )
         self._without_lanes: str | None = None
         """Why the graph can't take lanes, once that is known."""
+        if before_loading:
+            before_loading(self)
         started = time.perf_counter()
         with waiting("loading", expected_start_s(model, probe, settings, n_passes=1 if few_faults else 2)):
             self.baseline = self._first_start()

@@ -51,7 +51,7 @@ def workers_in_memory(
     """How many workers fit in so much memory. If `reloading`, each may load the file a second time."""
     # No processor repacks floats.
     repacked = sum(tensor.n_bytes for tensor in model.tensors if settings.repack and tensor.type.quantized)
-    own = repacked if reloading or not system.HAS_MEMORY_FILES else 0
+    own = repacked if reloading or not system.has_memory_files() else 0
     shared = sum(tensor.n_bytes for tensor in model.tensors) - own if can_share(settings) else 0
     return max(n_bytes - shared, 0) // (worker_bytes(model, probe, settings) - shared)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from itertools import repeat
@@ -87,6 +87,7 @@ class TrialRunner:
         timed: bool = False,
         few_faults: bool = False,
         sharing: Sharing | None = None,
+        before_loading: Callable[[Engine], None] | None = None,
     ) -> None:
         self._metrics, self._bitmap = scoring_metrics(metrics, defences, timed=timed), BitMap(model)
         watching = [defence for defence in defences if sees_bits(defence) or isinstance(defence, FileChecks)]
@@ -102,7 +103,15 @@ class TrialRunner:
             if self._watch:
                 processes.callback(self._watch.close)
             self.engine = processes.enter_context(
-                Engine(model, probe, settings, env=env, few_faults=few_faults, sharing=sharing)
+                Engine(
+                    model,
+                    probe,
+                    settings,
+                    env=env,
+                    few_faults=few_faults,
+                    sharing=sharing,
+                    before_loading=before_loading,
+                )
             )
             self._processes = processes.pop_all()
 

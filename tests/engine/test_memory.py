@@ -1,20 +1,27 @@
 """Workers share their weights, and a job that can't fit says so before it starts."""
 
+import contextlib
 import itertools
+import mmap
 import os
 import re
 import shutil
 import signal
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
 import pytest
 
 from benchmarks.large_model import large_model
-from faultscope import Session, campaign_run, evaluate, inject
+from faultscope import Session, campaign_plan, campaign_run, evaluate, inject
 from faultscope.base.errors import EngineError, FaultscopeError, InputError, OutputError
 from faultscope.base.system import system
+from faultscope.campaign.run.workers.local import LocalPool
+from faultscope.campaign.run.workers.worker import CampaignWorker
+from faultscope.campaign.store.records import WorkerJob
 from faultscope.engine import Settings
 from faultscope.engine.client import Engine
 from faultscope.engine.types import Sharing, make_probe
@@ -23,9 +30,19 @@ from faultscope.layout.container import open_model
 from tests.support.models import build_model
 
 
-@pytest.mark.parametrize("repack", [False, True])
-def test_shared_weights_measure_as_private_ones_and_leave_the_file_and_each_other_alone(tmp_path, repack):
-    path = build_model(tmp_path / "wide.gguf", layers=1, width=256, ffn=1024)
+@pytest.mark.parametrize(
+    ("repack", "recipe"),
+    [
+        (False, {}),
+        (True, {}),
+        (True, {"quant": "Q4_K", "head_quant": "Q4_K", "experts": 3, "shard_tensors": 5}),
+    ],
+    ids=str,
+)
+def test_shared_weights_measure_as_private_ones_and_leave_the_file_and_each_other_alone(
+    tmp_path, repack, recipe
+):
+    path = build_model(tmp_path / "wide.gguf", layers=1, width=256, ffn=1024, **recipe)
     model, before = open_model(path), path.read_bytes()
     faults = [Fault.of([8 * each.byte_offset + 14, 8 * each.end - 2]) for each in model.tensors]
     faults += [Fault.of([8 * each.byte_offset + 8 * (each.n_bytes // 2)]) for each in model.tensors]
@@ -53,6 +70,46 @@ def leave_in(resident, fault):
 def decodes_clean(resident):
     (window,) = resident.windows
     return np.array_equal(resident.context.decode(window.tokens), window.reference.logits)
+
+
+needs_memory_files = pytest.mark.skipif(not system.has_memory_files(), reason="needs files in memory")
+
+
+@needs_memory_files
+def test_what_a_killed_worker_had_repacked_is_not_trusted(tmp_path):
+    model = open_model(build_model(tmp_path / "wide.gguf", layers=1, width=256, ffn=1024))
+    job = model, make_probe(tokens=8), Settings(threads=1)
+    with system.memory_file() as repacked, Engine(*job) as private:
+        repacked.write_bytes(bytes(mmap.PAGESIZE) + b"\xff" * (model.n_bytes // 2))
+        for _ in range(2):
+            with Engine(*job, sharing=Sharing(repacked)) as shared:
+                assert shared.baseline.logits_sha256 == private.baseline.logits_sha256
+
+
+@needs_memory_files
+def test_a_pool_that_is_closed_does_not_wait_for_its_workers_to_load(tiny, monkeypatch):
+    job = WorkerJob(
+        source=str(tiny), path=str(tiny), probe=make_probe(tokens=8), settings=Settings(threads=1)
+    )
+    loading, start = threading.Event(), Engine.start
+    monkeypatch.setattr(Engine, "start", lambda engine: (loading.set(), start(engine)))
+    with system.memory_file() as repacked, ThreadPoolExecutor(1) as thread, system.locked_file(repacked):
+        monkeypatch.setattr(system, "memory_file", lambda: contextlib.nullcontext(repacked))
+        pool = LocalPool(open_model(tiny), job, 2)
+        task = pool.submit(CampaignWorker.baseline)
+        assert loading.wait(60)
+        thread.submit(pool.close).result(60)
+        assert "stopped" in str(task.exception())
+
+
+@needs_memory_files
+def test_workers_run_where_files_in_memory_are_forbidden(tiny, tmp_path, monkeypatch):
+    def forbidden(_):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "memfd_create", forbidden)
+    options = {"tokens": 8, "workers": 2, "trials": 16, "defences": False}
+    assert campaign_run(tiny, out=tmp_path / "run.db", **options).models[0].trials == 16
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's account of memory")
@@ -91,6 +148,8 @@ def test_a_job_that_cannot_fit_in_memory_says_what_would(tiny, tmp_path, monkeyp
         Session(tiny, tokens=n_tokens + 1)
     with pytest.raises(FaultscopeError, match="`workers` to 1"):
         campaign_run(tiny, out=tmp_path / "run.db", tokens=n_tokens, workers=3, trials=5)
+    with pytest.raises(FaultscopeError, match="`workers` to 1"):
+        campaign_plan(tiny, tokens=n_tokens, workers=3, trials=5)
 
 
 @pytest.mark.parametrize("command", [("eval",), ("bench",), ("check", "--run")], ids=str)

@@ -14,6 +14,7 @@ from faultscope.faults import Fault, parse_fault_model
 from faultscope.layout.bitmap import BitMap, BitSet, Selection, role_of, select
 from faultscope.layout.container import open_model
 from faultscope.llamacpp.process import Worker
+from tests.engine.test_memory import decodes_clean
 from tests.support import oracle
 from tests.support.architectures import build_architecture
 from tests.support.models import build_model
@@ -89,6 +90,23 @@ def test_a_fault_in_any_tensor_equals_a_fresh_load(recipe, settings, tmp_path):
         methods[check(in_row(model, model.head, 319, 14))] += 1
         assert methods["replay"] > 0
         assert methods["head"] > 0 or oracle.SETTINGS.gpu_layers
+
+
+@pytest.mark.parametrize(
+    ("quant", "experts"), [("Q4_0", 0), ("Q4_K", 3), ("IQ4_NL", 0), ("Q2_K", 3), ("MXFP4", 3)]
+)
+def test_rows_that_are_repacked_alone_equal_a_fresh_load(quant, experts, tmp_path):
+    rng, sizes = np.random.default_rng(0), {"layers": 1, "width": 256, "ffn": 1024, "experts": experts}
+    path = build_model(tmp_path / "model.gguf", quant=quant, head_quant=quant, **sizes)
+    with held_against_fresh_loads(path, tmp_path, tokens=8) as (engine, check):
+        harmless = Selection(classes=("payload",))
+        bits = BitSet(group.run for group in select(engine.model, harmless))
+        for n_bits in (1, 12, 100, 3000):
+            check(Fault.of(bits.draw(n=n_bits, rng=rng)))
+        check(
+            Fault.of([8 * at + 3 for each in engine.model.tensors for at in (each.byte_offset, each.end - 4)])
+        )
+        assert engine.call(decodes_clean)
 
 
 @pytest.mark.parametrize("name", ["granitehybrid", "gemma4"])

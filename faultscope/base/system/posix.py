@@ -25,6 +25,7 @@ assert sys.platform != "win32"
 _MACOS = sys.platform == "darwin"
 _EFFICIENCY_CPUS = Path("/sys/devices/cpu_atom/cpus")
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+_OWN_FILES = Path("/proc/self/fd")
 _MAP_FIXED, _MS_INVALIDATE = 0x10, 2
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
@@ -32,7 +33,6 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 SQLITE_VFS_WITHOUT_LOCKS = "unix-none"
 CAN_REMAP = True
 """Whether a part of a mapped file can be replaced where it lies, by `remap`."""
-HAS_MEMORY_FILES = hasattr(os, "memfd_create")
 
 
 # Files
@@ -285,14 +285,25 @@ def obtainable_memory_bytes() -> int:
     return free_memory_bytes() + psutil.swap_memory().free
 
 
+def has_memory_files() -> bool:
+    """A sandbox may forbid them, and a program with special rights hides its files even from its workers."""
+    if sys.platform == "darwin" or not hasattr(os, "memfd_create"):
+        return False
+    try:
+        os.close(os.memfd_create("faultscope"))
+        return _OWN_FILES.stat().st_uid == os.geteuid()
+    except OSError:
+        return False
+
+
 @contextlib.contextmanager
 def memory_file() -> Iterator[Path | None]:
     """An empty file that takes no room on a disk and ends with its users, by a path that workers can open."""
-    if sys.platform == "darwin" or not HAS_MEMORY_FILES:
+    if sys.platform == "darwin" or not has_memory_files():
         yield None
         return
     with os.fdopen(os.memfd_create("faultscope"), "r+b") as file:
-        yield Path("/proc/self/fd").resolve() / str(file.fileno())
+        yield _OWN_FILES.resolve() / str(file.fileno())
 
 
 @contextlib.contextmanager

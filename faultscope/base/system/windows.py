@@ -32,7 +32,6 @@ assert sys.platform == "win32"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
 SQLITE_VFS_WITHOUT_LOCKS = "win32-none"
 CAN_REMAP = False
-HAS_MEMORY_FILES = False
 
 _SHARE_ALL = 7
 _READ_ATTRIBUTES, _DELETE = 0x80, 0x10000
@@ -383,6 +382,10 @@ def free_memory_bytes() -> int:
 def obtainable_memory_bytes() -> int:
     """The page file grows as needed, so other programs can all make way."""
     return psutil.virtual_memory().total
+
+
+def has_memory_files() -> bool:
+    return False
 
 
 def memory_file() -> contextlib.AbstractContextManager[Path | None]:

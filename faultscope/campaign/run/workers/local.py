@@ -111,13 +111,13 @@ class LocalPool:
     def __init__(self, model: Model, job: WorkerJob, workers: int | None, *, rough: bool = False) -> None:
         self._size = count = workers or workers_that_fit(model, job)
         self.rough, job = rough, sharing_cores(job, count)
+        require_memory(model, job.probe, job.settings, n_workers=count)
         if rough:
             threads = min(count * (job.settings.threads or 1), usable_cores())
             job = msgspec.structs.replace(
                 job, settings=msgspec.structs.replace(job.settings, threads=threads)
             )
             count = 1
-        require_memory(model, job.probe, job.settings, n_workers=count)
         gpus = visible_gpus(job.settings) if job.settings.gpu_layers and count > 1 else []
         self.alike = len(gpus) < 2
         self._files = contextlib.ExitStack()

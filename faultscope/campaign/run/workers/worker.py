@@ -41,6 +41,7 @@ class CampaignWorker:
         self.job, self.model, self._env, self.rough = job, model, env, rough
         self._sharing = sharing
         self._started: TrialRunner | None = None
+        self._loading: Engine | None = None
         self._aborted = False
 
     @property
@@ -57,10 +58,17 @@ class CampaignWorker:
                 timed=True,
                 few_faults=self.rough,
                 sharing=self._sharing,
+                before_loading=self._note_loading,
             )
         if self._started is None or self._aborted:
             raise EngineError("The campaign was stopped.")
         return self._started
+
+    def _note_loading(self, engine: Engine) -> None:
+        """A large model's load takes a minute, or waits for another worker's, and `abort` ends it too."""
+        self._loading = engine
+        if self._aborted:
+            engine.abort()
 
     @property
     def engine(self) -> Engine:
@@ -115,6 +123,8 @@ class CampaignWorker:
 
     def abort(self) -> None:
         self._aborted = True
+        if self._loading:
+            self._loading.abort()
         if self._started:
             self._started.abort()
 
