@@ -2,7 +2,7 @@
 
 import pytest
 
-from faultscope import campaign_plan
+from faultscope import campaign_plan, campaign_run
 from faultscope.engine.client import Engine
 
 
@@ -34,6 +34,23 @@ def test_a_rough_plan_takes_one_load_and_no_trial_and_is_near_the_exact_one(
     ]
     assert expected[0] == pytest.approx(expected[1], rel=0.1) and expected[0] != expected[1]
     assert rough.trials == pytest.approx(exact.trials, rel=0.3)
+
+
+@pytest.mark.parametrize("options", [{"screens": True}, {"screens": False}, {"risk": False}], ids=str)
+def test_time_is_left_just_when_a_run_is_not_finished(tiny, tmp_path, options):
+    options = {
+        "precision": 0.3,
+        "tokens": 8,
+        "workers": 1,
+        "defences": False,
+        "only": "scale_exponent",
+        **options,
+    }
+    out = tmp_path / "run.db"
+    campaign_run(tiny, out=out, trials=20, **options)
+    assert campaign_plan(tiny, out=out, trials=2000, **options).expected_seconds > 0
+    assert campaign_run(tiny, out=out, trials=2000, **options).models[0].precision_reached
+    assert campaign_plan(tiny, out=out, trials=2000, **options).expected_seconds == 0
 
 
 @pytest.mark.real

@@ -6,7 +6,9 @@ from collections import Counter
 import msgspec
 import numpy as np
 
+from faultscope.campaign.analysis.estimator import read_estimator
 from faultscope.campaign.analysis.results import FailedModel
+from faultscope.campaign.analysis.schedule import next_step, pass_limit
 from faultscope.campaign.analysis.summary import failed_models
 from faultscope.campaign.design.populations import Population
 from faultscope.campaign.design.sampler import checkpoints, sample_of, stratum_starts
@@ -23,6 +25,8 @@ from faultscope.llamacpp.builds import Build
 from faultscope.stats.estimate import stratified_rate
 
 THIN_TRIALS = 5
+# Of a run that has outlasted its prediction.
+_LEAST_SHARE_LEFT = 0.1
 
 
 class PlannedStratum(msgspec.Struct, frozen=True):
@@ -76,7 +80,7 @@ def _plan(run: ModelRun) -> ModelPlan:
     limit = ahead.trials if ahead else run.population.trial_limit(cells)
     starts, counts = _rehearse(run.population, cells, limit)
     trials, other_passes = sum(counts), ahead.other_passes if ahead else 0
-    share_left = max(1 - done / trials, 0)
+    share_left = _share_left(run, done, trials)
     by_class: Counter[BitClass | None] = Counter()
     for cell, count in zip(cells, counts, strict=True):
         by_class[cell.bit_class] += count
@@ -99,6 +103,16 @@ def _plan(run: ModelRun) -> ModelPlan:
         ],
         thin_cells=_thin(cells, counts),
     )
+
+
+def _share_left(run: ModelRun, n_done: int, n_predicted: int) -> float:
+    """Only a run's own results tell whether it is finished: a precision may come sooner or later."""
+    if not n_done:
+        return 1.0
+    estimator = read_estimator(run.store, run.target)
+    if not next_step(estimator, run.spec.precision, pass_limit(estimator)):
+        return 0.0
+    return 1 - n_done / n_predicted if n_done < n_predicted else _LEAST_SHARE_LEFT
 
 
 def _rehearse(population: Population, cells: list[DesignCell], limit: int) -> tuple[list[int], list[int]]:
