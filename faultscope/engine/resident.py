@@ -137,8 +137,7 @@ class Resident:
 
     def trial(self, hits: Hits) -> tuple[list[TokenScores | None], Method]:
         """Each window's scores, and the costliest method that any of them needed."""
-        if self._unrecorded and hits and self._repays_replay(hits):
-            self.prove_replay()
+        self._prove_if_it_repays(hits)
         done: list[tuple[Method, TokenScores | None]] = []
         pending = {}
         for index, window in enumerate(self.windows):
@@ -154,14 +153,23 @@ class Resident:
                 done[index] = self._recompute(index, first)
         return [scores for _, scores in done], max((method for method, _ in done), key=_BY_COST.index)
 
-    def _repays_replay(self, hits: Hits) -> bool:
-        """Whether replay would have saved a pass by the end of this trial, or the head shortcut may apply."""
+    def count_saving(self, n_passes: float) -> None:
+        """Note what replay would save the next trial, and prove it once that adds up to a pass."""
+        self._passes_forgone += n_passes
+        if self._passes_forgone >= 1:
+            self.prove_replay()
+
+    def _prove_if_it_repays(self, hits: Hits) -> None:
+        """It does at once if the head shortcut may apply."""
+        if not (self._unrecorded and hits):
+            return
         firsts = [min(self._first_reader(window, *hit) for hit in hits) for window in self.windows]
-        self._passes_forgone += sum(firsts) / len(firsts) / len(self.nodes)
-        return self._passes_forgone >= 1 or max(firsts) >= (self.head_index or len(self.nodes))
+        past_layers = max(firsts) >= (self.head_index or len(self.nodes))
+        self.count_saving(1 if past_layers else sum(firsts) / len(firsts) / len(self.nodes))
 
     def logits(self, hits: Hits) -> list[NDArray[np.float32]]:
         """A copy of each window's logits with a fault."""
+        self._prove_if_it_repays(hits)
         with self.weights.patched(hits):
             return [self._logits_from(window, self.first_changed(window, hits)) for window in self.windows]
 

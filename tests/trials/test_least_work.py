@@ -4,8 +4,8 @@ import operator
 
 import pytest
 
-from faultscope import Session, inject
-from faultscope.engine import Settings
+from faultscope import ActivationFault, Session, inject
+from faultscope.engine import Settings, server
 from faultscope.engine.client import Engine
 from faultscope.engine.types import make_probe
 from faultscope.faults import Fault
@@ -110,3 +110,19 @@ def test_a_session_on_a_large_model_proves_replay_only_when_it_repays_or_is_aske
         (after,) = session.measure([ruinous.bits])
     assert (before.method, after.method) == ("full_pass", "replay")
     assert before.kl_mean == after.kl_mean == ruinous.kl_mean
+
+
+def test_losses_and_running_faults_come_to_prove_replay_too(deep, truth, monkeypatch):
+    running = [ActivationFault("blk.4.ffn_down.weight", position, 7, 27) for position in range(3, 9)]
+    in_layers = next(trial.bits for trial in truth if trial.method == "replay")
+    with Session(deep, **QUICK) as session:
+        proved, losses = session.measure(running), session.losses(in_layers)
+    monkeypatch.setattr("faultscope.layout.container.model.LARGE_WEIGHTS", 0)
+    with Session(deep, **QUICK) as session:
+        trials = session.measure(running)
+    assert (trials[0].method, trials[-1].method) == ("full_pass", "replay")
+    assert [(each.nll, each.kl_mean) for each in trials] == [(each.nll, each.kl_mean) for each in proved]
+    with Engine(open_model(deep), make_probe(tokens=24), Settings(threads=1), few_faults=True) as engine:
+        for _ in range(100):
+            assert engine.output(server.losses, Fault.of(in_layers)).tolist() == losses.tolist()
+        assert engine.call(operator.attrgetter("replays"))

@@ -22,6 +22,9 @@ from faultscope.engine.types import Measurement, Method
 from faultscope.faults import Intervention
 from faultscope.faults.running import ValueFault
 
+# Of a pass, on average, when a fault in a lone value skips the nodes before it.
+_PASSES_SKIPPED = 0.25
+
 
 def struck_windows(resident: Resident, fault: Intervention) -> Sequence[int]:
     return range(len(resident.windows)) if fault.window is None else [fault.window]
@@ -108,10 +111,15 @@ def defended_references(resident: Resident, defence: Defence | None) -> list[Ref
     return references
 
 
-@cache
 def _splits(resident: Resident, defence: Defence | None) -> Splits:
     # Nodes are skipped by the reasoning that replay has proven on this model's graph.
-    return Splits(probe_striker(resident), resident.tokens(), defence, skips=resident.replays)
+    resident.count_saving(_PASSES_SKIPPED)
+    return _kept_splits(resident, defence, resident.replays)
+
+
+@cache
+def _kept_splits(resident: Resident, defence: Defence | None, skips: bool) -> Splits:
+    return Splits(probe_striker(resident), resident.tokens(), defence, skips=skips)
 
 
 def _decoded(
