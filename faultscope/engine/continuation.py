@@ -18,6 +18,9 @@ from faultscope.llamacpp.runtime import Context, LoadedModel
 Decode = Callable[[Sequence[int]], Logits]
 """Decodes the next tokens, and gives the last one's logits."""
 
+TOKEN_PASSES = 0.04
+"""About what a generated token costs, in passes over a window."""
+
 _N_LEADERS = 4
 
 

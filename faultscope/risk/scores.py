@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from faultscope.base.arrays import Ints
+from faultscope.base.progress import waiting
 from faultscope.engine.client import Engine
 from faultscope.engine.head import Values
 from faultscope.layout.bitmap import BitGroup, BitMap
@@ -21,11 +22,14 @@ from faultscope.risk.coefficients import Coefficients, Examples, floor_share, lo
 from faultscope.risk.head import HeadRisk
 from faultscope.risk.route import Kind
 from faultscope.risk.survey import Survey, survey
+from faultscope.risk.threads import expected_scoring_s
 
 # Bits that aren't scored one by one get the mean of this many of their kind. The head is far larger.
 _SAMPLE, _HEAD_SAMPLE = 64, 8192
 # After a rough survey, the bits where most of the risk lies are sampled too, this many of each kind.
 _ROUGH_SAMPLE = 256
+# Of the time that scoring takes.
+_SURVEY_SHARE = 0.2
 _HEAD_CLASSES = (BitClass.SCALE_EXPONENT, BitClass.SCALE_SIGN)
 # The log-odds of a flip in the head that is computed to be harmless. Only an unread bit has -inf.
 _HARMLESS = -60.0
@@ -238,4 +242,7 @@ class RiskMap:
 
 def score_bits(engine: Engine, *, coefficients: Coefficients | None = None) -> RiskMap:
     """Watch one clean pass. The map no longer needs the engine."""
-    return RiskMap(engine.model, engine.call(survey), coefficients or load_coefficients())
+    reading_s = _SURVEY_SHARE * expected_scoring_s(engine.model, engine.probe, engine.settings)
+    with waiting("watching a pass", engine.baseline.pass_s + reading_s):
+        seen = engine.call(survey)
+    return RiskMap(engine.model, seen, coefficients or load_coefficients())

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from faultscope.base.system import system
 from faultscope.engine import Probe
 from faultscope.layout.container import Model, Tensor
 from faultscope.llamacpp.machine import usable_cores
@@ -15,6 +16,8 @@ R = TypeVar("R")
 
 # More would mostly wait for the interpreter.
 _MOST_THREADS = 16
+# What a thread holds for each weight of the tensor that it scores.
+_BYTES_A_WEIGHT = 3
 # So many threads are quicker by their number to this power.
 _GAIN_BY_THREADS = 0.55
 # Weights times tokens, on one core.
@@ -23,8 +26,13 @@ _PRODUCTS_PER_S = 4e9
 
 def scoring_threads(model: Model, settings: Settings) -> int:
     """Beside a GPU the cores are idle, whatever a worker's share of them. A small model needs only one."""
+    if not model.is_large:
+        return 1
     threads = usable_cores() if settings.gpu_layers else settings.threads or usable_cores()
-    return min(threads, _MOST_THREADS) if model.is_large else 1
+    # One tensor may hold all of a layer's experts.
+    largest = max(tensor.n_weights for tensor in model.tensors)
+    in_memory = system.free_memory_bytes() // (_BYTES_A_WEIGHT * largest)
+    return max(min(threads, in_memory, _MOST_THREADS), 1)
 
 
 def expected_scoring_s(model: Model, probe: Probe, settings: Settings) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from faultscope.base.progress import waiting
 from faultscope.engine import NoiseFloor, saturating_exp
 from faultscope.engine.client import Engine
-from faultscope.engine.continuation import prompt_length
+from faultscope.engine.continuation import TOKEN_PASSES, prompt_length
 from faultscope.engine.defence import Defence
 from faultscope.engine.injection import Answered, Generated, Injection
 from faultscope.engine.metrics.tasks import answer_pairs, sound_answers
@@ -38,9 +38,11 @@ def run_injection(
     """Run one fault. `defence` is the runner's, and `floor` the whole floor if it is at hand."""
     engine, baseline, generated = runner.engine, runner.engine.baseline, None
     if prompt is not None:
-        (clean,), (faulty,) = (
-            engine.generate(fault, [prompt], n_generated, struck=on) for on in (False, True)
-        )
+        token_s = TOKEN_PASSES * baseline.pass_s / engine.probe.windows
+        with waiting("generating", 2 * n_generated * token_s):
+            (clean,), (faulty,) = (
+                engine.generate(fault, [prompt], n_generated, struck=on) for on in (False, True)
+            )
         generated = Generated(prompt, clean, faulty)
     with waiting("running the fault", baseline.pass_s * (_DEFENDED_PASSES if defence else 1)):
         (result,) = runner.run([fault])

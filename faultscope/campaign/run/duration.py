@@ -14,6 +14,7 @@ from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.store.evidence import CENSUS
 from faultscope.engine import Probe
 from faultscope.engine.client import Engine
+from faultscope.engine.continuation import TOKEN_PASSES
 from faultscope.engine.controls import USUAL_CONTROLS
 from faultscope.engine.resident import Resident
 from faultscope.engine.windows import fitted_probe, token_windows
@@ -33,7 +34,6 @@ _HEAD_BITS_COUNTED_PER_S = 7e9
 # In full passes over the probe.
 _HEAD_PASSES = 0.01
 _RUNNING_PASSES = 0.3
-_TOKEN_PASSES = 0.04
 _EARLY_PLANTING_PASSES = 0.5
 _TASK_TOKENS = 50
 _TIMED_LANE_PASSES = 8
@@ -149,7 +149,7 @@ class Duration:
         if spec.faults.at == "weights":
             generated = len(spec.generation.prompts) * spec.generation.tokens if spec.generation else 0
             once_s = self._file_trial_s(cell, replay_s) + n_tasks * task_s
-            once_s += generated * _TOKEN_PASSES * self._pass_s / spec.probe.windows
+            once_s += generated * TOKEN_PASSES * self._pass_s / spec.probe.windows
         elif n_tasks:
             once_s = 2 * task_s
         else:

@@ -4,6 +4,7 @@ import pytest
 
 import faultscope
 from faultscope.base.errors import InputError
+from faultscope.base.system import system
 from faultscope.campaign.design.predictions import GroupBits, predict
 from faultscope.campaign.store.evidence import QUIET_NATS
 from faultscope.engine import Settings
@@ -14,6 +15,7 @@ from faultscope.layout.bitmap import bit_groups
 from faultscope.layout.container import model as container, open_model
 from faultscope.llamacpp.process import run_isolated
 from faultscope.risk.survey import survey
+from faultscope.risk.threads import scoring_threads
 from faultscope.trials.defences import DefenceWatch, FileChecks
 from tests.campaign.evidence.test_run import CLASSES, OPTIONS
 from tests.support.every_flip import build_smallest_model, rate_of_every_flip
@@ -69,6 +71,13 @@ def test_bits_get_the_same_scores_on_several_threads(tiny):
     with Engine(open_model(tiny), make_probe(tokens=16), Settings(threads=3)) as engine:
         (one, alone), (several, shared) = (engine.call(pieces_on, large) for large in (False, True))
     assert (one, several) == (1, 3) and alone == shared
+
+
+def test_no_more_threads_score_than_have_room_for_a_tensor(tiny, all_large, monkeypatch):
+    model = open_model(tiny)
+    for n_tensors, threads in ((0, 1), (2, 2), (100, 8)):
+        monkeypatch.setattr(system, "free_memory_bytes", lambda n=n_tensors: n * 4 * model.head.n_weights)
+        assert scoring_threads(model, Settings(threads=8)) == threads
 
 
 def test_defences_give_the_same_verdicts_on_several_processes(tiny):
