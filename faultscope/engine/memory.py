@@ -61,8 +61,7 @@ def require_memory(model: Model, probe: Probe, settings: Settings, *, n_workers:
     if probe.tokens * probe.windows > len(probe.text.encode(errors="replace")) + probe.windows:
         # The text is too short for that, which is the thing to say.
         probe = msgspec.structs.replace(probe, tokens=2, windows=1)
-    n_layers = 1 + (model.hyperparameter("block_count") or 0)
-    on_gpu = model.n_bytes * _offloaded_layers(settings, n_layers) // n_layers
+    on_gpu = _offloaded(model.n_bytes, model, settings)
     # Lanes are refused by what they turn out to take.
     settings, free = msgspec.structs.replace(settings, lanes=1), system.obtainable_memory_bytes()
     left_out = _PROCESS_BYTES + on_gpu
@@ -90,9 +89,8 @@ def require_memory(model: Model, probe: Probe, settings: Settings, *, n_workers:
 
 def require_memory_to_map(model: Model, settings: Settings) -> None:
     """Refuse to run a mapped file if the weights that llama.cpp repacks, and so copies, can't fit."""
-    n_layers = 1 + (model.hyperparameter("block_count") or 0)
     repacked = sum(each.n_bytes for each in model.tensors if settings.repack and each.type.name in _REPACKED)
-    needed = repacked * (n_layers - _offloaded_layers(settings, n_layers)) // n_layers
+    needed = repacked - _offloaded(repacked, model, settings)
     if needed > (free := system.obtainable_memory_bytes()):
         largest = model.n_bytes * free / needed
         raise InputError(
@@ -105,16 +103,17 @@ def _smaller_file_advice(n_bytes: float) -> str:
     return f"Close other programs, or take a smaller quantization: about {n_bytes / 1e9:.2f} GB would fit."
 
 
-def _offloaded_layers(settings: Settings, n_layers: int) -> int:
-    return n_layers if settings.gpu_layers == -1 else min(settings.gpu_layers, n_layers)
+def _offloaded(n_bytes: int, model: Model, settings: Settings) -> int:
+    """How many of some bytes of weights lie on the GPU, if they are spread evenly over the layers."""
+    n_layers = 1 + (model.hyperparameter("block_count") or 0)
+    return n_bytes if settings.gpu_layers == -1 else n_bytes * min(settings.gpu_layers, n_layers) // n_layers
 
 
 def worker_gpu_bytes(model: Model, probe: Probe, settings: Settings) -> int:
     """Estimate a worker's GPU memory. Weights count twice, since a header fault loads a second copy."""
-    n_layers = 1 + (model.hyperparameter("block_count") or 0)
     n_logits = probe.tokens * (model.head.n_rows if model.head else 0)
     logits_bytes = _FLOAT_BYTES * n_logits * (_GPU_COPIES_OF_LOGITS + 4 * probe.windows)
-    weight_bytes = 2 * model.n_bytes * _offloaded_layers(settings, n_layers) // n_layers
+    weight_bytes = _offloaded(2 * model.n_bytes, model, settings)
     return _GPU_PROCESS_BYTES + weight_bytes + logits_bytes + _lanes_bytes(model, probe, settings)
 
 

@@ -66,7 +66,7 @@ def require_predictions(model: Model, clean_logits: NDArray[np.float32]) -> None
 
 def expected_start_s(model: Model, probe: Probe, settings: Settings, *, n_passes: int) -> float:
     """About how long a load and some passes take, before any has been timed."""
-    n_products = sum(tensor.n_weights for tensor in model.tensors) * probe.tokens * probe.windows
+    n_products = model.n_weights * probe.tokens * probe.windows
     pass_s = 0 if settings.gpu_layers else n_products / _PRODUCTS_PER_S / (settings.threads or usable_cores())
     return model.n_bytes / _LOAD_BYTES_PER_S + n_passes * pass_s
 

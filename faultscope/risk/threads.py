@@ -37,7 +37,7 @@ def scoring_threads(model: Model, settings: Settings) -> int:
 
 def expected_scoring_s(model: Model, probe: Probe, settings: Settings) -> float:
     """About how long it takes to score every scale of a model."""
-    n_products = sum(tensor.n_weights for tensor in model.tensors) * probe.tokens * probe.windows
+    n_products = model.n_weights * probe.tokens * probe.windows
     return n_products / _PRODUCTS_PER_S / float(scoring_threads(model, settings) ** _GAIN_BY_THREADS)
 
 

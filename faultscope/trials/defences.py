@@ -19,7 +19,7 @@ from faultscope.faults.rows import ValueRow
 from faultscope.faults.running import CombinedFault, TimedFault, Upset
 from faultscope.layout.container import Model
 from faultscope.layout.model_file import ModelFile, with_fault
-from faultscope.trials.process import SideProcess
+from faultscope.trials.process import SideProcess, opened_once
 from faultscope.trials.striking import fault_from
 
 if TYPE_CHECKING:
@@ -29,8 +29,6 @@ DefenceLike = Defence | Callable[[ModelFile, ModelFile, NDArray[np.int64]], Any]
 """A function stands for a defence that has only an `alarm`."""
 
 Rows = Mapping[Upset, ValueRow]
-
-_opened = cache(ModelFile)
 
 
 @dataclass(frozen=True)
@@ -213,7 +211,7 @@ def _verdict_on(model: Model, defence: Defence, fault: Intervention, rows: Rows)
     changes: list[bool] = []
 
     def left_of(memory: Model, flips: Fault) -> tuple[int, ...]:
-        clean = _opened(model) if memory is model else ModelFile(memory)
+        clean = opened_once(model) if memory is model else ModelFile(memory)
         faulty, bits = ModelFile(with_fault(memory, flips)), flips.bits
         if defence.defines("alarm"):
             alarms.append(defence.alarm(clean, faulty, bits.copy()))

@@ -8,7 +8,7 @@ from faultscope.engine.client import Engine
 from faultscope.engine.continuation import TOKEN_PASSES, prompt_length
 from faultscope.engine.defence import Defence
 from faultscope.engine.injection import Answered, Generated, Injection
-from faultscope.engine.metrics.tasks import answer_pairs, sound_answers
+from faultscope.engine.metrics.tasks import AnswerPairs, all_answers, answer_pairs, sound_answers
 from faultscope.engine.running.answers import clean_answer
 from faultscope.engine.types import COLLAPSE_RATIO
 from faultscope.faults import Intervention
@@ -88,7 +88,11 @@ def _answers(engine: Engine, fault: Intervention) -> Iterator[Answered]:
     tasks = engine.probe.tasks
     if tasks is None:
         return
-    pairs = answer_pairs(engine, fault, sound_answers(engine) if fault.item is None else [])
+    pairs = (
+        answer_pairs(engine, fault, [])
+        if fault.upsets
+        else AnswerPairs(sound_answers(engine), all_answers(engine, fault.in_file))
+    )
     if pairs is None:
         return
     items = range(len(pairs.clean)) if fault.item is None else [fault.item]

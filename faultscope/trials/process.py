@@ -1,10 +1,12 @@
 """A process beside the engine's, for work on a model's bytes: defences, and users' fault models."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, Concatenate, TypeVar
 
 from faultscope.base.functions import UserFunction
 from faultscope.layout.container import Model
+from faultscope.layout.model_file import ModelFile
 from faultscope.llamacpp.hosted import Hosted
 from faultscope.llamacpp.process import WorkerDiedError
 
@@ -29,6 +31,12 @@ class SideProcess(Hosted[Model]):
             if blaming is None:
                 raise
             raise blaming.failure(f"hung or ended its process: {death}") from None
+
+
+@cache
+def opened_once(model: Model) -> ModelFile:
+    """In that process, the clean file as users' functions get it."""
+    return ModelFile(model)
 
 
 def _as_sent(model: Model) -> Model:

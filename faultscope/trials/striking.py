@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,13 +15,11 @@ from faultscope.faults.rows import ValueRow
 from faultscope.faults.running import ValueFault
 from faultscope.layout.container import Model
 from faultscope.layout.model_file import ModelFile
-from faultscope.trials.process import SideProcess
+from faultscope.trials.process import SideProcess, opened_once
 
 FaultFunction = Callable[[ModelFile, int, np.random.Generator], Any]
 FaultAtSite = Callable[[int, Sequence[int]], Fault]
 """From a site, and a seed for whatever else is random, to the fault."""
-
-_opened = cache(ModelFile)
 
 
 @contextlib.contextmanager
@@ -58,7 +56,7 @@ def strike_row(process: SideProcess, function: UserFunction, fault: ValueFault, 
 
 def _strike(model: Model, function: UserFunction, site: int, seed: Sequence[int]) -> Fault:
     convert = partial(fault_from, "A fault model", 8 * model.n_bytes)
-    return function.call(_opened(model), site, np.random.default_rng(seed), convert=convert)
+    return function.call(opened_once(model), site, np.random.default_rng(seed), convert=convert)
 
 
 def _strike_row(_model: Model, function: UserFunction, fault: ValueFault, row: ValueRow) -> Fault:

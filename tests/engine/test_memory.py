@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import mmap
+import operator
 import os
 import re
 import shutil
@@ -25,7 +26,8 @@ from faultscope.campaign.store.records import WorkerJob
 from faultscope.engine import Settings
 from faultscope.engine.client import Engine
 from faultscope.engine.types import Sharing, make_probe
-from faultscope.faults import Fault
+from faultscope.faults import NO_FAULT, Fault
+from faultscope.faults.running import CombinedFault, TimedFault
 from faultscope.layout.container import open_model
 from tests.support.models import build_model
 
@@ -60,6 +62,28 @@ def test_shared_weights_measure_as_private_ones_and_leave_the_file_and_each_othe
         assert second.call(decodes_clean) and not first.call(decodes_clean)
         first.interrupt()
         assert first.call(decodes_clean) and path.read_bytes() == before
+
+
+def test_faults_while_running_and_generation_are_alike_on_shared_weights(tmp_path):
+    model = open_model(build_model(tmp_path / "wide.gguf", layers=1, width=256, ffn=1024))
+    start, end = (
+        8 * at for at in operator.attrgetter("byte_offset", "end")(model.by_name["blk.0.ffn_up.weight"])
+    )
+    bits = list(range(start + 13, end, 144 * 301))
+    overlapping = CombinedFault((TimedFault(tuple(bits[::2]), 2, 3), TimedFault(tuple(bits[1::2]), 4)))
+    job = model, make_probe(tokens=12), Settings(threads=1)
+
+    def results(engine):
+        faults = (overlapping, Fault.of(bits), NO_FAULT)
+        return [(engine.measure(each).kl_mean, engine.generate(each, ["The cat sat"], 6)) for each in faults]
+
+    with (
+        system.memory_file() as repacked,
+        Engine(*job) as private,
+        Engine(*job, sharing=Sharing(repacked)) as shared,
+    ):
+        expected = results(private)
+        assert results(shared) == expected and len({drift for drift, _ in expected}) == 3
 
 
 def leave_in(resident, fault):

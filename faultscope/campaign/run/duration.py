@@ -140,7 +140,7 @@ class Duration:
         model, speeds = self._run.model, self._speeds
         if speeds.lane_trial_s:
             return speeds.lane_trial_s / self._n_side_by_side
-        head = (model.head.n_weights if model.head else 0) / sum(each.n_weights for each in model.tensors)
+        head = (model.head.n_weights if model.head else 0) / model.n_weights
         return self._pass_s * (head + (1 - head) * share_of_layers if speeds.replay else 1)
 
     def _trial_s(self, cell: DesignCell, replay_s: float) -> float:

@@ -158,10 +158,16 @@ def clean_answers(engine: Engine, defence: Defence | None = None) -> list[ItemAn
         raise EngineError(f"{engine.model.name} can't read the tasks, or its chat template hangs: {detail}.")
 
     assert engine.probe.tasks is not None
+    engine.survived(stopped, check_items, extra_s=len(engine.probe.tasks.items) / 100)
+    return all_answers(engine, NO_FAULT, defence)
+
+
+def all_answers(engine: Engine, fault: Fault, defence: Defence | None = None) -> list[ItemAnswer]:
+    """Answer every item, and show the progress."""
+    assert engine.probe.tasks is not None
     n_items, answers = len(engine.probe.tasks.items), []
-    engine.survived(stopped, check_items, extra_s=n_items / 100)
     with progress_bar("answering", total=n_items, unit="task") as bar:
-        for answer in _answers(engine, NO_FAULT, range(n_items), defence):
+        for answer in _answers(engine, fault, range(n_items), defence):
             answers.append(answer)
             bar.update()
     return answers

@@ -63,7 +63,7 @@ def summarize(model: Model) -> Summary:
     for tensor in model.tensors:
         type_bytes[tensor.type.name] += tensor.n_bytes
     types = Counter(tensor.type.name for tensor in model.tensors)
-    n_weights = sum(tensor.n_weights for tensor in model.tensors)
+    n_weights = model.n_weights
     vocabulary = Vocabulary(model)
     return Summary(
         name=model.name,

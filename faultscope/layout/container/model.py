@@ -288,9 +288,13 @@ class Model:
         return np.ascontiguousarray(blocks[:, layout.byte_swap]) if tensor.big_endian else blocks
 
     @property
+    def n_weights(self) -> int:
+        return sum(tensor.n_weights for tensor in self.tensors)
+
+    @property
     def is_large(self) -> bool:
         """Whether it has a billion weights, from where a pass on the CPU takes seconds."""
-        return sum(tensor.n_weights for tensor in self.tensors) >= LARGE_WEIGHTS
+        return self.n_weights >= LARGE_WEIGHTS
 
     def sha256(self) -> str:
         """The digest of all the shards in order. For a single file it is the file's own."""

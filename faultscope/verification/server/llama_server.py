@@ -104,7 +104,7 @@ class LlamaServer:
         return _sizes(meta) if meta else None
 
     def identity_of(self, model: Model) -> str:
-        n_weights = sum(tensor.n_weights for tensor in model.tensors)
+        n_weights = model.n_weights
         n_bytes = sum(tensor.n_bytes for tensor in model.tensors)
         return _sizes(_Meta(n_weights, n_bytes, len(Vocabulary(model))))
 

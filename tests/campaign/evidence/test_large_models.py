@@ -1,5 +1,7 @@
 """What a run does otherwise on a large model. Here a tiny one is declared large."""
 
+import math
+
 import pytest
 
 import faultscope
@@ -59,6 +61,25 @@ def test_a_plan_runs_only_the_first_tokens_but_needs_the_text_for_all(tiny, all_
     assert [(probe.tokens, probe.windows) for probe in probes] == [(32, 1)]
     with pytest.raises(InputError, match="too short"):
         faultscope.campaign_plan(tiny, precision=0.2, passage="word " * 12, tokens=100)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sweep": [1e-6, 1e-5]},
+        {"by": "layer", "precision": 0.3},
+        {"precision": 0.3, "only": "metadata"},
+        {"precision": 0.3, "tensor": "token_embd.weight", "lanes": 2},
+        {"at": "activation", "defend": "range"},
+        {"at": "kv", "tasks": "default"},
+        {"tasks": "default", "generate": 4, "fault": ["flip", "burst:4"]},
+        {"cluster": "local", "workers": 1},
+    ],
+    ids=str,
+)
+def test_every_kind_of_run_gets_a_time(tiny, all_large, options):
+    plan = faultscope.campaign_plan(tiny, tokens=40, trials=200, **options)
+    assert not plan.failed and all(0 < model.expected_seconds < math.inf for model in plan.models)
 
 
 def pieces_on(resident, large):
