@@ -48,6 +48,8 @@ T = TypeVar("T")
 # A trial times out only when it is far slower than the clean start, which loads and decodes more than it.
 _MIN_TIMEOUT_S = 30.0
 _TIMEOUT_FACTOR = 10.0
+# A worker's first fault outside the weights also writes a scratch copy, and others may be writing theirs.
+_SLOWEST_COPY_BYTES_PER_S = 20e6
 
 
 class Engine(Hosted[Resident]):
@@ -99,7 +101,8 @@ class Engine(Hosted[Resident]):
         n_tokens = self.baseline.tokens_scored // probe.windows + 1
         self.probe = msgspec.structs.replace(probe, tokens=n_tokens, allow_short=False)
         self.start_s = time.perf_counter() - started
-        self._timeout_s = _MIN_TIMEOUT_S + _TIMEOUT_FACTOR * self.start_s
+        copy_s = model.n_bytes / _SLOWEST_COPY_BYTES_PER_S
+        self._timeout_s = _MIN_TIMEOUT_S + _TIMEOUT_FACTOR * self.start_s + copy_s
 
     def proved_baseline(self) -> Baseline:
         """The baseline once it is known whether replay works, which with `few_faults` may take a pass."""

@@ -119,6 +119,6 @@ def test_the_number_of_gpu_workers_follows_from_free_gpu_memory(tiny, monkeypatc
     each = worker_gpu_bytes(model, probe, settings)
     monkeypatch.setattr(local, "free_gpu_bytes", lambda _: [int(share * each) for share in room])
     monkeypatch.setattr(local, "usable_cores", lambda: 64)
-    monkeypatch.setattr(local, "workers_in_memory", lambda *_: 1000)
+    monkeypatch.setattr(local, "workers_in_memory", lambda *_, reloading: 1000)
     job = WorkerJob(source="", path="", probe=probe, settings=settings)
     assert local.workers_that_fit(model, job) == workers

@@ -20,7 +20,7 @@ from benchmarks.large_model import large_model
 from faultscope import Session, campaign_plan, campaign_run, evaluate, inject
 from faultscope.base.errors import EngineError, FaultscopeError, InputError, OutputError
 from faultscope.base.system import system
-from faultscope.campaign.run.workers.local import LocalPool
+from faultscope.campaign.run.workers.local import LocalPool, workers_that_fit
 from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.store.records import WorkerJob
 from faultscope.engine import Settings
@@ -189,6 +189,24 @@ def test_a_copy_that_cannot_fit_on_its_disk_is_refused_before_the_model_runs(tin
     monkeypatch.delattr(Engine, "_first_start")
     with pytest.raises(OutputError, match="1,000 are free"):
         inject(tiny, bits=[0], output=tmp_path / "copy.gguf")
+
+
+@pytest.mark.parametrize(("n_copies", "workers"), [(0.5, 1), (3.5, 3), (100, 8)])
+def test_no_more_workers_start_than_have_room_for_a_scratch_copy(tiny, monkeypatch, n_copies, workers):
+    job = WorkerJob(source=str(tiny), path=str(tiny), probe=make_probe(tokens=8), settings=Settings())
+    monkeypatch.setattr("faultscope.campaign.run.workers.local.usable_cores", lambda: 8)
+    monkeypatch.setattr(system, "free_memory_bytes", lambda: 10**12)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: (10**12, 0, int(n_copies * tiny.stat().st_size)))
+    assert workers_that_fit(open_model(tiny), job) == workers
+
+
+def test_a_trial_has_time_to_write_a_scratch_copy(tiny, monkeypatch):
+    limits = []
+    monkeypatch.setattr("faultscope.engine.client._SLOWEST_COPY_BYTES_PER_S", 1)
+    with Engine(open_model(tiny), make_probe(tokens=8), Settings(threads=1)) as engine:
+        monkeypatch.setattr(engine, "call", lambda *_, timeout_s: limits.append(timeout_s))
+        engine.survived(None, die)
+    assert limits[0] > tiny.stat().st_size
 
 
 def die(*_, **__):

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import queue
+import shutil
+import tempfile
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Concatenate, Protocol, TypeVar
@@ -82,11 +84,13 @@ def _gpu_environment(gpus: list[str], index: int, n_workers: int) -> dict[str, s
 
 
 def workers_that_fit(model: Model, job: WorkerJob) -> int:
-    """Count the workers that the cores and the free memory allow, the host's and the GPUs'."""
+    """Count the workers that the cores, the disk and the free memory allow, the host's and the GPUs'."""
     by_cores = usable_cores() // (job.settings.threads or 1)
     # Each has room to repack the weights for itself, as it does for a fault in the header.
     in_memory = workers_in_memory(model, job.probe, job.settings, system.free_memory_bytes(), reloading=True)
-    fitting = min(by_cores, in_memory)
+    # For such a fault each also keeps a scratch copy. Some network drives report no size at all.
+    disk_bytes, _, free_bytes = shutil.disk_usage(tempfile.gettempdir())
+    fitting = min(by_cores, in_memory, free_bytes // model.n_bytes if disk_bytes else by_cores)
     if not job.settings.gpu_layers:
         return max(fitting, 1)
     free = free_gpu_bytes(job.settings)
