@@ -105,9 +105,7 @@ def build_model(
         else:
             kind = type_by_name(quant if name.startswith("blk") else head_quant)
             blocks = encode(kind, values.reshape(-1, shape[-1]) * shape[-1] ** -0.5)
-            writer.add_tensor(
-                name, blocks.reshape(*shape[:-1], -1), raw_dtype=gguf.GGMLQuantizationType(kind.id)
-            )
+            writer.add_tensor(name, blocks.view(np.int8), raw_shape=shape, raw_dtype=kind.id)
     first = writer.format_shard_names(Path(path))[0]
     write_out(writer)
     return first
