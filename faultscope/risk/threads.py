@@ -22,6 +22,7 @@ _BYTES_A_WEIGHT = 3
 _GAIN_BY_THREADS = 0.55
 # Weights times tokens, on one core.
 _PRODUCTS_PER_S = 4e9
+_TENSOR_S = 0.01
 
 
 def scoring_threads(model: Model, settings: Settings) -> int:
@@ -38,7 +39,8 @@ def scoring_threads(model: Model, settings: Settings) -> int:
 def expected_scoring_s(model: Model, probe: Probe, settings: Settings) -> float:
     """About how long it takes to score every scale of a model."""
     n_products = model.n_weights * probe.tokens * probe.windows
-    return n_products / _PRODUCTS_PER_S / float(scoring_threads(model, settings) ** _GAIN_BY_THREADS)
+    threaded_s = n_products / _PRODUCTS_PER_S / float(scoring_threads(model, settings) ** _GAIN_BY_THREADS)
+    return threaded_s + _TENSOR_S * len(model.tensors)
 
 
 def in_threads(work: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:

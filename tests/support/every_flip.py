@@ -102,8 +102,15 @@ def arithmetic_by_default(path, memory_left):
 
 
 def census_failures(path):
-    """How many hard failures the whole census counts. It fails if there is an obstacle."""
+    """How many hard failures the whole census counts. It fails if there is an obstacle.
+
+    None if a GPU leaves an operation in the layers to the CPU, as CUDA does with tiny recurrent states.
+    """
     resident = load(path, tokens=12)
+    if not resident.backend.on_host and any(
+        node.computed and node.device is None and node.op != "GET_ROWS" for node in resident.nodes
+    ):
+        return None
     head, byte_map = resident.model.head, map_bytes(resident)
     assert not byte_map.head_has_other_readers
     scope = Scope(np.ones(len(head.type.layout.bits), bool), byte_map.head_rows_read, seed=0)

@@ -27,7 +27,7 @@ _COMMAND_S = 2.5
 # On one core.
 _TOKENS_LOADED_PER_S = 7e5
 _BYTES_LOADED_PER_S = 1.2e9
-_POOL_PATCH_S = 0.1
+_POOL_S = 0.1
 _CENSUS_AUDIT_S = 2.0
 _HEAD_BITS_COUNTED_PER_S = 7e9
 """For each of the probe's tokens."""
@@ -110,7 +110,8 @@ class Duration:
         if ahead:
             planting = _EARLY_PLANTING_PASSES if self._costly else 1
             work_s += (ahead.other_passes - (1 - planting) * ahead.plantings) * self._pass_s
-            work_s += ahead.other_passes * _POOL_PATCH_S / self._n_workers
+            # Drawing a pool is serial work, which on the CPU the other workers hide.
+            work_s += ahead.other_passes * _POOL_S / (self._n_workers if self._on_cpu else 1)
         return self._start_s(cells) + share_left * work_s
 
     def _start_s(self, cells: Sequence[DesignCell]) -> float:

@@ -112,7 +112,10 @@ def test_a_gpu_takes_the_census_unless_it_lacks_the_memory(memory_left, taken, w
 
 @pytest.mark.parametrize("name", CAUSAL)
 def test_the_census_reproduces_the_logits_of_each_architecture(name, worker, tmp_path):
-    assert worker.call(census_failures, build_architecture(tmp_path / "m.gguf", name)) > 100
+    n_failures = worker.call(census_failures, build_architecture(tmp_path / "m.gguf", name))
+    if n_failures is None:
+        pytest.skip("its graph is split between the GPU and the CPU, so it has no replay")
+    assert n_failures > 100
 
 
 @pytest.mark.parametrize("kind", QUANTIZED, ids=lambda kind: kind.name)
