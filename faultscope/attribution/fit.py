@@ -18,6 +18,7 @@ from faultscope.attribution.search import Group
 from faultscope.base.errors import EngineError
 from faultscope.base.progress import progress_bar
 from faultscope.layout.quants import GgmlType
+from faultscope.llamacpp.process import Worker
 
 _ROUNDS = 6
 # A choice that is predicted to cause less of the recipe's KL than this isn't worth a run.
@@ -84,7 +85,11 @@ def fit_types(
     The units' smallest types must fit every size.
     """
     n_runs = 0
-    with progress_bar("trying types", total=budget, unit="run") as bar:
+    # The solver prints on standard output whatever it is told, which in a worker reaches nobody.
+    with Worker() as solver, progress_bar("trying types", total=budget, unit="run") as bar:
+
+        def solve(options: Sequence[Sequence[GgmlType]]) -> list[list[GgmlType]]:
+            return [solver.call(_cheapest, units, options, n_bytes) for n_bytes in sizes]
 
         def try_out(choices: Sequence[tuple[Unit, GgmlType]]) -> None:
             nonlocal n_runs
@@ -96,17 +101,17 @@ def fit_types(
         unknown = [unit for unit in units if unit.in_model is None and any(unit.errors.values())]
         try_out([(unit, _middle_type(unit)) for unit in unknown])
         for _ in range(_ROUNDS):
-            ladder = [_cheapest(units, [list(unit.errors) for unit in units], n_bytes) for n_bytes in sizes]
+            ladder = solve([list(unit.errors) for unit in units])
             doubtful = _doubtful(units, ladder)[: max(budget - n_runs + 1, 0) // 2]
             if not doubtful:
                 return ladder, n_runs
             try_out(doubtful)
-    # A fresh guess could no longer be checked, so the last choice is among those that have been made.
-    known = [
-        [kind for kind in unit.errors if kind in own or kind in unit.measured]
-        for unit, *own in zip(units, *ladder, strict=True)
-    ]
-    return [_cheapest(units, known, n_bytes) for n_bytes in sizes], n_runs
+        # A fresh guess could no longer be checked, so the last choice is among those that have been made.
+        known = [
+            [kind for kind in unit.errors if kind in own or kind in unit.measured]
+            for unit, *own in zip(units, *ladder, strict=True)
+        ]
+        return solve(known), n_runs
 
 
 def _middle_type(unit: Unit) -> GgmlType:

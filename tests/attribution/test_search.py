@@ -1,6 +1,7 @@
 """Spending a budget of runs: on finding the worst tensor, and on choosing types."""
 
 import itertools
+import os
 from types import SimpleNamespace
 
 import numpy as np
@@ -90,3 +91,17 @@ def test_a_stray_token_counts_little_and_each_windows_first_in_full():
     stray[50] = first[100] = 0.05
     assert harm_of(stray, overview).kl < 0.4 * stray.mean()
     assert harm_of(first, overview) == pytest.approx((first.mean(), 0.0501 / 200), rel=0.01)
+
+
+class ChattyUnit(Unit):
+    def predicted(self, ggml_type):
+        # Only the solver asks about a type that is not chosen.
+        if ggml_type == Q8:
+            os.write(1, b"as HiGHS does on some problems")
+        return super().predicted(ggml_type)
+
+
+def test_what_is_printed_while_solving_does_not_reach_standard_output(capfd):
+    chatty = ChattyUnit(**vars(unit("a", 1000, 1.0)))
+    assert fit_types([chatty], [chatty.n_bytes[Q5] + 10], 0, None) == ([[Q5]], 0)
+    assert not capfd.readouterr().out
