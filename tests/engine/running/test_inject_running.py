@@ -106,7 +106,7 @@ def test_the_range_defence_removes_a_ruinous_value_and_nothing_else(tmp_path):
     path = build_model(tmp_path / "m.gguf", quant="F16", head_quant="F16")
     site = ("blk.0.ffn_down.weight", 2, 7)
     nan, zero = ActivationFault(*site, 22, model="stuck1:9"), ActivationFault(*site, 0, model="stuck0:32")
-    with open_session(path, defend="range") as session:
+    with open_session(path, defend="range", lanes=1) as session:
         ruined, zeroed, scaled = session.measure([nan, zero, session.model.address(UP, 3, "value", 14)])
     assert ruined.outcome == "non_finite" and not ruined.metrics["range"]["hard"]
     assert ruined.metrics["range"]["kl_mean"] == zeroed.kl_mean == zeroed.metrics["range"]["kl_mean"] > 0
