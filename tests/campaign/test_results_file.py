@@ -24,7 +24,7 @@ from faultscope import (
     read_rows,
 )
 from faultscope.campaign.run.workers.worker import CampaignWorker
-from faultscope.campaign.store.opening import write_store
+from faultscope.campaign.store.opening import read_store, write_store
 from faultscope.campaign.store.store import Store
 
 # Written by the last release: a run of the tiny model with these options, at 40 trials and extended to 80.
@@ -316,3 +316,12 @@ def test_a_file_system_without_locks_takes_one_campaign_at_a_time(
     campaign_run(tiny, out=run, trials=20, **quick)
     assert [row["bits"] for row in rows_of(run)] == [row["bits"] for row in rows_of(unbroken)[:20]]
     assert list(tmp_path.iterdir()) == [run]
+
+
+def test_a_reader_does_not_see_a_model_that_was_added_after_it_opened_the_file(tiny, quick, tmp_path):
+    run, other = tmp_path / "run.db", shutil.copy(tiny, tmp_path / "other.gguf")
+    campaign_run(tiny, out=run, trials=3, defences=False, **quick)
+    with read_store(run) as store:
+        campaign_run([tiny, other], out=run, trials=4, defences=False, **quick)
+        (target,) = store.targets()
+        assert store.cells(target) and store.count(target) == store.info().spec.trials == 3

@@ -51,6 +51,8 @@ class Store:
         self.path, self.database = database.name, database
         self.spare_trials: SpareTrials = {}
         self._contents: Contents = {}
+        self._as_opened: dict[str, list[bytes]] = {}
+        """The records that a running campaign rewrites in place."""
 
     def verify(self) -> None:
         """Read the contents, and check all but the trials, which are checked as they are read."""
@@ -59,7 +61,9 @@ class Store:
         for kind, counts in self._contents.items():
             if kind != "trial":
                 for position, count in counts.items():
-                    database.get(kind, position, count)
+                    records = database.get(kind, position, count)
+                    if kind in ("run", "models"):
+                        self._as_opened[kind] = records
         # Trials beyond the contents would mean that these are older ones, brought back by the damage.
         [(n_trials,)] = database.query("SELECT count(*) FROM trials")
         if n_trials != (expected := sum(self._contents.get("trial", {}).values())):
@@ -70,7 +74,7 @@ class Store:
 
     def _records(self, kind: str, position: int, shape: type[T]) -> list[T]:
         count = self._count(kind, position)
-        found = self.database.get(kind, position, count) if count else []
+        found = self._as_opened.get(kind) or (self.database.get(kind, position, count) if count else [])
         return [self.database.decoded(record, shape) for record in found]
 
     def is_blank(self) -> bool:
@@ -154,6 +158,7 @@ class Store:
 
     def _put(self, kind: str, position: int, records: Sequence[object], *, append: bool = False) -> None:
         first = self._count(kind, position) if append else 0
+        self._as_opened.pop(kind, None)
         self.database.put(kind, position, first, records)
         self._contents.setdefault(kind, {})[position] = first + len(records)
 

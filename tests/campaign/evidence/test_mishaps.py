@@ -74,10 +74,10 @@ def test_a_model_that_is_replaced_meanwhile_poisons_no_evidence(smallest, finish
     other.write_bytes(smallest.read_bytes()[:-512] + bytes(512))
     together = loop._WorkerPasses.together
 
-    def after_replacing(self, sites):
+    def after_replacing(self, sites, **how):
         if other.exists():
             other.replace(model)
-        return together(self, sites)
+        return together(self, sites, **how)
 
     monkeypatch.setattr(loop._WorkerPasses, "together", after_replacing)
     with pytest.raises(ChangedError):
