@@ -37,7 +37,7 @@ _QUIET = {
 }
 # ggml's threads meet after every operation. By default one that is early spins for milliseconds, on the
 # core that the late one needs whenever another program is running.
-_SHORT_SPINS = {"GOMP_SPINCOUNT": "2000"}
+_SHORT_SPINS = {"GOMP_SPINCOUNT": "200"}
 
 
 class WorkerDiedError(EngineError):

@@ -84,7 +84,7 @@ def test_a_busy_worker_ends_when_its_parent_is_killed():
 @pytest.mark.parametrize(
     ("own", "gives_way", "spins"),
     [
-        ({}, True, "2000"),
+        ({}, True, "200"),
         ({}, False, None),
         ({"GOMP_SPINCOUNT": "7"}, True, "7"),
         ({"OMP_WAIT_POLICY": "active"}, True, None),
