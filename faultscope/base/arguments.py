@@ -1,4 +1,8 @@
-"""How the public functions take their arguments: checked against their annotations, and as lists."""
+"""How the public functions take their arguments: checked against their annotations, and as lists.
+
+A range is part of the annotation, and the message is made from it: `Annotated[int, Meta(ge=2, le=64)]` is
+"a whole number from 2 to 64". A `Meta` with a `description` is called that instead.
+"""
 
 import difflib
 import functools
@@ -9,7 +13,7 @@ import reprlib
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Annotated, Any, ParamSpec, TypeVar
 
 import msgspec
 
@@ -17,6 +21,8 @@ from faultscope.base.errors import InputError, option
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+Count = Annotated[int, msgspec.Meta(ge=1)]
 
 MAX_RANGE = 1 << 16
 
@@ -38,7 +44,7 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
     hints: dict[str, Any] = {}
     for name, parameter in parameters.items():
         if typing.get_origin(parameter.annotation) is typing.Unpack:
-            hints |= typing.get_type_hints(*typing.get_args(parameter.annotation))
+            hints |= _field_hints(*typing.get_args(parameter.annotation))
         else:
             hints[name] = Any if parameter.annotation is parameter.empty else parameter.annotation
 
@@ -54,13 +60,27 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
                 close = difflib.get_close_matches(name, hints, 1)
                 advice = f". Did you mean {close[0]!r}?" if close else ""
                 raise TypeError(f"{function.__name__}() got an unexpected keyword argument {name!r}{advice}")
-            if not _fits(value, hints[name]):
-                raise InputError(
-                    f"{option(name)} takes {_described(hints[name])}, not {reprlib.repr(value)}."
-                )
+            check_argument(name, value, hints[name])
         return function(*arguments, **keywords)
 
     return call
+
+
+def check_argument(name: str, value: object, hint: Any) -> None:
+    """Refuse one option's value as `checked` does, where what is allowed is known only at run time."""
+    if not _fits(_plain(value), hint):
+        raise InputError(f"{option(name)} takes {_described(hint)}, not {reprlib.repr(value)}.")
+
+
+def check_fields(record: Any) -> None:
+    """Check a record whose fields are named as options are. Call it in `__post_init__`."""
+    for name, hint in _field_hints(record.__class__).items():
+        check_argument(name, getattr(record, name), hint)
+
+
+@functools.cache
+def _field_hints(record_type: type) -> dict[str, Any]:
+    return typing.get_type_hints(record_type, include_extras=True)
 
 
 def given_among(options: Mapping[str, Any], *groups: type) -> dict[str, Any]:
@@ -130,7 +150,7 @@ def _fits(value: Any, hint: Any) -> bool:
             return all(_fits(_plain(item), inner[0]) for item in value)
         # Looking would use up an iterator's items, and a lazy sequence may have billions.
         return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
-    if kind not in (int, float, str, bool, typing.Literal, Any):
+    if kind not in (int, float, str, bool, typing.Literal, Annotated, Any):
         return isinstance(value, kind)
     try:
         msgspec.convert(value, hint)
@@ -145,6 +165,17 @@ def _described(hint: Any) -> str:
         return ", or ".join(_described(choice) for choice in inner if choice is not types.NoneType)
     if kind is typing.Literal:
         return ", or ".join(map(repr, inner))
+    if kind is Annotated:
+        base, meta = inner
+        return meta.description or f"{_described(base)} {_range_of(meta)}"
     if kind in (Iterable, Sequence):
         return f"a list in which each item is {_described(inner[0])}"
     return _WORDS.get(kind, f"a {kind.__name__}")
+
+
+def _range_of(meta: msgspec.Meta) -> str:
+    if meta.ge is not None and meta.le is not None:
+        return f"from {meta.ge:,.16g} to {meta.le:,.16g}"
+    bounds = {"of at least": meta.ge, "above": meta.gt, "of at most": meta.le, "below": meta.lt}
+    limits = (f"{words} {bound:,.16g}" for words, bound in bounds.items() if bound is not None)
+    return " and ".join(limits).replace("and of", "and")
