@@ -31,10 +31,11 @@ from faultscope.layout.container import Model, Tensor
 from faultscope.layout.container.model import HEAD
 from faultscope.layout.quants import GgmlType
 from faultscope.llamacpp.bindings import GgmlTensor, InitParams, ggml
-from faultscope.llamacpp.graph import WEIGHTS_USAGE, Node, TracedContext, read_array, write_bytes
+from faultscope.llamacpp.graph import WEIGHTS_USAGE, Node, read_array, write_bytes
 from faultscope.llamacpp.machine import CPU_DEVICE
 from faultscope.llamacpp.runtime import LoadedModel
 from faultscope.llamacpp.settings import Settings
+from faultscope.llamacpp.watched import WatchedContext, Watcher
 
 _TAKE_ANY_TYPE = frozenset({"MUL_MAT", "MUL_MAT_ID", "GET_ROWS"})
 
@@ -89,7 +90,7 @@ class Swapper:
         with _named(model):
             loaded = LoadedModel(model.paths, settings, mapped=mapped)
             # Views of the model's weights live in this context's graph, so it is kept, and not run again.
-            self._context = TracedContext(loaded, probe.tokens)
+            self._context = WatchedContext(loaded, probe.tokens)
             kls = []
             for window in windows:
                 trace, logits = self._context.trace(window.tokens)
@@ -201,13 +202,14 @@ class Swapper:
         for swap in swaps:
             pending[swap.read.node.address].append(swap)
 
-        def before(address: int) -> None:
+        def before(_: int, address: int) -> bool:
             for read, replacement in pending.pop(address, ()):
                 _repoint(address, read.operand.address, replacement)
                 if replacement not in GgmlTensor.from_address(address).src:
                     pending[address].append(_Swap(read, replacement))
+            return False
 
-        logits = self._resident.context.decode_steered(window.tokens, before)
+        logits = self._resident.context.decode_window(window.tokens, [Watcher(before)])
         if pending:
             raise EngineError(f"llama.cpp's graph for {self._source.name} changes from one pass to the next.")
         return logits

@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 
 from faultscope.engine.head import HeadTail, Values
 from faultscope.engine.resident import Resident
-from faultscope.llamacpp.bindings import GgmlTensor, ggml
+from faultscope.llamacpp.bindings import ggml
 from faultscope.llamacpp.codec import can_decode, decode
-from faultscope.llamacpp.graph import DTYPES, Node, read_array, read_bytes
+from faultscope.llamacpp.graph import DTYPES, VIEWS, Node, read_array, read_bytes
 
 ATTENTION = "ATTENTION"
-_VIEWS = frozenset({"VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"})
 
 
 @dataclass(frozen=True)
@@ -45,29 +44,29 @@ class WatchedHead:
 
 def parameter(node: Node, index: int) -> float:
     """One of an operation's floating-point parameters."""
-    return float(np.int32(GgmlTensor.from_address(node.address).op_params[index]).view(np.float32))
+    return float(np.int32(node.struct.op_params[index]).view(np.float32))
 
 
 def owner(node: Node) -> Node:
     """The operation or the leaf that a view shows."""
-    while node.op in _VIEWS:
+    while node.op in VIEWS:
         node = node.sources[0]
     return node
 
 
 def is_index(node: Node) -> bool:
-    return np.issubdtype(DTYPES.get(GgmlTensor.from_address(node.address).type, np.float32), np.integer)
+    return np.issubdtype(DTYPES.get(node.struct.type, np.float32), np.integer)
 
 
 def n_items(node: Node) -> int:
     """How many items a tensor's memory spans, gaps included."""
-    span: int = ggml().nbytes(node.address) // ggml().type_size(GgmlTensor.from_address(node.address).type)
+    span: int = ggml().nbytes(node.address) // ggml().type_size(node.struct.type)
     return span
 
 
 def laid_out(memory: NDArray[Any], node: Node) -> NDArray[Any]:
     """A tensor's part of its owner's memory (windows x items), as windows x ggml's dimensions reversed."""
-    tensor, whole = GgmlTensor.from_address(node.address), GgmlTensor.from_address(owner(node).address)
+    tensor, whole = node.struct, owner(node).struct
     item_bytes = ggml().type_size(whole.type)
     offset, *strides = (
         n // item_bytes * memory.itemsize for n in (tensor.data - whole.data, *tensor.nb[::-1])
@@ -78,11 +77,10 @@ def laid_out(memory: NDArray[Any], node: Node) -> NDArray[Any]:
 
 def can_lay_out(node: Node) -> bool:
     """Whether it holds plain numbers, all of them inside its owner."""
-    tensor, whole = GgmlTensor.from_address(node.address), GgmlTensor.from_address(owner(node).address)
+    tensor, whole = node.struct, owner(node).struct
     end = tensor.data + ggml().nbytes(node.address)
-    return whole.type in DTYPES and whole.data <= tensor.data <= end <= whole.data + ggml().nbytes(
-        owner(node).address
-    )
+    whole_end = whole.data + ggml().nbytes(owner(node).address)
+    return whole.type in DTYPES and whole.data <= tensor.data <= end <= whole_end
 
 
 class Dataflow:
@@ -155,7 +153,7 @@ class Dataflow:
             self._resident.context.observe(window.tokens, computed, see)
 
     def _keep(self, node: Node, window: int, data: NDArray[np.uint8]) -> None:
-        items = data.view(DTYPES[GgmlTensor.from_address(node.address).type])
+        items = data.view(DTYPES[node.struct.type])
         if node not in self._memory:
             dtype = np.float32 if items.dtype == np.float16 else items.dtype
             self._memory[node] = np.empty((self.n_windows, len(items)), dtype)
@@ -220,12 +218,12 @@ def _originals(nodes: Iterable[Node]) -> dict[Node, Node]:
             original = latest.get(source.name.partition("#")[2].rpartition("#")[0])
             if source.op == "NONE" and original and original.shape == source.shape:
                 originals.setdefault(source, original)
-        if node.name and (node.computed or node.op in _VIEWS):
+        if node.name and (node.computed or node.op in VIEWS):
             latest[node.name] = node
     return originals
 
 
 def _cache_behind(node: Node) -> Node:
-    while node.op in _VIEWS or node.op == "CONT":
+    while node.op in VIEWS or node.op == "CONT":
         node = node.sources[0]
     return node

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.layout.container import Model
-from faultscope.llamacpp.bindings import GgmlTensor
 from faultscope.llamacpp.codec import decode
 from faultscope.llamacpp.graph import Node
 
@@ -31,7 +30,7 @@ class HeadTail:
             if bias and node.sources[0] is before and bias.shape == before.shape[:1]:
                 self.steps.append((node.op, decode(bias.type, model.read_blocks(bias)).reshape(-1, 1)))
             elif node.op in ("SCALE", "TANH", "CLAMP") and node.sources == (before,):
-                parameters = np.array(GgmlTensor.from_address(node.address).op_params[:2], np.int32)
+                parameters = np.array(node.struct.op_params[:2], np.int32)
                 self.steps.append((node.op, parameters.view(np.float32)))
         self.is_whole = len(self.steps) == len(nodes) - 1
         """False if some node is none of those, and was left out."""

@@ -23,12 +23,13 @@ from faultscope.engine.windows import fitted_probe, probe_use, token_windows
 from faultscope.faults import Fault
 from faultscope.layout.container import Model
 from faultscope.llamacpp.backend import Backend
-from faultscope.llamacpp.bindings import GgmlTensor, llama, loaded_build, versions
-from faultscope.llamacpp.graph import Node, Trace, TracedContext, as_array, read_array, read_bytes
+from faultscope.llamacpp.bindings import llama, loaded_build, versions
+from faultscope.llamacpp.graph import Node, Trace, as_array, read_array, read_bytes
 from faultscope.llamacpp.machine import describe_device, drop_accelerators, usable_cores
 from faultscope.llamacpp.runtime import LoadedModel
 from faultscope.llamacpp.settings import Settings
 from faultscope.llamacpp.sharing import SharedRepacking
+from faultscope.llamacpp.watched import WatchedContext
 
 _BY_COST: tuple[Method, ...] = ("unread", "head", "replay", "full_pass")
 
@@ -59,8 +60,8 @@ class Resident:
         self.loaded = LoadedModel(model.paths, settings, mapped=sharing is not None, sharing=repacking)
         self.probe = probe = fitted_probe(self.loaded, probe)
         texts = token_windows(self.loaded, probe, at_least=probe.windows)
-        self.context = TracedContext(self.loaded, probe.tokens)
-        require_causal(model, self.context.plain)
+        self.context = WatchedContext(self.loaded, probe.tokens)
+        require_causal(model, self.context)
         self.windows: list[Window] = []
         self._pass_s = 0.0
         self._unrecorded: list[Trace] = []
@@ -178,7 +179,7 @@ class Resident:
             return window.reference.logits.copy()
         cut = self.replay.cut_before(first_node) if self.replays else None
         if cut is None or window.recording is None:
-            return self.context.decode(window.tokens).copy()
+            return self.context.decode_window(window.tokens).copy()
         self.replay.run(window.recording, cut)
         return read_bytes(self.nodes[-1].address).view(np.float32).reshape(window.reference.logits.shape)
 
@@ -208,7 +209,7 @@ class Resident:
         window = self.windows[index]
         cut = self.replay.cut_before(first_node) if self.replays else None
         if cut is None or window.recording is None:
-            logits = self.context.decode(window.tokens)
+            logits = self.context.decode_window(window.tokens)
             return "full_pass", self._scorer.score(index) if self._scorer else window.reference.score(logits)
         self.replay.run(window.recording, cut)
         if self._scorer:
@@ -218,9 +219,7 @@ class Resident:
     def logits_in_place(self, window: Window) -> NDArray[np.float32]:
         """What a replay on the host has just produced, valid until the next."""
         memory = np.ctypeslib.as_ctypes_type(np.float32) * window.reference.logits.size
-        in_place = np.ctypeslib.as_array(
-            memory.from_address(GgmlTensor.from_address(self.nodes[-1].address).data)
-        )
+        in_place = np.ctypeslib.as_array(memory.from_address(self.nodes[-1].struct.data))
         return in_place.reshape(window.reference.logits.shape)
 
     def head_input(self, window: Window) -> NDArray[np.uint8] | None:

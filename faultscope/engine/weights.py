@@ -81,7 +81,7 @@ class Weights:
             return tensor.n_bytes
         # If rows are repacked where they lie, writing the last ones again changes nothing.
         unit = tensor.n_bytes // tensor.n_rows * _REPACKED_ROWS
-        address = GgmlTensor.from_address(copy.address).data + tensor.n_bytes - unit
+        address = copy.struct.data + tensor.n_bytes - unit
         before = ctypes.string_at(address, unit)
         rows = np.frombuffer(self._model.read(tensor.end - unit, unit), np.uint8)
         _write_part(copy, rows, tensor.n_bytes - unit, write_bytes)
@@ -97,7 +97,7 @@ class Weights:
             for shard, path in zip(self._model.shards, self._model.paths, strict=True)
             if shard.start <= tensor.byte_offset < shard.end
         )
-        address = GgmlTensor.from_address(copy.address).data
+        address = copy.struct.data
         try:
             system.remap(address, tensor.n_bytes, path, tensor.byte_offset - shard.start)
         except OSError as error:
@@ -142,7 +142,7 @@ class Weights:
                 data = fault.patched(clean, at) if faulty else np.frombuffer(clean, np.uint8)
                 _write_part(copy, data, start, write)
             if copy in self._shared and not faulty:
-                address = GgmlTensor.from_address(copy.address).data
+                address = copy.struct.data
                 system.drop_copied_pages(address, address + tensor.n_bytes)
 
 
@@ -161,7 +161,7 @@ def _write_part(copy: Node, data: NDArray[np.uint8], byte_offset: int, write: _W
     if _keeps_file_layout(copy) or data.nbytes == ggml().nbytes(copy.address):
         write(copy.address, data, byte_offset)
         return
-    rows = GgmlTensor.from_buffer_copy(GgmlTensor.from_address(copy.address))
+    rows = GgmlTensor.from_buffer_copy(copy.struct)
     rows.ne[1:], rows.nb[2:] = (data.nbytes // rows.nb[1], 1, 1), (data.nbytes, data.nbytes)
     rows.data += byte_offset
     write(ctypes.addressof(rows), data, 0)

@@ -35,9 +35,8 @@ from faultscope.llamacpp.structs import (
     struct_of,
 )
 
-_LOG_WARNING, _LOG_ERROR = 3, 4
+_LOG_ERROR = 4
 _errors: deque[str] = deque(maxlen=8)
-_warnings: deque[str] = deque(maxlen=4096)
 _transcripts: list[list[str]] = []
 _adopted: list[Path] = []
 
@@ -197,13 +196,11 @@ _LLAMA_SIGNATURES: dict[str, tuple[Any, ...]] = {
 
 @LogCallback  # type: ignore[untyped-decorator]
 def _keep_log(level: int, text: bytes, _: object) -> None:
-    line = text.decode(errors="backslashreplace").strip()
+    piece = text.decode(errors="backslashreplace")
     if level == _LOG_ERROR:
-        _errors.append(line)
-    elif level == _LOG_WARNING:
-        _warnings.append(line)
-    for lines in _transcripts:
-        lines.append(line)
+        _errors.append(piece.strip())
+    for pieces in _transcripts:
+        pieces.append(piece)
 
 
 def take_errors() -> str:
@@ -213,16 +210,9 @@ def take_errors() -> str:
     return text or "it gave no reason"
 
 
-def take_warnings() -> list[str]:
-    """The lines that llama.cpp has logged as warnings since the last call."""
-    lines = list(_warnings)
-    _warnings.clear()
-    return lines
-
-
 @contextlib.contextmanager
 def transcript() -> Iterator[list[str]]:
-    """Collects all that llama.cpp logs meanwhile, at every level."""
+    """Collects all that llama.cpp logs meanwhile, at every level, for the readers in `log`."""
     _transcripts.append([])
     try:
         yield _transcripts[-1]

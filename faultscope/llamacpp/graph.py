@@ -1,7 +1,6 @@
 """llama.cpp's compute graph, as its evaluation callback shows it."""
 
 import time
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +9,11 @@ from numpy.typing import NDArray
 
 from faultscope.llamacpp.bindings import GgmlTensor, ggml
 from faultscope.llamacpp.machine import accelerators, describe_device
-from faultscope.llamacpp.runtime import Context, LoadedModel
 
 COMPUTE_FLAG = 16
 WEIGHTS_USAGE, _COMPUTE_USAGE = 1, 2
-_VIEWS = frozenset({"NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"})
+VIEWS = frozenset({"VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"})
+_IDLE = VIEWS | {"NONE"}
 DTYPES = {0: np.float32, 1: np.float16, 26: np.int32, 27: np.int64}
 
 
@@ -54,6 +53,11 @@ class Node:
     usage: int
     computed: bool
     """False for views, leaves, and branches that the graph holds but doesn't take."""
+
+    @property
+    def struct(self) -> GgmlTensor:
+        """ggml's own `ggml_tensor`, which shows and takes any change."""
+        return GgmlTensor.from_address(self.address)
 
     @property
     def base(self) -> "Node":
@@ -109,7 +113,7 @@ class Trace:
             view_of=self._node(tensor.view_src) if tensor.view_src else None,
             buffer=tensor.buffer,
             usage=ggml().backend_buffer_get_usage(tensor.buffer) if tensor.buffer else 0,
-            computed=bool(tensor.flags & COMPUTE_FLAG) and op not in _VIEWS and all(tensor.ne),
+            computed=bool(tensor.flags & COMPUTE_FLAG) and op not in _IDLE and all(tensor.ne),
         )
         if op == "NONE" and node.is_temporary:
             self.inputs[address] = read_bytes(address)
@@ -138,65 +142,9 @@ class AcceleratorWatch:
 def _is_given_to(device: int, address: int) -> bool:
     """ggml's scheduler prefers an accelerator wherever it supports the operation and its sources' memory."""
     node = GgmlTensor.from_address(address)
-    if ggml().op_desc(address).decode() in _VIEWS or not node.flags & COMPUTE_FLAG:
+    if ggml().op_desc(address).decode() in _IDLE or not node.flags & COMPUTE_FLAG:
         return False
     buffers = [GgmlTensor.from_address(source).buffer for source in node.src if source]
     return ggml().backend_dev_supports_op(device, address) and all(
         ggml().backend_dev_supports_buft(device, ggml().backend_buffer_get_type(buffer)) for buffer in buffers
     )
-
-
-class TracedContext:
-    """A context for windows of one length. They all run one graph, which stays in place between decodes."""
-
-    def __init__(self, model: LoadedModel, n_tokens: int) -> None:
-        self._ask: Callable[[int], bool] | None = None
-        self._see: Callable[[int], None] | None = None
-        self._failure: Exception | None = None
-        self.plain = Context(model, n_tokens, on_node=self._on_node)
-        self.clear = self.plain.clear
-
-    def decode(self, tokens: Sequence[int]) -> NDArray[np.float32]:
-        self.clear()
-        return self.plain.decode(tokens)
-
-    def trace(self, tokens: Sequence[int]) -> tuple[Trace, NDArray[np.float32]]:
-        trace = Trace()
-        return trace, self._decode_with(tokens, trace.add, None).copy()
-
-    def observe(self, tokens: Sequence[int], nodes: Sequence[Node], see: Callable[[Node], None]) -> None:
-        """Decode, and call `see` just after each of `nodes` is computed, while its values can be read."""
-        by_address = {node.address: node for node in nodes}
-        self._decode_with(tokens, by_address.__contains__, lambda address: see(by_address[address]))
-
-    def decode_steered(self, tokens: Sequence[int], before: Callable[[int], None]) -> NDArray[np.float32]:
-        """Decode, and call `before` with each node's address before it is computed, which may rewire it."""
-
-        def ask(address: int) -> bool:
-            before(address)
-            return False
-
-        return self._decode_with(tokens, ask, None)
-
-    def _decode_with(
-        self, tokens: Sequence[int], ask: Callable[[int], bool], see: Callable[[int], None] | None
-    ) -> NDArray[np.float32]:
-        self._ask, self._see, self._failure = ask, see, None
-        try:
-            logits = self.decode(tokens)
-        finally:
-            self._ask = self._see = None
-        if self._failure:
-            raise self._failure
-        return logits
-
-    def _on_node(self, address: int, asking: bool) -> bool:
-        try:
-            if asking:
-                return self._ask is not None and self._ask(address)
-            if self._see:
-                self._see(address)
-        except Exception as failure:
-            # ctypes would print it and carry on with garbage.
-            self._failure, self._ask = failure, None
-        return not asking

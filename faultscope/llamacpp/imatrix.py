@@ -14,9 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.base.errors import EngineError, InputError, option
-from faultscope.layout.container import Array, Model, ValueType, load_model, read_array
+from faultscope.layout import container
+from faultscope.layout.container import Array, Model, ValueType, load_model
 from faultscope.layout.sources import LocalFile
 from faultscope.llamacpp.bindings import GgmlTensor, ggml
+from faultscope.llamacpp.graph import read_array
 from faultscope.llamacpp.runtime import Context, LoadedModel
 from faultscope.llamacpp.settings import Settings
 
@@ -54,26 +56,19 @@ class _Collector:
         name, n_columns, n_matrices = weight.name.decode(), weight.ne[0], weight.ne[2] * weight.ne[3]
         sums = self.sums.setdefault(name, np.zeros((n_matrices, n_columns)))
         counts = self.counts.setdefault(name, np.zeros(n_matrices, np.int64))
-        squares = np.square(_values(node.src[1], np.float32), dtype=np.float64)
+        squares = np.square(read_array(node.src[1]), dtype=np.float64)
         if operation == b"MUL_MAT":
             by_matrix = squares.reshape(n_matrices, -1, n_columns)
             sums += by_matrix.sum(axis=1)
             counts += by_matrix.shape[1]
             return True
         # Tokens by chosen experts. A token has one input for all of its experts, or one for each.
-        chosen = _values(node.src[2], np.int32)[0, 0]
+        chosen = read_array(node.src[2])[0, 0]
         squares = np.broadcast_to(squares[0], (*chosen.shape, n_columns))
         for expert in np.unique(chosen):
             sums[expert] += squares[chosen == expert].sum(axis=0)
         counts += np.bincount(chosen.ravel(), minlength=n_matrices)
         return True
-
-
-def _values(address: int, dtype: type[np.float32 | np.int32]) -> NDArray[np.float32 | np.int32]:
-    tensor = GgmlTensor.from_address(address)
-    data = np.empty(ggml().nbytes(address), np.uint8)
-    ggml().backend_tensor_get(address, data.ctypes.data, 0, data.size)
-    return np.ndarray(tensor.ne[::-1], dtype, data, strides=tensor.nb[::-1])
 
 
 def write_imatrix(source: Path, output: Path, text: str, dataset: str, settings: Settings) -> int:
@@ -159,7 +154,7 @@ def _read_gguf(file: Model) -> Imatrix:
     listed, n_chunks = file.get("imatrix.datasets"), file.get("imatrix.chunk_count")
     dataset = b""
     if isinstance(listed, Array) and listed.item_type is ValueType.STRING and listed.count:
-        dataset = read_array(file, file.metadata["imatrix.datasets"])[0]
+        dataset = container.read_array(file, file.metadata["imatrix.datasets"])[0]
     return Imatrix(importance, dataset.decode(errors="replace"), n_chunks if isinstance(n_chunks, int) else 0)
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from faultscope.base.errors import EngineError
+from faultscope.base.files import StrPath
 from faultscope.base.system import system
 from faultscope.layout.container import Model, Shard
 from faultscope.layout.container.edit import header_with_keys
@@ -20,9 +21,10 @@ from faultscope.layout.sources import LocalFile
 from faultscope.llamacpp.bindings import llama, take_errors, transcript
 from faultscope.llamacpp.builds import Build, proved
 from faultscope.llamacpp.hosted import Hosted
-from faultscope.llamacpp.log import LoadLog, read_load_log
+from faultscope.llamacpp.log import LoadLog, needs_target_context, read_load_log
 from faultscope.llamacpp.process import WorkerDiedError
-from faultscope.llamacpp.runtime import Overrides, model_params, override_array
+from faultscope.llamacpp.runtime import LoadedModel, Overrides, RefusedError
+from faultscope.llamacpp.settings import Settings
 
 T = TypeVar("T")
 
@@ -67,7 +69,7 @@ class Loader(Hosted["_Kept"]):
     """One worker for any number of models. It starts on first use, and again after it has died."""
 
     def __init__(self, llama_cpp: str | None = None) -> None:
-        super().__init__(_start, start_timeout_s=_START_TIMEOUT_S, llama_cpp=llama_cpp)
+        super().__init__(_Kept, start_timeout_s=_START_TIMEOUT_S, llama_cpp=llama_cpp)
         self._kept: Model | None = None
         """The model whose vocabulary the worker holds."""
 
@@ -96,13 +98,13 @@ class Loader(Hosted["_Kept"]):
         if answer.refusal or not model.tensors:
             return answer
         try:
-            graph_failure = self.call(_build_kept_graph, timeout_s=TIMEOUT_S)
+            graph_failure = self.call(_Kept.graph_failure, timeout_s=TIMEOUT_S)
         except WorkerDiedError as error:
             graph_failure = str(error)
         return msgspec.structs.replace(answer, graph_failure=graph_failure)
 
     def _keep(self, model: Model, *, vocabulary_only: bool) -> Answer:
-        answer = self.call(_load_and_keep, _files_of(model), vocabulary_only, timeout_s=TIMEOUT_S)
+        answer = self.call(_Kept.load, _files_of(model), vocabulary_only, timeout_s=TIMEOUT_S)
         self._kept = model
         return answer
 
@@ -111,7 +113,7 @@ class Loader(Hosted["_Kept"]):
         try:
             if self._kept is not model:
                 self._keep(model, vocabulary_only=True)
-            return self.call(_tokenize, text, timeout_s=TIMEOUT_S)
+            return self.call(_Kept.tokenize, text, timeout_s=TIMEOUT_S)
         except WorkerDiedError:
             return []
 
@@ -119,11 +121,14 @@ class Loader(Hosted["_Kept"]):
         """Each text after it was made into a prompt's tokens and back. Raises WorkerDiedError."""
         if self._kept is not model:
             self._keep(model, vocabulary_only=True)
-        return self.call(_retold, texts, timeout_s=TIMEOUT_S)
+        return self.call(_Kept.retold, texts, timeout_s=TIMEOUT_S)
 
     def decode(self, model: Model) -> str | None:
         """Why a local model's first token can't be computed, if it can't. Raises WorkerDiedError."""
-        return self.run(_decode, model.files, timeout_s=_reading_timeout_s(model))
+        try:
+            return self.run(_decode_failure, model.files, timeout_s=_reading_timeout_s(model))
+        except RefusedError as error:
+            return error.logged
 
     def ask_for_drafting(self, model: Model, *, with_graph: bool) -> str | None:
         """Why the layers that predict further tokens can't be loaded, or set up, if they can't."""
@@ -131,6 +136,8 @@ class Loader(Hosted["_Kept"]):
             return None
         try:
             return self.run(_draft_refusal, _files_of(model), with_graph)
+        except RefusedError as error:
+            return error.logged
         except WorkerDiedError as error:
             return str(error)
 
@@ -139,6 +146,8 @@ class Loader(Hosted["_Kept"]):
         files = _files_of(adapter)[0], _files_of(base)
         try:
             return self.run(_adapter_refusal, *files, timeout_s=_reading_timeout_s(adapter))
+        except RefusedError:
+            return None
         except WorkerDiedError as error:
             return None if self.ask(base).died else str(error)
 
@@ -154,9 +163,10 @@ class Loader(Hosted["_Kept"]):
             header = header_with_keys(model.shards[0], dict.fromkeys(absent, 0))
             files[0] = _Header(header, len(header) + model.shards[0].source.n_bytes)
         try:
-            return self.run(_loads, files, {**blank, **overrides})
-        except WorkerDiedError:
+            self.run(_require_load, files, {**blank, **overrides})
+        except (WorkerDiedError, RefusedError):
             return False
+        return True
 
     def close(self) -> None:
         super().close()
@@ -188,165 +198,122 @@ def _reading_timeout_s(model: Model) -> float:
 
 
 # The rest runs in the worker.
-_Kept = list[int]
-"""The handle of the model that was last loaded, if it did load."""
+class _Kept:
+    """Holds the model that was last loaded, or its vocabulary, if that much did load."""
 
+    def __init__(self) -> None:
+        llama()
+        self._model: LoadedModel | None = None
 
-def _start() -> _Kept:
-    llama()
-    return []
+    def load(self, files: _Files, vocabulary_only: bool) -> Answer:
+        if self._model:
+            self._model.close()
+        self._model = refusal = None
+        try:
+            with transcript() as log:
+                self._model = _load(files, vocabulary_only=vocabulary_only)
+        except RefusedError as error:
+            refusal = error.logged
+            with contextlib.suppress(RefusedError):
+                self._model = _load(files, vocabulary_only=True)
+        tokenizer = _tokenizer_of(self._model.vocabulary) if self._model else None
+        return Answer(refusal=refusal, tokenizer=tokenizer, log=read_load_log(log))
+
+    @property
+    def model(self) -> LoadedModel:
+        assert self._model is not None
+        return self._model
+
+    def graph_failure(self) -> str | None:
+        return _graph_failure(self.model)
+
+    def tokenize(self, text: str) -> list[Piece]:
+        return [Piece(token, self.model.ends_generation(token)) for token in self._tokens(text)]
+
+    def retold(self, texts: Sequence[str]) -> list[str]:
+        # Adding the tokens that begin and end a prompt aborts if one of them is undefined.
+        room = (ctypes.c_int32 * 8)()
+        llama().llama_tokenize(self.model.vocabulary, b"", 0, room, len(room), True, True)
+        return [self.model.detokenize(self._tokens(text)) for text in texts]
+
+    def _tokens(self, text: str) -> list[int]:
+        tokens = self.model.tokenize(text, special=True)
+        return tokens if self.model.bos is None else tokens[1:]
 
 
 def _apart(_: _Kept, function: Callable[..., T], *arguments: Any) -> T:
     return function(*arguments)
 
 
-def _load(
-    files: _Files,
-    *,
-    vocabulary_only: bool = False,
-    overrides: Overrides | None = None,
-    weights: bool = False,
-    drafting: bool = False,
-) -> int | None:
-    params = model_params(mapped=weights)
-    params.no_alloc = not weights
-    params.n_gpu_layers = 0
-    if drafting and hasattr(params, "load_mtp"):
-        params.load_mtp = True
-    params.use_extra_bufts = False
-    params.vocab_only = vocabulary_only
-    no_devices = (ctypes.c_void_p * 1)()
-    params.devices = ctypes.addressof(no_devices)
-    if overrides:
-        entries = override_array(overrides)
-        params.kv_overrides = ctypes.addressof(entries)
-    take_errors()
+def _load(files: _Files, *, weights: bool = False, **options: Any) -> LoadedModel:
+    """Load on the host, in bounded memory. Raises RefusedError."""
     mapped_bytes = sum(file.n_bytes for file in files if isinstance(file, LocalFile)) if weights else 0
     with (
         system.memory_cap(_MAX_EXTRA_MEMORY_BYTES, mapped_bytes=mapped_bytes),
         contextlib.ExitStack() as stack,
     ):
         paths = [stack.enter_context(_path_of(file)) for file in files]
-        names = (ctypes.c_char_p * len(paths))(*paths)
-        handle: int | None = llama().llama_model_load_from_splits(names, len(paths), params)
-    return handle
+        return LoadedModel(paths, Settings(repack=False), mapped=weights, shapes_only=not weights, **options)
 
 
 @contextlib.contextmanager
-def _path_of(file: LocalFile | _Header) -> Iterator[bytes]:
+def _path_of(file: LocalFile | _Header) -> Iterator[StrPath]:
     """A header gets a sparse file of its model's length."""
     if isinstance(file, LocalFile):
-        yield os.fsencode(file)
+        yield file
         return
     with system.worker_file() as (sparse, path):
         sparse.write(file.data)
         system.extend_sparsely(sparse, file.file_bytes)
         sparse.seek(0)
-        yield os.fsencode(path)
+        yield path
 
 
-def _loads(files: _Files, overrides: Overrides) -> bool:
-    with _freeing(_load(files, overrides=overrides)) as model:
-        return bool(model)
-
-
-def _load_and_keep(kept: _Kept, files: _Files, vocabulary_only: bool) -> Answer:
-    while kept:
-        llama().llama_model_free(kept.pop())
-    with transcript() as log:
-        handle = _load(files, vocabulary_only=vocabulary_only)
-    refusal = None
-    if not handle:
-        refusal = take_errors()
-        handle = _load(files, vocabulary_only=True)
-    if not handle:
-        return Answer(refusal=refusal, log=read_load_log(log))
-    kept.append(handle)
-    vocabulary = llama().llama_model_get_vocab(handle)
+def _tokenizer_of(vocabulary: int) -> Tokenizer | None:
     if llama().llama_vocab_type(vocabulary) == _NO_VOCABULARY:
-        return Answer(refusal=refusal, log=read_load_log(log))
+        return None
     bos, eos = llama().llama_vocab_bos(vocabulary), llama().llama_vocab_eos(vocabulary)
-    tokenizer = Tokenizer(
+    return Tokenizer(
         bos=bos if bos >= 0 else None,
         eos=eos if eos >= 0 else None,
         adds_bos=llama().llama_vocab_get_add_bos(vocabulary),
         adds_eos=llama().llama_vocab_get_add_eos(vocabulary),
     )
-    return Answer(refusal=refusal, tokenizer=tokenizer, log=read_load_log(log))
 
 
-@contextlib.contextmanager
-def _freeing(handle: int | None) -> Iterator[int | None]:
-    try:
-        yield handle
-    finally:
-        if handle:
-            llama().llama_model_free(handle)
+def _require_load(files: _Files, overrides: Overrides) -> None:
+    _load(files, overrides=overrides).close()
 
 
-def _build_kept_graph(kept: _Kept) -> str | None:
-    return _graph_failure(kept[0])
-
-
-def _graph_failure(model: int, *, drafting: bool = False, decoding: bool = False) -> str | None:
+def _graph_failure(model: LoadedModel, *, drafting: bool = False, decoding: bool = False) -> str | None:
+    """Unlike a `Context`, this one keeps llama.cpp's defaults, as the programs that will run the file do."""
     params = llama().llama_context_default_params()
     params.n_ctx = params.n_batch = params.n_ubatch = _GRAPH_TOKENS
     params.n_threads = params.n_threads_batch = 1
     if drafting:
         params.ctx_type = _DRAFT_CONTEXT
-    context = llama().llama_init_from_model(model, params)
+    context = llama().llama_init_from_model(model.handle, params)
     if not context:
-        reason = take_errors()
-        # A draft model shares the context of the model that it drafts for, and has none by itself.
-        return None if "ctx_other" in reason else reason
+        logged = take_errors()
+        return None if needs_target_context(logged) else logged
     token = (ctypes.c_int32 * 1)()
     failed = decoding and llama().llama_decode(context, llama().llama_batch_get_one(token, 1))
     llama().llama_free(context)
     return take_errors() if failed else None
 
 
-def _decode(files: _Files) -> str | None:
-    with _freeing(_load(files, weights=True)) as model:
-        if not model:
-            return take_errors()
+def _decode_failure(files: _Files) -> str | None:
+    with _load(files, weights=True) as model:
         # What an encoder takes and passes on differs from one family to the next.
-        return _graph_failure(model, decoding=not llama().llama_model_has_encoder(model))
+        return _graph_failure(model, decoding=not llama().llama_model_has_encoder(model.handle))
 
 
 def _draft_refusal(files: _Files, with_graph: bool) -> str | None:
-    with _freeing(_load(files, drafting=True)) as model:
-        if not model:
-            return take_errors()
+    with _load(files, drafting=True) as model:
         return _graph_failure(model, drafting=True) if with_graph else None
 
 
 def _adapter_refusal(file: LocalFile | _Header, base: _Files) -> str | None:
-    with _freeing(_load(base)) as model, _path_of(file) as path:
+    with _load(base) as model, _path_of(file) as path:
         # The model frees its adapters.
-        return take_errors() if model and not llama().llama_adapter_lora_init(model, path) else None
-
-
-def _token_ids(kept: _Kept, text: str, *, as_prompt: bool = False) -> list[int]:
-    vocabulary, data = llama().llama_model_get_vocab(kept[0]), text.encode(errors="replace")
-    # SentencePiece may spell a space as three bytes, and add one more before each run of text.
-    room = (ctypes.c_int32 * (6 * len(data) + 8))()
-    count = llama().llama_tokenize(vocabulary, data, len(data), room, len(room), as_prompt, True)
-    return list(room[: max(count, 0)])
-
-
-def _tokenize(kept: _Kept, text: str) -> list[Piece]:
-    vocabulary = llama().llama_model_get_vocab(kept[0])
-    return [Piece(token, llama().llama_vocab_is_eog(vocabulary, token)) for token in _token_ids(kept, text)]
-
-
-def _retold(kept: _Kept, texts: Sequence[str]) -> list[str]:
-    vocabulary, room = llama().llama_model_get_vocab(kept[0]), ctypes.create_string_buffer(1024)
-
-    def piece(token: int) -> bytes:
-        length = llama().llama_token_to_piece(vocabulary, token, room, len(room), 0, True)
-        return room.raw[: max(length, 0)]
-
-    # Adding the tokens that begin and end a prompt aborts if one of them is undefined.
-    _token_ids(kept, "", as_prompt=True)
-    return [b"".join(map(piece, _token_ids(kept, text))).decode(errors="replace") for text in texts]
+        return None if llama().llama_adapter_lora_init(model.handle, os.fsencode(path)) else take_errors()

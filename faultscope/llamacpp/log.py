@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from faultscope.base.errors import EngineError
 from faultscope.layout.container.vocabulary import TOKENS_KEY
 
 # The names under which the loader logs the values that it settles on.
@@ -54,6 +55,8 @@ _UNKNOWN_KEYS = {
 }
 _SETTING = re.compile(r"print_info: (.+?) *= (.*)", re.DOTALL)
 _NOT_ENDING = re.compile(r"removing '(.+?)' token from EOG list")
+_QUANTIZED_TENSOR = r"(?m)^\[ *\d+/ *\d+\] +(\S+) +- \["
+_CHOSEN_TYPE = re.compile(_QUANTIZED_TENSOR + r".*-> +[\d.]+ MiB \((\w+)\)$")
 
 
 class LoadLog(msgspec.Struct, frozen=True, kw_only=True):
@@ -94,7 +97,8 @@ def logged_keys(architecture: str | None) -> dict[str, str]:
     return {f"{architecture}.{key}": name for key, name in _LOGGED_SETTINGS.items()} | _LOGGED_TOKENS
 
 
-def read_load_log(lines: Sequence[str]) -> LoadLog:
+def read_load_log(pieces: Sequence[str]) -> LoadLog:
+    lines = [piece.strip() for piece in pieces]
     return LoadLog(
         settings={match[1]: match[2] for match in map(_SETTING.match, lines) if match},
         wanted_tensors=frozenset(line.rpartition(" ")[2] for line in lines if "loading tensor " in line),
@@ -103,9 +107,35 @@ def read_load_log(lines: Sequence[str]) -> LoadLog:
     )
 
 
-def is_causal(lines: Sequence[str]) -> bool:
+def is_causal(pieces: Sequence[str]) -> bool:
     """From the log of a new context. Only the newest builds have a function that tells."""
-    return not any(re.search(r"causal_attn += 0", line) for line in lines)
+    return not any(re.search(r"causal_attn += 0", piece) for piece in pieces)
+
+
+def needs_target_context(logged: str) -> bool:
+    """From the errors of a context that failed: whether it is a draft model's, which shares its target's.
+
+    That depends on the build, the architecture and the tensors that the file has, so no key tells.
+    """
+    return "ctx_other" in logged
+
+
+def is_failed_write(logged: str) -> bool:
+    """From the quantizer's errors. Of a failed write, it says only that its stream failed."""
+    return "iostream" in logged
+
+
+def quantizer_failure(pieces: Sequence[str]) -> str:
+    found = re.search(r"failed to quantize: (.*)", "".join(pieces))
+    return found[1] if found else "it gave no reason"
+
+
+def chosen_types(pieces: Sequence[str]) -> dict[str, str]:
+    """From the log of the quantizer's dry run: the type of each tensor that it would not leave alone."""
+    log = "".join(pieces)
+    if not re.search(_QUANTIZED_TENSOR, log):
+        raise EngineError("this build words its quantizer's log in a way that faultscope does not know")
+    return {name: type_name.upper() for name, type_name in _CHOSEN_TYPE.findall(log)}
 
 
 def reason_in(logged: str) -> str:

@@ -19,11 +19,11 @@ from faultscope.layout.container import open_model
 from faultscope.layout.quants import LIVE_TYPES, type_by_name
 from faultscope.layout.quants.labels import label_by_name
 from faultscope.llamacpp.backend import Backend, Workspace
-from faultscope.llamacpp.bindings import GgmlTensor, adopt, ggml, knows_type, llama
+from faultscope.llamacpp.bindings import adopt, ggml, knows_type, llama
 from faultscope.llamacpp.builds import undrivable
-from faultscope.llamacpp.graph import Node, TracedContext, read_array, write_bytes
+from faultscope.llamacpp.graph import Node, read_array, write_bytes
 from faultscope.llamacpp.quantize import run_quantizer
-from faultscope.llamacpp.runtime import Context, LoadedModel, batch_of
+from faultscope.llamacpp.runtime import Context, LoadedModel
 from faultscope.llamacpp.settings import Settings
 from faultscope.llamacpp.watched import WatchedContext, Watcher
 
@@ -88,17 +88,17 @@ def _prove_decoding(path: Path, weights: _Weights) -> None:
             _require(getattr(llama(), f"llama_{name}")(context.handle) == value, f"it misread {name}")
         _require(_agree(context.decode(_TOKENS), weights), "its logits were wrong")
     with LoadedModel([path], Settings(threads=1, kv_type="q8_0", flash_attention=True)) as model:
-        nodes = TracedContext(model, len(_TOKENS)).trace(_TOKENS)[0].nodes
+        nodes = WatchedContext(model, len(_TOKENS)).trace(_TOKENS)[0].nodes
         attention = [node for node in nodes if node.op == "FLASH_ATTN_EXT"]
         _require(attention, "it ignored flash attention, or showed no graph")
-        types = {GgmlTensor.from_address(source.address).type for source in attention[0].sources[1:3]}
+        types = {source.struct.type for source in attention[0].sources[1:3]}
         _require(types == {type_by_name("q8_0").id}, "it ignored the cache's type")
 
 
 def _prove_graph(path: Path, weights: _Weights) -> None:
     """A fault needs weights that can be written, a graph that we can run, and nodes that can be skipped."""
     model = LoadedModel([path], Settings(threads=1))
-    context = TracedContext(model, len(_TOKENS))
+    context = WatchedContext(model, len(_TOKENS))
     nodes = context.trace(_TOKENS)[0].nodes
     _require(all(node.op != "FLASH_ATTN_EXT" for node in nodes), "it ignored flash attention")
     read = {
@@ -107,18 +107,15 @@ def _prove_graph(path: Path, weights: _Weights) -> None:
     _require(read.keys() == weights.keys(), "its graph could not be read")
     changed = weights | {"blk.0.ffn_down.weight": -weights["blk.0.ffn_down.weight"]}
     write_bytes(read["blk.0.ffn_down.weight"].address, changed["blk.0.ffn_down.weight"])
-    _require(_agree(context.decode(_TOKENS), changed), "a changed weight gave the wrong logits")
+    _require(_agree(context.decode_window(_TOKENS), changed), "a changed weight gave the wrong logits")
     _prove_own_graph(read["blk.0.ffn_up.weight"], weights["blk.0.ffn_up.weight"])
-    watched = WatchedContext(model, len(_TOKENS))
-    watched.decode_watched(batch_of(_TOKENS), [])
-    watched.clear()
 
     def skip_head(index: int, address: int) -> bool:
         if index == len(nodes) - 1:
-            watched.skip(address)
+            context.skip(address)
         return False
 
-    logits = watched.decode_watched(batch_of(_TOKENS), [Watcher(skip_head, lambda *_: None)])
+    logits = context.decode_window(_TOKENS, [Watcher(skip_head)])
     _require(not _agree(logits, changed), "it computed a node that was to be skipped")
 
 

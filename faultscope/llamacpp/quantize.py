@@ -18,6 +18,7 @@ from faultscope.layout.quants import type_by_name
 from faultscope.layout.quants.labels import NEED_IMATRIX, Label
 from faultscope.llamacpp.bindings import ggml, llama, loaded_build, take_errors
 from faultscope.llamacpp.imatrix import Imatrix, n_importances, read_imatrix
+from faultscope.llamacpp.log import is_failed_write
 from faultscope.llamacpp.machine import usable_cores
 from faultscope.llamacpp.runtime import override_array
 from faultscope.llamacpp.structs import ImatrixEntry, TypeOverride
@@ -69,8 +70,7 @@ def quantize(job: QuantizeJob) -> None:
     take_errors()
     if not run_quantizer(source.paths[0], job.output, params):
         reason = take_errors()
-        # Of a failed write, llama.cpp says only that its stream failed.
-        if "iostream" in reason:
+        if is_failed_write(reason):
             raise OutputError(
                 f"Can't write {job.output}. Its disk or your quota may be full: free some space."
             )

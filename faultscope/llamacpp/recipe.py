@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import re
 import struct
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -13,17 +12,14 @@ from faultscope.base.errors import EngineError
 from faultscope.layout.container import Model
 from faultscope.layout.container.header import DEFAULT_ALIGNMENT
 from faultscope.layout.quants.labels import Label, label_by_name
-from faultscope.llamacpp.bindings import llama
+from faultscope.llamacpp.bindings import llama, transcript
+from faultscope.llamacpp.log import chosen_types, quantizer_failure
 from faultscope.llamacpp.process import run_isolated
 from faultscope.llamacpp.quantize import require_quantizer_options
-from faultscope.llamacpp.structs import ImatrixEntry, LogCallback
+from faultscope.llamacpp.structs import ImatrixEntry
 
 _TIMEOUT_S = 120
 _WIDEST_BLOCK = 256
-# A dry run tells its choices only to the log.
-_TENSOR_LINE = r"(?m)^\[ *\d+/ *\d+\] +(\S+) +- \["
-_CHOICE = re.compile(_TENSOR_LINE + r".*-> +[\d.]+ MiB \((\w+)\)$")
-_FAILURE = re.compile(r"failed to quantize: (.*)")
 _UNNEEDED = ("split.", "general.alignment", "tokenizer.ggml.merges")
 
 
@@ -119,22 +115,15 @@ def _plan(actual: Path, widened: Path, label_id: int) -> dict[str, Plan]:
 
 
 def _dry_run(path: Path, label_id: int, plan: str) -> dict[str, str]:
-    """Takes over llama.cpp's log, so it belongs in a worker of its own."""
-    library = llama()
-    pieces: list[bytes] = []
-    listener = LogCallback(lambda _level, text, _data: pieces.append(text))
-    library.llama_log_set(listener, None)
-    parameters = library.llama_model_quantize_default_params()
-    parameters.ftype, parameters.dry_run, parameters.pure = label_id, True, plan == "pure"
+    params = llama().llama_model_quantize_default_params()
+    params.ftype, params.dry_run, params.pure = label_id, True, plan == "pure"
     no_entries = (ImatrixEntry * 1)()
     if plan == "imatrix":
         require_quantizer_options("an importance matrix")
-        parameters.imatrix = ctypes.addressof(no_entries)
-    failed = library.llama_model_quantize(bytes(path), b"", ctypes.byref(parameters))
-    log = b"".join(pieces).decode(errors="replace")
+        params.imatrix = ctypes.addressof(no_entries)
+    # A dry run tells its choices only to the log.
+    with transcript() as log:
+        failed = llama().llama_model_quantize(bytes(path), b"", ctypes.byref(params))
     if failed:
-        reason = _FAILURE.search(log)
-        raise EngineError(reason[1].replace(str(path), "the file")[:300] if reason else "it gave no reason")
-    if not re.search(_TENSOR_LINE, log):
-        raise EngineError("this build words its quantizer's log in a way that faultscope does not know")
-    return {name: type_name.upper() for name, type_name in _CHOICE.findall(log)}
+        raise EngineError(quantizer_failure(log).replace(str(path), "the file")[:300])
+    return chosen_types(log)

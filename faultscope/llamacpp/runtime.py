@@ -40,14 +40,10 @@ def batch_of(tokens: Sequence[int], position: int = 0, logits_from: int = 0) -> 
 class RefusedError(EngineError):
     """llama.cpp would not load or run a model. For a faulty copy, that is an outcome."""
 
-
-def model_params(*, mapped: bool) -> Any:
-    """The build's defaults, but with the whole file either mapped or read into private memory."""
-    params = llama().llama_model_default_params()
-    for member, value in {"use_mmap": mapped, "load_mode": int(mapped), "lazy_mode": 0}.items():
-        if hasattr(params, member):
-            setattr(params, member, value)
-    return params
+    def __init__(self, message: str, logged: str = "") -> None:
+        super().__init__(message)
+        self.logged = logged
+        """For a file that didn't load, llama.cpp's errors."""
 
 
 def override_array(overrides: Overrides) -> Any:
@@ -67,7 +63,10 @@ def override_array(overrides: Overrides) -> Any:
 
 
 class LoadedModel:
-    """Weights in private, writable memory, unless `mapped`."""
+    """Weights in private, writable memory, unless `mapped`.
+
+    With `shapes_only` none is read. With `drafting`, the layers that predict further tokens are loaded too.
+    """
 
     def __init__(
         self,
@@ -77,11 +76,21 @@ class LoadedModel:
         mapped: bool = False,
         check_tensors: bool = False,
         vocabulary_only: bool = False,
+        shapes_only: bool = False,
+        drafting: bool = False,
         overrides: Overrides | None = None,
         sharing: SharedRepacking | None = None,
     ) -> None:
         self.settings = settings
-        params = model_params(mapped=mapped)
+        params = llama().llama_model_default_params()
+        # Each build has only some of these.
+        optional = {"use_mmap": mapped, "load_mode": int(mapped), "lazy_mode": 0}
+        if drafting:
+            optional["load_mtp"] = True
+        for member, value in optional.items():
+            if hasattr(params, member):
+                setattr(params, member, value)
+        params.no_alloc = shapes_only
         params.n_gpu_layers = settings.gpu_layers
         params.use_extra_bufts = settings.repack
         params.check_tensors = check_tensors
@@ -99,12 +108,13 @@ class LoadedModel:
         with sharing.loading(params) if sharing else contextlib.nullcontext():
             self.handle = llama().llama_model_load_from_splits(names, len(paths), params)
             if not self.handle:
-                raise RefusedError(f"llama.cpp refused the file: {take_errors()}")
-        self._vocabulary = llama().llama_model_get_vocab(self.handle)
-        self.vocabulary_size: int = llama().llama_vocab_n_tokens(self._vocabulary)
+                logged = take_errors()
+                raise RefusedError(f"llama.cpp refused the file: {logged}", logged)
+        self.vocabulary: int = llama().llama_model_get_vocab(self.handle)
+        self.vocabulary_size: int = llama().llama_vocab_n_tokens(self.vocabulary)
         self.bos: int | None = None
-        if llama().llama_vocab_get_add_bos(self._vocabulary):
-            self.bos = llama().llama_vocab_bos(self._vocabulary)
+        if llama().llama_vocab_get_add_bos(self.vocabulary):
+            self.bos = llama().llama_vocab_bos(self.vocabulary)
 
     def tokenize(self, text: str, *, special: bool = False) -> list[int]:
         """With BOS if the vocabulary adds one, and never EOS. `special` reads control tokens as such."""
@@ -112,7 +122,7 @@ class LoadedModel:
         capacity = len(data) + 8
         while capacity > 0:
             room = (ctypes.c_int32 * capacity)()
-            count = llama().llama_tokenize(self._vocabulary, data, len(data), room, capacity, False, special)
+            count = llama().llama_tokenize(self.vocabulary, data, len(data), room, capacity, False, special)
             capacity = -count
         return ([] if self.bos is None else [self.bos]) + room[:count]
 
@@ -120,17 +130,17 @@ class LoadedModel:
         room = ctypes.create_string_buffer(1024)
         pieces = []
         for token in tokens:
-            length = llama().llama_token_to_piece(self._vocabulary, token, room, len(room), 0, True)
+            length = llama().llama_token_to_piece(self.vocabulary, token, room, len(room), 0, True)
             pieces.append(room.raw[: max(length, 0)])
         return b"".join(pieces).decode(errors="replace")
 
     def start_token(self) -> int:
         """A token to put before a text whose first token is to be scored."""
-        ends = (llama().llama_vocab_bos(self._vocabulary), llama().llama_vocab_eos(self._vocabulary))
+        ends = (llama().llama_vocab_bos(self.vocabulary), llama().llama_vocab_eos(self.vocabulary))
         return next((token for token in ends if token >= 0), 0)
 
     def ends_generation(self, token: int) -> bool:
-        return bool(llama().llama_vocab_is_eog(self._vocabulary, token))
+        return bool(llama().llama_vocab_is_eog(self.vocabulary, token))
 
     def close(self) -> None:
         llama().llama_model_free(self.handle)

@@ -1,7 +1,7 @@
 """A context whose decodes can be watched, changed and cut short, node by node.
 
-Unlike a `TracedContext`, it takes batches of any shape, so llama.cpp builds its graph anew for most decodes.
-A node is therefore known by its index in the graph, and its address holds only during one decode.
+llama.cpp builds its graph anew whenever a batch has another shape than the last. So a node's address holds
+only while all batches have one shape, as a probe's windows do. Otherwise it is known by its index.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from faultscope.llamacpp.bindings import GgmlTensor, llama
 from faultscope.llamacpp.graph import COMPUTE_FLAG, Node, Trace
-from faultscope.llamacpp.runtime import BatchToken, Context, LoadedModel
+from faultscope.llamacpp.runtime import BatchToken, Context, LoadedModel, batch_of
 
 
 class Watcher(NamedTuple):
@@ -20,7 +20,7 @@ class Watcher(NamedTuple):
 
     wants: Callable[[int, int], bool]
     """Asked of every node in order, before it is computed."""
-    see: Callable[[int, int], None]
+    see: Callable[[int, int], None] = lambda index, address: None
     """Called just after a node that was wanted. What it writes reaches the later nodes."""
 
 
@@ -62,6 +62,22 @@ class WatchedContext(Context):
             raise self._failure
         return logits
 
+    def decode_window(self, tokens: Sequence[int], watchers: Sequence[Watcher] = ()) -> NDArray[np.float32]:
+        """Decode a sequence from its start. The logits are valid until the next decode."""
+        self.clear()
+        return self.decode_watched(batch_of(tokens), watchers)
+
+    def trace(self, tokens: Sequence[int]) -> tuple[Trace, NDArray[np.float32]]:
+        """Decode a window, and return its graph and a copy of its logits."""
+        trace = Trace()
+        return trace, self.decode_window(tokens, [Watcher(lambda _, address: trace.add(address))]).copy()
+
+    def observe(self, tokens: Sequence[int], nodes: Sequence[Node], see: Callable[[Node], None]) -> None:
+        """Decode a window, and call `see` just after each of `nodes` is computed, while it can be read."""
+        wanted = {node.address: node for node in nodes}
+        watcher = Watcher(lambda _, address: address in wanted, lambda _, address: see(wanted[address]))
+        self.decode_window(tokens, [watcher])
+
     def skip(self, address: int) -> None:
         """From a watcher's `wants`: leave the node uncomputed. The batch must hold one sequence."""
         tensor = GgmlTensor.from_address(address)
@@ -95,7 +111,7 @@ class WatchedContext(Context):
 
         self._rehearsing = True
         try:
-            self.decode_watched(batch, [Watcher(skip, lambda *_: None)])
+            self.decode_watched(batch, [Watcher(skip)])
         finally:
             self._rehearsing = False
 
@@ -108,7 +124,7 @@ class WatchedContext(Context):
             self.skip(address)
             return False
 
-        self.decode_watched(batch, [Watcher(note, lambda *_: None)])
+        self.decode_watched(batch, [Watcher(note)])
         return trace.nodes
 
     def _on_node(self, address: int, asking: bool) -> bool:

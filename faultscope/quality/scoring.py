@@ -24,10 +24,11 @@ from faultscope.engine.metrics.logits import Reference
 from faultscope.engine.runnable import require_causal, require_predictions, require_runnable, start_timeout_s
 from faultscope.engine.types import TextUse
 from faultscope.layout.container import Model
-from faultscope.llamacpp.bindings import ggml, take_warnings
+from faultscope.llamacpp.bindings import ggml, transcript
 from faultscope.llamacpp.builds import Build, proved
 from faultscope.llamacpp.graph import AcceleratorWatch
 from faultscope.llamacpp.hosted import Hosted
+from faultscope.llamacpp.log import LoadLog, read_load_log
 from faultscope.llamacpp.machine import CPU_DEVICE, gpu_devices
 from faultscope.llamacpp.runtime import Context, LoadedModel, RefusedError
 from faultscope.llamacpp.settings import Settings
@@ -199,9 +200,12 @@ class _Scorer:
 
     def read(self, model: Model, split_as_base: bool) -> _Extent:
         """Tokenize for the next file. Only its vocabulary is loaded, so a mismatch shows before any run."""
-        take_warnings()
-        with _named(model), LoadedModel(model.paths, self._settings, vocabulary_only=True) as loaded:
-            notes = _load_notes(model)
+        with (
+            _named(model),
+            transcript() as log,
+            LoadedModel(model.paths, self._settings, vocabulary_only=True) as loaded,
+        ):
+            notes = _load_notes(model, read_load_log(log))
             if self._files:
                 reading, extent = self._read_candidate(model, loaded, notes, split_as_base)
             else:
@@ -322,8 +326,8 @@ def _extent(loaded: LoadedModel, reading: TokenizedText, notes: list[str]) -> _E
     )
 
 
-def _load_notes(model: Model) -> list[str]:
-    if not any("missing pre-tokenizer" in line for line in take_warnings()):
+def _load_notes(model: Model, log: LoadLog) -> list[str]:
+    if not log.lacks_pretokenizer:
         return []
     return [
         f"llama.cpp warns that {model.name} has a missing pre-tokenizer type "

@@ -64,7 +64,7 @@ def scored_both_ways(resident, faults):
     for fault in faults:
         with resident.weights.patched(resident.weights.hit_by(fault)):
             for index, window in enumerate(resident.windows):
-                resident.context.decode(window.tokens)
+                resident.context.decode_window(window.tokens)
                 logits = read_array(resident.nodes[-1].address)[0, 0]
                 pairs.append((scorer.score(index), window.reference.score(logits)))
     return pairs

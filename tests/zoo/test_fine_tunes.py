@@ -132,7 +132,7 @@ def test_llama_cpp_stops_where_transformers_does_even_at_tokens_added_later(fold
     for name, content in (added | files).items():
         (folder / name).write_text(json.dumps(content))
     with LoadedModel([build_file("mine", "F16")], Settings(threads=1)) as model:
-        assert {t for t in range(VOCABULARY) if llama().llama_vocab_is_eog(model._vocabulary, t)} == ends
+        assert {t for t in range(VOCABULARY) if llama().llama_vocab_is_eog(model.vocabulary, t)} == ends
         assert model.tokenize("<done>") == [259]
 
 

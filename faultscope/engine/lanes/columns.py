@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.llamacpp.backend import F32, Backend
-from faultscope.llamacpp.bindings import GgmlTensor, ggml
+from faultscope.llamacpp.bindings import ggml
 from faultscope.llamacpp.graph import Node
 from faultscope.llamacpp.spans import LoneOperation, Program, Span, allocate_parts, free, leaf_like
 
@@ -28,10 +28,7 @@ def is_dense_product(node: Node) -> bool:
     if node.op != "MUL_MAT":
         return False
     weight, columns = node.sources
-    plain = all(
-        GgmlTensor.from_address(each.address).type == F32 and ggml().is_contiguous(each.address)
-        for each in (node, columns)
-    )
+    plain = all(each.struct.type == F32 and ggml().is_contiguous(each.address) for each in (node, columns))
     return plain and weight.base.is_weight and weight.shape[2:] == (1, 1)
 
 
@@ -41,7 +38,7 @@ def columns_in(node: Node) -> int:
 
 def kind_of(node: Node) -> ProductKind:
     """Products of one kind take the same kernel."""
-    weight, product = (GgmlTensor.from_address(each.address) for each in (node.sources[0], node))
+    weight, product = node.sources[0].struct, node.struct
     return (weight.type, weight.buffer, *weight.ne, *weight.nb, columns_in(node), *product.op_params)
 
 

@@ -97,7 +97,7 @@ class LaneGraph:
         return [self._copy(node, lane, 1) for lane in range(self.width)]
 
     def _widens(self, node: Node) -> bool:
-        op = ggml().op_name(GgmlTensor.from_address(node.address).op).decode()
+        op = ggml().op_name(node.struct.op).decode()
         own = [source.base in self._memory for source in node.sources]
         if op in _SHARED_SOURCES:
             fits = own == [place not in _SHARED_SOURCES[op] for place in range(len(own))]
@@ -114,14 +114,14 @@ class LaneGraph:
             return False
         if node.base not in self._memory:
             return True
-        plain = GgmlTensor.from_address(node.address).type in DTYPES
+        plain = node.struct.type in DTYPES
         return plain and (self._fills(node) or not ggml().is_contiguous(node.address))
 
     def _copy(self, node: Node, first_lane: int, n_lanes: int) -> LoneOperation:
         by_address = {each.address: each for each in (node, *node.sources)}
         sources = [
             self._placed(by_address[address], first_lane, n_lanes) if address else None
-            for address in GgmlTensor.from_address(node.address).src
+            for address in node.struct.src
         ]
         return LoneOperation.like(node.address, self._placed(node, first_lane, n_lanes), sources)
 
@@ -135,6 +135,6 @@ class LaneGraph:
             span = self._inputs[base]
         else:
             return tensor
-        tensor.data += span.start - GgmlTensor.from_address(base.address).data
+        tensor.data += span.start - base.struct.data
         tensor.buffer, tensor.view_src, tensor.view_offs = span.buffer, None, 0
         return tensor

@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from faultscope.engine.lanes.graph import LaneGraph
 from faultscope.engine.lanes.plan import LanePlan, NoLanesError
 from faultscope.llamacpp.backend import F32, Workspace
-from faultscope.llamacpp.bindings import GgmlGraph, GgmlTensor, ggml
+from faultscope.llamacpp.bindings import GgmlGraph, ggml
 from faultscope.llamacpp.graph import Node
 from faultscope.llamacpp.spans import allocate, allocate_parts
 
 
 def holds_floats(tensor: Node) -> bool:
-    return bool(GgmlTensor.from_address(tensor.address).type == F32)
+    return bool(tensor.struct.type == F32)
 
 
 class LanePasses:

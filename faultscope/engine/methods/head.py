@@ -55,7 +55,7 @@ class Slab:
         sources: tuple[int, ...] = (self._rows, self._input)
         for node in tail:
             self._output = space.matrix(F32, self.n_rows, activations.shape[1])
-            twin, original = GgmlTensor.from_address(self._output), GgmlTensor.from_address(node.address)
+            twin, original = GgmlTensor.from_address(self._output), node.struct
             twin.op, twin.op_params = original.op, original.op_params
             twin.src[: len(sources)] = sources
             sources = (self._output,)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from faultscope.engine.methods.trimming import attention_trims, trimmed
 from faultscope.llamacpp.backend import Backend, Workspace
-from faultscope.llamacpp.bindings import GgmlGraph, GgmlTensor, ggml
+from faultscope.llamacpp.bindings import GgmlGraph, ggml
 from faultscope.llamacpp.graph import Node, Trace, read_bytes, write_bytes
 
 Recording = list[dict[int, NDArray[np.uint8]]]
@@ -25,11 +25,11 @@ class Replay:
     ) -> None:
         self._nodes, self._backend, self._clear_cache = nodes, backend, clear_cache
         self._workspace = Workspace(4 * len(nodes))
-        flags = [GgmlTensor.from_address(node.address).flags for node in nodes]
+        flags = [node.struct.flags for node in nodes]
         self._whole = self._workspace.add(*(node.address for node in nodes)) == len(nodes)
         # Building a graph marks every node for computing, and the branches not taken would then abort.
         for node, own in zip(nodes, flags, strict=True):
-            GgmlTensor.from_address(node.address).flags = own
+            node.struct.flags = own
         self.live = live_at_cuts(nodes, also_at)
         self.cuts = list(self.live)
         self.trims = attention_trims(nodes, nodes[-1].shape[1]) if backend.on_host else []

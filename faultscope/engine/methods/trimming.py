@@ -34,7 +34,7 @@ def attention_trims(nodes: Sequence[Node], n_tokens: int) -> Edits:
         cached = all(view.view_of and not view.is_temporary and not view.is_weight for view in (keys, values))
         if cached and all(uses[part] == 1 for part in (keys, scores, shares, values)):
             for part, axis in ((keys, 1), (scores, 0), (shares, 0), (values, 0)):
-                tensor = GgmlTensor.from_address(part.address)
+                tensor = part.struct
                 shape, strides = list(tensor.ne), list(tensor.nb)
                 if part.is_temporary:
                     strides[1:] = [stride // shape[0] * n_cells for stride in strides[1:]]

@@ -8,7 +8,6 @@ from faultscope.engine.resident import Resident
 from faultscope.faults.running_sites import Cache, Product, Sites
 from faultscope.layout.bitmap import layer_of
 from faultscope.layout.quants import type_by_id
-from faultscope.llamacpp.bindings import GgmlTensor
 from faultscope.llamacpp.graph import Node
 
 _CACHE_NAME = re.compile(r"cache_([kv])_l(\d+)")
@@ -41,7 +40,7 @@ def find_caches(nodes: Sequence[Node]) -> list[Cache]:
     for node in nodes:
         name = _CACHE_NAME.fullmatch(node.base.name)
         if name and node.op == "VIEW" and node.sources[0] is node.base:
-            view = GgmlTensor.from_address(node.address)
+            view = node.struct
             transposed = view.nb[1] > view.nb[2]
             head_size = node.shape[2 if transposed else 0]
             found = Cache(

@@ -133,8 +133,7 @@ class Splits:
         return self._unsplit[window]
 
     def _decode_prefix(self, window: int, step: int) -> Logits:
-        self._striker.context.clear()
-        return self._striker.context.decode_watched(batch_of(self._windows[window][:step]), self._correcting)
+        return self._striker.context.decode_window(self._windows[window][:step], self._correcting)
 
     def _record_prefix(self, window: int, step: int) -> Prefix:
         if not step:

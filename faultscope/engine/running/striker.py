@@ -24,7 +24,7 @@ from faultscope.layout.quants import type_by_name
 from faultscope.llamacpp.bindings import GgmlTensor
 from faultscope.llamacpp.codec import decode
 from faultscope.llamacpp.graph import COMPUTE_FLAG, as_array, read_array, read_bytes, write_bytes
-from faultscope.llamacpp.runtime import LoadedModel, batch_of
+from faultscope.llamacpp.runtime import LoadedModel
 from faultscope.llamacpp.spans import leaf_like
 from faultscope.llamacpp.watched import WatchedContext, Watcher
 
@@ -45,7 +45,7 @@ class Striker:
         self.memory = Memory(self.context)
         products = filter(is_product, resident.nodes)
         self._names = {product.tensor.encode(): product.tensor for product in self.sites.products}
-        self._operations = {GgmlTensor.from_address(node.address).op for node in products}
+        self._operations = {node.struct.op for node in products}
 
     def product_at(self, address: int) -> str | None:
         """The name of the weight that a node multiplies by, if it is a product that is not skipped."""
@@ -135,8 +135,7 @@ def _clean_ranges(resident: Resident) -> dict[str, tuple[float, float]]:
 
     with Striker(resident, length) as striker:
         for tokens in windows[:: math.ceil(len(windows) / _N_RANGE_WINDOWS)]:
-            striker.context.clear()
-            striker.context.decode_watched(batch_of(tokens), [striker.watch_products(learn)])
+            striker.context.decode_window(tokens, [striker.watch_products(learn)])
     return ranges
 
 
