@@ -86,9 +86,11 @@ class _Handler(BaseHTTPRequestHandler):
 class Site(ThreadingHTTPServer):
     """Set its attributes to choose what it does. A header set to None is left out."""
 
-    def __init__(self):
+    def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.files, self.redirects, self.headers = {}, {}, {}
         self.ranges, self.longest_range, self.status, self.drops = True, None, None, 0
         self.signs = self.signed = False

@@ -130,7 +130,7 @@ def test_a_failing_server_gets_a_message_without_the_secrets_of_the_url(cli, sit
     assert "secret" not in ran.err
 
 
-@pytest.mark.parametrize("address", ["http://", "http://[/m.gguf", "https:///m.gguf"])
+@pytest.mark.parametrize("address", ["http://", "http://[/m.gguf", "https:///m.gguf", "http://127.0.0.1:port/m"])
 def test_a_malformed_url_is_refused(address):
     with pytest.raises(SourceError, match="no valid"):
         inspect(address)
@@ -160,7 +160,7 @@ def test_a_new_time_of_modification_is_a_change_too(site, url):
 @pytest.fixture
 def slept(monkeypatch):
     pauses = []
-    monkeypatch.setattr("urllib3.util.retry.time", SimpleNamespace(time=time.time, sleep=pauses.append))
+    monkeypatch.setattr(ranges, "time", SimpleNamespace(**vars(time) | {"sleep": pauses.append}))
     return pauses
 
 
