@@ -1,14 +1,15 @@
 """What a GGUF's side does inside its worker: tokenize, and compute a pass whose layers are noted and fed."""
 
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.base.errors import EngineError
-from faultscope.layout.sources import LocalFile
+from faultscope.layout.container import Model
 from faultscope.llamacpp.bindings import GgmlTensor, llama
 from faultscope.llamacpp.graph import read_array, write_bytes
 from faultscope.llamacpp.runtime import LoadedModel, Overrides, batch_of
@@ -31,48 +32,50 @@ class SpecialTokens(NamedTuple):
     """The tokens that end generation."""
 
 
-def _loaded_vocabulary(files: Sequence[LocalFile], settings: Settings) -> LoadedModel:
+def _loaded_vocabulary(model: Model, settings: Settings) -> LoadedModel:
     if not _vocabulary:
-        _vocabulary.append(LoadedModel(files, settings, vocabulary_only=True))
+        _vocabulary.append(LoadedModel(model.files, settings, vocabulary_only=True))
     return _vocabulary[0]
 
 
-def special_tokens(files: Sequence[LocalFile], settings: Settings) -> SpecialTokens:
-    model = _loaded_vocabulary(files, settings)
-    vocabulary = llama().llama_model_get_vocab(model.handle)
+def special_tokens(model: Model, settings: Settings) -> SpecialTokens:
+    loaded = _loaded_vocabulary(model, settings)
+    vocabulary = llama().llama_model_get_vocab(loaded.handle)
     bos, eos = llama().llama_vocab_bos(vocabulary), llama().llama_vocab_eos(vocabulary)
     return SpecialTokens(
         bos=bos if bos >= 0 else None,
         eos=eos if eos >= 0 else None,
-        opening=model.tokenize(""),
-        ending=frozenset(filter(model.ends_generation, range(model.vocabulary_size))),
+        opening=loaded.tokenize(""),
+        ending=frozenset(filter(loaded.ends_generation, range(loaded.vocabulary_size))),
     )
 
 
-def tokenize(files: Sequence[LocalFile], settings: Settings, texts: Sequence[str]) -> list[list[int]]:
-    return _tokenized(_loaded_vocabulary(files, settings), texts)
-
-
-def tokenize_with(
-    files: Sequence[LocalFile], settings: Settings, overrides: Overrides, texts: Sequence[str]
+def tokenize(
+    model: Model, settings: Settings, texts: Sequence[str], overrides: Overrides | None = None
 ) -> list[list[int]]:
-    """As if some keys had other values."""
-    with LoadedModel(files, settings, vocabulary_only=True, overrides=overrides) as model:
-        return _tokenized(model, texts)
+    """With `overrides`, as if some keys had other values."""
+    if not overrides:
+        return _tokenized(_loaded_vocabulary(model, settings), texts)
+    with LoadedModel(model.files, settings, vocabulary_only=True, overrides=overrides) as loaded:
+        return _tokenized(loaded, texts)
 
 
-def _tokenized(model: LoadedModel, texts: Sequence[str]) -> list[list[int]]:
-    n_opening = len(model.tokenize(""))
-    return [model.tokenize(text, special=True)[n_opening:] for text in texts]
+def _tokenized(loaded: LoadedModel, texts: Sequence[str]) -> list[list[int]]:
+    n_opening = len(loaded.tokenize(""))
+    return [loaded.tokenize(text, special=True)[n_opening:] for text in texts]
 
 
-def compute(
-    files: Sequence[LocalFile], settings: Settings, stimulus: Stimulus, fed: Activations | None
-) -> Activations:
+@contextlib.contextmanager
+def watched_context(model: Model, settings: Settings, n_tokens: int) -> Iterator[WatchedContext]:
     with (
-        LoadedModel(files, settings, mapped=True) as model,
-        WatchedContext(model, len(stimulus.tokens)) as context,
+        LoadedModel(model.files, settings, mapped=True) as loaded,
+        WatchedContext(loaded, n_tokens) as context,
     ):
+        yield context
+
+
+def compute(model: Model, settings: Settings, stimulus: Stimulus, fed: Activations | None) -> Activations:
+    with watched_context(model, settings, len(stimulus.tokens)) as context:
         return watched_pass(context, stimulus, fed)
 
 

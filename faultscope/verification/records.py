@@ -1,7 +1,6 @@
-"""What `verify` returns, and the ledger that its stages write to."""
+"""What `verify` returns."""
 
 import typing
-from dataclasses import dataclass, field
 from typing import Literal
 
 import msgspec
@@ -101,55 +100,32 @@ class ServerDrift(msgspec.Struct, frozen=True, kw_only=True):
         return not self.error <= self.tolerance
 
 
-class Verification(msgspec.Struct, frozen=True, kw_only=True):
+class Verification(msgspec.Struct, kw_only=True):
     """Whether a GGUF and another side compute the same model, and where they part if they don't."""
 
     model: str
     against: str
-    agrees: bool
-    findings: list[Discrepancy]
+    agrees: bool = False
+    findings: list[Discrepancy] = []
     """In the order of the stages."""
-    warnings: list[Discrepancy]
+    warnings: list[Discrepancy] = []
     """Differences that are nobody's mistake, or that change nothing."""
-    compared: dict[Stage, str]
+    compared: dict[Stage, str] = {}
     """What each stage looked at."""
-    not_compared: dict[Stage, str]
+    not_compared: dict[Stage, str] = {}
     """Why a stage was left out."""
-    layers: list[LayerError]
-    logits: LogitError | None
-    operations: list[Operation]
+    layers: list[LayerError] = []
+    logits: LogitError | None = None
+    operations: list[Operation] = []
     """The first wrong operation of each kernel, in the order in which they ran."""
-    drift: ServerDrift | None
-    llama_cpp: Build | None
+    drift: ServerDrift | None = None
+    llama_cpp: Build | None = None
     """The build that ran the file, if one did."""
 
 
-@dataclass
-class Ledger:
-    """What the stages have found so far."""
-
-    findings: list[Discrepancy] = field(default_factory=list)
-    warnings: list[Discrepancy] = field(default_factory=list)
-    compared: dict[Stage, str] = field(default_factory=dict)
-    not_compared: dict[Stage, str] = field(default_factory=dict)
-    layers: list[LayerError] = field(default_factory=list)
-    logits: LogitError | None = None
-    operations: list[Operation] = field(default_factory=list)
-    drift: ServerDrift | None = None
-    llama_cpp: Build | None = None
-
-    def result(self, model: str, against: str) -> Verification:
-        return Verification(
-            model=model,
-            against=against,
-            agrees=not self.findings,
-            findings=sorted(self.findings, key=lambda finding: STAGES.index(finding.stage)),
-            warnings=sorted(self.warnings, key=lambda warning: STAGES.index(warning.stage)),
-            compared={stage: self.compared[stage] for stage in STAGES if stage in self.compared},
-            not_compared=self.not_compared,
-            layers=self.layers,
-            logits=self.logits,
-            operations=self.operations,
-            drift=self.drift,
-            llama_cpp=self.llama_cpp,
-        )
+def conclude(result: Verification) -> None:
+    """Give the verdict once the stages have written what they found, and put that in their order."""
+    result.agrees = not result.findings
+    for found in (result.findings, result.warnings):
+        found.sort(key=lambda each: STAGES.index(each.stage))
+    result.compared = {stage: result.compared[stage] for stage in STAGES if stage in result.compared}

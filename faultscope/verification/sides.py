@@ -1,4 +1,4 @@
-"""What the comparison asks of a side. A side has the stages whose protocols it meets."""
+"""What the two sides of a comparison are given, and what they give back."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -13,13 +13,6 @@ class Conversation(NamedTuple):
     messages: Sequence[Mapping[str, object]]
     opens_reply: bool = True
     tools: Sequence[Mapping[str, object]] = ()
-
-
-class Prompt(NamedTuple):
-    """A conversation as a template spells it, or why the template won't."""
-
-    text: str | None
-    refusal: str | None = None
 
 
 class Stimulus(NamedTuple):
@@ -40,16 +33,10 @@ class Activations(NamedTuple):
     logits: NDArray[np.float32]
 
 
-class Side(Protocol):
+class TokenSide(Protocol):
     @property
     def name(self) -> str:
         """What messages call it, such as `the checkpoint`."""
 
-
-class TemplateSide(Side, Protocol):
-    def prompts(self, conversations: Sequence[Conversation]) -> list[Prompt]: ...
-
-
-class TokenSide(Side, Protocol):
     def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
         """Markers are read as their control tokens, and neither BOS nor EOS is added."""

@@ -1,12 +1,14 @@
 """The stages that need no weights: what the sides make of conversations, and how they split texts."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from faultscope.layout.container.chat_template import TEMPLATE_KEY
+from msgspec.structs import replace
+
+from faultscope.layout.container.chat_template import TEMPLATE_KEY, Prompt
 from faultscope.verification.findings import PromptsDiffer, TokensDiffer
 from faultscope.verification.gguf_side import GgufSide
-from faultscope.verification.sides import Conversation, TemplateSide, TokenSide
+from faultscope.verification.sides import Conversation, TokenSide
 
 
 class Split(NamedTuple):
@@ -18,10 +20,10 @@ class Split(NamedTuple):
 
 
 def compare_prompts(
-    ours: TemplateSide, theirs: TemplateSide, conversations: Sequence[Conversation]
+    conversations: Sequence[Conversation], ours: Sequence[Prompt], theirs: Sequence[Prompt], their_name: str
 ) -> PromptsDiffer | None:
-    """The first conversation that the sides spell differently. One that both refuse is no difference."""
-    spelt = zip(conversations, ours.prompts(conversations), theirs.prompts(conversations), strict=True)
+    """The first conversation that the file and a side spell differently. Both may refuse one."""
+    spelt = zip(conversations, ours, theirs, strict=True)
     differing = [(conversation, a, b) for conversation, a, b in spelt if a.text != b.text]
     if not differing:
         return None
@@ -30,7 +32,7 @@ def compare_prompts(
         stage="template",
         kind="prompt",
         key=TEMPLATE_KEY,
-        sides=(ours.name, theirs.name),
+        sides=("the file", their_name),
         n_differing=len(differing),
         n_conversations=len(conversations),
         conversation=conversation.name,
@@ -41,15 +43,12 @@ def compare_prompts(
 
 def splits(ours: TokenSide, theirs: TokenSide, texts: Sequence[str]) -> Iterator[Split]:
     """Those of the texts that the sides tokenize differently."""
-    for text, our_tokens, their_tokens in zip(
-        texts, ours.tokenize(texts), theirs.tokenize(texts), strict=True
-    ):
-        if our_tokens != their_tokens:
-            yield Split(text, our_tokens, their_tokens)
+    both = map(Split, texts, ours.tokenize(texts), theirs.tokenize(texts))
+    return (split for split in both if split.ours != split.theirs)
 
 
-def shortest_split(ours: TokenSide, theirs: TokenSide, split: Split) -> Split:
-    """Cut stretches out of a text for as long as the sides still differ on what is left."""
+def shortest_finding(ours: GgufSide, theirs: TokenSide, split: Split, **facts: Any) -> TokensDiffer:
+    """The finding for a text, out of which stretches are cut for as long as the sides still differ."""
     n_cut = len(split.text) // 2
     while n_cut:
         text = split.text
@@ -59,7 +58,7 @@ def shortest_split(ours: TokenSide, theirs: TokenSide, split: Split) -> Split:
             n_cut = min(n_cut, len(split.text) // 2)
         else:
             n_cut //= 2
-    return split
+    return replace(split_finding(ours, theirs, split), **facts)
 
 
 def split_finding(ours: GgufSide, theirs: TokenSide, split: Split) -> TokensDiffer:
@@ -75,4 +74,4 @@ def split_finding(ours: GgufSide, theirs: TokenSide, split: Split) -> TokensDiff
 def first_split(ours: GgufSide, theirs: TokenSide, texts: Sequence[str]) -> TokensDiffer | None:
     """The finding for the first of the texts that the sides tokenize differently, cut as short as can be."""
     split = next(splits(ours, theirs, texts), None)
-    return split_finding(ours, theirs, shortest_split(ours, theirs, split)) if split else None
+    return shortest_finding(ours, theirs, split) if split else None

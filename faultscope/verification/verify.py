@@ -1,7 +1,9 @@
 """Hold a GGUF against something else that computes the same model."""
 
 import contextlib
+from typing import Annotated
 
+from msgspec import Meta
 from msgspec.structs import replace
 
 from faultscope.base.arguments import checked
@@ -14,7 +16,7 @@ from faultscope.llamacpp.settings import Settings
 from faultscope.report.verify.findings import worded_verification
 from faultscope.report.verify.summary import verify_page
 from faultscope.verification.choices import no_side, require_extra
-from faultscope.verification.records import Verification
+from faultscope.verification.records import Verification, conclude
 from faultscope.verification.runtime.compare import against_runtime
 from faultscope.verification.server.compare import against_baseline, against_server
 
@@ -32,7 +34,7 @@ def verify(
     server_model: str | None = None,
     record: StrPath | None = None,
     baseline: StrPath | None = None,
-    tokens: int | None = None,
+    tokens: Annotated[int, Meta(ge=2)] | None = None,
     threads: int | None = None,
     html: StrPath | None = None,
     force: bool = False,
@@ -52,8 +54,6 @@ def verify(
     """
     opened = open_model(model)
     opened.require_sound()
-    if tokens is not None and tokens < 2:
-        raise InputError(f"{option('tokens')} must be at least 2, not {tokens}.")
     settings = Settings(threads=threads)
     sides: dict[str, object] = {"checkpoint": checkpoint, "server": server}
     sides |= {"gpu_layers": gpu_layers or None} if runtime is None else {"runtime": runtime}
@@ -98,6 +98,7 @@ def verify(
             if runtime is not None:
                 theirs = replace(theirs, llama_cpp=str(named_folder(runtime, option("runtime"))))
             result = against_runtime(opened, ours, theirs, tokens)
+        conclude(result)
         result = worded_verification(result)
         for draft in drafts:
             write_draft(draft, verify_page(result))

@@ -9,7 +9,7 @@ from faultscope.report.jsonout import to_json
 from faultscope.report.verify.findings import worded_verification
 from faultscope.report.verify.summary import verify_page
 from faultscope.verification import findings
-from faultscope.verification.records import Discrepancy, Ledger
+from faultscope.verification.records import Discrepancy, Verification
 
 pytestmark = pytest.mark.fast
 
@@ -18,7 +18,7 @@ SIDES = ("the file", "the server")
 
 
 def result_of(finding, model="m.gguf"):
-    return worded_verification(Ledger(findings=[finding]).result(model, "the GPU"))
+    return worded_verification(Verification(model=model, against="the GPU", findings=[finding]))
 
 
 def prompts(kind="prompt", **facts):

@@ -49,6 +49,13 @@ class Rendered(NamedTuple):
     """The question, the reply and the follow-up."""
 
 
+class Prompt(NamedTuple):
+    """A conversation as a template spells it, or why the template won't."""
+
+    text: str | None
+    refusal: str | None = None
+
+
 def dates(day: datetime) -> dict[str, str]:
     """The variables in which llama.cpp tells a template the day."""
     return {"datetime": f"{day:%b %d %Y}", "date_string": f"{day:%d %b %Y}"}
@@ -70,16 +77,16 @@ def render(template: str, variables: Mapping[str, str]) -> Rendered:
     return attempts[0]
 
 
-def spell(template: str, variables: Mapping[str, object]) -> tuple[str | None, str | None]:
-    """One conversation's prompt as of today, or None and the reason. `variables` has its messages."""
+def spell(template: str, variables: Mapping[str, object]) -> Prompt:
+    """One conversation's prompt as of today. `variables` has its messages."""
     now = datetime.now()
     with system.memory_cap(_MAX_EXTRA_MEMORY_BYTES):
         try:
             given = {**dates(now), "strftime_now": now.strftime, **_all_as_bytes(variables)}
             text = run(parse(_as_bytes(template)), given)
         except (DeclinedError, *_FAILURES) as error:
-            return None, f"its template raises '{_short(error)}'"
-    return decoded(text[:_MAX_OUTPUT_CHARACTERS]), None
+            return Prompt(None, f"its template raises '{_short(error)}'")
+    return Prompt(decoded(text[:_MAX_OUTPUT_CHARACTERS]))
 
 
 def _conversations(

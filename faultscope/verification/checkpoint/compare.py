@@ -11,38 +11,37 @@ from faultscope.verification.checkpoint.side import CheckpointSide
 from faultscope.verification.checkpoint.text import compare_templates, compare_tokens
 from faultscope.verification.checkpoint.weights import compare_weights
 from faultscope.verification.gguf_side import GgufSide
-from faultscope.verification.records import Ledger, Verification
+from faultscope.verification.records import Verification
 
 
 def against_checkpoint(
     model: Model, checkpoint: StrPath, settings: Settings, n_tokens: int | None
 ) -> Verification:
-    ledger = Ledger()
+    result = Verification(model=model.name, against=str(checkpoint))
     with GgufSide(model, settings) as ours:
         folder = checkpoint_folder(checkpoint)
         sources = source_tensors(folder)
         theirs = CheckpointSide(folder, sources, settings.threads)
         _require_same_size(model, theirs, checkpoint)
-        ledger.llama_cpp = ours.build()
+        result.llama_cpp = ours.build
         weights = compare_weights(model, sources)
-        ledger.compared["weights"] = f"every weight of {len(model.tensors):,} tensors"
-        compare_templates(ours, theirs, ledger)
-        compare_tokens(ours, theirs, ledger)
+        result.compared["weights"] = f"every weight of {len(model.tensors):,} tensors"
+        compare_templates(ours, theirs, result)
+        compare_tokens(ours, theirs, result)
         try:
-            compare_graphs(ours, theirs, weights, n_tokens, ledger)
+            compare_graphs(ours, theirs, weights, n_tokens, result)
         except RefusedError as refusal:
             # The tensor that llama.cpp misses or can't take is among those named.
-            ledger.findings += [*weights.findings, *(s for s in weights.suspects if s.kind != "derived")]
-            if not ledger.findings:
+            result.findings += [*weights.findings, *(s for s in weights.suspects if s.kind != "derived")]
+            if not result.findings:
                 raise
-            ledger.not_compared = dict.fromkeys(("layer", "logits"), str(refusal))
-    return ledger.result(model.name, str(checkpoint))
+            result.not_compared = dict.fromkeys(("layer", "logits"), str(refusal))
+    return result
 
 
 def _require_same_size(model: Model, theirs: CheckpointSide, checkpoint: StrPath) -> None:
-    n_layers = (model.hyperparameter("block_count") or 0) - (
-        model.hyperparameter("nextn_predict_layers") or 0
-    )
+    n_draft_layers = model.hyperparameter("nextn_predict_layers") or 0
+    n_layers = (model.hyperparameter("block_count") or 0) - n_draft_layers
     our_size = n_layers, model.hyperparameter("embedding_length")
     their_size = tuple(
         getattr(theirs.text_config, name, None) for name in ("num_hidden_layers", "hidden_size")

@@ -20,7 +20,7 @@ from faultscope.verification.checkpoint.weights import WeightReport
 from faultscope.verification.findings import Explained, Parting, UntestedWindow
 from faultscope.verification.gguf_side import GgufSide
 from faultscope.verification.layers import STRETCH_TOKENS, layer_errors, logit_error
-from faultscope.verification.records import Discrepancy, Ledger
+from faultscope.verification.records import Discrepancy, Verification
 from faultscope.verification.samples import DEFAULT_TOKENS, passage_tokens
 from faultscope.verification.sides import Activations, Stimulus
 
@@ -39,22 +39,22 @@ Errors = NDArray[np.float64]
 
 
 def compare_graphs(
-    ours: GgufSide, theirs: CheckpointSide, weights: WeightReport, n_tokens: int | None, ledger: Ledger
+    ours: GgufSide, theirs: CheckpointSide, weights: WeightReport, n_tokens: int | None, result: Verification
 ) -> None:
     settings = settings_of(theirs.text_config)
-    stimulus = _stimulus(ours, theirs, settings, n_tokens, ledger)
+    stimulus = _stimulus(ours, theirs, settings, n_tokens, result)
     activation = settings.get("hidden_activation") or settings.get("hidden_act")
     tolerance = _SILU_TOLERANCE if activation in ("silu", "swish") else _TOLERANCE
     plan = LoadPlan(weights.origins, {})
-    leader = ours.call(compute_unrounded, ours.model, plan, stimulus, None)
+    leader = ours.call(compute_unrounded, plan, stimulus, None)
     reference = theirs.run(stimulus, leader)
-    ledger.layers = layer_errors(leader, reference, tolerance)
-    ledger.logits = logit_error(leader, reference, tolerance)
-    n_layers, farthest = len(ledger.layers), (stimulus.positions or range(len(stimulus.tokens)))[-1]
-    ledger.compared["layer"] = (
+    result.layers = layer_errors(leader, reference, tolerance)
+    result.logits = logit_error(leader, reference, tolerance)
+    n_layers, farthest = len(result.layers), (stimulus.positions or range(len(stimulus.tokens)))[-1]
+    result.compared["layer"] = (
         f"{n_layers} layers on {len(stimulus.tokens):,} tokens, to position {farthest:,}"
     )
-    ledger.compared["logits"] = f"{len(leader.logits):,} tokens"
+    result.compared["logits"] = f"{len(leader.logits):,} tokens"
 
     errors = _errors(leader, reference, leader)
     certain = [*weights.findings, *(each for each in weights.suspects if each.kind == "other_tensor")]
@@ -65,15 +65,19 @@ def compare_graphs(
         trial = LoadPlan({**plan.origins, **remedy.origins}, {**plan.overrides, **remedy.overrides})
         after = _errors_with(ours, trial, stimulus, leader, reference)
         if after is not None and (helped := _helped(remedy, errors, after, tolerance)):
-            ledger.findings.append(_explained(remedy, helped, errors, after))
+            result.findings.append(_explained(remedy, helped, errors, after))
             plan, errors = trial, after
         elif remedy.evident and np.all(errors <= tolerance):
-            ledger.warnings.append(_explained(remedy, [], errors, errors))
-    _settle(ours.model, weights, errors, tolerance, ledger)
+            result.warnings.append(_explained(remedy, [], errors, errors))
+    _settle(ours.model, weights, errors, tolerance, result)
 
 
 def _stimulus(
-    ours: GgufSide, theirs: CheckpointSide, settings: Mapping[str, Any], n_tokens: int | None, ledger: Ledger
+    ours: GgufSide,
+    theirs: CheckpointSide,
+    settings: Mapping[str, Any],
+    n_tokens: int | None,
+    result: Verification,
 ) -> Stimulus:
     """Long enough to pass a sliding window. With rope, its last tokens are spread over far positions."""
     n_context = settings.get("max_position_embeddings") or _FARTHEST_POSITION
@@ -85,7 +89,7 @@ def _stimulus(
     elif n_tokens > n_context:
         raise InputError(f"{option('tokens')} is {n_tokens:,}, and the model takes {n_context:,} at most.")
     if window and n_tokens < min(needed := window + 2 * STRETCH_TOKENS, n_context):
-        ledger.warnings.append(
+        result.warnings.append(
             UntestedWindow(
                 stage="layer", kind="window", window=window, n_tokens=n_tokens, n_tokens_needed=needed
             )
@@ -111,7 +115,7 @@ def _errors_with(
 ) -> Errors | None:
     """None if llama.cpp can't take the file so."""
     try:
-        return _errors(ours.call(compute_unrounded, ours.model, plan, stimulus, fed), reference, fed)
+        return _errors(ours.call(compute_unrounded, plan, stimulus, fed), reference, fed)
     except EngineError:
         return None
 
@@ -162,19 +166,21 @@ def _explained(remedy: Remedy, places: Sequence[int], before: Errors, after: Err
     )
 
 
-def _settle(model: Model, weights: WeightReport, errors: Errors, tolerance: float, ledger: Ledger) -> None:
+def _settle(
+    model: Model, weights: WeightReport, errors: Errors, tolerance: float, result: Verification
+) -> None:
     """Confirm the suspects whose places part, and report the places that no remedy has mended."""
     n_layers = len(errors) - 1
     parted: list[int] = np.flatnonzero(errors > tolerance).tolist()
     confirmed = [each for each in weights.suspects if set(_places(each, model, n_layers)) & set(parted)]
     cleared = [each for each in weights.suspects if each not in confirmed]
     named = weights.findings + confirmed
-    ledger.findings += sorted(named, key=lambda finding: _places(finding, model, n_layers)[0])
+    result.findings += sorted(named, key=lambda finding: _places(finding, model, n_layers)[0])
     if odd := [each for each in cleared if each.kind in ("other_tensor", "unrelated", "scaled")]:
-        ledger.warnings.append(replace(odd[0], n_harmless=len(odd)))
+        result.warnings.append(replace(odd[0], n_harmless=len(odd)))
     parting = partial(Parting, kind="parts", tolerance=tolerance)
     blamed = {place: each.tensor for each in reversed(named) for place in _places(each, model, n_layers)}
     if places := [place for place in parted if place in blamed]:
-        ledger.findings.append(parting(tensor=blamed[places[0]], **_at(places, errors)))
+        result.findings.append(parting(tensor=blamed[places[0]], **_at(places, errors)))
     if places := [place for place in parted if place not in blamed]:
-        ledger.findings.append(parting(**_at(places, errors)))
+        result.findings.append(parting(**_at(places, errors)))

@@ -24,8 +24,8 @@ from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
 
 from faultscope.base.errors import FaultscopeError, InputError
-from faultscope.layout.container.chat_template import dates
-from faultscope.verification.sides import Activations, Conversation, Prompt, Stimulus
+from faultscope.layout.container.chat_template import Prompt, dates
+from faultscope.verification.sides import Activations, Conversation, Stimulus
 from faultscope.zoo.weights import StoredTensor
 
 _OFFLINE: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
@@ -78,9 +78,6 @@ class CheckpointSide:
             logging.set_verbosity(verbosity)
             if bars:
                 logging.enable_progress_bar()
-
-    def prompts(self, conversations: Sequence[Conversation]) -> list[Prompt]:
-        return [self.prompt(conversation) for conversation in conversations]
 
     def prompt(self, conversation: Conversation, template: str | None = None) -> Prompt:
         """In the checkpoint's template, unless another is given. It gets the dates that llama.cpp gives."""

@@ -4,7 +4,6 @@ import itertools
 import unicodedata
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,16 +13,15 @@ from faultscope.layout.container.vocabulary import ADD_BOS_KEY, TOKEN_TYPES_KEY,
 from faultscope.llamacpp.runtime import RefusedError
 from faultscope.verification.checkpoint.side import CheckpointSide
 from faultscope.verification.findings import OtherTokens
-from faultscope.verification.gguf_pass import tokenize_with
+from faultscope.verification.gguf_pass import tokenize
 from faultscope.verification.gguf_side import GgufSide
-from faultscope.verification.records import Discrepancy, Ledger
+from faultscope.verification.records import Discrepancy, Verification
 from faultscope.verification.samples import COMMON_TEXTS, CONVERSATIONS, TEXTS
-from faultscope.verification.sides import Conversation, Prompt
 from faultscope.verification.texts import (
     Split,
     compare_prompts,
     first_split,
-    shortest_split,
+    shortest_finding,
     split_finding,
     splits,
 )
@@ -37,33 +35,24 @@ _SPLITTERS = (
 _MAX_MERGES_TRIED = 512
 
 
-class _BorrowedTemplate(NamedTuple):
-    """The file's template, as transformers renders it."""
-
-    ours: GgufSide
-    theirs: CheckpointSide
-    name: str = "the file"
-
-    def prompts(self, conversations: Sequence[Conversation]) -> list[Prompt]:
-        return [
-            self.theirs.prompt(each, self.ours.template(tools=bool(each.tools))) for each in conversations
-        ]
-
-
-def compare_templates(ours: GgufSide, theirs: CheckpointSide, ledger: Ledger) -> None:
-    ledger.findings += _wrong_ends(ours, theirs)
+def compare_templates(ours: GgufSide, theirs: CheckpointSide, result: Verification) -> None:
+    result.findings += _wrong_ends(ours, theirs)
     if not theirs.tokenizer.chat_template:
-        ledger.compared["template"] = "the tokens that end generation; the checkpoint has no chat template"
+        result.compared["template"] = "the tokens that end generation; the checkpoint has no chat template"
         if ours.template():
-            ledger.warnings.append(Discrepancy(stage="template", kind="added", key=TEMPLATE_KEY))
+            result.warnings.append(Discrepancy(stage="template", kind="added", key=TEMPLATE_KEY))
         return
-    ledger.compared["template"] = f"{len(CONVERSATIONS)} conversations, and the tokens that end generation"
-    if not (difference := compare_prompts(ours, theirs, CONVERSATIONS)):
+    result.compared["template"] = f"{len(CONVERSATIONS)} conversations, and the tokens that end generation"
+    expected = list(map(theirs.prompt, CONVERSATIONS))
+    difference = compare_prompts(CONVERSATIONS, list(map(ours.prompt, CONVERSATIONS)), expected, theirs.name)
+    if difference is None:
         return
-    if ours.template() and not compare_prompts(_BorrowedTemplate(ours, theirs), theirs, CONVERSATIONS):
-        ledger.warnings.append(replace(difference, kind="rendering"))
+    # If transformers makes the same prompts of the file's template, only the engines differ.
+    borrowed = (theirs.prompt(each, ours.template(tools=bool(each.tools))).text for each in CONVERSATIONS)
+    if ours.template() and list(borrowed) == [prompt.text for prompt in expected]:
+        result.warnings.append(replace(difference, kind="rendering"))
     else:
-        ledger.findings.append(difference)
+        result.findings.append(difference)
 
 
 def _wrong_ends(ours: GgufSide, theirs: CheckpointSide) -> Iterator[Discrepancy]:
@@ -77,14 +66,14 @@ def _wrong_ends(ours: GgufSide, theirs: CheckpointSide) -> Iterator[Discrepancy]
         yield finding(job="eos", ours=ours.tokens([eos]), theirs=ours.tokens([own_eos]))
 
 
-def compare_tokens(ours: GgufSide, theirs: CheckpointSide, ledger: Ledger) -> None:
+def compare_tokens(ours: GgufSide, theirs: CheckpointSide, result: Verification) -> None:
     markers = theirs.markers
     texts = [*TEXTS, *(f"a {marker} b{marker}\n" for marker in markers[:8])]
-    ledger.compared["tokens"] = f"the vocabulary with its merges and markers, and {len(texts)} texts"
+    result.compared["tokens"] = f"the vocabulary with its merges and markers, and {len(texts)} texts"
     in_tables = [*_wrong_vocabulary(ours, theirs), *_wrong_merges(ours, theirs)]
     if unread := next(splits(ours, theirs, markers), None):
         in_tables.append(_unread_marker(ours, theirs, unread))
-    ledger.findings += [*_wrong_opening(ours, theirs), *in_tables]
+    result.findings += [*_wrong_opening(ours, theirs), *in_tables]
     if in_tables:
         return
 
@@ -92,24 +81,18 @@ def compare_tokens(ours: GgufSide, theirs: CheckpointSide, ledger: Ledger) -> No
     unnormalized = [split for split in differing if _only_unnormalized(ours, split)]
     others = [split for split in differing if split not in unnormalized]
     if unnormalized:
-        ledger.warnings.append(_shortest(ours, theirs, unnormalized, kind="normalization"))
+        result.warnings.append(shortest_finding(ours, theirs, unnormalized[0], kind="normalization"))
     if others and (splitter := _better_splitter(ours, theirs, texts, len(differing))):
         stored = ours.model.get(_PRE_KEY)
         splitters = str(stored) if stored else None, splitter
-        ledger.findings.append(_shortest(ours, theirs, others, key=_PRE_KEY, splitters=splitters))
+        result.findings.append(shortest_finding(ours, theirs, others[0], key=_PRE_KEY, splitters=splitters))
     elif common := [split for split in others if split.text in COMMON_TEXTS]:
         key = _PRE_KEY if _MERGES_KEY in ours.model.metadata else None
-        ledger.findings.append(_shortest(ours, theirs, common, key=key, by_rules=True))
+        result.findings.append(shortest_finding(ours, theirs, common[0], key=key, by_rules=True))
     elif others:
-        ledger.warnings.append(_shortest(ours, theirs, others, kind="rare_text"))
+        result.warnings.append(shortest_finding(ours, theirs, others[0], kind="rare_text"))
     elif overruled := first_split(ours, theirs.by_class, COMMON_TEXTS):
-        ledger.warnings.append(replace(overruled, kind="overruled"))
-
-
-def _shortest(
-    ours: GgufSide, theirs: CheckpointSide, differing: Sequence[Split], **facts: object
-) -> Discrepancy:
-    return replace(split_finding(ours, theirs, shortest_split(ours, theirs, differing[0])), **facts)
+        result.warnings.append(replace(overruled, kind="overruled"))
 
 
 def _only_unnormalized(ours: GgufSide, split: Split) -> bool:
@@ -126,7 +109,7 @@ def _better_splitter(
     expected, best = theirs.tokenize(texts), None
     for splitter in _SPLITTERS:
         try:
-            tokens = ours.call(tokenize_with, {_PRE_KEY: splitter}, texts)
+            tokens = ours.call(tokenize, texts, {_PRE_KEY: splitter})
         except RefusedError:
             continue
         if (n_differing := sum(a != b for a, b in zip(tokens, expected, strict=True))) < n_wrong:
@@ -195,7 +178,7 @@ def _wrong_merges(ours: GgufSide, theirs: CheckpointSide) -> Iterator[Discrepanc
     differing = splits(ours, theirs, [*texts, *COMMON_TEXTS])
     if felt := [split for split in differing if not _only_unnormalized(ours, split)]:
         counts = {"n_merges": len(their_merges), "n_merges_lost": len(lost)}
-        yield _shortest(ours, theirs, felt, kind="merges", key=_MERGES_KEY, **counts)
+        yield shortest_finding(ours, theirs, felt[0], kind="merges", key=_MERGES_KEY, **counts)
 
 
 def _unread_marker(ours: GgufSide, theirs: CheckpointSide, split: Split) -> Discrepancy:

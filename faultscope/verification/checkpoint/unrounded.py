@@ -14,7 +14,6 @@ import numpy as np
 from faultscope.base.arrays import Singles
 from faultscope.compare.sample import read_weights, readable
 from faultscope.layout.container import Model
-from faultscope.layout.sources import LocalFile
 from faultscope.llamacpp.bindings import GgmlTensor, ggml
 from faultscope.llamacpp.graph import write_bytes
 from faultscope.llamacpp.runtime import LoadedModel, Overrides
@@ -35,12 +34,7 @@ class LoadPlan(NamedTuple):
 
 
 def compute_unrounded(
-    files: Sequence[LocalFile],
-    settings: Settings,
-    model: Model,
-    plan: LoadPlan,
-    stimulus: Stimulus,
-    fed: Activations | None,
+    model: Model, settings: Settings, plan: LoadPlan, stimulus: Stimulus, fed: Activations | None
 ) -> Activations:
     plain = msgspec.structs.replace(settings, kv_type="f32", flash_attention=False, repack=False)
     weights = FloatWeights(model, plan.origins)
@@ -52,7 +46,7 @@ def compute_unrounded(
         if "rope_factors_long.weight" in model.by_name:
             n_context = stimulus.positions[-1] + 1
     with (
-        LoadedModel(files, plain, mapped=True, overrides=plan.overrides) as loaded,
+        LoadedModel(model.files, plain, mapped=True, overrides=plan.overrides) as loaded,
         WatchedContext(loaded, n_context, n_batch=n_tokens) as context,
     ):
         return watched_pass(context, stimulus, fed, watchers)

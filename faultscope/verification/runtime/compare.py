@@ -16,7 +16,7 @@ from faultscope.llamacpp.settings import Settings
 from faultscope.verification.findings import CostlyRounding, Parting, Unrepeatable, WrongKernel
 from faultscope.verification.gguf_side import GgufSide
 from faultscope.verification.layers import layer_errors, logit_error
-from faultscope.verification.records import Discrepancy, Ledger, Operation, Verification
+from faultscope.verification.records import Discrepancy, Operation, Verification
 from faultscope.verification.runtime.operations import Following, Lead, follow, lead
 from faultscope.verification.samples import TEXTS, passage_tokens
 from faultscope.verification.sides import Activations, Stimulus
@@ -33,7 +33,7 @@ def against_runtime(model: Model, ours: Settings, theirs: Settings, n_tokens: in
     """`ours` is taken to be right."""
     n_tokens = DEFAULT_TOKENS if n_tokens is None else n_tokens
     longest = model.hyperparameter("context_length") or n_tokens + 1
-    if not 2 <= n_tokens < longest:
+    if n_tokens >= longest:
         raise InputError(f"{option('tokens')} must be from 2 to {longest - 1:,} for {model.name}.")
     name, failed_proof = _name(theirs, ours)
     with (
@@ -41,9 +41,10 @@ def against_runtime(model: Model, ours: Settings, theirs: Settings, n_tokens: in
         GgufSide(model, ours, name="our build") as leader,
         GgufSide(model, theirs, name=name, proves=False) as follower,
     ):
-        ledger, notebook = Ledger(llama_cpp=leader.build()), Path(scratch) / "operations"
+        result = Verification(model=model.name, against=name, llama_cpp=leader.build)
+        notebook = Path(scratch) / "operations"
         stimulus = Stimulus(passage_tokens(leader, n_tokens), max(n_tokens - _N_LOGITS, 0))
-        led = leader.call(lead, model, stimulus, notebook)
+        led = leader.call(lead, stimulus, notebook)
         if not np.isfinite(led.activations.logits).all():
             raise InputError(
                 f"{model.name} gives numbers that are not finite on the CPU, so it can't test a runtime. "
@@ -53,23 +54,23 @@ def against_runtime(model: Model, ours: Settings, theirs: Settings, n_tokens: in
             following = follower.call(follow, stimulus, led, notebook)
         except EngineError as error:
             raise EngineError(f"{model.name} runs with our build, but not {name}. {error}") from None
-        ledger.compared["tokens"] = f"{len(TEXTS)} texts"
+        result.compared["tokens"] = f"{len(TEXTS)} texts"
         if split := first_split(leader, follower, TEXTS):
-            ledger.findings.append(split)
+            result.findings.append(split)
     n_judged = len(following.operations)
     n_run = n_judged + following.n_passed_over
-    ledger.compared["layer"] = f"{n_judged:,} of {n_run:,} operations, on {n_tokens} tokens and on one"
-    ledger.compared["logits"] = f"{len(led.activations.logits)} tokens"
-    _compare_repeats(ledger, following.passes)
-    _compare_operations(ledger, model, following.operations)
-    _compare_layers(ledger, model, ours, stimulus, led, following)
-    if not ledger.findings:
-        _note_costly_rounding(ledger, following.operations)
-    if failed_proof and not ledger.findings:
+    result.compared["layer"] = f"{n_judged:,} of {n_run:,} operations, on {n_tokens} tokens and on one"
+    result.compared["logits"] = f"{len(led.activations.logits)} tokens"
+    _compare_repeats(result, following.passes)
+    _compare_operations(result, model, following.operations)
+    _compare_layers(result, model, ours, stimulus, led, following)
+    if not result.findings:
+        _note_costly_rounding(result, following.operations)
+    if failed_proof and not result.findings:
         raise failed_proof
     if failed_proof:
-        ledger.warnings.append(Discrepancy(stage="layer", kind="unproved"))
-    return ledger.result(model.name, name)
+        result.warnings.append(Discrepancy(stage="layer", kind="unproved"))
+    return result
 
 
 def _name(theirs: Settings, ours: Settings) -> tuple[str, BuildError | None]:
@@ -84,17 +85,17 @@ def _name(theirs: Settings, ours: Settings) -> tuple[str, BuildError | None]:
     return "the GPU" if theirs.llama_cpp == ours.llama_cpp else f"{build} on the GPU", failure
 
 
-def _compare_repeats(ledger: Ledger, passes: Sequence[Activations]) -> None:
+def _compare_repeats(result: Verification, passes: Sequence[Activations]) -> None:
     first, second = ([*each.layers, each.logits] for each in passes)
     differing = [
         index for index, pair in enumerate(zip(first, second, strict=True)) if not np.array_equal(*pair, True)
     ]
-    ledger.compared["memory"] = "the same pass twice, bit for bit"
+    result.compared["memory"] = "the same pass twice, bit for bit"
     if differing:
         index = differing[0]
         layer = index if index < len(first) - 1 else None
         one, other = first[index], second[index]
-        ledger.findings.append(
+        result.findings.append(
             Unrepeatable(
                 stage="memory",
                 kind="unrepeatable",
@@ -106,20 +107,20 @@ def _compare_repeats(ledger: Ledger, passes: Sequence[Activations]) -> None:
         )
 
 
-def _compare_operations(ledger: Ledger, model: Model, operations: Sequence[Operation]) -> None:
+def _compare_operations(result: Verification, model: Model, operations: Sequence[Operation]) -> None:
     """One finding for each kernel: the first time that it is wrong."""
     by_kernel, n_runs = defaultdict(list), Counter(map(_kernel, operations))
     for each in operations:
         if each.parts:
             by_kernel[_kernel(each)].append(each)
-    ledger.operations = [wrong[0] for wrong in by_kernel.values()]
+    result.operations = [wrong[0] for wrong in by_kernel.values()]
     if not by_kernel and operations:
         closest = max(operations, key=lambda each: each.error / each.tolerance)
         share = closest.error / closest.tolerance
-        ledger.compared["layer"] += f"; {closest.op} comes closest to its tolerance, at {share:.0%}"
+        result.compared["layer"] += f"; {closest.op} comes closest to its tolerance, at {share:.0%}"
     for first, *later in by_kernel.values():
         weight = next((source for source in first.sources if source.is_weight), first.result)
-        ledger.findings.append(
+        result.findings.append(
             WrongKernel(
                 stage="logits" if first.layer is None else "layer",
                 kind="operation",
@@ -139,7 +140,7 @@ def _kernel(operation: Operation) -> tuple[str, str, str]:
 
 
 def _compare_layers(
-    ledger: Ledger,
+    result: Verification,
     model: Model,
     ours: Settings,
     stimulus: Stimulus,
@@ -153,24 +154,24 @@ def _compare_layers(
         each._replace(layers=each.layers[:n_layers]) for each in (led.activations, following.passes[0])
     )
     measured = layer_errors(expected, found, 0.0)
-    ledger.layers = [replace(each, tolerance=led.layer_tolerances[each.layer]) for each in measured]
-    ledger.logits = logit_error(
+    result.layers = [replace(each, tolerance=led.layer_tolerances[each.layer]) for each in measured]
+    result.logits = logit_error(
         expected, found, math.hypot(led.logit_tolerance, *led.layer_tolerances[n_layers:])
     )
-    if any(finding.stage != "tokens" for finding in ledger.findings):
+    if any(finding.stage != "tokens" for finding in result.findings):
         return
-    if any(each.parts for each in ledger.layers):
+    if any(each.parts for each in result.layers):
         # Some layers magnify rounding. Our own other kernels show by how much.
         other_kernels = replace(ours, flash_attention=not ours.flash_attention, repack=False)
         with GgufSide(model, other_kernels) as control:
             rounding = layer_errors(led.activations, control.run(stimulus, led.activations), 0.0)
-        ledger.layers = [
+        result.layers = [
             replace(each, tolerance=max(each.tolerance, _MARGIN * own.error))
-            for each, own in zip(ledger.layers, rounding, strict=False)
+            for each, own in zip(result.layers, rounding, strict=False)
         ]
-    parting = [each.layer for each in ledger.layers if each.parts]
-    if parting or ledger.logits.parts:
-        ledger.findings.append(
+    parting = [each.layer for each in result.layers if each.parts]
+    if parting or result.logits.parts:
+        result.findings.append(
             Parting(
                 stage="layer" if parting else "logits",
                 kind="graph",
@@ -181,13 +182,13 @@ def _compare_layers(
         )
 
 
-def _note_costly_rounding(ledger: Ledger, operations: Sequence[Operation]) -> None:
+def _note_costly_rounding(result: Verification, operations: Sequence[Operation]) -> None:
     """Two sound runtimes can give a model quite different perplexities, if its head meets outliers."""
     heads = [each for each in operations if each.layer is None and each.op == "MUL_MAT"]
-    if heads and ledger.logits and ledger.logits.kl > _NOTICEABLE_KL:
+    if heads and result.logits and result.logits.kl > _NOTICEABLE_KL:
         weight = heads[0].sources[0]
-        ledger.warnings.append(
+        result.warnings.append(
             CostlyRounding(
-                stage="logits", kind="rounding", tensor=weight.name, type=weight.type, kl=ledger.logits.kl
+                stage="logits", kind="rounding", tensor=weight.name, type=weight.type, kl=result.logits.kl
             )
         )

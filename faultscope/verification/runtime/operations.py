@@ -8,10 +8,9 @@ layer's weights that went into it, and the operations since. One that only one g
 is a product, so is the next one that both have, since the sides have rounded its input differently.
 """
 
-import contextlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -20,14 +19,13 @@ from numpy.typing import NDArray
 
 from faultscope.layout.container import Model
 from faultscope.layout.quants import type_by_id
-from faultscope.layout.sources import LocalFile
 from faultscope.llamacpp.bindings import GgmlTensor, ggml
 from faultscope.llamacpp.graph import AcceleratorWatch, Node, Trace, read_array, write_bytes
 from faultscope.llamacpp.machine import CPU_DEVICE, describe_device
-from faultscope.llamacpp.runtime import LoadedModel, batch_of
+from faultscope.llamacpp.runtime import batch_of
 from faultscope.llamacpp.settings import Settings
 from faultscope.llamacpp.watched import WatchedContext, Watcher
-from faultscope.verification.gguf_pass import output_layer, watched_pass
+from faultscope.verification.gguf_pass import output_layer, watched_context, watched_pass
 from faultscope.verification.records import Operand, Operation
 from faultscope.verification.runtime.rounding import ATTENTION, PRODUCTS, allowances, judged, row_sizes
 from faultscope.verification.sides import Activations, Stimulus
@@ -68,9 +66,7 @@ class Following(NamedTuple):
     n_passed_over: int
 
 
-def lead(
-    files: Sequence[LocalFile], settings: Settings, model: Model, stimulus: Stimulus, notebook: Path
-) -> Lead:
+def lead(model: Model, settings: Settings, stimulus: Stimulus, notebook: Path) -> Lead:
     """Compute, and write every operation's result to `notebook`."""
     notes: dict[OperationKey, Note] = {}
     shares: defaultdict[int | None, list[float]] = defaultdict(list)
@@ -85,7 +81,10 @@ def lead(
             shares[layer].append(float(np.mean(allowed / row_sizes(values))))
             last_allowed[:] = [allowed]
 
-    with notebook.open("wb") as written, _context(files, settings, stimulus) as context:
+    with (
+        notebook.open("wb") as written,
+        watched_context(model, settings, len(stimulus.tokens) + 1) as context,
+    ):
         activations = _walk(context, stimulus, note)
     with np.errstate(all="ignore"):
         spreads = activations.logits.std(axis=1) * math.sqrt(activations.logits.shape[1])
@@ -94,9 +93,7 @@ def lead(
     return Lead(activations, notes, of_layers, max(before_logits, of_the_head))
 
 
-def follow(
-    files: Sequence[LocalFile], settings: Settings, stimulus: Stimulus, led: Lead, notebook: Path
-) -> Following:
+def follow(model: Model, settings: Settings, stimulus: Stimulus, led: Lead, notebook: Path) -> Following:
     """Compute each layer twice on the leader's input, and then each operation."""
     operations: list[Operation] = []
     passed_over: list[OperationKey] = []
@@ -129,19 +126,10 @@ def follow(
             )
         )
 
-    with notebook.open("rb") as noted, _context(files, settings, stimulus) as context:
+    with notebook.open("rb") as noted, watched_context(model, settings, len(stimulus.tokens) + 1) as context:
         passes = [watched_pass(context, stimulus, led.activations) for _ in range(2)]
         _walk(context, stimulus, compare)
     return Following(passes, operations, len(passed_over))
-
-
-@contextlib.contextmanager
-def _context(files: Sequence[LocalFile], settings: Settings, stimulus: Stimulus) -> Iterator[WatchedContext]:
-    with (
-        LoadedModel(files, settings, mapped=True) as model,
-        WatchedContext(model, len(stimulus.tokens) + 1) as context,
-    ):
-        yield context
 
 
 def _noted(notebook: BinaryIO, note: Note, like: NDArray[Any]) -> NDArray[Any]:

@@ -3,7 +3,8 @@
 import os
 import re
 from collections.abc import Mapping
-from typing import Self, TypeVar
+from contextlib import AbstractContextManager
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 import httpx2
@@ -38,7 +39,7 @@ class _Failure(msgspec.Struct):
     error: str | _Reason
 
 
-class Connection:
+class Connection(AbstractContextManager["Connection"]):
     def __init__(self, url: str) -> None:
         self.url = _base_url(url)
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
@@ -114,9 +115,6 @@ class Connection:
                 "Give the server's own address."
             )
         return ServerError(f"{self.url} fails at {path} (HTTP {status}: {reason}).", status, reason)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._client.close()

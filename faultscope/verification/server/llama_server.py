@@ -16,7 +16,7 @@ from faultscope.verification.server.predictions import (
     prediction_of,
     probability_of,
 )
-from faultscope.verification.sides import Conversation, Prompt
+from faultscope.verification.sides import Conversation
 
 T = TypeVar("T")
 
@@ -104,18 +104,11 @@ class LlamaServer:
         return _sizes(meta) if meta else None
 
     def identity_of(self, model: Model) -> str:
-        n_weights = model.n_weights
         n_bytes = sum(tensor.n_bytes for tensor in model.tensors)
-        return _sizes(_Meta(n_weights, n_bytes, len(Vocabulary(model))))
+        return _sizes(_Meta(model.n_weights, n_bytes, len(self._vocabulary)))
 
-    def prompts(self, conversations: Sequence[Conversation]) -> list[Prompt]:
-        return [self._prompt(conversation) for conversation in conversations]
-
-    def _prompt(self, conversation: Conversation) -> Prompt:
-        try:
-            return Prompt(self._ask("/apply-template", _Applied, {"messages": conversation.messages}).prompt)
-        except ServerError as error:
-            return Prompt(None, f"it answers '{error.reason}'")
+    def spell(self, conversation: Conversation) -> str:
+        return self._ask("/apply-template", _Applied, {"messages": conversation.messages}).prompt
 
     def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
         flags = {"add_special": False, "parse_special": True}

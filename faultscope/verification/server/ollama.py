@@ -19,7 +19,7 @@ from faultscope.verification.server.predictions import (
     prediction_of,
     probability_of,
 )
-from faultscope.verification.sides import Conversation, Prompt
+from faultscope.verification.sides import Conversation
 
 _PART_OF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 _NAMES_SHOWN = 10
@@ -126,15 +126,9 @@ class Ollama:
         """What it tells of the file that it loaded."""
         return self._show(self.served).identity
 
-    def prompts(self, conversations: Sequence[Conversation]) -> list[Prompt]:
-        return [self._prompt(conversation) for conversation in conversations]
-
-    def _prompt(self, conversation: Conversation) -> Prompt:
+    def spell(self, conversation: Conversation) -> str:
         request = self._request(messages=conversation.messages, _debug_render_only=True)
-        try:
-            return Prompt(self._connection.ask("/api/chat", _Rendered, request).debugged.rendered_template)
-        except ServerError as error:
-            return Prompt(None, f"it answers '{error.reason}'")
+        return self._connection.ask("/api/chat", _Rendered, request).debugged.rendered_template
 
     def _request(self, **fields: object) -> dict[str, object]:
         return {"model": self.served, "stream": False, "options": self._options, **fields}
@@ -148,7 +142,8 @@ class Ollama:
             if re.search(r"\b(NaN|Inf)\b", error.reason):
                 return {"": math.nan}
             raise
-        self.token_counts[prompt] = answer.prompt_eval_count
+        if answer.prompt_eval_count:
+            self.token_counts[prompt] = answer.prompt_eval_count
         if answer.logprobs and (likeliest := answer.logprobs[0].top_logprobs):
             return prediction_of((_name(each.token), probability_of(each.logprob)) for each in likeliest)
         if answer.response:

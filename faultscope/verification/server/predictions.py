@@ -14,7 +14,6 @@ import numpy as np
 from scipy.special import softmax
 
 from faultscope.layout.container import Model
-from faultscope.layout.sources import LocalFile
 from faultscope.llamacpp.runtime import LoadedModel, batch_of
 from faultscope.llamacpp.settings import Settings
 from faultscope.llamacpp.watched import WatchedContext, Watcher
@@ -97,32 +96,28 @@ def drift(first: Sequence[Prediction], second: Sequence[Prediction]) -> float:
 
 
 def candidates(
-    files: Sequence[LocalFile],
-    settings: Settings,
-    changed_settings: Mapping[str, object],
-    unrounded: Model | None,
+    model: Model, settings: Settings, changed_settings: Mapping[str, object], in_floats: bool
 ) -> list[list[Candidate]]:
     """What the file expects after each prompt. It runs in a worker.
 
-    Given the file as `unrounded`, it multiplies in floats, as Metal does, instead of in eight bits.
+    With `in_floats` it multiplies in floats, as Metal does, instead of in eight bits.
     """
-    watchers = []
-    if unrounded:
-        weights = FloatWeights(unrounded, {})
-        watchers.append(Watcher(weights.put_in, weights.take_out))
-    with LoadedModel(files, msgspec.structs.replace(settings, **changed_settings), mapped=True) as model:
+    weights = FloatWeights(model, {})
+    watchers = [Watcher(weights.put_in, weights.take_out)] if in_floats else []
+    settings = msgspec.structs.replace(settings, **changed_settings)
+    with LoadedModel(model.files, settings, mapped=True) as loaded:
         batch = []
         for sequence, prompt in enumerate(PROMPTS):
-            tokens = model.tokenize(prompt, special=True)
+            tokens = loaded.tokenize(prompt, special=True)
             batch += [each._replace(sequence=sequence) for each in batch_of(tokens, 0, len(tokens) - 1)]
         with (
-            WatchedContext(model, len(batch), n_sequences=len(PROMPTS)) as context,
+            WatchedContext(loaded, len(batch), n_sequences=len(PROMPTS)) as context,
             np.errstate(all="ignore"),
         ):
             shares = softmax(context.decode_watched(batch, watchers).astype(float), axis=1)
         return [
             [
-                Candidate(token, model.detokenize([token]), model.ends_generation(token), float(row[token]))
+                Candidate(token, loaded.detokenize([token]), loaded.ends_generation(token), float(row[token]))
                 for token in np.argsort(-row)[:N_CANDIDATES].tolist()
             ]
             for row in shares

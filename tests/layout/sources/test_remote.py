@@ -130,7 +130,9 @@ def test_a_failing_server_gets_a_message_without_the_secrets_of_the_url(cli, sit
     assert "secret" not in ran.err
 
 
-@pytest.mark.parametrize("address", ["http://", "http://[/m.gguf", "https:///m.gguf", "http://127.0.0.1:port/m"])
+@pytest.mark.parametrize(
+    "address", ["http://", "http://[/m.gguf", "https:///m.gguf", "http://127.0.0.1:port/m"]
+)
 def test_a_malformed_url_is_refused(address):
     with pytest.raises(SourceError, match="no valid"):
         inspect(address)
