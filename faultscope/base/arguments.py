@@ -23,6 +23,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
+NonNegative = Annotated[int, msgspec.Meta(ge=0)]
 
 MAX_RANGE = 1 << 16
 
@@ -34,7 +35,6 @@ _WORDS: dict[object, str] = {
     bool: "True or False",
     os.PathLike: "a path",
     Callable: "a function",
-    Mapping: "a dict",
 }
 
 
@@ -136,7 +136,9 @@ def refuse_thousands(text: str, what: str) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """numpy's scalars as Python's."""
+    """numpy's scalars as Python's, also in a dict."""
+    if type(value) is dict:
+        return {key: _plain(item) for key, item in value.items()}
     return value.item() if getattr(value, "shape", None) == () else value
 
 
@@ -150,6 +152,8 @@ def _fits(value: Any, hint: Any) -> bool:
             return all(_fits(_plain(item), inner[0]) for item in value)
         # Looking would use up an iterator's items, and a lazy sequence may have billions.
         return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+    if kind is Mapping and isinstance(value, Mapping):
+        return all(_fits(key, inner[0]) and _fits(_plain(item), inner[1]) for key, item in value.items())
     if kind not in (int, float, str, bool, typing.Literal, Annotated, Any):
         return isinstance(value, kind)
     try:
@@ -170,6 +174,8 @@ def _described(hint: Any) -> str:
         return meta.description or f"{_described(base)} {_range_of(meta)}"
     if kind in (Iterable, Sequence):
         return f"a list in which each item is {_described(inner[0])}"
+    if kind is Mapping:
+        return f"a dict in which each key is {_described(inner[0])} and each value {_described(inner[1])}"
     return _WORDS.get(kind, f"a {kind.__name__}")
 
 

@@ -16,8 +16,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
+from msgspec import Meta
+
+from faultscope.base.arguments import check_argument
 from faultscope.base.errors import FaultscopeError, FunctionError, InputError, option
 from faultscope.base.system import system
 
@@ -64,8 +67,7 @@ class UserFunction:
     def of(purpose: str, function: Callable[..., Any], timeout_s: float, *, name: str = "") -> "UserFunction":
         import cloudpickle
 
-        if not 0 < timeout_s <= MAX_TIMEOUT_S:
-            raise InputError(f"{option('function_timeout_s')} must be above 0 and at most {MAX_TIMEOUT_S:g}.")
+        check_argument("function_timeout_s", timeout_s, Annotated[float, Meta(gt=0, le=MAX_TIMEOUT_S)])
         name = name or name_of(function)
         try:
             with _module_by_value(function):

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NoReturn, Self
+from typing import TYPE_CHECKING, NoReturn
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -16,14 +16,13 @@ _LINE_EVERY_S = 30.0
 _WORTH_A_BAR_S, _TICK_S = 2.0, 0.5
 
 
-def progress_bar(label: str, *, total: int | None, unit: str = "it", initial: int = 0) -> "tqdm[NoReturn]":
+def progress_bar(label: str, *, total: int | None, unit: str = "it") -> "tqdm[NoReturn]":
     """A bar on standard error that shows only on a terminal, and only once a job proves slow."""
     from tqdm import tqdm
 
     return tqdm(
         desc="".join(c if c.isprintable() else "?" for c in label),
         total=total,
-        initial=initial,
         unit=unit,
         unit_scale=unit == "B",
         disable=None,
@@ -60,7 +59,7 @@ def waiting(label: str, expected_s: float) -> Iterator[None]:
                 ticker.join()
 
 
-class Progress:
+class Progress(contextlib.AbstractContextManager["Progress"]):
     """How far a long job has come: a bar on a terminal, and elsewhere a line now and then."""
 
     def __init__(self, label: str, unit: str) -> None:
@@ -78,9 +77,6 @@ class Progress:
         elif time.monotonic() > self._line_due:
             log.info("%s: %s %s of about %s", self._label, self._unit, f"{done:,}", f"{total:,}")
             self._line_due = time.monotonic() + _LINE_EVERY_S
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._bar.close()

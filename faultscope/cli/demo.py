@@ -1,7 +1,6 @@
 from typing import Any
 
 import click
-import msgspec
 
 from faultscope import tour as api
 from faultscope.cli.options import FILE, command, emit, force_option, llama_cpp_option
@@ -21,4 +20,4 @@ def demo(**options: Any) -> None:
     SmolLM2-135M (270 MB) and builds it in a few formats.
     """
     tour = api.demo(**options)
-    emit(tour, demo_lines(**msgspec.structs.asdict(tour)))
+    emit(tour, demo_lines(tour))

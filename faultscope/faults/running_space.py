@@ -14,7 +14,7 @@ from faultscope.base.errors import InputError, option
 from faultscope.faults.running import ActivationFault, CacheFault, ValueFault
 from faultscope.faults.running_sites import Cache, Product, Sites, ValueBit, value_bits
 from faultscope.layout.bitmap import Selection
-from faultscope.layout.bitmap.spelling import require_known_names
+from faultscope.layout.bitmap.selectors import require_known_names
 from faultscope.layout.quants import type_by_name
 
 T = TypeVar("T")

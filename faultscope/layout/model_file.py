@@ -1,7 +1,6 @@
 """A GGUF file as an object to program against."""
 
 import dataclasses
-import difflib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Unpack, overload
@@ -9,7 +8,7 @@ from typing import Any, Unpack, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.base.arguments import as_list, checked
+from faultscope.base.arguments import NonNegative, as_list, checked
 from faultscope.base.errors import FormatError, InputError
 from faultscope.base.files import StrPath
 from faultscope.faults import Fault
@@ -18,7 +17,7 @@ from faultscope.layout.bitmap import BitMap, BitSet, Site, parse_address, select
 from faultscope.layout.bitmap.addresses import listed_address
 from faultscope.layout.bitmap.selectors import Numbers, Selectors, numbers_in, selection_of
 from faultscope.layout.bitmap.summary import TensorInfo
-from faultscope.layout.container import Array, Model, Tensor, read_array
+from faultscope.layout.container import Array, Model, read_array
 from faultscope.layout.container.overlay import View, ViewedFile
 
 Address = int | str
@@ -63,28 +62,26 @@ class ModelFile:
 
     @checked
     def tensor(self, name: str) -> TensorInfo:
-        return TensorInfo.of(self._tensor(name))
+        return TensorInfo.of(self._model.tensor(name))
 
     @checked
     def values(self, tensor: str, block: int | None = None) -> NDArray[np.float32]:
         """A tensor's weights as ggml decodes them, with its rows along the last axis; or one block's."""
         from faultscope.llamacpp.codec import decode
 
-        found = self._tensor(tensor)
+        found = self._model.tensor(tensor)
         if not found.type.known:
             raise InputError(f"{tensor} can't be decoded: {found.type.why_unknown}.")
         if block is not None:
-            _require_blocks(found, [block])
+            found.require_block(block)
             return decode(found.type, self._model.read_blocks(found, block, 1)).ravel()
         if found.n_bytes_present < found.n_bytes:
             raise FormatError(f"{self.name} ends before {tensor} does. Download it again.")
         return decode(found.type, self._model.read_blocks(found)).reshape(found.shape[::-1])
 
     @checked
-    def read(self, byte_offset: int, n_bytes: int) -> bytes:
+    def read(self, byte_offset: NonNegative, n_bytes: NonNegative) -> bytes:
         """Bytes as stored, counted through the shards in order. Fewer come back only at the end."""
-        if byte_offset < 0 or n_bytes < 0:
-            raise InputError("`byte_offset` and `n_bytes` can't be negative.")
         return self._model.read(byte_offset, n_bytes)
 
     @checked
@@ -107,7 +104,8 @@ class ModelFile:
         runs = []
         for group in groups:
             if group.tensor and group.field:
-                _require_blocks(group.tensor, blocks)
+                group.tensor.require_block(blocks[0])
+                group.tensor.require_block(blocks[-1])
                 starts = (group.run.origin + index * group.run.period for index in blocks)
                 runs += [dataclasses.replace(group.run, start=at, end=at + group.run.period) for at in starts]
         return Bits(BitSet(runs))
@@ -116,13 +114,6 @@ class ModelFile:
     def flipped(self, bits: Address | Iterable[Address]) -> "ModelFile":
         """The model as it would read with these bits flipped. Its header is not parsed again."""
         return ModelFile(with_fault(self._model, fault_of(self._model, bits)))
-
-    def _tensor(self, name: str) -> Tensor:
-        if name not in self._model.by_name:
-            close = difflib.get_close_matches(name, self._model.by_name, 1)
-            hint = f"Did you mean {close[0]}?" if close else "`tensors` lists them."
-            raise InputError(f"{self.name} has no tensor {name!r}. {hint}")
-        return self._model.by_name[name]
 
 
 class Bits(Sequence[int]):
@@ -146,10 +137,8 @@ class Bits(Sequence[int]):
         return self._bits.address(picked) if isinstance(picked, int) else [*map(self._bits.address, picked)]
 
     @checked
-    def sample(self, n: int, *, seed: int = 0) -> list[int]:
+    def sample(self, n: NonNegative, *, seed: NonNegative = 0) -> list[int]:
         """`n` different addresses, each as likely as any other."""
-        if n < 0 or seed < 0:
-            raise InputError("`n` and `seed` can't be negative.")
         return self._bits.draw(n=n, rng=np.random.default_rng(seed))
 
 
@@ -177,20 +166,12 @@ def _as_text(item: Any) -> Any:
     return item.decode(errors="backslashreplace") if isinstance(item, bytes) else item
 
 
-def _require_blocks(tensor: Tensor, blocks: Sequence[int]) -> None:
-    for block in (blocks[0], blocks[-1]):
-        if not 0 <= block < tensor.n_blocks:
-            raise InputError(f"{tensor.name} has blocks 0 to {tensor.n_blocks - 1:,}, not {block:,}.")
-
-
 def fault_of(model: Model, bits: Address | Iterable[Address]) -> Fault:
     """The fault that flips these bits, each of which must lie in the model and be given once."""
     given: list[Address] = as_list(bits)
     addresses = [listed_address(bit, "the bits") for bit in given]
-    n_bits = 8 * model.n_bytes
     for bit in addresses:
-        if not 0 <= bit < n_bits:
-            raise InputError(f"Bit {bit:,} is outside {model.name}, whose bits are 0 to {n_bits - 1:,}.")
+        model.require_bit(bit)
     distinct, counts = np.unique(np.array(addresses, np.int64), return_counts=True)
     if len(distinct) < len(addresses):
         twice = distinct[counts.argmax()]

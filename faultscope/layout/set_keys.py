@@ -8,7 +8,7 @@ from faultscope.base.arguments import checked
 from faultscope.base.errors import InputError
 from faultscope.base.files import StrPath, atomic_output
 from faultscope.layout.container import open_model
-from faultscope.layout.container.edit import header_with_keys
+from faultscope.layout.container.write import header_with_keys
 
 
 class KeysSet(msgspec.Struct, frozen=True, kw_only=True):

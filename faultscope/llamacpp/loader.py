@@ -16,7 +16,7 @@ from faultscope.base.errors import EngineError
 from faultscope.base.files import StrPath
 from faultscope.base.system import system
 from faultscope.layout.container import Model, Shard
-from faultscope.layout.container.edit import header_with_keys
+from faultscope.layout.container.write import header_with_keys
 from faultscope.layout.sources import LocalFile
 from faultscope.llamacpp.bindings import llama, take_errors, transcript
 from faultscope.llamacpp.builds import Build, proved

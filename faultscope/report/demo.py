@@ -8,11 +8,6 @@ from msgspec.structs import replace
 
 from faultscope.base.paths import by_file_name
 from faultscope.base.system import system
-from faultscope.campaign.analysis.results import CampaignReport
-from faultscope.compare.records import Comparison
-from faultscope.engine.injection import Injection
-from faultscope.integrity.findings import CheckResult
-from faultscope.llamacpp.builds import Build
 from faultscope.quality.ranking import Ranking
 from faultscope.report.campaign.summary import report_lines
 from faultscope.report.check.summary import check_lines
@@ -20,49 +15,39 @@ from faultscope.report.diff.summary import verdict_lines
 from faultscope.report.evaluate import ranking_lines
 from faultscope.report.inject import injection_lines
 from faultscope.report.text import Line, Lines
+from faultscope.tour import Demo
 
 
-def demo_lines(
-    *,
-    model: str,
-    check: CheckResult,
-    ranking: Ranking,
-    diff: Comparison,
-    harmless: Injection,
-    ruinous: Injection,
-    cached: Injection,
-    campaign: CampaignReport,
-    html: str,
-    llama_cpp: Build | None,
-) -> Lines:
+def demo_lines(tour: Demo) -> Lines:
     questions = {
         "1. Is it sound?": {
-            "A copy of the model with one flipped bit (faultscope check)": check_lines(check),
+            "A copy of the model with one flipped bit (faultscope check)": check_lines(tour.check),
         },
         "2. Is it good?": {
             "Two formats against their source (faultscope eval --against)": ranking_lines(
-                _short_names(ranking)
+                _short_names(tour.ranking)
             ),
-            "Two files with one label (faultscope diff --source)": verdict_lines(diff),
+            "Two files with one label (faultscope diff --source)": verdict_lines(tour.diff),
         },
         "3. How fragile is it?": {
-            "The lowest bit of one block's scale (faultscope inject)": injection_lines(harmless),
-            "The top exponent bit of the same scale": injection_lines(ruinous),
-            "One bit of the KV cache (faultscope inject --at value)": injection_lines(cached),
+            "The lowest bit of one block's scale (faultscope inject)": injection_lines(tour.harmless),
+            "The top exponent bit of the same scale": injection_lines(tour.ruinous),
+            "One bit of the KV cache (faultscope inject --at value)": injection_lines(tour.cached),
             "The share of all bits whose flip ruins the model (faultscope campaign run --precision)": (
-                itertools.takewhile(bool, report_lines(campaign))
+                itertools.takewhile(bool, report_lines(tour.campaign))
             ),
         },
     }
-    folder = Path(model).parent
+    folder = Path(tour.model).parent
     for question, steps in questions.items():
         yield from (Line(question, "bold cyan"), "")
         for title, lines in steps.items():
             yield Line(title, "cyan")
             yield from _without_folder(lines, folder)
             yield ""
-    yield f"The models are in {folder}, and ran in {llama_cpp}."
-    yield f"For the whole report, open {html} or run: faultscope campaign report {system.quote(campaign.run)}"
+    yield f"The models are in {folder}, and ran in {tour.llama_cpp}."
+    command = system.command_line(["faultscope", "campaign", "report", tour.campaign.run])
+    yield f"For the whole report, open {tour.html} or run: {command}"
 
 
 def _short_names(ranking: Ranking) -> Ranking:

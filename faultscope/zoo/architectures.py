@@ -72,20 +72,35 @@ class Architecture(msgspec.Struct, kw_only=True):
         return {}
 
 
-class Llama(Architecture, kw_only=True):
-    arch: ClassVar = gguf.MODEL_ARCH.LLAMA
-    buffers: ClassVar = (".rotary_emb.inv_freq",)
+class _Rotary(Architecture, kw_only=True):
+    """What the architectures with rope call by the same names."""
 
     hidden_size: ConfigCount
     intermediate_size: ConfigCount
     num_attention_heads: ConfigCount
-    num_key_value_heads: ConfigCount | None = None
-    head_dim: ConfigCount | None = None
     max_position_embeddings: ConfigCount = 2048
-    rms_norm_eps: Positive = 1e-6
-    rope_theta: Positive = 10000.0
     rope_scaling: _Rope | None = None
     rope_parameters: _Rope | None = None
+
+    @property
+    def _rope(self) -> _Rope:
+        return self.rope_scaling or self.rope_parameters or _Rope()
+
+    def describe(self, writer: gguf.GGUFWriter) -> None:
+        writer.add_context_length(self.max_position_embeddings)
+        writer.add_embedding_length(self.hidden_size)
+        writer.add_feed_forward_length(self.intermediate_size)
+        writer.add_head_count(self.num_attention_heads)
+
+
+class Llama(_Rotary, kw_only=True):
+    arch: ClassVar = gguf.MODEL_ARCH.LLAMA
+    buffers: ClassVar = (".rotary_emb.inv_freq",)
+
+    num_key_value_heads: ConfigCount | None = None
+    head_dim: ConfigCount | None = None
+    rms_norm_eps: Positive = 1e-6
+    rope_theta: Positive = 10000.0
     rope_interleaved: bool = False
     partial_rotary_factor: float = 1.0
     hidden_act: Literal["silu"] = "silu"
@@ -93,10 +108,6 @@ class Llama(Architecture, kw_only=True):
     def __post_init__(self) -> None:
         if self.rope_interleaved or (self._rope.partial_rotary_factor or self.partial_rotary_factor) != 1:
             raise ValueError("interleaved or partial rotary embeddings")
-
-    @property
-    def _rope(self) -> _Rope:
-        return self.rope_scaling or self.rope_parameters or _Rope()
 
     @property
     def _theta(self) -> float:
@@ -107,10 +118,7 @@ class Llama(Architecture, kw_only=True):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
-        writer.add_context_length(self.max_position_embeddings)
-        writer.add_embedding_length(self.hidden_size)
-        writer.add_feed_forward_length(self.intermediate_size)
-        writer.add_head_count(self.num_attention_heads)
+        super().describe(writer)
         writer.add_head_count_kv(self.num_key_value_heads or self.num_attention_heads)
         writer.add_rope_freq_base(self._theta)
         writer.add_layer_norm_rms_eps(self.rms_norm_eps)
@@ -184,20 +192,14 @@ class GraniteMoe(Granite, kw_only=True):
         return stored
 
 
-class GptNeoX(Architecture, kw_only=True):
+class GptNeoX(_Rotary, kw_only=True):
     arch: ClassVar = gguf.MODEL_ARCH.GPTNEOX
     buffers: ClassVar = (".attention.bias", ".attention.masked_bias", ".rotary_emb.inv_freq")
     needs_head: ClassVar = True
 
-    hidden_size: ConfigCount
-    intermediate_size: ConfigCount
-    num_attention_heads: ConfigCount
-    max_position_embeddings: ConfigCount = 2048
     layer_norm_eps: Positive = 1e-5
     rotary_pct: Share = 0.25
     rotary_emb_base: Positive = 10000.0
-    rope_scaling: _Rope | None = None
-    rope_parameters: _Rope | None = None
     use_parallel_residual: bool = True
     attention_bias: bool = True
     # llama.cpp has only the tanh form, which stays within 0.0005 of the exact one.
@@ -207,16 +209,9 @@ class GptNeoX(Architecture, kw_only=True):
         if not self.attention_bias or self._rope.kind == "llama3":
             raise ValueError("attention without biases, or with Llama 3's rope scaling")
 
-    @property
-    def _rope(self) -> _Rope:
-        return self.rope_scaling or self.rope_parameters or _Rope()
-
     def describe(self, writer: gguf.GGUFWriter) -> None:
         rotated_share = self._rope.partial_rotary_factor or self.rotary_pct
-        writer.add_context_length(self.max_position_embeddings)
-        writer.add_embedding_length(self.hidden_size)
-        writer.add_feed_forward_length(self.intermediate_size)
-        writer.add_head_count(self.num_attention_heads)
+        super().describe(writer)
         writer.add_parallel_residual(self.use_parallel_residual)
         writer.add_layer_norm_eps(self.layer_norm_eps)
         writer.add_rope_dimension_count(int(rotated_share * (self.hidden_size // self.num_attention_heads)))

@@ -44,17 +44,6 @@ class ZooBuild(msgspec.Struct, frozen=True):
     """How each of `files` was made."""
 
 
-def _listing(entries: dict[str, ManifestEntry]) -> ZooListing:
-    """The manifests' models, then any other that has files in the cache, under the name that builds it."""
-    models = [ZooModel(name, entry, _cached(name, entry)) for name, entry in entries.items()]
-    shown = {file for model in models for file in model.files}
-    for name, entry in dict.fromkeys((record.model, record.checkpoint) for record in stored_records()):
-        if files := [file for file in _cached(name, entry) if file not in shown]:
-            models.append(ZooModel(entry.source, entry, files))
-            shown.update(files)
-    return ZooListing(models, [file for m in models for file in m.files], list(QUANTS), dict(VARIANTS))
-
-
 def _cached(name: str, entry: ManifestEntry) -> list[str]:
     # A checkpoint folder that is gone should not hide the other models.
     with contextlib.suppress(SourceError):
@@ -65,7 +54,14 @@ def _cached(name: str, entry: ManifestEntry) -> list[str]:
 @checked
 def zoo_list(*, manifest: StrPath | None = None) -> ZooListing:
     """The models that the zoo can build, and their cached files. It needs no network."""
-    return _listing(read_manifests(manifest))
+    models = [ZooModel(name, entry, _cached(name, entry)) for name, entry in read_manifests(manifest).items()]
+    shown = {file for model in models for file in model.files}
+    # Any other model that has files in the cache follows, under the name that builds it.
+    for name, entry in dict.fromkeys((record.model, record.checkpoint) for record in stored_records()):
+        if files := [file for file in _cached(name, entry) if file not in shown]:
+            models.append(ZooModel(entry.source, entry, files))
+            shown.update(files)
+    return ZooListing(models, [file for m in models for file in m.files], list(QUANTS), dict(VARIANTS))
 
 
 @checked

@@ -4,13 +4,14 @@ import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 import numpy as np
 from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 
+from faultscope.base.arguments import NonNegative
 from faultscope.base.errors import FormatError, InputError, SourceError
 from faultscope.base.progress import log
 from faultscope.zoo.checkpoint import MERGE_ADAPTER, UnsupportedError, read_json
@@ -19,8 +20,6 @@ _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 STORED_AS = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _ADAPTER_TENSOR = re.compile(r"\.(lora_\w+|base_layer|modules_to_save|original_module)\.")
-
-_Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class _ShardIndex(msgspec.Struct):
@@ -157,19 +156,12 @@ def _tensors_in(path: Path) -> list[StoredTensor]:
 
 
 def _stored(name: str, listed: LocalTensor) -> StoredTensor:
-    span, shape = listed.data_range, msgspec.convert(listed.shape, tuple[_Size, ...])
-    if (
-        listed.dtype in STORED_AS
-        and span.size != math.prod(shape) * np.dtype(STORED_AS[listed.dtype]).itemsize
-    ):
+    span, shape = listed.data_range, msgspec.convert(listed.shape, tuple[NonNegative, ...])
+    byte_offset, n_bytes = msgspec.convert((span.offset, span.size), tuple[NonNegative, NonNegative])
+    stored_as = STORED_AS.get(listed.dtype)
+    if stored_as and n_bytes != math.prod(shape) * np.dtype(stored_as).itemsize:
         raise ValueError(f"the shape of {name} doesn't fit its bytes")
-    return StoredTensor(
-        name,
-        listed.dtype,
-        shape,
-        span.filename,
-        *msgspec.convert((span.offset, span.size), tuple[_Size, _Size]),
-    )
+    return StoredTensor(name, listed.dtype, shape, span.filename, byte_offset, n_bytes)
 
 
 def _require_tiling(tensors: list[StoredTensor], path: Path) -> None:

@@ -15,4 +15,6 @@ def test_json_is_ascii_indented_and_has_null_for_what_is_not_finite():
     }
     for document in (plain, plain | {"names": plain["names"][::2]}):
         assert to_json(document) == json.dumps(document, indent=2)
-    assert to_json({"kl": [float("nan"), float("-inf"), 1.5]}, indent=None) == '{"kl": [null, null, 1.5]}'
+    assert to_json({"kl": [float("nan"), float("-inf"), 1.5]}) == json.dumps(
+        {"kl": [None, None, 1.5]}, indent=2
+    )

@@ -1,12 +1,9 @@
-"""Bits in bulk: counted, selected and drawn by arithmetic, without ever being listed."""
+"""Bits in bulk: counted and drawn by arithmetic, without ever being listed."""
 
 import bisect
-import dataclasses
-import difflib
-import fnmatch
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 
@@ -16,7 +13,6 @@ from numpy.typing import NDArray
 from faultscope.base.errors import InputError
 from faultscope.layout.bitmap.regions import Region, regions
 from faultscope.layout.bitmap.roles import layer_of, role_of
-from faultscope.layout.bitmap.spelling import require_known_names
 from faultscope.layout.container import Model, Tensor
 from faultscope.layout.quants import BitClass, GgmlType
 
@@ -126,80 +122,3 @@ def bits_by_class(model: Model) -> dict[str, int]:
     for group in bit_groups(model):
         counts[group.bit_class] += group.run.size
     return counts
-
-
-@dataclass(frozen=True)
-class Selection:
-    """Which bits to draw from. A bit must meet every condition that is given, by any of its values."""
-
-    tensors: tuple[str, ...] = ()
-    """Globs over tensor names."""
-    roles: tuple[str, ...] = ()
-    layers: tuple[int, ...] = ()
-    classes: tuple[str, ...] = ()
-    types: tuple[str, ...] = ()
-    fields: tuple[str, ...] = ()
-    field_bits: tuple[int, ...] = ()
-    """Bits of a field, counted from its lowest."""
-
-
-def select(model: Model, selection: Selection) -> list[BitGroup]:
-    """The groups that a selection names. One that names nothing is an error that says what there is."""
-    groups = list(bit_groups(model))
-    roles_and_types = {group.role for group in groups} | {tensor.type.name for tensor in model.tensors}
-    if selection.tensors:
-        names = {name for glob in selection.tensors for name in fnmatch.filter(model.by_name, glob)}
-        groups = [group for group in groups if group.tensor and group.tensor.name in names]
-        if not groups:
-            globs = ", ".join(selection.tensors)
-            close = difflib.get_close_matches(selection.tensors[0], model.by_name, 3, cutoff=0)
-            raise InputError(
-                f"No tensor of {model.name} matches {globs}. The closest are {', '.join(close) or 'none'}, "
-                "and `inspect --tensors` lists them all."
-            )
-    conditions: list[tuple[str, Sequence[object], Callable[[BitGroup], object]]] = [
-        ("role", selection.roles, lambda group: group.role),
-        ("layer", selection.layers, lambda group: group.layer),
-        ("type", [name.upper() for name in selection.types], lambda g: g.tensor and g.tensor.type.name),
-        ("field", selection.fields, lambda group: group.field),
-        ("class", selection.classes, lambda group: group.bit_class),
-    ]
-    for what, wanted, value_of in conditions:
-        present, allowed = dict.fromkeys(map(value_of, groups)), set(wanted)
-        groups = [group for group in groups if not wanted or value_of(group) in allowed]
-        if not groups:
-            choices = ", ".join(str(value) for value in present if value is not None) or "none"
-            tied = " The head is tied, so it is token_embd." if "output" in wanted and model.head_tied else ""
-            raise InputError(
-                f"No selected bit of {model.name} has the {what} {' or '.join(map(str, wanted[:8]))}. "
-                f"The choices are: {choices}.{tied}"
-            )
-    require_known_names(selection, model.by_name, roles_and_types | {group.field for group in groups})
-    return _with_field_bits(model, groups, set(selection.field_bits)) if selection.field_bits else groups
-
-
-def _with_field_bits(model: Model, groups: list[BitGroup], wanted: set[int]) -> list[BitGroup]:
-    kept = []
-    present: defaultdict[str, set[int]] = defaultdict(set)
-    for group in groups:
-        if group.tensor and group.field:
-            field_bits = _field_bits(group.tensor.type, group.tensor.big_endian)
-            present[group.field].update(field_bits[position] for position in group.run.positions)
-            if positions := tuple(p for p in group.run.positions if field_bits[p] in wanted):
-                kept.append(
-                    dataclasses.replace(group, run=dataclasses.replace(group.run, positions=positions))
-                )
-    if not kept:
-        choices = ", ".join(f"{min(bits)} to {max(bits)} of {field}" for field, bits in present.items())
-        raise InputError(
-            f"No selected bit of {model.name} is bit {' or '.join(map(str, sorted(wanted)[:8]))} of its "
-            f"field. The choices are: {choices or 'none'}."
-        )
-    return kept
-
-
-@cache
-def _field_bits(ggml_type: GgmlType, big_endian: bool) -> dict[int, int]:
-    """By the position at which a bit is stored in its block."""
-    layout = ggml_type.layout
-    return {layout.position(at, big_endian=big_endian): bit.field_bit for at, bit in enumerate(layout.bits)}

@@ -1,7 +1,6 @@
 """The meaning of one bit, and the address of a named one."""
 
 import bisect
-import difflib
 from typing import Any
 
 import msgspec
@@ -50,9 +49,7 @@ class BitMap:
         self._starts = [region.start for region in self.regions]
 
     def region_at(self, bit: int) -> Region:
-        if not 0 <= bit < 8 * self.model.n_bytes:
-            last = 8 * self.model.n_bytes - 1
-            raise InputError(f"Bit {bit:,} is outside {self.model.name}, whose bits are 0 to {last:,}.")
+        self.model.require_bit(bit)
         return self.regions[bisect.bisect_right(self._starts, bit // 8) - 1]
 
     def locate(self, bit: int, *, with_value: bool = False) -> Site:
@@ -90,16 +87,11 @@ class BitMap:
         }
 
     def address(self, tensor_name: str, block: int, field: str, field_bit: int) -> int:
-        tensor = self.model.by_name.get(tensor_name)
-        if tensor is None:
-            close = difflib.get_close_matches(tensor_name, self.model.by_name, 1)
-            hint = f"Did you mean {close[0]}?" if close else "`inspect --tensors` lists them."
-            raise InputError(f"{self.model.name} has no tensor {tensor_name!r}. {hint}")
+        tensor = self.model.tensor(tensor_name)
         if not tensor.type.known:
             raise InputError(f"{tensor_name} has no known fields: {tensor.type.why_unknown}. Give addresses.")
         layout = tensor.type.layout
-        if not 0 <= block < tensor.n_blocks:
-            raise InputError(f"{tensor_name} has blocks 0 to {tensor.n_blocks - 1:,}, not {block:,}.")
+        tensor.require_block(block)
         if field not in layout.fields:
             raise InputError(f"{tensor.type.name} has the fields {', '.join(layout.fields)}, not {field!r}.")
         positions = layout.fields[field]

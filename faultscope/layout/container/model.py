@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import difflib
 import enum
 import hashlib
 import math
@@ -15,7 +16,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from faultscope.base.errors import FormatError, SourceError
+from faultscope.base.errors import FormatError, InputError, SourceError
 from faultscope.base.progress import progress_bar
 from faultscope.layout.quants import GgmlType
 from faultscope.layout.quants.labels import LABELS, Label
@@ -116,6 +117,10 @@ class Tensor:
         """The whole blocks that are present. The type must be known."""
         return self.n_bytes_present // self.type.layout.n_bytes
 
+    def require_block(self, block: int) -> None:
+        if not 0 <= block < self.n_blocks:
+            raise InputError(f"{self.name} has blocks 0 to {self.n_blocks - 1:,}, not {block:,}.")
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -183,6 +188,20 @@ class Model:
     @cached_property
     def by_name(self) -> dict[str, Tensor]:
         return {tensor.name: tensor for tensor in self.tensors}
+
+    def tensor(self, name: str) -> Tensor:
+        """The tensor that a user has named."""
+        if name not in self.by_name:
+            close = difflib.get_close_matches(name, self.by_name, 1)
+            hint = f"Did you mean {close[0]}?" if close else "`inspect --tensors` lists them."
+            raise InputError(f"{self.name} has no tensor {name!r}. {hint}")
+        return self.by_name[name]
+
+    def require_bit(self, bit: int) -> None:
+        if not 0 <= bit < 8 * self.n_bytes:
+            raise InputError(
+                f"Bit {bit:,} is outside {self.name}, whose bits are 0 to {8 * self.n_bytes - 1:,}."
+            )
 
     @cached_property
     def metadata(self) -> dict[str, Entry]:
@@ -298,7 +317,7 @@ class Model:
 
     def sha256(self) -> str:
         """The digest of all the shards in order. For a single file it is the file's own."""
-        return sha256_of_chunks(_with_progress(self.chunks(), self.n_bytes))
+        return sha256_of(self)
 
 
 def bits_per_weight(tensors: Sequence[Tensor]) -> float:
@@ -310,16 +329,14 @@ def _is_as_published(source: Source) -> bool:
     return digest is not None and digest.sha256 == sha256_of(source)
 
 
-def sha256_of(source: Source) -> str:
-    chunks = (source.read(at, CHUNK_BYTES) for at in range(0, source.n_bytes, CHUNK_BYTES))
-    return sha256_of_chunks(_with_progress(chunks, source.n_bytes))
-
-
-def _with_progress(chunks: Iterable[bytes], n_bytes: int) -> Iterator[bytes]:
-    with progress_bar("hashing", total=n_bytes, unit="B") as bar:
-        for chunk in chunks:
-            yield chunk
+def sha256_of(source: Source | Model) -> str:
+    digest = hashlib.sha256()
+    with progress_bar("hashing", total=source.n_bytes, unit="B") as bar:
+        for byte_offset in range(0, source.n_bytes, CHUNK_BYTES):
+            chunk = source.read(byte_offset, CHUNK_BYTES)
+            digest.update(chunk)
             bar.update(len(chunk))
+    return digest.hexdigest()
 
 
 def sha256_of_chunks(chunks: Iterable[bytes]) -> str:
