@@ -65,9 +65,8 @@ class BodyRisk:
                     outputs = _lengths(changes).repeat(len(sheet.reads), axis=1)
                 else:
                     outputs = output_changes(changes, columns, inputs)
-                features[:, chosen] = _features(sheet, rows, outputs[:, None], size[None, :, None])[
-                    :, 0, :, 0
-                ]
+                found = _features(sheet, rows, outputs[:, None], size[None, :, None])
+                features[:, chosen] = found[:, 0, :, 0]
         return features
 
     def of_scale(self, blocks: Bytes, scale: Number, positions: list[int], weights: Values) -> Values:

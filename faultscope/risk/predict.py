@@ -9,7 +9,7 @@ import msgspec
 
 from faultscope.base.arguments import as_list, checked
 from faultscope.base.errors import InputError
-from faultscope.base.files import StrPath, atomic_output, check_output, read_text, write_text
+from faultscope.base.files import StrPath, check_output, read_text, write_text
 from faultscope.campaign.results import open_run
 from faultscope.campaign.store.export import run_models
 from faultscope.engine.client import Engine
@@ -48,11 +48,7 @@ def predict_risk(
     addresses = None if bits is None else _addresses(opened, bits)
     with Engine(opened, probe_of(options), settings_of(options), few_faults=True) as engine:
         risks = score_bits(engine, coefficients=fitted)
-    result = summarize_risk(risks, engine.baseline)
-    if addresses is not None:
-        result = msgspec.structs.replace(
-            result, bits=addresses, probabilities=risks.of_bits(addresses).tolist()
-        )
+    result = summarize_risk(risks, engine.baseline, addresses)
     if html is not None:
         from faultscope.report.risk import risk_page
 
@@ -110,6 +106,6 @@ def fit_risk(
             with Engine(opened, model.probe, model.settings, few_faults=True) as engine:
                 examples.append(score_bits(engine).examples(model.name, flips[model.name]))
     fitted = fit(examples)
-    with atomic_output(output, force=force, inputs=inputs) as draft:
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(fitted)) + b"\n")
+    text = msgspec.json.format(msgspec.json.encode(fitted)).decode()
+    write_text(output, f"{text}\n", force=force, inputs=inputs)
     return fitted

@@ -91,7 +91,7 @@ class _TensorRisk:
     def of_group(self, group: BitGroup) -> Scores:
         run, bits = group.run, self.tensor.type.layout.bits
         floor = self._floor * float(self.floor_shares(np.array(run.positions[:1]))[0])
-        if not self._scores_each(group.bit_class):
+        if self._rough or not self._is_risky(group.bit_class):
             positions, log_odds, share = self._sample
             in_group = np.zeros(run.period, bool)
             in_group[list(run.positions)] = True
@@ -100,9 +100,6 @@ class _TensorRisk:
         block, position = divmod(run.address(0) - run.origin, run.period)
         first = block * len(run.positions) + run.positions.index(position)
         return Scores(whole.ravel()[first : first + run.size], floor)
-
-    def _scores_each(self, bit_class: BitClass) -> bool:
-        return self._is_risky(bit_class) and not self._rough
 
     def is_roughly_scored(self, bit_class: BitClass) -> bool:
         return self._is_risky(bit_class) and self._rough

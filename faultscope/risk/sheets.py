@@ -37,8 +37,6 @@ class Sheet:
     """The rows of `inputs` that this sheet is multiplied by. Each is usually a token's."""
     read_share: float
     """The share of the probe's tokens that each read stands for."""
-    starts_window: bool
-    """Whether the first read is a window's first token, which most attention rests on."""
     gain2: Values
     """Rows x reads. The other arrays have a value for each row."""
     last_ratio2: Values
@@ -60,9 +58,7 @@ class Sheet:
         return share / _DECISIVE_SHARE if share < 2 * _DECISIVE_SHARE else FULL_MOVE
 
 
-def _sheet(
-    route: Route, blocks: range, n_rows: int, reads: Ints, *, read_share: float, starts_window: bool
-) -> Sheet:
+def _sheet(route: Route, blocks: range, n_rows: int, reads: Ints, *, read_share: float) -> Sheet:
     """Make a sheet from a route of reads x rows."""
     shape = (len(reads), n_rows)
 
@@ -76,7 +72,6 @@ def _sheet(
         inputs=None,
         reads=reads,
         read_share=read_share,
-        starts_window=starts_window,
         gain2=np.ascontiguousarray(np.broadcast_to(route.gain2, shape).T),
         last_ratio2=by_row((rows.last_gain2 + TINY**1.5) / (rows.gain2 + TINY**1.5)),
         rise_cap2=by_row(rows.rise_cap2),
@@ -105,9 +100,7 @@ def vector_sheet(flow: Dataflow, tensor: Tensor, route: Route) -> Sheet:
     flat = mean.reshaped((1, *shape[1:]), (1, -1))
     blocks = _by_block(flat, 1, tensor.n_blocks, tensor.type.layout.n_weights)
     one_read = np.zeros(1, np.int64)
-    return _sheet(
-        blocks, range(tensor.n_blocks), tensor.n_blocks, one_read, read_share=1, starts_window=False
-    )
+    return _sheet(blocks, range(tensor.n_blocks), tensor.n_blocks, one_read, read_share=1)
 
 
 def table_sheets(flow: Dataflow, step: FlowStep, tensor: Tensor, route: Route) -> list[Sheet]:
@@ -116,15 +109,10 @@ def table_sheets(flow: Dataflow, step: FlowStep, tensor: Tensor, route: Route) -
     per_row = tensor.n_blocks // tensor.n_rows
     flat = route.reshaped(flow.shape(step.node), (-1, tensor.shape[0]))
     blocks = _by_block(flat, len(ids), per_row, tensor.type.layout.n_weights)
-    sheets = []
+    sheets, share = [], 1 / (flow.n_windows * flow.n_tokens)
     for row in np.unique(ids).tolist():
         reads, own = np.flatnonzero(ids == row), range(row * per_row, (row + 1) * per_row)
-        share = 1 / (flow.n_windows * flow.n_tokens)
-        sheets.append(
-            _sheet(
-                _of_reads(blocks, reads), own, per_row, reads, read_share=share, starts_window=reads[0] == 0
-            )
-        )
+        sheets.append(_sheet(_of_reads(blocks, reads), own, per_row, reads, read_share=share))
     return sheets
 
 
@@ -141,10 +129,10 @@ def product_sheets(
     numbered = np.arange(inputs.size // n_columns).reshape(inputs.shape[:-1])
     input_rows = np.broadcast_to(numbered, shape[:-1]).ravel()
     if step.op == "MUL_MAT_ID":
-        matrices, per_token = flow.values(step.sources[2]).ravel(), shape[3]
+        matrices = flow.values(step.sources[2]).ravel()
     else:
         stacked = np.arange(shape[2]) // (shape[2] // weight.shape[2])
-        matrices, per_token = np.broadcast_to(stacked[:, None], shape[:-1]).ravel(), 0
+        matrices = np.broadcast_to(stacked[:, None], shape[:-1]).ravel()
     flat = route.reshaped(shape, (-1, n_rows))
     per_matrix = n_rows * n_columns // tensor.type.layout.n_weights
     back = np.zeros((3, len(matrices), n_columns), np.float32)
@@ -157,7 +145,6 @@ def product_sheets(
             n_rows,
             input_rows[reads],
             read_share=1 / (flow.n_windows * flow.n_tokens),
-            starts_window=not per_token or reads[0] < per_token,
         )
         sheets.append(replace(sheet, inputs=flow.rows(source)))
         back[:, reads] = _through(flow, tensor, sheet, rough, threads)
@@ -199,8 +186,3 @@ def _through(flow: Dataflow, tensor: Tensor, sheet: Sheet, rough: bool, threads:
     shares = by_read[:, None] / (by_read.sum() + TINY**1.5)
     caps = np.broadcast_to(sums[2] / (sums[0] + TINY**1.5), (len(shares), sums.shape[1]))
     return np.stack([shares * sums[0], shares * sums[1], caps])
-
-
-def is_whole(tensor: Tensor, shape: tuple[int, ...]) -> bool:
-    """Whether a tensor of the graph has all of a weight's rows, as a stack of matrices."""
-    return shape[0] == tensor.shape[0] and shape[3] == 1 and math.prod(shape) == tensor.n_weights

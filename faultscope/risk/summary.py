@@ -74,7 +74,7 @@ class _Scored(NamedTuple):
     """Hard failures among its bits: the estimate, low and high."""
 
 
-def summarize_risk(risks: RiskMap, baseline: Baseline) -> Risk:
+def summarize_risk(risks: RiskMap, baseline: Baseline, addresses: list[int] | None) -> Risk:
     scored = list(_score_groups(risks))
     total = sum(each.expected[0] for each in scored)
 
@@ -107,6 +107,8 @@ def summarize_risk(risks: RiskMap, baseline: Baseline) -> Risk:
             next(p for p in curve if p.risk_removed >= share) for share in _PROTECTED_SHARES if curve
         ],
         protection_curve=curve,
+        bits=addresses,
+        probabilities=None if addresses is None else risks.of_bits(addresses).tolist(),
         fitted_on=risks.coefficients.fitted_on,
         notes=list(_notes(risks, baseline)),
         fallback_tensors=risks.fallback_tensors,

@@ -26,7 +26,7 @@ from faultscope.llamacpp.codec import can_decode
 from faultscope.llamacpp.graph import Node
 from faultscope.risk.route import TINY, WHOLE_STREAM_MOVE2, AnyArray, Kind, Route, uniform
 from faultscope.risk.rules import BLIND_RULES, PARTIAL_RULES, RULES, Routes, fallback
-from faultscope.risk.sheets import Sheet, is_whole, product_sheets, table_sheets, vector_sheet
+from faultscope.risk.sheets import Sheet, product_sheets, table_sheets, vector_sheet
 from faultscope.risk.threads import scoring_threads
 
 _NORMS = ("NORM", "RMS_NORM")
@@ -98,7 +98,7 @@ class _Sweep:
         return wanted
 
     def _matrix(self, step: FlowStep) -> Tensor | None:
-        """The weight that a product multiplies by, or that a lookup fetches from."""
+        """The weight that a product multiplies by, or that a lookup fetches from, with all of its rows."""
         if step.op not in (*_PRODUCTS, "GET_ROWS") or not step.sources[0].base.is_weight:
             return None
         leaf = step.sources[0]
@@ -106,7 +106,8 @@ class _Sweep:
         in_order = leaf is leaf.base or (leaf.op == "RESHAPE" and leaf.sources[0] is leaf.base)
         if tensor is None or not in_order or not can_decode(tensor.type):
             return None
-        return tensor if is_whole(tensor, leaf.shape) else None
+        is_stack = leaf.shape[0] == tensor.shape[0] and leaf.shape[3] == 1
+        return tensor if is_stack and math.prod(leaf.shape) == tensor.n_weights else None
 
     def run(self) -> dict[str, list[Sheet]]:
         sites = defaultdict(list)

@@ -59,7 +59,5 @@ def tensorwise(
 ) -> Iterator[R]:
     """All that `work` makes of the items. Neighbours that belong to one tensor stay on one thread."""
     batches = (list(own) for _, own in itertools.groupby(items, tensor_of))
-    for results in in_threads(
-        lambda batch: [each for item in batch for each in work(item)], batches, threads
-    ):
-        yield from results
+    results = in_threads(lambda batch: [each for item in batch for each in work(item)], batches, threads)
+    yield from itertools.chain.from_iterable(results)
