@@ -5,7 +5,6 @@ import click
 
 from faultscope.cli.options import FILE, command, emit, llama_cpp_option
 from faultscope.layout import inspect as api
-from faultscope.report.diff.provenance import provenance_section
 from faultscope.report.layout import site_lines, summary_lines
 
 
@@ -25,7 +24,12 @@ def inspect(tensors: bool, **options: Any) -> None:
     Only the header is read, so MODEL may also be a URL.
     """
     summary = api.inspect(**options)
-    lines = chain(summary_lines(summary, tensors=tensors), provenance_section(summary, tensors=tensors))
+    lines = summary_lines(summary, tensors=tensors)
+    if options["provenance"]:
+        # Plain `inspect` should not pay for importing the comparison.
+        from faultscope.report.diff.provenance import provenance_section
+
+        lines = chain(lines, provenance_section(summary.provenance, tensors=tensors))
     emit(summary, lines, found=bool(summary.problems))
 
 

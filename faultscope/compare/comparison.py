@@ -15,12 +15,7 @@ from faultscope.compare.edits import header_bits
 from faultscope.compare.metadata import key_changes, with_assumptions
 from faultscope.compare.pair import Pair, same_structure
 from faultscope.compare.provenance.history import history
-from faultscope.compare.records import (
-    Cause,
-    CauseKind,
-    Comparison,
-    Reason,
-)
+from faultscope.compare.records import Cause, CauseKind, Comparison, Reason
 from faultscope.compare.tensors import TensorDifferences, compare_tensors
 from faultscope.layout.container import Model
 

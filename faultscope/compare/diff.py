@@ -6,20 +6,21 @@ from typing import Unpack
 
 import msgspec
 
+from faultscope.attribution.origin import changed_tensors, is_quantized
 from faultscope.base.arguments import as_names, checked, given_among
 from faultscope.base.errors import EngineError, FormatError, InputError, option
 from faultscope.base.files import StrPath, check_output, write_text
 from faultscope.compare.comparison import compare, may_run_differently
-from faultscope.compare.diff_evaluation import checked_scoring, evaluate_pair, source_notes
 from faultscope.compare.gate import failed_kinds, gated_kinds
 from faultscope.compare.pair import Pair, pair_up
-from faultscope.compare.records import Comparison, Consequence
+from faultscope.compare.records import Comparison, Consequence, PairEvaluation
 from faultscope.integrity.examine import header_findings
-from faultscope.layout.container import open_model
+from faultscope.layout.container import Model, open_model
 from faultscope.layout.sources import LocalFile, open_local
 from faultscope.llamacpp.builds import on_build
-from faultscope.llamacpp.settings import EngineOptions
-from faultscope.quality.protocol import ScoringOptions
+from faultscope.llamacpp.settings import EngineOptions, settings_of
+from faultscope.quality.evaluate import evaluate as run_evaluation
+from faultscope.quality.protocol import Protocol, ScoringOptions
 from faultscope.report.check.findings import worded
 from faultscope.report.diff.causes import worded_comparison
 from faultscope.report.diff.page import diff_page
@@ -53,7 +54,7 @@ def diff(
             f"{option('layout_only')} reads only headers, so it can't go with {option('source')}, "
             f"{option('evaluate')} or {option('bench')}."
         )
-    scoring = checked_scoring(options, evaluating=evaluate)
+    scoring = _checked_scoring(options, evaluating=evaluate)
     gate = None if fail_on is None else gated_kinds(as_names(fail_on), layout_only=layout_only)
     inputs = [name for name in (a, b, source, options.get("text")) if name is not None]
     if html is not None:
@@ -71,12 +72,12 @@ def diff(
     models = filter(None, (pair.a, pair.b, original))
     files = [file for model in models for file in model.sources if isinstance(file, LocalFile)]
     inputs += files
-    notes = source_notes(pair, original) if evaluate and original else []
+    notes = _source_notes(pair, original) if evaluate and original else []
     found = compare(pair, layout_only=layout_only, source=original)
 
     evaluation = benchmark = None
     if evaluate:
-        evaluation, unmeasured = evaluate_pair(a, b, source, scoring)
+        evaluation, unmeasured = _evaluate_pair(a, b, source, scoring)
         notes += unmeasured
     if bench:
         try:
@@ -122,3 +123,57 @@ def _consequences(pair: Pair, found: Comparison) -> list[Consequence]:
         *(Consequence("a", finding.kind, finding.message) for finding in only_a),
         *(Consequence("b", finding.kind, finding.message) for finding in only_b),
     ]
+
+
+def _checked_scoring(options: ScoringOptions, *, evaluating: bool) -> ScoringOptions:
+    """With the text read once, since it may be a pipe or change between the runs.
+
+    A mistake should stop the command now, and not turn into a note at its end.
+    """
+    given = [
+        name for name in given_among(options, ScoringOptions) if name not in EngineOptions.__annotations__
+    ]
+    if given and not evaluating:
+        raise InputError(f"{option(given[0])} says what to score, so give {option('evaluate')} too.")
+    settings_of(options)
+    text = Protocol.of(options).text
+    return options | {"text": None, "passage": f"{text}\n"} if "text" in given else options
+
+
+def _source_notes(pair: Pair, source: Model) -> list[str]:
+    """What to say about the source. That of neither file is refused, since `better` would mean nothing."""
+    source.require_sound()
+    refusals = []
+    for model in (pair.a, pair.b):
+        try:
+            changed_tensors(model, source)
+        except InputError as refusal:
+            refusals.append(refusal)
+    if len(refusals) == 2:
+        raise refusals[0]
+    notes = list(map(str, refusals))
+    if is_quantized(source):
+        notes.append(f"{source.name} is itself quantized, so the drift from the unquantized model is larger.")
+    return notes
+
+
+def _evaluate_pair(
+    a: StrPath, b: StrPath, source: StrPath | None, options: ScoringOptions
+) -> tuple[PairEvaluation | None, list[str]]:
+    """Score both files, with a note on what could not be measured."""
+    own = options.copy()
+    if source is not None and all(options.get(name) is None for name in ("passage", "tokens", "ctx")):
+        # These count the windows of the longer text, on which the two are held against the source.
+        own["windows"] = None
+    try:
+        against_a = run_evaluation(b, against=a, long=options.get("ctx") is not None, **own)
+        evaluation = PairEvaluation(**msgspec.structs.asdict(against_a))
+    except (EngineError, FormatError, InputError) as error:
+        return None, [f"Perplexity was not measured: {error}"]
+    if source is None:
+        return evaluation, []
+    try:
+        ranking = run_evaluation([a, b], against=source, long=options.get("tokens") is None, **options)
+    except (EngineError, FormatError, InputError) as error:
+        return evaluation, [f"Which file is better was not measured: {error}"]
+    return msgspec.structs.replace(evaluation, better=ranking.pairs[0].better, against_source=ranking), []

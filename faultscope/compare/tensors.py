@@ -3,14 +3,15 @@
 import math
 from dataclasses import dataclass, field
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from faultscope.base.arrays import Ints
 from faultscope.base.progress import progress_bar
+from faultscope.compare.conversions import arithmetic, order
 from faultscope.compare.conversions.records import ConversionStep
-from faultscope.compare.conversions.search import steps_between_shapes, steps_between_values
-from faultscope.compare.layout import is_copy, same_shape
+from faultscope.compare.conversions.slices import changed_slices
+from faultscope.compare.layout import same_shape
 from faultscope.compare.pair import LONE_BITS_PER_BYTE, Pair
 from faultscope.compare.records import Change, TensorChange
 from faultscope.compare.sample import BF16_ERROR, TensorPair
@@ -83,7 +84,8 @@ class _Comparer:
                 self.changes[name] = _record(name, ours, theirs, "undecoded")
             return
         if declared == "reshaped":
-            self._explain(name, steps_between_shapes(pair))
+            if step := order.transposed(pair):
+                self._explain(name, [step])
         elif declared == "retyped":
             self._across_types(pair)
         elif ours.type.known:
@@ -91,14 +93,30 @@ class _Comparer:
         else:
             self._as_bytes(pair)
 
+    def _note(self, pair: TensorPair, change: Change, gap: Gap, size: float | None) -> None:
+        """Record a change with what the gap has measured. `size` is the norm of A's tensor."""
+        record = _record(pair.ours.name, pair.ours, pair.theirs, change)
+        if pair.ours.type == pair.theirs.type:
+            record = replace(
+                record, blocks=pair.ours.n_blocks, differing_blocks=gap.n_blocks, differing_bits=gap.n_bits
+            )
+        if gap.n_decoded:
+            record = replace(
+                record,
+                max_error=gap.max_error,
+                rms_error=math.sqrt(gap.squared_error / pair.ours.n_weights),
+                relative_error=math.sqrt(gap.squared_error) / size if size else None,
+            )
+        self.changes[record.name] = record
+
     def _explain(self, name: str, steps: list[ConversionStep]) -> None:
         if steps:
             self.found.steps += steps
-            self.changes[name] = msgspec.structs.replace(self.changes[name], explained_by=steps[0].kind)
+            self.changes[name] = replace(self.changes[name], explained_by=steps[0].kind)
 
     def _across_types(self, pair: TensorPair) -> None:
         gap, strays = gap_between_roundings(self._files, pair)
-        size, steps = norm_in_a(pair, gap), steps_between_values(pair, gap)
+        size, steps = norm_in_a(pair, gap), _steps_between_values(pair, gap)
         quantized = any(kind.quantized for kind in pair.types)
         rounded = gap.same_origin if quantized else _plausible_rounding(gap, pair.ours, size)
         change: Change = "retyped" if rounded and not steps else "different"
@@ -106,9 +124,8 @@ class _Comparer:
         damaged = strays.share > 0 if rounded else strays.resized and strays.share < _MOST_DAMAGED_SHARE
         if damaged and not steps:
             change = self._overwritten(pair, strays)
-        record = _record(pair.ours.name, pair.ours, pair.theirs, change)
-        self.changes[record.name] = _with_errors(record, pair, gap, size)
-        self._explain(record.name, steps)
+        self._note(pair, change, gap, size)
+        self._explain(pair.ours.name, steps)
 
     def _overwritten(self, pair: TensorPair, strays: Strays) -> Change:
         self.found.stray_rows[pair.ours.name] = strays.first_row or 0
@@ -125,10 +142,10 @@ class _Comparer:
             return
         steps = []
         if not _is_slight(gap, pair.ours):
-            steps = steps_between_values(pair, gap)
+            steps = _steps_between_values(pair, gap)
             gap.drop_samples()
         if steps:
-            self.changes[pair.ours.name] = _counted_record(pair, gap, "different", norm_in_a(pair, gap))
+            self._note(pair, "different", gap, norm_in_a(pair, gap))
             self._explain(pair.ours.name, steps)
         else:
             self._n_listed += sum(map(len, gap.positions))
@@ -137,8 +154,6 @@ class _Comparer:
     def _as_bytes(self, pair: TensorPair) -> None:
         """Compare tensors of an unknown type. Their sizes are guesses, so only the shorter span counts."""
         a, ours, b, theirs = pair
-        if is_copy(*pair):
-            return
         n_bytes = min(ours.n_bytes_present, theirs.n_bytes_present)
         pieces = zip(
             a.chunks(ours.byte_offset, ours.byte_offset + n_bytes),
@@ -158,21 +173,20 @@ class _Comparer:
             bits = np.concatenate(found)
             self.found.flips.append((8 * ours.byte_offset + bits, 8 * theirs.byte_offset + bits))
         record = _record(ours.name, ours, theirs, "flipped" if n_bits < _FEW_BYTES else "undecoded")
-        self.changes[ours.name] = msgspec.structs.replace(record, differing_bits=n_bits)
+        self.changes[ours.name] = replace(record, differing_bits=n_bits)
 
     def judge_gaps(self) -> None:
         flipped = _flipped([(pair.ours, gap) for pair, gap in self._waiting])
         for pair, gap in self._waiting:
-            name = pair.ours.name
-            if name in flipped:
+            if pair.ours.name in flipped:
                 # The norm takes a pass over the whole tensor, which a few flipped bits don't deserve.
-                self.changes[name] = _counted_record(pair, gap, "flipped", None)
+                self._note(pair, "flipped", gap, None)
                 if sum(map(len, gap.positions)) == gap.n_bits:
                     self._list_flips(pair, gap)
             elif pair.decodable:
                 self._judge_values(pair, gap)
             else:
-                self.changes[name] = _counted_record(pair, gap, "undecoded", None)
+                self._note(pair, "undecoded", gap, None)
 
     def _list_flips(self, pair: TensorPair, gap: Gap) -> None:
         positions = np.concatenate(gap.positions)
@@ -195,7 +209,7 @@ class _Comparer:
             change = "overwritten"
         if change == "overwritten" and zeroed:
             self.found.zeroed[tensor.name] = "A" if gap.zero_in_a else "B"
-        self.changes[tensor.name] = _counted_record(pair, gap, change, size)
+        self._note(pair, change, gap, size)
 
 
 def _declared_change(ours: Tensor | None, theirs: Tensor | None) -> Change | None:
@@ -223,24 +237,26 @@ def _record(name: str, ours: Tensor | None, theirs: Tensor | None, change: Chang
     )
 
 
-def _with_errors(record: TensorChange, pair: TensorPair, gap: Gap, size: float | None) -> TensorChange:
-    """The record with the gap's errors filled in. `size` is the norm of A's tensor."""
-    return msgspec.structs.replace(
-        record,
-        max_error=gap.max_error,
-        rms_error=math.sqrt(gap.squared_error / pair.ours.n_weights),
-        relative_error=math.sqrt(gap.squared_error) / size if size else None,
-    )
-
-
-def _counted_record(pair: TensorPair, gap: Gap, change: Change, size: float | None) -> TensorChange:
-    record = msgspec.structs.replace(
-        _record(pair.ours.name, pair.ours, pair.theirs, change),
-        blocks=pair.ours.n_blocks,
-        differing_blocks=gap.n_blocks,
-        differing_bits=gap.n_bits,
-    )
-    return _with_errors(record, pair, gap, size) if gap.n_decoded else record
+def _steps_between_values(pair: TensorPair, gap: Gap) -> list[ConversionStep]:
+    """The converter's steps that account for the whole difference of two tensors of one shape, if any do."""
+    samples = gap.samples
+    if samples is None:
+        return []
+    retyped = pair.ours.type != pair.theirs.type
+    widespread = retyped or gap.n_blocks >= pair.ours.n_blocks / 2
+    if retyped and (overflowed := arithmetic.overflowed(pair, gap)):
+        return [overflowed]
+    if widespread and (step := arithmetic.shifted(pair, samples) or arithmetic.rescaled(pair, samples)):
+        return [step]
+    # Doubling or negating can change one bit of every number, but moving weights can't.
+    if gap.lone_bits:
+        return []
+    if slices := changed_slices(pair, gap, widespread=widespread):
+        return list(slices)
+    if gap.same_origin:
+        return []
+    moved = order.transposed(pair) or order.permuted(pair, samples)
+    return [moved] if moved else []
 
 
 def _known_bits(files: Pair, pair: TensorPair) -> Ints | None:

@@ -83,7 +83,7 @@ def test_a_file_replaced_between_comparing_and_scoring_stops_the_command(files, 
         shutil.copy(fine, tmp_path / "new.gguf").replace(ours)
         return None, []
 
-    monkeypatch.setattr(diff_module, "evaluate_pair", replace_it)
+    monkeypatch.setattr(diff_module, "_evaluate_pair", replace_it)
     with pytest.raises(ChangedError, match=r"a\.gguf changed"):
         diff(ours, coarse, source=source, evaluate=True, html=tmp_path / "d.html")
     assert not (tmp_path / "d.html").exists()

@@ -8,13 +8,7 @@ from faultscope.compare.metadata import LABEL_KEYS, shown
 from faultscope.compare.provenance import marks
 from faultscope.compare.provenance.records import Unread
 from faultscope.compare.provenance.routes import trace
-from faultscope.compare.records import (
-    Mark,
-    PlanName,
-    Provenance,
-    RecipeMatch,
-    TypeChoice,
-)
+from faultscope.compare.records import Mark, PlanName, Provenance, RecipeMatch, TypeChoice
 from faultscope.layout.container import Model, Tensor
 from faultscope.llamacpp.recipe import Plan, plans
 

@@ -6,7 +6,7 @@ from faultscope.compare.provenance.history import history
 from faultscope.compare.records import TracedSummary
 from faultscope.layout.bitmap.summary import Summary
 from faultscope.layout.container import Model
-from faultscope.report.diff.history import worded_provenance
+from faultscope.report.diff.provenance import worded_provenance
 
 
 def with_provenance(summary: Summary, model: Model, source: Model | None) -> TracedSummary:

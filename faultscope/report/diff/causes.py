@@ -8,8 +8,8 @@ from faultscope.compare.causes import records
 from faultscope.compare.pair import MAX_FLIPS
 from faultscope.compare.records import Comparison, FileOutline, Provenance, Reason, TensorChange, Which
 from faultscope.report.diff.conversions import converted_message
-from faultscope.report.diff.history import worded_provenance
 from faultscope.report.diff.keys import key_detail, keys_message
+from faultscope.report.diff.provenance import worded_provenance
 from faultscope.report.lists import some, tally, tensor_list
 from faultscope.report.text import counted, percent
 
