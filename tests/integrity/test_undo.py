@@ -78,6 +78,17 @@ def test_a_set_is_undone_by_any_of_its_names(tmp_path):
     assert {name: (tmp_path / name).read_bytes() for name in names_in(tmp_path)} == before
 
 
+def test_a_repair_that_stopped_before_a_missing_shard_is_undone(tmp_path):
+    paths = open_model(build_model(tmp_path / "set.gguf", shard_tensors=3)).paths
+    seal(paths[0])
+    paths[0].write_bytes(before := paths[0].read_bytes() + b"surplus")
+    paths[3].unlink()
+    repair(paths[0], replace=True)
+    paths[3].unlink()
+    repair(paths[0], undo=True)
+    assert (paths[0].read_bytes(), paths[3].exists()) == (before, False)
+
+
 def test_a_store_is_undone_in_one_command(cli, tiny, tmp_path):
     blob, _ = ollama_model(tmp_path, "m:latest", [("model", tiny.read_bytes()), ("params", b"{}")])
     seal(tmp_path)

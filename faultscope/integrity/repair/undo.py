@@ -47,20 +47,23 @@ class _Index(msgspec.Struct, frozen=True):
     files: tuple[_KeptFile, ...] = ()
 
 
-def _records(first: Path) -> dict[int, Path]:
-    """A model's undo files by number, under 0 the stem of their names. They go by the file behind a link."""
+def _stem(first: Path) -> Path:
+    """How the names of a model's undo files begin. They go by the file behind a link."""
     real = Path(os.path.realpath(first))
-    folder = real.parent.parent / ollama.SEALS_FOLDER if ollama.is_blob(real) else real.parent
-    pattern = re.compile(rf"{re.escape(real.name)}\.([1-9]\d*)\.undo")
-    names = os.listdir(folder) if folder.is_dir() else []  # noqa: PTH208 (only names are wanted)
-    found = {int(match[1]): folder / match[0] for match in map(pattern.fullmatch, names) if match}
-    return {0: folder / real.name} | found
+    return real.parent.parent / ollama.SEALS_FOLDER / real.name if ollama.is_blob(real) else real
+
+
+def _records(first: Path) -> dict[int, Path]:
+    """A model's undo files by number."""
+    stem = _stem(first)
+    pattern = re.compile(rf"{re.escape(stem.name)}\.([1-9]\d*)\.undo")
+    names = os.listdir(stem.parent) if stem.parent.is_dir() else []  # noqa: PTH208 (only names are wanted)
+    return {int(match[1]): stem.parent / match[0] for match in map(pattern.fullmatch, names) if match}
 
 
 def keep_replaced(view: View, targets: Sequence[Path], drafts: dict[Path, Path], *, like: Path) -> Path:
     """Write what the drafts are about to take away from the stored files, and return where."""
-    records = _records(targets[0])
-    path = Path(f"{records[0]}.{max(records) + 1}.undo")
+    path = Path(f"{_stem(targets[0])}.{max(_records(targets[0]), default=0) + 1}.undo")
     kept = []
     with (
         atomic_output(path, force=False, like=like) as draft,
@@ -100,10 +103,8 @@ def undo_repair(source: LocalFile) -> Repaired:
     """Put back what the last repair replaced, provided that the model is as that repair left it."""
     entered = among_siblings(source)
     assert isinstance(entered, LocalFile)
-    records = _records(entered.path)
-    if len(records) == 1:
-        records = _records(first_shard(entered))
-    paths = [records[number] for number in sorted(records, reverse=True) if number]
+    records = _records(entered.path) or _records(first_shard(entered))
+    paths = [records[number] for number in sorted(records, reverse=True)]
     if not paths:
         raise NothingToUndoError(f"There is no repair of {source.name} to undo.")
     for path in paths:
@@ -132,7 +133,9 @@ def _restored(source: LocalFile, archive: zipfile.ZipFile, path: Path) -> Repair
     present: dict[_KeptFile, LocalFile] = {}
     for kept in index.files:
         file = source if names[kept.shard] == source.file_name else source.sibling(names[kept.shard])
-        # A repair that was interrupted between two shards left the second as it was.
+        # A repair that was interrupted between two shards left the second as it was, which may be missing.
+        if file is None and kept.n_bytes is None:
+            continue
         if file is None or (sha256 := sha256_of(file)) not in (kept.new_sha256, kept.old_sha256):
             return None
         if sha256 == kept.new_sha256:
