@@ -26,7 +26,12 @@ class Batch(msgspec.Struct, Generic[T], frozen=True, kw_only=True):
     llama_cpp: Build | None = None
 
 
-def run_batch(search: Search, job: Callable[[Found], T | Skipped]) -> Batch[T]:
+def run_job(job: Callable[[Found], T | Skipped], search: Search, *, several: bool) -> T | Batch[T]:
+    """Do a job on the models found. For a single one, its result or its error is the answer."""
+    if not several:
+        result = job(search.models[0])
+        assert not isinstance(result, Skipped)
+        return result
     done, refused, skipped = [], [], list(search.skipped)
     for found in search.models:
         try:

@@ -14,21 +14,32 @@ from faultscope.base.arguments import as_list, as_names, checked, given_among
 from faultscope.base.errors import FaultscopeError, InputError, option
 from faultscope.base.files import StrPath, expanded
 from faultscope.engine.options import ProbeOptions, RunOptions, probe_of
+from faultscope.integrity.baselines import ForeignReference, ForeignSeal, MissingModel, UnusableSeal
 from faultscope.integrity.companions import misfit
-from faultscope.integrity.digests import MissingBlob
+from faultscope.integrity.differences import Difference, WrongLength
 from faultscope.integrity.examine import Examined, Request, check_blob, check_model
-from faultscope.integrity.findings import Checked, CheckResult, Finding, Remedies
-from faultscope.integrity.kinds import kinds_named
+from faultscope.integrity.findings import (
+    Checked,
+    CheckResult,
+    Finding,
+    Remedies,
+    Verdict,
+    damage_among,
+    kinds_of,
+)
+from faultscope.integrity.proof import MissingBlob
 from faultscope.integrity.seal.place import lost_models
-from faultscope.integrity.sealed import MissingModel
-from faultscope.integrity.verdict import verdict_of
 from faultscope.layout.container import open_model
 from faultscope.layout.container.discover import Found, Search, find_models, is_collection
+from faultscope.layout.container.oddities import ODDITY_KINDS
+from faultscope.layout.container.problems import PROBLEM_KINDS
 from faultscope.layout.sources import open_source
 from faultscope.llamacpp.builds import on_build
 from faultscope.llamacpp.loader import Loader
 from faultscope.llamacpp.settings import settings_of
 from faultscope.report.check.findings import advice_for, worded
+
+_OF_A_BASELINE = (Difference, WrongLength, ForeignReference, ForeignSeal)
 
 
 @checked
@@ -53,7 +64,7 @@ def check(
     A single file that can't be checked is an error. Among several, it gets the verdict `refused`.
     """
     given: list[StrPath] = as_list(models)
-    ignored, digests = frozenset(kinds_named(as_names(ignore))), as_names(sha256)
+    ignored, digests = _kinds_named(as_names(ignore)), as_names(sha256)
     if not run and given_among(options, ProbeOptions):
         raise InputError(f"A probe is scored only with {option('run')}. Add that, or leave the probe out.")
     search = find_models(given)
@@ -83,7 +94,7 @@ def check(
                 if len(search.models) == 1 and not lost:
                     raise
                 outcomes[found] = error
-    _fit_companions(outcomes, named={os.fspath(name) for name in given})
+        _fit_companions(outcomes, loader, named={os.fspath(name) for name in given})
     for seal_path, model_path in lost.items():
         gone = Found(str(model_path), str(model_path), partial(open_source, model_path))
         outcomes[gone] = Examined(findings=[MissingModel(seal=str(seal_path))])
@@ -91,18 +102,30 @@ def check(
     verdicts: list[Checked] = []
     findings: list[Finding] = []
     for found, outcome in outcomes.items():
-        verdict, own = _verdict(found.name, outcome, ignored=ignored, strict=strict)
+        verdict, own = _checked(found.name, outcome, ignored=ignored, strict=strict)
         # A sound template or licence is no model to list.
         if found.is_model or verdict.verdict != "sound" or len(outcomes) == 1:
             verdicts.append(verdict)
             findings += own
     return CheckResult(
         sound=all(verdict.verdict == "sound" for verdict in verdicts),
-        findings=tuple(finding for finding in findings if finding.severity == "damage"),
+        findings=tuple(damage_among(findings)),
         warnings=tuple(finding for finding in findings if finding.severity == "warning"),
         models=tuple(verdicts),
         skipped=search.skipped,
     )
+
+
+def _kinds_named(names: Sequence[str]) -> frozenset[str]:
+    kinds = frozenset(name.lower().replace("-", "_") for name in names)
+    if kinds:
+        known = {*kinds_of(Finding), *PROBLEM_KINDS, *ODDITY_KINDS, "unreadable_header"}
+        if unknown := sorted(kinds - known):
+            raise InputError(
+                f"{option('ignore')} takes kinds of finding, and {unknown[0]!r} is none. "
+                f"The kinds are {', '.join(sorted(known))}."
+            )
+    return kinds
 
 
 def _lost_models(search: Search, given: Sequence[StrPath], seals: StrPath | None) -> dict[Path, Path]:
@@ -128,7 +151,9 @@ def _examined(found: Found, request: Request, loader: Loader, *, alone: bool) ->
     return check_model(found.open(), dataclasses.replace(request, guards_seals=found.in_collection), loader)
 
 
-def _fit_companions(outcomes: dict[Found, Examined | FaultscopeError], *, named: set[str]) -> None:
+def _fit_companions(
+    outcomes: dict[Found, Examined | FaultscopeError], loader: Loader, *, named: set[str]
+) -> None:
     """A named file is held against all the models, and another against its manifest's or folder's."""
     readable = [
         (found, outcome, outcome.model)
@@ -140,7 +165,7 @@ def _fit_companions(outcomes: dict[Found, Examined | FaultscopeError], *, named:
     for found, _, model in readable:
         beside[_home(found)].append(model)
     for found, examined, model in readable:
-        if warning := misfit(model, everything if found.argument in named else beside[_home(found)]):
+        if warning := misfit(model, everything if found.argument in named else beside[_home(found)], loader):
             examined.findings.append(warning)
 
 
@@ -148,7 +173,7 @@ def _home(found: Found) -> object:
     return found.group or (found.path.parent if found.path else None)
 
 
-def _verdict(
+def _checked(
     name: str, outcome: Examined | FaultscopeError, *, ignored: frozenset[str], strict: bool
 ) -> tuple[Checked, Sequence[Finding]]:
     if isinstance(outcome, FaultscopeError):
@@ -156,7 +181,7 @@ def _verdict(
     kept = [msgspec.structs.replace(f, model=name) for f in outcome.findings if f.kind not in ignored]
     result = Checked(
         name=name,
-        verdict=verdict_of(kept, outcome.remedies, strict=strict),
+        verdict=_verdict(kept, outcome.remedies, strict=strict),
         compared_with=tuple(outcome.compared_with),
         unchecked=tuple(outcome.unchecked),
         mendable=outcome.mendable,
@@ -166,3 +191,22 @@ def _verdict(
         ppl=outcome.ppl,
     )
     return result, worded(kept, outcome.remedies)
+
+
+def _verdict(findings: Sequence[Finding], remedies: Remedies, *, strict: bool) -> Verdict:
+    """Judge a model by its findings. It is `damaged` only if its own bytes are known to have gone wrong."""
+    damage = damage_among(findings)
+    if not damage:
+        return "suspect" if findings and strict else "sound"
+    if isinstance(damage[0], MissingModel):
+        return "missing"
+    if all(finding.kind == "bad_memory" for finding in damage):
+        return "bad_memory"
+    ruling = remedies.ruling
+    if ruling and ruling.cause != "damaged" and not ruling.also_damaged:
+        damage = [finding for finding in damage if not isinstance(finding, _OF_A_BASELINE)]
+        if not damage:
+            return "differs"
+    if all(isinstance(finding, ForeignSeal | UnusableSeal) for finding in damage):
+        return "unprotected"
+    return "misbuilt" if remedies.as_published else "damaged"

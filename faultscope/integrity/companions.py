@@ -42,17 +42,16 @@ class AdapterRefused(Caution, frozen=True, kw_only=True):
     reason: str
 
 
-def misfit(companion: Model, others: Sequence[Model]) -> Finding | None:
+def misfit(companion: Model, others: Sequence[Model], loader: Loader) -> Finding | None:
     """How a companion fails to fit the first of the language models among others, if it fits none of them."""
     if not attachment_kind(companion) and companion.architecture != "controlvector":
         return None
     bases = (other for other in others if EMBEDDING in other.by_name and not other.problems)
     found = []
-    with Loader() as loader:
-        for base in bases:
-            if not (finding := next(_misfits(companion, base, loader), None)):
-                return None
-            found.append(finding)
+    for base in bases:
+        if not (finding := next(_misfits(companion, base, loader), None)):
+            return None
+        found.append(finding)
     return next(iter(found), None)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from faultscope.base.errors import SourceError
 from faultscope.base.files import shard_names
@@ -14,12 +15,13 @@ from faultscope.layout.sources import LocalFile, Source
 from faultscope.layout.sources.disk import DiskCopy, cached_pieces, can_read_disk
 from faultscope.layout.sources.origin import Digest
 
-COPY_KINDS = ("bad_memory", "bad_disk", "copies_differ")
+CopyKind = Literal["bad_memory", "bad_disk", "copies_differ"]
 
 
 class CopiesDiffer(Finding, frozen=True, kw_only=True):
     """Its kind is `bad_memory` if the disk's copy is right, `bad_disk` if the cache's is, or neither."""
 
+    kind: CopyKind
     file: str
     n_bits: int
 
@@ -42,7 +44,7 @@ class DifferingCopies:
 
     def finding(self, right_sha256: Sequence[str]) -> CopiesDiffer:
         """Names the copy that is wrong, if the other has one of these digests."""
-        kind = "copies_differ"
+        kind: CopyKind = "copies_differ"
         if right_sha256 and sha256_of(DiskCopy.of(self.file)) in right_sha256:
             kind = "bad_memory"
         elif right_sha256 and sha256_of(self.file) in right_sha256:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from faultscope.base.errors import FormatError
 from faultscope.engine.methods.vocabulary import changes_only_vocabulary
 from faultscope.faults import Fault
-from faultscope.integrity.findings import Finding
+from faultscope.integrity.findings import Finding, damage_among
 from faultscope.integrity.rules.builtin import LOADER_RULES, STRUCTURE_RULES
 from faultscope.integrity.rules.floats import form_of, magnitudes
 from faultscope.integrity.rules.scan import Scanner
@@ -145,7 +145,7 @@ class Defences:
 
 
 def _damage(findings: Iterable[Finding]) -> set[tuple[object, ...]]:
-    return {(found.kind, found.tensor, found.byte_offset) for found in findings if found.severity == "damage"}
+    return {(found.kind, found.tensor, found.byte_offset) for found in damage_among(findings)}
 
 
 def _largest_exponents(model: Model, tile: Tile) -> Iterator[tuple[FloatFormat, int]]:

@@ -1,13 +1,12 @@
 """Changed bytes, from a reference or a seal, told as one finding for each block that they lie in."""
 
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
 
 from faultscope.integrity.findings import MAX_LISTED, Finding
-from faultscope.integrity.ruling.records import Ruling
 from faultscope.layout.bitmap import Region, regions
 from faultscope.layout.container import Model
 from faultscope.layout.container.model import overlapping
@@ -52,15 +51,6 @@ class WrongLength(Finding, frozen=True, kw_only=True):
     baseline: BaselineKind
     n_bytes_found: int
     n_bytes_expected: int
-
-
-class Compared(NamedTuple):
-    """What holding a model against a seal or a reference showed."""
-
-    findings: list[Finding]
-    ruling: Ruling | None = None
-    """None if nothing differs, or if a seal can't restore the bytes that it would take to tell."""
-    mendable: bool | None = None
 
 
 class Differences:

@@ -5,26 +5,30 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import msgspec
-
 from faultscope.base.errors import FormatError, InputError, SourceError
 from faultscope.base.files import StrPath
 from faultscope.engine.types import Probe
+from faultscope.integrity.baselines import (
+    Compared,
+    ForeignSeal,
+    UnusableSeal,
+    WornSeal,
+    against_reference,
+    against_seal,
+)
 from faultscope.integrity.copies import DifferingCopies, right_digests, set_files, split_files
-from faultscope.integrity.differences import Compared, WrongLength
-from faultscope.integrity.digests import DigestMismatch, HashedSource, PublishedSurplus
-from faultscope.integrity.findings import Finding, Remedies, Severity
-from faultscope.integrity.reference import against_reference
+from faultscope.integrity.differences import WrongLength
+from faultscope.integrity.findings import Finding, Remedies, Ruling, Severity, damage_among
+from faultscope.integrity.proof import DigestMismatch, HashedSource, PublishedSurplus
 from faultscope.integrity.rules import builtin
 from faultscope.integrity.rules.scan import blind_spots
 from faultscope.integrity.rules.structure import HeaderProblem
 from faultscope.integrity.rules.subject import Subject, apply_rules
 from faultscope.integrity.ruling.judge import Judge
-from faultscope.integrity.ruling.records import Ruling
-from faultscope.integrity.ruling.standing import seal_at_hand
+from faultscope.integrity.ruling.standing import with_seal_at_hand
 from faultscope.integrity.seal.file import Seal, open_seal, seal_if_readable
-from faultscope.integrity.seal.place import find_seal, is_meant_for
-from faultscope.integrity.sealed import ForeignSeal, UnusableSeal, WornSeal, against_seal
+from faultscope.integrity.seal.mending import SealedModel
+from faultscope.integrity.seal.place import find_seal
 from faultscope.integrity.trial_run import run_probe
 from faultscope.layout.container import Model, load_model, shard_names
 from faultscope.layout.sources import (
@@ -77,6 +81,7 @@ class Examined:
     """What is learned of one model as its check goes on. The findings have no words yet."""
 
     model: Model | None = None
+    files: Sequence[HashedSource] = ()
     findings: list[Finding] = field(default_factory=list)
     compared_with: list[str] = field(default_factory=list)
     proofs: list[str] = field(default_factory=list)
@@ -98,9 +103,6 @@ class Examined:
         is_placed = ruling is not None and ruling.cause == "damaged"
         return is_placed and not any(finding.kind in ignored for finding in self.findings)
 
-    def note_remedy(self, **remedies: object) -> None:
-        self.remedies = msgspec.structs.replace(self.remedies, **remedies)
-
 
 def header_findings(model: Model) -> list[Finding]:
     """The findings and warnings that need no tensor data."""
@@ -115,71 +117,73 @@ def check_model(source: Source, request: Request, loader: Loader) -> Examined:
         examined.model = load_model(source)
     except FormatError as error:
         unreadable = error
-    files = [HashedSource(file) for file in (examined.model.sources if examined.model else [source])]
-    expected = _expected_digests(examined, source, request.sha256)
+    examined.files = [HashedSource(file) for file in (examined.model.sources if examined.model else [source])]
+    expected = _expected_digests(examined, request.sha256)
     seal_path, judge = find_seal(source, request.seal), Judge(loader, request.settings)
-    named_seal = open_seal(seal_path) if seal_path and request.seal is not None else None
-    found_seal = None if named_seal or request.reference else seal_path
+    named = None
+    if seal_path and request.seal is not None:
+        named = SealedModel(source, open_seal(seal_path), request.seal)
+    found_seal = None if named or request.reference else seal_path
     has_proof = any(expected) or seal_path or request.reference
     splits = split_files(set_files(source)) if has_proof else []
 
     if request.reference:
-        seal = named_seal or seal_at_hand(source)
-        compared = against_reference(source, request.reference, judge, request.sha256, seal)
+        sealed = named or with_seal_at_hand(source)
+        compared = against_reference(source, request.reference, judge, request.sha256, sealed)
         examined.compared_with.append(request.reference.name)
         proof = f"the reference {request.reference.name}"
         _note_comparison(examined, compared, proof, reference=as_argument(request.reference.sources[0]))
-    if named_seal:
-        meant = is_meant_for(named_seal, source, request.seal)
-        _note_seal(examined, named_seal, against_seal(source, named_seal, judge, request.sha256, meant=meant))
-    changed = any(finding.severity == "damage" for finding in examined.findings)
+    if named:
+        _note_seal(examined, named.seal, against_seal(named, judge, request.sha256))
+    matched_seal = named.seal if named and not damage_among(examined.findings) else None
     subject = Subject(examined.model, loader, request.strict) if examined.model else None
     guessed: list[Finding] = []
     if examined.is_explained(request.ignored):
-        if subject and not named_seal:
+        if subject and not named:
             examined.add(apply_rules(builtin.STRUCTURE_RULES, subject))
-    elif named_seal and named_seal.of_sound_file and not changed and not request.strict:
+    elif matched_seal and matched_seal.of_sound_file and not request.strict:
         examined.unchecked.append(_OLDER_THAN_SEAL)
     elif subject:
-        guessed = _apply_every_rule(examined, subject, files if any(expected) or found_seal else None)
+        guessed = _apply_every_rule(examined, subject, hashing=any(expected) or bool(found_seal))
     # A seal that matches has just been held against the files' own digests.
-    _verify_digests(examined, files, expected, named_seal.sha256 if named_seal and not changed else None)
+    _verify_digests(examined, expected, matched_seal.sha256 if matched_seal else ())
     if found_seal:
-        _compare_with_found_seal(examined, source, files, found_seal, request, judge)
+        _compare_with_found_seal(examined, source, found_seal, request, judge)
     _add_guesses(examined, guessed, request.ignored)
     if splits:
         copies = request.reference.sources if request.reference else ()
         _note_splits(examined, splits, right_digests(expected, seal_if_readable(seal_path), copies))
-        examined.note_remedy(proofs=request.proof_options())
+        examined.remedies.proofs = request.proof_options()
 
     if unreadable and not examined.compared_with:
-        if not any(finding.severity == "damage" for finding in examined.findings):
+        if not damage_among(examined.findings):
             raise unreadable
         examined.add([HeaderProblem(kind="unreadable_header", message=str(unreadable))])
     if subject and not examined.remedies.has_digest and not examined.compared_with:
         examined.unchecked.insert(0, _LOOKS_SOUND)
     if subject and request.probe:
-        _run(examined, subject, request.probe, request.settings)
-    _note_ways_back(examined, source, files)
+        findings, examined.ppl, unchecked = run_probe(subject, request.probe, request.settings)
+        examined.findings += findings
+        if unchecked:
+            examined.unchecked.append(unchecked)
+    _note_ways_back(examined, source)
     return examined
 
 
 def check_blob(source: Source) -> Examined:
     """A file that is no GGUF, such as the template in an Ollama manifest, has only its digest to go by."""
-    examined, files = Examined(), [HashedSource(source)]
+    examined = Examined(files=[HashedSource(source)])
     expected, splits = [expected_digest(source)], split_files([source])
-    _verify_digests(examined, files, expected, None)
+    _verify_digests(examined, expected)
     if splits:
         _note_splits(examined, splits, right_digests(expected, None, ()))
-    _note_ways_back(examined, source, files)
+    _note_ways_back(examined, source)
     return examined
 
 
-def _apply_every_rule(
-    examined: Examined, subject: Subject, hashed: Sequence[HashedSource] | None
-) -> list[Finding]:
+def _apply_every_rule(examined: Examined, subject: Subject, *, hashing: bool) -> list[Finding]:
     """Where digests are wanted, the scan reads through the hashed files, so that each is read once."""
-    scanned = Subject(subject.model.over(hashed), subject.loader) if hashed else subject
+    scanned = Subject(subject.model.over(examined.files), subject.loader) if hashing else subject
     with subject.asking_meanwhile():
         in_weights = apply_rules(builtin.SCAN_RULES, scanned)
     in_header = apply_rules(builtin.HEADER_RULES, subject)
@@ -199,51 +203,36 @@ def _add_guesses(examined: Examined, guessed: list[Finding], ignored: frozenset[
     """Add the rules' findings, unless a baseline tells the same damage better."""
     if examined.proofs:
         guessed = [PublishedSurplus() if found.kind == "surplus_bytes" else found for found in guessed]
-    has_damage = any(finding.severity == "damage" for finding in guessed)
     if examined.mendable is False and examined.remedies.ruling is None:
         # The seal can't restore the old bytes, so only the rules can tell damage from an edit.
-        is_damage = has_damage or any(isinstance(found, WrongLength) for found in examined.findings)
-        examined.note_remedy(ruling=Ruling(cause="damaged" if is_damage else "undecided"))
+        wrong_length = any(isinstance(found, WrongLength) for found in examined.findings)
+        examined.remedies.ruling = Ruling(
+            cause="damaged" if wrong_length or damage_among(guessed) else "undecided"
+        )
     if not examined.is_explained(ignored):
         examined.add(guessed)
 
 
-def _run(examined: Examined, subject: Subject, probe: Probe, settings: Settings) -> None:
-    run = run_probe(subject, probe, settings)
-    examined.findings += run.findings
-    examined.ppl = run.ppl
-    if run.text_used and run.text_used.is_cut:
-        examined.unchecked.append(f"Its output on the rest of the text. {run.text_used.notes[0]}")
-    if run.why_not:
-        examined.unchecked.append(f"Its output. {run.why_not}")
-
-
-def _expected_digests(examined: Examined, source: Source, given: Sequence[str]) -> list[Digest | None]:
+def _expected_digests(examined: Examined, given: Sequence[str]) -> list[Digest | None]:
     """One for each file that is there."""
-    sources = examined.model.sources if examined.model else (source,)
+    sources = [file.source for file in examined.files]
     digests = [expected_digest(file) for file in sources]
-    by_name: dict[str, Digest] = {}
     if given:
         in_set = examined.model is None or (examined.model.get("split.count") or 0) not in (0, 1)
         names = shard_names(sources[0].file_name) if in_set else [sources[0].file_name]
         by_name = dict(zip(names, given_digests(given, len(names)), strict=True))
         digests = [by_name.get(file.file_name) for file in sources]
-    typed = tuple(digest.sha256 for digest in by_name.values())
-    examined.note_remedy(has_digest=any(digests), given_sha256=typed)
+        examined.remedies.given_sha256 = tuple(digest.sha256 for digest in by_name.values())
+    examined.remedies.has_digest = any(digests)
     return digests
 
 
-def _verify_digests(
-    examined: Examined,
-    files: Sequence[HashedSource],
-    expected: Sequence[Digest | None],
-    known: Sequence[str] | None,
-) -> None:
-    origins = []
+def _verify_digests(examined: Examined, expected: Sequence[Digest | None], known: Sequence[str] = ()) -> None:
+    files, origins = examined.files, []
     for index, (file, digest) in enumerate(zip(files, expected, strict=True)):
         if not digest:
             continue
-        sha256 = known[index] if known and len(known) == len(files) else file.sha256()
+        sha256 = known[index] if len(known) == len(files) else file.sha256()
         if sha256 == digest.sha256:
             origins.append(digest.origin)
         else:
@@ -254,18 +243,25 @@ def _verify_digests(
     lacks_files = any("shard" in finding.kind for finding in examined.findings)
     if len(origins) == len(files) and not lacks_files:
         examined.proofs += [f"the SHA-256 from {origin}" for origin in dict.fromkeys(origins)]
-        examined.note_remedy(as_published=True)
+        examined.remedies.as_published = True
 
 
-def _note_comparison(examined: Examined, compared: Compared, proof: str | None, **baseline: str) -> None:
+def _note_comparison(
+    examined: Examined,
+    compared: Compared,
+    proof: str | None,
+    *,
+    seal: str | None = None,
+    reference: str | None = None,
+) -> None:
     examined.add(compared.findings)
     if not compared.findings and proof:
         examined.proofs.append(proof)
-    known = examined.remedies.ruling
+    remedies, ruling = examined.remedies, compared.ruling
     # Of a reference and a seal, the one that allows a repair gives the advice.
-    if compared.findings and (known is None or (compared.ruling and compared.ruling.cause == "damaged")):
-        examined.note_remedy(seal=None, reference=None)
-        examined.note_remedy(**baseline, ruling=compared.ruling, restorable=compared.mendable is not False)
+    if compared.findings and (remedies.ruling is None or (ruling and ruling.cause == "damaged")):
+        remedies.seal, remedies.reference = seal, reference
+        remedies.ruling, remedies.restorable = ruling, compared.mendable is not False
 
 
 def _note_seal(examined: Examined, seal: Seal, compared: Compared) -> None:
@@ -278,25 +274,20 @@ def _note_seal(examined: Examined, seal: Seal, compared: Compared) -> None:
 
 
 def _compare_with_found_seal(
-    examined: Examined,
-    source: Source,
-    files: Sequence[HashedSource],
-    path: Path,
-    request: Request,
-    judge: Judge,
+    examined: Examined, source: Source, path: Path, request: Request, judge: Judge
 ) -> None:
     severity: Severity = "damage" if request.guards_seals else "warning"
     try:
         seal = open_seal(path)
-        compared, meant = Compared([]), is_meant_for(seal, source, None)
-        if tuple(file.sha256() for file in files) != seal.sha256:
-            compared = against_seal(source, seal, judge, request.sha256, meant=meant)
+        compared, sealed = Compared([]), SealedModel(source, seal)
+        if tuple(file.sha256() for file in examined.files) != seal.sha256:
+            compared = against_seal(sealed, judge, request.sha256)
     except ChangedError:
         raise
     except (FormatError, InputError, SourceError) as error:
         examined.findings.append(UnusableSeal(error=str(error), severity=severity))
         return
-    if compared.findings and (examined.remedies.as_published or _is_stale(compared, meant=meant)):
+    if compared.findings and (examined.remedies.as_published or _is_stale(compared, meant=sealed.is_meant)):
         examined.findings.append(ForeignSeal(seal=seal.file.name, severity=severity))
     else:
         _note_seal(examined, seal, compared)
@@ -315,22 +306,20 @@ def _note_splits(examined: Examined, splits: Sequence[DifferingCopies], right_sh
     findings = [split.finding(right_sha256) for split in splits]
     if all(finding.kind == "bad_memory" for finding in findings):
         examined.findings, examined.mendable = [], None
-        examined.note_remedy(ruling=None, seal=None, reference=None)
+        examined.remedies.ruling = examined.remedies.seal = examined.remedies.reference = None
     examined.findings[:0] = findings
     examined.proofs.clear()
-    examined.note_remedy(as_published=False)
+    examined.remedies.as_published = False
 
 
-def _note_ways_back(examined: Examined, source: Source, files: Sequence[HashedSource]) -> None:
+def _note_ways_back(examined: Examined, source: Source) -> None:
     """How commands would name the model, which matters only if something is wrong with it."""
     if not examined.findings:
         return
+    files, remedies = examined.files, examined.remedies
     mismatched = {finding.file for finding in examined.findings if isinstance(finding, DigestMismatch)}
     wrong = [file.source for file in files if file.name in mismatched]
     alone = len(wrong) == 1 and not any("shard" in finding.kind for finding in examined.findings)
-    path = files[0].path if len(files) == 1 else None
-    examined.note_remedy(
-        model=as_argument(source),
-        path=str(path) if path else None,
-        refetch_command=refetch_command(wrong[0] if alone else source, alone=alone),
-    )
+    remedies.model = as_argument(source)
+    remedies.path = str(files[0].path) if len(files) == 1 and files[0].path else None
+    remedies.refetch_command = refetch_command(wrong[0] if alone else source, alone=alone)

@@ -1,10 +1,11 @@
 """What a check reports. A rule's own kinds of finding, with their facts, lie beside the rule."""
 
-from typing import Literal
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal, get_args
 
 import msgspec
 
-from faultscope.integrity.ruling.records import Ruling
 from faultscope.layout.container.discover import Skipped
 from faultscope.llamacpp.builds import Build
 
@@ -15,6 +16,7 @@ Severity = Literal["damage", "warning"]
 Verdict = Literal[
     "sound", "suspect", "damaged", "misbuilt", "differs", "bad_memory", "unprotected", "missing", "refused"
 ]
+RulingCause = Literal["damaged", "baseline_damaged", "edited", "other_model", "undecided"]
 
 
 class Finding(msgspec.Struct, frozen=True, kw_only=True):
@@ -22,7 +24,7 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
 
     kind: str
     message: str = ""
-    """Written from the facts by `report.findings.worded`."""
+    """The facts in words."""
     tensor: str | None = None
     block: int | None = None
     byte_offset: int | None = None
@@ -42,7 +44,42 @@ class Caution(Finding, frozen=True, kw_only=True):
     severity: Severity = "warning"
 
 
-class Remedies(msgspec.Struct, frozen=True, kw_only=True):
+def damage_among(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.severity == "damage"]
+
+
+def kinds_of(record: type[Finding]) -> Iterator[str]:
+    """The kinds of a record's subclasses. Each has one as its default, or several as a Literal."""
+    for subclass in record.__subclasses__():
+        kind = next(field for field in msgspec.structs.fields(subclass) if field.name == "kind")
+        yield from get_args(kind.type) if kind.required else [kind.default]
+        yield from kinds_of(subclass)
+
+
+class Ruling(msgspec.Struct, frozen=True, kw_only=True):
+    """Why a model differs from a seal or a reference."""
+
+    cause: RulingCause
+    keys: tuple[str, ...] = ()
+    """Those that were edited."""
+    tensor: str | None = None
+    """One that holds other weights, or in which the baseline shows damage."""
+    proof: str | None = None
+    """The digest or the seal that the baseline fails."""
+    ppl: float | None = None
+    baseline_ppl: float | None = None
+    """With `ppl`, the perplexities of the probe if a run decided. None for output that is not finite."""
+    decided_by_run: bool = False
+    also_damaged: bool = False
+    """Whether the model has damage too, beside another cause."""
+
+    def allows(self, *, replacing: bool) -> bool:
+        """Whether a repair may go ahead. A copy loses nothing, but must not be of the wrong bytes."""
+        return self.cause == "damaged" or (not replacing and self.cause in ("edited", "undecided"))
+
+
+@dataclass(kw_only=True)
+class Remedies:
     """What is at hand for putting a model right. Files are named as a command would take them."""
 
     model: str | None = None

@@ -1,12 +1,34 @@
-"""The digests that a model's files should have, by which a repair or a seal is judged."""
+"""The digests that a model's files should have, by which a check, a repair or a seal judges them."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from faultscope.integrity.findings import Caution, Finding
 from faultscope.integrity.seal.file import Seal
-from faultscope.layout.container.model import sha256_of
+from faultscope.layout.container.model import CHUNK_BYTES, sha256_of
 from faultscope.layout.container.overlay import View
-from faultscope.layout.sources import Digest, expected_digest, given_digests
+from faultscope.layout.sources import Digest, Source, expected_digest, given_digests
+
+
+class DigestMismatch(Finding, frozen=True, kw_only=True):
+    kind: str = "digest_mismatch"
+    file: str
+    sha256: str
+    expected: str
+    origin: str
+    """Where the expected digest comes from."""
+
+
+class PublishedSurplus(Caution, frozen=True, kw_only=True):
+    """Bytes after the last tensor of a file that has its proof. Ollama stores and runs such a file whole."""
+
+    kind: str = "surplus_bytes"
+
+
+class MissingBlob(Finding, frozen=True, kw_only=True):
+    kind: str = "missing_blob"
+    file: str
 
 
 @dataclass(frozen=True)
@@ -65,3 +87,35 @@ class Proof:
 
 def _named(digest: Digest) -> str:
     return f"the SHA-256 from {digest.origin}"
+
+
+class HashedSource:
+    """A source that hashes its bytes as they are read. What a reader skips, it reads itself."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.name, self.file_name = source.name, source.file_name
+        self.n_bytes, self.path = source.n_bytes, source.path
+        self._digest = hashlib.sha256()
+        self._n_hashed = 0
+
+    def sibling(self, file_name: str) -> Source | None:
+        return self.source.sibling(file_name)
+
+    def read(self, byte_offset: int, n_bytes: int) -> bytes:
+        self._hash_up_to(byte_offset)
+        data = self.source.read(byte_offset, n_bytes)
+        self._add(memoryview(data)[self._n_hashed - byte_offset :])
+        return data
+
+    def sha256(self) -> str:
+        self._hash_up_to(self.n_bytes)
+        return self._digest.hexdigest()
+
+    def _hash_up_to(self, byte_offset: int) -> None:
+        while (n_left := min(byte_offset, self.n_bytes) - self._n_hashed) > 0:
+            self._add(self.source.read(self._n_hashed, min(n_left, CHUNK_BYTES)))
+
+    def _add(self, data: bytes | memoryview) -> None:
+        self._digest.update(data)
+        self._n_hashed += len(data)

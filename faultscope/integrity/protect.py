@@ -2,10 +2,10 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated
 
 import msgspec
 
@@ -13,18 +13,17 @@ from faultscope.base.arguments import as_list, checked
 from faultscope.base.errors import FormatError, InputError, OutputError, SourceError, option
 from faultscope.base.files import StrPath, expanded, shard_name, shard_names
 from faultscope.base.progress import log
-from faultscope.integrity.batch import Batch, run_batch
+from faultscope.integrity.batch import Batch, run_job
 from faultscope.integrity.copies import SplitCopiesError
 from faultscope.integrity.findings import Remedies
 from faultscope.integrity.repair.by_guess import NoGuessError
 from faultscope.integrity.repair.choice import Means, repair_model
 from faultscope.integrity.repair.destination import Destination
-from faultscope.integrity.repair.records import Repaired
+from faultscope.integrity.repair.records import RefusedRepairError, Repaired
 from faultscope.integrity.repair.undo import NothingToUndoError, undo_repair
-from faultscope.integrity.ruling.records import RefusedRepairError
-from faultscope.integrity.seal.geometry import DEFAULT_OVERHEAD_PERCENT, require_overhead
+from faultscope.integrity.seal.geometry import DEFAULT_OVERHEAD_PERCENT
 from faultscope.integrity.seal.place import place_in, seal_folder, seal_name, shared_ending
-from faultscope.integrity.seal.sealing import DamagedModelError, Sealed, Sealer, is_protected
+from faultscope.integrity.seal.sealing import DamagedModelError, Sealed, is_protected, seal_model
 from faultscope.layout.container.discover import Found, Search, Skipped, find_models, is_collection
 from faultscope.layout.container.shards import parsed
 from faultscope.layout.sources import LocalFile, Source, as_argument
@@ -35,8 +34,6 @@ from faultscope.report.check.findings_bytes import describe_damage
 from faultscope.report.check.rulings import describe_copies, explain_ruling
 from faultscope.report.text import counted
 
-T = TypeVar("T")
-
 
 @checked
 @on_build
@@ -44,7 +41,7 @@ def seal(
     model: StrPath | Iterable[StrPath],
     *,
     output: StrPath | None = None,
-    overhead_percent: float = DEFAULT_OVERHEAD_PERCENT,
+    overhead_percent: Annotated[float, msgspec.Meta(gt=0, le=10)] = DEFAULT_OVERHEAD_PERCENT,
     sha256: str | Iterable[str] | None = None,
     insist: bool = False,
     force: bool = False,
@@ -57,7 +54,6 @@ def seal(
     A model is refused, unless you `insist`, if it shows damage, has some since its last seal, or fails
     `sha256` or the digest that its name gives. `force` replaces a seal, and keeps the old one.
     """
-    require_overhead(overhead_percent)
     digests: list[str] = as_list(sha256)
     search, several = _searched(model, digests)
     in_folder = several or output is None or _is_folder(output)
@@ -77,14 +73,21 @@ def seal(
         if renews and not force and is_protected(opened, path):
             return Skipped(found.name, f"sealed already, in {path}")
         with _worded_errors(first):
-            made = sealer.seal(opened, path, force=force or renews)
+            made = seal_model(
+                opened,
+                path,
+                loader,
+                overhead_percent=overhead_percent,
+                sha256=digests,
+                insist=insist,
+                force=force or renews,
+            )
         if made.findings:
             log.warning("warning: %s was already damaged, and its seal preserves the damage", made.model)
         return msgspec.structs.replace(made, findings=worded(made.findings))
 
     with Loader() as loader:
-        sealer = Sealer(loader=loader, overhead_percent=overhead_percent, sha256=digests, insist=insist)
-        return _done(search, several, seal_one)
+        return run_job(seal_one, search, several=several)
 
 
 @checked
@@ -116,7 +119,7 @@ def repair(
         if replace or guess or insist or sha256 or (output, seal, against) != (None, None, None):
             raise InputError(f"{option('undo')} takes only the model, and no other option of a repair.")
         search, several = _searched(model, [])
-        return _done(search, several, partial(_undo_one, several=several))
+        return run_job(partial(_undo_one, several=several), search, several=several)
     if replace == (output is not None):
         raise InputError(f"Give either {option('output')}, for a mended copy, or {option('replace')}.")
     if guess and not (seal is None and against is None):
@@ -147,7 +150,7 @@ def repair(
         )
 
     with Loader() as loader:
-        return _done(search, several, repair_one)
+        return run_job(repair_one, search, several=several)
 
 
 def _undo_one(found: Found, *, several: bool) -> Repaired | Skipped:
@@ -164,7 +167,7 @@ def _undo_one(found: Found, *, several: bool) -> Repaired | Skipped:
 @contextlib.contextmanager
 def _worded_errors(source: Source) -> Iterator[None]:
     """Give words to the refusals that come as facts."""
-    remedies = Remedies(model=as_argument(source))
+    remedies = Remedies(model=as_argument(source), restorable=True)
     try:
         yield
     except NoGuessError as error:
@@ -172,7 +175,7 @@ def _worded_errors(source: Source) -> Iterator[None]:
         told = f"damage that no single flip explains. {first[0].message}" if first else "nothing."
         raise InputError(f"{error}: the check finds {told}") from None
     except RefusedRepairError as error:
-        remedies = msgspec.structs.replace(remedies, seal=error.seal, reference=error.reference)
+        remedies.seal, remedies.reference = error.seal, error.reference
         raise InputError(
             f"{source.name} is left as it is. {explain_ruling(error.ruling, remedies)} To repair it "
             f"regardless, add {option('insist')}."
@@ -209,14 +212,6 @@ def _searched(
     if digests:
         raise InputError(f"{option('sha256')} is the digest of one model. Name just that one.")
     return search, True
-
-
-def _done(search: Search, several: bool, job: Callable[[Found], T | Skipped]) -> T | Batch[T]:
-    if several:
-        return run_batch(search, job)
-    result = job(search.models[0])
-    assert not isinstance(result, Skipped)
-    return result
 
 
 def _is_folder(output: StrPath) -> bool:

@@ -15,12 +15,13 @@ from faultscope.base.errors import EngineError, InputError
 from faultscope.engine.memory import require_memory_to_map
 from faultscope.engine.metrics.logits import Reference
 from faultscope.engine.runnable import require_causal, require_runnable, start_timeout_s
-from faultscope.engine.types import Probe, TextUse, saturating_exp
+from faultscope.engine.types import Probe, saturating_exp
 from faultscope.engine.windows import fitted_probe, probe_use, token_windows
 from faultscope.integrity.findings import Caution, Finding
 from faultscope.integrity.rules.subject import Subject
 from faultscope.layout.container import Model
 from faultscope.layout.container.chat_template import TEMPLATE_KEY
+from faultscope.llamacpp.loader import Tokenizer
 from faultscope.llamacpp.process import WorkerDiedError, run_isolated
 from faultscope.llamacpp.runtime import Context, LoadedModel, RefusedError
 from faultscope.llamacpp.settings import Settings
@@ -67,8 +68,8 @@ class BosCostly(Caution, frozen=True, kw_only=True):
 class Run(NamedTuple):
     findings: list[Finding]
     ppl: float | None = None
-    why_not: str | None = None
-    text_used: TextUse | None = None
+    unchecked: str | None = None
+    """What the run did not see."""
 
 
 class _Score(NamedTuple):
@@ -77,62 +78,45 @@ class _Score(NamedTuple):
     learns_from_repeat: bool
 
 
-class _Scores(NamedTuple):
-    n_vocabulary: int
-    plain: _Score
-    other_bos: _Score | None
-    in_chat: _Score | None
-    text_used: TextUse
-
-
 def run_probe(subject: Subject, probe: Probe, settings: Settings) -> Run:
-    model, tokenizer, answer = subject.model, subject.tokenizer, subject.answer
+    model, tokenizer = subject.model, subject.tokenizer
     try:
         require_runnable(model, 0)
     except InputError as error:
-        return Run([], why_not=str(error))
-    if not answer or answer.refusal or answer.graph_failure or not tokenizer:
-        return Run([], why_not=f"llama.cpp does not load {model.name}, so it was not run.")
+        return _not_run(error)
+    if not subject.computes or not tokenizer:
+        return _not_run(f"llama.cpp does not load {model.name}, so it was not run.")
     require_memory_to_map(model, settings)
     chat = subject.chats.get(TEMPLATE_KEY)
     prompt = [piece.token_id for piece in subject.tokenize(chat.asked or "")] if chat else []
     timeout_s = start_timeout_s(model, (3 * probe.tokens + len(prompt)) * probe.windows)
     try:
-        scores = run_isolated(_scores, model, probe, settings, tokenizer.bos, prompt, timeout_s=timeout_s)
+        return run_isolated(_run, model, probe, settings, tokenizer, prompt, timeout_s=timeout_s)
     except (WorkerDiedError, RefusedError) as error:
         if isinstance(error, WorkerDiedError) and error.killed:
             raise EngineError(f"{model.name} could not be run, perhaps for lack of memory: {error}") from None
         return Run([RunFailed(reason=str(error))])
-    if isinstance(scores, str):
-        return Run([], why_not=scores)
-    return Run(
-        list(_judged(scores, adds_bos=tokenizer.adds_bos)), _ppl(scores.plain), text_used=scores.text_used
-    )
+
+
+def _not_run(why: object) -> Run:
+    return Run([], unchecked=f"Its output. {why}")
 
 
 def _ppl(score: _Score) -> float | None:
     return saturating_exp(score.nll) if math.isfinite(score.nll) else None
 
 
-def _judged(scores: _Scores, *, adds_bos: bool) -> Iterator[Finding]:
-    # Some chat models predict plain text very badly, and only within a conversation well.
-    tried = [score for score in (scores.plain, scores.in_chat) if score]
+def _judged(tried: Sequence[_Score], n_vocabulary: int) -> Iterator[Finding]:
     best, learns = min(tried), any(score.learns_from_repeat for score in tried)
-    guessing = math.log(scores.n_vocabulary)
+    guessing = math.log(n_vocabulary)
     if best.nll > _GARBAGE_SHARE * guessing or not learns:
-        yield Garbage(ppl=_ppl(best), n_vocabulary=scores.n_vocabulary, learns_from_repeat=learns)
+        yield Garbage(ppl=_ppl(best), n_vocabulary=n_vocabulary, learns_from_repeat=learns)
     elif best.nll > _POOR_SHARE * guessing:
         yield PoorPredictions(ppl=saturating_exp(best.nll))
-    other = scores.other_bos
-    if other and other.nll < min(scores.plain.nll - _COSTLY_BOS_NLL, _GARBAGE_SHARE * guessing):
-        ppl, ppl_otherwise = saturating_exp(scores.plain.nll), saturating_exp(other.nll)
-        yield BosCostly(adds_bos=adds_bos, ppl=ppl, ppl_otherwise=ppl_otherwise)
 
 
-def _scores(
-    model: Model, probe: Probe, settings: Settings, bos: int | None, prompt: list[int]
-) -> _Scores | str:
-    """Score the probe, in the worker. A string says why the model has no score."""
+def _run(model: Model, probe: Probe, settings: Settings, tokenizer: Tokenizer, prompt: list[int]) -> Run:
+    """Score the probe and judge the scores, in the worker."""
     with LoadedModel(model.paths, settings, mapped=True) as loaded:
         probe = fitted_probe(loaded, probe)
         windows = token_windows(loaded, probe, at_least=probe.windows)
@@ -148,12 +132,25 @@ def _scores(
             try:
                 require_causal(model, context)
             except InputError as error:
-                return str(error)
+                return _not_run(error)
             plain = _mean_score(context, start, texts)
+            bos = tokenizer.bos
             other_bos = None if bos is None else _mean_score(context, [] if start else [bos], texts)
-            opening = prompt if prompt[:1] == start else [*start, *prompt]
-            in_chat = _mean_score(context, opening, texts) if prompt else None
-            return _Scores(loaded.vocabulary_size, plain, other_bos, in_chat, probe_use(loaded, probe))
+            tried = [plain]
+            # Some chat models predict plain text very badly, and only within a conversation well.
+            if prompt:
+                tried.append(
+                    _mean_score(context, prompt if prompt[:1] == start else [*start, *prompt], texts)
+                )
+        n_vocabulary, used = loaded.vocabulary_size, probe_use(loaded, probe)
+    findings = list(_judged(tried, n_vocabulary))
+    if other_bos and other_bos.nll < min(
+        plain.nll - _COSTLY_BOS_NLL, _GARBAGE_SHARE * math.log(n_vocabulary)
+    ):
+        ppl, ppl_otherwise = saturating_exp(plain.nll), saturating_exp(other_bos.nll)
+        findings.append(BosCostly(adds_bos=tokenizer.adds_bos, ppl=ppl, ppl_otherwise=ppl_otherwise))
+    unchecked = f"Its output on the rest of the text. {used.notes[0]}" if used.is_cut else None
+    return Run(findings, _ppl(plain), unchecked)
 
 
 def _mean_score(context: Context, before: Sequence[int], texts: Iterable[Sequence[int]]) -> _Score:

@@ -224,6 +224,6 @@ def test_a_kill_is_a_faults_doing_only_if_a_clean_copy_survives(tiny, monkeypatc
 
 @pytest.mark.posix
 def test_a_run_that_is_killed_is_no_verdict_on_the_file(tiny, monkeypatch, cli):
-    monkeypatch.setattr("faultscope.integrity.trial_run._scores", die)
+    monkeypatch.setattr("faultscope.integrity.trial_run._run", die)
     ran = cli("check", tiny, "--run")
     assert ran.status == 2 and "lack of memory" in ran.err

@@ -39,7 +39,7 @@ def repair_by_guess(model: Model, proof: Proof, to: Destination) -> Repaired:
         )
     mended = view.changed(Changes.of_bits(np.array([finding.likely_bit for finding in guesses])))
     with to.drafts(view) as drafts:
-        digests = to.write(mended, drafts)
+        digests = drafts.write(mended)
         disproof = proof.failed_by(digests)
         if disproof and to.replaces:
             message = (

@@ -1,7 +1,7 @@
 """Which way a model is mended, from what the user gave and what lies at hand."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,7 +17,8 @@ from faultscope.integrity.repair.records import Repaired
 from faultscope.integrity.rules.builtin import find_damage
 from faultscope.integrity.ruling.judge import Judge
 from faultscope.integrity.seal.file import Seal, open_seal
-from faultscope.integrity.seal.place import find_seal, is_meant_for
+from faultscope.integrity.seal.mending import SealedModel
+from faultscope.integrity.seal.place import find_seal
 from faultscope.layout.container import shard_names
 from faultscope.layout.container.overlay import View
 from faultscope.layout.container.shards import model_if_readable, parsed
@@ -46,7 +47,7 @@ def repair_model(source: Source, means: Means, to: Destination, loader: Loader) 
             raise SplitCopiesError(finding)
     result = _by_some_route(source, seal, means, to, None if means.insist else Judge(loader))
     if splits and result.verified and not result.files:
-        return _rewritten(source, {split.file.path for split in splits}, result, to)
+        return _as_it_is(source, result.sha256, result.proof, to, {split.file.path for split in splits})
     if to.replaces and (left := [split for split in splits if split.file.path not in result.files]):
         raise SplitCopiesError(left[0].finding(result.sha256))
     return result
@@ -58,41 +59,32 @@ def _local_reference(means: Means) -> list[Source]:
     return set_files(open_source(means.against))
 
 
-def _rewritten(source: Source, rotten: set[Path], proved: Repaired, to: Destination) -> Repaired:
-    """Write anew the files that are right in the cache and wrong on the disk."""
-    view = _stored_view(source)
-    with to.drafts(view) as drafts:
-        if to.write(view, drafts, anew=rotten) != proved.sha256:
-            raise SourceError(f"The cache no longer holds the intact copy of {source.name}. Repair it again.")
-    return drafts.result(model=proved.model, sha256=proved.sha256, verified=True, proof=proved.proof)
-
-
 def _by_some_route(
     source: Source, seal: Seal | None, means: Means, to: Destination, judge: Judge | None
 ) -> Repaired:
-    meant = seal is not None and is_meant_for(seal, source, means.seal)
+    sealed = SealedModel(source, seal, means.seal) if seal else None
+    own_seal = sealed if sealed and sealed.is_meant else None
     if seal:
         to = replace(to, protect=(seal.file.path,))
     if means.against is not None:
         reference = parsed(open_source(means.against, header_only=True, read_ahead=False))
         reference.require_sound()
         to = replace(to, protect=(*to.protect, *(each.path for each in reference.sources if each.path)))
-        own_seal, named = seal if meant else None, bool(means.seal)
-        return repair_from_reference(source, reference, own_seal, means.sha256, to, judge, seal_named=named)
-    if seal and not means.guess:
-        return repair_from_seal(source, seal, means.sha256, to, judge, meant=meant)
+        return repair_from_reference(source, reference, own_seal, means.sha256, to, judge)
+    if sealed and not means.guess:
+        return repair_from_seal(sealed, means.sha256, to, judge)
     view = _stored_view(source)
     proof, own = Proof.at_hand(view, means.sha256), Proof.of_names(view)
     if means.sha256 and judge and own.holds_for(view) and (failed := proof.failed_by(own.sha256)):
         raise InputError(f"{source.name} has {own.name}, so it is intact, and {failed} is another file's.")
     if proof.holds_for(view):
-        return _copy_of_sound(source, view, proof, to)
-    if seal and meant and seal.geometry.shard_bytes == view.sizes:
-        by_seal = proof.completed_by(Proof.of_seal(seal))
+        return _as_it_is(source, proof.sha256, proof.name, to)
+    if own_seal and own_seal.has_sizes_of(view):
+        by_seal = proof.completed_by(Proof.of_seal(own_seal.seal))
         if not by_seal.holds_for(view):
-            proof = proof if seal.of_damaged_file else by_seal
+            proof = proof if own_seal.seal.of_damaged_file else by_seal
         elif not find_damage(parsed(source)):
-            return _copy_of_sound(source, view, by_seal, to)
+            return _as_it_is(source, by_seal.sha256, by_seal.name, to)
     if means.guess:
         model = parsed(source)
         model.require_sound()
@@ -125,9 +117,16 @@ def _stored_view(source: Source) -> View:
     return View.of(model.sources)
 
 
-def _copy_of_sound(source: Source, view: View, proof: Proof, to: Destination) -> Repaired:
-    drafts = Drafts()
-    if to.wants_sound:
+def _as_it_is(
+    source: Source, sha256: tuple[str, ...], proof: str | None, to: Destination, rotten: Collection[Path] = ()
+) -> Repaired:
+    """Copy a proved model, if that is wanted or some files are right in the cache and `rotten` on disk."""
+    view = _stored_view(source)
+    drafts = Drafts(view)
+    if rotten or to.wants_sound:
         with to.drafts(view) as drafts:
-            to.write(view, drafts)
-    return drafts.result(model=source.name, sha256=proof.sha256, verified=True, proof=proof.name)
+            if drafts.write(view, anew=rotten) != sha256:
+                raise SourceError(
+                    f"The cache no longer holds the intact copy of {source.name}. Repair it again."
+                )
+    return drafts.result(model=source.name, sha256=sha256, verified=True, proof=proof)

@@ -27,16 +27,28 @@ class _UnwantedError(Exception):
 class Drafts:
     """The new files of one repair. Those still in `paths` at its end are put in place."""
 
+    view: View
+    """The stored files, at the sizes that they should have."""
+    targets: Sequence[Path] = ()
     paths: dict[Path, Path] = field(default_factory=dict)
     """The draft of each target, in the files' order."""
-    view: View | None = None
-    targets: Sequence[Path] = ()
+    in_place: bool = False
     undo_file: Path | None = None
     holders: tuple[Holder, ...] = ()
 
+    def write(self, mended: View, *, anew: Collection[Path] = ()) -> tuple[str, ...]:
+        """Fill the drafts, and return each SHA-256. A file is replaced by itself only if it is in `anew`."""
+        digests = []
+        for file, target in zip(mended.files, self.targets, strict=True):
+            if self.in_place and not file.differs and target not in anew:
+                del self.paths[target]
+                digests.append(sha256_of(file))
+            else:
+                digests.append(write_file(file, self.paths[target]))
+        return tuple(digests)
+
     def model(self) -> Model:
         """The model as the repair would leave it, in files that llama.cpp can load."""
-        assert self.view
         files = {
             file.file_name: LocalFile.open(self.paths[target]) if target in self.paths else file.stored
             for file, target in zip(self.view.files, self.targets, strict=True)
@@ -45,8 +57,11 @@ class Drafts:
         return parsed.over(files[source.file_name] or source for source in parsed.sources)
 
     def result(self, **facts: Any) -> Repaired:
+        surplus = [file.n_bytes_stored - file.n_bytes for file in self.view.files]
         return Repaired(
             files=tuple(self.paths),
+            bytes_added=sum(-n_bytes for n_bytes in surplus if n_bytes < 0),
+            bytes_removed=sum(n_bytes for n_bytes in surplus if n_bytes > 0),
             replaced=self.undo_file is not None,
             undo_file=self.undo_file,
             holders=self.holders,
@@ -90,7 +105,7 @@ class Destination:
         if self.replaces:
             try:
                 with replacements(targets, like=stored[0].path) as swaps:
-                    yield (drafts := Drafts(swaps, view, targets))
+                    yield (drafts := Drafts(view, targets, swaps, in_place=True))
                     if swaps:
                         _prepare_swap(stored, swaps)
                         drafts.holders = holders_of(swaps)
@@ -105,20 +120,9 @@ class Destination:
             contextlib.suppress(_UnwantedError),
             atomic_outputs(targets, force=self.force, inputs=inputs, like=stored[0].path) as paths,
         ):
-            yield (drafts := Drafts(dict(zip(targets, paths, strict=True)), view, targets))
+            yield (drafts := Drafts(view, targets, dict(zip(targets, paths, strict=True))))
             if not drafts.paths:
                 raise _UnwantedError
-
-    def write(self, view: View, drafts: Drafts, *, anew: Collection[Path] = ()) -> tuple[str, ...]:
-        """Fill the drafts, and return each SHA-256. A file is replaced by itself only if it is in `anew`."""
-        digests = []
-        for file, target in zip(view.files, drafts.targets, strict=True):
-            if self.replaces and not file.differs and target not in anew:
-                del drafts.paths[target]
-                digests.append(sha256_of(file))
-            else:
-                digests.append(write_file(file, drafts.paths[target]))
-        return tuple(digests)
 
 
 def write_file(file: ViewedFile, draft: Path) -> str:
@@ -128,12 +132,6 @@ def write_file(file: ViewedFile, draft: Path) -> str:
             digest.update(chunk)
             bar.update(copy.write(chunk))
     return digest.hexdigest()
-
-
-def length_changes(view: View) -> tuple[int, int]:
-    """The bytes that a repair adds, and those that it removes."""
-    surplus = [file.n_bytes_stored - file.n_bytes for file in view.files]
-    return sum(-n for n in surplus if n < 0), sum(n for n in surplus if n > 0)
 
 
 def _stored(view: View) -> list[LocalFile]:

@@ -20,12 +20,12 @@ class Graft:
     def __init__(self, file: ViewedFile, reference: Source, path: Path) -> None:
         self.file, self.path, self._reference = file, path, reference
         self.sha256 = write_file(file, path)
-        self.n_bytes_fetched = self.n_bytes_changed = self.n_bits_changed = 0
+        self.n_bytes_fetched = self.n_bits_changed = 0
         self._taken = np.zeros(-(-file.n_bytes // PAGE_BYTES), bool)
 
     @property
     def differs(self) -> bool:
-        return self.file.differs or self.n_bytes_changed > 0
+        return self.file.differs or self.n_bits_changed > 0
 
     def take(self, spans: ByteSpans) -> None:
         """The spans are of the whole model."""
@@ -53,6 +53,5 @@ class Graft:
         ours = self.file.stored.read(span[0], len(theirs)) if self.file.stored else b""
         xor = np.frombuffer(ours, np.uint8) ^ np.frombuffer(theirs, np.uint8, len(ours))
         self.n_bytes_fetched += len(theirs)
-        self.n_bytes_changed += int(np.count_nonzero(xor))
         self.n_bits_changed += int(np.bitwise_count(xor[xor != 0]).sum())
         return theirs

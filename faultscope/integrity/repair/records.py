@@ -1,11 +1,12 @@
-"""What a repair reports."""
+"""What a repair reports, and why it is refused."""
 
 from pathlib import Path
 
 import msgspec
 
+from faultscope.base.errors import InputError
 from faultscope.base.holders import Holder
-from faultscope.integrity.findings import Finding
+from faultscope.integrity.findings import Finding, Ruling
 from faultscope.llamacpp.builds import Build
 
 
@@ -43,3 +44,11 @@ class Repaired(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def still_damaged(self) -> bool:
         return bool(self.remaining or self.disproof)
+
+
+class RefusedRepairError(InputError):
+    """The evidence doesn't show that the model is the wrong one. The caller words the ruling."""
+
+    def __init__(self, ruling: Ruling, *, seal: str | None = None, reference: str | None = None) -> None:
+        super().__init__(f"The repair is refused: {ruling.cause}.")
+        self.ruling, self.seal, self.reference = ruling, seal, reference

@@ -6,7 +6,7 @@ A finding that `report` has no sentence for is told by its docstring and its fac
 
 import contextlib
 
-from faultscope.integrity.findings import Finding
+from faultscope.integrity.findings import Finding, damage_among
 from faultscope.integrity.rules import (
     attachments,
     chat,
@@ -63,4 +63,4 @@ def find_damage(model: Model, loader: Loader | None = None) -> list[Finding]:
     with subject.asking_meanwhile() if loader else contextlib.nullcontext():
         in_weights = apply_rules(SCAN_RULES, subject)
     in_header = apply_rules([*STRUCTURE_RULES, *(LOADER_RULES if loader else ())], subject)
-    return [finding for finding in (*in_header, *in_weights) if finding.severity == "damage"]
+    return damage_among([*in_header, *in_weights])

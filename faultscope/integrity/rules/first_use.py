@@ -77,8 +77,8 @@ def _is_decoder(model: Model) -> bool:
 
 def failed_decode(subject: Subject) -> Iterator[Finding]:
     """Try to compute one token. That reads every weight again, so it takes `strict` or an odd type."""
-    model, answer = subject.model, subject.answer
-    if not answer or answer.refusal or answer.graph_failure or not model.tensors:
+    model = subject.model
+    if not subject.computes or not model.tensors:
         return
     suspects = [tensor for tensor in model.tensors if _has_odd_type(tensor)]
     if not (suspects or subject.strict) or not all(isinstance(file, LocalFile) for file in model.sources):

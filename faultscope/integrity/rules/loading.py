@@ -9,6 +9,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import Literal
 
 from faultscope.integrity.findings import Caution, Finding
 from faultscope.integrity.rules.structure import missing_layers
@@ -24,7 +25,10 @@ Fix = dict[str, int]
 _MAX_FIXES_TRIED = 40
 _MAX_LISTED = 8
 _MAX_HEADS = 1024
-UNKNOWN_KINDS = {
+UnknownKind = Literal[
+    "unknown_architecture", "unknown_pretokenizer", "unknown_tokenizer", "unknown_projector", "unknown_type"
+]
+_UNKNOWN_KINDS: dict[str, UnknownKind] = {
     "general.architecture": "unknown_architecture",
     "tokenizer.ggml.pre": "unknown_pretokenizer",
     "tokenizer.ggml.model": "unknown_tokenizer",
@@ -36,6 +40,7 @@ _PLACEHOLDER = re.compile(r"image|audio|video|vision|img", re.IGNORECASE)
 
 
 class UnknownName(Caution, frozen=True, kw_only=True):
+    kind: UnknownKind
     key: str
     value: str
 
@@ -135,7 +140,7 @@ def _explained(subject: Subject, answer: Answer, complaint: Complaint) -> Findin
     if key := complaint.unknown_key:
         if key == "general.architecture" and (prefix := _other_prefix(model)):
             return WrongArchitecture(architecture=model.architecture, key_prefix=prefix)
-        return UnknownName(kind=UNKNOWN_KINDS[key], key=key, value=str(model.get(key) or ""))
+        return UnknownName(kind=_UNKNOWN_KINDS[key], key=key, value=str(model.get(key) or ""))
     if TOKENS_KEY not in model.metadata and "tokenizer.ggml.model" not in model.metadata:
         return OtherRuntime(reason=reason, has_tokenizer=False)
     finding = _contradiction(subject, answer, complaint)

@@ -84,6 +84,11 @@ class Subject:
         """What llama.cpp's loader says. None if the header alone shows that it would refuse."""
         return self.loader.ask(self.model) if self.is_main_model and self.opens else None
 
+    @property
+    def computes(self) -> bool:
+        """Whether llama.cpp loads the model and builds its graph."""
+        return bool(self.answer and not self.answer.refusal and not self.answer.graph_failure)
+
     @contextlib.contextmanager
     def asking_meanwhile(self) -> Iterator[None]:
         """Get the `answer` while the block does work that needs no loader."""

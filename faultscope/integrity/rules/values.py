@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,12 +22,14 @@ from faultscope.llamacpp.codec import can_decode
 _WEIGHT_LIMITS = ((0.99, 2.0**10), (0.75, 2.0**30))
 _ALWAYS_PLAUSIBLE = 32.0
 _MIN_WEIGHTS = 16
-VALUE_KINDS = ("non_finite", "scale_outlier", "weight_outlier")
+
+ValueKind = Literal["non_finite", "scale_outlier", "weight_outlier"]
 
 
 class BadValue(Finding, frozen=True, kw_only=True):
-    """A stored float that is implausible: `non_finite`, `scale_outlier` or `weight_outlier`."""
+    """A stored float that is implausible."""
 
+    kind: ValueKind
     type: str
     field: str | None
     """The scale's name. None for an unquantized weight."""
@@ -177,5 +179,5 @@ def _finding(tile: Tile, block: NDArray[np.uint8], suspect: Suspect, patterns: N
     value = float(number.value(block))
     if math.isinf(suspect.lift):
         return BadValue(kind="non_finite", value=value, **facts)
-    kind = "scale_outlier" if tensor.type.quantized else "weight_outlier"
+    kind: ValueKind = "scale_outlier" if tensor.type.quantized else "weight_outlier"
     return BadValue(kind=kind, value=value, log2_excess=suspect.lift, **facts)

@@ -5,10 +5,10 @@ import math
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from faultscope.base.progress import log
 from faultscope.engine.types import make_probe
+from faultscope.integrity.findings import Ruling, damage_among
 from faultscope.integrity.rules.builtin import LOADER_RULES, STRUCTURE_RULES
 from faultscope.integrity.rules.subject import Subject, apply_rules
 from faultscope.integrity.trial_run import Garbage, run_probe
@@ -21,23 +21,8 @@ from faultscope.llamacpp.settings import Settings
 _CLEAR_FACTOR = 1.5
 
 
-class Contest(NamedTuple):
-    """Two perplexities. It is infinite for a file that llama.cpp refuses, or whose logits aren't finite."""
-
-    ppl: float
-    baseline_ppl: float
-
-    @property
-    def model_loses(self) -> bool:
-        return self.ppl > _CLEAR_FACTOR * self.baseline_ppl
-
-    @property
-    def baseline_loses(self) -> bool:
-        return self.baseline_ppl > _CLEAR_FACTOR * self.ppl
-
-
-def contest(model: Model, baseline: Model, loader: Loader, settings: Settings) -> Contest | None:
-    """None if either can't be run here, for a reason that is no damage."""
+def contest(model: Model, baseline: Model, loader: Loader, settings: Settings) -> Ruling | None:
+    """Rule against the clearly worse one. None if neither is, or if something but damage stops a run."""
     if (ppl := _perplexity(Subject(model, loader), settings)) is None:
         return None
     try:
@@ -46,7 +31,14 @@ def contest(model: Model, baseline: Model, loader: Loader, settings: Settings) -
     except OSError as error:
         log.warning("There is no room to run %s as it was sealed: %s", model.name, error.strerror)
         return None
-    return None if baseline_ppl is None else Contest(ppl, baseline_ppl)
+    if baseline_ppl is None or max(ppl, baseline_ppl) <= _CLEAR_FACTOR * min(ppl, baseline_ppl):
+        return None
+    return Ruling(
+        cause="damaged" if ppl > baseline_ppl else "baseline_damaged",
+        ppl=ppl if math.isfinite(ppl) else None,
+        baseline_ppl=baseline_ppl if math.isfinite(baseline_ppl) else None,
+        decided_by_run=True,
+    )
 
 
 def only_baseline_loads(model: Model, baseline: Model, loader: Loader) -> bool:
@@ -58,12 +50,11 @@ def only_baseline_loads(model: Model, baseline: Model, loader: Loader) -> bool:
 
 
 def _is_refused(subject: Subject) -> bool:
-    return any(
-        found.severity == "damage" for found in apply_rules([*STRUCTURE_RULES, *LOADER_RULES], subject)
-    )
+    return bool(damage_among(apply_rules([*STRUCTURE_RULES, *LOADER_RULES], subject)))
 
 
 def _perplexity(subject: Subject, settings: Settings) -> float | None:
+    """Infinite for a file that llama.cpp refuses, or whose logits aren't finite."""
     if _is_refused(subject):
         return math.inf
     run = run_probe(subject, make_probe(), settings)

@@ -1,6 +1,7 @@
 """Telling an edited header from a damaged one."""
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,7 +12,7 @@ from faultscope.compare.edits import header_bits
 from faultscope.compare.pair import Pair, renamed_architecture, same_structure, scattered
 from faultscope.layout.container import Array, Entry, Model, Shard, ValueType
 from faultscope.layout.container.header import read_shard
-from faultscope.layout.container.overlay import Changes, ViewedFile
+from faultscope.layout.container.overlay import Changes, View, ViewedFile, byte_diff
 from faultscope.layout.container.problems import find_problems
 
 _LENGTH_PROBLEMS = ("truncated", "surplus_bytes", "piece")
@@ -33,8 +34,14 @@ class HeaderDifference:
     tensors_moved: bool = False
 
 
-def header_difference(file: ViewedFile, baseline: Shard, changes: Changes) -> HeaderDifference:
-    """Judge the `changes` between one file's header and that of the baseline's shard."""
+def header_differences(view: View, model: Model, baseline: Model) -> Iterator[HeaderDifference]:
+    """Judge each file whose header differs. `model` is the view, read through the baseline's header."""
+    for file, shard in zip(view.files, baseline.shards, strict=True):
+        if parts := list(byte_diff(model, baseline, shard.start, min(shard.data_start, shard.end))):
+            yield _difference(file, shard, Changes.joined(parts))
+
+
+def _difference(file: ViewedFile, baseline: Shard, changes: Changes) -> HeaderDifference:
     assert file.stored
     try:
         ours = read_shard(file.stored, baseline.start)

@@ -1,14 +1,15 @@
-"""What the digests and seals at hand say of the bytes that a repair would leave."""
+"""What the digests and seals at hand say of a baseline: the bytes that a repair would leave."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 
+from faultscope.integrity.findings import Ruling
 from faultscope.integrity.proof import Proof
-from faultscope.integrity.ruling.records import RestoredBytes, Standing
-from faultscope.integrity.seal.file import Seal, seal_if_readable
-from faultscope.integrity.seal.mending import Diagnosis, diagnose
+from faultscope.integrity.seal.file import seal_if_readable
+from faultscope.integrity.seal.mending import SealedModel
 from faultscope.integrity.seal.origin import latest_times
-from faultscope.integrity.seal.place import default_seal, is_meant_for
+from faultscope.integrity.seal.place import default_seal
 from faultscope.layout.container import Model
 from faultscope.layout.container.overlay import View
 from faultscope.layout.sources import LocalFile, Source
@@ -18,85 +19,85 @@ Digests = Callable[[], Sequence[str]]
 """A baseline's SHA-256 for each shard, which takes a pass and is often not needed."""
 
 
-def seal_baseline(
-    view: View, sealed: Model, seal: Seal, given: Sequence[str], *, meant: bool
-) -> RestoredBytes:
-    """`sealed` is the model as the seal restores it."""
-    by_seal: Standing = "proved" if meant else "unproved"
-    standing, proof = _by_digests(view, given, lambda: seal.sha256) or (by_seal, None)
-    stored = [file.stored for file in view.files if isinstance(file.stored, LocalFile)]
-    modified_ns, changed_ns = latest_times(stored)
-    unwritten = meant and seal.origin is not None and seal.origin.modified_ns == modified_ns
-    untouched = unwritten and seal.origin is not None and seal.origin.changed_ns == changed_ns
-    return RestoredBytes(
-        model=sealed, standing=standing, proof=proof, unwritten=unwritten, untouched=untouched
-    )
+@dataclass(frozen=True, kw_only=True)
+class Standing:
+    ruling: Ruling | None = None
+    """Whose the damage is, where a digest or a seal settles that."""
+    proved: bool = False
+    """Whether one vouches for the baseline. It may still have been made of a damaged file."""
+    unwritten: bool = False
+    """Whether the model has the time of modification that it had when it was sealed."""
+    untouched: bool = False
+    """Whether it also has the time of change, which no program can set."""
 
 
-def reference_baseline(
-    view: View,
-    copy: Model,
-    reference: Model,
-    digests: Digests,
-    given: Sequence[str],
-    seal: Seal | None,
-    diagnosis: Diagnosis | None = None,
-) -> RestoredBytes:
-    """`copy` has the reference's bytes, and `seal` is the model's, with its `diagnosis` if that is known."""
+def seal_standing(sealed: SealedModel, given: Sequence[str]) -> Standing:
+    """`given` are the digests that the user gave for the model."""
+    view, origin = sealed.view, sealed.seal.origin
+    standing = _by_digests(view, given, lambda: sealed.seal.sha256) or Standing(proved=sealed.is_meant)
+    modified_ns, changed_ns = latest_times([f.stored for f in view.files if isinstance(f.stored, LocalFile)])
+    if sealed.is_meant and origin and origin.modified_ns == modified_ns:
+        return replace(standing, unwritten=True, untouched=origin.changed_ns == changed_ns)
+    return standing
+
+
+def reference_standing(
+    view: View, reference: Model, digests: Digests, given: Sequence[str], sealed: SealedModel | None
+) -> Standing:
+    """`sealed` is the model with its own seal, which may vouch for either side."""
     digests = cache(digests)
-    standing, proof = (
+    return (
         _by_digests(view, given, digests)
         or _by_publisher(reference, digests)
-        or _by_models_seal(view, seal, digests, diagnosis)
+        or _by_models_seal(view, sealed, digests)
         or _by_references_seal(reference, digests)
-        or ("unproved", None)
     )
-    return RestoredBytes(model=copy, standing=standing, proof=proof)
 
 
-def seal_at_hand(source: Source) -> Seal | None:
-    """The seal at a file's default place, if it opens and is meant for the file."""
+def with_seal_at_hand(source: Source) -> SealedModel | None:
+    """A model with the seal at its default place, if that opens and is meant for it."""
     seal = seal_if_readable(default_seal(source))
-    return seal if seal and is_meant_for(seal, source, None) else None
+    sealed = SealedModel(source, seal) if seal else None
+    return sealed if sealed and sealed.is_meant else None
 
 
-def _by_digests(view: View, given: Sequence[str], digests: Digests) -> tuple[Standing, str | None] | None:
+def _disproved(proof: str | None, *, also_damaged: bool = True) -> Standing:
+    return Standing(ruling=Ruling(cause="baseline_damaged", proof=proof, also_damaged=also_damaged))
+
+
+def _by_digests(view: View, given: Sequence[str], digests: Digests) -> Standing | None:
     own, typed = Proof.of_names(view), Proof.given(view, given)
     for proof in (own, typed):
         if any(proof.digests) and (failed := proof.failed_by(digests())):
-            return ("model_proved" if proof.prefers_stored(view, digests()) else "disproved"), failed
+            return _disproved(failed, also_damaged=not proof.prefers_stored(view, digests()))
     if own.name:
-        return "own_digest", own.name
-    return ("proved", typed.name) if typed.name else None
+        return Standing(ruling=Ruling(cause="damaged"))
+    return Standing(proved=True) if typed.name else None
 
 
-def _by_publisher(reference: Model, digests: Digests) -> tuple[Standing, str | None] | None:
+def _by_publisher(reference: Model, digests: Digests) -> Standing | None:
     proof = Proof.of_names(View.of(reference.sources))
     if any(proof.digests) and (failed := proof.failed_by(digests())):
-        return "disproved", failed
+        return _disproved(failed)
     claimed = tuple(map(claimed_sha256, reference.sources))
     if proof.name or (all(claimed) and claimed == tuple(digests())):
-        return "proved", proof.name
+        return Standing(proved=True)
     return None
 
 
-def _by_models_seal(
-    view: View, seal: Seal | None, digests: Digests, diagnosis: Diagnosis | None
-) -> tuple[Standing, str | None] | None:
-    if seal is None or seal.of_damaged_file or seal.geometry.shard_bytes != view.sizes:
+def _by_models_seal(view: View, sealed: SealedModel | None, digests: Digests) -> Standing | None:
+    if sealed is None or sealed.seal.of_damaged_file or not sealed.has_sizes_of(view):
         return None
-    name = Proof.of_seal(seal).name
-    if tuple(digests()) == seal.sha256:
-        return "proved", name
-    diagnosis = diagnosis or diagnose(view, seal)
-    if diagnosis.intact:
+    if tuple(digests()) == sealed.seal.sha256:
+        return Standing(proved=True)
+    if sealed.diagnosis.intact:
         # The seal may be of a file that was damaged already, so findings and a run still count.
-        return "unproved", None
-    return None if diagnosis.foreign else ("disproved", name)
+        return Standing(proved=False)
+    return None if sealed.diagnosis.foreign else _disproved(Proof.of_seal(sealed.seal).name)
 
 
-def _by_references_seal(reference: Model, digests: Digests) -> tuple[Standing, str | None] | None:
-    seal = seal_at_hand(reference.sources[0])
-    if seal and not seal.of_damaged_file and tuple(digests()) == seal.sha256:
-        return "proved", Proof.of_seal(seal).name
-    return None
+def _by_references_seal(reference: Model, digests: Digests) -> Standing:
+    sealed = with_seal_at_hand(reference.sources[0])
+    if sealed is None or sealed.seal.of_damaged_file:
+        return Standing(proved=False)
+    return Standing(proved=tuple(digests()) == sealed.seal.sha256)

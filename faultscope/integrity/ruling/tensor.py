@@ -2,6 +2,9 @@
 
 Damage is lone bits, short bursts, zeros, values that no model holds, and runs that start and stop anywhere.
 A trainer, a quantizer or a person leaves plausible weights, all over a tensor or in whole rows.
+
+`diff` can't be asked instead. It doesn't know which side is the intact one, so it may take a few edited rows
+for flips, which a repair would overwrite, and a page of junk for other weights.
 """
 
 from dataclasses import dataclass, field
@@ -28,7 +31,7 @@ _PLAUSIBLE_SHARE, _PLAUSIBLE_FACTOR = 0.9, 8
 
 
 @dataclass
-class TensorDifference:
+class TensorTally:
     """The differences in one tensor. A cell is a block, or 32 weights of a type that has none."""
 
     n_cells: int = 0
@@ -69,9 +72,9 @@ class TensorDifference:
         return self.is_plausible and (throughout or in_whole_rows)
 
 
-def tensor_difference(model: Model, baseline: Model, tensor: Tensor) -> TensorDifference:
+def tensor_difference(model: Model, baseline: Model, tensor: Tensor) -> TensorTally:
     """Compare one tensor of two models that have it at the same place."""
-    tally = TensorDifference()
+    tally = TensorTally()
     if not tensor.type.known:
         for changes in byte_diff(model, baseline, tensor.byte_offset, tensor.end):
             tally.n_bytes += len(changes.offsets)
@@ -84,7 +87,7 @@ def tensor_difference(model: Model, baseline: Model, tensor: Tensor) -> TensorDi
     return tally
 
 
-def _count(tally: TensorDifference, tile: Tile, ours: NDArray[np.uint8], theirs: NDArray[np.uint8]) -> None:
+def _count(tally: TensorTally, tile: Tile, ours: NDArray[np.uint8], theirs: NDArray[np.uint8]) -> None:
     kind = tile.tensor.type
     cell_blocks = int(np.gcd(max(_CELL_WEIGHTS // kind.layout.n_weights, 1), tile.n_columns))
     ours, theirs = (side.reshape(-1, cell_blocks * kind.layout.n_bytes) for side in (ours, theirs))

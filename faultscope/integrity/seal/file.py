@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import struct
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -43,8 +42,19 @@ class SealWriter:
     def add_model(self, view: View, geometry: Geometry) -> tuple[str, ...]:
         """Read the model once, and return each shard's SHA-256."""
         digests = [hashlib.sha256() for _ in view.files]
-        for part in _parts(view, geometry, digests):
-            self._write(part)
+        sizes = geometry.sector_bytes, geometry.stripe_sectors, geometry.strands, geometry.parity
+        self._write(_HEAD.pack(_MAGIC, VERSION, len(digests), *sizes))
+        self._write(struct.pack(f"<{len(digests)}Q", *geometry.shard_bytes))
+        with progress_bar("sealing", total=geometry.n_bytes, unit="B") as bar:
+            for stripe in geometry.stripes():
+                folds = Folds(geometry)
+                for sectors in sector_batches(view, geometry, stripe, digests):
+                    folds.extend(sectors)
+                    self._write(checksums(sectors).astype("<u4").tobytes())
+                    bar.update(sectors.size)
+                for parity in folds.parity():
+                    self._write(parity.tobytes())
+        self._write(b"".join(digest.digest() for digest in digests))
         return tuple(digest.hexdigest() for digest in digests)
 
     def finish(self, origin: SealOrigin) -> None:
@@ -55,21 +65,6 @@ class SealWriter:
     def _write(self, part: bytes) -> None:
         self._own_digest.update(part)
         self._armour.write(part)
-
-
-def _parts(view: View, geometry: Geometry, digests: list["hashlib._Hash"]) -> Iterator[bytes]:
-    sizes = geometry.sector_bytes, geometry.stripe_sectors, geometry.strands, geometry.parity
-    yield _HEAD.pack(_MAGIC, VERSION, len(digests), *sizes)
-    yield struct.pack(f"<{len(digests)}Q", *geometry.shard_bytes)
-    with progress_bar("sealing", total=geometry.n_bytes, unit="B") as bar:
-        for stripe in geometry.stripes():
-            folds = Folds(geometry)
-            for sectors in sector_batches(view, geometry, stripe, digests):
-                folds.extend(sectors)
-                yield checksums(sectors).astype("<u4").tobytes()
-                bar.update(sectors.size)
-            yield from (parity.tobytes() for parity in folds.parity())
-    yield from (digest.digest() for digest in digests)
 
 
 @dataclass(frozen=True)

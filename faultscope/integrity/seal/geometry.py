@@ -4,11 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from faultscope.base.errors import InputError, option
+from faultscope.base.errors import InputError
 from faultscope.integrity.seal.armour import CELL_BYTES, CONTENT_BYTES, N_CLASSES, armoured_bytes
 
 DEFAULT_OVERHEAD_PERCENT = 0.5
-MAX_OVERHEAD_PERCENT = 10.0
 MIN_BUDGET_BYTES = 64 << 10
 CHECKSUM_BYTES = 4
 PAGE_BYTES = 4096
@@ -91,17 +90,8 @@ class Geometry:
             yield range(first, min(first + self.stripe_sectors, self.n_sectors))
 
 
-def require_overhead(percent: float) -> None:
-    if not 0 < percent <= MAX_OVERHEAD_PERCENT:
-        raise InputError(
-            f"{option('overhead_percent')} must be above 0 and at most "
-            f"{MAX_OVERHEAD_PERCENT:g} percent, not {percent:g}."
-        )
-
-
 def plan(shard_bytes: Sequence[int], overhead_percent: float = DEFAULT_OVERHEAD_PERCENT) -> Geometry:
     """The geometry for a budget: the largest sectors that leave enough parity to spare after a lost page."""
-    require_overhead(overhead_percent)
     budget = max(int(sum(shard_bytes) * overhead_percent / 100), MIN_BUDGET_BYTES)
 
     def spare(geometry: Geometry) -> int:

@@ -8,16 +8,20 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from faultscope.base.files import StrPath
 from faultscope.base.progress import progress_bar
 from faultscope.integrity.seal.cauchy import parity_of
 from faultscope.integrity.seal.crc import checksums, double_flip, single_flips
 from faultscope.integrity.seal.file import Seal
 from faultscope.integrity.seal.geometry import FOLDS, PAGE_BYTES, Geometry
 from faultscope.integrity.seal.peeling import plan_for
+from faultscope.integrity.seal.place import is_meant_for
 from faultscope.integrity.seal.strand import Strand
 from faultscope.integrity.seal.stripes import Folds, sector_batches
 from faultscope.layout.container.model import sha256_of
 from faultscope.layout.container.overlay import NO_CHANGES, ByteSpans, Changes, View
+from faultscope.layout.container.shards import view_as
+from faultscope.layout.sources import Source
 
 Sectors = NDArray[np.intp]
 
@@ -36,6 +40,42 @@ class Diagnosis:
     """Spans of all the sectors that fail their checksums."""
 
 
+@dataclass(frozen=True)
+class SealedModel:
+    """A model held against a seal. Its files are read only once something asks for the `diagnosis`."""
+
+    source: Source
+    seal: Seal
+    named: StrPath | None = None
+    """The seal, or the folder of seals, that the user gave."""
+
+    @cached_property
+    def is_meant(self) -> bool:
+        return is_meant_for(self.seal, self.source, self.named)
+
+    @cached_property
+    def view(self) -> View:
+        """The stored files, at their sealed sizes."""
+        return view_as(self.source, self.seal.geometry.shard_bytes, f"The seal {self.seal.file.name}")
+
+    @cached_property
+    def diagnosis(self) -> Diagnosis:
+        return _diagnose(self.view, self.seal)
+
+    @property
+    def mended(self) -> View:
+        return self.view.changed(self.diagnosis.changes)
+
+    def has_sizes_of(self, view: View) -> bool:
+        return self.seal.geometry.shard_bytes == view.sizes
+
+    def can_mend(self) -> bool:
+        """Whether a repair would succeed, proved by the SHA-256 of its result."""
+        if self.diagnosis.intact or self.diagnosis.foreign or self.diagnosis.lost:
+            return self.diagnosis.intact
+        return tuple(map(sha256_of, self.mended.files)) == self.seal.sha256
+
+
 class _Wrong(NamedTuple):
     """The sectors of one stripe that fail their checksums, counted within it."""
 
@@ -48,7 +88,7 @@ class _Wrong(NamedTuple):
     """Where one would, that bit of the model."""
 
 
-def diagnose(view: View, seal: Seal) -> Diagnosis:
+def _diagnose(view: View, seal: Seal) -> Diagnosis:
     geometry = seal.geometry
     digests = [hashlib.sha256() for _ in view.files]
     blank = checksums(np.zeros((1, geometry.sector_bytes), np.uint8))
@@ -79,13 +119,6 @@ def diagnose(view: View, seal: Seal) -> Diagnosis:
         return Diagnosis(foreign=True)
     damaged = [wrong.stripe.start + wrong.sectors for wrong in stripes]
     return Diagnosis(changes=whole, lost=_spans(lost, geometry), damaged=_spans(damaged, geometry))
-
-
-def can_mend(view: View, seal: Seal, diagnosis: Diagnosis) -> bool:
-    """Whether a repair would succeed, proved by the SHA-256 of its result."""
-    if diagnosis.intact or diagnosis.foreign or diagnosis.lost:
-        return diagnosis.intact
-    return tuple(sha256_of(file) for file in view.changed(diagnosis.changes).files) == seal.sha256
 
 
 def foreign_message(view: View, seal: Seal) -> str:

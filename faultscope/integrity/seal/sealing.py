@@ -5,19 +5,19 @@ import os
 import shutil
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
 from faultscope.base.errors import FormatError, OutputError, option
 from faultscope.base.files import atomic_output
+from faultscope.integrity.baselines import against_seal
 from faultscope.integrity.copies import SplitCopiesError, split_files
 from faultscope.integrity.findings import Finding
 from faultscope.integrity.proof import Proof
 from faultscope.integrity.rules.builtin import find_damage
 from faultscope.integrity.ruling.judge import Judge
-from faultscope.integrity.ruling.standing import seal_at_hand
+from faultscope.integrity.ruling.standing import with_seal_at_hand
 from faultscope.integrity.seal.file import (
     VERSION,
     NewerSealError,
@@ -27,9 +27,8 @@ from faultscope.integrity.seal.file import (
     seal_if_readable,
 )
 from faultscope.integrity.seal.geometry import plan
+from faultscope.integrity.seal.mending import SealedModel
 from faultscope.integrity.seal.origin import SealOrigin
-from faultscope.integrity.seal.place import is_meant_for
-from faultscope.integrity.sealed import against_seal
 from faultscope.layout.container import Model
 from faultscope.layout.container.model import sha256_of
 from faultscope.layout.container.overlay import View
@@ -67,68 +66,68 @@ class DamagedModelError(FormatError):
         self.findings, self.since_seal = findings, since_seal
 
 
-@dataclass(frozen=True, kw_only=True)
-class Sealer:
-    """Seals models, all with the same options."""
+def seal_model(
+    model: Model,
+    path: Path,
+    loader: Loader,
+    *,
+    overhead_percent: float,
+    sha256: Sequence[str],
+    insist: bool,
+    force: bool,
+) -> Sealed:
+    if not model.has_only_surplus:
+        model.require_sound()
+    view = View.of(model.sources)
+    geometry, proof = plan(view.sizes, overhead_percent), Proof.at_hand(view, sha256)
+    with atomic_output(path, force=force, inputs=model.paths, like=model.paths[0]) as draft:
+        if splits := split_files(model.sources):
+            raise SplitCopiesError(splits[0].finding(proof.sha256))
+        # The two passes run side by side. If the check is interrupted, closing the file ends the other.
+        with ThreadPoolExecutor(1) as thread, draft.open("wb") as file:
+            writer = SealWriter(file)
+            writing = thread.submit(writer.add_model, view, geometry)
+            findings = find_damage(model, loader)
+            digests = writing.result()
+            failed = proof.failed_by(digests)
+            if proof.name and not failed:
+                findings = [finding for finding in findings if finding.kind != "surplus_bytes"]
+            writer.finish(SealOrigin.of(model.files, path, was_sound=not findings))
+        old = seal_if_readable(path)
+        if failed and not insist:
+            message = f"{model.name} is not sealed: it fails {failed}, so it is damaged or another file."
+            raise FormatError(with_refetch_advice(message, model.sources[0]))
+        if not proof.name and not insist:
+            _require_no_damage_since(old, model, digests, loader)
+            if findings:
+                raise DamagedModelError(findings)
+        old_seal = None if old and old.sha256 == digests else _set_aside(path)
+    return Sealed(
+        model=model.name,
+        seal=path,
+        model_bytes=geometry.n_bytes,
+        seal_bytes=geometry.seal_bytes,
+        sha256=digests,
+        sector_bytes=geometry.sector_bytes,
+        burst_bytes=geometry.burst_bytes,
+        proof=None if failed else proof.name,
+        findings=tuple(findings),
+        old_seal=old_seal,
+    )
 
-    loader: Loader
-    overhead_percent: float
-    sha256: Sequence[str] = ()
-    insist: bool = False
 
-    def seal(self, model: Model, path: Path, *, force: bool) -> Sealed:
-        if not model.has_only_surplus:
-            model.require_sound()
-        view = View.of(model.sources)
-        geometry, proof = plan(view.sizes, self.overhead_percent), Proof.at_hand(view, self.sha256)
-        with atomic_output(path, force=force, inputs=model.paths, like=model.paths[0]) as draft:
-            if splits := split_files(model.sources):
-                raise SplitCopiesError(splits[0].finding(proof.sha256))
-            # The two passes run side by side. If the check is interrupted, closing the file ends the other.
-            with ThreadPoolExecutor(1) as thread, draft.open("wb") as file:
-                writer = SealWriter(file)
-                writing = thread.submit(writer.add_model, view, geometry)
-                findings = find_damage(model, self.loader)
-                digests = writing.result()
-                failed = proof.failed_by(digests)
-                if proof.name and not failed:
-                    findings = [finding for finding in findings if finding.kind != "surplus_bytes"]
-                writer.finish(SealOrigin.of(model.files, path, was_sound=not findings))
-            old = seal_if_readable(path)
-            if failed and not self.insist:
-                message = f"{model.name} is not sealed: it fails {failed}, so it is damaged or another file."
-                raise FormatError(with_refetch_advice(message, model.sources[0]))
-            if not proof.name and not self.insist:
-                self._require_no_damage(model, findings, digests, [old, seal_at_hand(model.sources[0])])
-            old_seal = None if old and old.sha256 == digests else _set_aside(path)
-        return Sealed(
-            model=model.name,
-            seal=path,
-            model_bytes=geometry.n_bytes,
-            seal_bytes=geometry.seal_bytes,
-            sha256=digests,
-            sector_bytes=geometry.sector_bytes,
-            burst_bytes=geometry.burst_bytes,
-            proof=None if failed else proof.name,
-            findings=tuple(findings),
-            old_seal=old_seal,
-        )
-
-    def _require_no_damage(
-        self, model: Model, findings: list[Finding], digests: tuple[str, ...], old_seals: list[Seal | None]
-    ) -> None:
-        """An earlier seal shows damage that no rule can see."""
-        source = model.sources[0]
-        for seal in {os.path.realpath(seal.file.path): seal for seal in old_seals if seal}.values():
-            if seal.sha256 == digests or len(seal.sha256) != len(digests):
-                continue
-            meant = is_meant_for(seal, source, None)
-            compared = against_seal(source, seal, Judge(self.loader), (), meant=meant)
-            ruling = compared.ruling
-            if ruling and (ruling.cause == "damaged" or (ruling.cause == "edited" and ruling.also_damaged)):
-                raise DamagedModelError(compared.findings, since_seal=seal.file.name)
-        if findings:
-            raise DamagedModelError(findings)
+def _require_no_damage_since(
+    old: Seal | None, model: Model, digests: tuple[str, ...], loader: Loader
+) -> None:
+    """The seal that is being replaced, or the one at the default place, shows damage that no rule can see."""
+    source = model.sources[0]
+    earlier = filter(None, [SealedModel(source, old) if old else None, with_seal_at_hand(source)])
+    for sealed in {os.path.realpath(each.seal.file.path): each for each in earlier}.values():
+        if sealed.seal.sha256 == digests or len(sealed.seal.sha256) != len(digests):
+            continue
+        findings, ruling, _ = against_seal(sealed, Judge(loader), ())
+        if ruling and (ruling.cause == "damaged" or (ruling.cause == "edited" and ruling.also_damaged)):
+            raise DamagedModelError(findings, since_seal=sealed.seal.file.name)
 
 
 def is_protected(model: Model, path: Path) -> bool:

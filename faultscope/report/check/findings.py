@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from faultscope.integrity.digests import DigestMismatch
-from faultscope.integrity.findings import Finding, Remedies
+from faultscope.integrity.findings import Finding, Remedies, damage_among
+from faultscope.integrity.proof import DigestMismatch
 from faultscope.integrity.rules.structure import HeaderProblem
 from faultscope.report.check.findings_bytes import BAD_BYTES, describe_damage
 from faultscope.report.check.findings_conversion import describe_conversion
@@ -69,13 +69,13 @@ def _beyond_downloading(findings: Sequence[Finding], remedies: Remedies) -> str 
     repair = ["faultscope", "repair", remedies.model or ""]
     digests = [word for sha256 in remedies.given_sha256 for word in ("--sha256", sha256)]
     if remedies.ruling and remedies.ruling.cause != "damaged":
-        return explain_ruling(remedies.ruling, remedies, mendable=remedies.restorable)
+        return explain_ruling(remedies.ruling, remedies)
     if remedies.ruling and remedies.restorable:
         means = ["--seal", remedies.seal] if remedies.seal else ["--against", remedies.reference or ""]
         return f"Mend it with {quoted_command(*repair, *means, *digests, '--replace')}."
     if remedies.as_published:
         return "It has the right digest, so it was made like this: another download would be the same."
-    damage = [f for f in findings if f.severity == "damage" and not isinstance(f, DigestMismatch)]
+    damage = [finding for finding in damage_among(findings) if not isinstance(finding, DigestMismatch)]
     guessable = bool(damage) and all(finding.likely_bit is not None for finding in damage)
     fetch = f"Fetch it anew with `{remedies.refetch_command}`" if remedies.refetch_command else _AGAIN
     if guessable and remedies.has_digest:

@@ -3,8 +3,8 @@
 import math
 
 from faultscope.integrity.differences import Changed, ChangedSpan, Difference, WrongLength
-from faultscope.integrity.digests import DigestMismatch, MissingBlob
 from faultscope.integrity.findings import Finding
+from faultscope.integrity.proof import DigestMismatch, MissingBlob
 from faultscope.integrity.rules.text import ForeignText
 from faultscope.integrity.rules.values import BadValue, Garbled
 from faultscope.integrity.rules.zeros import Zeroed

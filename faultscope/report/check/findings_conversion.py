@@ -17,11 +17,9 @@ _CHARACTERS_SHOWN = 80
 
 
 def describe_conversion(finding: Finding, remedies: Remedies) -> str | None:
-    for describe in (_of_tokens, _of_chat):
-        if described := describe(finding, remedies):
-            return described.strip()
-    describers = (_of_weights, _of_first_use, _of_run, _of_attachment, _of_projector, _of_companion)
-    return next(filter(None, (describe(finding) for describe in describers)), None)
+    if described := _of_tokens(finding, remedies) or _of_chat(finding, remedies):
+        return described.strip()
+    return _of_weights(finding) or _of_running(finding) or _of_attachment(finding)
 
 
 def _of_tokens(finding: Finding, remedies: Remedies) -> str | None:
@@ -140,7 +138,7 @@ def _of_weights(finding: Finding) -> str | None:
     return None
 
 
-def _of_first_use(finding: Finding) -> str | None:
+def _of_running(finding: Finding) -> str | None:
     match finding:
         case first_use.TokenizerAborts(n_bytes_without_token=0):
             return f"llama.cpp loads the vocabulary, but aborts on text: {finding.reason}. Convert it again."
@@ -165,6 +163,29 @@ def _of_first_use(finding: Finding) -> str | None:
                 f"{found} It takes most norms, biases and other small tensors only in F32, but this file has "
                 f"{counted(finding.n_suspects, 'tensor')} in another type, such as {finding.tensor} in "
                 f"{finding.type}. Convert it again, with those in F32."
+            )
+        case trial_run.Garbage(ppl=None):
+            return "The model writes garbage: its logits on the probe are not finite."
+        case trial_run.Garbage():
+            found = (
+                f"The model writes garbage: its perplexity on the probe is {number(finding.ppl)}, where "
+                f"guessing gives {finding.n_vocabulary:,}"
+            )
+            if not finding.learns_from_repeat:
+                found += ", and it predicts a passage hardly better when it is repeated"
+            return f"{found}. Convert it again, or compare it with one that works."
+        case trial_run.RunFailed():
+            return f"The model loads, but fails on the probe: {finding.reason}."
+        case trial_run.PoorPredictions():
+            return (
+                f"Its perplexity on the probe is {number(finding.ppl)}, which is poor unless the text is in "
+                "a language or of a kind that the model never learned."
+            )
+        case trial_run.BosCostly():
+            return (
+                f"Its perplexity on the probe would be {number(finding.ppl_otherwise)} instead of "
+                f"{number(finding.ppl)} {'without' if finding.adds_bos else 'with'} a BOS, so {ADD_BOS_KEY} "
+                f"should be {'false' if finding.adds_bos else 'true'}."
             )
     return None
 
@@ -193,55 +214,6 @@ def _of_attachment(finding: Finding) -> str | None:
                 f"llama.cpp can't draft with the file's MTP layers: {finding.reason}. Convert it again, or "
                 "use the fork that it was made for."
             )
-    return None
-
-
-def _of_projector(finding: Finding) -> str | None:
-    match finding:
-        case projector.ProjectorKey():
-            fault = f"it needs {finding.key} to be {finding.expected}"
-        case projector.ProjectorLacksTensor():
-            fault = f"the tensor {finding.tensor} is missing" if finding.tensor else "it has no tensors"
-        case projector.ProjectorTensorType():
-            fault = f"{finding.tensor} is {finding.type}, and it aborts on norms and biases that are not F32"
-        case projector.ProjectorTensorShape():
-            shape = dimensions(finding.shape)
-            fault = f"{finding.tensor} is {shape}, which doesn't fit {finding.key} = {finding.width}"
-        case _:
-            return None
-    return f"llama.cpp can't use the projector: {fault}. Convert it again."
-
-
-def _of_run(finding: Finding) -> str | None:
-    match finding:
-        case trial_run.Garbage(ppl=None):
-            return "The model writes garbage: its logits on the probe are not finite."
-        case trial_run.Garbage():
-            found = (
-                f"The model writes garbage: its perplexity on the probe is {number(finding.ppl)}, where "
-                f"guessing gives {finding.n_vocabulary:,}"
-            )
-            if not finding.learns_from_repeat:
-                found += ", and it predicts a passage hardly better when it is repeated"
-            return f"{found}. Convert it again, or compare it with one that works."
-        case trial_run.RunFailed():
-            return f"The model loads, but fails on the probe: {finding.reason}."
-        case trial_run.PoorPredictions():
-            return (
-                f"Its perplexity on the probe is {number(finding.ppl)}, which is poor unless the text is in "
-                "a language or of a kind that the model never learned."
-            )
-        case trial_run.BosCostly():
-            return (
-                f"Its perplexity on the probe would be {number(finding.ppl_otherwise)} instead of "
-                f"{number(finding.ppl)} {'without' if finding.adds_bos else 'with'} a BOS, so {ADD_BOS_KEY} "
-                f"should be {'false' if finding.adds_bos else 'true'}."
-            )
-    return None
-
-
-def _of_companion(finding: Finding) -> str | None:
-    match finding:
         case companions.ProjectorMisfit():
             return (
                 f"The projector gives embeddings {finding.width} wide, but {finding.base} takes them "
@@ -260,4 +232,20 @@ def _of_companion(finding: Finding) -> str | None:
                 f"The adapter needs {finding.tensor} to be {dimensions(finding.shape)}, but "
                 f"{finding.base} has {theirs}. Use the model that it was trained on."
             )
-    return None
+    return _of_projector(finding)
+
+
+def _of_projector(finding: Finding) -> str | None:
+    match finding:
+        case projector.ProjectorKey():
+            fault = f"it needs {finding.key} to be {finding.expected}"
+        case projector.ProjectorLacksTensor():
+            fault = f"the tensor {finding.tensor} is missing" if finding.tensor else "it has no tensors"
+        case projector.ProjectorTensorType():
+            fault = f"{finding.tensor} is {finding.type}, and it aborts on norms and biases that are not F32"
+        case projector.ProjectorTensorShape():
+            shape = dimensions(finding.shape)
+            fault = f"{finding.tensor} is {shape}, which doesn't fit {finding.key} = {finding.width}"
+        case _:
+            return None
+    return f"llama.cpp can't use the projector: {fault}. Convert it again."

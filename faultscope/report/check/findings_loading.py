@@ -1,7 +1,7 @@
 """Sentences for files that llama.cpp refuses, and for seals and references of other files."""
 
+from faultscope.integrity.baselines import ForeignReference
 from faultscope.integrity.findings import Finding, Remedies
-from faultscope.integrity.reference import ForeignReference
 from faultscope.integrity.rules import loading
 from faultscope.integrity.rules.structure import HeaderProblem, HollowAdapter, MissingLayer, NoTensors
 from faultscope.report.check.fixes import by_setting, quoted_token, with_keys

@@ -2,17 +2,17 @@
 
 from faultscope.base.errors import option
 from faultscope.base.system import system
+from faultscope.integrity.baselines import ForeignSeal, MissingModel, UnusableSeal, WornSeal
 from faultscope.integrity.copies import CopiesDiffer
-from faultscope.integrity.digests import PublishedSurplus
-from faultscope.integrity.findings import Finding, Remedies
-from faultscope.integrity.ruling.records import Ruling
-from faultscope.integrity.sealed import ForeignSeal, MissingModel, UnusableSeal, WornSeal
+from faultscope.integrity.findings import Finding, Remedies, Ruling
+from faultscope.integrity.proof import PublishedSurplus
+from faultscope.report.lists import some
 from faultscope.report.text import counted, number, quoted_command
 
 _KEYS_SHOWN = 5
 
 
-def explain_ruling(ruling: Ruling, remedies: Remedies, *, mendable: bool = True) -> str:
+def explain_ruling(ruling: Ruling, remedies: Remedies) -> str:
     """For any cause but damage to the model: what was found, and what would decide."""
     model = remedies.model or "the model"
     baseline = f"the seal {remedies.seal}" if remedies.seal else f"the reference {remedies.reference}"
@@ -26,8 +26,7 @@ def explain_ruling(ruling: Ruling, remedies: Remedies, *, mendable: bool = True)
             step = f"If you changed it, {seal_again}." if remedies.seal else compare
             return f"{model} {found} than {baseline}, which is of another model or quantization. {step}"
         case "edited":
-            more = len(ruling.keys) - _KEYS_SHOWN
-            keys = ", ".join(ruling.keys[:_KEYS_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
+            keys = some(ruling.keys, _KEYS_SHOWN)
             found = f"{model} differs from {baseline} as an edit leaves it, in {keys or 'its layout'}."
             if ruling.also_damaged:
                 return (
@@ -37,7 +36,7 @@ def explain_ruling(ruling: Ruling, remedies: Remedies, *, mendable: bool = True)
             return f"{found} " + (f"If you made it, {seal_again}." if remedies.seal else compare)
         case "baseline_damaged":
             return _baseline_damaged(ruling, remedies, baseline)
-    if not mendable:
+    if not remedies.restorable:
         return (
             f"It has changed since it was sealed, and shows no damage. If you edited it, {seal_again}; "
             "if not, download it again."
@@ -74,7 +73,7 @@ def _seal_command(remedies: Remedies) -> str:
 
 def describe_protection(finding: Finding, remedies: Remedies) -> str | None:
     """A sentence for a finding about a seal, a digest or a file's two copies."""
-    again = quoted_command("faultscope", "seal", remedies.model or "MODEL", "--force")
+    again = _seal_command(Remedies(model=remedies.model))
     match finding:
         case ForeignSeal():
             return (

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from faultscope.integrity.findings import Checked, CheckResult, Finding
+from faultscope.integrity.findings import Checked, CheckResult, Finding, damage_among
 from faultscope.layout.container.discover import Skipped
 from faultscope.report.text import Line, Lines, counted, headline, more_line, number
 
@@ -42,7 +42,7 @@ def _model_lines(model: Checked, found: Sequence[Finding], *, everything: bool) 
     if model.error:
         yield headline(f"refused: {model.error}", good=False)
         return
-    findings = [finding for finding in found if finding.severity == "damage"]
+    findings = damage_among(found)
     warnings = [finding for finding in found if finding.severity == "warning"]
     if findings:
         yield headline(_failure(model, findings), good=False)
