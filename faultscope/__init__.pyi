@@ -34,7 +34,7 @@ from .compare.diff import diff as diff
 from .compare.records import Comparison as Comparison
 from .engine.defence import Defence as Defence
 from .engine.injection import Injection as Injection
-from .engine.passes import Pass as Pass
+from .engine.metrics.logits import Pass as Pass
 from .engine.types import Outcome as Outcome
 from .faults.running import (
     ActivationFault as ActivationFault,

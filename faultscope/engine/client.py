@@ -19,7 +19,7 @@ from faultscope.engine.lanes.width import MAX_LANES, lane_width
 from faultscope.engine.memory import can_share, require_memory
 from faultscope.engine.methods.early_drift import drift_past
 from faultscope.engine.portable import portable_numpy
-from faultscope.engine.resident import Resident, tensors_read
+from faultscope.engine.resident import Resident
 from faultscope.engine.runnable import expected_start_s, require_runnable, start_timeout_s
 from faultscope.engine.types import (
     COLLAPSE_RATIO,
@@ -188,7 +188,7 @@ class Engine(Hosted[Resident]):
 
     @cached_property
     def tensors_read(self) -> frozenset[str]:
-        return self.call(tensors_read)
+        return self.call(Resident.tensors_read)
 
     @cached_property
     def controls(self) -> Controls:

@@ -43,6 +43,8 @@ class Window:
 
 
 class Resident:
+    """A loaded model with its clean pass over a probe. It lives in a worker, behind an `Engine`."""
+
     def __init__(
         self,
         model: Model,
@@ -130,6 +132,10 @@ class Resident:
         """Each window's tokens."""
         return [window.tokens for window in self.windows]
 
+    def tensors_read(self) -> frozenset[str]:
+        """The names of the tensors that the graph reads."""
+        return frozenset(weight.tensor.name for weight in self.weights.all)
+
     def device_scorer(self) -> DeviceScorer:
         """A scorer that works where the logits lie. On a GPU it is the one that trials use."""
         return self._scorer or DeviceScorer(
@@ -177,11 +183,17 @@ class Resident:
     def _logits_from(self, window: Window, first_node: int) -> NDArray[np.float32]:
         if first_node == len(self.nodes):
             return window.reference.logits.copy()
+        if not self._replayed(window, first_node):
+            return self.context.decode_window(window.tokens).copy()
+        return read_bytes(self.nodes[-1].address).view(np.float32).reshape(window.reference.logits.shape)
+
+    def _replayed(self, window: Window, first_node: int) -> bool:
+        """Recompute the graph from before a node, and say whether replay could."""
         cut = self.replay.cut_before(first_node) if self.replays else None
         if cut is None or window.recording is None:
-            return self.context.decode_window(window.tokens).copy()
+            return False
         self.replay.run(window.recording, cut)
-        return read_bytes(self.nodes[-1].address).view(np.float32).reshape(window.reference.logits.shape)
+        return True
 
     def first_changed(self, window: Window, hits: Hits) -> int:
         """The first node whose result a fault can change, or the number of nodes if there is none."""
@@ -207,11 +219,9 @@ class Resident:
 
     def _recompute(self, index: int, first_node: int) -> tuple[Method, TokenScores | None]:
         window = self.windows[index]
-        cut = self.replay.cut_before(first_node) if self.replays else None
-        if cut is None or window.recording is None:
+        if not self._replayed(window, first_node):
             logits = self.context.decode_window(window.tokens)
             return "full_pass", self._scorer.score(index) if self._scorer else window.reference.score(logits)
-        self.replay.run(window.recording, cut)
         if self._scorer:
             return "replay", self._scorer.score(index)
         return "replay", window.reference.score(self.logits_in_place(window))
@@ -300,8 +310,3 @@ class Resident:
         for window in self.windows:
             self.context.observe(window.tokens, list(routed.values()), see)
         return sum(node.sources[0].shape[2] for node in routed.values()), len(used)
-
-
-def tensors_read(resident: Resident) -> frozenset[str]:
-    """The names of the tensors that the graph reads. Ask for them through `Engine.call`."""
-    return frozenset(weight.tensor.name for weight in resident.weights.all)

@@ -18,8 +18,7 @@ from faultscope.engine.continuation import continue_prompt
 from faultscope.engine.defence import Defence
 from faultscope.engine.lanes.measure import Lanes
 from faultscope.engine.methods.vocabulary import changes_only_vocabulary
-from faultscope.engine.metrics.logits import pooled
-from faultscope.engine.passes import Pass
+from faultscope.engine.metrics.logits import Pass, pooled
 from faultscope.engine.resident import Resident
 from faultscope.engine.running import probe as watched
 from faultscope.engine.running.answers import strike_item
@@ -43,11 +42,8 @@ def proved_baseline(resident: Resident) -> Baseline:
 
 
 def start_lanes(resident: Resident, baseline: Baseline, width: int) -> Baseline:
-    lanes = _lanes(resident, width)
-    digest = hashlib.sha256(f"{baseline.logits_sha256} {lanes.digest()}".encode())
-    return msgspec.structs.replace(
-        baseline, lanes=width, lane_pass_s=lanes.pass_s / width, logits_sha256=digest.hexdigest()
-    )
+    digest = hashlib.sha256(f"{baseline.logits_sha256} {_lanes(resident, width).digest()}".encode())
+    return msgspec.structs.replace(baseline, lanes=width, logits_sha256=digest.hexdigest())
 
 
 def measure_in_lanes(
@@ -107,18 +103,16 @@ def passes(resident: Resident, fault: Intervention, defence: Defence | None = No
     """The clean pass and the faulty one. Raises RefusedError if the faulty file doesn't load."""
     if fault.item is not None:
         return strike_item(resident, fault, defence).passes
-    key, tokens = pickle.dumps(fault), resident.tokens()
     if defence:
-        clean, faulty = (
-            watched.corrected_logits(resident, fault, defence, struck=on) for on in (False, True)
-        )
-        return Pass(tokens, clean), Pass(tokens, faulty)
-    if key not in resident.kept_logits:
-        resident.kept_logits.clear()
-        resident.kept_logits[key] = _logits(resident, fault)
-    return Pass(tokens, watched.logits(resident, fault, struck=False)), Pass(
-        tokens, resident.kept_logits[key]
-    )
+        faulty = watched.logits(resident, fault, defence=defence)
+    else:
+        key = pickle.dumps(fault)
+        if key not in resident.kept_logits:
+            resident.kept_logits.clear()
+            resident.kept_logits[key] = _logits(resident, fault)
+        faulty = resident.kept_logits[key]
+    clean = watched.logits(resident, fault, struck=False, defence=defence)
+    return Pass(resident.tokens(), clean), Pass(resident.tokens(), faulty)
 
 
 def logits(resident: Resident, fault: Intervention) -> Logits:

@@ -142,8 +142,6 @@ class Baseline(msgspec.Struct, frozen=True, kw_only=True):
     notes: list[str]
     lanes: int = 1
     """How many faults share a pass."""
-    lane_pass_s: float | None = None
-    """With lanes, each one's share of a full pass over every window."""
     text_used: TextUse | None = None
     llama_cpp: Build | None = None
     """None in a run that an earlier release stored."""

@@ -3,10 +3,9 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from faultscope.base.arrays import Ints
 from faultscope.base.errors import InputError
@@ -17,66 +16,31 @@ from faultscope.layout.container import Model
 MAX_FAULT_BITS = 1 << 24
 
 
-class Medium(Protocol):
-    """Bytes that a fault model can strike: a file, or one token's activations or cached values."""
-
-    @property
-    def n_bytes(self) -> int: ...
-
-    def read(self, byte_offset: int, n_bytes: int) -> bytes: ...
-
-    def extent_at(self, byte_offset: int) -> tuple[int, int]:
-        """The start and the end of the part in which words and pages around that byte are counted."""
-
-    def pick(self, bits: Ints, n: int, rng: np.random.Generator) -> Ints:
-        """Draw `n` of some bits. Each medium keeps its way, since stored runs resume by it."""
-
-
-class _FileMedium:
-    def __init__(self, model: Model) -> None:
-        self._shards, self.n_bytes, self.read = model.shards, model.n_bytes, model.read
-
-    def extent_at(self, byte_offset: int) -> tuple[int, int]:
-        return next((shard.start, shard.end) for shard in self._shards if byte_offset < shard.end)
-
-    def pick(self, bits: Ints, n: int, rng: np.random.Generator) -> Ints:
-        return rng.choice(bits, n, replace=False)
-
-
-class RowMedium:
-    """One token's values in the running model."""
-
-    def __init__(self, row: NDArray[np.uint8]) -> None:
-        self._row, self.n_bytes = row, len(row)
-
-    def read(self, byte_offset: int, n_bytes: int) -> bytes:
-        return self._row[byte_offset : byte_offset + n_bytes].tobytes()
-
-    def extent_at(self, byte_offset: int) -> tuple[int, int]:
-        return 0, self.n_bytes
-
-    def pick(self, bits: Ints, n: int, rng: np.random.Generator) -> Ints:
-        return rng.permutation(bits)[:n]
-
-
 class _Impact(NamedTuple):
-    medium: Medium
+    """An upset at one bit of a medium: a file, or one token's activations or cached values."""
+
     site: int
     rng: np.random.Generator
+    read: Callable[[int, int], bytes]
+    n_bytes: int
+    extent: tuple[int, int]
+    """The start and the end of the part in which words and pages around the site are counted."""
+    pick: Callable[[Ints, int], Ints]
+    """Draws so many of some bits. Each medium keeps its way, since stored runs resume by it."""
 
     def clipped(self, bits: Ints) -> Ints:
-        return bits[bits < 8 * self.medium.n_bytes]
+        return bits[bits < 8 * self.n_bytes]
 
     def aligned(self, n_bytes: int) -> Ints:
         """The bits of the aligned span around the site."""
-        first, end = self.medium.extent_at(self.site // 8)
+        first, end = self.extent
         start = self.site // 8 - (self.site // 8 - first) % n_bytes
         return np.arange(8 * start, 8 * min(start + n_bytes, end))
 
     def holding(self, value: int, bits: Ints) -> Ints:
         """Those of some consecutive bits that hold a value."""
         first = int(bits[0]) // 8
-        data = np.frombuffer(self.medium.read(first, int(bits[-1]) // 8 - first + 1), np.uint8)
+        data = np.frombuffer(self.read(first, int(bits[-1]) // 8 - first + 1), np.uint8)
         return np.extract(np.unpackbits(data, bitorder="little")[bits - 8 * first] == value, bits)
 
 
@@ -86,7 +50,7 @@ def _burst(impact: _Impact, n_bits: int) -> Ints:
 
 def _multi(impact: _Impact, n_bits: int, n_bytes: int) -> Ints:
     others = np.setdiff1d(impact.aligned(n_bytes), impact.site)
-    return np.append(impact.medium.pick(others, min(n_bits - 1, len(others)), impact.rng), impact.site)
+    return np.append(impact.pick(others, min(n_bits - 1, len(others))), impact.site)
 
 
 def _garble(impact: _Impact, n_bytes: int) -> Ints:
@@ -104,7 +68,7 @@ def _column(impact: _Impact, n_rows: int, stride_bytes: int) -> Ints:
 
 
 def _error_rate(impact: _Impact, rate: float) -> Ints:
-    return _places_at_rate(8 * impact.medium.n_bytes, rate, impact.rng)
+    return _places_at_rate(8 * impact.n_bytes, rate, impact.rng)
 
 
 def _places_at_rate(n_bits: int, rate: float, rng: np.random.Generator) -> Ints:
@@ -184,10 +148,31 @@ class FaultModel:
         """The bits that change. There may be none: a bit can be stuck at the value it has."""
         if not 0 <= site < 8 * model.n_bytes:
             raise InputError(f"Bit {site:,} is outside {model.name}, which has {8 * model.n_bytes:,} bits.")
-        return self.strike_in(_FileMedium(model), site, rng=rng)
+        extent = next((shard.start, shard.end) for shard in model.shards if site < 8 * shard.end)
+        impact = _Impact(
+            site,
+            rng,
+            model.read,
+            model.n_bytes,
+            extent,
+            pick=lambda bits, n: rng.choice(bits, n, replace=False),
+        )
+        return self._fault(impact)
 
-    def strike_in(self, medium: Medium, site: int, *, rng: np.random.Generator) -> Fault:
-        return Fault.of(KINDS[self.kind].bits(_Impact(medium, site, rng), *self.arguments))
+    def strike_values(self, data: bytes, site: int, *, rng: np.random.Generator) -> Fault:
+        """The same in one token's activations or cached values."""
+        impact = _Impact(
+            site,
+            rng,
+            read=lambda byte_offset, n_bytes: data[byte_offset : byte_offset + n_bytes],
+            n_bytes=len(data),
+            extent=(0, len(data)),
+            pick=lambda bits, n: rng.permutation(bits)[:n],
+        )
+        return self._fault(impact)
+
+    def _fault(self, impact: _Impact) -> Fault:
+        return Fault.of(KINDS[self.kind].bits(impact, *self.arguments))
 
 
 def parse_fault_model(text: str) -> FaultModel:

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from faultscope.faults.fault import Fault
-from faultscope.faults.models import RowMedium
 from faultscope.faults.running import ValueFault, bit_level_model
 from faultscope.faults.running_sites import bit_in_row
 from faultscope.layout.container import Model, Tensor
@@ -27,8 +26,8 @@ class ValueRow(NamedTuple):
         """The bits of the row that a fault changes."""
         if fault.flips is not None:
             return Fault.of(fault.flips)
-        medium, rng = RowMedium(np.frombuffer(self.data, np.uint8)), np.random.default_rng(fault.seed)
-        return bit_level_model(fault.model).strike_in(medium, self.site_of(fault), rng=rng)
+        rng = np.random.default_rng(fault.seed)
+        return bit_level_model(fault.model).strike_values(self.data, self.site_of(fault), rng=rng)
 
     def as_model(self) -> Model:
         """The row as a file of one tensor and no header, so that what reads a file can read it too."""

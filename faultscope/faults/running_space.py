@@ -3,7 +3,6 @@
 import bisect
 import fnmatch
 import itertools
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
@@ -177,12 +176,11 @@ def _elements(target: Product | Cache, bit: ValueBit, wanted: Sequence[int]) -> 
 
 
 def _keep(found: list[T], what: str, wanted: Sequence[object], value_of: Callable[[T], object]) -> list[T]:
-    by_value = defaultdict(list)
-    for each in found:
-        by_value[value_of(each)].append(each)
-    if wanted and not by_value.keys() & set(wanted):
-        choices = ", ".join(str(value) for value in by_value if value is not None) or "none"
+    kept = [each for each in found if not wanted or value_of(each) in wanted]
+    if wanted and not kept:
+        values = dict.fromkeys(map(value_of, found))
+        choices = ", ".join(str(value) for value in values if value is not None) or "none"
         raise InputError(
             f"Nothing selected has the {what} {' or '.join(map(str, wanted))}. The choices are: {choices}."
         )
-    return [each for each in found if not wanted or value_of(each) in wanted]
+    return kept

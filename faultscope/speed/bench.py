@@ -1,7 +1,9 @@
 """How fast files run."""
 
 from collections.abc import Sequence
-from typing import Unpack
+from typing import Annotated, Unpack
+
+from msgspec import Meta
 
 from faultscope.base.arguments import as_list, checked
 from faultscope.base.files import StrPath
@@ -12,16 +14,19 @@ from faultscope.speed.comparison import measure_speeds
 from faultscope.speed.records import Benchmark
 from faultscope.speed.timing import Workload
 
+MAX_ROUNDS = 1000
+MAX_POSITIONS = 1 << 20
+
 
 @checked
 @on_build
 def bench(
     models: StrPath | Sequence[StrPath],
     *,
-    rounds: int = 8,
-    prompt_tokens: int = 128,
-    decode_tokens: int = 32,
-    depth: int = 0,
+    rounds: Annotated[int, Meta(ge=2, le=MAX_ROUNDS)] = 8,
+    prompt_tokens: Annotated[int, Meta(ge=1, le=MAX_POSITIONS)] = 128,
+    decode_tokens: Annotated[int, Meta(ge=1, le=MAX_POSITIONS)] = 32,
+    depth: Annotated[int, Meta(ge=0, le=MAX_POSITIONS)] = 0,
     sweep: bool = False,
     **options: Unpack[EngineOptions],
 ) -> Benchmark:

@@ -7,9 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-import msgspec
-
-from faultscope.base.errors import EngineError, InputError, option
+from faultscope.base.errors import EngineError, InputError
 from faultscope.base.progress import progress_bar
 from faultscope.engine import Settings
 from faultscope.engine.memory import require_memory_to_map
@@ -35,7 +33,6 @@ T = TypeVar("T")
 
 CONFIDENCE = 0.99
 MARGIN = 0.02
-MAX_ROUNDS = 1000
 
 # An interval wider than this could hide a difference that people care about.
 _NOISY_SPREAD = 1.25
@@ -62,11 +59,11 @@ class _Timings:
         return [self.job.workload.prompt_tokens / run.prompt_s for run in self.rounds]
 
     def seconds_in(self, name: str) -> float:
-        return statistics.median(run.profile.products_s.get(name, 0.0) for run in self.rounds)
+        return statistics.median(run.products_s.get(name, 0.0) for run in self.rounds)
 
     def matrices(self) -> dict[str, Tensor]:
         """The matrices that a token is multiplied by. A tied embedding goes by the name of the head."""
-        used = (tensor for tensor in self.model.tensors if tensor.name in self.rounds[0].profile.products_s)
+        used = (tensor for tensor in self.model.tensors if tensor.name in self.rounds[0].products_s)
         return {"output.weight" if tensor is self.model.head else tensor.name: tensor for tensor in used}
 
 
@@ -75,8 +72,6 @@ def measure_speeds(
 ) -> Benchmark:
     if not models:
         raise InputError("Name at least one model to time.")
-    if not 2 <= rounds <= MAX_ROUNDS:
-        raise InputError(f"{option('rounds')} must be from 2 to {MAX_ROUNDS:,}, not {rounds}.")
     for model in models:
         require_loadable(model, workload.positions)
         require_memory_to_map(model, settings)
@@ -91,12 +86,7 @@ def measure_speeds(
         bandwidth = worker.call(memory_bytes_per_s, usable_cores())
         backend, device = worker.call(running_device, files[0].job, timeout_s=files[0].timeout_s)
         libraries = worker.call(versions)
-    speeds = [_summarize(file, files[0], bandwidth) for file in files]
-    if sweep:
-        speeds = [
-            msgspec.structs.replace(s, sweep=[*s.sweep, ThreadsSpeed(threads, s.decode_tokens_per_s)])
-            for s in speeds
-        ]
+    speeds = [_summarize(file, files[0], bandwidth, threads if sweep else None) for file in files]
     return Benchmark(
         models=speeds,
         memory_bytes_per_s=bandwidth,
@@ -146,7 +136,8 @@ def speed_ratio(speeds: Sequence[float], first: Sequence[float]) -> SpeedRatio:
     return SpeedRatio(estimate, low, high, "slower" if high < 1 / (1 + MARGIN) else "no difference")
 
 
-def _summarize(file: _Timings, first: _Timings, bandwidth: float) -> ModelSpeed:
+def _summarize(file: _Timings, first: _Timings, bandwidth: float, swept_to: int | None) -> ModelSpeed:
+    """`swept_to` is the number of threads of the main run, if that ends a sweep."""
     model, n_tokens, on_cpu = file.model, file.job.workload.decode_tokens, not file.job.settings.gpu_layers
     decode, prompt = file.decode_speeds(), file.prompt_speeds()
     kv_bytes = file.rounds[0].kv_bytes
@@ -156,6 +147,14 @@ def _summarize(file: _Timings, first: _Timings, bandwidth: float) -> ModelSpeed:
     cold = file.cold_load
     warm = [run.load.seconds for run in file.rounds if run.load.disk_bytes <= 0.1 * model.n_bytes]
     joules = [run.decode_joules / n_tokens for run in file.rounds if run.decode_joules and on_cpu]
+    sweep = [
+        ThreadsSpeed(
+            threads, statistics.geometric_mean(n_tokens / run.sweep_s[threads] for run in file.rounds)
+        )
+        for threads in file.job.sweep
+    ]
+    if swept_to:
+        sweep.append(ThreadsSpeed(swept_to, statistics.geometric_mean(decode)))
     return ModelSpeed(
         name=model.name,
         label=model.label.name if model.label else None,
@@ -170,14 +169,9 @@ def _summarize(file: _Timings, first: _Timings, bandwidth: float) -> ModelSpeed:
         effective_bytes_per_s=effective,
         bandwidth_share=effective / bandwidth if on_cpu else None,
         by_type=_by_type(file),
-        other_seconds_per_token=statistics.median(run.profile.other_s for run in file.rounds),
+        other_seconds_per_token=statistics.median(run.other_s for run in file.rounds),
         gaps=_gaps(file, first),
-        sweep=[
-            ThreadsSpeed(
-                threads, statistics.geometric_mean(n_tokens / r.sweep_s[threads] for r in file.rounds)
-            )
-            for threads in file.job.sweep
-        ],
+        sweep=sweep,
         cold_load_s=cold.seconds if cold and cold.disk_bytes >= 0.9 * model.n_bytes else None,
         warm_load_s=_median(warm),
         joules_per_token=_median(joules),

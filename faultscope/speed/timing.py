@@ -5,12 +5,11 @@ import statistics
 import time
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cache
 
 import msgspec
 import numpy as np
 
-from faultscope.base.errors import EngineError, InputError, option
+from faultscope.base.errors import EngineError, option
 from faultscope.base.system import system
 from faultscope.layout.sources import LocalFile
 from faultscope.llamacpp.bindings import GgmlTensor, ggml, llama
@@ -19,8 +18,6 @@ from faultscope.llamacpp.machine import CPU_DEVICE, accelerators, describe_devic
 from faultscope.llamacpp.runtime import Context, LoadedModel
 from faultscope.llamacpp.settings import Settings
 from faultscope.speed.meters import EnergyMeter, evict
-
-MAX_POSITIONS = 1 << 20
 
 _BATCH_TOKENS = 512
 _WARM_UP_TOKENS = 8
@@ -34,13 +31,6 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
     decode_tokens: int
     depth: int
     """Tokens already in the KV cache when each timing starts."""
-
-    def __post_init__(self) -> None:
-        for name, least in (("prompt_tokens", 1), ("decode_tokens", 1), ("depth", 0)):
-            if not least <= getattr(self, name) <= MAX_POSITIONS:
-                raise InputError(
-                    f"{option(name)} must be from {least} to {MAX_POSITIONS:,}, not {getattr(self, name)}."
-                )
 
     @property
     def positions(self) -> int:
@@ -64,22 +54,15 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Profile:
-    """Where one decoded token spends its time."""
-
-    products_s: dict[str, float]
-    """By the name of the weight."""
-    other_s: float
-
-
-@dataclass(frozen=True)
 class Round:
     load: Load
     prompt_s: float
     decode_s: float
     decode_joules: float | None
     sweep_s: dict[int, float]
-    profile: Profile
+    products_s: dict[str, float]
+    """What one decoded token spends on the product with each weight, by its name."""
+    other_s: float
     kv_bytes: int
 
 
@@ -123,7 +106,8 @@ def time_round(job: Job) -> Round:
                 llama().llama_set_n_threads(context.handle, threads, threads)
                 _restore(context, state)
                 sweep_s[threads] = _feed(context, work.depth, work.decode_tokens, 1)
-        return Round(load, prompt_s, decode_s, joules, sweep_s, _profile(job, model, state), kv_bytes)
+        products_s, other_s = _profile(job, model, state)
+    return Round(load, prompt_s, decode_s, joules, sweep_s, products_s, other_s, kv_bytes)
 
 
 def _load(job: Job) -> tuple[LoadedModel, Context, Load]:
@@ -171,12 +155,6 @@ def _restore(context: Context, state: _State | None) -> None:
         raise EngineError(f"llama.cpp could not restore its KV cache. Leave out {option('depth')}.")
 
 
-@cache
-def _op_name(op: int) -> bytes:
-    name: bytes = ggml().op_name(op)
-    return name
-
-
 class _Stopwatch:
     """Has llama.cpp compute its graph a node at a time, and times each node."""
 
@@ -190,12 +168,13 @@ class _Stopwatch:
             return True
         seconds = time.perf_counter() - self._started
         node = GgmlTensor.from_address(address)
-        op = _op_name(node.op)
+        op = ggml().op_name(node.op)
         self.laps.append((op, GgmlTensor.from_address(node.src[0]).name if op in _PRODUCTS else b"", seconds))
         return True
 
 
-def _profile(job: Job, model: LoadedModel, state: _State | None) -> Profile:
+def _profile(job: Job, model: LoadedModel, state: _State | None) -> tuple[dict[str, float], float]:
+    """The seconds that a token spends on each weight, and on all else."""
     watch = _Stopwatch()
     products_s: dict[str, list[float]] = defaultdict(lambda: [0.0] * _PROFILED_TOKENS)
     other_s = [0.0] * _PROFILED_TOKENS
@@ -212,4 +191,4 @@ def _profile(job: Job, model: LoadedModel, state: _State | None) -> Profile:
                     totals = products_s[name] if name in job.weight_names else other_s
                     totals[token] += max(seconds - overhead_s, 0)
     medians = {name: statistics.median(seconds) for name, seconds in products_s.items()}
-    return Profile(medians, statistics.median(other_s))
+    return medians, statistics.median(other_s)

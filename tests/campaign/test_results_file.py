@@ -55,12 +55,14 @@ def old(tmp_path, monkeypatch):
 
 
 def released_report(name):
-    """Without the folders and the repeated key that reports no longer have."""
+    """Without the folders and the keys that reports no longer have."""
     report = json.loads(released(name))
     report["spec"]["models"] = [Path(model).name for model in report["spec"]["models"]]
     for model in report["models"]:
         model["source"] = Path(model["source"]).name
         assert model.pop("range_defence", None) is None
+        for worker in model["workers"]:
+            assert worker["baseline"].pop("lane_pass_s", None) is None
     return report
 
 

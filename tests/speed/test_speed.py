@@ -50,7 +50,7 @@ def test_the_figures_follow_from_the_seconds(tiny, tmp_path, monkeypatch):
     def call(worker, function, *arguments, timeout_s=None):
         if function is timing.time_round:
             seconds = next(decode_s[arguments[0].files[0].file_name])
-            return timing.Round(timing.Load(0.25, 0), 0.1, seconds, 8.0, {}, timing.Profile({}, 0.0), 1000)
+            return timing.Round(timing.Load(0.25, 0), 0.1, seconds, 8.0, {}, {}, 0.0, 1000)
         answers = {timing.time_cold_load: timing.Load(3.0, 10**9), memory_bytes_per_s: 1e6}
         return (answers | {timing.running_device: ("CPU", "a device")}).get(function, {})
 

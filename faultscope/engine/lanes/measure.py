@@ -1,7 +1,6 @@
 """Measuring faults in lanes, on the worker's resident model."""
 
 import hashlib
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
@@ -58,12 +57,8 @@ class Lanes:
             )
         self._passes = passes = LanePasses(plan, width)
         self._references, self._recordings = [], []
-        self.pass_s = 0.0
         for window in resident.windows:
-            started = time.perf_counter()
-            clean_logits = passes.record(window.inputs)
-            self.pass_s += time.perf_counter() - started
-            self._references.append(Reference(clean_logits, window.tokens[1:]))
+            self._references.append(Reference(passes.record(window.inputs), window.tokens[1:]))
             if len(resident.windows) > 1:
                 self._recordings.append(passes.recording.read())
         self._window = len(resident.windows) - 1

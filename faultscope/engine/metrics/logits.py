@@ -1,7 +1,8 @@
-"""Scoring logits against the clean ones, on the host."""
+"""From logits to losses, and to scores against the clean logits, on the host."""
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,49 @@ class TokenScores(NamedTuple):
     """Of the scored rows, if there are any. The last row may take another kernel, and swallow less."""
 
 
+def _exponentials(logits: NDArray[np.float32]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    """Each row's largest logit, and the row's exponentials once that is taken off."""
+    peak = logits.max(axis=-1)
+    shifted = logits - peak[..., None]
+    return peak, np.exp(shifted, out=shifted)
+
+
+class Pass:
+    """The model's output on the probe. Its arrays are read-only, and run through all the probe's windows.
+
+    For a fault in a task's item, it has the positions that predict the tokens of the clean answer.
+    """
+
+    def __init__(self, windows: Sequence[Sequence[int]], logits: Sequence[NDArray[np.float32]]) -> None:
+        """A window may have one more token than rows of logits, which its last row predicts."""
+        self._windows = windows
+        self.tokens: NDArray[np.int64] = np.concatenate([window[: len(logits[0])] for window in windows])
+        """The probe's tokens, one for each position."""
+        self.logits: NDArray[np.float32] = logits[0].view() if len(logits) == 1 else np.concatenate(logits)
+        """Positions x vocabulary. A row predicts the token after its own."""
+        self.tokens.flags.writeable = self.logits.flags.writeable = False
+
+    @cached_property
+    def losses(self) -> NDArray[np.float64]:
+        """The log-loss of each token but a window's first, in nats. NaN where logits are not finite."""
+        windows = zip(np.split(self.logits, len(self._windows)), self._windows, strict=True)
+        losses = np.concatenate([list(map(_loss, rows, tokens[1:])) for rows, tokens in windows])
+        losses.flags.writeable = False
+        return losses
+
+
+def _loss(row: NDArray[np.float32], token: int) -> float:
+    """One token's log-loss, summed in float64 where a `Reference` sums in float32.
+
+    Its last digits must stay: a campaign resumes only if a user's metric gives exactly the stored readings.
+    """
+    if not np.isfinite(row).all():
+        return np.nan
+    with np.errstate(over="ignore"):
+        peak, exponentials = _exponentials(row)
+    return float(peak) - float(row[token]) + float(np.log(exponentials.sum(dtype=np.float64)))
+
+
 class Reference:
     """The clean side of a window, computed once. `targets[i]` is the token that row `i` should predict."""
 
@@ -35,9 +79,7 @@ class Reference:
         self.targets = np.asarray(targets, np.int64)
         self.scored = np.arange(len(targets))
         self.top = logits.argmax(axis=1)
-        peak = logits.max(axis=1)
-        self.probabilities = logits - peak[:, None]
-        np.exp(self.probabilities, out=self.probabilities)
+        peak, self.probabilities = _exponentials(logits)
         total = self.probabilities.sum(axis=1)
         self.probabilities /= total[:, None]
         self.log_total = peak + np.log(total.astype(np.float64))

@@ -10,8 +10,7 @@ import numpy as np
 
 from faultscope.engine.continuation import greedy
 from faultscope.engine.defence import Defence
-from faultscope.engine.metrics.logits import Reference
-from faultscope.engine.passes import Pass
+from faultscope.engine.metrics.logits import Pass, Reference
 from faultscope.engine.resident import Resident
 from faultscope.engine.running.items import ChoiceItem, Item, PromptItem, item_of
 from faultscope.engine.running.sequence import Logits, Openings, StruckSequence

@@ -3,7 +3,8 @@
 Any intervention can be run so. One that strikes a lone value is computed only from where it strikes.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 import numpy as np
@@ -38,56 +39,40 @@ def measure(resident: Resident, fault: Intervention, defence: Defence | None = N
     if isinstance(fault, ValueFault):
         scores, method = _from_the_fault(_splits(resident, defence), fault)
         return measurement(resident, fault, [scores], method, others)
-    # These are made before the fault is written in.
-    unsplit = [] if fault.upsets else defended_references(resident, defence)
-    with (
-        resident.with_fault(fault.in_file) as loaded,
-        striker_on(resident, loaded, resident.probe.tokens) as striker,
-    ):
+    # These are made before the fault is written in. With upsets, the baseline is split where they are.
+    unsplit = {} if fault.upsets else dict(enumerate(defended_references(resident, defence)))
+    with _striker_with(resident, fault) as striker:
         struck = [
-            _decoded(
-                striker, resident.windows[index].tokens, fault, defence, unsplit[index] if unsplit else None
-            )
+            _decoded(striker, resident.windows[index].tokens, fault, defence, unsplit.get(index))
             for index in windows
         ]
     return measurement(resident, fault, struck, "full_pass", others)
 
 
-def logits(resident: Resident, fault: Intervention, struck: bool = True) -> list[Logits]:
-    """Each window's logits with the upsets. Unless `struck` they are clean, but split where those are."""
+def logits(
+    resident: Resident, fault: Intervention, struck: bool = True, defence: Defence | None = None
+) -> list[Logits]:
+    """Each window's logits with a fault. Unless `struck` they are clean, but split where its upsets are."""
     require_in_probe(resident, fault)
-    every = [window.reference.logits for window in resident.windows]
-    if isinstance(fault, ValueFault):
-        splits = _splits(resident, None)
-        prefix, suffix = (
-            splits.prefix_logits(fault.window, fault.step),
-            splits.suffix(fault.window, fault.step),
-        )
-        every[fault.window] = own = np.concatenate([prefix, suffix.reference.logits])
-        if struck:
-            changed = splits.run(fault, suffix).logits
-            own[fault.step : fault.step + len(changed)] = changed
-    elif fault.window is not None:
-        sequence = StruckSequence(probe_striker(resident), fault.upsets, struck=struck)
-        every[fault.window] = sequence.feed(resident.windows[fault.window].tokens)
+    every = [reference.logits for reference in defended_references(resident, defence)]
+    if isinstance(fault, ValueFault) and defence is None:
+        every[fault.window] = _splits(resident, None).logits(fault, struck=struck)
+    elif fault.upsets or struck:
+        with _striker_with(resident, fault) as striker:
+            for index in struck_windows(resident, fault):
+                sequence = StruckSequence(striker, fault.upsets, struck=struck, defence=defence)
+                every[index] = sequence.feed(resident.windows[index].tokens)
     return every
 
 
-def corrected_logits(
-    resident: Resident, fault: Intervention, defence: Defence, *, struck: bool
-) -> list[Logits]:
-    """Like `logits`, under a defence that corrects values."""
-    every = [reference.logits for reference in defended_references(resident, defence)]
-    if not struck and not fault.upsets:
-        return every
+@contextlib.contextmanager
+def _striker_with(resident: Resident, fault: Intervention) -> Iterator[Striker]:
+    """A striker for the probe, on a model that has the fault's part in the file."""
     with (
         resident.with_fault(fault.in_file) as loaded,
         striker_on(resident, loaded, resident.probe.tokens) as striker,
     ):
-        for index in struck_windows(resident, fault):
-            sequence = StruckSequence(striker, fault.upsets, struck=struck, defence=defence)
-            every[index] = sequence.feed(resident.windows[index].tokens)
-    return every
+        yield striker
 
 
 def require_in_probe(resident: Resident, fault: Intervention) -> None:
@@ -103,6 +88,8 @@ def require_in_probe(resident: Resident, fault: Intervention) -> None:
 @cache
 def defended_references(resident: Resident, defence: Defence | None) -> list[Reference]:
     """The clean model's windows with a defence on, which defended faults are judged against."""
+    if defence is None:
+        return [window.reference for window in resident.windows]
     references = []
     for window in resident.windows:
         own = StruckSequence(probe_striker(resident), defence=defence).feed(window.tokens)
@@ -147,13 +134,7 @@ def _from_the_fault(splits: Splits, fault: ValueFault) -> tuple[StruckScores, Me
     before, suffix = splits.prefix(fault.window, fault.step).nll, splits.suffix(fault.window, fault.step)
     run, reference = splits.run(fault, suffix), suffix.reference
     n_rows, after = len(run.logits), reference.clean.nll
-    if not n_rows:
-        changed: TokenScores | None = reference.clean
-    elif n_rows == len(reference.logits):
-        changed = reference.score(run.logits)
-    else:
-        changed = Reference(reference.logits[:n_rows], reference.targets[:n_rows].tolist()).score(run.logits)
-    scored = _joined(before, changed, after[n_rows:] if n_rows else after[:0])
+    scored = _joined(before, reference.rows(0, n_rows).score(run.logits), after[n_rows:])
     return StruckScores(scored, np.concatenate([before, after]), [run.strike]), run.method
 
 

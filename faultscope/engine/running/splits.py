@@ -95,10 +95,19 @@ class Splits:
             LRUCache(_SUFFIX_BYTES, lambda suffix: _own_bytes(_arrays_of(suffix)))
         )(self._record_suffix)
 
-    def prefix_logits(self, window: int, step: int) -> Logits:
+    def logits(self, fault: ValueFault, *, struck: bool) -> Logits:
+        """All the logits of the fault's window."""
+        window, step = fault.window, fault.step
         if self.prefix(window, step).as_unsplit:
-            return self._whole(window)[0].reference.logits[:step]
-        return self._decode_prefix(window, step).copy()
+            before = self._whole(window)[0].reference.logits[:step]
+        else:
+            before = self._decode_prefix(window, step).copy()
+        suffix = self.suffix(window, step)
+        logits = np.concatenate([before, suffix.reference.logits])
+        if struck:
+            changed = self.run(fault, suffix).logits
+            logits[step : step + len(changed)] = changed
+        return logits
 
     def run(self, fault: ValueFault, suffix: Suffix) -> SuffixRun:
         striker, step, clean = self._striker, fault.step, suffix.reference.logits
