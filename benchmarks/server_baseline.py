@@ -21,7 +21,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-import httpx2
+import requests
 
 from faultscope import FaultscopeError, Session, open_model, verify
 from faultscope.zoo import build_file
@@ -61,14 +61,16 @@ class RunningServer:
             [self._program, *map(str, arguments)], env=self._environment, **quiet
         )
         while self._process.poll() is None:
-            with contextlib.suppress(httpx2.TransportError):
-                if self._request("GET", ready_at).is_success:
+            with contextlib.suppress(requests.ConnectionError):
+                if self._request("GET", ready_at).ok:
                     return
             time.sleep(0.1)
         raise SystemExit(f"{self._program} ended with status {self._process.returncode}.")
 
-    def _request(self, method: str, path: str, **body: object) -> httpx2.Response:
-        return httpx2.request(method, self.url + path, json=body or None, timeout=None, trust_env=False)
+    def _request(self, method: str, path: str, **body: object) -> requests.Response:
+        with requests.Session() as session:
+            session.trust_env = False
+            return session.request(method, self.url + path, json=body or None)
 
     def load(self) -> None:
         if self._is_ollama:

@@ -1,6 +1,5 @@
 """Reading users' text files, and writing outputs without ever harming an input."""
 
-import codecs
 import contextlib
 import errno
 import os
@@ -10,6 +9,8 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+
+import webencodings
 
 from faultscope.base.drafts import drafts_in
 from faultscope.base.errors import InputError, OutputError, option
@@ -82,9 +83,8 @@ def read_text(path: StrPath) -> str:
 
 def decoded_text(data: bytes, path: StrPath) -> str:
     """Bytes as UTF-8, or as their byte order mark says, with every line ending in a plain newline."""
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text: str = webencodings.decode(data, "utf-8", errors="strict")[0]
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text (at byte {error.start:,}). Save it as UTF-8.") from error
     if "\0" in text:

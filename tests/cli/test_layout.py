@@ -190,7 +190,7 @@ def test_header_commands_load_no_heavy_library(tiny):
         "print(*sys.modules, file=sys.stderr)"
     )
     ran = subprocess.run([sys.executable, "-c", script, tiny], capture_output=True, text=True, check=True)
-    heavy = {"gguf", "scipy", "matplotlib", "jinja2", "huggingface_hub", "dask", "httpx2"}
+    heavy = {"gguf", "scipy", "matplotlib", "jinja2", "huggingface_hub", "dask", "requests"}
     heavy.add("faultscope.llamacpp.bindings")
     assert "labelled Q4_0" in ran.stdout and not heavy & set(ran.stderr.split())
 

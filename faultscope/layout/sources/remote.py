@@ -5,12 +5,9 @@ import re
 import weakref
 from urllib.parse import quote, unquote, urlsplit
 
-import httpx2
-
 from faultscope.base.errors import SourceError
 from faultscope.layout.sources.base import NotFoundError
-from faultscope.layout.sources.ranges import RangeReader, on_hub
-from faultscope.layout.sources.web import EnvironmentTransport
+from faultscope.layout.sources.ranges import RangeReader, on_hub, retrying_session
 
 MAX_KEPT_BYTES = 64 << 20
 
@@ -22,10 +19,10 @@ class _Visit:
     """What the shards of a set share: connections, and room for the starts of their files."""
 
     def __init__(self, ahead_bytes: int) -> None:
-        self.client = httpx2.Client(transport=EnvironmentTransport())
+        self.session = retrying_session()
         self.room_bytes = MAX_KEPT_BYTES
         self.ahead_bytes = ahead_bytes
-        weakref.finalize(self, self.client.close)
+        weakref.finalize(self, self.session.close)
 
 
 class RemoteFile:
@@ -37,7 +34,7 @@ class RemoteFile:
         self.name = name
         self._visit = visit
         self.file_name = unquote(urlsplit(url).path.rpartition("/")[2])
-        self._reader = RangeReader(visit.client, url, name)
+        self._reader = RangeReader(visit.session, url, name)
         self._start = bytearray()
         self._extend(_FIRST_BYTES)
         self.n_bytes = self._reader.n_bytes or 0

@@ -7,12 +7,12 @@ from contextlib import AbstractContextManager
 from typing import TypeVar
 from urllib.parse import urlsplit
 
-import httpx2
 import msgspec
+import requests
+import urllib3
 
 from faultscope.base.errors import InputError, SourceError, option
 from faultscope.layout.sources.base import root_cause
-from faultscope.layout.sources.web import authorities_for
 
 T = TypeVar("T")
 
@@ -45,17 +45,12 @@ class Connection(AbstractContextManager["Connection"]):
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError(f"{KEY_VARIABLE} holds characters that no API key has. Set it to the key alone.")
-        self._client = httpx2.Client(
-            # llama-server drops a connection that it has kept, which would look like its death.
-            headers={"Connection": "close", "Content-Type": "application/json"},
-            timeout=httpx2.Timeout(TIMEOUT_S, connect=_CONNECT_TIMEOUT_S),
-            verify=authorities_for(self.url),
-            # Otherwise it takes a proxy from the environment.
-            trust_env=False,
-            follow_redirects=False,
-        )
+        self._session = requests.Session()
+        # Otherwise requests takes a proxy from the environment, and a password from ~/.netrc.
+        self._session.trust_env = False
+        self._session.verify = os.environ.get("REQUESTS_CA_BUNDLE") or True
         if self._key:
-            self._client.headers["Authorization"] = f"Bearer {self._key}"
+            self._session.headers["Authorization"] = f"Bearer {self._key}"
 
     def ask(
         self,
@@ -66,7 +61,7 @@ class Connection(AbstractContextManager["Connection"]):
     ) -> T:
         """GET a path, or POST a body to it, and read the JSON that comes back."""
         status, data = self._exchange(path, body, query)
-        if status != httpx2.codes.OK:
+        if status != requests.codes.ok:
             raise self._refusal(path, status, self._reason(data))
         try:
             # Older servers pass on the bytes of half a character.
@@ -78,15 +73,24 @@ class Connection(AbstractContextManager["Connection"]):
     def _exchange(
         self, path: str, body: Mapping[str, object] | None, query: Mapping[str, str] | None
     ) -> tuple[int, bytes]:
-        method, content = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
         try:
-            with self._client.stream(method, self.url + path, content=content, params=query) as response:
-                return response.status_code, next(response.iter_bytes(_MAX_ANSWER_BYTES), b"")
-        except httpx2.ReadTimeout:
+            with self._session.request(
+                "GET" if body is None else "POST",
+                self.url + path,
+                data=None if body is None else msgspec.json.encode(body),
+                params=query,
+                # llama-server drops a connection that it has kept, which would look like its death.
+                headers={"Connection": "close", "Content-Type": "application/json"},
+                timeout=(_CONNECT_TIMEOUT_S, TIMEOUT_S),
+                allow_redirects=False,
+                stream=True,
+            ) as response:
+                return response.status_code, response.raw.read(_MAX_ANSWER_BYTES, decode_content=True)
+        except (requests.ReadTimeout, urllib3.exceptions.ReadTimeoutError):
             raise SourceError(
                 f"{self.url} is busy or hangs: {path} got no answer in {TIMEOUT_S:g} s. Try again later."
             ) from None
-        except (OSError, UnicodeError, httpx2.RequestError) as error:
+        except (OSError, urllib3.exceptions.HTTPError) as error:
             raise SourceError(
                 f"{self.url} is down or can't be reached: {self._without_key(root_cause(error))}."
             ) from None
@@ -117,7 +121,7 @@ class Connection(AbstractContextManager["Connection"]):
         return ServerError(f"{self.url} fails at {path} (HTTP {status}: {reason}).", status, reason)
 
     def __exit__(self, *_: object) -> None:
-        self._client.close()
+        self._session.close()
 
 
 def _base_url(typed: str) -> str:
@@ -131,8 +135,7 @@ def _base_url(typed: str) -> str:
         parts = urlsplit(typed if "://" in typed else f"http://{typed}")
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
             raise ValueError(typed)
-        httpx2.URL(parts.geturl())
-    except (ValueError, httpx2.InvalidURL):
+    except ValueError:
         raise InputError(
             f"{option('server')} must be an address such as http://localhost:8080, not {typed!r}."
         ) from None

@@ -162,7 +162,7 @@ def test_a_new_time_of_modification_is_a_change_too(site, url):
 @pytest.fixture
 def slept(monkeypatch):
     pauses = []
-    monkeypatch.setattr(ranges, "time", SimpleNamespace(**vars(time) | {"sleep": pauses.append}))
+    monkeypatch.setattr("urllib3.util.retry.time", SimpleNamespace(time=time.time, sleep=pauses.append))
     return pauses
 
 
