@@ -138,12 +138,12 @@ class RangeReader:
             raise UnreachableError(f"The server of {self._name} is busy or failing: {error}") from None
         except requests.TooManyRedirects:
             raise SourceError(f"{self._name} redirects in a loop. Check the address.") from None
-        except (requests.exceptions.InvalidProxyURL, urllib3.exceptions.ProxySchemeUnknown):
-            raise SourceError(
-                "The proxy that HTTPS_PROXY, HTTP_PROXY or ALL_PROXY names can't be used. "
-                "Give it as http://HOST:PORT."
-            ) from None
-        except ValueError:
+        except ValueError as error:
+            if isinstance(error.__context__, urllib3.exceptions.ProxySchemeUnknown):
+                raise SourceError(
+                    "The proxy that HTTPS_PROXY, HTTP_PROXY or ALL_PROXY names can't be used. "
+                    "Give it as http://HOST:PORT."
+                ) from None
             raise SourceError(f"{self._name} is, or redirects to, no valid http(s) address.") from None
         except (OSError, urllib3.exceptions.HTTPError) as error:
             raise self._unreachable(error) from None
