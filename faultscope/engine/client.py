@@ -226,7 +226,7 @@ class Engine(Hosted[Resident]):
             return loud("timeout" if death.timed_out else "crashed", str(death))
 
     def _require_room_to_reload(self) -> None:
-        """The system kills for lack of memory. That is a fault's doing only if a clean copy has room."""
+        """Raise unless a clean copy has room. Only then is a kill for lack of memory a fault's doing."""
         try:
             self.call(server.prove_reloading, timeout_s=self._load_timeout_s)
         except WorkerDiedError as death:

@@ -167,7 +167,7 @@ class Resident:
             self.prove_replay()
 
     def _prove_if_it_repays(self, hits: Hits) -> None:
-        """It does at once if the head shortcut may apply."""
+        """Prove replay once it would have saved a pass, or at once if the head shortcut may apply."""
         if not (self._unrecorded and hits):
             return
         firsts = [min(self._first_reader(window, *hit) for hit in hits) for window in self.windows]

@@ -91,7 +91,7 @@ class Weights:
         return tensor.n_bytes
 
     def _make_writable(self, tensor: Tensor, copy: Node) -> None:
-        """llama.cpp maps a file for reading. Pages that no fault is written to stay shared."""
+        """Map a tensor's part of the file privately. Pages that no fault is written to stay shared."""
         shard, path = next(
             (shard, path)
             for shard, path in zip(self._model.shards, self._model.paths, strict=True)
@@ -117,7 +117,7 @@ class Weights:
 
     @contextlib.contextmanager
     def patched(self, hits: Hits, *, queued: bool = False) -> Iterator[None]:
-        """If `queued`, the fault is there only for what is queued on the back end meanwhile."""
+        """Write a fault in for a while. If `queued`, it is there only for what is queued meanwhile."""
         try:
             self._write_all(hits, queued, faulty=True)
             yield
@@ -157,7 +157,7 @@ def _spans_to_write(offsets: NDArray[np.int64], unit_bytes: int) -> list[tuple[i
 
 
 def _write_part(copy: Node, data: NDArray[np.uint8], byte_offset: int, write: _Write) -> None:
-    """A repacking buffer takes only whole tensors, so some rows are written as a tensor of their own."""
+    """Write some bytes. A repacking buffer takes only whole tensors, so there rows pass for one."""
     if _keeps_file_layout(copy) or data.nbytes == ggml().nbytes(copy.address):
         write(copy.address, data, byte_offset)
         return

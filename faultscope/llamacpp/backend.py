@@ -19,7 +19,7 @@ _graph_ids = itertools.count(1 << 62)
 
 
 class Backend:
-    """It lives as long as its worker process."""
+    """A queue of work on one device, which lasts as long as its worker process."""
 
     def __init__(self, device: int | None, threads: int) -> None:
         self.on_host = device is None
@@ -35,7 +35,7 @@ class Backend:
         self.wait()
 
     def queue(self, graph: GgmlGraph) -> None:
-        """What is queued happens in order. A GPU does it in the background, so `wait` before reading."""
+        """Compute a graph in its turn. A GPU does it in the background, so `wait` before reading."""
         if status := ggml().backend_graph_compute_async(self._handle, ctypes.addressof(graph)):
             raise EngineError(f"ggml could not compute a graph (status {status}).")
 

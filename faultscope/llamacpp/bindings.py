@@ -282,7 +282,7 @@ def llama() -> Any:
 
 
 def _load_backends() -> None:
-    """A build with GGML_BACKEND_DL, like the official releases, has none until it is told where they lie."""
+    """Load the back ends of a build with GGML_BACKEND_DL, like the official releases, which has none yet."""
     for folder in (*backend_folders(_adopted[0]), None):
         if codecs().backend_reg_by_name(b"CPU"):
             return
@@ -315,7 +315,7 @@ def knows_type(ggml_type: GgmlType) -> bool:
 
 @cache
 def _n_types() -> int:
-    """The quantizer's default for "no type" is GGML_TYPE_COUNT."""
+    """GGML_TYPE_COUNT, which is the quantizer's default for "no type"."""
     struct = _params("model_quantize", QUANTIZE_PARAMS)
     count: int = find_function("llama_model_quantize_default_params", struct)().output_tensor_type
     return count

@@ -210,7 +210,7 @@ def _proved(folder: Path, key: str) -> Build:
 
 
 def _run_proof(folder: Path) -> tuple[str, tuple[str, ...]]:
-    """It has a process of its own, since a build that we misread may crash."""
+    """Prove a build in a process of its own, since one that we misread may crash."""
     try:
         ran = subprocess.run(
             [sys.executable, "-c", _PROVE, folder, *sys.path],
@@ -248,7 +248,7 @@ def _libraries(folder: Path) -> list[Path]:
 
 
 def _name(folder: Path) -> str | None:
-    """A library doesn't know its number. Its package or its file's name may, but conda's files say 0.0.1."""
+    """A build's number, from its package or a file's name. No library tells, and conda's files say 0.0.1."""
     if folder == packaged_folder():
         return f"{PACKAGE} {importlib.metadata.version(PACKAGE)}"
     names = [path.name for parent in folder.parents[:2] for path in parent.glob("conda-meta/llama.cpp-*")]

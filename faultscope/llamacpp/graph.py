@@ -128,7 +128,7 @@ class AcceleratorWatch:
         self._idle = accelerators()
 
     def on_node(self, address: int, asking: bool = True) -> bool:
-        """It serves as a context's `on_node`."""
+        """Look at a node, as a context's `on_node`."""
         for device in [device for device in self._idle if _is_given_to(device, address)]:
             self._idle.remove(device)
             self.names.append(describe_device(device)[0])
@@ -140,7 +140,7 @@ class AcceleratorWatch:
 
 
 def _is_given_to(device: int, address: int) -> bool:
-    """ggml's scheduler prefers an accelerator wherever it supports the operation and its sources' memory."""
+    """Whether an accelerator gets a node, as it does if it supports the operation and its sources' memory."""
     node = GgmlTensor.from_address(address)
     if ggml().op_desc(address).decode() in _IDLE or not node.flags & COMPUTE_FLAG:
         return False

@@ -90,7 +90,7 @@ class Loader(Hosted["_Kept"]):
         return answer
 
     def ask(self, model: Model) -> Answer:
-        """A file with no tensors is loaded as a vocabulary."""
+        """Load a model and build its graph. A file with no tensors is loaded as a vocabulary."""
         try:
             answer = self._keep(model, vocabulary_only=not model.tensors)
         except WorkerDiedError as error:
@@ -109,7 +109,7 @@ class Loader(Hosted["_Kept"]):
         return answer
 
     def tokenize(self, model: Model, text: str) -> list[Piece]:
-        """As a chat runtime does. The vocabulary must load. Empty if it has no tokens for the text."""
+        """A text's tokens, as in a chat runtime, or none if it has none. The vocabulary must load."""
         try:
             if self._kept is not model:
                 self._keep(model, vocabulary_only=True)
@@ -258,7 +258,7 @@ def _load(files: _Files, *, weights: bool = False, **options: Any) -> LoadedMode
 
 @contextlib.contextmanager
 def _path_of(file: LocalFile | _Header) -> Iterator[StrPath]:
-    """A header gets a sparse file of its model's length."""
+    """A path to load from. A header gets a sparse file of its model's length."""
     if isinstance(file, LocalFile):
         yield file
         return
@@ -286,7 +286,7 @@ def _require_load(files: _Files, overrides: Overrides) -> None:
 
 
 def _graph_failure(model: LoadedModel, *, drafting: bool = False, decoding: bool = False) -> str | None:
-    """Unlike a `Context`, this one keeps llama.cpp's defaults, as the programs that will run the file do."""
+    """Why a context with llama.cpp's own defaults can't be made, or can't decode, if it can't."""
     params = llama().llama_context_default_params()
     params.n_ctx = params.n_batch = params.n_ubatch = _GRAPH_TOKENS
     params.n_threads = params.n_threads_batch = 1

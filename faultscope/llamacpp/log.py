@@ -108,12 +108,12 @@ def read_load_log(pieces: Sequence[str]) -> LoadLog:
 
 
 def is_causal(pieces: Sequence[str]) -> bool:
-    """From the log of a new context. Only the newest builds have a function that tells."""
+    """Whether a new context is causal, from its log. Only the newest builds have a function that tells."""
     return not any(re.search(r"causal_attn += 0", piece) for piece in pieces)
 
 
 def needs_target_context(logged: str) -> bool:
-    """From the errors of a context that failed: whether it is a draft model's, which shares its target's.
+    """Whether a context failed only for being a draft model's, which shares that of its target.
 
     That depends on the build, the architecture and the tensors that the file has, so no key tells.
     """
@@ -121,7 +121,7 @@ def needs_target_context(logged: str) -> bool:
 
 
 def is_failed_write(logged: str) -> bool:
-    """From the quantizer's errors. Of a failed write, it says only that its stream failed."""
+    """Whether the quantizer failed to write, of which it says only that its stream failed."""
     return "iostream" in logged
 
 
@@ -131,7 +131,7 @@ def quantizer_failure(pieces: Sequence[str]) -> str:
 
 
 def chosen_types(pieces: Sequence[str]) -> dict[str, str]:
-    """From the log of the quantizer's dry run: the type of each tensor that it would not leave alone."""
+    """The type that a dry run of the quantizer gives each tensor that it doesn't leave alone."""
     log = "".join(pieces)
     if not re.search(_QUANTIZED_TENSOR, log):
         raise EngineError("this build words its quantizer's log in a way that faultscope does not know")

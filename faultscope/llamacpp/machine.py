@@ -37,7 +37,7 @@ def gpu_devices() -> list[int]:
 
 
 def free_device_bytes(device: int) -> int:
-    """A GPU that shares the host's memory, as Apple's do, counts as free what other programs hold."""
+    """A GPU's free memory. One that shares the host's, as Apple's do, also counts what others hold."""
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     ggml().backend_dev_memory(device, free, total)
     if ggml().backend_dev_type(device) == _INTEGRATED_GPU or describe_device(device)[0] in _METAL:

@@ -18,7 +18,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import is_dataclass
 from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from faultscope.base.errors import EngineError, FaultscopeError
 from faultscope.base.system import system
@@ -69,7 +69,7 @@ class _Request(pickle.Pickler):
         return NotImplemented
 
 
-class Worker:
+class Worker(contextlib.AbstractContextManager["Worker"]):
     """Runs module-level functions, one at a time. Their modules' state lasts until the worker dies.
 
     llama.cpp reads files by their paths. So an answer, an error or a death counts only if the files that the
@@ -166,9 +166,6 @@ class Worker:
         self._connection.close()
         self._log.close()
         system.remove_worker_files()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -96,7 +96,7 @@ def _prove_decoding(path: Path, weights: _Weights) -> None:
 
 
 def _prove_graph(path: Path, weights: _Weights) -> None:
-    """A fault needs weights that can be written, a graph that we can run, and nodes that can be skipped."""
+    """Prove what a fault needs: that weights can be written, a graph of ours run, and nodes skipped."""
     model = LoadedModel([path], Settings(threads=1))
     context = WatchedContext(model, len(_TOKENS))
     nodes = context.trace(_TOKENS)[0].nodes
@@ -130,7 +130,7 @@ def _prove_own_graph(weight: Node, values: NDArray[np.float32]) -> None:
 
 
 def _quantizer_takes_arrays(path: Path, output: Path) -> bool:
-    """Older builds take C++ containers where newer ones take C arrays, in the same places.
+    """Whether its options are C arrays. Older builds take C++ containers in the same places.
 
     These bytes are safe as either: an array that names layer 1, or a vector that ends where it begins.
     """

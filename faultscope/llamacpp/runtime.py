@@ -62,7 +62,7 @@ def override_array(overrides: Overrides) -> Any:
     return entries
 
 
-class LoadedModel:
+class LoadedModel(contextlib.AbstractContextManager["LoadedModel"]):
     """Weights in private, writable memory, unless `mapped`.
 
     With `shapes_only` none is read. With `drafting`, the layers that predict further tokens are loaded too.
@@ -145,9 +145,6 @@ class LoadedModel:
     def close(self) -> None:
         llama().llama_model_free(self.handle)
         self.handle = None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -50,7 +50,7 @@ class Span:
         return address
 
     def copy_to(self, target: "Span", queue: Backend) -> None:
-        """It happens in its turn, among the other work of that queue."""
+        """Copy the bytes in their turn, among the other work of that queue."""
         queue.queue_copy(self.address, target.address)
 
     def read(self) -> NDArray[np.uint8]:

@@ -161,7 +161,7 @@ def recognise(members: Sequence[Member], defaults: bytes, declaration: str = "")
 
 
 def struct_of(members: Sequence[Member]) -> Any:
-    """Without `__slots__`, ctypes would let us set a member that the build doesn't have."""
+    """A struct of these members. Without `__slots__`, ctypes would let us set one that the build lacks."""
     fields = [(member.name, member.type) for member in members]
     used_bytes = ctypes.sizeof(type("Members", (ctypes.Structure,), {"_fields_": fields}))
     rest = ("rest", c_char * (ROOM_BYTES - used_bytes - 8))
@@ -175,13 +175,13 @@ def declaration_of(name: str, header: str) -> str:
 
 
 def _choices(members: Sequence[Member]) -> Iterator[list[Member]]:
-    """Those that differ only in which of some neighbouring zeros they name put all else in the same place."""
+    """Every choice of optional members. Those that differ only in which zeros they name read alike."""
     options = [([member], []) if member.optional else ([member],) for member in members]
     return (list(itertools.chain(*choice)) for choice in itertools.product(*options))
 
 
 def _declared(members: Sequence[Member], declaration: str) -> list[Member] | None:
-    """None if it lacks a member that every build so far has had."""
+    """A declaration's members, or None if it lacks one that every build so far has had."""
     known = {member.name: member for member in members}
     declared = []
     for kind, name in re.findall(r"\s*([^;]*?)\s*(\w+)\s*;", declaration):

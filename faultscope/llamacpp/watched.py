@@ -16,7 +16,7 @@ from faultscope.llamacpp.runtime import BatchToken, Context, LoadedModel, batch_
 
 
 class Watcher(NamedTuple):
-    """Both functions get a node's index and address."""
+    """Chooses nodes of a decode, and looks at them. Both functions get a node's index and address."""
 
     wants: Callable[[int, int], bool]
     """Asked of every node in order, before it is computed."""
@@ -45,7 +45,7 @@ class WatchedContext(Context):
         super().__init__(model, n_tokens, n_batch=n_batch, n_sequences=n_sequences, on_node=self._on_node)
 
     def decode_watched(self, batch: Sequence[BatchToken], watchers: Sequence[Watcher]) -> NDArray[np.float32]:
-        """Watchers see a node in the order in which they are given."""
+        """Decode a batch. Watchers see a node in the order in which they are given."""
         self._watchers, self._n_asked, self._failure = watchers, 0, None
         try:
             logits = self.decode_batch(batch)

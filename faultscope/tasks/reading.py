@@ -83,7 +83,7 @@ def _is_unlabelled(row: Row) -> bool:
 
 
 def _require_no_lost_passage(rows: list[Row]) -> None:
-    """A column of prose with an unknown name could be the passage, or could give the answer away."""
+    """Refuse a column of prose with an unknown name, which could be the passage or give the answer away."""
     with_prose = Counter(
         name
         for row in rows
@@ -200,7 +200,7 @@ def _choice_task(row: Row, reading: AnswerReader) -> ChoiceTask:
 
 
 def _has_gap(row: Row) -> bool:
-    """A sentence that no question follows is WinoGrande's."""
+    """Whether it is WinoGrande's: a sentence that no question follows."""
     return list(row.parts)[-1:] == ["sentence"]
 
 

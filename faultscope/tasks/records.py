@@ -82,7 +82,7 @@ def _object_lines(text: str) -> Iterator[int]:
 
 
 def _nested_records(value: Any, line: int, above: dict[str, Any]) -> Iterator[Record]:
-    """An item inherits the passage of an object that holds it."""
+    """The items in a JSON value. Each inherits the passage of an object that holds it."""
     if isinstance(value, list):
         for item in value:
             yield from _nested_records(item, line, above)
@@ -137,7 +137,7 @@ def _find_header(text: str, filled: list[tuple[int, str]]) -> tuple[int, str, li
 
 
 def _is_mmlu_item(cells: list[str]) -> bool:
-    """A question, four choices and a letter. A header can end in D too, and an id is no question."""
+    """Whether they are a question, four choices and a letter, and neither a header nor led by an id."""
     if len(cells) != 6 or cells[5].strip() not in ("A", "B", "C", "D"):
         return False
     is_id = re.fullmatch(r"[\w-]*\d", cells[0], re.ASCII)

@@ -53,7 +53,7 @@ class LanePasses:
         ]
 
     def _blend(self, cut: int, tensor: Node) -> GgmlGraph:
-        """A NaN counts as unchanged here, but stays all the same, since 0 times it is NaN."""
+        """A graph that keeps a fault's values where it changed them. A NaN stays, since 0 times it is NaN."""
         op, space = ggml(), Workspace()
         at, own, (mask, rest) = space.context, self.alone.span(tensor, 0), self._scratch
         faulty, alone, clean = (

@@ -5,7 +5,6 @@ import ctypes
 import math
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,7 +33,7 @@ _RANGE_WINDOW_TOKENS = 128
 _recorders: list[dict[ValueFault, ValueRow]] = []
 
 
-class Striker:
+class Striker(contextlib.AbstractContextManager["Striker"]):
     def __init__(
         self, resident: Resident, n_tokens: int, *, n_sequences: int = 1, loaded: LoadedModel | None = None
     ) -> None:
@@ -90,9 +89,6 @@ class Striker:
     def strike_cache(self, fault: CacheFault) -> Strike:
         cache = self.sites.cache(fault.part, fault.layer)
         return strike_cell(fault, cache, self.memory.addresses[cache.tensor])
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.context.close()
