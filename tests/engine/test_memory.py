@@ -93,7 +93,7 @@ def leave_in(resident, fault):
 
 def decodes_clean(resident):
     (window,) = resident.windows
-    return np.array_equal(resident.context.decode(window.tokens), window.reference.logits)
+    return np.array_equal(resident.context.decode_window(window.tokens), window.reference.logits)
 
 
 needs_memory_files = pytest.mark.skipif(not system.has_memory_files(), reason="needs files in memory")

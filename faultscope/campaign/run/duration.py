@@ -75,7 +75,7 @@ def _count_tokens(resident: Resident, probe: Probe) -> int:
 
 def _time_pass(resident: Resident) -> float:
     started = time.perf_counter()
-    resident.context.decode(resident.windows[0].tokens)
+    resident.context.decode_window(resident.windows[0].tokens)
     return len(resident.windows) * (time.perf_counter() - started)
 
 
