@@ -15,6 +15,7 @@ import numpy as np
 from benchmarks.reload_loop import TOKENS
 from faultscope.base.errors import EngineError
 from faultscope.campaign.design.construction import map_bytes
+from faultscope.campaign.run.census.logits import UnprovenError
 from faultscope.campaign.run.census.tally import Scope, tally_rows
 from faultscope.engine import Probe, Settings, probe_text
 from faultscope.engine.client import Engine
@@ -44,8 +45,10 @@ def measure_census(resident: Resident, on_device: bool) -> Counted:
     """In the worker."""
     scope, rows = _scope(resident), range(resident.model.head.n_rows)
     # The first call also builds the tables of the head's type.
-    if isinstance(obstacle := tally_rows(resident, scope, rows[-1:], on_device), str):
-        raise EngineError(f"This head has no census: {obstacle}.")
+    try:
+        tally_rows(resident, scope, rows[-1:], on_device)
+    except UnprovenError as error:
+        raise EngineError(f"This head has no census: {error.obstacle}.") from None
     started = time.perf_counter()
     tally, doubtful = tally_rows(resident, scope, rows, on_device)
     seconds = time.perf_counter() - started

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from faultscope.campaign.commands import campaign_report
-from faultscope.campaign.run.campaign import Campaign, run_campaign
+from faultscope.campaign.run.campaign import Campaign, run_model
 from faultscope.campaign.run.resume import begin
 from faultscope.campaign.run.targets import list_targets
 from faultscope.campaign.run.workers.dask import LOOPBACK, connect, local_cluster
@@ -22,7 +22,7 @@ from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.spec import make_spec
 from faultscope.campaign.store.opening import write_store
 from faultscope.campaign.store.records import TrialBatch
-from faultscope.campaign.supplied import Functions, supplied_for
+from faultscope.campaign.supplied import Supplied
 from faultscope.engine import Measurement
 from faultscope.trials.runner import Result
 from tests.support.models import build_model
@@ -61,8 +61,9 @@ def trials_per_s(model, run, trials, make_pool):
     with write_store(run, force=False, inputs=()) as store:
         store, info = begin(store, spec, spec.probe.load(), list_targets(spec, Path()))
         started = time.perf_counter()
-        supplied = supplied_for(spec, Functions(), in_file=True)
-        run_campaign(Campaign(store, info, supplied, lambda model, job: InstantPool(make_pool(model, job))))
+        supplied = Supplied().with_built_ins(spec)
+        campaign = Campaign(store, info, supplied, lambda model, job: InstantPool(make_pool(model, job)))
+        campaign.each_model(run_model)
         assert store.count(store.targets()[0]) == trials
         return trials / (time.perf_counter() - started)
 

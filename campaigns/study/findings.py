@@ -7,8 +7,7 @@ from typing import NamedTuple
 from campaigns.study import stored
 from campaigns.study.design import SAME_LABELLED, File
 from faultscope.campaign.analysis.pooling import estimate_rate
-from faultscope.campaign.store.evidence_rows import EvidenceRow
-from faultscope.campaign.store.rows import TrialRow
+from faultscope.campaign.store.rows import EvidenceRow, TrialRow
 from faultscope.quality.perplexity import Evaluation
 from faultscope.stats.interval import TAIL, Mean, Rate, Ratio
 from faultscope.stats.ratio import ratio_of

@@ -13,8 +13,7 @@ import msgspec
 import faultscope
 from campaigns.study.design import File
 from faultscope.campaign.analysis.results import ModelReport
-from faultscope.campaign.store.evidence_rows import EvidenceRow
-from faultscope.campaign.store.rows import TrialRow
+from faultscope.campaign.store.rows import EvidenceRow, TrialRow
 from faultscope.quality.ranking import Ranking
 
 DATA = Path(__file__).parent / "data"

@@ -16,7 +16,7 @@ from campaigns.study.findings import (
     top_exponent_bit,
 )
 from campaigns.study.wording import interval, millions, rate, share, table, times
-from faultscope.campaign.store.evidence_rows import EvidenceRow
+from faultscope.campaign.store.rows import EvidenceRow
 from faultscope.report.text import number, percent, size
 from faultscope.stats.interval import Rate
 

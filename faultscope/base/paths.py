@@ -15,6 +15,8 @@ _WHOLE_PATH = re.compile(rf"{_ROOT}[^\n\\/]+[\\/][^\n]+")
 # In a sentence a path starts a word, and can't be told from the next word if it has a space.
 _FOLDER = r"(?:[\w.@+-]+[\\/]+)"
 _FIRST_FOLDER = rf"(?<![^\s'\"`(=]){_ROOT}{_FOLDER}"
+# These may have spaces, but none before a slash.
+_SPACED_FOLDERS = re.compile(r"""(?<![^\s'"`(=])/(?:[^/\n]*[^/\s]/)+""")
 
 
 def is_absolute_path(text: str) -> bool:
@@ -39,8 +41,11 @@ def by_file_name(record: S, *fields: str) -> S:
     )
 
 
-def without_folders(result: T, paths: Iterable[str]) -> T:
-    """A copy in whose texts every absolute path is cut to its file's name, even `paths` with spaces."""
+def without_folders(result: T, paths: Iterable[str], *, any_spaces: bool = False) -> T:
+    """A copy in whose texts every absolute path is cut to its file's name, even `paths` with spaces.
+
+    `any_spaces` also cuts other folders that have spaces, at the risk of taking a few words along.
+    """
     folders = {re.sub(r"[^\\/]*$", "", path) for path in paths if is_absolute_path(path)}
     # A message may quote a path, which doubles its backslashes.
     spellings = sorted({*folders, *(repr(folder)[1:-1] for folder in folders)}, key=len, reverse=True)
@@ -48,8 +53,9 @@ def without_folders(result: T, paths: Iterable[str]) -> T:
 
     def cut(value: Any) -> Any:
         match value:
-            case str():
-                return pattern.sub("", value) if "/" in value or "\\" in value else value
+            case str() if "/" in value or "\\" in value:
+                text = pattern.sub("", value)
+                return _SPACED_FOLDERS.sub("", text) if any_spaces else text
             case list() | tuple():
                 return type(value)(map(cut, value))
             case dict():

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypedDict, Unpack, overload
+from typing import Any, Unpack, overload
 
 from faultscope.base.arguments import as_list, checked
 from faultscope.base.errors import InputError, OutputError, option
@@ -14,19 +14,18 @@ from faultscope.base.files import StrPath, check_output, check_outputs, expanded
 from faultscope.base.progress import log
 from faultscope.campaign.analysis.results import CampaignComparison, CampaignReport, CampaignReports
 from faultscope.campaign.design.populations import population_of
-from faultscope.campaign.options import CampaignOptions, option_names, split_options
+from faultscope.campaign.options import CampaignOptions, read_options
 from faultscope.campaign.results import CampaignResults, open_run
-from faultscope.campaign.run.campaign import Campaign, run_campaign
+from faultscope.campaign.run.campaign import Campaign, run_model
 from faultscope.campaign.run.plan import CampaignPlan, plan_campaign
 from faultscope.campaign.run.recheck import require_same_functions
 from faultscope.campaign.run.resume import begin
 from faultscope.campaign.run.targets import list_targets, nothing_ran, require_one_model
 from faultscope.campaign.run.workers.local import LocalPool, MakePool
-from faultscope.campaign.spec import make_spec, read_table
-from faultscope.campaign.store.evidence_rows import EvidenceRow, evidence_rows
+from faultscope.campaign.spec import read_table
+from faultscope.campaign.store.export import evidence_rows
 from faultscope.campaign.store.opening import holds_results, read_store, scratch_copy, write_store
-from faultscope.campaign.store.rows import TrialRow
-from faultscope.campaign.supplied import supplied_for
+from faultscope.campaign.store.rows import EvidenceRow, TrialRow
 from faultscope.engine.types import COLLAPSE_RATIO
 from faultscope.layout.container.discover import is_gguf
 from faultscope.llamacpp.builds import on_build
@@ -42,7 +41,7 @@ def campaign_plan(
     force: bool = False,
     **options: Unpack[CampaignOptions],
 ) -> CampaignPlan:
-    """Work out a campaign's strata and time without flipping anything.
+    """Work out a campaign's strata and time, without running any of its trials.
 
     `out` keeps them for the run. One that holds results is never changed: they are allowed for, or with
     `force` ignored. Without `out`, the sizes of the risk bands are estimated from a sample, which is quicker.
@@ -72,13 +71,16 @@ def campaign_run(
     `salvage` keeps what is intact of a damaged results file, and measures the rest again. `force` starts
     again, and keeps the results so far as `OUT.replaced`.
     """
-    if html is not None and os.path.realpath(expanded(html)) == os.path.realpath(expanded(out)):
-        raise InputError(f"{option('html')} and {option('out')} name one file.")
-    # The same command resumes a run, and then renews its own page.
-    if html is not None and not force and os.path.lexists(expanded(html)) and not _is_campaign_page(html):
-        raise OutputError(f"{html} exists, and is no campaign's page. Name another file for the page.")
+    if html is not None:
+        from faultscope.report.campaign.page import is_campaign_page
+
+        if os.path.realpath(expanded(html)) == os.path.realpath(expanded(out)):
+            raise InputError(f"{option('html')} and {option('out')} name one file.")
+        # The same command resumes a run, and then renews its own page.
+        if not force and os.path.lexists(expanded(html)) and not is_campaign_page(expanded(html)):
+            raise OutputError(f"{html} exists, and is no campaign's page. Name another file for the page.")
     with _opened(source, out, cluster, force, options, salvage=salvage, page=html) as campaign:
-        run_campaign(campaign)
+        campaign.each_model(run_model)
     results = open_run(out)
     if html is not None:
         results.write_page(html, force=True)
@@ -88,33 +90,22 @@ def campaign_run(
     return report
 
 
-def _is_campaign_page(path: StrPath) -> bool:
-    from faultscope.report.campaign.page import is_campaign_page
-
-    return is_campaign_page(expanded(path))
-
-
-class ReportOptions(TypedDict, total=False):
-    """How runs are judged, and which files are written of them."""
-
-    html: StrPath | None
-    figures: StrPath | None
-    markdown: StrPath | None
-    latex: StrPath | None
-    collapse_ratio: float
-    upset_rate: float | None
-    force: bool
-
-
+# The overloads only tell a type checker that one run gives one report.
 @overload
-def campaign_report(run: StrPath, **options: Unpack[ReportOptions]) -> CampaignReport: ...
+def campaign_report(run: StrPath, **options: Any) -> CampaignReport: ...
 @overload
+def campaign_report(run: Sequence[StrPath], **options: Any) -> CampaignReport | CampaignReports: ...
+@checked  # type: ignore[misc]
 def campaign_report(
-    run: Sequence[StrPath], **options: Unpack[ReportOptions]
-) -> CampaignReport | CampaignReports: ...
-@checked
-def campaign_report(
-    run: StrPath | Sequence[StrPath], **options: Unpack[ReportOptions]
+    run: StrPath | Sequence[StrPath],
+    *,
+    html: StrPath | None = None,
+    figures: StrPath | None = None,
+    markdown: StrPath | None = None,
+    latex: StrPath | None = None,
+    collapse_ratio: float = COLLAPSE_RATIO,
+    upset_rate: float | None = None,
+    force: bool = False,
 ) -> CampaignReport | CampaignReports:
     """Estimate a run's rates, finished or not. Several runs give `CampaignReports`.
 
@@ -122,13 +113,7 @@ def campaign_report(
     `latex` are files for the tables that compare files, fault models and defences. `upset_rate` is in FIT
     per Mbit.
     """
-    html, markdown, latex = options.get("html"), options.get("markdown"), options.get("latex")
-    figures, upset_rate, force = (
-        options.get("figures"),
-        options.get("upset_rate"),
-        options.get("force", False),
-    )
-    first, *others = runs = _open_runs(run, options.get("collapse_ratio", COLLAPSE_RATIO))
+    first, *others = runs = _open_runs(run, collapse_ratio)
     if html is not None and others:
         raise InputError(f"{option('html')} writes the page of one run. Report each by itself for that.")
     reports = [each.report(upset_rate=upset_rate) for each in runs]
@@ -208,11 +193,9 @@ def _opened(
     spec_file = next(filter(_is_spec, names), None)
     if spec_file and len(names) > 1:
         raise InputError(f"Give either one spec or models. {spec_file} is a spec, and came with other names.")
-    overrides, functions = split_options(options)
     table = read_table(spec_file) if spec_file else {"models": names}
-    spec = make_spec(table, overrides, origin=spec_file, typed_as=option_names())
-    probe, population = spec.probe.load(), population_of(spec)
-    supplied = supplied_for(spec, functions, in_file=population.in_file)
+    spec, supplied = read_options(table, options, spec_file)
+    probe = spec.probe.load()
     targets = list_targets(spec, expanded(spec_file).parent if spec_file else Path())
     inputs = [
         *filter(None, (spec_file, spec.probe.text, spec.probe.tasks, spec.coefficients)),
@@ -225,7 +208,7 @@ def _opened(
         out = None
     # Results are about to be set aside, so one more load is cheap. A cluster's models may not run here.
     load = force and cluster is None and out is not None and expanded(out).exists()
-    require_one_model(targets, spec, probe, check=population.require_selection, load=load)
+    require_one_model(targets, spec, probe, check=population_of(spec).require_selection, load=load)
     with contextlib.ExitStack() as stack:
         rough = planning and out is None and cluster is None
         make_pool: MakePool = partial(LocalPool, workers=spec.workers, rough=rough)
@@ -241,8 +224,8 @@ def _opened(
         before = store.info() if store.has_results() else None
         # A run that is refused for its functions stays as it was.
         with store.database.transaction(writing=True):
-            store, info = begin(store, spec, probe, targets, functions.sha256)
-            campaign = Campaign(store, info, supplied, make_pool, rough)
+            store, info = begin(store, spec, probe, targets, supplied.functions_sha256)
+            campaign = Campaign(store, info, supplied, make_pool)
             if before and info.functions_sha256 and not planning:
                 require_same_functions(campaign, before)
         yield campaign

@@ -11,7 +11,7 @@ from faultscope.base.errors import InputError, option
 from faultscope.base.files import StrPath, expanded, write_text
 from faultscope.campaign.analysis.comparison import compare_models, require_comparable, shared_columns
 from faultscope.campaign.analysis.fault_set import FaultSet
-from faultscope.campaign.analysis.measured import MeasuredModel, read_model
+from faultscope.campaign.analysis.measured import MeasuredModel
 from faultscope.campaign.analysis.results import CampaignComparison, CampaignReport
 from faultscope.campaign.analysis.summary import failed_models, model_report
 from faultscope.campaign.design.populations import population_of
@@ -39,7 +39,9 @@ class CampaignResults:
         self._file = expanded(path).absolute()
         with read_store(path) as store:
             self._info, self._targets, self._version = store.info(), store.targets(), store.database.version
-            self._models = [read_model(store, each, collapse_ratio) for each in self._targets if each.facts]
+            self._models = [
+                MeasuredModel(store, each, collapse_ratio) for each in self._targets if each.facts
+            ]
         self._reports: dict[float | None, CampaignReport] = {}
 
     def __repr__(self) -> str:
@@ -120,7 +122,7 @@ class CampaignResults:
             raise InputError(f"{self.path} holds no trials yet. Its own command resumes the campaign.")
         parts: list[dict[str, Any]] = [{}]
         if not all(model.faults.has_one_rate for model in models):
-            rates = set.intersection(*(set(model.info.spec.faults.error_rates) for model in models))
+            rates = set.intersection(*(set(model.spec.faults.error_rates) for model in models))
             if not rates:
                 raise InputError("A sweep can be compared only with runs that share one of its error rates.")
             parts = [{"error_rate": rate} for rate in sorted(rates)]

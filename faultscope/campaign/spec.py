@@ -5,7 +5,7 @@ import math
 import re
 import tomllib
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -68,6 +68,12 @@ def require_between(key: str, value: int | None, least: int, most: int) -> None:
 def require_positive(key: str, value: float | None, *, above: float = 0) -> None:
     if value is not None and not above < value < math.inf:
         raise SpecError(SpecKey(key), f" must be a number above {above:g}, not {value:g}.")
+
+
+def _require_among(key: str, value: str | None, choices: Sequence[str]) -> None:
+    if value is not None and value not in choices:
+        listed = " or ".join(choices) if len(choices) == 2 else f"one of {', '.join(choices)}"
+        raise SpecError(SpecKey(key), f" must be {listed}, not {value!r}.")
 
 
 class ZooEntry(_Table, frozen=True):
@@ -137,11 +143,15 @@ class FaultSpec(_Table, frozen=True):
         if self.sweep and not model.has_site:
             raise SpecError(_SWEEP, " brings its own error rates. Leave ", _MODEL, " out.")
         self._set("at", self.at.lower())
-        if self.at not in PLACES:
-            raise SpecError(SpecKey("faults.at"), f" must be one of {', '.join(PLACES)}, not {self.at!r}.")
-        if self.at != "weights":
+        _require_among("faults.at", self.at, PLACES)
+        if not self.in_file:
             for name in (self.model, *self.models):
                 bit_level_model(name)
+
+    @property
+    def in_file(self) -> bool:
+        """Whether the faults lie in the file, so that defences of the file and rates per device apply."""
+        return self.at == "weights"
 
     @property
     def selection(self) -> Selection:
@@ -226,21 +236,16 @@ class Spec(_Table, frozen=True):
                 SpecKey("precision"), f" must be above 0 and at most 1, such as 0.1, not {self.precision:g}."
             )
         self._set("sampling", self.sampling.lower())
-        if self.sampling not in SAMPLINGS:
-            raise SpecError(SpecKey("sampling"), f" must be {' or '.join(SAMPLINGS)}, not {self.sampling!r}.")
-        if self.risk and (self.sampling == "uniform" or self.faults.error_rates):
-            raise SpecError(
-                SpecKey("risk"), " makes strata, which uniform sampling and error rates lack. Leave it out."
-            )
+        self._set("by", self.by and self.by.lower())
+        _require_among("sampling", self.sampling, SAMPLINGS)
+        _require_among("by", self.by, GROUPINGS)
+        for key in ("risk", "by"):
+            if getattr(self, key) and (self.sampling == "uniform" or self.faults.error_rates):
+                raise SpecError(
+                    SpecKey(key), " makes strata, which uniform sampling and error rates lack. Leave it out."
+                )
         if self.precision and len(self.faults.sweep) > 1:
             raise InputError("A sweep has no single rate for precision to apply to. Give trials instead.")
-        self._set("by", self.by and self.by.lower())
-        if self.by not in (None, *GROUPINGS):
-            raise SpecError(SpecKey("by"), f" must be one of {', '.join(GROUPINGS)}, not {self.by!r}.")
-        if self.by and (self.sampling == "uniform" or self.faults.error_rates):
-            raise SpecError(
-                SpecKey("by"), " makes strata, which uniform sampling and error rates lack. Leave it out."
-            )
         if self.screens and not self._can_screen:
             raise SpecError(
                 SpecKey("screens"),
@@ -261,7 +266,7 @@ class Spec(_Table, frozen=True):
         for name in self.metrics:
             require_built_in(name)
         self._set("defend", ",".join(map(str, parse_defences(self.defend))) or None)
-        if self.faults.at != "weights":
+        if not self.faults.in_file:
             self._require_running_options()
 
     def _require_running_options(self) -> None:
@@ -325,7 +330,7 @@ class Spec(_Table, frozen=True):
     @property
     def strikes_tasks(self) -> bool:
         """Whether each trial is judged on one task's item, and not on the probe."""
-        return self.faults.at != "weights" and self.probe.tasks is not None
+        return not self.faults.in_file and self.probe.tasks is not None
 
     @property
     def budget(self) -> int:
@@ -341,7 +346,7 @@ class Spec(_Table, frozen=True):
     def single_flips(self) -> bool:
         """Whether each fault is one flipped bit of the file."""
         flips = self.fault_names == ("flip",) and not (self.faults.sweep or self.functions.fault_model)
-        return flips and self.faults.at == "weights"
+        return flips and self.faults.in_file
 
     @property
     def is_deterministic(self) -> bool:
@@ -353,12 +358,13 @@ class Spec(_Table, frozen=True):
     def _can_screen(self) -> bool:
         return bool(self.precision) and self.single_flips and self.uses_risk and not self.by
 
-    def has_costly_passes(self, model: Model) -> bool:
-        return model.is_large and not self.engine.gpu_layers
-
     @property
     def uses_screens(self) -> bool:
         return self._can_screen if self.screens is None else self.screens
+
+
+def has_costly_passes(model: Model, settings: Settings) -> bool:
+    return model.is_large and not settings.gpu_layers
 
 
 _SECTIONS: dict[str, type[msgspec.Struct]] = {
@@ -387,15 +393,11 @@ def read_table(path: StrPath) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML: {error}{found}.{hint}") from None
     if "functions" in table:
         raise InputError(f"{path}: a spec can't hold functions. Pass them to `campaign_run` in Python.")
-    for section, key in (
-        (table.get("probe"), "text"),
-        (table.get("probe"), "tasks"),
-        (table, "coefficients"),
-    ):
-        if isinstance(section, dict) and isinstance(section.get(key), str):
-            if key == "tasks" and section[key] == DEFAULT:
-                continue
-            section[key] = str(expanded(path).parent / expanded(section[key]))
+    probe, folder = table.get("probe"), expanded(path).parent
+    for section, key in ((probe, "text"), (probe, "tasks"), (table, "coefficients")):
+        name = section.get(key) if isinstance(section, dict) else None
+        if section and isinstance(name, str) and (key, name) != ("tasks", DEFAULT):
+            section[key] = str(folder / expanded(name))
     return table
 
 

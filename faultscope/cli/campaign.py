@@ -106,7 +106,7 @@ def campaign() -> None:
 @click.option("--strata", is_flag=True, help="List every stratum and thin cell.")
 @_spec_options
 def plan(source: tuple[str, ...], strata: bool, **options: Any) -> None:
-    """Show strata, populations, thin cells and the expected time. Nothing is flipped."""
+    """Show strata, populations, thin cells and the expected time. No trial is run."""
     planned = api.campaign_plan(source, **options)
     emit(planned, plan_lines(planned, everything=strata))
     _fail_for_skipped(len(planned.failed))

@@ -11,7 +11,7 @@ from faultscope.base.arguments import as_list, checked
 from faultscope.base.errors import InputError
 from faultscope.base.files import StrPath, check_output, read_text, write_text
 from faultscope.campaign.results import open_run
-from faultscope.campaign.store.export import run_models
+from faultscope.campaign.store.replay import run_models
 from faultscope.engine.client import Engine
 from faultscope.engine.options import RunOptions, probe_of
 from faultscope.layout.bitmap import BitMap, parse_address

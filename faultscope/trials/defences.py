@@ -82,10 +82,6 @@ def _like(values: NDArray[np.float32], answer: object) -> NDArray[np.float32] | 
         return np.ascontiguousarray(answer, np.float32)
 
 
-def defence_name(given: DefenceLike) -> str:
-    return str(given.name) if isinstance(given, Defence) else name_of(given)
-
-
 def hooks_of(given: DefenceLike) -> dict[str, Callable[..., Any]]:
     if isinstance(given, type) and issubclass(given, Defence):
         raise InputError(f"The defence {given.__name__} is a class. Pass {given.__name__}() instead.")
@@ -97,11 +93,12 @@ def hooks_of(given: DefenceLike) -> dict[str, Callable[..., Any]]:
     return hooks
 
 
-def defences_of(file_checks: bool, given: Sequence[DefenceLike], timeout_s: float) -> list[Defence]:
-    """The defences that were asked for. A function gives its cost by the same attributes as a `Defence`."""
-    defences: list[Defence] = [FileChecks()] if file_checks else []
+def own_defences(given: Sequence[DefenceLike], timeout_s: float) -> list[Defence]:
+    """Pack a user's defences. A function gives its cost by the same attributes as a `Defence`."""
+    defences: list[Defence] = []
     for each in given:
-        name, hooks = defence_name(each), hooks_of(each).items()
+        hooks = hooks_of(each).items()
+        name = str(each.name) if isinstance(each, Defence) else name_of(each)
         n_bytes, share = getattr(each, "overhead_bytes", 0), getattr(each, "overhead_share", 0)
         if not isinstance(n_bytes, int | np.integer) or n_bytes < 0:
             raise InputError(f"The overhead_bytes of the defence {name} is {n_bytes!r}, not a count.")

@@ -14,14 +14,13 @@ from faultscope.engine.injection import Injection, describe_bits
 from faultscope.engine.options import RunOptions, TrialOptions, trial_probe_of
 from faultscope.engine.running.sites import find_sites
 from faultscope.engine.types import MAX_TOKENS
-from faultscope.faults import Fault, Intervention, copy_targets, write_copy
+from faultscope.faults import Intervention, copy_targets, write_copy
 from faultscope.faults.copy import require_room_for_copy
 from faultscope.layout.container import open_model
 from faultscope.llamacpp.builds import on_build
 from faultscope.llamacpp.settings import TuningOptions, settings_of
 from faultscope.tasks import DEFAULT
-from faultscope.trials import inject_sites
-from faultscope.trials.inject_sites import MAX_INJECTED_BITS, RunningChoice, SiteOptions, SiteRequest
+from faultscope.trials.inject_sites import MAX_INJECTED_BITS, SiteOptions, SiteRequest
 from faultscope.trials.injection import n_positions, run_injection
 from faultscope.trials.runner import TrialRunner
 
@@ -73,29 +72,41 @@ def inject(
     defence = None if defend is None else parse_defence(defend)
     rng = np.random.default_rng(seed)
 
-    chosen: Intervention | RunningChoice
+    # One in the activations or the cache is chosen only once the model is loaded.
+    fault: Intervention | None = None
     floor = None
     if run is not None or trial is not None:
+        from faultscope.campaign.store.replay import load_trial
+
         for name in ("fault", "at"):
             if options.get(name) is not None:
                 raise InputError(
                     f"A trial brings its own fault, so {option(name)} can't go with {option('run')}."
                 )
         request.require_nothing()
-        opened, chosen, stored, stored_settings, floor = inject_sites.replayed_trial(model, run, trial)
-        probe, settings = trial_probe_of(options, stored), settings_of(options, stored_settings)
+        if run is None or trial is None:
+            raise InputError(f"Replaying a trial needs both {option('run')} and {option('trial')}.")
+        loaded = load_trial(run, trial)
+        opened, fault, floor = loaded.open_model(model), loaded.stored.fault, loaded.floor_on_this_build()
+        probe, settings = (
+            trial_probe_of(options, loaded.model.probe),
+            settings_of(options, loaded.model.settings),
+        )
         if given_among(options, RunOptions, TuningOptions).keys() - {"threads", "llama_cpp"}:
             floor = None
     elif model is None:
         raise InputError("Name the model to inject into.")
     else:
         opened, probe, settings = open_model(model), trial_probe_of(options), settings_of(options)
-        chosen = request.fault(opened, rng)
+        if request.at == "weights":
+            fault = request.in_weights(opened, rng)
+        else:
+            request.require_values()
     if request.at == "value" and settings.value_type != settings.kv_type:
         raise InputError(
             f"llama.cpp keeps values in {settings.kv_type} only with flash attention, so leave that on."
         )
-    while_running = not isinstance(chosen, Fault)
+    while_running = fault is None or bool(fault.upsets)
     if while_running and (output is not None or not evaluate):
         raise InputError(
             "This fault exists only while the model runs, so it can't go with "
@@ -105,7 +116,8 @@ def inject(
     for name, given in (("generate", generate), ("tasks", tasks), ("defend", defend)):
         if given is not None and not evaluate:
             raise InputError(f"{option(name)} runs the model, so it can't go with {option('evaluate')}.")
-    if while_running and (chosen.item is None) != (probe.tasks is None):
+    item = request.item if fault is None else fault.item
+    if while_running and (item is None) != (probe.tasks is None):
         raise InputError(
             f"A fault while running strikes one {option('item')} of the {option('tasks')}. Give both."
         )
@@ -118,16 +130,17 @@ def inject(
     if evaluate:
         runner = TrialRunner(opened, probe, settings, defences=[defence] if defence else [], few_faults=True)
         with contextlib.closing(runner):
-            if isinstance(chosen, RunningChoice):
-                n_tokens = n_positions(runner.engine, request.item, generate, generate_tokens)
-                chosen = chosen.fault(runner.engine.call(find_sites), n_tokens, rng)
+            if fault is None:
+                n_tokens = n_positions(runner.engine, item, generate, generate_tokens)
+                fault = request.in_values(runner.engine.call(find_sites), n_tokens, rng)
             if whole_floor:
                 floor = floor or runner.engine.noise_floor()
-            result = run_injection(runner, chosen, generate, generate_tokens, defence, floor)
+            result = run_injection(runner, fault, generate, generate_tokens, defence, floor)
     if model is None:
         # The path is the one that the campaign stored, which its user may not want to show.
         result = msgspec.structs.replace(result, model=opened.paths[0].name)
-    flipped = chosen.flipped
+    assert fault is not None
+    flipped = fault.flipped
     files = [] if output is None else write_copy(opened, flipped, output, force=force, protect=inputs)
     sites = describe_bits(opened, flipped, max_sites)
     return msgspec.structs.replace(

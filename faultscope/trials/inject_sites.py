@@ -5,19 +5,14 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
 
 from faultscope.base.arguments import as_list, as_names
 from faultscope.base.errors import InputError, option
-from faultscope.base.files import StrPath
-from faultscope.base.progress import log
-from faultscope.engine import NoiseFloor, Probe, Settings
 from faultscope.faults import Fault, FaultModel, Intervention, parse_fault_model
-from faultscope.faults.fault import NO_FAULT
 from faultscope.faults.models import strike_at_rate
 from faultscope.faults.running import (
     MAX_COMBINED,
@@ -33,9 +28,8 @@ from faultscope.faults.running_space import FaultSpace, Narrowing, Where
 from faultscope.layout.bitmap import BitMap, BitSet, Selection, parse_address, select
 from faultscope.layout.bitmap.addresses import require_unambiguous
 from faultscope.layout.bitmap.selectors import Numbers, Selectors, numbers_in, selection_of
-from faultscope.layout.container import Model, open_model
+from faultscope.layout.container import Model
 from faultscope.layout.model_file import fault_of
-from faultscope.llamacpp.builds import proved
 
 MAX_INJECTED_BITS = 1 << 20
 """The most that are described, and so the most that can be asked for. A campaign's trial may have more."""
@@ -59,14 +53,6 @@ class SiteOptions(Selectors, total=False):
     step: Numbers
     duration: int | None
     item: int | None
-
-
-class Replayed(NamedTuple):
-    model: Model
-    fault: Intervention
-    probe: Probe
-    settings: Settings
-    noise_floor: NoiseFloor | None
 
 
 def addresses_of(bits: int | str | Iterable[int | str] | None) -> list[int]:
@@ -110,76 +96,8 @@ def _named_sites(model: Model, selection: Selection, blocks: Sequence[int]) -> l
     return list(itertools.starmap(BitMap(model).address, itertools.product(*parts)))
 
 
-def _random_sites(model: Model, selection: Selection, n: int, rng: np.random.Generator) -> list[int]:
-    _require_describable(n)
-    return _selected(model, selection).draw(n=n, rng=rng)
-
-
 def _selected(model: Model, selection: Selection) -> BitSet:
     return BitSet(group.run for group in select(model, selection))
-
-
-@dataclasses.dataclass(frozen=True)
-class RunningChoice:
-    """Sites in the activations or the cache: all that are named, or `random` of those that are left."""
-
-    where: Where
-    selection: Selection
-    narrowing: Narrowing
-    model: str
-    item: int | None
-    random: int | None
-    flipped: ClassVar[Fault] = NO_FAULT
-
-    def __post_init__(self) -> None:
-        if self.where == "activation" and self.narrowing.steps:
-            raise InputError(f"An activation is struck at its position, so leave out {option('step')}.")
-        if self.random is None and not 0 < math.prod(map(len, self._named_parts())) <= MAX_COMBINED:
-            where = ("tensor",) if self.where == "activation" else ("layer", "step")
-            raise InputError(
-                f"{option('at')} {self.where} needs all of "
-                f"{_listed(*where, 'position', 'element', 'value_bit')}, for at most {MAX_COMBINED:,} sites; "
-                f"or {option('random')}."
-            )
-        if self.random is None and (self.where == "kv" or self._only_narrows()):
-            raise InputError(
-                f"That leaves the site open. Give {option('random')}, or name one with {option('at')} "
-                f"activation and {option('tensor')}, or {option('at')} key or value and {option('layer')}."
-            )
-        if (self.random or 0) > MAX_COMBINED:
-            raise InputError(f"One injection strikes at most {MAX_COMBINED:,} values, not {self.random:,}.")
-
-    def _only_narrows(self) -> bool:
-        selection = self.selection
-        unused = (selection.layers or selection.fields) if self.where == "activation" else selection.tensors
-        return bool(unused or selection.roles or selection.classes or selection.types)
-
-    def _named_parts(self) -> tuple[Sequence[Any], ...]:
-        selection, narrowing = self.selection, self.narrowing
-        if self.where == "activation":
-            return selection.tensors, narrowing.positions, narrowing.elements, selection.field_bits
-        when = (narrowing.positions, narrowing.steps)
-        return selection.layers, *when, narrowing.elements, selection.field_bits, selection.fields or (None,)
-
-    def fault(self, sites: Sites, n_tokens: int, rng: np.random.Generator) -> Intervention:
-        faults = self._named(rng) if self.random is None else self._drawn(self.random, sites, n_tokens, rng)
-        return faults[0] if len(faults) == 1 else CombinedFault(tuple(faults))
-
-    def _named(self, rng: np.random.Generator) -> list[ValueFault]:
-        assert self.where != "kv"
-        make = ActivationFault if self.where == "activation" else functools.partial(CacheFault, self.where)
-        return [
-            make(*site, model=self.model, seed=int(rng.integers(_SEEDS)), item=self.item)
-            for site in dict.fromkeys(itertools.product(*self._named_parts()))
-        ]
-
-    def _drawn(self, n: int, sites: Sites, n_tokens: int, rng: np.random.Generator) -> list[ValueFault]:
-        space = FaultSpace(sites, self.where, [n_tokens], self.selection, self.narrowing)
-        if n > space.size:
-            raise InputError(f"{n:,} different bits were asked for, but the selection holds {space.size:,}.")
-        places = rng.choice(space.size, n, replace=False).tolist()
-        faults = (space.fault_at(place, model=self.model, seed=int(rng.integers(_SEEDS))) for place in places)
-        return [msgspec.structs.replace(fault, item=self.item) for fault in faults]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -224,10 +142,8 @@ class SiteRequest:
         if self != SiteRequest():
             raise _not_one_way()
 
-    def fault(self, model: Model, rng: np.random.Generator) -> Intervention | RunningChoice:
-        """The fault, or a choice of sites in the running model, to be settled once it is loaded."""
-        if self.at != "weights":
-            return self._while_running(self.at)
+    def in_weights(self, model: Model, rng: np.random.Generator) -> Intervention:
+        """The fault in the file's bits, which with a step comes and goes."""
         if self.narrowing.positions or self.narrowing.elements or self.value_bits:
             raise InputError(
                 f"{_listed('position', 'element', 'value_bit')} name a value in the running model, so give "
@@ -252,7 +168,10 @@ class SiteRequest:
         if sum((bool(self.bits), named, drawn, not self.kind.has_site)) != 1:
             raise _not_one_way()
         if self.random is not None:
-            return _file_fault(model, self.kind, _random_sites(model, selection, self.random, rng), rng)
+            _require_describable(self.random)
+            return _file_fault(
+                model, self.kind, _selected(model, selection).draw(n=self.random, rng=rng), rng
+            )
         if not self.kind.has_site and selection != Selection():
             flipped = strike_at_rate(_selected(model, selection), self.kind.arguments[0], rng=rng)
             _require_describable(len(flipped))
@@ -270,17 +189,69 @@ class SiteRequest:
         sites = _named_sites(model, selection, self.blocks) if named else self.bits
         return _file_fault(model, self.kind, sites, rng)
 
-    def _while_running(self, where: Where) -> RunningChoice:
+    def require_values(self) -> None:
+        """Refuse, before the model is loaded, what can't be sites in the activations or the cache."""
         if self.bits or self.blocks or self.duration is not None:
             raise InputError(
                 f"{option('bits')}, {option('block')} and {option('duration')} are for the weights. "
-                f"With {option('at')} {where}, name an {option('element')} and a {option('value_bit')}."
+                f"With {option('at')} {self.at}, name an {option('element')} and a {option('value_bit')}."
             )
+        bit_level_model(str(self.kind))
+        if self.at == "activation" and self.narrowing.steps:
+            raise InputError(f"An activation is struck at its position, so leave out {option('step')}.")
+        if self.random is None:
+            self._require_named_values()
+        elif self.random > MAX_COMBINED:
+            raise InputError(f"One injection strikes at most {MAX_COMBINED:,} values, not {self.random:,}.")
+
+    def _require_named_values(self) -> None:
+        selection = self.selection
+        if not 0 < math.prod(map(len, self._named_parts())) <= MAX_COMBINED:
+            where = ("tensor",) if self.at == "activation" else ("layer", "step")
+            raise InputError(
+                f"{option('at')} {self.at} needs all of "
+                f"{_listed(*where, 'position', 'element', 'value_bit')}, for at most {MAX_COMBINED:,} sites; "
+                f"or {option('random')}."
+            )
+        unused = (selection.layers or selection.fields) if self.at == "activation" else selection.tensors
+        if self.at == "kv" or unused or selection.roles or selection.classes or selection.types:
+            raise InputError(
+                f"That leaves the site open. Give {option('random')}, or name one with {option('at')} "
+                f"activation and {option('tensor')}, or {option('at')} key or value and {option('layer')}."
+            )
+
+    def _named_parts(self) -> tuple[Sequence[Any], ...]:
+        selection, narrowing = self.selection, self.narrowing
+        bits = self.value_bits + selection.field_bits
+        if self.at == "activation":
+            return selection.tensors, narrowing.positions, narrowing.elements, bits
+        when = (narrowing.positions, narrowing.steps)
+        return selection.layers, *when, narrowing.elements, bits, selection.fields or (None,)
+
+    def in_values(self, sites: Sites, n_tokens: int, rng: np.random.Generator) -> Intervention:
+        """The fault in the activations or the cache: at all the named sites, or at `random` ones."""
+        faults = self._named(rng) if self.random is None else self._drawn(self.random, sites, n_tokens, rng)
+        return faults[0] if len(faults) == 1 else CombinedFault(tuple(faults))
+
+    def _named(self, rng: np.random.Generator) -> list[ValueFault]:
+        assert self.at != "weights" and self.at != "kv"
+        make = ActivationFault if self.at == "activation" else functools.partial(CacheFault, self.at)
+        return [
+            make(*site, model=str(self.kind), seed=int(rng.integers(_SEEDS)), item=self.item)
+            for site in dict.fromkeys(itertools.product(*self._named_parts()))
+        ]
+
+    def _drawn(self, n: int, sites: Sites, n_tokens: int, rng: np.random.Generator) -> list[ValueFault]:
+        assert self.at != "weights"
         selection = dataclasses.replace(
             self.selection, field_bits=self.value_bits + self.selection.field_bits
         )
-        model = str(bit_level_model(str(self.kind)))
-        return RunningChoice(where, selection, self.narrowing, model, self.item, self.random)
+        space, model = FaultSpace(sites, self.at, [n_tokens], selection, self.narrowing), str(self.kind)
+        if n > space.size:
+            raise InputError(f"{n:,} different bits were asked for, but the selection holds {space.size:,}.")
+        places = rng.choice(space.size, n, replace=False).tolist()
+        faults = (space.fault_at(place, model=model, seed=int(rng.integers(_SEEDS))) for place in places)
+        return [msgspec.structs.replace(fault, item=self.item) for fault in faults]
 
 
 def _not_one_way() -> InputError:
@@ -289,31 +260,6 @@ def _not_one_way() -> InputError:
         f"{_listed('tensor', 'block', 'field', 'field_bit')}; {option('random')}; {option('run')} "
         f"and {option('trial')}; {option('fault')} ber:RATE; or {option('at')}, for the running model."
     )
-
-
-def replayed_trial(name: StrPath | None, run: StrPath | None, trial: int | None) -> Replayed:
-    from faultscope.campaign.store.export import load_trial
-
-    if run is None or trial is None:
-        raise InputError(f"Replaying a trial needs both {option('run')} and {option('trial')}.")
-    stored = load_trial(run, trial)
-    remedy = f"Name that file as {option('model')}."
-    if name is None and not Path(stored.model.path).exists():
-        raise InputError(
-            f"Trial {trial} was run on {stored.model.name}, which is no longer at {stored.model.path}. "
-            f"{remedy}"
-        )
-    model = open_model(stored.model.path if name is None else name)
-    if model.sha256() != stored.model.sha256:
-        raise InputError(
-            f"Trial {trial} was run on {stored.model.name}, whose SHA-256 is {stored.model.sha256}. "
-            f"{model.name} has other bytes. {remedy}"
-        )
-    floor: NoiseFloor | None = stored.noise_floor
-    if stored.model.engine != str(proved()):
-        log.warning("Trial %s ran on %s, and may differ on %s.", trial, stored.model.engine, proved())
-        floor = None
-    return Replayed(model, stored.fault, stored.model.probe, stored.model.settings, floor)
 
 
 def _require_describable(n_bits: int) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from itertools import repeat
@@ -19,7 +19,7 @@ from faultscope.engine.lanes.width import lane_width
 from faultscope.engine.metrics.base import Metric
 from faultscope.engine.metrics.correction import Correction
 from faultscope.engine.metrics.from_passes import PassMetric
-from faultscope.engine.types import Readings, Sharing
+from faultscope.engine.types import Readings
 from faultscope.faults import Fault, Intervention, RunningFault
 from faultscope.faults.running import ValueFault
 from faultscope.faults.values import StoredValue, struck_values
@@ -72,7 +72,7 @@ def _checkers(model: Model, probe: Probe, settings: Settings) -> int:
 class TrialRunner:
     """Runs faults with their metrics and defences. Only `abort` may be called while another method runs.
 
-    With `timed`, `clean_readings` holds the defences' cost in time. The other options are the engine's.
+    With `timed`, `clean_readings` holds the defences' cost in time.
     """
 
     def __init__(
@@ -83,11 +83,8 @@ class TrialRunner:
         *,
         metrics: Sequence[Metric] = (),
         defences: Sequence[Defence] = (),
-        env: Mapping[str, str] | None = None,
         timed: bool = False,
-        few_faults: bool = False,
-        sharing: Sharing | None = None,
-        before_loading: Callable[[Engine], None] | None = None,
+        **engine_options: Any,
     ) -> None:
         self._metrics, self._bitmap = scoring_metrics(metrics, defences, timed=timed), BitMap(model)
         watching = [defence for defence in defences if sees_bits(defence) or isinstance(defence, FileChecks)]
@@ -102,17 +99,7 @@ class TrialRunner:
                 )
             if self._watch:
                 processes.callback(self._watch.close)
-            self.engine = processes.enter_context(
-                Engine(
-                    model,
-                    probe,
-                    settings,
-                    env=env,
-                    few_faults=few_faults,
-                    sharing=sharing,
-                    before_loading=before_loading,
-                )
-            )
+            self.engine = processes.enter_context(Engine(model, probe, settings, **engine_options))
             self._processes = processes.pop_all()
 
     @cached_property

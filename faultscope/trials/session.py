@@ -29,7 +29,7 @@ from faultscope.layout.container import open_model
 from faultscope.layout.model_file import Address, ModelFile, fault_of
 from faultscope.llamacpp.builds import on_build
 from faultscope.llamacpp.settings import settings_of
-from faultscope.trials.defences import DefenceLike, defences_of
+from faultscope.trials.defences import DefenceLike, FileChecks, own_defences
 from faultscope.trials.runner import TrialRunner
 from faultscope.trials.striking import FaultFunction, strike_each, striking
 from faultscope.trials.trial import Trial, judged
@@ -67,7 +67,8 @@ class Session:
         built_in: list[Metric] = [Tasks()] if probe.tasks else []
         correcting = parse_defences(defend)
         own_metrics: list[Any] = as_list(metrics)
-        own_defences: list[DefenceLike] = [] if isinstance(defences, int) else as_list(defences)
+        listed: list[DefenceLike] = [] if isinstance(defences, int) else as_list(defences)
+        file_checks = [FileChecks()] if defences else []
         self._function_timeout_s = function_timeout_s
         self._model = open_model(model)
         self._runner = TrialRunner(
@@ -75,7 +76,7 @@ class Session:
             probe,
             settings,
             metrics=[*built_in, *metrics_of(own_metrics, function_timeout_s)],
-            defences=[*defences_of(bool(defences), own_defences, function_timeout_s), *correcting],
+            defences=[*file_checks, *own_defences(listed, function_timeout_s), *correcting],
             few_faults=self._model.is_large,
         )
         # A notebook's cell that is run again drops its session without closing it.

@@ -11,8 +11,8 @@ from faultscope.base.errors import OutputError
 from faultscope.campaign.commands import campaign_compare, campaign_export, campaign_run
 from faultscope.campaign.run.workers import local
 from faultscope.campaign.spec import make_spec
-from faultscope.campaign.store.export import load_trial
 from faultscope.campaign.store.records import RunInfo, WorkerJob
+from faultscope.campaign.store.replay import load_trial
 from faultscope.engine import Probe, Settings
 from faultscope.engine.memory import worker_gpu_bytes
 from faultscope.layout.container import open_model
@@ -44,7 +44,7 @@ def test_rows_record_their_width_and_depend_on_neither_workers_nor_resuming(tiny
 
 def test_a_campaigns_trials_do_run_in_lanes(in_lanes):
     """Only a lane brings a weight fault its own clean baseline."""
-    assert all(load_trial(in_lanes, number).measured.clean_nll for number in range(0, 90, 9))
+    assert all(load_trial(in_lanes, number).stored.measured.clean_nll for number in range(0, 90, 9))
 
 
 def test_a_new_width_is_for_the_models_that_have_yet_to_run(tiny, tmp_path):

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from faultscope import OutputError, campaign_export, campaign_report, campaign_run
-from faultscope.campaign.store.export import run_models
+from faultscope.campaign.store.replay import run_models
 from tests.support.models import build_model
 
 TEXT = "Quoth the raven over the moor. " * 9 + "The combination is swordfish."

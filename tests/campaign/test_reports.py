@@ -15,8 +15,8 @@ import pytest
 from faultscope.base.errors import InputError
 from faultscope.campaign.analysis.pooling import estimate_rate
 from faultscope.campaign.commands import campaign_export, campaign_report, campaign_run
-from faultscope.campaign.store.export import load_trial
 from faultscope.campaign.store.reading import read_rows
+from faultscope.campaign.store.replay import load_trial
 
 FIRST_SCHEMA = Path(__file__).with_name("results-v1.db")
 ROW_KEYS = {"trial_id", "model", "bits", "tensor", "role", "field", "bit_class", "weight", "outcome"}
@@ -143,4 +143,4 @@ def test_a_results_file_of_the_first_schema_still_opens(tmp_path):
     rows = list(campaign_export(FIRST_SCHEMA))
     assert (model.name, model.trials, model.hard_rate.events, len(rows)) == ("tiny.gguf", 60, 8, 60)
     assert model.hard_rate.estimate == pytest.approx(0.153525)
-    assert load_trial(FIRST_SCHEMA, 0).bits == rows[0].bits == [438045, 438046]
+    assert load_trial(FIRST_SCHEMA, 0).stored.bits == rows[0].bits == [438045, 438046]

@@ -16,8 +16,8 @@ from faultscope.campaign.analysis.pooling import estimate_rate
 from faultscope.campaign.commands import campaign_export, campaign_plan, campaign_report, campaign_run
 from faultscope.campaign.design.strata import BAND_EDGES, draw_up
 from faultscope.campaign.run.workers.controls import run_controls
-from faultscope.campaign.store.export import load_trial, run_models
 from faultscope.campaign.store.opening import write_store
+from faultscope.campaign.store.replay import load_trial, run_models
 from faultscope.engine import Continuation, Measurement, Probe, Settings, judge, probe_text
 from faultscope.engine.client import Engine
 from faultscope.engine.metrics.generation import CleanText, compare, loops
@@ -141,7 +141,7 @@ def test_a_stored_trial_replays_to_its_own_measurement(unbroken):
     assert len(one_of_each) >= 5
     with Engine(open_model(model.path), model.probe, model.settings) as engine:
         for row in one_of_each.values():
-            measured = engine.measure(load_trial(unbroken, row.trial_id).fault)
+            measured = engine.measure(load_trial(unbroken, row.trial_id).stored.fault)
             assert measured.nll == row.nll
             assert judge(measured, clean_nll=row.clean_nll, floor_kl=row.floor_kl) == row.outcome
 
@@ -188,7 +188,7 @@ def as_if_calibrated_elsewhere(run, baseline_changes):
         store.begin(store.info(), [target], afresh=True)
         store.put_target(target, design)
         baseline = msgspec.structs.replace(clean.baseline, **baseline_changes)
-        store.put_calibration(target, msgspec.structs.replace(clean, kind="other", baseline=baseline))
+        store.add(target, msgspec.structs.replace(clean, kind="other", baseline=baseline))
         store.append(target, [msgspec.structs.replace(trial, kind="other") for trial in trials])
 
 

@@ -191,6 +191,17 @@ def test_a_copy_that_cannot_fit_on_its_disk_is_refused_before_the_model_runs(tin
         inject(tiny, bits=[0], output=tmp_path / "copy.gguf")
 
 
+def test_a_campaign_without_room_for_a_scratch_copy_is_refused_before_the_model_runs(
+    tiny, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: (10**9, 10**9 - 1000, 1000))
+    options = {"tokens": 8, "trials": 4, "defences": False}
+    assert campaign_run(tiny, out=tmp_path / "weights.db", tensor="*", **options).models[0].complete
+    monkeypatch.delattr(Engine, "_first_start")
+    with pytest.raises(OutputError, match=r"scratch copy.*1,000 are free"):
+        campaign_run(tiny, out=tmp_path / "all.db", **options)
+
+
 @pytest.mark.parametrize(("n_copies", "workers"), [(0.5, 1), (3.5, 3), (100, 8)])
 def test_no_more_workers_start_than_have_room_for_a_scratch_copy(tiny, monkeypatch, n_copies, workers):
     job = WorkerJob(source=str(tiny), path=str(tiny), probe=make_probe(tokens=8), settings=Settings())

@@ -26,6 +26,12 @@ def test_a_folder_is_cut_wherever_it_is_named(folder):
     )
 
 
+def test_an_unknown_folder_with_spaces_is_cut_only_on_request():
+    error = "Can't read /srv/my models/old ones/m.gguf."
+    assert without_folders(error, [], any_spaces=True) == "Can't read m.gguf."
+    assert without_folders("/no_think is 3/4 of it", []) == "/no_think is 3/4 of it"
+
+
 def test_what_is_no_absolute_path_is_kept():
     result = Result("hf:owner/repo/m.gguf", "https://example.com/a/m.gguf", ("tokens/s", "</s>"))
     assert without_folders(result, [result.model, result.source]) == result

@@ -7,6 +7,7 @@ import numpy as np
 
 from faultscope.campaign.design.construction import map_bytes
 from faultscope.campaign.run.census import device, tally
+from faultscope.campaign.run.census.logits import UnprovenError
 from faultscope.campaign.run.census.tally import Scope, judged_chunks
 from faultscope.engine import Probe, judge, probe_text
 from faultscope.engine.methods.head import Slab
@@ -84,8 +85,11 @@ def obstacle_of(path, tokens, *, input_error=0.0, sums_in_half=False):
     if input_error:
         tally._head(resident).inputs *= np.float32(1 + input_error)
     with patch.object(Slab, "outputs", in_half if sums_in_half else outputs):
-        counted = tally.tally_rows(resident, scope, range(200, 210))
-    return counted if isinstance(counted, str) else None
+        try:
+            tally.tally_rows(resident, scope, range(200, 210))
+        except UnprovenError as error:
+            return error.obstacle
+    return None
 
 
 def arithmetic_by_default(path, memory_left):

@@ -28,7 +28,6 @@ from faultscope.campaign.store.table import OUTCOMES, TrialTable
 from faultscope.layout.bitmap import BitRun
 from faultscope.layout.quants import BitClass
 
-SPEC = Spec(models=("simulated.gguf",))
 N_BITS = 700_000_000
 HARD, QUIET = Effect(1.0, 1.0), Effect(0.01, 0.01)
 
@@ -142,7 +141,7 @@ class SimulatedFile:
             starts=stratum_starts(draw.cut for draw in draws),
             calibrations={},
             collapse_ratio=2.0,
-            spec=SPEC,
+            spec=Spec(models=("simulated.gguf",), precision=self.case.precision, trials=self.case.max_passes),
             cell=cells,
             kind=np.zeros_like(cells),
             outcome=np.where(hard, OUTCOMES.index("collapsed"), OUTCOMES.index("benign")),
@@ -159,7 +158,7 @@ class SimulatedFile:
         self._chance = np.random.default_rng(seed)
         order, draws, steps = stratified_draws(self.cells, seed), [], Steps(self.cells, seed, self)
         estimator = Estimator(self._trials(draws), self.survey)
-        while step := next_step(estimator, self.case.precision, self.case.max_passes):
+        while step := next_step(estimator):
             if isinstance(step, RunTrials):
                 draws += itertools.islice(order, step.limit - len(draws))
                 estimator.set_trials(self._trials(draws))

@@ -72,7 +72,7 @@ def defence_scores(faults: FaultSet, table: TrialTable) -> dict[str, results.Def
     if clean is None:
         return {}
     overheads = {name: (n_bytes, 0.0) for name, n_bytes in clean.defence_bytes.items()}
-    if table.spec.faults.at != "weights":
+    if not table.spec.faults.in_file:
         overheads = {name: clean.defence_overheads[name] for name in overheads}
     return {
         name: results.DefenceScore(

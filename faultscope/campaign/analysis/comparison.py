@@ -35,8 +35,8 @@ def require_comparable(runs: Sequence[Sequence[MeasuredModel]]) -> None:
     """Refuse runs whose hard failures mean different things, and an experiment that would meet itself."""
     for first, second in itertools.combinations(runs, 2):
         for a, b in itertools.product(first, second):
-            if a.info.spec.strikes_tasks != b.info.spec.strikes_tasks:
-                on_tasks, on_probe = (a, b) if a.info.spec.strikes_tasks else (b, a)
+            if a.spec.strikes_tasks != b.spec.strikes_tasks:
+                on_tasks, on_probe = (a, b) if a.spec.strikes_tasks else (b, a)
                 raise InputError(
                     f"{on_tasks.run} measures hard failures on tasks and {on_probe.run} on the probe, so "
                     "their rates can't be compared. Run both with the same tasks, or both without."
@@ -51,12 +51,12 @@ def require_comparable(runs: Sequence[Sequence[MeasuredModel]]) -> None:
 
 
 def _treatment(model: MeasuredModel) -> tuple[object, ...]:
-    return model.population.description, model.info.spec.defend, model.faults.defences
+    return model.population.description, model.spec.defend, model.faults.defences
 
 
 def _settings(model: MeasuredModel) -> dict[str, object]:
     """The engine's settings, less those that only share out the work."""
-    settings = msgspec.structs.asdict(model.info.spec.engine)
+    settings = msgspec.structs.asdict(model.spec.engine)
     return {key: value for key, value in settings.items() if key not in ("threads", "lanes")}
 
 
@@ -127,8 +127,8 @@ def _arms(
 
 
 def _fault(model: MeasuredModel) -> str:
-    spec = model.info.spec
-    return spec.fault_names[0] if model.population.in_file else f"{spec.fault_names[0]} at {spec.faults.at}"
+    spec = model.spec
+    return spec.fault_names[0] if spec.faults.in_file else f"{spec.fault_names[0]} at {spec.faults.at}"
 
 
 def _pair(
@@ -137,7 +137,7 @@ def _pair(
     both, covariance = (estimates[b.name], estimates[a.name]), a.faults.covariance(b.faults, on)
     more_bits = b.model.n_bits / a.model.n_bits
     on_device = per_device and all(
-        each.population.in_file and not each.info.spec.faults.error_rates for each in (a.model, b.model)
+        each.spec.faults.in_file and not each.spec.faults.error_rates for each in (a.model, b.model)
     )
 
     def safer(excess: Interval, even: float) -> str | None:
@@ -212,7 +212,7 @@ def _warnings(names: list[str], models: Sequence[MeasuredModel]) -> Iterator[res
 
     probes = [model.info.probe for model in models]
     yield from differing("probe_text", [f"SHA-256 {model.info.text_digest[:12]}" for model in models])
-    if all(model.info.spec.strikes_tasks for model in models):
+    if all(model.spec.strikes_tasks for model in models):
         yield from differing("tasks", [_tasks_words(probe.tasks) for probe in probes if probe.tasks])
     yield from differing("probe_length", [f"{probe.windows} x {probe.tokens} tokens" for probe in probes])
     # Faults that differ are what is compared, unless some file has not met all of them.

@@ -15,15 +15,9 @@ import numpy as np
 from faultscope.base.arrays import Flags
 from faultscope.campaign.analysis.interval import Count, Strata, sampled_count, screened_count, total
 from faultscope.campaign.analysis.screens import Screen
+from faultscope.campaign.design.stopping import StoppingRule
 from faultscope.campaign.store import evidence as records
-from faultscope.campaign.store.evidence import (
-    CENSUS,
-    CONSTRUCTION,
-    SCREENS,
-    EvidenceRecord,
-    LoneFlip,
-    ModelSurvey,
-)
+from faultscope.campaign.store.evidence import CENSUS, CONSTRUCTION, SCREENS, LoneFlip, ModelSurvey
 from faultscope.campaign.store.records import Target
 from faultscope.campaign.store.store import Store
 from faultscope.campaign.store.table import TrialTable, read_table
@@ -69,7 +63,7 @@ class Estimator:
         self.combines = separable and self.survey is not None
         """Whether other evidence counts. It can't while a stratum spans several classes or kinds of it."""
 
-    def add(self, record: EvidenceRecord) -> None:
+    def add(self, record: records.EvidenceRecord) -> None:
         match record:
             case records.PoolPass():
                 (self.unpooled if record.unpooled else self.pooled)[record.screen].add(record)
@@ -81,6 +75,13 @@ class Estimator:
                 self.abandoned.add(record.screen)
             case records.Goal():
                 self.goal = record.trials
+
+    def stopping_rule(self, limit: int, precision: float | None) -> StoppingRule:
+        """A rule that has been told the single trials so far."""
+        rule = StoppingRule(self.cells)
+        rule.recall(self.table.starts, self.table.cell.tolist(), self.table.hard.tolist())
+        rule.aim(limit=limit, precision=precision)
+        return rule
 
     @property
     def screens(self) -> dict[str, Screen]:
@@ -217,12 +218,8 @@ class Estimator:
             return stratified_rate(weight, drawn, counted, events, possible=weight > 1)
 
         found, widest = rate(missing=False), rate(missing=True)
-        return Rate(
-            found.estimate,
-            min(found.low, widest.low),
-            max(found.high, widest.high),
-            found.trials,
-            found.events,
+        return msgspec.structs.replace(
+            found, low=min(found.low, widest.low), high=max(found.high, widest.high)
         )
 
     def influences(self, bit_class: BitClass | None = None) -> Influences:

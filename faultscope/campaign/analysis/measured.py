@@ -1,20 +1,17 @@
 """One model of a results file, read into memory: what reports, comparisons and rows are made from."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
 
-import msgspec
 import numpy as np
 
 from faultscope.base.arrays import Ints
 from faultscope.base.system import system
-from faultscope.campaign.analysis.estimator import Estimator, read_estimator
+from faultscope.campaign.analysis.estimator import read_estimator
 from faultscope.campaign.analysis.fault_set import FaultSet
 from faultscope.campaign.analysis.results import WorstFault
-from faultscope.campaign.analysis.schedule import next_step, pass_limit
-from faultscope.campaign.design.populations import Population, population_of
-from faultscope.campaign.store.records import FileFacts, RunInfo, Target
+from faultscope.campaign.analysis.schedule import next_step
+from faultscope.campaign.design.populations import population_of
+from faultscope.campaign.store.records import Target
 from faultscope.campaign.store.store import Store, first_trial_id
 from faultscope.campaign.store.table import OUTCOMES, TrialTable
 from faultscope.engine import Outcome, saturating_exp
@@ -23,53 +20,23 @@ from faultscope.engine.types import COLLAPSE_RATIO
 N_WORST = 10
 
 
-@dataclass(frozen=True, eq=False)
 class MeasuredModel:
-    run: str
-    info: RunInfo
-    """Its spec has only this model's fault model."""
-    target: Target
-    facts: FileFacts
-    estimator: Estimator
-    complete: bool
-    worst: list[WorstFault]
-    notes: list[str]
-    """Those that the file holds."""
+    """The judged trials and the other evidence of a model whose design is stored."""
 
-    @property
-    def table(self) -> TrialTable:
-        return self.estimator.table
-
-    @property
-    def population(self) -> Population:
-        return population_of(self.info.spec)
-
-    @property
-    def n_bits(self) -> int:
-        return self.population.size(self.table.cells, self.facts)
-
-    @cached_property
-    def faults(self) -> FaultSet:
-        return FaultSet.of(self.estimator)
-
-
-def read_model(store: Store, target: Target, collapse_ratio: float) -> MeasuredModel:
-    """Read and judge the trials of a model whose design is stored."""
-    assert target.facts
-    estimator = read_estimator(store, target, collapse_ratio)
-    info = msgspec.structs.replace(store.info(), spec=estimator.table.spec)
-    # A run stops by the usual threshold, whichever one is applied here.
-    as_run = estimator if collapse_ratio == COLLAPSE_RATIO else read_estimator(store, target)
-    return MeasuredModel(
-        run=store.path,
-        info=info,
-        target=target,
-        facts=target.facts,
-        estimator=estimator,
-        complete=next_step(as_run, info.spec.precision, pass_limit(as_run)) is None,
-        worst=list(_worst(store, target, estimator.table)),
-        notes=store.notes(target),
-    )
+    def __init__(self, store: Store, target: Target, collapse_ratio: float) -> None:
+        assert target.facts
+        self.run, self.target, self.facts = store.path, target, target.facts
+        self.estimator = read_estimator(store, target, collapse_ratio)
+        self.table, self.faults = self.estimator.table, FaultSet.of(self.estimator)
+        self.info, self.spec = store.info(), self.table.spec
+        """The spec has only this model's fault model."""
+        self.population = population_of(self.spec)
+        self.n_bits = self.population.size(self.table.cells, self.facts)
+        # A run stops by the usual threshold, whichever one is applied here.
+        as_run = self.estimator if collapse_ratio == COLLAPSE_RATIO else read_estimator(store, target)
+        self.complete = next_step(as_run) is None
+        self.worst = list(_worst(store, target, self.table))
+        self.stored_notes = store.read(target, str)
 
 
 def _worst(store: Store, target: Target, table: TrialTable) -> Iterator[WorstFault]:

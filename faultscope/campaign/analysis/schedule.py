@@ -16,7 +16,6 @@ from faultscope.campaign.analysis.estimator import SINGLE_TRIALS, Estimator
 from faultscope.campaign.analysis.interval import Count, sampled_count, screened_count, total
 from faultscope.campaign.analysis.screens import MAX_POOL, BitPool, Screen, planting_sizes
 from faultscope.campaign.design.populations import population_of
-from faultscope.campaign.design.stopping import StoppingRule
 from faultscope.campaign.spec import PRECISION_TRIALS
 from faultscope.campaign.store.evidence import SCREENS, Abandonment, Goal
 from faultscope.stats.interval import exact_rate
@@ -75,16 +74,18 @@ def pass_limit(estimator: Estimator) -> int:
     return spec.budget if estimator.survey else population_of(spec).trial_limit(estimator.cells)
 
 
-def next_step(estimator: Estimator, precision: float | None, max_passes: int) -> NextStep | None:
+def next_step(estimator: Estimator) -> NextStep | None:
     """Choose a step, unless the precision is reached, the passes are spent, or every bit is accounted for.
 
     The cap only cuts a run short, so with a higher one it goes on as if it had never stopped.
     """
+    precision, max_passes = estimator.table.spec.precision, pass_limit(estimator)
     room = max_passes - estimator.n_passes
     if room <= 0:
         return None
     if not (estimator.survey and precision):
-        return None if _trials_suffice(estimator, precision, max_passes) else RunTrials(max_passes, precision)
+        suffice = precision and estimator.stopping_rule(max_passes, precision).done
+        return None if suffice else RunTrials(max_passes, precision)
     if estimator.n_trials < estimator.goal:
         return RunTrials(min(estimator.goal, estimator.n_trials + room))
     if waiting := [
@@ -93,15 +94,6 @@ def next_step(estimator: Estimator, precision: float | None, max_passes: int) ->
         return RunPools(waiting[: min(room, _MAX_STEP_PASSES)])
     step = _new_step(estimator, precision)
     return step if step and _n_passes(step) <= room else None
-
-
-def _trials_suffice(estimator: Estimator, precision: float | None, limit: int) -> bool:
-    if not precision:
-        return False
-    table, rule = estimator.table, StoppingRule(estimator.cells)
-    rule.recall(table.starts, table.cell.tolist(), table.hard.tolist())
-    rule.aim(limit=limit, precision=precision)
-    return rule.done
 
 
 def _n_passes(step: NextStep) -> int:

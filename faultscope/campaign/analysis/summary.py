@@ -1,6 +1,5 @@
 """One model's part of a campaign's report."""
 
-import re
 from collections.abc import Iterator
 
 import msgspec
@@ -17,32 +16,27 @@ from faultscope.engine import Outcome
 from faultscope.stats.interval import Interval, Rate
 
 HOURS_PER_YEAR = 8766
-# An error may name folders that the report doesn't know. They may have spaces, but none before a slash.
-_FOLDERS = re.compile(r"""(?<![^\s'"`(=])/(?:[^/\n]*[^/\s]/)+""")
 
 
 def failed_models(targets: list[Target]) -> list[results.FailedModel]:
     """The models that could not be run. Errors name no folder, since reports are shared."""
-    sources = [target.source for target in targets]
-    return [
-        results.FailedModel(
-            target.name,
-            _FOLDERS.sub("", without_folders(target.error.replace(target.source, target.name), sources)),
-        )
+    failed = [
+        results.FailedModel(target.name, target.error.replace(target.source, target.name))
         for target in targets
         if target.error
     ]
+    return without_folders(failed, [target.source for target in targets], any_spaces=True)
 
 
 def model_report(model: MeasuredModel, upset_rate: float | None) -> results.ModelReport:
-    spec, facts, population = model.info.spec, model.facts, model.population
+    spec, facts, population = model.spec, model.facts, model.population
     faults, pooled, table = model.faults, model.faults.pooled(), model.table
     hard_rate, limit = faults.rate("hard"), population.trial_limit(table.cells)
     classes, groups = breakdowns.class_reports(faults, table), breakdowns.group_reports(faults, table)
     aimed_at = {name: group.hard_rate for name, group in groups.items()} or {model.target.name: hard_rate}
     imprecise = {name: rate for name, rate in aimed_at.items() if not rate.has_precision(spec.precision or 0)}
     per_year = None
-    if upset_rate and classes and population.in_file and hard_rate.estimate is not None:
+    if upset_rate and classes and spec.faults.in_file and hard_rate.estimate is not None:
         upsets = upset_rate * model.n_bits / 1e6 * HOURS_PER_YEAR / 1e9
         per_year = Interval(hard_rate.estimate, hard_rate.low, hard_rate.high).times(upsets)
     report = results.ModelReport(
@@ -65,12 +59,12 @@ def model_report(model: MeasuredModel, upset_rate: float | None) -> results.Mode
         sweep=breakdowns.sweep_report(faults, table, model.n_bits) if spec.faults.error_rates else None,
         worst=model.worst,
         workers=_workers(table),
-        blind_spots=_blind_spots(table) if population.in_file else None,
+        blind_spots=_blind_spots(table) if spec.faults.in_file else None,
         engine_seconds=float(table.seconds.sum()),
-        notes=[*_notes(model, limit, imprecise), *model.notes],
+        notes=[*_notes(model, limit, imprecise), *model.stored_notes],
         metrics=breakdowns.metric_reports(pooled, table),
         groups=groups,
-        fault=model.info.spec.fault_names[0],
+        fault=model.spec.fault_names[0],
         drawn_from=population.description,
         corrections=breakdowns.correction_reports(pooled),
         running=breakdowns.running_report(faults, table),
@@ -108,7 +102,7 @@ def _blind_spots(table: TrialTable) -> results.BlindSpots | None:
 
 
 def _notes(model: MeasuredModel, limit: int, imprecise: dict[str, Rate]) -> Iterator[str]:
-    spec, table, estimator, complete = model.info.spec, model.table, model.estimator, model.complete
+    spec, table, estimator, complete = model.spec, model.table, model.estimator, model.complete
     unit = "passes" if estimator.survey else "trials"
     spent = f"{estimator.n_passes:,} of at most {pass_limit(estimator):,} {unit}"
     if not complete:

@@ -44,6 +44,11 @@ class GroupBits(NamedTuple):
     """Whether a prediction stands in for its census."""
     looked_up: bool = False
 
+    def covered(self, model: Model, evidence: str, expected: float) -> list[CellPiece]:
+        """These bits as pieces for which a proof or the census speaks."""
+        kind = msgspec.structs.replace(cell_of(model, self.group, None), evidence=evidence)
+        return [CellPiece(kind, CellPart(run, run.size), expected) for run in self.runs]
+
 
 def predict(
     resident: Resident,
@@ -63,9 +68,7 @@ def predict(
         tensor = model.by_name[sent.group.tensor.name] if sent.group.tensor else None
         bits = sent._replace(group=dataclasses.replace(sent.group, tensor=tensor))
         if bits.in_census:
-            kind = msgspec.structs.replace(cell_of(model, bits.group, None), evidence=CENSUS)
-            expected = risk.group_scores(bits.group).mean()
-            yield from (CellPiece(kind, CellPart(run, run.size), expected) for run in bits.runs)
+            yield from bits.covered(model, CENSUS, risk.group_scores(bits.group).mean())
             return
         for part, expected in _scored(risk, bits, seed):
             kind = cell_of(model, bits.group, bisect.bisect_right(BAND_EDGES, expected))

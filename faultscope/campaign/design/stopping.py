@@ -40,7 +40,7 @@ class StoppingRule:
         self._counts: Counter[str | None] = Counter()
         self._settled: set[str | None] = set()
         self._precision: float | None = None
-        self._limit = 0
+        self.limit = 0
         self.forecast = 0
         """A guess at where it will stop, for showing progress."""
 
@@ -54,7 +54,7 @@ class StoppingRule:
             self.add(cell, None, hard=is_hard)
 
     def aim(self, *, limit: int, precision: float | None) -> None:
-        self._limit = self.forecast = limit
+        self.limit = self.forecast = limit
         self._precision, self._settled = precision, set()
         for group in self._counts:
             self._check(group)
@@ -69,7 +69,7 @@ class StoppingRule:
 
     @property
     def done(self) -> bool:
-        if len(self) >= self._limit:
+        if len(self) >= self.limit:
             return True
         return bool(self._settled) and all(
             group in self._settled or self._counts[group] >= population
@@ -92,7 +92,7 @@ class StoppingRule:
             self._settled.add(group)
         elif rate.estimate and group is None:
             shortfall = (rate.high - rate.low) / (2 * self._precision * rate.estimate)
-            self.forecast = min(self._limit, int(len(self) * shortfall**1.5) + 10)
+            self.forecast = min(self.limit, int(len(self) * shortfall**1.5) + 10)
 
     def grouped_draws(self, seed: int) -> Iterator[Draw | None]:
         """The draws still to come, each for the open group with the fewest trials.

@@ -180,6 +180,19 @@ def gathered(pieces: Iterable[CellPiece]) -> Design:
     return Design(cells, [part for kind in kinds for part in parts[kind]])
 
 
+def group_name(
+    by: str, layer: int | None, role: str, tensor: str | None, bit_class: BitClass, rank: int | None
+) -> str:
+    """The group of some bits, where the trials are shared equally `by` layer, role, tensor or bit."""
+    names = {
+        "layer": "no layer" if layer is None else str(layer),
+        "role": role,
+        "tensor": tensor or "no tensor",
+        "bit": bit_class if rank is None else f"{bit_class} {rank}",
+    }
+    return names[by]
+
+
 def joined(designs: Mapping[str, Design]) -> Design:
     """One design in which each of these is a group, with numbers in their names in order."""
 

@@ -11,6 +11,7 @@ from faultscope.campaign.design.strata import DesignCell
 from faultscope.campaign.run.forecast import Forecast
 from faultscope.campaign.run.model_run import ModelRun
 from faultscope.campaign.run.workers.worker import CampaignWorker
+from faultscope.campaign.spec import has_costly_passes
 from faultscope.campaign.store.evidence import CENSUS
 from faultscope.engine import Probe
 from faultscope.engine.client import Engine
@@ -26,7 +27,8 @@ from faultscope.risk.threads import expected_scoring_s
 _COMMAND_S = 2.5
 # On one core.
 _TOKENS_LOADED_PER_S = 7e5
-_BYTES_LOADED_PER_S = 1.2e9
+_BYTES_RELOADED_PER_S = 1.2e9
+"""Of a scratch copy, which is cached and mapped. A first load, from the disk, is slower."""
 _POOL_S = 0.1
 _CENSUS_AUDIT_S = 2.0
 _HEAD_BITS_COUNTED_PER_S = 7e9
@@ -93,7 +95,10 @@ class Duration:
 
     def __init__(self, run: ModelRun) -> None:
         self._run, self._spec, self._probe = run, run.spec, run.store.info().probe
-        self._costly, self._on_cpu = run.spec.has_costly_passes(run.model), not run.spec.engine.gpu_layers
+        self._costly, self._on_cpu = (
+            has_costly_passes(run.model, run.spec.engine),
+            not run.spec.engine.gpu_layers,
+        )
         self._speeds = speeds = run.pool.submit(_measure, self._probe, self._costly).result()
         self._n_workers = run.pool.size()
         # A rough worker has all the cores, and workers that are alike share one GPU.
@@ -130,7 +135,7 @@ class Duration:
     def _share_of_layers(self) -> float:
         """How many of them lie after a selected bit, on average."""
         model = self._run.model
-        selected = select(model, self._spec.faults.selection) if self._run.population.in_file else []
+        selected = select(model, self._spec.faults.selection) if self._run.spec.faults.in_file else []
         layers = [(group.layer, group.run.size) for group in selected if group.layer is not None]
         if not layers:
             return 0.5
@@ -147,7 +152,7 @@ class Duration:
     def _trial_s(self, cell: DesignCell, replay_s: float) -> float:
         spec, n_tasks = self._spec, len(self._probe.tasks.items) if self._probe.tasks else 0
         task_s = _TASK_TOKENS * self._pass_s / self._speeds.n_tokens
-        if spec.faults.at == "weights":
+        if spec.faults.in_file:
             generated = len(spec.generation.prompts) * spec.generation.tokens if spec.generation else 0
             once_s = self._file_trial_s(cell, replay_s) + n_tasks * task_s
             once_s += generated * TOKEN_PASSES * self._pass_s / spec.probe.windows
@@ -167,7 +172,7 @@ class Duration:
         if cell.error_rate:
             return self._pass_s
         if cell.type is None:
-            return self._pass_s + vocabulary_s + model.n_bytes / _BYTES_LOADED_PER_S / self._n_workers
+            return self._pass_s + vocabulary_s + model.n_bytes / _BYTES_RELOADED_PER_S / self._n_workers
         if cell.only_in_head and self._speeds.head_shortcut and self._spec.single_flips:
             return _HEAD_PASSES * self._pass_s if self._on_cpu else replay_s
         return replay_s

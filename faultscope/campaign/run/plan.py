@@ -1,4 +1,4 @@
-"""What a campaign would do, worked out before anything is flipped."""
+"""What a campaign would do, worked out before its first trial."""
 
 import itertools
 from collections import Counter
@@ -8,7 +8,7 @@ import numpy as np
 
 from faultscope.campaign.analysis.estimator import read_estimator
 from faultscope.campaign.analysis.results import FailedModel
-from faultscope.campaign.analysis.schedule import next_step, pass_limit
+from faultscope.campaign.analysis.schedule import next_step
 from faultscope.campaign.analysis.summary import failed_models
 from faultscope.campaign.design.populations import Population
 from faultscope.campaign.design.sampler import checkpoints, sample_of, stratum_starts
@@ -17,7 +17,6 @@ from faultscope.campaign.design.strata import DesignCell, class_populations, des
 from faultscope.campaign.run.campaign import Campaign
 from faultscope.campaign.run.duration import Duration
 from faultscope.campaign.run.forecast import forecast_passes
-from faultscope.campaign.run.loop import design_model
 from faultscope.campaign.run.model_run import ModelRun
 from faultscope.campaign.spec import Spec
 from faultscope.layout.quants import BitClass
@@ -73,7 +72,7 @@ def plan_campaign(campaign: Campaign) -> CampaignPlan:
 
 
 def _plan(run: ModelRun) -> ModelPlan:
-    design_model(run)
+    run.prepare()
     spec, target = run.spec, run.target
     cells, done = run.store.cells(target), run.store.count(target)
     ahead = forecast_passes(cells, spec) if spec.uses_screens else None
@@ -109,8 +108,7 @@ def _share_left(run: ModelRun, n_done: int, n_predicted: int) -> float:
     """Only a run's own results tell whether it is finished: a precision may come sooner or later."""
     if not n_done:
         return 1.0
-    estimator = read_estimator(run.store, run.target)
-    if not next_step(estimator, run.spec.precision, pass_limit(estimator)):
+    if not next_step(read_estimator(run.store, run.target)):
         return 0.0
     return 1 - n_done / n_predicted if n_done < n_predicted else _LEAST_SHARE_LEFT
 

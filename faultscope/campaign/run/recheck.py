@@ -6,7 +6,7 @@ depend on what no digest covers, such as a file that it reads.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn, TypeVar
 
 import msgspec
@@ -63,14 +63,17 @@ def _sampled(items: list[T]) -> list[T]:
     return items[:: len(items) // _N_SAMPLED + 1]
 
 
-def _batches(run: ModelRun, items: Sequence[T]) -> Iterator[list[Sequence[T]]]:
-    """A batch for each worker at a time, with progress."""
-    batches = [items[first : first + _BATCH_TRIALS] for first in range(0, len(items), _BATCH_TRIALS)]
+def _again(
+    run: ModelRun, task: Callable[..., T], faults: Sequence[Intervention]
+) -> Iterator[tuple[slice, T]]:
+    """Run a worker's task on batches of faults, one for each worker at a time. Yields their answers."""
+    batches = [slice(first, first + _BATCH_TRIALS) for first in range(0, len(faults), _BATCH_TRIALS)]
     with Progress(f"Checking the functions on {run.target.name}", "trial") as progress:
         step = run.pool.size()
         for first in range(0, len(batches), step):
-            progress.show(first * _BATCH_TRIALS, len(items))
-            yield batches[first : first + step]
+            progress.show(first * _BATCH_TRIALS, len(faults))
+            sent = [(batch, run.pool.submit(task, faults[batch])) for batch in batches[first : first + step]]
+            yield from ((batch, answer.result()) for batch, answer in sent)
 
 
 def _flips_with_alarms(run: ModelRun) -> Iterator[LoneFlip]:
@@ -85,13 +88,12 @@ def _flips_with_alarms(run: ModelRun) -> Iterator[LoneFlip]:
 
 def _require_same_faults(run: ModelRun, trials: list[StoredTrial]) -> None:
     function = run.supplied.function_for(run.spec)
-    if function is None or not run.population.in_file or not trials:
+    if function is None or not run.spec.faults.in_file or not trials:
         return
     with contextlib.ExitStack() as stack:
         # A trial of a sweep has no one site, and its number draws them all.
         if run.spec.faults.error_rates:
-            design = run.store.design(run.target)
-            drawn = stack.enter_context(run.population.striker(run.model, design, run.supplied))
+            drawn = stack.enter_context(run.population.striker(run.model, run.design, run.supplied))
         else:
             strike = stack.enter_context(striking(run.model, function))
         for trial in trials:
@@ -113,12 +115,12 @@ def _own_defences(run: ModelRun) -> list[UserDefence]:
 def _as_drawn(trial: StoredTrial) -> Intervention:
     if isinstance(trial.running_fault, ValueFault):
         return msgspec.structs.replace(trial.running_fault, flips=None)
-    return trial.running_fault or Fault.of(trial.bits)
+    return trial.fault
 
 
 def _require_same_readings(run: ModelRun, trials: list[StoredTrial], *, must_prove: bool) -> None:
     """Check all that it takes the engine to work out. In the running model that is everything."""
-    functions, in_file = run.spec.functions, run.population.in_file
+    functions, in_file = run.spec.functions, run.spec.faults.in_file
     correcting = [defence.name for defence in _own_defences(run) if defence.corrects]
     if not (functions.metrics or correcting) and (
         in_file or not (functions.fault_model or functions.defences)
@@ -136,15 +138,13 @@ def _require_same_readings(run: ModelRun, trials: list[StoredTrial], *, must_pro
             if name in functions.defences and alarm != (name in trial.alarms):
                 yield f"the defence {name}", "gives another verdict"
 
-    for batches in _batches(run, trials):
-        tasks = [run.pool.submit(CampaignWorker.measure, list(map(_as_drawn, each))) for each in batches]
-        for batch, again in zip(batches, (task.result() for task in tasks), strict=True):
-            for trial, now in zip(batch, again.results, strict=True):
-                for function, change in changes(trial, now):
-                    if trial.kind == again.kind:
-                        _refuse(run, f"{function} now {change} in trial {trial.trial_id}")
-                    if must_prove:
-                        _refuse(run, f"another kind of processor can't confirm {function}")
+    for batch, again in _again(run, CampaignWorker.measure, list(map(_as_drawn, trials))):
+        for trial, now in zip(trials[batch], again.results, strict=True):
+            for function, change in changes(trial, now):
+                if trial.kind == again.kind:
+                    _refuse(run, f"{function} now {change} in trial {trial.trial_id}")
+                if must_prove:
+                    _refuse(run, f"another kind of processor can't confirm {function}")
 
 
 def _require_same_costs(run: ModelRun) -> None:
@@ -159,17 +159,15 @@ def _require_same_costs(run: ModelRun) -> None:
 
 def _require_same_alarms(run: ModelRun, trials: list[StoredTrial], flips: list[LoneFlip]) -> None:
     names = [defence.name for defence in _own_defences(run) if defence.defines("alarm")]
-    if not names or not run.population.in_file:
+    if not names or not run.spec.faults.in_file:
         return
     stored = [(Fault.of(trial.bits), set(trial.alarms)) for trial in trials]
     stored += [(Fault.of([flip.site]), set(filter(flip.alarms.get, flip.alarms))) for flip in flips]
-    for batches in _batches(run, stored):
-        tasks = [run.pool.submit(CampaignWorker.alarms, [fault for fault, _ in batch]) for batch in batches]
-        for batch, task in zip(batches, tasks, strict=True):
-            for (_, fired), now in zip(batch, task.result(), strict=True):
-                for name in names:
-                    if now[name] != (name in fired):
-                        _refuse(run, f"the defence {name} now gives another verdict on a stored fault")
+    for batch, alarms in _again(run, CampaignWorker.alarms, [fault for fault, _ in stored]):
+        for (_, fired), now in zip(stored[batch], alarms, strict=True):
+            for name in names:
+                if now[name] != (name in fired):
+                    _refuse(run, f"the defence {name} now gives another verdict on a stored fault")
 
 
 def _refuse(run: ModelRun, reason: str) -> NoReturn:

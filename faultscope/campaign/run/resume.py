@@ -12,7 +12,7 @@ from faultscope.base.errors import FaultscopeError, OutputError, option
 from faultscope.campaign.run.targets import digest_of, open_target
 from faultscope.campaign.spec import Spec
 from faultscope.campaign.store.database import SCHEMA_VERSION
-from faultscope.campaign.store.migrations import writable
+from faultscope.campaign.store.migrations import Version1Store
 from faultscope.campaign.store.records import RunInfo, Target
 from faultscope.campaign.store.store import Store
 from faultscope.engine import Probe, Settings
@@ -104,11 +104,13 @@ def _recorded(store: Store, info: RunInfo, targets: Sequence[Target], *, afresh:
         store.database.make_private()
     if info.text_sha256:
         info = msgspec.structs.replace(info, probe=msgspec.structs.replace(info.probe, text=""))
-    store = writable(store)
+    # Version 2 has the present tables, and lacks only fields that have defaults.
+    if isinstance(store, Version1Store):
+        store = store.migrated()
     store.begin(info, targets, afresh=afresh)
-    if is_older and info.spec.defences and info.spec.faults.at == "weights":
+    if is_older and info.spec.defences and info.spec.faults.in_file:
         for target in filter(store.count, targets):
-            store.add_note(target, _OLDER_CHECK.format(store.count(target)))
+            store.add(target, _OLDER_CHECK.format(store.count(target)))
     return store
 
 

@@ -1,7 +1,7 @@
 """Carrying out the steps that need passes other than single trials."""
 
 from collections.abc import Callable
-from typing import Protocol
+from functools import partial
 
 import numpy as np
 
@@ -10,30 +10,35 @@ from faultscope.campaign.analysis.schedule import Plant, RunPools, Scout
 from faultscope.campaign.analysis.screens import BitPool, Screen, planting_sizes
 from faultscope.campaign.design.shuffle import shuffled
 from faultscope.campaign.design.strata import DesignCell
-from faultscope.campaign.store.evidence import (
-    SCREENS,
-    Effect,
-    EvidenceRecord,
-    LoneFlip,
-    Planting,
-    PoolPass,
-    Scouting,
-)
+from faultscope.campaign.run.model_run import ModelRun
+from faultscope.campaign.run.workers.worker import CampaignWorker
+from faultscope.campaign.spec import has_costly_passes
+from faultscope.campaign.store.evidence import SCREENS, Effect, LoneFlip, Planting, PoolPass, Scouting
+from faultscope.faults import Fault
 
 
-class ScreenPasses(Protocol):
+class WorkerPasses:
     """The passes that screens need. Each method starts a pass, and returns a function that waits for it."""
+
+    def __init__(self, run: ModelRun) -> None:
+        self._pool, self._address = run.pool, run.design.addresses()
+        self._stops_early = has_costly_passes(run.model, run.spec.engine)
 
     def sites(self, places: Ints) -> Ints:
         """The addresses at some places among the bits of all the cells."""
+        return np.array([self._address(place) for place in places.tolist()], np.int64)
 
-    def together(self, sites: Ints, *, planted: bool = False) -> Callable[[], Effect]: ...
+    def together(self, sites: Ints, *, planted: bool = False) -> Callable[[], Effect]:
+        task = CampaignWorker.planted_effect if planted and self._stops_early else CampaignWorker.effect_of
+        return self._pool.submit(task, Fault.of(sites)).result
 
-    def alone(self, site: int) -> Callable[[], LoneFlip]: ...
+    def alone(self, site: int) -> Callable[[], LoneFlip]:
+        task = self._pool.submit(CampaignWorker.try_alone, [site])
+        return lambda: task.result()[0]
 
 
 class Steps:
-    def __init__(self, cells: list[DesignCell], seed: int, passes: ScreenPasses) -> None:
+    def __init__(self, cells: list[DesignCell], seed: int, passes: WorkerPasses) -> None:
         self._seed, self._passes = seed, passes
         sizes = np.array([cell.population for cell in cells])
         # For each screen's cells: where each ends among the screen's bits, and among all bits.
@@ -42,8 +47,8 @@ class Steps:
             own = np.array([cell.evidence == name for cell in cells])
             self._ends[name] = sizes[own].cumsum(), sizes.cumsum()[own]
 
-    def carry_out(self, step: RunPools | Plant | Scout) -> list[EvidenceRecord]:
-        started: list[Callable[[], EvidenceRecord]]
+    def carry_out(self, step: RunPools | Plant | Scout) -> list[PoolPass | Planting | Scouting]:
+        started: list[Callable[[], PoolPass | Planting | Scouting]]
         match step:
             case RunPools(pools):
                 started = [self._pool(screen, pool) for screen, pool in pools]
@@ -61,22 +66,12 @@ class Steps:
 
     def _pool(self, screen: Screen, pool: BitPool) -> Callable[[], PoolPass]:
         sites = self._draw(screen, *pool, "unpooled" if screen.unpooled else "pooled")
-
-        def record(effect: Effect, flip: LoneFlip | None) -> PoolPass:
-            return PoolPass(
-                screen=screen.name,
-                first=pool.first,
-                size=pool.size,
-                effect=effect,
-                flip=flip,
-                unpooled=screen.unpooled,
-            )
-
+        record = partial(PoolPass, screen=screen.name, unpooled=screen.unpooled, **pool._asdict())
         if pool.size > 1:
             effect = self._passes.together(sites)
-            return lambda: record(effect(), None)
+            return lambda: record(effect=effect())
         flip = self._passes.alone(int(sites[0]))
-        return lambda: record(flip().effect, flip())
+        return lambda: record(effect=flip().effect, flip=flip())
 
     def _planting(self, screen: Screen, site: int) -> Callable[[], Planting]:
         """Plant a failure in a fresh pool, as large as any that the screen has used."""

@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 
-import msgspec
-
 from faultscope.campaign.design.allocation import assemble
 from faultscope.campaign.design.construction import ByteMap, map_bytes
 from faultscope.campaign.design.predictions import GroupBits, predict
-from faultscope.campaign.design.strata import CellPart, CellPiece, Design, cell_of
+from faultscope.campaign.design.strata import Design
 from faultscope.campaign.run.census.audit import take_census
+from faultscope.campaign.run.census.logits import UnprovenError
 from faultscope.campaign.run.workers.local import WorkerPool
 from faultscope.campaign.run.workers.worker import CampaignWorker
-from faultscope.campaign.spec import Spec
+from faultscope.campaign.spec import Spec, has_costly_passes
 from faultscope.campaign.store.evidence import CENSUS, CONSTRUCTION, Census, ModelSurvey, Obstacle
 from faultscope.layout.bitmap import BitGroup, BitRun, select
 from faultscope.layout.container import Model
@@ -23,35 +22,32 @@ def survey_model(
 ) -> tuple[Design, ModelSurvey]:
     assert spec.precision
     groups = select(model, spec.faults.selection)
-    byte_map = pool.submit(_map_bytes).result()
+    byte_map = pool.submit(CampaignWorker.call, map_bytes).result()
     harmless, countable, others = _sorted_out(groups, byte_map)
     if pool.rough:
         others, countable = [*(bits._replace(in_census=True) for bits in countable), *others], []
-    predicting = pool.submit(_predict, others, spec.seed, coefficients)
-    pieces = [piece for bits in harmless for piece in _covered(model, bits, CONSTRUCTION, 0.0)]
+    predicting = pool.submit(CampaignWorker.call, predict, others, spec.seed, coefficients, pool.rough)
+    pieces = [piece for bits in harmless for piece in bits.covered(model, CONSTRUCTION, 0.0)]
 
-    counted: Census | Obstacle | None = None
+    census: Census | None = None
+    obstacle: Obstacle | None = None
     if countable:
-        counted = take_census(pool, [bits.group for bits in countable], byte_map.head_rows_read, spec.seed)
+        try:
+            census = take_census(pool, [bits.group for bits in countable], byte_map.head_rows_read, spec.seed)
+        except UnprovenError as error:
+            obstacle = error.obstacle
+            pieces += pool.submit(CampaignWorker.call, predict, countable, spec.seed, coefficients).result()[
+                0
+            ]
+        else:
+            for bits, count in zip(countable, census.counts, strict=True):
+                pieces += bits.covered(model, CENSUS, count.hard / count.bits)
     elif byte_map.head_has_other_readers and any(group.tensor is model.head for group in groups):
-        counted = "head_graph"
-    if isinstance(counted, Census):
-        for bits, count in zip(countable, counted.counts, strict=True):
-            pieces += _covered(model, bits, CENSUS, count.hard / count.bits)
-    elif countable:
-        pieces += pool.submit(_predict, countable, spec.seed, coefficients).result()[0]
+        obstacle = "head_graph"
 
     predicted, suspects = predicting.result()
-    survey = ModelSurvey(
-        census=counted if isinstance(counted, Census) else None,
-        obstacle=counted if isinstance(counted, str) else None,
-        suspects=suspects,
-    )
-    return assemble(pieces + predicted, spec.precision, costly=spec.has_costly_passes(model)), survey
-
-
-def _map_bytes(worker: CampaignWorker) -> ByteMap:
-    return worker.engine.call(map_bytes)
+    design = assemble(pieces + predicted, spec.precision, costly=has_costly_passes(model, spec.engine))
+    return design, ModelSurvey(census=census, obstacle=obstacle, suspects=suspects)
 
 
 def _sorted_out(
@@ -72,14 +68,3 @@ def _sorted_out(
             may_screen = group.tensor is not None and group.tensor.name in byte_map.poolable
             others.append(GroupBits(group, rest, may_screen, looked_up=bool(counted)))
     return harmless, countable, others
-
-
-def _covered(model: Model, bits: GroupBits, evidence: str, expected: float) -> list[CellPiece]:
-    kind = msgspec.structs.replace(cell_of(model, bits.group, None), evidence=evidence)
-    return [CellPiece(kind, CellPart(run, run.size), expected) for run in bits.runs]
-
-
-def _predict(
-    worker: CampaignWorker, todo: Sequence[GroupBits], seed: int, coefficients: Coefficients | None
-) -> tuple[list[CellPiece], list[int]]:
-    return worker.engine.call(predict, todo, seed, coefficients, worker.rough)

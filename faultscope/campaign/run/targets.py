@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from cachetools import cached
+
 from faultscope.base.errors import FaultscopeError, InputError, SourceError
 from faultscope.base.files import StrPath, expanded
 from faultscope.campaign.spec import Spec
@@ -24,7 +26,6 @@ from faultscope.layout.sources import is_path
 
 _ZOO = "zoo:"
 MODEL_FOLDERS = "FAULTSCOPE_MODELS"
-_DIGESTS: dict[object, str] = {}
 
 
 def list_targets(spec: Spec, folder: Path) -> list[Target]:
@@ -159,11 +160,10 @@ def nothing_ran(errors: list[str]) -> InputError:
     return InputError(errors[0] if len(errors) == 1 else f"No model could be run. The first: {errors[0]}")
 
 
+@cached({}, key=lambda model: model.files)
 def digest_of(model: Model) -> str:
     """Its SHA-256, computed once for each version of its files."""
-    if model.files not in _DIGESTS:
-        _DIGESTS[model.files] = model.sha256()
-    return _DIGESTS[model.files]
+    return model.sha256()
 
 
 def facts_of(model: Model) -> FileFacts:

@@ -126,13 +126,3 @@ class Goal(msgspec.Struct, frozen=True):
 
 
 EvidenceRecord = PoolPass | Planting | Scouting | Abandonment | Goal
-
-KINDS: dict[type[EvidenceRecord], str] = {
-    Goal: "goal",
-    Scouting: "scouting",
-    PoolPass: "pool",
-    Planting: "planting",
-    Abandonment: "abandonment",
-}
-"""Their names in the results file."""
-SURVEY = "survey"

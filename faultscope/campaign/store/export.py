@@ -1,99 +1,33 @@
-"""A results file's trials as self-contained rows, and one of them for replay."""
+"""A results file as self-contained rows: its trials, and its other evidence."""
 
 import itertools
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import msgspec
 
-from faultscope.base.errors import InputError, SourceError
+from faultscope.base.errors import SourceError
 from faultscope.base.files import StrPath
+from faultscope.campaign.analysis.screens import planting_sizes
 from faultscope.campaign.design.populations import population_of
 from faultscope.campaign.design.strata import describe
-from faultscope.campaign.spec import MAX_TRIALS
+from faultscope.campaign.store.evidence import (
+    CENSUS,
+    CONSTRUCTION,
+    Effect,
+    LoneFlip,
+    Planting,
+    PoolPass,
+    Scouting,
+)
 from faultscope.campaign.store.opening import read_store
 from faultscope.campaign.store.records import Target
-from faultscope.campaign.store.rows import ROWS_VERSION, TrialRow
+from faultscope.campaign.store.rows import ROWS_VERSION, EvidenceRow, TrialRow
 from faultscope.campaign.store.store import Store
 from faultscope.campaign.store.table import OUTCOMES, TrialTable
-from faultscope.engine import Measurement, NoiseFloor, Outcome, Probe, Settings, saturating_exp
+from faultscope.engine import saturating_exp
 from faultscope.engine.types import log_ppl_ratio
-from faultscope.faults import Fault, Intervention, RunningFault
-from faultscope.llamacpp.builds import chosen
-
-
-class RunModel(msgspec.Struct, frozen=True, kw_only=True):
-    """What it takes to run one model of a campaign again."""
-
-    name: str
-    source: str
-    """An absolute path, an `hf:` name or `zoo:NAME/QUANT`."""
-    path: str
-    """Where the campaign last opened it."""
-    sha256: str
-    probe: Probe
-    settings: Settings
-    engine: str
-    """The build of llama.cpp that ran it."""
-
-
-class LoadedTrial(msgspec.Struct, frozen=True, kw_only=True):
-    trial_id: int
-    model: RunModel
-    bits: list[int]
-    measured: Measurement
-    outcome: Outcome
-    noise_floor: NoiseFloor
-    """The run's own, by which it was judged."""
-    running_fault: RunningFault | None = None
-
-    @property
-    def fault(self) -> Intervention:
-        return self.running_fault or Fault.of(self.bits)
-
-
-def _run_models(store: Store) -> dict[int, tuple[Target, RunModel]]:
-    info = store.info()
-    return {
-        target.position: (
-            target,
-            RunModel(
-                name=target.name,
-                source=target.source,
-                path=target.path,
-                sha256=target.facts.sha256,
-                probe=msgspec.structs.replace(info.probe, text=target.text_read or info.probe.text),
-                settings=msgspec.structs.replace(info.spec.engine, llama_cpp=chosen()),
-                engine=info.engine,
-            ),
-        )
-        for target in store.targets()
-        if target.facts and target.path
-    }
-
-
-def run_models(run: StrPath) -> list[RunModel]:
-    """A run's models. A row's `model` is one of their names."""
-    with read_store(run) as store:
-        return [model for _, model in _run_models(store).values()]
-
-
-def load_trial(run: StrPath, trial_id: int) -> LoadedTrial:
-    with read_store(run) as store:
-        trial = store.trial(trial_id) if trial_id >= 0 else None
-        if trial is None:
-            raise InputError(f"{run} has no trial {trial_id}. `campaign export` lists its trials.")
-        target, model = _run_models(store)[trial_id // MAX_TRIALS]
-        clean = store.calibrations(target)[trial.kind]
-    settings = msgspec.structs.replace(model.settings, lanes=clean.baseline.lanes)
-    return LoadedTrial(
-        trial_id=trial_id,
-        model=msgspec.structs.replace(model, settings=settings),
-        bits=trial.bits,
-        measured=trial.measured,
-        outcome=clean.judge(trial.measured),
-        noise_floor=clean.noise_floor,
-        running_fault=trial.running_fault,
-    )
 
 
 def model_rows(store: Store, target: Target, table: TrialTable) -> Iterator[TrialRow]:
@@ -111,21 +45,14 @@ def model_rows(store: Store, target: Target, table: TrialTable) -> Iterator[Tria
         # No two runs of a trial take the very same time.
         if trial is None or trial.measured.seconds != table.seconds[index]:
             raise SourceError(f"{store.path} holds another run than when it was opened. Open it again.")
-        cell, clean = cells[trial.cell], calibrations[trial.kind]
-        place, measured = trial.place, trial.measured
+        cell, clean, measured = cells[trial.cell], calibrations[trial.kind], trial.measured
         rise = log_ppl_ratio(measured, clean.baseline.nll)
         yield TrialRow(
             trial_id=trial.trial_id,
             model=target.name,
             bits=trial.bits,
-            site=place.site,
-            tensor=place.tensor,
-            role=place.role,
+            **msgspec.structs.asdict(trial.place),
             type=cell.type,
-            layer=place.layer,
-            block=place.block,
-            field=place.field,
-            field_bit=place.field_bit,
             bit_class=cell.bit_class,
             rank=cell.rank,
             in_head=cell.in_head,
@@ -153,10 +80,59 @@ def model_rows(store: Store, target: Target, table: TrialTable) -> Iterator[Tria
             group=cell.group,
             value_before=measured.value_before,
             value_after=measured.value_after,
-            position=place.position,
-            step=place.step,
-            element=place.element,
             running_fault=trial.running_fault,
             metrics=trial.metrics,
             lanes=clean.baseline.lanes,
         )
+
+
+def evidence_rows(run: StrPath) -> Iterator[EvidenceRow]:
+    with read_store(run) as store:
+        for target in store.targets():
+            yield from _evidence_of(store, target)
+
+
+def _evidence_of(store: Store, target: Target) -> Iterator[EvidenceRow]:
+    survey = store.survey(target) if target.facts else None
+    if survey is None:
+        return
+    row = partial(EvidenceRow, model=target.name)
+    for cell in store.cells(target):
+        if cell.evidence == CONSTRUCTION:
+            bits = partial(row, bit_class=cell.bit_class, role=cell.role, field=cell.field, rank=cell.rank)
+            yield bits(kind=CONSTRUCTION, n_bits=cell.population, hard_failures=0)
+    if survey.census:
+        for count in survey.census.counts:
+            bits = partial(row, bit_class=count.bit_class, field=count.field, rank=count.rank)
+            yield bits(kind=CENSUS, n_bits=count.bits, hard_failures=count.hard)
+        for flip in survey.census.failures:
+            yield row(kind="audit", **_flip_columns(flip))
+    # Each pool comes before its parts, whatever the order in which they were run.
+    pools = store.read(target, PoolPass)
+    for pool in sorted(pools, key=lambda pool: (pool.screen, pool.unpooled, pool.first, -pool.size)):
+        columns = _flip_columns(pool.flip) if pool.flip else _pass_columns(pool.size, pool.effect)
+        yield row(
+            kind="unpooled" if pool.unpooled else "pool", screen=pool.screen, first=pool.first, **columns
+        )
+    for scouting in store.read(target, Scouting):
+        yield row(kind="scouting", **_flip_columns(scouting.flip))
+    for planting in store.read(target, Planting):
+        for size, effect in zip(planting_sizes(planting.size), planting.effects, strict=True):
+            yield row(
+                kind="planting", screen=planting.screen, site=planting.site, **_pass_columns(size, effect)
+            )
+
+
+def _pass_columns(n_bits: int, effect: Effect) -> dict[str, Any]:
+    return {
+        "n_bits": n_bits,
+        "status": effect.status,
+        "ppl_ratio": None if effect.log_ppl_ratio is None else saturating_exp(effect.log_ppl_ratio),
+        "kl_mean": effect.kl_mean,
+        "quiet": effect.is_quiet,
+    }
+
+
+def _flip_columns(flip: LoneFlip) -> dict[str, Any]:
+    own = {"site": flip.site, "bit_class": flip.bit_class, "hard_failures": int(flip.effect.is_hard())}
+    return _pass_columns(1, flip.effect) | own

@@ -180,8 +180,7 @@ class Version1Store(Store):
             new.begin(info, targets, afresh=True)
             for target in (target for target in targets if target.facts):
                 new.put_target(target, self.design(target))
-                for calibration in self.calibrations(target).values():
-                    new.put_calibration(target, calibration)
+                new.add(target, *self.calibrations(target).values())
                 trials = self.trials(target)
                 while page := list(itertools.islice(trials, PAGE_ROWS)):
                     new.append(target, page)
@@ -214,8 +213,3 @@ def _readings(record: bytes, clean: _Calibration) -> Readings:
         "loops": old.loops,
         "texts": old.texts or [continuation.text for continuation in clean.continuations],
     }
-
-
-def writable(store: Store) -> Store:
-    """The store with the present tables. Version 2 has them, and lacks only fields that have defaults."""
-    return store.migrated() if isinstance(store, Version1Store) else store

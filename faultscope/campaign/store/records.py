@@ -14,7 +14,7 @@ from faultscope.engine import Baseline, Measurement, NoiseFloor, Outcome, Probe,
 from faultscope.engine.defence import Defence
 from faultscope.engine.metrics.base import Metric
 from faultscope.engine.types import COLLAPSE_RATIO, Readings
-from faultscope.faults import Fault, RunningFault
+from faultscope.faults import Fault, Intervention, RunningFault
 from faultscope.llamacpp.builds import PACKAGE, Build
 from faultscope.trials.runner import Result
 
@@ -97,8 +97,12 @@ class WorkerJob(msgspec.Struct, frozen=True, kw_only=True):
     settings: Settings
     metrics: tuple[Metric, ...] = ()
     defences: tuple[Defence, ...] = ()
+    in_file: bool = True
     fault_model: UserFunction | None = None
     """One that strikes the running model, whose values only a worker has."""
+
+    def with_threads(self, threads: int) -> "WorkerJob":
+        return msgspec.structs.replace(self, settings=msgspec.structs.replace(self.settings, threads=threads))
 
 
 class WorkerCalibration(msgspec.Struct, frozen=True, kw_only=True):
@@ -165,6 +169,10 @@ class StoredTrial(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True,
             return [] if self.place.site is None else [self.place.site]
         bits: list[int] = np.frombuffer(zlib.decompress(self.packed_bits), "<i8").cumsum().tolist()
         return bits
+
+    @property
+    def fault(self) -> Intervention:
+        return self.running_fault or Fault.of(self.bits)
 
 
 def pack_bits(fault: Fault) -> bytes:

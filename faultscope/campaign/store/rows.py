@@ -1,4 +1,4 @@
-"""A trial as a self-contained row, and as the flat columns of a CSV file or a data frame."""
+"""The rows that a campaign exports, and a trial as the flat columns of a CSV file or a data frame."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from faultscope.engine import Outcome
-from faultscope.engine.types import Readings
+from faultscope.engine.types import Readings, Status
 from faultscope.faults import RunningFault
 from faultscope.layout.quants import BitClass
 
@@ -66,6 +66,26 @@ class TrialRow(msgspec.Struct, frozen=True, kw_only=True):
     metrics: dict[str, Readings] = {}
     lanes: int = 1
     """The width that it was run at, which a replay needs to give the same figures."""
+
+
+class EvidenceRow(msgspec.Struct, frozen=True, kw_only=True):
+    """A count of bits, or one pass. docs/reference/formats.md says which columns each kind has."""
+
+    model: str
+    kind: str
+    screen: str | None = None
+    bit_class: str | None = None
+    role: str | None = None
+    field: str | None = None
+    rank: int | None = None
+    n_bits: int
+    hard_failures: int | None = None
+    first: int | None = None
+    site: int | None = None
+    status: Status | None = None
+    ppl_ratio: float | None = None
+    kl_mean: float | None = None
+    quiet: bool | None = None
 
 
 def flattened(row: TrialRow) -> dict[str, Any]:

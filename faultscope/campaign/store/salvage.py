@@ -24,9 +24,9 @@ from faultscope.campaign.store.database import (
     copy_database,
     set_aside,
 )
-from faultscope.campaign.store.evidence import SURVEY
+from faultscope.campaign.store.evidence import ModelSurvey
 from faultscope.campaign.store.records import RunInfo, StoredTrial, Target, WorkerCalibration
-from faultscope.campaign.store.store import Places, SpareTrials, Store, first_trial_id, intact_trial
+from faultscope.campaign.store.store import KINDS, Places, SpareTrials, Store, first_trial_id, intact_trial
 
 Records = dict[tuple[str, int], dict[int, bytes]]
 """By kind and position, and then by number."""
@@ -84,14 +84,11 @@ def _rebuild(store: Store, records: Records, targets: list[Target], trials: dict
             msgspec.json.decode(cells[0], type=list[DesignCell]), *msgspec.json.decode(places[0], type=Places)
         )
         store.put_target(target, design)
-        for record in records.get(("calibration", target.position), {}).values():
-            store.put_calibration(target, msgspec.json.decode(record, type=WorkerCalibration))
-        for record in records.get(("note", target.position), {}).values():
-            store.add_note(target, msgspec.json.decode(record, type=str))
+        for shape in (WorkerCalibration, str, ModelSurvey):
+            intact = records.get((KINDS[shape], target.position), {}).values()
+            store.add(target, *(msgspec.json.decode(record, type=shape) for record in intact))
         if info.spec.uses_screens:
             # Each step depends on all the earlier ones, so they are taken again, with the trials as spares.
-            surveys = [msgspec.Raw(record) for record in unbroken(f"evidence.{SURVEY}", target.position)]
-            store.add_evidence(target, SURVEY, surveys)
             continue
         kinds, prefix = store.calibrations(target), []
         for trial_id in itertools.count(first_trial_id(target)):

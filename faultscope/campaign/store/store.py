@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, get_args
 
 import msgspec
 from zlib_ng.zlib_ng import crc32
@@ -11,7 +11,15 @@ from zlib_ng.zlib_ng import crc32
 from faultscope.campaign.design.strata import CellPart, Design, DesignCell
 from faultscope.campaign.spec import MAX_TRIALS
 from faultscope.campaign.store.database import SCHEMA, SCHEMA_VERSION, Database
-from faultscope.campaign.store.evidence import KINDS, SURVEY, EvidenceRecord, ModelSurvey
+from faultscope.campaign.store.evidence import (
+    Abandonment,
+    EvidenceRecord,
+    Goal,
+    ModelSurvey,
+    Planting,
+    PoolPass,
+    Scouting,
+)
 from faultscope.campaign.store.records import RunInfo, StoredTrial, Target, WorkerCalibration
 
 T = TypeVar("T")
@@ -24,6 +32,18 @@ Contents = dict[str, dict[int, int]]
 
 SpareTrials = dict[str, dict[int, StoredTrial]]
 """Intact trials from beyond a gap in a damaged file, by their model's digest and then by id."""
+
+KINDS: dict[type, str] = {
+    WorkerCalibration: "calibration",
+    str: "note",
+    ModelSurvey: "evidence.survey",
+    Goal: "evidence.goal",
+    Scouting: "evidence.scouting",
+    PoolPass: "evidence.pool",
+    Planting: "evidence.planting",
+    Abandonment: "evidence.abandonment",
+}
+"""The records that are added to a model, with their names in the file. Every later report says its notes."""
 
 _TRIAL_DECODER = msgspec.json.Decoder(StoredTrial)
 
@@ -82,7 +102,7 @@ class Store:
 
     def has_results(self) -> bool:
         """Whether it holds more than a plan, which has a survey too."""
-        kinds = self._contents.keys() - {"evidence.survey"}
+        kinds = self._contents.keys() - {KINDS[ModelSurvey]}
         return any(self.spare_trials.values()) or any(
             kind.startswith(("trial", "evidence.")) for kind in kinds
         )
@@ -100,26 +120,21 @@ class Store:
         [(parts, facts)] = self._records("places", target.position, Places)
         return Design(self.cells(target), parts, facts)
 
+    def read(self, target: Target, shape: type[T]) -> list[T]:
+        """The model's records of one of the `KINDS`, in the order in which they were added."""
+        return self._records(KINDS[shape], target.position, shape)
+
     def calibrations(self, target: Target) -> dict[str, WorkerCalibration]:
-        return {
-            found.kind: found for found in self._records("calibration", target.position, WorkerCalibration)
-        }
+        return {found.kind: found for found in self.read(target, WorkerCalibration)}
 
     def survey(self, target: Target) -> ModelSurvey | None:
         """The model's survey. A run that was killed before its design was stored makes a later one."""
-        surveys = self._records(f"evidence.{SURVEY}", target.position, ModelSurvey)
+        surveys = self.read(target, ModelSurvey)
         return surveys[-1] if surveys else None
 
     def steps(self, target: Target) -> list[EvidenceRecord]:
         """What followed the survey besides single trials. Those of one kind are in the order of making."""
-        return [
-            record
-            for shape, kind in KINDS.items()
-            for record in self._records(f"evidence.{kind}", target.position, shape)
-        ]
-
-    def notes(self, target: Target) -> list[str]:
-        return self._records("note", target.position, str)
+        return [record for shape in get_args(EvidenceRecord) for record in self.read(target, shape)]
 
     def count(self, target: Target) -> int:
         return self._count("trial", target.position)
@@ -186,18 +201,11 @@ class Store:
                 self._put("cells", target.position, [design.cells])
                 self._put("places", target.position, [(design.parts, design.facts)])
 
-    def put_calibration(self, target: Target, calibration: WorkerCalibration) -> None:
-        with self.writing():
-            self._put("calibration", target.position, [calibration], append=True)
-
-    def add_note(self, target: Target, note: str) -> None:
-        """Something that every later report of this model must say."""
-        with self.writing():
-            self._put("note", target.position, [note], append=True)
-
-    def add_evidence(self, target: Target, kind: str, records: Sequence[object]) -> None:
-        with self.writing():
-            self._put(f"evidence.{kind}", target.position, records, append=True)
+    def add(self, target: Target, *records: object) -> None:
+        """Add records of one of the `KINDS` to a model's."""
+        if records:
+            with self.writing():
+                self._put(KINDS[type(records[0])], target.position, records, append=True)
 
     def append(self, target: Target, trials: Sequence[StoredTrial]) -> None:
         """The model's next trials. After Ctrl-C, some may be sent again."""

@@ -63,7 +63,7 @@ class TrialTable:
     @cached_property
     def sample(self) -> StratifiedSample:
         sample = sample_of(self.cells, self.starts, self.cell)
-        return StratifiedSample(sample.stratum, sample.populations, self.spec.is_deterministic)
+        return dataclasses.replace(sample, deterministic=self.spec.is_deterministic)
 
     @cached_property
     def correcting(self) -> list[str]:

@@ -11,10 +11,11 @@ from faultscope.campaign.analysis.results import ModelReport, Sweep
 from faultscope.campaign.run.plan import THIN_TRIALS
 from faultscope.report.html import COLOURS, logarithmic, svg
 from faultscope.report.text import printable
-from faultscope.stats.interval import Rate
+from faultscope.stats.interval import NOT_MEASURED, Interval, Rate
 
 if TYPE_CHECKING:
     from markupsafe import Markup
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 GRID = "#e6eaef"
@@ -81,12 +82,31 @@ def label_text(text: str) -> str:
     return text if len(text) <= _MAX_LABEL else f"\u2026{text[-_MAX_LABEL:]}"
 
 
-def _bars(rates: Sequence[Rate], scale: float = 100) -> tuple[list[float], list[list[float]]]:
-    """Estimates and their distances to the interval's ends. What was not measured is not drawn."""
-    points = [math.nan if rate.estimate is None else scale * rate.estimate for rate in rates]
-    below = [max(point - scale * rate.low, 0) for point, rate in zip(points, rates, strict=True)]
-    above = [max(scale * rate.high - point, 0) for point, rate in zip(points, rates, strict=True)]
+def _bars(rates: Sequence[Rate]) -> tuple[list[float], list[list[float]]]:
+    """Estimates in percent, and their distances to the interval's ends. NaN is not drawn."""
+    points = [math.nan if rate.estimate is None else 100 * rate.estimate for rate in rates]
+    below = [max(point - 100 * rate.low, 0) for point, rate in zip(points, rates, strict=True)]
+    above = [max(100 * rate.high - point, 0) for point, rate in zip(points, rates, strict=True)]
     return points, [below, above]
+
+
+def draw_dot(
+    axes: "Axes", found: Interval, y: float, style: dict[str, Any], absent: str = "not known"
+) -> None:
+    """Draw an estimate with its interval in a row, or say that it is `absent`."""
+    if found.estimate is None:
+        place = axes.get_yaxis_transform()
+        axes.text(0.02, y, absent, transform=place, va="center", color=style["color"], style="italic")
+        return
+    axes.plot(found.estimate, y, clip_on=False, zorder=3, **style)
+    if found.low is not None and found.high is not None:
+        axes.plot([found.low, found.high], [y, y], "|-", ms=5, lw=1.2, color=style["color"])
+    elif found.low is not None:
+        # An interval without an upper end runs off the chart.
+        edge = axes.get_yaxis_transform()
+        axes.plot([found.low, found.estimate], [y, y], lw=1.2, color=style["color"])
+        arrow = {"arrowstyle": "->", "color": style["color"], "ls": ":"}
+        axes.annotate("", (1, y), (found.estimate, y), xycoords=edge, textcoords="data", arrowprops=arrow)
 
 
 def forest(panels: Mapping[str, Mapping[str, Rate]], *, groups: Mapping[str, str] | None = None) -> Chart:
@@ -99,28 +119,9 @@ def forest(panels: Mapping[str, Mapping[str, Rate]], *, groups: Mapping[str, str
         for axes, (title, rates) in zip(every_axes, panels.items(), strict=True):
             for name, rate in rates.items():
                 colour = COLOURS[kinds.index(groups[name]) % len(COLOURS) if groups else 0]
-                if not is_measured(rate):
-                    axes.text(
-                        0.02,
-                        names.index(name),
-                        "too few trials",
-                        transform=axes.get_yaxis_transform(),
-                        va="center",
-                        color=COLOURS[5],
-                        style="italic",
-                    )
-                    continue
-                point, ends = _bars([rate])
-                axes.errorbar(
-                    point,
-                    names.index(name),
-                    xerr=ends,
-                    fmt="o",
-                    ms=4.5,
-                    capsize=2.5,
-                    color=colour,
-                    clip_on=False,
-                )
+                shown = rate.times(100) if is_measured(rate) else NOT_MEASURED
+                style = {"marker": "o", "ms": 4.5, "color": colour if is_measured(rate) else COLOURS[5]}
+                draw_dot(axes, shown, names.index(name), style, absent="too few trials")
             axes.set_xlim(0, min(axes.get_xlim()[1], 100))
             axes.set_xlabel(f"{title} (%)")
             axes.grid(axis="x", color=GRID)

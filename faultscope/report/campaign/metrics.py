@@ -1,14 +1,11 @@
 """The tables of a campaign's metrics: each one's own summary if it has one, and otherwise its readings."""
 
 from collections.abc import Iterator, Mapping
-from functools import singledispatch
 
 from faultscope.campaign.analysis.results import DefenceScore, MetricReport, ModelReport, SweepPoint
-from faultscope.campaign.spec import Spec
-from faultscope.campaign.supplied import summarizing_metrics
 from faultscope.engine.metrics.correction import CorrectionCost, CorrectionReport
-from faultscope.engine.metrics.generation import GenerationReport
-from faultscope.engine.metrics.tasks import TasksReport
+from faultscope.engine.metrics.generation import NAME as GENERATION, GenerationReport
+from faultscope.engine.metrics.tasks import NAME as TASKS, TasksReport
 from faultscope.report.campaign.rates import interval, point, rate_cells, with_interval
 from faultscope.report.text import Section, counted, number, percent, size
 from faultscope.stats.interval import NOT_MEASURED
@@ -21,14 +18,16 @@ def parts_by_error_rate(model: ModelReport) -> dict[str, ModelReport | SweepPoin
     return {"": model}
 
 
-def metric_sections(spec: Spec, model: ModelReport) -> Iterator[Section]:
+def metric_sections(model: ModelReport) -> Iterator[Section]:
     rows: list[tuple[str, ...]] = []
     for where, part in parts_by_error_rate(model).items():
         readings = dict(part.metrics)
-        for metric in summarizing_metrics(spec):
-            if summary := getattr(part, metric.field, None):
-                yield _section(summary, metric.name, where, model)
-                readings.pop(metric.name, None)
+        if part.generation:
+            yield _generation(part.generation, where)
+            readings.pop(GENERATION, None)
+        if part is model and model.tasks:
+            yield _answers(model.tasks)
+            readings.pop(TASKS, None)
         for name, correction in part.corrections.items():
             yield _correction(correction, name, where, part)
             readings.pop(name, None)
@@ -46,14 +45,7 @@ def _reading_rows(metrics: Mapping[str, MetricReport], where: str) -> Iterator[t
             yield f"{metric}.{name}{where}{partly}", f"{mean.trials:,}", number(mean.estimate), span
 
 
-@singledispatch
-def _section(summary: object, name: str, where: str, model: ModelReport) -> Section:
-    """Word a metric's summary, by its type."""
-    raise NotImplementedError(f"A {type(summary).__name__} has no table.")
-
-
-@_section.register
-def _generation(found: GenerationReport, name: str, where: str, model: ModelReport) -> Section:
+def _generation(found: GenerationReport, where: str) -> Section:
     rates = {
         "diverges from the clean text": found.diverged,
         "diverges beyond the noise floor": found.beyond_floor,
@@ -69,8 +61,7 @@ def _generation(found: GenerationReport, name: str, where: str, model: ModelRepo
     return Section("Generation", (f"a greedy continuation{where}", "rate", "95% interval"), rows, notes)
 
 
-@_section.register
-def _answers(tasks: TasksReport, name: str, where: str, model: ModelReport) -> Section:
+def _answers(tasks: TasksReport) -> Section:
     rates = {
         "changes an answer": (tasks.answer_changed_rate, tasks.harmless_changed_rate),
         "turns a right one wrong": (tasks.answer_spoiled_rate, tasks.harmless_spoiled_rate),
@@ -92,8 +83,8 @@ def memory_words(cost: CorrectionCost | DefenceScore) -> str:
 
 def _correction(defence: CorrectionReport, name: str, where: str, part: ModelReport | SweepPoint) -> Section:
     rows = [("hard failures", *map(with_interval, (part.hard_rate, defence.hard_rate, defence.hard_removed)))]
-    if defence.answer_changed_rate and "tasks" in part.metrics:
-        changed = part.metrics["tasks"].events.get("answer_changed")
+    if defence.answer_changed_rate and TASKS in part.metrics:
+        changed = part.metrics[TASKS].events.get("answer_changed")
         rates = (changed, defence.answer_changed_rate, defence.changes_removed)
         rows.append(("changed answers", *(with_interval(rate or NOT_MEASURED) for rate in rates)))
     headers = (f"{name} defence{where}", "without", "with", "removed")

@@ -8,7 +8,7 @@ import numpy as np
 
 from faultscope.campaign.analysis.results import CampaignComparison, ModelReport
 from faultscope.report.campaign.compare import quantity
-from faultscope.report.campaign.figures import GRID, Chart, label_text, power_of_ten
+from faultscope.report.campaign.figures import GRID, Chart, draw_dot, label_text, power_of_ten
 from faultscope.report.campaign.metrics import parts_by_error_rate
 from faultscope.report.campaign.paper import NO_DEFENCE, factors_of, in_order, varying
 from faultscope.report.campaign.tables import defence_title
@@ -82,7 +82,7 @@ def _dot_chart(
             rows.index(dot.row) + step * (series.index(dot.series) - (len(series) - 1) / 2) for dot in dots
         ]
         for dot, y in zip(dots, heights, strict=True):
-            _draw_dot(axes, dot.found.times(scale), y, _style(series.index(dot.series)))
+            draw_dot(axes, dot.found.times(scale), y, _style(series.index(dot.series)))
         if even is not None:
             axes.axvline(even, color=COLOURS[5], lw=1, ls="--")
         if even is not None and min(ends, default=0) > 0:
@@ -105,22 +105,6 @@ def _dot_chart(
 
     numbers = [{"row": dot.row, "series": dot.series, **_ends(dot.found)} for dot in dots]
     return Chart(draw, _WIDTH, 0.9 + 0.1 * len(series) + len(rows) * (0.1 + 0.17 * len(series)), numbers)
-
-
-def _draw_dot(axes: "Axes", found: Interval, y: float, style: dict[str, Any]) -> None:
-    if found.estimate is None:
-        place = axes.get_yaxis_transform()
-        axes.text(0.02, y, "not known", transform=place, va="center", color=style["color"], style="italic")
-        return
-    axes.plot(found.estimate, y, clip_on=False, zorder=3, **style)
-    if found.low is not None and found.high is not None:
-        axes.plot([found.low, found.high], [y, y], "|-", ms=5, lw=1.2, color=style["color"])
-    elif found.low is not None:
-        # An interval without an upper end runs off the chart.
-        edge = axes.get_yaxis_transform()
-        axes.plot([found.low, found.estimate], [y, y], lw=1.2, color=style["color"])
-        arrow = {"arrowstyle": "->", "color": style["color"], "ls": ":"}
-        axes.annotate("", (1, y), (found.estimate, y), xycoords=edge, textcoords="data", arrowprops=arrow)
 
 
 def _axis_title(comparison: CampaignComparison) -> str:

@@ -11,13 +11,9 @@ _SHOWN = 12
 
 def plan_lines(plan: CampaignPlan, *, everything: bool) -> Lines:
     trials = sum(model.trials for model in plan.models)
-    bound = (
-        ""
-        if not plan.spec.precision
-        else "a predicted "
-        if plan.spec.uses_risk and not plan.spec.by
-        else "at most "
-    )
+    bound = ""
+    if plan.spec.precision:
+        bound = "a predicted " if plan.spec.uses_risk and not plan.spec.by else "at most "
     yield headline(
         f"{counted(len(plan.models), 'model')}, {bound}{counted(trials, 'trial')}, "
         f"expected time about {duration(plan.expected_seconds)}"

@@ -38,7 +38,7 @@ def model_sections(spec: Spec, model: ModelReport, *, detailed: bool = False) ->
         yield _bits(model)
     yield from _running(model)
     yield from _defences(model)
-    yield from metric_sections(spec, model)
+    yield from metric_sections(model)
     yield _worst(model.worst if detailed else model.worst[:_SHOWN_WORST])
 
 

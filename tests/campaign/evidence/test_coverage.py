@@ -3,6 +3,8 @@
 `python -m benchmarks.coverage` runs every case many more times.
 """
 
+import dataclasses
+
 import msgspec
 import pytest
 
@@ -39,7 +41,9 @@ def test_a_screen_is_given_up_for_its_misses_only_once_they_are_beyond_bad_luck(
     estimator = SimulatedFile(CASES["a predictor that misses a third"]).run(seed=0)
     screen = estimator.screens["screen_1"]
     screen.plantings, screen.n_missed = screen.plantings[:1] * n_planted, n_planted // 3
-    assert (next_step(estimator, 0.05, 20_000) == Abandonment("screen_1")) == given_up
+    tighter = msgspec.structs.replace(estimator.table.spec, precision=0.05)
+    estimator.set_trials(dataclasses.replace(estimator.table, spec=tighter))
+    assert (next_step(estimator) == Abandonment("screen_1")) == given_up
 
 
 def test_with_no_hard_failure_in_the_layers_to_plant_no_pool_counts():

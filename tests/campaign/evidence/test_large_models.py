@@ -8,6 +8,7 @@ import faultscope
 from faultscope.base.errors import InputError
 from faultscope.base.system import system
 from faultscope.campaign.design.predictions import GroupBits, predict
+from faultscope.campaign.run.workers import local
 from faultscope.campaign.store.evidence import QUIET_NATS
 from faultscope.engine import Settings
 from faultscope.engine.client import Engine
@@ -61,6 +62,11 @@ def test_a_plan_runs_only_the_first_tokens_but_needs_the_text_for_all(tiny, all_
     assert [(probe.tokens, probe.windows) for probe in probes] == [(32, 1)]
     with pytest.raises(InputError, match="too short"):
         faultscope.campaign_plan(tiny, precision=0.2, passage="word " * 12, tokens=100)
+
+
+def test_a_plan_counts_the_workers_that_fit_with_the_whole_probe(tiny, all_large, monkeypatch):
+    monkeypatch.setattr(local, "workers_that_fit", lambda model, job: 1 if job.probe.tokens == 100 else 2)
+    assert faultscope.campaign_plan(tiny, trials=20, tokens=100).models[0].workers == 1
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 
 import faultscope
 from faultscope.base.errors import FormatError
-from faultscope.campaign.run import loop
+from faultscope.campaign.run.steps import WorkerPasses
 from faultscope.layout.sources.base import ChangedError
 from tests.support.every_flip import build_smallest_model
 
@@ -72,14 +72,14 @@ def test_a_model_that_is_replaced_meanwhile_poisons_no_evidence(smallest, finish
     model, path = shutil.copy(smallest, tmp_path / "m.gguf"), tmp_path / "run.db"
     other = tmp_path / "other.gguf"
     other.write_bytes(smallest.read_bytes()[:-512] + bytes(512))
-    together = loop._WorkerPasses.together
+    together = WorkerPasses.together
 
     def after_replacing(self, sites, **how):
         if other.exists():
             other.replace(model)
         return together(self, sites, **how)
 
-    monkeypatch.setattr(loop._WorkerPasses, "together", after_replacing)
+    monkeypatch.setattr(WorkerPasses, "together", after_replacing)
     with pytest.raises(ChangedError):
         faultscope.campaign_run(model, out=path, **OPTIONS)
     shutil.copy(smallest, model)

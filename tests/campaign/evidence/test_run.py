@@ -8,8 +8,8 @@ import msgspec
 import pytest
 
 import faultscope
-from faultscope.campaign.run import loop
-from faultscope.campaign.run.census import audit
+from faultscope.campaign.run.steps import WorkerPasses
+from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.store.evidence import Effect
 from faultscope.llamacpp.process import run_isolated
 from tests.support.every_flip import build_smallest_model, rate_of_every_flip
@@ -99,7 +99,7 @@ def test_a_run_that_is_stopped_and_resumed_on_other_workers_ends_the_same(
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop._WorkerPasses, "together", interrupted)
+        patch.setattr(WorkerPasses, "together", interrupted)
         faultscope.campaign_run(smallest, out=path, **OPTIONS)
     assert not faultscope.campaign_report(path).models[0].complete
     resumed = faultscope.campaign_run(smallest, out=path, **OPTIONS | {"workers": 2}).models[0]
@@ -161,12 +161,12 @@ def test_a_small_population_is_exact(smallest, tmp_path):
 def test_a_census_that_real_trials_contradict_gives_way_to_single_trials(
     smallest, tmp_path, monkeypatch, cli
 ):
-    honest = audit.try_alone
+    honest = CampaignWorker.try_alone
 
     def harmless(worker, sites):
         return [msgspec.structs.replace(flip, effect=Effect(0.0, 0.0)) for flip in honest(worker, sites)]
 
-    monkeypatch.setattr(audit, "try_alone", harmless)
+    monkeypatch.setattr(CampaignWorker, "try_alone", harmless)
     options = OPTIONS | {"tensor": "token_embd.weight", "only": "scale_exponent"}
     model = faultscope.campaign_run(smallest, out=tmp_path / "run.db", **options).models[0]
     assert model.precision_reached and model.evidence.census is None

@@ -10,7 +10,7 @@ __all__ = ["Population", "population_of"]
 
 
 def population_of(spec: Spec) -> Population:
-    if spec.faults.at != "weights":
+    if not spec.faults.in_file:
         return RunningValues(spec)
     if spec.faults.error_rates:
         return ErrorRates(spec)

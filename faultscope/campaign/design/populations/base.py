@@ -27,9 +27,6 @@ FaultMaker = Callable[[Draw, int], Drawn]
 
 
 class Population(abc.ABC):
-    in_file = True
-    """Whether its faults lie in the file, so that defences of the file and rates per device apply."""
-
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
 
@@ -50,6 +47,10 @@ class Population(abc.ABC):
     def require_selection(self, model: Model) -> None:
         """Refuse selectors that match nothing, as far as the header can tell."""
         select(model, self.spec.faults.selection)
+
+    def strikes_header(self, model: Model) -> bool:
+        """Whether some trial is sure to strike outside the weights."""
+        return False
 
     def draws(self, cells: Sequence[DesignCell]) -> Iterator[Draw]:
         return draws(cells, seed=self.spec.seed, stratified=self.spec.sampling == "stratified")

@@ -1,11 +1,11 @@
 """The selected bits of the file. Each trial draws one as its site, where the fault model strikes."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from faultscope.campaign.design.populations.base import Drawn, FaultMaker, Population
 from faultscope.campaign.design.sampler import Draw
-from faultscope.campaign.design.strata import Design, GroupScorer, draw_up, joined
+from faultscope.campaign.design.strata import Design, GroupScorer, draw_up, group_name, joined
 from faultscope.campaign.run.workers.local import WorkerPool
 from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.spec import Spec
@@ -17,13 +17,6 @@ from faultscope.layout.container import Model
 from faultscope.risk import Coefficients, RiskMap, load_coefficients
 from faultscope.risk.survey import survey
 
-_GROUP_NAMES: dict[str, Callable[[BitGroup], str]] = {
-    "layer": lambda bits: "no layer" if bits.layer is None else str(bits.layer),
-    "role": lambda bits: bits.role,
-    "tensor": lambda bits: bits.tensor.name if bits.tensor else "no tensor",
-    "bit": lambda bits: bits.bit_class if bits.rank is None else f"{bits.bit_class} {bits.rank}",
-}
-
 
 class FileBits(Population):
     @property
@@ -32,9 +25,16 @@ class FileBits(Population):
         return f"random {kind} in {self._selected('the file')}"
 
     def design(self, model: Model, pool: WorkerPool, supplied: Supplied) -> Design:
-        if self.spec.uses_risk:
-            return pool.submit(_design_by_risk, self.spec, supplied.coefficients).result()
-        return _design(model, self.spec, None)
+        if not self.spec.uses_risk:
+            return _design(model, self.spec, None)
+        arguments = self.spec, supplied.coefficients, pool.rough
+        design: Design = pool.submit(CampaignWorker.call, _scored_design, *arguments).result()
+        return design
+
+    def strikes_header(self, model: Model) -> bool:
+        # Strata give every class a trial, where a uniform sample may never come to the header.
+        selected = select(model, self.spec.faults.selection)
+        return self.spec.sampling == "stratified" and any(group.tensor is None for group in selected)
 
     @contextlib.contextmanager
     def striker(self, model: Model, design: Design, supplied: Supplied) -> Iterator[FaultMaker]:
@@ -57,10 +57,6 @@ class FileBits(Population):
             yield drawn
 
 
-def _design_by_risk(worker: CampaignWorker, spec: Spec, coefficients: Coefficients | None) -> Design:
-    return worker.engine.call(_scored_design, spec, coefficients, worker.rough)
-
-
 def _scored_design(resident: Resident, spec: Spec, coefficients: Coefficients | None, rough: bool) -> Design:
     """Draw up cells by risk scores.
 
@@ -78,7 +74,9 @@ def _design(model: Model, spec: Spec, scores: GroupScorer | None, threads: int =
         return draw_up(model, selected, scores, focused=focused, cheap_head=cheap_head, threads=threads)
     groups: dict[str, list[BitGroup]] = {}
     for bits in selected:
-        groups.setdefault(_GROUP_NAMES[spec.by](bits), []).append(bits)
+        tensor = bits.tensor.name if bits.tensor else None
+        name = group_name(spec.by, bits.layer, bits.role, tensor, bits.bit_class, bits.rank)
+        groups.setdefault(name, []).append(bits)
     return joined(
         {
             name: draw_up(model, own, scores, focused=True, cheap_head=False, threads=threads)

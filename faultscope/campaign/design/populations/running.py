@@ -11,7 +11,7 @@ import msgspec
 
 from faultscope.campaign.design.populations.base import Drawn, FaultMaker, Population
 from faultscope.campaign.design.sampler import Draw
-from faultscope.campaign.design.strata import Design, DesignCell, joined, with_shares
+from faultscope.campaign.design.strata import Design, DesignCell, group_name, joined, with_shares
 from faultscope.campaign.run.workers.local import WorkerPool
 from faultscope.campaign.run.workers.worker import CampaignWorker
 from faultscope.campaign.store.records import Place
@@ -38,8 +38,6 @@ class RunningExtent(msgspec.Struct, frozen=True):
 
 
 class RunningValues(Population):
-    in_file = False
-
     @property
     def description(self) -> str:
         faults = self.spec.faults
@@ -101,17 +99,12 @@ class RunningValues(Population):
         )
 
     def _kinds(self, space: FaultSpace) -> dict[DesignCell, list[SiteGroup]]:
-        kinds = defaultdict(list)
+        kinds, by = defaultdict(list), self.spec.by
         for group in space.groups:
             target, bit = group.target, group.bit
-            names = {
-                "layer": "no layer" if target.layer is None else str(target.layer),
-                "role": target.role,
-                "tensor": target.tensor,
-                "bit": f"{bit.bit_class} {bit.rank}",
-            }
             kind = DesignCell(
-                group=None if self.spec.by is None else names[self.spec.by],
+                group=by
+                and group_name(by, target.layer, target.role, target.tensor, bit.bit_class, bit.rank),
                 bit_class=bit.bit_class,
                 rank=bit.rank,
                 role=target.role,

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from faultscope.base.arrays import Ints
+from faultscope.campaign.run.census.logits import UnprovenError
 from faultscope.campaign.run.census.tally import FAILURES_SAMPLED, Scope, Tally, tally_rows
-from faultscope.campaign.run.flips import effect_of, try_alone
 from faultscope.campaign.run.workers.local import WorkerPool
 from faultscope.campaign.run.workers.worker import CampaignWorker
-from faultscope.campaign.store.evidence import Census, CensusCount, Obstacle
+from faultscope.campaign.store.evidence import Census, CensusCount
 from faultscope.faults import Fault
 from faultscope.layout.bitmap import BitGroup
 from faultscope.layout.container import Tensor
@@ -19,10 +19,11 @@ _TASK_TRIALS = 128
 _LEAST_FAILURES_SAMPLED = 16
 
 
-def take_census(
-    pool: WorkerPool, groups: Sequence[BitGroup], rows_left_out: Ints, seed: int
-) -> Census | Obstacle:
-    """Count the hard failures in some of the head's groups of bits, except in some rows."""
+def take_census(pool: WorkerPool, groups: Sequence[BitGroup], rows_left_out: Ints, seed: int) -> Census:
+    """Count the hard failures in some of the head's groups of bits, except in some rows.
+
+    Raises UnprovenError if this head can have no census.
+    """
     tensor = groups[0].tensor
     assert tensor
     selected = np.zeros(len(tensor.type.layout.bits), np.bool_)
@@ -31,34 +32,28 @@ def take_census(
     scope, step = Scope(selected, rows_left_out, seed), max(_TASK_WEIGHTS // tensor.shape[0], 1)
     rows = range(tensor.n_rows)
     tasks = [pool.submit(_count, scope, rows[first : first + step]) for first in rows[::step]]
-    tally, n_doubtful = Tally.empty(tensor, seed), 0
+    tally, n_doubtful = Tally(tensor, seed), 0
     for task in tasks:
-        counted = task.result()
-        if isinstance(counted, str):
-            return counted
-        tally.merge(counted[0])
-        n_doubtful += counted[1]
+        part, n_judged = task.result()
+        tally.merge(part)
+        n_doubtful += n_judged
     counts = [_count_of(group, tensor, tally, len(rows_left_out)) for group in groups]
 
     failures = _sampled_failures(tally, counts)
     harmless = [*tally.survivors.tolist(), *tally.cleared.tolist()]
     sites = failures + harmless
-    audits = [
-        pool.submit(try_alone, sites[at : at + _TASK_TRIALS]) for at in range(0, len(sites), _TASK_TRIALS)
-    ]
+    batches = (sites[first : first + _TASK_TRIALS] for first in range(0, len(sites), _TASK_TRIALS))
+    audits = [pool.submit(CampaignWorker.try_alone, batch) for batch in batches]
     flips = [flip for audit in audits for flip in audit.result()]
     if {flip.site for flip in flips if flip.effect.is_hard()} != set(failures):
-        return "audit"
+        raise UnprovenError("audit")
     return Census(counts=counts, failures=flips[: len(failures)], n_doubtful=n_doubtful, n_audited=len(flips))
 
 
-def _count(worker: CampaignWorker, scope: Scope, rows: range) -> tuple[Tally, int] | Obstacle:
+def _count(worker: CampaignWorker, scope: Scope, rows: range) -> tuple[Tally, int]:
     """The tally of some rows, and how many of their flips the engine had to judge."""
-    counted = worker.engine.call(tally_rows, scope, rows)
-    if isinstance(counted, str):
-        return counted
-    tally, doubtful = counted
-    hard = [site for site in doubtful if effect_of(worker, Fault.of([site])).is_hard()]
+    tally, doubtful = worker.call(tally_rows, scope, rows)
+    hard = [site for site in doubtful if worker.effect_of(Fault.of([site])).is_hard()]
     tally.add_failures(np.array(hard, np.int64))
     return tally, len(doubtful)
 

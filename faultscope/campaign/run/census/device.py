@@ -13,7 +13,7 @@ import numpy as np
 from faultscope.base.arrays import Ints
 from faultscope.base.errors import EngineError
 from faultscope.campaign.run.census.logits import Columns, ProvenHead
-from faultscope.campaign.run.census.moves import Extent, Losses, Moves, inputs_reached
+from faultscope.campaign.run.census.moves import Extent, Losses, inputs_reached
 from faultscope.campaign.run.census.numbers import Family, families
 from faultscope.engine.head import Values
 from faultscope.llamacpp.backend import F32, I32, Backend, Workspace
@@ -45,10 +45,12 @@ class DeviceArithmetic:
                 self._stored[family] = by_shape[inputs.shape], stored
             self._held = held.pop_all()
 
-    def moves(self, columns: Columns, family: Family, directions: Values | None) -> Moves:
-        graphs, inputs = self._stored[family]
-        graphs.load(columns, inputs, directions)
-        return graphs
+    def load(self, columns: Columns, family: Family, directions: Values | None) -> Extent:
+        self._loaded, inputs = self._stored[family]
+        return self._loaded.load(columns, inputs, directions)
+
+    def losses(self, slots: Ints, rows: Ints, steps: Values) -> Losses:
+        return self._loaded.losses(slots, rows, steps)
 
     def close(self) -> None:
         self._held.close()
@@ -59,9 +61,6 @@ class _Graphs:
 
     ggml lists a shape's innermost dimension first.
     """
-
-    extent: Extent
-    _columns: Columns
 
     def __init__(
         self,
@@ -141,7 +140,7 @@ class _Graphs:
                 logits = op.tanh(at, logits)
         return int(op.sub(at, logits, self._of_flips("logits")))
 
-    def load(self, columns: Columns, inputs: int, directions: Values | None) -> None:
+    def load(self, columns: Columns, inputs: int, directions: Values | None) -> Extent:
         """Put some rows on the device.
 
         With fewer rows than there is room for, the rest compute on what was left, and are not read.
@@ -152,7 +151,8 @@ class _Graphs:
         write_bytes(self._directions, directions)
         self._backend.run(self._extent_graph)
         by_row = (_fetch(each).reshape(-1, self._n_slots)[: len(directions)] for each in self._extents)
-        self.extent, self._columns = Extent(*(np.abs(each.T) for each in by_row)), columns
+        self._columns = columns
+        return Extent(*(np.abs(each.T) for each in by_row))
 
     def losses(self, slots: Ints, rows: Ints, steps: Values) -> Losses:
         found = Losses(*np.empty((2, len(steps)), np.float32))

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.base.arrays import Ints
+from faultscope.base.errors import FaultscopeError
 from faultscope.campaign.store.evidence import Obstacle
 from faultscope.engine.head import HeadTail, Values, loss_rises
 from faultscope.engine.methods.head import Slab
@@ -27,10 +28,11 @@ _BEYOND_HALF, _LARGEST_WEIGHT = 2e5, 3e4
 _DOUBT_ERRORS = 2
 
 
-class UnprovenError(Exception):
+class UnprovenError(FaultscopeError):
     """The census's arithmetic is not this head's."""
 
     def __init__(self, obstacle: Obstacle) -> None:
+        super().__init__(obstacle)
         self.obstacle = obstacle
 
 

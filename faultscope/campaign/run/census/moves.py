@@ -37,25 +37,18 @@ class Losses(NamedTuple):
     """The mean of the logit's move, with each fall counted as 0."""
 
 
-class Moves(Protocol):
-    """How the numbers of one family move the logits of some rows."""
-
-    @property
-    def extent(self) -> Extent: ...
-
-    def losses(self, slots: Ints, rows: Ints, steps: Values) -> Losses:
-        """The losses of flips that change the level in these slots of these rows by these steps."""
-
-
 class Arithmetic(Protocol):
-    def moves(self, columns: Columns, family: Family, directions: Values | None) -> Moves:
-        """Prepare the moves of one family.
+    """How the numbers of one family at a time move the logits of some rows."""
 
-        `directions` is rows x slots x reach. The result holds until the next call.
+    def load(self, columns: Columns, family: Family, directions: Values | None) -> Extent:
+        """Take up a family, for which `losses` then answers. `directions` is rows x slots x reach.
 
         A number that reaches a single weight moves the product along that weight's inputs, which all rows
         share. Its `directions` are None, and its extent has one column.
         """
+
+    def losses(self, slots: Ints, rows: Ints, steps: Values) -> Losses:
+        """The losses of flips that change the level in these slots of these rows by these steps."""
 
     def close(self) -> None: ...
 
@@ -71,26 +64,18 @@ class HostArithmetic:
     def __init__(self, head: ProvenHead) -> None:
         self._head = head
 
-    def moves(self, columns: Columns, family: Family, directions: Values | None) -> Moves:
-        inputs = inputs_reached(self._head, family)
+    def load(self, columns: Columns, family: Family, directions: Values | None) -> Extent:
+        head, self._columns = self._head, columns
+        inputs = inputs_reached(head, family)
         by_position = inputs if directions is None else inputs @ directions.transpose(1, 2, 0)
-        return _HostMoves(self._head, columns, by_position)
-
-    def close(self) -> None:
-        pass
-
-
-class _HostMoves:
-    def __init__(self, head: ProvenHead, columns: Columns, by_position: Values) -> None:
-        self._head, self._columns = head, columns
-        self.extent = Extent(
+        n_slots, n_positions, _ = by_position.shape
+        self._along = np.broadcast_to(by_position.swapaxes(1, 2), (n_slots, len(columns.rows), n_positions))
+        return Extent(
             highest=np.abs(by_position.max(axis=1, initial=0)),
             deepest=np.abs(by_position.min(axis=1, initial=0)),
             mean_up=np.abs(head.mean @ np.maximum(by_position, 0)),
             mean_down=np.abs(head.mean @ np.minimum(by_position, 0)),
         )
-        n_slots, n_positions, _ = by_position.shape
-        self._along = np.broadcast_to(by_position.swapaxes(1, 2), (n_slots, len(columns.rows), n_positions))
 
     def losses(self, slots: Ints, rows: Ints, steps: Values) -> Losses:
         head, found = self._head, Losses(*np.empty((2, len(steps)), np.float32))
@@ -103,3 +88,6 @@ class _HostMoves:
             found.rise[piece] = np.where(np.isfinite(moves).all(axis=1), rises, np.nan)
             found.mean_up[piece] = np.maximum(moves, 0) @ head.mean
         return found
+
+    def close(self) -> None:
+        pass

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
@@ -12,10 +11,9 @@ from faultscope.base.arrays import Flags, Ints
 from faultscope.base.errors import EngineError
 from faultscope.campaign.design.shuffle import hashed, lottery
 from faultscope.campaign.run.census.device import DeviceArithmetic
-from faultscope.campaign.run.census.logits import ProvenHead, UnprovenError
+from faultscope.campaign.run.census.logits import ProvenHead
 from faultscope.campaign.run.census.moves import Arithmetic, HostArithmetic
-from faultscope.campaign.run.census.verdicts import Verdicts, judge_rows
-from faultscope.campaign.store.evidence import Obstacle
+from faultscope.campaign.run.census.verdicts import RowJudge, Verdicts
 from faultscope.engine.resident import Resident
 from faultscope.layout.container import Tensor
 from faultscope.layout.quants import BitClass
@@ -38,24 +36,18 @@ class Scope(NamedTuple):
     seed: int
 
 
-@dataclass
 class Tally:
     """Counts, and random samples of addresses. Tallies of parts merge into that of the whole."""
 
-    tensor: Tensor
-    seed: int
-    hard: Ints
-    """By position in a block."""
-    failures: dict[BitClass, Ints]
-    survivors: Ints
-    """Flips whose loss was computed and is under the threshold."""
-    cleared: Ints
-    """Flips that a bound cleared."""
-
-    @staticmethod
-    def empty(tensor: Tensor, seed: int) -> "Tally":
-        nothing = np.empty(0, np.int64)
-        return Tally(tensor, seed, np.zeros(len(tensor.type.layout.bits), np.int64), {}, nothing, nothing)
+    def __init__(self, tensor: Tensor, seed: int) -> None:
+        self.tensor, self.seed = tensor, seed
+        self.hard: Ints = np.zeros(len(tensor.type.layout.bits), np.int64)
+        """By position in a block."""
+        self.failures: dict[BitClass, Ints] = {}
+        self.survivors: Ints = np.empty(0, np.int64)
+        """Flips whose loss was computed and is under the threshold."""
+        self.cleared: Ints = np.empty(0, np.int64)
+        """Flips that a bound cleared."""
 
     def add_failures(self, sites: Ints) -> None:
         positions = (sites - 8 * self.tensor.byte_offset) % len(self.hard)
@@ -118,26 +110,25 @@ def judged_chunks(
             counted = ~np.isin(chunk, scope.rows_left_out)
             if counted.any():
                 own = blocks[counted.repeat(blocks_a_row)]
-                yield chunk[counted], judge_rows(head, arithmetic, chunk[counted], own, scope.selected)
+                with np.errstate(all="ignore"):
+                    verdicts = RowJudge(head, arithmetic, chunk[counted], own, scope.selected).verdicts()
+                yield chunk[counted], verdicts
 
 
 def tally_rows(
     resident: Resident, scope: Scope, rows: range, on_device: bool | None = None
-) -> tuple[Tally, Sequence[int]] | Obstacle:
-    """The tally, and the doubtful flips that it leaves out."""
+) -> tuple[Tally, Sequence[int]]:
+    """The tally, and the doubtful flips that it leaves out. It may raise UnprovenError."""
     tensor = resident.model.head
     assert tensor
-    tally, doubtful = Tally.empty(tensor, scope.seed), []
-    try:
-        for chunk, verdicts in judged_chunks(resident, scope, rows, on_device):
-            tally.add_failures(verdicts.hard)
-            drawn = _some_flips(tensor, chunk, scope)
-            judged = np.concatenate(verdicts)
-            cleared = drawn[(drawn[:, None] != judged).all(axis=1)]
-            tally.add_harmless(verdicts.survived, cleared)
-            doubtful += verdicts.doubtful.tolist()
-    except UnprovenError as error:
-        return error.obstacle
+    tally, doubtful = Tally(tensor, scope.seed), []
+    for chunk, verdicts in judged_chunks(resident, scope, rows, on_device):
+        tally.add_failures(verdicts.hard)
+        drawn = _some_flips(tensor, chunk, scope)
+        judged = np.concatenate(verdicts)
+        cleared = drawn[(drawn[:, None] != judged).all(axis=1)]
+        tally.add_harmless(verdicts.survived, cleared)
+        doubtful += verdicts.doubtful.tolist()
     return tally, doubtful
 
 

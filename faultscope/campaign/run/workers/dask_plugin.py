@@ -9,7 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-import msgspec
 from distributed import WorkerPlugin, get_worker
 from filelock import BaseFileLock, FileLock, Timeout
 
@@ -65,13 +64,11 @@ class ResidentModel(WorkerPlugin):
         for other in list(self._dask_worker.plugins.values()):
             if isinstance(other, ResidentModel) and other is not self:
                 other.unload(wait=False)
-        threads = self._job.settings.threads or self._dask_worker.state.nthreads
-        settings = msgspec.structs.replace(self._job.settings, threads=threads)
+        job = self._job.with_threads(self._job.settings.threads or self._dask_worker.state.nthreads)
         env: dict[str, str] = {}
-        if settings.gpu_layers:
-            env, self._gpu = claim_gpu(settings)
-        model = find_by_digest(self._job, self._sha256, self._n_bytes)
-        return CampaignWorker(msgspec.structs.replace(self._job, settings=settings), model, env)
+        if job.settings.gpu_layers:
+            env, self._gpu = claim_gpu(job.settings)
+        return CampaignWorker(job, find_by_digest(job, self._sha256, self._n_bytes), env)
 
     def unload(self, *, wait: bool = True) -> None:
         if not self._lock.acquire(blocking=wait):

@@ -16,6 +16,7 @@ from faultscope.base.arguments import as_names
 from faultscope.base.errors import FaultscopeError
 from faultscope.base.system import system
 from faultscope.campaign.run.workers.worker import CampaignWorker
+from faultscope.campaign.spec import has_costly_passes
 from faultscope.campaign.store.records import WorkerJob
 from faultscope.engine.memory import require_memory, worker_gpu_bytes, workers_in_memory
 from faultscope.engine.types import Sharing
@@ -30,6 +31,7 @@ T = TypeVar("T")
 # workers, the others' trials keep it busy all the time.
 _MOST_WORKERS_PER_GPU = 4
 _FREE_MEMORY_KNOWN_S = 10
+_ROUGH_TOKENS = 32
 
 
 class ClusterError(FaultscopeError):
@@ -103,8 +105,15 @@ def workers_that_fit(model: Model, job: WorkerJob) -> int:
 
 def sharing_cores(job: WorkerJob, n_workers: int) -> WorkerJob:
     """The job with its threads settled: unless the spec says, a machine's workers share its cores."""
-    threads = job.settings.threads or max(usable_cores() // n_workers, 1)
-    return msgspec.structs.replace(job, settings=msgspec.structs.replace(job.settings, threads=threads))
+    return job.with_threads(job.settings.threads or max(usable_cores() // n_workers, 1))
+
+
+def _roughened(model: Model, job: WorkerJob, n_workers: int) -> WorkerJob:
+    """The job of one worker in place of several. Where a pass is costly, it reads the first tokens only."""
+    if job.in_file and has_costly_passes(model, job.settings):
+        probe = msgspec.structs.replace(job.probe, tokens=min(job.probe.tokens, _ROUGH_TOKENS), windows=1)
+        job = msgspec.structs.replace(job, probe=probe)
+    return job.with_threads(min(n_workers * (job.settings.threads or 1), usable_cores()))
 
 
 class LocalPool:
@@ -117,11 +126,7 @@ class LocalPool:
         self.rough, job = rough, sharing_cores(job, count)
         require_memory(model, job.probe, job.settings, n_workers=count)
         if rough:
-            threads = min(count * (job.settings.threads or 1), usable_cores())
-            job = msgspec.structs.replace(
-                job, settings=msgspec.structs.replace(job.settings, threads=threads)
-            )
-            count = 1
+            job, count = _roughened(model, job, count), 1
         gpus = visible_gpus(job.settings) if job.settings.gpu_layers and count > 1 else []
         self.alike = len(gpus) < 2
         self._files = contextlib.ExitStack()

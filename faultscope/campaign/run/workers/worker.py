@@ -2,14 +2,19 @@
 
 import bisect
 import hashlib
+import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
+from typing import Any, Concatenate, TypeVar
 
 import msgspec
 
-from faultscope.base.errors import EngineError
+from faultscope.base.errors import EngineError, option
+from faultscope.base.files import require_room
 from faultscope.campaign.run.workers.controls import run_controls
+from faultscope.campaign.store.evidence import QUIET_NATS, Effect, LoneFlip
 from faultscope.campaign.store.records import TrialBatch, WorkerCalibration, WorkerJob
 from faultscope.engine import Baseline
 from faultscope.engine.client import Engine
@@ -18,8 +23,11 @@ from faultscope.engine.resident import Resident
 from faultscope.engine.types import Sharing
 from faultscope.engine.windows import probe_tokens
 from faultscope.faults import Fault, Intervention
+from faultscope.layout.bitmap import BitMap
 from faultscope.layout.container import Model
 from faultscope.trials.runner import TrialRunner
+
+T = TypeVar("T")
 
 
 class CampaignWorker:
@@ -98,9 +106,9 @@ class CampaignWorker:
     def baseline(self) -> Baseline:
         return self.engine.baseline
 
-    def text_read(self) -> str:
-        """The start of the probe's text that gives the same tokens as all of it."""
-        return self.engine.call(_text_read)
+    def call(self, function: Callable[Concatenate[Resident, ...], T], *arguments: Any) -> T:
+        """Run a module-level function on the resident model, in the engine's process."""
+        return self.engine.call(function, *arguments)
 
     def calibrate(self) -> WorkerCalibration:
         return self._calibration
@@ -121,6 +129,23 @@ class CampaignWorker:
         results = runner.run(faults, sites, self.job.fault_model)
         return TrialBatch(self.kind, results, time.perf_counter() - started, calibration)
 
+    def effect_of(self, fault: Fault) -> Effect:
+        """Measure a fault against this worker's own clean pass: a cluster's workers may round differently."""
+        return Effect.of(self.engine.measure(fault), self.engine.baseline.nll)
+
+    def planted_effect(self, fault: Fault) -> Effect:
+        """Run a pool that holds a known failure only until it can't be quiet."""
+        drift = self.engine.drift_past(fault, QUIET_NATS)
+        return self.effect_of(fault) if drift is None else Effect(None, drift)
+
+    def try_alone(self, sites: Sequence[int]) -> list[LoneFlip]:
+        bitmap, flips = BitMap(self.model), []
+        for site in sites:
+            effect = self.effect_of(Fault.of([site]))
+            alarms = self.alarms([Fault.of([site])])[0] if effect.is_hard() else {}
+            flips.append(LoneFlip(site, bitmap.locate(site).bit_class, effect, alarms))
+        return flips
+
     def abort(self) -> None:
         self._aborted = True
         if self._loading:
@@ -133,7 +158,15 @@ class CampaignWorker:
             self._started.close()
 
 
-def _text_read(resident: Resident) -> str:
+def require_scratch_room(worker: CampaignWorker) -> None:
+    """Refuse now what would otherwise end the campaign at its first fault in the header."""
+    advice = f"Point TMPDIR at a folder with room, or strike only weights, with {option('tensor')} '*'."
+    what = "Faults in the header need a scratch copy of the model, which"
+    require_room(Path(tempfile.gettempdir()), worker.model.n_bytes, what, advice)
+
+
+def text_read(resident: Resident) -> str:
+    """The start of the probe's text that gives the same tokens as all of it."""
     probe = resident.probe
     tokens = probe_tokens(resident.loaded, probe)
 
