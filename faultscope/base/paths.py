@@ -16,7 +16,7 @@ _WHOLE_PATH = re.compile(rf"{_ROOT}[^\n\\/]+[\\/][^\n]+")
 _FOLDER = r"(?:[\w.@+-]+[\\/]+)"
 _FIRST_FOLDER = rf"(?<![^\s'\"`(=]){_ROOT}{_FOLDER}"
 # These may have spaces, but none before a slash.
-_SPACED_FOLDERS = re.compile(r"""(?<![^\s'"`(=])/(?:[^/\n]*[^/\s]/)+""")
+_SPACED_FOLDERS = r"""(?<![^\s'"`(=])/(?:[^/\n]*[^/\s]/)+"""
 
 
 def is_absolute_path(text: str) -> bool:
@@ -49,13 +49,13 @@ def without_folders(result: T, paths: Iterable[str], *, any_spaces: bool = False
     folders = {re.sub(r"[^\\/]*$", "", path) for path in paths if is_absolute_path(path)}
     # A message may quote a path, which doubles its backslashes.
     spellings = sorted({*folders, *(repr(folder)[1:-1] for folder in folders)}, key=len, reverse=True)
-    pattern = re.compile(f"(?:{'|'.join([*map(re.escape, spellings), _FIRST_FOLDER])}){_FOLDER}*")
+    unknown = [_SPACED_FOLDERS, _FIRST_FOLDER] if any_spaces else [_FIRST_FOLDER]
+    pattern = re.compile(f"(?:{'|'.join([*map(re.escape, spellings), *unknown])}){_FOLDER}*")
 
     def cut(value: Any) -> Any:
         match value:
-            case str() if "/" in value or "\\" in value:
-                text = pattern.sub("", value)
-                return _SPACED_FOLDERS.sub("", text) if any_spaces else text
+            case str():
+                return pattern.sub("", value) if "/" in value or "\\" in value else value
             case list() | tuple():
                 return type(value)(map(cut, value))
             case dict():
