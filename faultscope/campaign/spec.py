@@ -496,7 +496,7 @@ def _tidied(table: Any, shape: type[msgspec.Struct], prefix: str, names: Mapping
 
 
 def _listed(prefix: str, key: str, value: Any, called: str) -> list[Any]:
-    """A single value stands for a list of one, and text may hold commas and ranges."""
+    """Read a list, which may be a single value, or text with commas and ranges."""
     items: list[Any] = [value] if isinstance(value, Mapping) else as_list(value)
     if prefix == "faults." and key not in ("sweep", "models"):
         selected_values(items, called)

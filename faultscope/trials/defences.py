@@ -151,7 +151,7 @@ class DefenceWatch:
         return self._processes if isinstance(defence, FileChecks) else self._processes[:1]
 
     def verdicts(self, faults: Sequence[Intervention], rows: Rows) -> Future[list[Response]]:
-        """`rows` has what each upset in an activation or the cache strikes."""
+        """Start on some faults. `rows` has what each upset in an activation or the cache strikes."""
         return self._thread.submit(self._verdicts, faults, rows)
 
     def _verdicts(self, faults: Sequence[Intervention], rows: Rows) -> list[Response]:

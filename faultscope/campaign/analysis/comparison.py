@@ -118,7 +118,9 @@ def _arms(
         except InputError as error:
             raise InputError(f"{model.target.name} in {model.run} can't be compared. {error}") from None
         arms.append(_Arm(f"{name} under {kind[1]}" if several_faults else name, file, model, None, faults))
-    for arm in arms.copy() if defences else ():
+    if not defences:
+        return arms
+    for arm in arms.copy():
         for defence in arm.faults.defences:
             faults = arm.faults.under(defence)
             if on in faults.events or on in faults.values:

@@ -53,5 +53,5 @@ def frame_rows(frame: Any) -> list[Any]:
 
 
 def _known(value: Any) -> Any:
-    """pandas writes what is missing as NaN."""
+    """The value, or None for the NaN by which pandas marks a missing one."""
     return None if isinstance(value, float) and math.isnan(value) else value

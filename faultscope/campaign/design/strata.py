@@ -66,7 +66,7 @@ class DesignCell(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def only_in_head(self) -> bool:
-        """Rows that are looked up go with the layers. Apart, so few would keep a stratum from being split."""
+        """Whether only the head reads it. Kept apart, the few looked-up rows would stop a split."""
         return self.in_head and not self.looked_up
 
     @property

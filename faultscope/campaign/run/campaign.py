@@ -37,7 +37,7 @@ class Campaign:
     make_pool: MakePool
 
     def each_model(self, work: Callable[[ModelRun], None]) -> None:
-        """A model that can't be run has its error recorded, and the others go on."""
+        """Work on each model in turn. One that can't be run has its error recorded, and the others go on."""
         for index, target in enumerate(self.store.targets()):
             try:
                 with self._opened(target) as run:

@@ -91,7 +91,7 @@ def _time_lanes(engine: Engine) -> float | None:
 
 
 class Duration:
-    """Its times are the whole machine's: what a piece of work adds to the run."""
+    """Predicts a run's time. Each time is the whole machine's: what a piece of work adds to the run."""
 
     def __init__(self, run: ModelRun) -> None:
         self._run, self._spec, self._probe = run, run.spec, run.store.info().probe
@@ -109,7 +109,7 @@ class Duration:
     def expected_s(
         self, cells: Sequence[DesignCell], counts: Sequence[int], ahead: Forecast | None, share_left: float
     ) -> float:
-        """For the share that is left of these trials in each cell, and of the screens' passes."""
+        """The time for the share that is left of these trials in each cell, and of the screens' passes."""
         replay_s = self._replay_s(self._share_of_layers())
         work_s = float(np.dot(counts, [self._trial_s(cell, replay_s) for cell in cells]))
         if ahead:
@@ -122,13 +122,16 @@ class Duration:
     def _start_s(self, cells: Sequence[DesignCell]) -> float:
         """Every worker loads, and makes the clean pass and its proof. One runs the controls."""
         start_s = _COMMAND_S + self._speeds.start_s
-        start_s += self._on_cpu * 2 * self._n_workers * self._pass_s + USUAL_CONTROLS * self._replay_s(0.5)
+        start_s += USUAL_CONTROLS * self._replay_s(0.5)
+        if self._on_cpu:
+            start_s += 2 * self._n_workers * self._pass_s
         if not (self._run.pool.rough and self._spec.uses_risk):
             return start_s
         scoring_s = expected_scoring_s(self._run.model, self._probe, self._spec.engine)
         n_counted = sum(cell.population for cell in cells if cell.evidence == CENSUS)
-        counting_s = self._on_cpu * n_counted * self._speeds.n_tokens / _HEAD_BITS_COUNTED_PER_S
-        counting_s += _CENSUS_AUDIT_S * bool(n_counted)
+        counting_s = _CENSUS_AUDIT_S if n_counted else 0.0
+        if self._on_cpu:
+            counting_s += n_counted * self._speeds.n_tokens / _HEAD_BITS_COUNTED_PER_S
         # One worker scores, while the others count.
         return start_s + self._pass_s + max(scoring_s, (scoring_s + counting_s) / self._n_workers)
 

@@ -105,7 +105,7 @@ def _plan(run: ModelRun) -> ModelPlan:
 
 
 def _share_left(run: ModelRun, n_done: int, n_predicted: int) -> float:
-    """Only a run's own results tell whether it is finished: a precision may come sooner or later."""
+    """The share of the work that is left. A precision may come sooner or later than predicted."""
     if not n_done:
         return 1.0
     if not next_step(read_estimator(run.store, run.target)):

@@ -67,7 +67,7 @@ def _expanded(entry: str, folder: Path) -> list[str]:
 
 
 def _models_at(places: Sequence[StrPath]) -> list[str]:
-    """A shard set goes by its first file, and a model in Ollama's store by its name there."""
+    """Find the models at some places. A shard set goes by its first file, and Ollama's by their names."""
     names = (found.argument for found in find_models(places).models if found.role == "model")
     # Links stay unresolved.
     return [os.path.abspath(_first_shard(Path(name))) if is_path(name) else name for name in names]  # noqa: PTH100
@@ -112,7 +112,7 @@ def _names(sources: list[str]) -> list[str]:
 
 
 def _without_secrets(source: str) -> str:
-    """A URL can hold a password, and its query a token."""
+    """Cut from a URL its password, and its query, which can hold a token."""
     return re.sub(r"^https?://([^/]*@)?([^?#]*).*", r"\2", source)
 
 

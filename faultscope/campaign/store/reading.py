@@ -86,7 +86,7 @@ def _csv_row(names: list[str], cells: list[str]) -> TrialRow:
 
 
 def _row(fields: dict[str, Any], *, strict: bool = True) -> TrialRow:
-    """Version 1 has no metrics, and three of generation's readings as columns."""
+    """Check a row's fields. Version 1 has no metrics, and three of generation's readings as columns."""
     if "version" not in fields and fields.get("empty") is not None:
         at = msgspec.convert(fields.get("diverged_at"), int | None, strict=strict)
         readings = {

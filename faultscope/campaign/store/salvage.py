@@ -39,7 +39,7 @@ _ROW_IDS = (1 << 63) - 1
 
 
 def salvage_in_place(file: Path) -> SpareTrials:
-    """The damaged file is kept beside the new one. Returns the intact trials that lie beyond a gap."""
+    """Rebuild a file, and keep the damaged one beside it. Returns the intact trials beyond a gap."""
     records, trials = _sound_records(file)
     if int(records.get(("version", 0), {}).get(0, b"0")) > SCHEMA_VERSION:
         raise FormatError(f"{file} was written by a later faultscope. Upgrade this one.")

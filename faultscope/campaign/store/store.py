@@ -222,7 +222,7 @@ class Store:
 
 
 def intact_trial(record: object, checksum: object) -> StoredTrial | None:
-    """A trial's record holds its own id, so its checksum covers its key."""
+    """Decode a trial, unless it is damaged. It holds its own id, so its checksum covers its key."""
     if not isinstance(record, bytes) or crc32(record) != checksum:
         return None
     try:

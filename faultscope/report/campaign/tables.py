@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from faultscope.campaign.analysis.results import ModelReport, PartRates, WorstFault
+from faultscope.campaign.analysis.results import ModelReport, PartRates, Sweep, WorstFault
 from faultscope.campaign.spec import Spec
 from faultscope.report.campaign.evidence import evidence_section
 from faultscope.report.campaign.metrics import memory_words, metric_sections, parts_by_error_rate
@@ -30,7 +30,8 @@ def model_sections(spec: Spec, model: ModelReport, *, detailed: bool = False) ->
     if model.evidence:
         yield evidence_section(model.evidence)
     yield _groups(model, spec.by or "")
-    yield _sweep(model, detailed=detailed)
+    if model.sweep:
+        yield _sweep(model.sweep, detailed=detailed)
     yield _classes(model)
     if detailed and model.classes:
         yield _outcomes(model)
@@ -56,9 +57,9 @@ def _groups(model: ModelReport, by: str) -> Section:
     return Section(f"By {by}", headers, rows, caption="The trials were shared equally among these.")
 
 
-def _sweep(model: ModelReport, *, detailed: bool) -> Section:
+def _sweep(sweep: Sweep, *, detailed: bool) -> Section:
     rows = []
-    for at in model.sweep.points if model.sweep else ():
+    for at in sweep.points:
         quartiles = ["not finite" if q is None else _ratio(q) for q in at.ppl_ratio_quartiles] or ["-"] * 3
         row = [f"{at.error_rate:g}", number(at.expected_flips), *rate_cells(at.failure_rate)]
         row += [percent(at.loud_rate.estimate, 2), quartiles[1]]

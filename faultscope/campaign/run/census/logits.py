@@ -124,7 +124,7 @@ class ProvenHead:
 
 
 def _log_rest_of_top(reference: Reference) -> Values:
-    """Summed afresh, since 1 minus the likeliest token's probability can be all rounding error."""
+    """Sum all but the likeliest token's probability, since 1 minus that can be all rounding error."""
     rests = [
         np.delete(row, top).sum() for row, top in zip(reference.probabilities, reference.top, strict=True)
     ]

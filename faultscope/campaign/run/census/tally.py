@@ -133,7 +133,7 @@ def tally_rows(
 
 
 def _some_flips(tensor: Tensor, rows: Ints, scope: Scope) -> Ints:
-    """Drawn evenly among the classes, or the audit would see little but codes."""
+    """Draw flips in some rows, evenly among the classes, or the audit would see little but codes."""
     masks = (mask & scope.selected for mask in _class_masks(tensor).values())
     classes = [np.flatnonzero(mask) for mask in masks if mask.any()]
     tickets = hashed(np.arange(3 * _CLEARED_A_CHUNK), scope.seed, int(rows[0])).reshape(-1, 3).tolist()

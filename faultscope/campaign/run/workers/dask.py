@@ -126,7 +126,7 @@ def connect(address: str, *, workers: int | None) -> Iterator[MakePool]:
 
 
 def _checked(address: str) -> str:
-    """Dask would guess a missing host or port, and given no address would start a cluster of its own."""
+    """Require a host and a port. Dask would guess either, or start a cluster of its own."""
     host, _, port = address.rpartition("://")[2].rpartition(":")
     if not host or not (port.isascii() and port.isdigit() and 0 < int(port) < 1 << 16):
         raise InputError(

@@ -59,7 +59,7 @@ MakePool = Callable[[Model, WorkerJob], WorkerPool]
 
 @ttl_cache(ttl=_FREE_MEMORY_KNOWN_S)
 def _free_on_gpus_apart(llama_cpp: str | None, named: str | None) -> list[int]:
-    """Asking starts CUDA, so it is done in a passing process. `named` keys the cache."""
+    """Ask a passing process for the GPUs' free memory, since that starts CUDA. `named` keys the cache."""
     with Worker(llama_cpp=llama_cpp) as worker:
         return worker.call(_free_on_gpus)
 
