@@ -9,7 +9,7 @@ from typing import Unpack
 from faultscope.attribution.recipe import RecipeRequest, Rung
 from faultscope.attribution.records import Blame
 from faultscope.attribution.run import attribute
-from faultscope.base.arguments import checked
+from faultscope.base.arguments import Count, checked
 from faultscope.base.errors import InputError, option
 from faultscope.base.files import StrPath, atomic_outputs, expanded, write_draft
 from faultscope.engine.options import RunOptions, probe_of
@@ -37,7 +37,7 @@ def blame(
     suggest: StrPath | None = None,
     size: int | str | Sequence[int | str] | None = None,
     imatrix: StrPath | None = None,
-    budget: int = DEFAULT_BUDGET,
+    budget: Count = DEFAULT_BUDGET,
     html: StrPath | None = None,
     force: bool = False,
     **options: Unpack[RunOptions],
@@ -52,8 +52,6 @@ def blame(
         raise InputError(
             f"{option('size')} and {option('imatrix')} shape a recipe, so give {option('suggest')} too."
         )
-    if budget < 1:
-        raise InputError(f"{option('budget')} counts runs, and must be at least 1, not {budget}.")
     if options.get("tokens") is None and options.get("windows") not in (None, 1):
         # Otherwise a short text would be cut into ever shorter windows.
         options["tokens"] = DEFAULT_TOKENS

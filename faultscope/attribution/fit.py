@@ -2,7 +2,8 @@
 
 A tensor's KL grows about as the squared error of its products, so one measurement predicts it for every type.
 The choices on which much depends, or which lie far from any measurement, are measured, and the choice is made
-again, a few times.
+again. The harm at the first token can't be predicted. So a type is taken to do none until it has been tried,
+which tries the types of a tensor that has such harm from the cheapest up.
 """
 
 import math
@@ -20,15 +21,13 @@ from faultscope.base.progress import progress_bar
 from faultscope.layout.quants import GgmlType
 from faultscope.llamacpp.process import Worker
 
-_ROUNDS = 6
+_ROUNDS = 16
 # A choice that is predicted to cause less of the recipe's KL than this isn't worth a run.
 _NEGLIGIBLE_SHARE = 0.001
 # Above that, it is if this share is at stake, or its error is this many times the one that was observed.
 _LARGE_SHARE, _FAR_RATIO = 0.03, 8
 # The harm at the first token is hard to predict, so a far smaller share of that is worth a run.
 _LARGE_SHARE_AT_FIRST = 0.003
-# That harm often comes from rounding a huge activation in a long block. This hope gets short blocks tried.
-_LEFT_IN_SHORT_BLOCKS = 0.1
 # The KL that stands for logits that are not finite. No model that works comes near it.
 _RUINOUS_KL = 100.0
 # The solver's tolerance could overstep its limit by this share.
@@ -53,28 +52,42 @@ class Unit:
     """Of the model's own tensors, which may have been made in another way."""
     measured: dict[GgmlType, Harm] = field(default_factory=dict)
 
+    @property
+    def observations(self) -> list[Observation]:
+        tried = [Observation(kind, self.errors[kind], harm) for kind, harm in self.measured.items()]
+        return [*tried, self.in_model] if self.in_model else tried
+
     def nearest(self, ggml_type: GgmlType) -> Observation | None:
         """The observation that is most like a type. One without error needs none."""
         error = self.errors[ggml_type]
-        known = [Observation(kind, self.errors[kind], harm) for kind, harm in self.measured.items()]
-        if self.in_model:
-            known.append(self.in_model)
 
         def distance(seen: Observation) -> tuple[bool, float]:
             # ggml rounds activations in blocks as long as the weights' own.
             other_blocks = seen.type.layout.n_weights != ggml_type.layout.n_weights
             return other_blocks, abs(math.log(seen.error / error))
 
-        return min(known, key=distance) if error and known else None
+        return min(self.observations, key=distance, default=None) if error else None
 
-    def predicted(self, ggml_type: GgmlType) -> Harm:
+    def predicted(self, ggml_type: GgmlType, *, hopeful: bool) -> float:
+        """A type's KL. If `hopeful`, one that has not been tried does no harm at the first token."""
         seen = self.nearest(ggml_type)
         if not seen:
-            return Harm(0.0)
-        kl, at_first = seen.harm.times(self.errors[ggml_type] / seen.error)
-        if ggml_type.layout.n_weights < seen.type.layout.n_weights:
-            kl, at_first = kl - at_first * (1 - _LEFT_IN_SHORT_BLOCKS), at_first * _LEFT_IN_SHORT_BLOCKS
-        return Harm(min(kl, _RUINOUS_KL), at_first)
+            return 0.0
+        harm = self.measured.get(ggml_type) or seen.harm.times(self.errors[ggml_type] / seen.error)
+        return min(harm.later if hopeful and ggml_type not in self.measured else harm.kl, _RUINOUS_KL)
+
+    def is_doubtful(self, ggml_type: GgmlType, total_kl: float) -> bool:
+        """Whether a type is worth a run, as part of a recipe with that KL."""
+        nearest, error = self.nearest(ggml_type), self.errors[ggml_type]
+        if ggml_type in self.measured or not nearest:
+            return False
+        feared = max(seen.harm.at_first * max(error / seen.error, 1) for seen in self.observations)
+        if feared > _LARGE_SHARE_AT_FIRST * total_kl:
+            return True
+        kl = self.predicted(ggml_type, hopeful=True)
+        if kl <= _NEGLIGIBLE_SHARE * total_kl:
+            return False
+        return max(kl, nearest.harm.later) > _LARGE_SHARE * total_kl or error > _FAR_RATIO * nearest.error
 
 
 def fit_types(
@@ -88,8 +101,8 @@ def fit_types(
     # The solver prints on standard output whatever it is told, which in a worker reaches nobody.
     with Worker() as solver, progress_bar("trying types", total=budget, unit="run") as bar:
 
-        def solve(options: Sequence[Sequence[GgmlType]]) -> list[list[GgmlType]]:
-            return [solver.call(_cheapest, units, options, n_bytes) for n_bytes in sizes]
+        def solve(options: Sequence[Sequence[GgmlType]], n_bytes: int, *, hopeful: bool) -> list[GgmlType]:
+            return solver.call(_cheapest, units, options, n_bytes, hopeful)
 
         def try_out(choices: Sequence[tuple[Unit, GgmlType]]) -> None:
             nonlocal n_runs
@@ -101,7 +114,8 @@ def fit_types(
         unknown = [unit for unit in units if unit.in_model is None and any(unit.errors.values())]
         try_out([(unit, _middle_type(unit)) for unit in unknown])
         for _ in range(_ROUNDS):
-            ladder = solve([list(unit.errors) for unit in units])
+            all_types = [list(unit.errors) for unit in units]
+            ladder = [solve(all_types, n_bytes, hopeful=n_runs < budget) for n_bytes in sizes]
             doubtful = _doubtful(units, ladder)[: max(budget - n_runs + 1, 0) // 2]
             if not doubtful:
                 return ladder, n_runs
@@ -111,7 +125,7 @@ def fit_types(
             [kind for kind in unit.errors if kind in own or kind in unit.measured]
             for unit, *own in zip(units, *ladder, strict=True)
         ]
-        return solve(known), n_runs
+        return [solve(known, n_bytes, hopeful=False) for n_bytes in sizes], n_runs
 
 
 def _middle_type(unit: Unit) -> GgmlType:
@@ -123,22 +137,17 @@ def _doubtful(units: Sequence[Unit], ladder: Sequence[Sequence[GgmlType]]) -> li
     """The guesses that are worth a run. First come those with the largest shares of their recipes' KLs."""
     shares: dict[tuple[int, GgmlType], float] = defaultdict(float)
     for chosen in ladder:
-        harms = [unit.predicted(kind) for unit, kind in zip(units, chosen, strict=True)]
-        total = sum(harm.kl for harm in harms)
-        for index, (unit, kind, harm) in enumerate(zip(units, chosen, harms, strict=True)):
-            seen = unit.nearest(kind)
-            if kind in unit.measured or not seen or harm.kl <= _NEGLIGIBLE_SHARE * total:
-                continue
-            if (
-                max(harm.kl, seen.harm.kl) > _LARGE_SHARE * total
-                or max(harm.at_first, seen.harm.at_first) > _LARGE_SHARE_AT_FIRST * total
-                or unit.errors[kind] > _FAR_RATIO * seen.error
-            ):
-                shares[index, kind] += harm.kl / total
+        kls = [unit.predicted(kind, hopeful=True) for unit, kind in zip(units, chosen, strict=True)]
+        total = sum(kls)
+        for index, (unit, kind) in enumerate(zip(units, chosen, strict=True)):
+            if total and unit.is_doubtful(kind, total):
+                shares[index, kind] += unit.predicted(kind, hopeful=False) / total
     return [(units[index], kind) for index, kind in sorted(shares, key=shares.__getitem__, reverse=True)]
 
 
-def _cheapest(units: Sequence[Unit], options: Sequence[Sequence[GgmlType]], n_bytes: int) -> list[GgmlType]:
+def _cheapest(
+    units: Sequence[Unit], options: Sequence[Sequence[GgmlType]], n_bytes: int, hopeful: bool
+) -> list[GgmlType]:
     """A multiple-choice knapsack: one option for each unit, with the least predicted KL."""
     from scipy.optimize import Bounds, LinearConstraint, milp
     from scipy.sparse import csr_array
@@ -148,7 +157,7 @@ def _cheapest(units: Sequence[Unit], options: Sequence[Sequence[GgmlType]], n_by
     if not units or spare_bytes <= 0:
         return smallest
     choices = [(index, kind) for index, kinds in enumerate(options) for kind in kinds]
-    kls = np.array([units[index].predicted(kind).kl for index, kind in choices])
+    kls = np.array([units[index].predicted(kind, hopeful=hopeful) for index, kind in choices])
     added = np.array(
         [units[index].n_bytes[kind] - units[index].n_bytes[smallest[index]] for index, kind in choices]
     )

@@ -9,10 +9,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from faultscope.attribution.client import SwapClient
+from faultscope.attribution.origin import computes_alike
 from faultscope.attribution.recipe import (
-    Recipe,
     RecipeRequest,
     Rung,
+    TensorTypes,
     as_typed,
     quantize_command,
     stored_bytes,
@@ -28,7 +29,7 @@ from faultscope.engine.types import Probe, long_passage, probe_text
 from faultscope.layout.container import Model, open_model
 from faultscope.layout.container.header import DEFAULT_ALIGNMENT
 from faultscope.layout.quants.labels import Label
-from faultscope.llamacpp.process import run_isolated
+from faultscope.llamacpp.process import Worker
 from faultscope.llamacpp.settings import Settings
 from faultscope.quality.perplexity import Evaluation, summarize
 from faultscope.quality.protocol import Protocol
@@ -66,6 +67,7 @@ class RecipeJudge(contextlib.ExitStack):
         self._model, self._source = search.shelf.model, search.shelf.source
         self._imatrix = imatrix = request.imatrix
         self._imatrix_path = as_typed(imatrix.name, imatrix.path) if imatrix else None
+        self._builder = self.enter_context(Worker())
         whole = _unseen_text(fitted_on)
         self._scorings = {
             protocol: self.enter_context(Scoring(self._source, protocol, settings))
@@ -73,7 +75,7 @@ class RecipeJudge(contextlib.ExitStack):
         }
         self._of_model: dict[Protocol, _Entry] = {}
 
-    def suggestion(self, rung: Rung, found: Recipe, n_runs: int) -> tuple[Suggestion, Recipe]:
+    def suggestion(self, rung: Rung, found: TensorTypes, n_runs: int) -> tuple[Suggestion, TensorTypes]:
         """The verdict, and the types to write: the plain mix's, unless those found are measurably better."""
         log.info("building the recipe for %s bytes, to judge it on another text", f"{rung.size_limit:,}")
         mix = self._search.plain.largest_within(rung.size_limit)
@@ -112,7 +114,7 @@ class RecipeJudge(contextlib.ExitStack):
     def _summary(self, name: str, entry: _Entry) -> Evaluation:
         return summarize(name, self._source.name, entry.scored._replace(notes=[]))
 
-    def _contest(self, recipes: Sequence[tuple[Label, Recipe]], rung: Rung) -> list[_Entry]:
+    def _contest(self, recipes: Sequence[tuple[Label, TensorTypes]], rung: Rung) -> list[_Entry]:
         """The model and each recipe, scored on as much text as it takes to tell the first from its rivals."""
         for protocol, scoring in self._scorings.items():
             if protocol not in self._of_model:
@@ -125,8 +127,10 @@ class RecipeJudge(contextlib.ExitStack):
                 break
         return [old, new, *plain]
 
-    def _entry(self, protocol: Protocol, label: Label, recipe: Recipe, beside: Path) -> _Entry:
+    def _entry(self, protocol: Protocol, label: Label, recipe: TensorTypes, beside: Path) -> _Entry:
         def measure() -> Floats:
+            if computes_alike(file, self._model):
+                return np.concatenate(self._of_model[protocol].scored.tokens)
             (scored,) = self._scorings[protocol].scores([file], split_as_base=True)
             return np.concatenate(scored.tokens)
 
@@ -136,13 +140,17 @@ class RecipeJudge(contextlib.ExitStack):
         return _Entry(file.n_bytes, self._of_model[protocol].scored._replace(tokens=tokens))
 
     @contextlib.contextmanager
-    def _built(self, label: Label, recipe: Recipe, beside: Path) -> Iterator[Model]:
-        keys = {"general.quantization_version": _QUANTIZATION_VERSION, "general.file_type": label.id}
+    def _built(self, label: Label, recipe: TensorTypes, beside: Path) -> Iterator[Model]:
+        keys: dict[str, str | int] = {
+            "general.quantization_version": _QUANTIZATION_VERSION,
+            "general.file_type": label.id,
+        }
         if "general.alignment" in self._source.metadata:
             keys["general.alignment"] = DEFAULT_ALIGNMENT
+        keys |= self._search.imatrix_keys
         with scratch_file(beside) as scratch:
             try:
-                run_isolated(self._search.shelf.build, scratch, recipe, keys | self._search.imatrix_keys)
+                self._builder.call(self._search.shelf.build, scratch, recipe, keys)
             except OutputError as error:
                 # It names the scratch file, which the user has never seen.
                 raise OutputError(
@@ -161,7 +169,7 @@ def _is_clear(one: _Entry, other: _Entry) -> bool:
     return abs(difference.estimate) > _CLEAR_MARGINS * (difference.high - difference.estimate)
 
 
-def _changes(recipe: Recipe, model: Model, source: Model) -> list[TypeChange]:
+def _changes(recipe: TensorTypes, model: Model, source: Model) -> list[TypeChange]:
     changes = []
     for name, after in recipe.items():
         original, before = source.by_name[name], type_in(model, name)

@@ -64,6 +64,13 @@ def differing_settings(model: Model, source: Model) -> list[str]:
     return sorted(key for key in keys if _value(model, key) != _value(source, key))
 
 
+def computes_alike(one: Model, other: Model) -> bool:
+    """Whether two files have the same tensors and settings, and so give the same logits."""
+    if one.by_name.keys() != other.by_name.keys() or differing_settings(one, other):
+        return False
+    return all(_same_bytes(one, tensor, other, other.by_name[tensor.name]) for tensor in one.tensors)
+
+
 def first_few(names: list[str]) -> str:
     more = f" and {len(names) - _N_NAMED:,} more" if len(names) > _N_NAMED else ""
     return ", ".join(names[:_N_NAMED]) + more

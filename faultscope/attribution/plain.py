@@ -3,7 +3,7 @@
 from collections.abc import Container
 from typing import NamedTuple
 
-from faultscope.attribution.recipe import Recipe, file_bytes
+from faultscope.attribution.recipe import TensorTypes, file_bytes
 from faultscope.layout.container import Model
 from faultscope.layout.quants import type_by_name
 from faultscope.layout.quants.labels import NEED_IMATRIX, Label, label_by_name
@@ -30,7 +30,7 @@ _LABELS = (
 
 class Mix(NamedTuple):
     label: Label
-    recipe: Recipe
+    recipe: TensorTypes
     n_bytes: int
     """Without the few keys that name an importance matrix."""
 
@@ -55,7 +55,7 @@ class PlainMixes:
             (mix for mix in self.mixes if mix.n_bytes <= n_bytes), key=lambda mix: mix.n_bytes, default=None
         )
 
-    def label_for(self, recipe: Recipe) -> Label:
+    def label_for(self, recipe: TensorTypes) -> Label:
         """That of the mix nearest in size. Under a label such as F16, llama-quantize ignores a recipe."""
         n_bytes = file_bytes(self._source, recipe, has_imatrix=False)
         nearest = min(self.mixes, key=lambda mix: abs(mix.n_bytes - n_bytes), default=None)

@@ -18,7 +18,7 @@ from faultscope.layout.quants import GgmlType, type_by_name
 from faultscope.layout.quants.labels import NEED_IMATRIX, Label
 from faultscope.layout.sources import LocalFile
 
-Recipe = Mapping[str, GgmlType]
+TensorTypes = Mapping[str, GgmlType]
 """The type of every tensor that llama-quantize quantizes."""
 
 _TYPES = (
@@ -73,7 +73,7 @@ def stored_bytes(tensor: Tensor, ggml_type: GgmlType) -> int:
     return _padded(tensor.n_weights // ggml_type.layout.n_weights * ggml_type.layout.n_bytes)
 
 
-def file_bytes(source: Model, recipe: Recipe, *, has_imatrix: bool) -> int:
+def file_bytes(source: Model, recipe: TensorTypes, *, has_imatrix: bool) -> int:
     """The size of llama-quantize's output. With an importance matrix, it may be up to 256 bytes less."""
     keys_set = _KEYS_SET | _IMATRIX_KEYS_SET if has_imatrix else _KEYS_SET
     copied = [entry for entry in source.shards[0].entries if entry.key not in (*keys_set, *_KEYS_DROPPED)]
@@ -86,12 +86,12 @@ def file_bytes(source: Model, recipe: Recipe, *, has_imatrix: bool) -> int:
     return _padded(header_bytes) + sum(stored_bytes(t, recipe.get(t.name, t.type)) for t in source.tensors)
 
 
-def patterns(recipe: Recipe) -> dict[str, str]:
+def patterns(recipe: TensorTypes) -> dict[str, str]:
     """An anchored regular expression for each name, and its type."""
     return {f"^{_escaped(name)}$": kind.name for name, kind in recipe.items()}
 
 
-def recipe_text(recipe: Recipe) -> str:
+def recipe_text(recipe: TensorTypes) -> str:
     return "".join(f"{pattern}={kind.lower()}\n" for pattern, kind in patterns(recipe).items())
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faultscope.attribution.kept import digest, kept_path, versions
-from faultscope.attribution.recipe import Recipe
+from faultscope.attribution.recipe import TensorTypes
 from faultscope.attribution.rounding import Importance, is_remade, requantized
 from faultscope.base.errors import OutputError
 from faultscope.layout.container import Model, Tensor
@@ -77,7 +77,7 @@ class Shelf:
                 with path.open("wb") as file:
                     file.writelines([_crc(blocks), blocks.data])
 
-    def build(self, path: Path, recipe: Recipe, keys: dict[str, str | int]) -> None:
+    def build(self, path: Path, recipe: TensorTypes, keys: dict[str, str | int]) -> None:
         """Write the file that llama-quantize makes of a recipe. `keys` are those that it sets."""
 
         def data(tensor: Tensor) -> list[bytes]:

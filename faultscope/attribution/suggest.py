@@ -9,8 +9,8 @@ from faultscope.attribution.fit import Observation, Unit, fit_types
 from faultscope.attribution.harm import Harm, harm_of
 from faultscope.attribution.plain import PlainMixes
 from faultscope.attribution.recipe import (
-    Recipe,
     RecipeRequest,
+    TensorTypes,
     file_bytes,
     possible_types,
     stored_bytes,
@@ -85,7 +85,7 @@ class RecipeSearch:
 
     def fit(
         self, blamed: Mapping[Group, Floats], client: SwapClient, budget: int
-    ) -> tuple[list[Recipe], int]:
+    ) -> tuple[list[TensorTypes], int]:
         """A recipe for each size, and the runs that they took."""
         free = {name: self._worth_trying(name) for name, types in self._types.items() if len(types) > 1}
         errors = client.rounding_errors(free, self._importance)

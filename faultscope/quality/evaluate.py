@@ -1,11 +1,13 @@
 """Perplexity, divergence from another file, and which of several files is closest to it."""
 
 import itertools
-import math
 import os
 import re
+import sys
 from collections.abc import Sequence
-from typing import Any, Unpack, overload
+from typing import Annotated, Any, Unpack, overload
+
+from msgspec import Meta
 
 from faultscope.base.arguments import as_list, checked, given_among
 from faultscope.base.errors import EngineError, InputError, option
@@ -28,6 +30,10 @@ MAX_MODELS = 256
 MIN_GATED_TOKENS = 100
 """llama-perplexity sums up no fewer either."""
 
+Nats = Annotated[float, Meta(ge=0, le=sys.float_info.max, description="nats, 0 or more, such as 0.05")]
+Ratio = Annotated[float, Meta(gt=0, le=sys.float_info.max, description="a ratio, such as 1.05 for 5% more")]
+Accuracy = Annotated[float, Meta(ge=0, le=1, description="a share, such as 0.8 for 80%")]
+
 
 class EvaluateOptions(ScoringOptions, TaskOptions, total=False):
     """What is scored, and how the models are run."""
@@ -46,9 +52,9 @@ def evaluate(
     *,
     against: StrPath | None = None,
     long: bool = False,
-    max_kl: float | None = None,
-    max_ppl_ratio: float | None = None,
-    min_accuracy: float | None = None,
+    max_kl: Nats | None = None,
+    max_ppl_ratio: Ratio | None = None,
+    min_accuracy: Accuracy | None = None,
     markdown: StrPath | None = None,
     html: StrPath | None = None,
     force: bool = False,
@@ -64,7 +70,8 @@ def evaluate(
     must reach `min_accuracy`.
     """
     settings, chat = settings_of(options), bool(options.get("chat"))
-    limits = _limits(max_kl, max_ppl_ratio)
+    gates: dict[GatedKey, float | None] = {"kl_mean": max_kl, "ppl_ratio": max_ppl_ratio}
+    limits = {key: limit for key, limit in gates.items() if limit is not None}
     several = not isinstance(model, str | os.PathLike)
     names: list[StrPath] = as_list(model)
     writers = [
@@ -119,8 +126,6 @@ def evaluate(
 def _answered(
     model: StrPath, against: StrPath | None, tasks: TaskSet, settings: Settings, min_accuracy: float | None
 ) -> TaskEvaluation:
-    if min_accuracy is not None and not 0 <= min_accuracy <= 1:
-        raise InputError(f"{option('min_accuracy')} takes a share, such as 0.8 for 80%, not {min_accuracy}.")
     result = evaluate_tasks(
         open_model(model), None if against is None else open_model(against), tasks, settings
     )
@@ -148,18 +153,3 @@ def _require_enough_for_a_gate(n_scored: int, text: str) -> None:
             f"A gate needs a text of at least {MIN_GATED_TOKENS} scored tokens, and {found}. "
             f"Score more of a longer {option('text')}, or the built-in one with {option('long')}."
         )
-
-
-def _limits(max_kl: float | None, max_ppl_ratio: float | None) -> dict[GatedKey, float]:
-    limits: dict[GatedKey, float] = {}
-    if max_kl is not None:
-        if not 0 <= max_kl < math.inf:
-            raise InputError(f"{option('max_kl')} takes nats, 0 or more, such as 0.05, not {max_kl}.")
-        limits["kl_mean"] = max_kl
-    if max_ppl_ratio is not None:
-        if not 0 < max_ppl_ratio < math.inf:
-            raise InputError(
-                f"{option('max_ppl_ratio')} takes a ratio, such as 1.05 for 5% more, not {max_ppl_ratio}."
-            )
-        limits["ppl_ratio"] = max_ppl_ratio
-    return limits

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta
 
 from faultscope.base.errors import InputError, option
 from faultscope.engine.options import RunOptions
@@ -18,7 +21,7 @@ _CHUNK_BATCH = 512
 class ScoringOptions(RunOptions, total=False):
     """For a function that scores whole files. `ctx` is the length of a window in llama-perplexity's way."""
 
-    ctx: int | None
+    ctx: Annotated[int, Meta(ge=4, le=MAX_CONTEXT)] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,8 +95,6 @@ class Protocol:
     @staticmethod
     def of_chunks(text: str, ctx: int, count: int | None) -> "Protocol":
         """llama-perplexity's: the second half of each chunk is scored, and markers are spelled out."""
-        if not 4 <= ctx <= MAX_CONTEXT:
-            raise InputError(f"{option('ctx')} must be from 4 to {MAX_CONTEXT:,}, not {ctx:,}.")
         return Protocol(
             text=text,
             length=ctx,

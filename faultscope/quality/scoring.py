@@ -20,7 +20,7 @@ from faultscope.base.files import cache_dir
 from faultscope.base.progress import Progress
 from faultscope.base.system import system
 from faultscope.engine.memory import require_memory_to_map
-from faultscope.engine.metrics.logits import Reference
+from faultscope.engine.metrics.logits import Reference, TokenScores
 from faultscope.engine.runnable import require_causal, require_predictions, require_runnable, start_timeout_s
 from faultscope.engine.types import TextUse
 from faultscope.layout.container import Model
@@ -261,21 +261,22 @@ class _Scorer:
         """Each token's loss, KL and whether its top token changed. Every file takes the windows in order."""
         pieces = []
         for logits, targets in self._predictions(window):
-            nll, kl, top_changed = scores = np.full((3, len(targets)), np.nan)
-            is_finite = bool(np.isfinite(logits).all())
-            if is_finite:
-                nll[:] = Reference(logits, targets).clean.nll
+            nll, _, _ = scores = np.full((3, len(targets)), np.nan)
             if self._index == 0:
-                self._keep(logits, is_finite)
-            else:
-                theirs = np.frombuffer(self._kept.read(logits.nbytes), np.float32).reshape(logits.shape)
-                if np.isfinite(theirs).all() and (against := Reference(theirs, targets).score(logits)):
-                    kl[:], top_changed[:] = against.kl, against.top_changed
+                self._keep(logits)
+            elif against := self._against_base(logits, targets):
+                scores[:] = against.nll, against.kl, against.top_changed
+            if np.isnan(nll[0]) and np.isfinite(logits).all():
+                nll[:] = Reference(logits, targets).clean.nll
             pieces.append(scores)
         return np.hstack(pieces)
 
-    def _keep(self, logits: NDArray[np.float32], is_finite: bool) -> None:
-        if is_finite and not self._saw_predictions:
+    def _against_base(self, logits: NDArray[np.float32], targets: Sequence[int]) -> TokenScores | None:
+        theirs = np.frombuffer(self._kept.read(logits.nbytes), np.float32).reshape(logits.shape)
+        return Reference(theirs, targets).score(logits) if np.isfinite(theirs).all() else None
+
+    def _keep(self, logits: NDArray[np.float32]) -> None:
+        if not self._saw_predictions and np.isfinite(logits).all():
             require_predictions(self._files[0][0], logits)
             self._saw_predictions = True
         if not self._has_base:

@@ -90,12 +90,12 @@ def test_a_disk_that_fills_at_the_page_keeps_the_old_one(command, tmp_path):
 def test_a_disk_that_fills_while_the_recipe_is_built_is_named(cli, command, tmp_path, monkeypatch):
     import resource
 
-    def with_little_room(function, *arguments):
-        with Worker() as worker:
-            worker.call(resource.setrlimit, resource.RLIMIT_FSIZE, (2048, 2048))
-            return worker.call(function, *arguments)
+    def with_little_room():
+        worker = Worker()
+        worker.call(resource.setrlimit, resource.RLIMIT_FSIZE, (2048, 2048))
+        return worker
 
-    monkeypatch.setattr(judge, "run_isolated", with_little_room)
+    monkeypatch.setattr(judge, "Worker", with_little_room)
     ran = cli(*command[3:], *suggesting(tmp_path))
     assert ran.status == 2 and f"beside {tmp_path / 'recipe.txt'}" in ran.err, ran.err
     assert outputs(tmp_path) == OLD and names_in(tmp_path) == list(OLD)

@@ -74,31 +74,36 @@ def test_guesses_on_which_little_depends_take_no_runs():
     assert fit_types(units, [limit], 300, None) == ([[Q5] * 200], 0)
 
 
-def test_short_blocks_are_tried_for_a_tensor_that_harms_the_first_token():
-    def harm(_, kind):
-        at_first = 0.002 if kind == Q6 else 0.0
-        return Harm(4.0 ** -BITS[kind] + at_first, at_first)
+def test_a_tensor_that_harms_the_first_token_gets_the_cheapest_type_that_does_not():
+    at_first = {Q4: 0.02, Q5: 0.0, Q6: 0.05, Q8: 0.0}
 
-    spiky = unit("a", 1000, 1.0)
-    spiky.in_model = Observation(Q6, spiky.errors[Q6], harm(None, Q6))
-    spiky.errors[Q5] = 4 * spiky.errors[Q6]
-    assert fit_types([spiky], [spiky.n_bytes[Q6] + 10], 10, harm)[0] == [[Q5]]
+    def harm(names, kind):
+        return Harm(4.0 ** -BITS[kind], at_first[kind] if names == ("spiky",) else 0.0)
+
+    def types(budget):
+        spiky, other = unit("spiky", 1000, 1.0), unit("other", 1000, 1.0)
+        spiky.in_model = Observation(Q4, spiky.errors[Q4], harm(spiky.names, Q4))
+        return fit_types([spiky, other], [2 * other.n_bytes[Q5] + 10], budget, harm)[0][0]
+
+    assert types(budget=20) == [Q5, Q5]
+    # Without runs nothing is hoped for, and the harm is expected to fall with the error.
+    assert types(budget=0) == [Q6, Q4]
 
 
-def test_a_stray_token_counts_little_and_each_windows_first_in_full():
+def test_a_stray_token_counts_little_and_a_first_token_as_in_a_long_window():
     overview = SimpleNamespace(kl=np.full(200, 0.03), n_windows=2, kl_floor=0.0)
     stray, first = np.full((2, 200), 1e-4)
     stray[50] = first[100] = 0.05
     assert harm_of(stray, overview).kl < 0.4 * stray.mean()
-    assert harm_of(first, overview) == pytest.approx((first.mean(), 0.0501 / 200), rel=0.01)
+    assert harm_of(first, overview) == pytest.approx((0.98e-4, 0.0501 / 2 / 255), rel=0.001)
 
 
 class ChattyUnit(Unit):
-    def predicted(self, ggml_type):
+    def predicted(self, ggml_type, **options):
         # Only the solver asks about a type that is not chosen.
         if ggml_type == Q8:
             os.write(1, b"as HiGHS does on some problems")
-        return super().predicted(ggml_type)
+        return super().predicted(ggml_type, **options)
 
 
 def test_what_is_printed_while_solving_does_not_reach_standard_output(capfd):
