@@ -1,17 +1,21 @@
 """`blame --suggest` against llama-quantize's own mixes, at no larger size, with the same importance matrix.
 
-The matrix comes from the zoo's calibration text and Python's built-in help, and the search fits the probe, so
-neither has seen the text of `eval --long`, on which the files are judged. One search gives every size. With
---time-one, a second search for the first size alone shows what the further sizes cost.
+The matrix comes from the zoo's calibration text and Python's built-in help, and the search fits texts of its
+own, so neither has seen the text of `eval --long`. The files are judged on all of that, even where its start
+would settle the contest. One search gives every size. With --time, the command is timed instead, for the
+first size and for all of them, each with an empty cache.
 """
 
 import argparse
+import os
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
+from unittest import mock
 
 from benchmarks.process import timed
-from faultscope.attribution.blame import DEFAULT_BUDGET
+from faultscope import blame
+from faultscope.attribution import judge
 from faultscope.attribution.plain import PlainMixes
 from faultscope.base.files import atomic_output
 from faultscope.engine import Settings
@@ -21,6 +25,7 @@ from faultscope.llamacpp.imatrix import read_imatrix, write_imatrix
 from faultscope.llamacpp.process import run_isolated
 from faultscope.llamacpp.quantize import QuantizeJob, quantize
 from faultscope.llamacpp.recipe import quantizable_names
+from faultscope.quality.protocol import LONG_WINDOWS
 from faultscope.zoo.recipe import Calibration
 
 
@@ -48,49 +53,74 @@ def plain_file(options: argparse.Namespace, folder: Path) -> tuple[Path, Path]:
     return model, imatrix
 
 
-def race(options: argparse.Namespace, folder: Path) -> None:
-    source, (model, imatrix) = open_model(options.source), plain_file(options, folder)
+def plain_sizes(options: argparse.Namespace, imatrix: Path) -> list[int]:
+    source = open_model(options.source)
     mixes = PlainMixes(source, quantizable_names(source), read_imatrix(imatrix, source).importance).mixes
     n_bytes = {mix.label.name: mix.n_bytes for mix in mixes}
-    sizes = [f"--size={n_bytes[label]}" for label in options.labels]
-    command = ["blame", model, "--source", source.name, "--imatrix", imatrix, "--suggest", folder / "recipe"]
-    command += [f"--budget={options.budget}", f"--gpu-layers={options.gpu_layers}", "--force"]
+    return [n_bytes[label] for label in options.labels]
+
+
+def race(options: argparse.Namespace, model: Path, imatrix: Path, recipe: Path) -> None:
+    with mock.patch.object(judge, "_FIRST_WINDOWS", LONG_WINDOWS):
+        result = blame(
+            model,
+            source=options.source,
+            imatrix=imatrix,
+            suggest=recipe,
+            size=plain_sizes(options, imatrix),
+            force=True,
+            threads=options.threads,
+            gpu_layers=options.gpu_layers,
+        )
+    for found in result.suggestions:
+        plain = found.plain
+        kl, difference = plain.scores.kl_mean, plain.kl_difference
+        print(
+            f"{plain.label:7} {plain.n_bytes:,} bytes, KL {kl:.4f}; "
+            f"written {found.n_bytes:,} bytes, KL {found.recipe.kl_mean:.4f}; "
+            f"the search's KL is {difference.estimate / kl:+.0%} "
+            f"({difference.low / kl:+.0%} to {difference.high / kl:+.0%}) "
+            f"on {plain.scores.tokens_scored:,} tokens; target -35%"
+        )
+
+
+def time_ladder(options: argparse.Namespace, model: Path, imatrix: Path, recipe: Path) -> None:
+    sizes = [f"--size={n_bytes}" for n_bytes in plain_sizes(options, imatrix)]
+    command = [
+        "blame",
+        model,
+        "--source",
+        options.source,
+        "--imatrix",
+        imatrix,
+        "--suggest",
+        recipe,
+        "--force",
+    ]
+    command += [f"--gpu-layers={options.gpu_layers}"]
     command += [f"--threads={options.threads}"] if options.threads else []
-    run = timed(*command, *sizes, cache=folder / "cache")
-    (folder / "blame.json").write_text(run.output)
-    for found in run.json["suggestions"]:
-        plain = found["plain"]
-        kl, difference = plain["scores"]["kl_mean"], plain["kl_difference"]
-        print(
-            f"{plain['label']:7} {plain['n_bytes']:,} bytes, KL {kl:.4f}; "
-            f"written {found['n_bytes']:,} bytes, KL {found['recipe']['kl_mean']:.4f}; "
-            f"the search's KL is {difference['estimate'] / kl:+.0%} "
-            f"({difference['low'] / kl:+.0%} to {difference['high'] / kl:+.0%}) "
-            f"on {plain['scores']['tokens_scored']:,} tokens; target -35%"
-        )
-    n_runs = run.json["n_runs"] + run.json["suggestion"]["n_runs"]
-    print(f"{len(sizes)} sizes from {n_runs} runs: {run.cpu_seconds:.0f} CPU seconds, {run.seconds:.0f} s")
-    if options.time_one:
-        one = timed(*command, sizes[0])
-        ratio = run.cpu_seconds / one.cpu_seconds
-        print(
-            f"one size: {one.cpu_seconds:.0f} CPU seconds; all take {ratio:.2f} x that; target 1.5 for five"
-        )
+    one, ladder = (timed(*command, *some).cpu_seconds for some in (sizes[:1], sizes))
+    print(
+        f"one size: {one:.0f} CPU seconds; {len(sizes)} sizes: {ladder:.0f}, "
+        f"or {ladder / one:.2f} x that; target 1.5 for five"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path, help="an F16 or BF16 file")
     parser.add_argument("--labels", nargs="+", default=["Q4_K_M", "IQ4_XS", "Q3_K_M"])
-    parser.add_argument("--budget", type=int, default=DEFAULT_BUDGET)
     parser.add_argument("--imatrix-characters", type=int, default=10_000)
     parser.add_argument("--threads", type=int)
     parser.add_argument("--keep", type=Path, help="a folder to work in, so that a stopped run resumes")
     parser.add_argument("--gpu-layers", type=int, default=0)
-    parser.add_argument("--time-one", action="store_true")
+    parser.add_argument("--time", action="store_true")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        race(options, options.keep or Path(folder))
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = options.keep or Path(temporary)
+        os.environ["FAULTSCOPE_CACHE"] = str(folder / "cache")
+        measure = time_ladder if options.time else race
+        measure(options, *plain_file(options, folder), folder / "recipe")
 
 
 if __name__ == "__main__":

@@ -25,13 +25,18 @@ class SwapClient(Hosted[Swapper]):
     """With `keeps`, each KL goes to the cache, and one that is there is not measured again."""
 
     def __init__(self, model: Model, source: Model, probe: Probe, settings: Settings, *, keeps: bool) -> None:
-        self._model, self._source = model, source
+        self._model, self._source, self.probe, self.settings = model, source, probe, settings
         self._timeout_s = sum(start_timeout_s(each, probe.tokens * probe.windows) for each in (model, source))
         super().__init__(Swapper, model, source, probe, settings, start_timeout_s=self._timeout_s)
         self.overview: Overview = self.call(attrgetter("overview"))
         # The floor is itself a measurement, so it tells apart machines that share a cache.
         machine = (proved(settings.llama_cpp).sha256, settings.gpu_layers, self.overview.kl_floor)
         self._kept = KeptRuns((versions(source), probe, machine)) if keeps else None
+
+    def moved_to(self, probe: Probe) -> "SwapClient":
+        """Let go of the files, and hold them again for another probe."""
+        self.close()
+        return SwapClient(self._model, self._source, probe, self.settings, keeps=bool(self._kept))
 
     def kl(self, key: object, measure: Callable[[], Floats]) -> Floats:
         """What was kept under a key, or else what `measure` gives. It needs no worker."""

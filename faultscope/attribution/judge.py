@@ -30,7 +30,6 @@ from faultscope.layout.container import Model, open_model
 from faultscope.layout.container.header import DEFAULT_ALIGNMENT
 from faultscope.layout.quants.labels import Label
 from faultscope.llamacpp.process import Worker
-from faultscope.llamacpp.settings import Settings
 from faultscope.quality.perplexity import Evaluation, summarize
 from faultscope.quality.protocol import Protocol
 from faultscope.quality.ranking import paired_verdict
@@ -53,24 +52,16 @@ class _Entry(NamedTuple):
 class RecipeJudge(contextlib.ExitStack):
     """Holds each recipe against the model, and against the largest plain mix that fits its size."""
 
-    def __init__(
-        self,
-        request: RecipeRequest,
-        search: RecipeSearch,
-        client: SwapClient,
-        *,
-        fitted_on: Probe,
-        settings: Settings,
-    ) -> None:
+    def __init__(self, request: RecipeRequest, search: RecipeSearch, client: SwapClient) -> None:
         super().__init__()
         self._search, self._client = search, client
         self._model, self._source = search.shelf.model, search.shelf.source
         self._imatrix = imatrix = request.imatrix
         self._imatrix_path = as_typed(imatrix.name, imatrix.path) if imatrix else None
         self._builder = self.enter_context(Worker())
-        whole = _unseen_text(fitted_on)
+        whole = _unseen_text(client.probe)
         self._scorings = {
-            protocol: self.enter_context(Scoring(self._source, protocol, settings))
+            protocol: self.enter_context(Scoring(self._source, protocol, client.settings))
             for protocol in (replace(whole, count=_FIRST_WINDOWS), whole)
         }
         self._of_model: dict[Protocol, _Entry] = {}

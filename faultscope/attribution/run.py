@@ -1,6 +1,9 @@
 """One run of `blame`, from two opened files to the report's record."""
 
+from collections.abc import Mapping
+
 from faultscope.attribution.client import SwapClient
+from faultscope.attribution.harm import harm_of
 from faultscope.attribution.judge import RecipeJudge
 from faultscope.attribution.origin import (
     ChangedTensor,
@@ -9,11 +12,13 @@ from faultscope.attribution.origin import (
     first_few,
     is_quantized,
 )
-from faultscope.attribution.recipe import RecipeRequest, recipe_text
-from faultscope.attribution.records import Blame
-from faultscope.attribution.search import badness, coarse_to_fine
+from faultscope.attribution.recipe import RecipeRequest, TensorTypes, recipe_text
+from faultscope.attribution.records import Blame, Suggestion
+from faultscope.attribution.search import Group, badness, coarse_to_fine
 from faultscope.attribution.suggest import RecipeSearch
 from faultscope.attribution.summary import Attribution, finite_mean, same_kl
+from faultscope.attribution.variety import carried_over, varied_probe
+from faultscope.base.arrays import Floats
 from faultscope.base.errors import option
 from faultscope.engine.runnable import require_runnable
 from faultscope.engine.types import Probe
@@ -40,12 +45,7 @@ def attribute(
         names = [name for name in changed if name in overview.read_names]
         all_swapped = client.kl_swapped(names)
         measured, n_runs = coarse_to_fine(names, budget, client.kl_swapped)
-        found, n_fit_runs = search.fit(measured, client, budget) if search else ([], 0)
-    judged = []
-    if request and search:
-        with RecipeJudge(request, search, client, fitted_on=probe, settings=settings) as judge:
-            judged = [judge.suggestion(*each, n_fit_runs) for each in zip(request.rungs, found, strict=True)]
-        search.shelf.clear()
+        judged = _suggestions(request, search, client, measured, budget) if request and search else []
 
     notes = overview.text_used.notes + _notes_on_files(model, source, changed, request)
     if unread := [name for name in changed if name not in overview.read_names]:
@@ -85,6 +85,26 @@ def attribute(
         notes=notes,
     )
     return blame, [recipe_text(recipe) for _, recipe in judged]
+
+
+def _suggestions(
+    request: RecipeRequest, search: RecipeSearch, blamer: SwapClient, kls: Mapping[Group, Floats], budget: int
+) -> list[tuple[Suggestion, TensorTypes]]:
+    """Search for a recipe of each size, and judge it. Only one worker holds a model at a time."""
+    harms, n_runs = {group: harm_of(kl, blamer.overview) for group, kl in kls.items()}, 0
+    varied = varied_probe(blamer.probe)
+    with blamer.moved_to(varied) if varied else blamer as client:
+        if varied:
+            harms, n_runs = carried_over(
+                harms, budget // 2, lambda names: harm_of(client.kl_swapped(names), client.overview)
+            )
+        found, n_trials = search.fit(harms, client, budget - n_runs)
+    with RecipeJudge(request, search, client) as judge:
+        judged = [
+            judge.suggestion(*each, n_runs + n_trials) for each in zip(request.rungs, found, strict=True)
+        ]
+    search.shelf.clear()
+    return judged
 
 
 def _notes_on_files(

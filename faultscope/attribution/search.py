@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 from faultscope.base.arrays import Floats
 from faultscope.base.errors import InputError, option
@@ -10,7 +11,9 @@ from faultscope.base.progress import progress_bar
 from faultscope.layout.bitmap.roles import layer_of, role_of
 
 Group = tuple[str, ...]
-"""Names of tensors of one role, in the order of their layers."""
+"""Names of tensors that are swapped in together, in the order of their layers."""
+
+T = TypeVar("T")
 
 # A larger group is split in two steps, which finds one bad tensor among n in about 2 sqrt(n) runs.
 _SPLIT_AT_ONCE = 12
@@ -21,6 +24,14 @@ def by_role(names: Iterable[str]) -> list[Group]:
     for name in sorted(names, key=lambda name: (layer_of(name) or 0, name)):
         roles[role_of(name)].append(name)
     return [tuple(members) for members in roles.values()]
+
+
+def by_layer(names: Iterable[str]) -> list[Group]:
+    """A tensor outside the layers is a group of its own."""
+    layers: dict[int | str, list[str]] = defaultdict(list)
+    for name in names:
+        layers[name if (layer := layer_of(name)) is None else layer].append(name)
+    return [tuple(members) for members in layers.values()]
 
 
 def coarse_to_fine(
@@ -35,9 +46,16 @@ def coarse_to_fine(
         raise InputError(
             f"A {option('budget')} of {budget:,} is too small: the {len(pending)} roles take a run each."
         )
-    measured: dict[Group, Floats] = {}
+    return split_worst(pending, budget, measure, badness)
+
+
+def split_worst(
+    pending: Sequence[Group], budget: int, measure: Callable[[Group], T], severity: Callable[[T], float]
+) -> tuple[dict[Group, T], int]:
+    """Measure groups, and then the parts of the worst while runs are left. Also gives the runs taken."""
+    measured: dict[Group, T] = {}
     n_runs = 0
-    with progress_bar("swapping tensors", total=min(len(names), budget), unit="run") as bar:
+    with progress_bar("swapping tensors", total=min(sum(map(len, pending)), budget), unit="run") as bar:
         while True:
             for group in pending:
                 measured[group] = measure(group)
@@ -46,7 +64,7 @@ def coarse_to_fine(
             divisible = [group for group in measured if len(group) > 1]
             if not divisible or budget - n_runs < 2:
                 return measured, n_runs
-            worst = max(divisible, key=lambda group: badness(measured[group]))
+            worst = max(divisible, key=lambda group: severity(measured[group]))
             del measured[worst]
             pending = _split(worst, budget - n_runs)
 

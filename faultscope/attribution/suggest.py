@@ -19,7 +19,6 @@ from faultscope.attribution.recipe import (
 from faultscope.attribution.rounding import Importance, RoundingErrors
 from faultscope.attribution.search import Group, by_role
 from faultscope.attribution.shelf import Shelf
-from faultscope.base.arrays import Floats
 from faultscope.base.errors import InputError, option
 from faultscope.base.files import require_room
 from faultscope.layout.container import Model
@@ -84,20 +83,16 @@ class RecipeSearch:
         return [own if own in types else min(types, key=gaps.__getitem__)]
 
     def fit(
-        self, blamed: Mapping[Group, Floats], client: SwapClient, budget: int
+        self, harms: Mapping[Group, Harm], client: SwapClient, budget: int
     ) -> tuple[list[TensorTypes], int]:
-        """A recipe for each size, and the runs that they took."""
+        """A recipe for each size, from the harm of the model's tensors, and the runs that they took."""
         free = {name: self._worth_trying(name) for name, types in self._types.items() if len(types) > 1}
         errors = client.rounding_errors(free, self._importance)
         if broken := [name for name in free if not all(map(math.isfinite, errors[name].by_type.values()))]:
             raise InputError(f"{broken[0]} of {self._source.name} has weights that can't be quantized.")
 
-        units = [
-            unit
-            for group, kl in blamed.items()
-            for unit in self._units(group, harm_of(kl, client.overview), errors)
-        ]
-        unblamed = sorted(free.keys() - {name for group in blamed for name in group})
+        units = [unit for group, harm in harms.items() for unit in self._units(group, harm, errors)]
+        unblamed = sorted(free.keys() - {name for group in harms for name in group})
         # Each of these takes a run before anything can be predicted for it.
         groups = [(name,) for name in unblamed] if 2 * len(unblamed) <= budget else by_role(unblamed)
         for group in groups:

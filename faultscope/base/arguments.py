@@ -72,12 +72,6 @@ def check_argument(name: str, value: object, hint: Any) -> None:
         raise InputError(f"{option(name)} takes {_described(hint)}, not {reprlib.repr(value)}.")
 
 
-def check_fields(record: Any) -> None:
-    """Check a record whose fields are named as options are. Call it in `__post_init__`."""
-    for name, hint in _field_hints(record.__class__).items():
-        check_argument(name, getattr(record, name), hint)
-
-
 @functools.cache
 def _field_hints(record_type: type) -> dict[str, Any]:
     return typing.get_type_hints(record_type, include_extras=True)

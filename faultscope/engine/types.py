@@ -4,7 +4,7 @@ import enum
 import math
 from importlib import resources
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
@@ -20,6 +20,8 @@ MAX_WINDOWS = 1 << 10
 COLLAPSE_RATIO = 2.0
 # exp() of anything larger is no longer a finite JSON number.
 _LARGEST_LOG = 709.0
+
+TokenCount = Annotated[int, msgspec.Meta(ge=1, le=MAX_TOKENS)]
 
 
 class Probe(msgspec.Struct, frozen=True, kw_only=True):

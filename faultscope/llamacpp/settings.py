@@ -1,9 +1,10 @@
 """The choices that llama.cpp is run with."""
 
-from typing import Any, TypedDict
+from typing import Annotated, Any, TypedDict
 
 import msgspec
 
+from faultscope.base.arguments import Count, check_argument
 from faultscope.base.errors import InputError, option
 from faultscope.base.files import StrPath
 from faultscope.layout.quants import type_by_name
@@ -11,6 +12,9 @@ from faultscope.llamacpp.builds import chosen, library_folder
 
 MAX_THREADS = 1 << 10
 KV_TYPES = ("f16", "bf16", "f32", "f8_e4m3", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
+
+_Threads = Annotated[int, msgspec.Meta(ge=1, le=MAX_THREADS)]
+_GpuLayers = Annotated[int, msgspec.Meta(ge=-1, lt=1 << 31, description="a count of layers, or -1 for all")]
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -29,14 +33,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     """The build's folder. A worker that is sent these settings runs that build. None is the default one."""
 
     def __post_init__(self) -> None:
-        if self.threads is not None and not 1 <= self.threads <= MAX_THREADS:
-            raise InputError(f"{option('threads')} must be from 1 to {MAX_THREADS:,}, not {self.threads}.")
-        if not -1 <= self.gpu_layers < 1 << 31:
-            raise InputError(
-                f"{option('gpu_layers')} must be a count of layers, or -1 for all, not {self.gpu_layers}."
-            )
-        if self.lanes is not None and self.lanes < 1:
-            raise InputError(f"{option('lanes')} must be a count of at least 1, not {self.lanes}.")
+        check_argument("threads", self.threads, _Threads | None)
+        check_argument("gpu_layers", self.gpu_layers, _GpuLayers)
+        check_argument("lanes", self.lanes, Count | None)
         msgspec.structs.force_setattr(self, "kv_type", self.kv_type.lower())
         if self.kv_type not in KV_TYPES:
             raise InputError(

@@ -31,7 +31,9 @@ MIN_GATED_TOKENS = 100
 """llama-perplexity sums up no fewer either."""
 
 Nats = Annotated[float, Meta(ge=0, le=sys.float_info.max, description="nats, 0 or more, such as 0.05")]
-Ratio = Annotated[float, Meta(gt=0, le=sys.float_info.max, description="a ratio, such as 1.05 for 5% more")]
+PplRatio = Annotated[
+    float, Meta(gt=0, le=sys.float_info.max, description="a ratio, such as 1.05 for 5% more")
+]
 Accuracy = Annotated[float, Meta(ge=0, le=1, description="a share, such as 0.8 for 80%")]
 
 
@@ -53,7 +55,7 @@ def evaluate(
     against: StrPath | None = None,
     long: bool = False,
     max_kl: Nats | None = None,
-    max_ppl_ratio: Ratio | None = None,
+    max_ppl_ratio: PplRatio | None = None,
     min_accuracy: Accuracy | None = None,
     markdown: StrPath | None = None,
     html: StrPath | None = None,

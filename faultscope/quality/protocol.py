@@ -6,6 +6,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from faultscope.base.arguments import Count, check_argument
 from faultscope.base.errors import InputError, option
 from faultscope.engine.options import RunOptions
 from faultscope.engine.types import Probe, long_passage, make_probe
@@ -59,8 +60,7 @@ class Protocol:
         if (chat or long) and not is_own:
             passage = built_in_conversations() if chat else long_passage()
         probe = make_probe(text=text, passage=passage, tokens=tokens)
-        if windows is not None and windows < 1:
-            raise InputError(f"{option('windows')} must be at least 1, not {windows}.")
+        check_argument("windows", windows, Count | None)
         if chat:
             if tokens is not None or ctx is not None:
                 name = option("tokens" if ctx is None else "ctx")

@@ -6,14 +6,14 @@ from typing import Unpack
 import msgspec
 import numpy as np
 
-from faultscope.base.arguments import checked, given_among
+from faultscope.base.arguments import NonNegative, checked, given_among
 from faultscope.base.errors import InputError, option
 from faultscope.base.files import StrPath, check_outputs
 from faultscope.engine.built_in_defences import parse_defence
 from faultscope.engine.injection import Injection, describe_bits
 from faultscope.engine.options import RunOptions, TrialOptions, trial_probe_of
 from faultscope.engine.running.sites import find_sites
-from faultscope.engine.types import MAX_TOKENS
+from faultscope.engine.types import TokenCount
 from faultscope.faults import Intervention, copy_targets, write_copy
 from faultscope.faults.copy import require_room_for_copy
 from faultscope.layout.container import open_model
@@ -34,15 +34,15 @@ class InjectOptions(SiteOptions, TrialOptions, total=False):
 def inject(
     model: StrPath | None = None,
     *,
-    seed: int = 0,
+    seed: NonNegative = 0,
     run: StrPath | None = None,
     trial: int | None = None,
     output: StrPath | None = None,
     force: bool = False,
     evaluate: bool = True,
-    max_sites: int = MAX_INJECTED_BITS,
+    max_sites: NonNegative = MAX_INJECTED_BITS,
     generate: str | None = None,
-    generate_tokens: int = 32,
+    generate_tokens: TokenCount = 32,
     defend: str | None = None,
     whole_floor: bool = False,
     **options: Unpack[InjectOptions],
@@ -61,13 +61,6 @@ def inject(
     `max_sites` flipped bits. Only as much of the noise floor is measured as the outcome depends on, unless
     `whole_floor`.
     """
-    if seed < 0 or max_sites < 0:
-        raise InputError(f"{option('seed' if seed < 0 else 'max_sites')} can't be negative.")
-    if not 1 <= generate_tokens <= MAX_TOKENS:
-        raise InputError(
-            f"{option('generate_tokens')} must be at least 1 and at most {MAX_TOKENS:,}, "
-            f"not {generate_tokens:,}."
-        )
     request = SiteRequest.of(options)
     defence = None if defend is None else parse_defence(defend)
     rng = np.random.default_rng(seed)

@@ -3,13 +3,14 @@
 import weakref
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any, Self, Unpack
+from typing import Annotated, Any, Self, Unpack
 
 import msgspec
 import numpy as np
+from msgspec import Meta
 from numpy.typing import NDArray
 
-from faultscope.base.arguments import as_list, checked
+from faultscope.base.arguments import NonNegative, as_list, checked
 from faultscope.base.errors import InputError
 from faultscope.base.files import StrPath
 from faultscope.base.functions import DEFAULT_TIMEOUT_S, UserFunction
@@ -22,7 +23,7 @@ from faultscope.engine.metrics.base import Metric
 from faultscope.engine.metrics.built_in import MetricFunction, metrics_of
 from faultscope.engine.metrics.tasks import Tasks
 from faultscope.engine.options import TrialOptions, trial_probe_of
-from faultscope.engine.types import COLLAPSE_RATIO, MAX_TOKENS
+from faultscope.engine.types import COLLAPSE_RATIO, TokenCount
 from faultscope.faults import Fault, FaultModel, Intervention, RunningFault, parse_fault_model
 from faultscope.faults.running import TimedFault, ValueFault
 from faultscope.layout.container import open_model
@@ -105,8 +106,8 @@ class Session:
         faults: Iterable[FaultLike],
         *,
         fault: str | FaultFunction = "flip",
-        seed: int = 0,
-        collapse_ratio: float = COLLAPSE_RATIO,
+        seed: NonNegative = 0,
+        collapse_ratio: Annotated[float, Meta(gt=1)] = COLLAPSE_RATIO,
     ) -> list[Trial]:
         """Run each fault alone, and return a record for each, in order.
 
@@ -116,8 +117,6 @@ class Session:
         Up to 20 faults get only as much of the noise floor as their outcomes depend on, unless `noise_floor`
         has been read. Their `floor_kl` is then None where none is needed, and a lower bound if benign.
         """
-        if seed < 0 or not collapse_ratio > 1:
-            raise InputError("`seed` can't be negative, and `collapse_ratio` must be above 1.")
         runner, given = self._open(), [self._fault(each) for each in faults]
         fault_model = (
             parse_fault_model(fault)
@@ -151,10 +150,10 @@ class Session:
         return self._open().engine.output(server.losses, self._fault(fault))
 
     @checked
-    def generate(self, prompt: str, fault: FaultLike | None = None, *, tokens: int = 32) -> Continuation:
+    def generate(
+        self, prompt: str, fault: FaultLike | None = None, *, tokens: TokenCount = 32
+    ) -> Continuation:
         """The greedy continuation of a prompt, of up to `tokens` tokens."""
-        if not 1 <= tokens <= MAX_TOKENS:
-            raise InputError(f"`tokens` must be from 1 to {MAX_TOKENS:,}, not {tokens:,}.")
         return self._open().engine.generate(self._fault(fault), [prompt], tokens)[0]
 
     def close(self) -> None:

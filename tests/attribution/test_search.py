@@ -10,6 +10,8 @@ import pytest
 from faultscope.attribution.fit import Observation, Unit, fit_types
 from faultscope.attribution.harm import Harm, harm_of
 from faultscope.attribution.search import coarse_to_fine
+from faultscope.attribution.variety import carried_over, varied_probe
+from faultscope.engine.types import long_passage, make_probe
 from faultscope.layout.quants import type_by_name
 
 pytestmark = pytest.mark.fast
@@ -96,6 +98,29 @@ def test_a_stray_token_counts_little_and_a_first_token_as_in_a_long_window():
     stray[50] = first[100] = 0.05
     assert harm_of(stray, overview).kl < 0.4 * stray.mean()
     assert harm_of(first, overview) == pytest.approx((0.98e-4, 0.0501 / 2 / 255), rel=0.001)
+
+
+def test_harm_is_carried_over_by_layer_and_a_layer_that_stands_out_is_split():
+    names = NAMES[:40]
+    on_probe = {(name,): Harm(1.0, 0.5) for name in names} | {("token_embd.weight",): Harm(np.inf)}
+    truth = {name: 3.0 if name.startswith("blk.0.") else 1.0 for name in names} | {"blk.5.up.weight": 50.0}
+
+    def measure(group):
+        return Harm(sum(truth[name] for name in group))
+
+    harms, n_runs = carried_over(on_probe, 13, measure)
+    assert n_runs == 13 and harms == on_probe | {(name,): Harm(truth[name], 0.5) for name in names}
+    assert carried_over(on_probe, 7, None) == (on_probe, 0)
+
+
+def test_only_the_built_in_probe_gets_a_second_text_and_no_judge_reads_that():
+    assert varied_probe(make_probe(passage="A text of the user's own.")) is None
+    varied = varied_probe(make_probe())
+    words = varied.text.split()
+    # Then it is long enough even for a vocabulary that has every word.
+    assert len(words) >= varied.tokens * varied.windows
+    judging = " ".join(long_passage().split())
+    assert not any(" ".join(words[at : at + 5]) in judging for at in range(len(words) - 4))
 
 
 class ChattyUnit(Unit):

@@ -1,14 +1,13 @@
 """An argument is judged by its annotation, and the message says what is allowed."""
 
 import math
-from dataclasses import dataclass
 from typing import Annotated, TypedDict, Unpack
 
 import numpy as np
 import pytest
 from msgspec import Meta
 
-from faultscope.base.arguments import Count, check_argument, check_fields, checked
+from faultscope.base.arguments import Count, check_argument, checked
 from faultscope.base.errors import InputError
 
 pytestmark = pytest.mark.fast
@@ -43,16 +42,3 @@ def test_a_range_holds_in_a_group_of_keywords():
     assert run(rounds=2) == {"rounds": 2}
     with pytest.raises(InputError, match="`rounds` takes a whole number of at least 1, not 0"):
         run(rounds=0)
-
-
-def test_a_record_checks_its_fields():
-    @dataclass(frozen=True)
-    class Limits:
-        threads: Count | None = None
-
-        def __post_init__(self):
-            check_fields(self)
-
-    Limits()
-    with pytest.raises(InputError, match="`threads` takes a whole number of at least 1, not 0"):
-        Limits(0)

@@ -9,14 +9,14 @@ from faultscope.base.errors import InputError
 
 
 def test_python_hears_of_the_keyword_and_the_command_line_of_the_flag(cli, tiny):
-    assert "error: --gpu-layers must be" in cli("eval", tiny, "--gpu-layers", -5).err
-    with pytest.raises(InputError, match=r"^`gpu_layers` must be"):
+    assert "error: --gpu-layers takes" in cli("eval", tiny, "--gpu-layers", -5).err
+    with pytest.raises(InputError, match=r"^`gpu_layers` takes"):
         faultscope.evaluate(tiny, gpu_layers=-5)
 
 
 def test_a_flag_need_not_be_spelled_as_its_keyword(cli, tiny):
     assert "both --from and --trial." in cli("inject", "--trial", 3).err
-    assert "--overhead must be" in cli("seal", tiny, "--overhead", -1).err
+    assert "--overhead takes" in cli("seal", tiny, "--overhead", -1).err
     assert "--layer takes numbers" in cli("campaign", "plan", tiny, "--layer", "x").err
 
 

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from faultscope.base.arrays import Flags
-from faultscope.campaign.analysis.interval import Count, Strata, sampled_count, screened_count, total
+from faultscope.campaign.analysis.interval import HardCount, Strata, sampled_count, screened_count, total
 from faultscope.campaign.analysis.screens import Screen
 from faultscope.campaign.design.stopping import StoppingRule
 from faultscope.campaign.store import evidence as records
@@ -124,7 +124,7 @@ class Estimator:
         hard = (flip for flip in screen.failures if flip.effect.is_hard(self.collapse_ratio))
         return [flip for flip in hard if bit_class in (None, flip.bit_class)]
 
-    def screen_count(self, screen: Screen, bit_class: BitClass | None = None) -> Count:
+    def screen_count(self, screen: Screen, bit_class: BitClass | None = None) -> HardCount:
         n_found = len(self.failures_found(screen, bit_class))
         return screened_count(screen.population, screen.n_screened, n_found, screen.miss_rate.high)
 
@@ -136,10 +136,10 @@ class Estimator:
                 samples.append((n_hard, [flip for flip in census.failures if flip.bit_class is each]))
         return samples
 
-    def _census_count(self, bit_class: BitClass | None) -> Count:
+    def _census_count(self, bit_class: BitClass | None) -> HardCount:
         samples = self.census_samples(bit_class)
         if self.collapse_ratio == COLLAPSE_RATIO:
-            return Count(float(sum(n_hard for n_hard, _ in samples)))
+            return HardCount(float(sum(n_hard for n_hard, _ in samples)))
         rows = [
             (n_hard, len(flips), sum(flip.effect.is_hard(self.collapse_ratio) for flip in flips))
             for n_hard, flips in samples
@@ -158,7 +158,9 @@ class Estimator:
             covered.append(CONSTRUCTION)
         return ~np.isin(self.stratum_evidence, covered) & self.strata_of(bit_class)
 
-    def counts(self, screens: Mapping[str, Screen], bit_class: BitClass | None = None) -> dict[str, Count]:
+    def counts(
+        self, screens: Mapping[str, Screen], bit_class: BitClass | None = None
+    ) -> dict[str, HardCount]:
         """The hard failures by kind of evidence."""
         present = set(self.stratum_evidence[self.strata_of(bit_class)].tolist())
         tried = self.strata.only(self.left_to_trials(screens, bit_class) & (self.strata.drawn > 0))

@@ -14,7 +14,7 @@ from faultscope.base.arrays import Flags, Floats
 from faultscope.stats.estimate import stratified_rate
 
 
-class Count(NamedTuple):
+class HardCount(NamedTuple):
     """Hard failures among some bits, and how far the 95% limits lie from the estimate."""
 
     estimate: float
@@ -36,9 +36,9 @@ class Count(NamedTuple):
         return self.high - self.low
 
 
-def total(counts: Sequence[Count]) -> Count:
+def total(counts: Sequence[HardCount]) -> HardCount:
     """Add up the counts of independent parts."""
-    return Count(
+    return HardCount(
         sum(count.estimate for count in counts),
         math.hypot(*(count.below for count in counts)),
         math.hypot(*(count.above for count in counts)),
@@ -62,7 +62,7 @@ class Strata(NamedTuple):
         return Strata(self.population, drawn, self.hard * drawn / self.drawn)
 
 
-def sampled_count(strata: Strata) -> Count:
+def sampled_count(strata: Strata) -> HardCount:
     """Estimate a count from samples of strata.
 
     Where nearly all bits fail, the rare event is survival, and its error is skewed the other way.
@@ -71,11 +71,11 @@ def sampled_count(strata: Strata) -> Count:
     mostly_hard = (2 * strata.hard > strata.drawn) & (strata.drawn > 1)
     parts = [strata.only(~whole & mostly_hard), strata.only(~whole & ~mostly_hard)]
     return total(
-        [Count(float(strata.hard[whole].sum())), *(_count(part) for part in parts if len(part.drawn))]
+        [HardCount(float(strata.hard[whole].sum())), *(_count(part) for part in parts if len(part.drawn))]
     )
 
 
-def screened_count(population: int, n_screened: float, n_found: float, highest_miss_rate: float) -> Count:
+def screened_count(population: int, n_screened: float, n_found: float, highest_miss_rate: float) -> HardCount:
     """Estimate a count from a screen's sample.
 
     A screen finds each failure in its sample with a chance of at least 1 - `highest_miss_rate`.
@@ -88,8 +88,10 @@ def screened_count(population: int, n_screened: float, n_found: float, highest_m
     return found._replace(above=found.above * inflation, hidden=found.estimate * (inflation - 1))
 
 
-def _count(strata: Strata) -> Count:
+def _count(strata: Strata) -> HardCount:
     rate = stratified_rate(strata.population / strata.drawn, strata.drawn, strata.drawn, strata.hard)
     assert rate.estimate is not None
     size = float(strata.population.sum())
-    return Count(size * rate.estimate, size * (rate.estimate - rate.low), size * (rate.high - rate.estimate))
+    return HardCount(
+        size * rate.estimate, size * (rate.estimate - rate.low), size * (rate.high - rate.estimate)
+    )

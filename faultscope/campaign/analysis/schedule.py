@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from faultscope.campaign.analysis.estimator import SINGLE_TRIALS, Estimator
-from faultscope.campaign.analysis.interval import Count, sampled_count, screened_count, total
+from faultscope.campaign.analysis.interval import HardCount, sampled_count, screened_count, total
 from faultscope.campaign.analysis.screens import MAX_POOL, BitPool, Screen, planting_sizes
 from faultscope.campaign.design.populations import population_of
 from faultscope.campaign.spec import PRECISION_TRIALS
@@ -64,7 +64,7 @@ class _Candidate(NamedTuple):
 
     step: NextStep
     kind: str
-    after: Count
+    after: HardCount
     cost: float
 
 
