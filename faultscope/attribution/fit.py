@@ -24,8 +24,10 @@ from faultscope.llamacpp.process import Worker
 _ROUNDS = 16
 # A choice that is predicted to cause less of the recipe's KL than this isn't worth a run.
 _NEGLIGIBLE_SHARE = 0.001
-# Above that, it is if this share is at stake, or its error is this many times the one that was observed.
-_LARGE_SHARE, _FAR_RATIO = 0.03, 8
+# Above that, it is if its error is this many times the one that was observed, or a large share is at stake.
+_FAR_RATIO = 8
+# That is a few times the average unit's share, within these limits.
+_LARGE_MULTIPLE, _LARGE_SHARE_LIMITS = 3, (0.03, 0.1)
 # The harm at the first token is hard to predict, so a far smaller share of that is worth a run.
 _LARGE_SHARE_AT_FIRST = 0.003
 # The KL that stands for logits that are not finite. No model that works comes near it.
@@ -76,8 +78,8 @@ class Unit:
         harm = self.measured.get(ggml_type) or seen.harm.times(self.errors[ggml_type] / seen.error)
         return min(harm.later if hopeful and ggml_type not in self.measured else harm.kl, _RUINOUS_KL)
 
-    def is_doubtful(self, ggml_type: GgmlType, total_kl: float) -> bool:
-        """Whether a type is worth a run, as part of a recipe with that KL."""
+    def is_doubtful(self, ggml_type: GgmlType, total_kl: float, n_units: int) -> bool:
+        """Whether a type is worth a run, as part of a recipe with that KL and that many units."""
         nearest, error = self.nearest(ggml_type), self.errors[ggml_type]
         if ggml_type in self.measured or not nearest:
             return False
@@ -87,7 +89,8 @@ class Unit:
         kl = self.predicted(ggml_type, hopeful=True)
         if kl <= _NEGLIGIBLE_SHARE * total_kl:
             return False
-        return max(kl, nearest.harm.later) > _LARGE_SHARE * total_kl or error > _FAR_RATIO * nearest.error
+        large_share = float(np.clip(_LARGE_MULTIPLE / n_units, *_LARGE_SHARE_LIMITS))
+        return max(kl, nearest.harm.later) > large_share * total_kl or error > _FAR_RATIO * nearest.error
 
 
 def fit_types(
@@ -140,7 +143,7 @@ def _doubtful(units: Sequence[Unit], ladder: Sequence[Sequence[GgmlType]]) -> li
         kls = [unit.predicted(kind, hopeful=True) for unit, kind in zip(units, chosen, strict=True)]
         total = sum(kls)
         for index, (unit, kind) in enumerate(zip(units, chosen, strict=True)):
-            if total and unit.is_doubtful(kind, total):
+            if total and unit.is_doubtful(kind, total, len(units)):
                 shares[index, kind] += unit.predicted(kind, hopeful=False) / total
     return [(units[index], kind) for index, kind in sorted(shares, key=shares.__getitem__, reverse=True)]
 

@@ -31,7 +31,7 @@ from faultscope.llamacpp.settings import Settings
 # The model's tensor is what llama-quantize would make again if their errors are this close.
 _SAME_ERROR = 0.005
 # No tensor gets less than this share of the bytes that an even spread would give it.
-_LEAST_SHARE = 0.55
+_LEAST_SHARE = 0.65
 
 
 class RecipeSearch:

@@ -70,10 +70,11 @@ def test_a_type_that_does_more_harm_than_its_error_suggests_is_found_out():
     assert fit_types([unit("a", 1000, 1.0)], [limit], 10, kl) == ([[Q5]], 2)
 
 
-def test_guesses_on_which_little_depends_take_no_runs():
-    units = [unit(str(index), 1000, 1.0) for index in range(200)]
-    limit = sum(each.n_bytes[Q5] for each in units) + 10
-    assert fit_types(units, [limit], 300, None) == ([[Q5] * 200], 0)
+@pytest.mark.parametrize(("n_units", "kind"), [(20, Q4), (200, Q5)])
+def test_guesses_on_which_little_depends_take_no_runs(n_units, kind):
+    units = [unit(str(index), 1000, 1.0) for index in range(n_units)]
+    limit = sum(each.n_bytes[kind] for each in units) + 10
+    assert fit_types(units, [limit], 300, None) == ([[kind] * n_units], 0)
 
 
 def test_a_tensor_that_harms_the_first_token_gets_the_cheapest_type_that_does_not():

@@ -36,9 +36,10 @@ def survey_model(
             census = take_census(pool, [bits.group for bits in countable], byte_map.head_rows_read, spec.seed)
         except UnprovenError as error:
             obstacle = error.obstacle
-            pieces += pool.submit(CampaignWorker.call, predict, countable, spec.seed, coefficients).result()[
-                0
-            ]
+            instead, _ = pool.submit(
+                CampaignWorker.call, predict, countable, spec.seed, coefficients
+            ).result()
+            pieces += instead
         else:
             for bits, count in zip(countable, census.counts, strict=True):
                 pieces += bits.covered(model, CENSUS, count.hard / count.bits)
