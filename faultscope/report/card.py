@@ -7,6 +7,7 @@ from faultscope.quality.card import Card, CardRow
 from faultscope.report.evaluate import kl_with_interval, scored_phrase, with_error
 from faultscope.report.html import COLOURS, logarithmic, render, svg
 from faultscope.report.markdown import markdown_table, markdown_text
+from faultscope.report.point_labels import label_points
 from faultscope.report.text import number, percent, printable, shortened, size
 
 if TYPE_CHECKING:
@@ -97,9 +98,6 @@ def _plot(figure: "Figure", rows: list[CardRow]) -> None:
             axes.vlines(
                 x, scores.kl_low or scores.kl_mean or 0, scores.kl_high or scores.kl_mean or 0, colour
             )
-    for row, label in zip(rows, _labels([row.file.name for row in rows]), strict=True):
-        point = (row.file.n_bytes / scale, row.scores.kl_mean or 0)
-        axes.annotate(label, point, xytext=(6, 3), textcoords="offset points", fontsize=8)
     kls = [row.scores.kl_mean or 0 for row in rows]
     if 0 < 5 * min(kls) < max(kls):
         logarithmic(axes, "y")
@@ -107,6 +105,8 @@ def _plot(figure: "Figure", rows: list[CardRow]) -> None:
     axes.margins(x=0.1, y=0.08)
     axes.set(xlabel=f"File size ({unit})", ylabel="KL from the base (nats a token)")
     axes.legend(loc="lower left")
+    places = [(row.file.n_bytes / scale, kl) for row, kl in zip(rows, kls, strict=True)]
+    label_points(figure, axes, places, _labels([row.file.name for row in rows]))
 
 
 def _labels(names: list[str]) -> list[str]:
