@@ -76,7 +76,7 @@ def test_continuations_show_side_by_side(cli, tiny):
         (("--random", 0), "at least 1"),
         (("--random", 10**9), "at most"),
         (("--random", 1, "--role", "nose"), "ffn_down"),
-        (("--random", 1, "--seed", -1), "negative"),
+        (("--random", 1, "--seed", -1), "at least 0"),
         (("--tensor", "blk.0.ffn_dwn.weight", *SCALE[2:], 1), "Did you mean blk.0.ffn_down.weight"),
         ((*SCALE, 16), "bits 0 to 15"),
         (("--block", 1), "needs all of"),
@@ -86,7 +86,7 @@ def test_continuations_show_side_by_side(cli, tiny):
         (("--trial", 1), "--from"),
         (("--bit", "9-7"), "must rise"),
         (("--bit", "0-99999999999999999999999"), "at most"),
-        (("--bit", 1, "--generate", "Once", "--generate-tokens", 10_000_000), "at most 8,192"),
+        (("--bit", 1, "--generate", "Once", "--generate-tokens", 10_000_000), "from 1 to 8,192"),
     ],
 )
 def test_a_mistake_is_named(cli, tiny, arguments, words):
