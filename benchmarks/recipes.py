@@ -25,7 +25,6 @@ from faultscope.llamacpp.imatrix import read_imatrix, write_imatrix
 from faultscope.llamacpp.process import run_isolated
 from faultscope.llamacpp.quantize import QuantizeJob, quantize
 from faultscope.llamacpp.recipe import quantizable_names
-from faultscope.quality.protocol import LONG_WINDOWS
 from faultscope.zoo.recipe import Calibration
 
 
@@ -61,7 +60,7 @@ def plain_sizes(options: argparse.Namespace, imatrix: Path) -> list[int]:
 
 
 def race(options: argparse.Namespace, model: Path, imatrix: Path, recipe: Path) -> None:
-    with mock.patch.object(judge, "_FIRST_WINDOWS", LONG_WINDOWS):
+    with mock.patch.object(judge, "_EARLY_ENDS", ()):
         result = blame(
             model,
             source=options.source,

@@ -1,6 +1,7 @@
 """Building recipes, and judging them on a text that they were not fitted to."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -30,16 +31,19 @@ from faultscope.layout.container import Model, open_model
 from faultscope.layout.container.header import DEFAULT_ALIGNMENT
 from faultscope.layout.quants.labels import Label
 from faultscope.llamacpp.process import Worker
+from faultscope.llamacpp.runtime import LoadedModel
+from faultscope.llamacpp.settings import Settings
 from faultscope.quality.perplexity import Evaluation, summarize
 from faultscope.quality.protocol import Protocol
 from faultscope.quality.ranking import paired_verdict
+from faultscope.quality.reading import read_text_windows
 from faultscope.quality.scoring import Scored, ScoredTokens, Scoring
 
 _OPENING_CHARACTERS = 200
 _WINNERS: dict[str | None, Literal["model", "recipe"]] = {"a": "model", "b": "recipe"}
 _QUANTIZATION_VERSION = 2
-# A verdict on the text's first windows stands if the difference is this many times its interval's margin.
-_FIRST_WINDOWS, _CLEAR_MARGINS = 4, 1.25
+# A contest ends after one of these numbers of windows, if the difference is this many times its margin.
+_EARLY_ENDS, _CLEAR_MARGINS = (4, 8), 1.25
 
 
 class _Entry(NamedTuple):
@@ -47,6 +51,9 @@ class _Entry(NamedTuple):
 
     n_bytes: int
     scored: Scored
+
+    def followed_by(self, later: "_Entry") -> "_Entry":
+        return self._replace(scored=self.scored.followed_by(later.scored))
 
 
 class RecipeJudge(contextlib.ExitStack):
@@ -59,10 +66,10 @@ class RecipeJudge(contextlib.ExitStack):
         self._imatrix = imatrix = request.imatrix
         self._imatrix_path = as_typed(imatrix.name, imatrix.path) if imatrix else None
         self._builder = self.enter_context(Worker())
-        whole = _unseen_text(client.probe)
+        stretches = self._builder.call(_stretches, self._source, _unseen_text(client.probe), client.settings)
         self._scorings = {
             protocol: self.enter_context(Scoring(self._source, protocol, client.settings))
-            for protocol in (replace(whole, count=_FIRST_WINDOWS), whole)
+            for protocol in stretches
         }
         self._of_model: dict[Protocol, _Entry] = {}
 
@@ -107,16 +114,18 @@ class RecipeJudge(contextlib.ExitStack):
 
     def _contest(self, recipes: Sequence[tuple[Label, TensorTypes]], rung: Rung) -> list[_Entry]:
         """The model and each recipe, scored on as much text as it takes to tell the first from its rivals."""
+        entries: list[_Entry] = []
         for protocol, scoring in self._scorings.items():
             if protocol not in self._of_model:
                 (scored,) = scoring.scores([self._model], split_as_base=True)
                 self._of_model[protocol] = _Entry(self._model.n_bytes, scored)
-            old = self._of_model[protocol]
-            new, *plain = (self._entry(protocol, *each, rung.path) for each in recipes)
+            later = [self._of_model[protocol], *(self._entry(protocol, *each, rung.path) for each in recipes)]
+            entries = list(map(_Entry.followed_by, entries, later)) if entries else later
+            old, new, *plain = entries
             rivals = plain if plain and rung.size_limit < old.n_bytes else [old, *plain]
             if all(_is_clear(rival, new) for rival in rivals):
                 break
-        return [old, new, *plain]
+        return entries
 
     def _entry(self, protocol: Protocol, label: Label, recipe: TensorTypes, beside: Path) -> _Entry:
         def measure() -> Floats:
@@ -151,6 +160,14 @@ class RecipeJudge(contextlib.ExitStack):
             if self._imatrix:
                 self._imatrix.require_unchanged()
             yield open_model(scratch)
+
+
+def _stretches(source: Model, whole: Protocol, settings: Settings) -> list[Protocol]:
+    """Cut the text at the windows after which a contest may end. Use it only inside a worker."""
+    with LoadedModel(source.paths, settings, vocabulary_only=True) as loaded:
+        n_windows = len(read_text_windows(loaded, whole.within_context_of(source)).windows)
+    cuts = [0, *(end for end in _EARLY_ENDS if end < n_windows), n_windows]
+    return [replace(whole, n_skipped=start, count=end) for start, end in itertools.pairwise(cuts)]
 
 
 def _is_clear(one: _Entry, other: _Entry) -> bool:

@@ -32,6 +32,8 @@ class Protocol:
     """Tokens in a window."""
     count: int | None
     """The most windows. None takes all that the text has."""
+    n_skipped: int = 0
+    """How many of those are passed over at the start."""
     first_scored: int = 0
     """The first position whose prediction counts."""
     max_batch: int = MAX_CONTEXT

@@ -63,7 +63,7 @@ def read_text_windows(loaded: LoadedModel, protocol: Protocol) -> TokenizedText:
     starts = range(0, len(tokens) - shortest + 1, length - overlap)[: protocol.count]
     n_used = min(starts[-1] + length, len(tokens))
     used = text_use(loaded, protocol.text, tokens, n_used, reads_markers=protocol.reads_markers)
-    parts = [tokens[start : start + length] for start in starts]
+    parts = [tokens[start : start + length] for start in starts[protocol.n_skipped :]]
     if loaded.bos is not None:
         # As in llama-perplexity, it takes the place of a window's first token.
         for part in parts:

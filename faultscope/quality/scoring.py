@@ -64,6 +64,14 @@ class Scored(NamedTuple):
     llama_cpp: Build
     notes: list[str]
 
+    def followed_by(self, later: "Scored") -> "Scored":
+        """These scores, and those of the text's next windows."""
+        return later._replace(
+            tokens=ScoredTokens(*np.hstack([self.tokens, later.tokens])),
+            n_windows=self.n_windows + later.n_windows,
+            n_text_bytes=self.n_text_bytes + later.n_text_bytes,
+        )
+
 
 class _Extent(NamedTuple):
     """What a file makes of the text."""

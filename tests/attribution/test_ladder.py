@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from faultscope import blame, evaluate, zoo_build
-from faultscope.attribution import suggest
+from faultscope.attribution import judge, suggest
 from faultscope.attribution.client import SwapClient
 from faultscope.attribution.kept import KeptRuns
 from faultscope.attribution.swap import Swapper
+from faultscope.engine.types import long_passage
 from faultscope.layout.container import open_model
 from faultscope.quality.scoring import Scoring
 from faultscope.report.blame import blame_page
@@ -121,7 +122,22 @@ def test_a_close_contest_takes_the_whole_text_and_a_clear_one_does_not(files, tm
             suggest, "fit_types", lambda units, *_, choose=choose: ([list(map(choose, units))], 0)
         )
         found = blame(plain["Q4_K_M"], **options).suggestion
-        assert found.recipe.chunks == found.model.chunks == n_windows and not found.plain.beaten
+        assert found.recipe.chunks == n_windows and not found.plain.beaten
+        in_one_go = evaluate(plain["Q4_K_M"], against=source, long=True, windows=n_windows, threads=1)
+        assert found.model == in_one_go
+
+
+def test_a_text_that_ends_just_after_a_stretch_is_judged_whole(files, tmp_path, monkeypatch):
+    source, plain = files
+    text = long_passage()[:1200]
+    whole = evaluate(plain["Q4_K_M"], against=source, passage=text, threads=1)
+    n_full = whole.tokens_scored // 255
+    assert 1 < n_full < whole.chunks < 16
+    monkeypatch.setattr(judge, "long_passage", lambda: text)
+    monkeypatch.setattr(judge, "_is_clear", lambda *_: False)
+    monkeypatch.setattr(judge, "_EARLY_ENDS", (1, n_full, n_full + 1))
+    found = blame(plain["Q4_K_M"], source=source, suggest=tmp_path / "r", **QUICK).suggestion
+    assert (found.recipe.chunks, found.recipe.tokens_scored) == (n_full, 255 * n_full)
 
 
 @pytest.mark.fast
