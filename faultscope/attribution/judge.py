@@ -66,10 +66,11 @@ class RecipeJudge(contextlib.ExitStack):
         self._imatrix = imatrix = request.imatrix
         self._imatrix_path = as_typed(imatrix.name, imatrix.path) if imatrix else None
         self._builder = self.enter_context(Worker())
-        stretches = self._builder.call(_stretches, self._source, _unseen_text(client.probe), client.settings)
+        whole = _unseen_text(client.probe)
+        n_windows = self._builder.call(_count_windows, self._source, whole, client.settings)
         self._scorings = {
             protocol: self.enter_context(Scoring(self._source, protocol, client.settings))
-            for protocol in stretches
+            for protocol in _stretches(whole, n_windows)
         }
         self._of_model: dict[Protocol, _Entry] = {}
 
@@ -162,10 +163,14 @@ class RecipeJudge(contextlib.ExitStack):
             yield open_model(scratch)
 
 
-def _stretches(source: Model, whole: Protocol, settings: Settings) -> list[Protocol]:
-    """Cut the text at the windows after which a contest may end. Use it only inside a worker."""
+def _count_windows(source: Model, protocol: Protocol, settings: Settings) -> int:
+    """Use it only inside a worker."""
     with LoadedModel(source.paths, settings, vocabulary_only=True) as loaded:
-        n_windows = len(read_text_windows(loaded, whole.within_context_of(source)).windows)
+        return len(read_text_windows(loaded, protocol.within_context_of(source)).windows)
+
+
+def _stretches(whole: Protocol, n_windows: int) -> list[Protocol]:
+    """Cut a text at the windows after which a contest may end."""
     cuts = [0, *(end for end in _EARLY_ENDS if end < n_windows), n_windows]
     return [replace(whole, n_skipped=start, count=end) for start, end in itertools.pairwise(cuts)]
 
