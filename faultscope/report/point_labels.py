@@ -33,7 +33,8 @@ def label_points(
     taken = [Bbox([pixel, pixel]).padded(_MARK_PIXELS) for pixel in axes.transData.transform(points)]
     shifts = sorted(range(-_STEP * _MOST_STEPS, _STEP * _MOST_STEPS, _STEP), key=lambda up: (abs(up), -up))
     for point, text in zip(points, texts, strict=True):
-        boxes = ((up, text.get_window_extent().translated(0, up * figure.dpi / 72)) for up in shifts)
+        unshifted = text.get_window_extent()
+        boxes = ((up, unshifted.translated(0, up * figure.dpi / 72)) for up in shifts)
         inside = ((up, box) for up, box in boxes if axes.bbox.y0 < box.y0 and box.y1 < figure.bbox.y1)
         up = next((up for up, box in inside if not box.count_overlaps(taken)), 0)
         text.xyann = (_RIGHT, _UP + up)
